@@ -1,0 +1,52 @@
+"""Data-parallel PyTorch training over MPI that never hangs silently.
+
+Importing this package neither imports torch nor starts MPI.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ddp.comm.communicator import Communicator
+    from ddp.comm.session import init, phase
+    from ddp.data.loader import Batch, DataLoader
+    from ddp.sync.sharded import ShardedOptimizer
+    from ddp.sync.wrapper import DistributedDataParallel
+    from ddp_watchdog.errors import DdpError, MismatchError, UsageError
+
+__all__ = [
+    "Batch",
+    "Communicator",
+    "DataLoader",
+    "DdpError",
+    "DistributedDataParallel",
+    "MismatchError",
+    "ShardedOptimizer",
+    "UsageError",
+    "init",
+    "phase",
+]
+
+_HOMES = {
+    "Batch": "ddp.data.loader",
+    "Communicator": "ddp.comm.communicator",
+    "DataLoader": "ddp.data.loader",
+    "DdpError": "ddp_watchdog.errors",
+    "DistributedDataParallel": "ddp.sync.wrapper",
+    "MismatchError": "ddp_watchdog.errors",
+    "ShardedOptimizer": "ddp.sync.sharded",
+    "UsageError": "ddp_watchdog.errors",
+    "init": "ddp.comm.session",
+    "phase": "ddp.comm.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ddp' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

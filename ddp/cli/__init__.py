@@ -1,0 +1,24 @@
+"""The `ddp` command."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+from ddp.cli import report
+from ddp_watchdog.errors import UsageError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="ddp", description="Tools for mpi-ddp jobs. To train: mpirun -n 4 python -m ddp.train"
+    )
+    parser.add_argument("--version", action="version", version=f"mpi-ddp {version('mpi-ddp')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    report.register(commands.add_parser("report", help="show why a job failed"))
+    arguments = parser.parse_args()
+    try:
+        arguments.run(arguments)
+    except UsageError as error:
+        print(f"ddp: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,41 @@
+"""`ddp report`: the post-mortem of a run."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.post_mortem import collect_journals
+from ddp_watchdog.report import REPORT_NAME, damaged_report, load_report
+from ddp_watchdog.text import render
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the job's run folder")
+    parser.add_argument("--json", action="store_true", help="print the record itself")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    run_dir: Path = arguments.run_dir
+    if run_dir.name == REPORT_NAME:
+        run_dir = run_dir.parent
+    try:
+        running = collect_journals(run_dir)
+        found = (run_dir / REPORT_NAME).exists()
+    except OSError as error:
+        raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
+    if not found:
+        if not running and not run_dir.is_dir():
+            raise UsageError(
+                f"There is no run folder {run_dir}.\n"
+                "Give the job's --run-dir or DDP_RUN_DIR. By default it is a folder under runs/."
+            )
+        state = "its job is still running" if running else "no failure was recorded there"
+        print("null" if arguments.json else f"ddp: {run_dir} has no report: {state}.")
+        return
+    report = load_report(run_dir)
+    try:
+        print(json.dumps(report, indent=1) if arguments.json else render(report))
+    except (LookupError, TypeError):
+        raise damaged_report(run_dir) from None

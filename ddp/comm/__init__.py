@@ -1,0 +1,1 @@
+"""Checked collectives on tensors, and the shared-memory path."""

@@ -1,0 +1,52 @@
+"""What ranks must agree on before a collective, and the message when they do not."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ddp_watchdog.diagnosis import odd_ones_out
+from ddp_watchdog.errors import MismatchError
+from ddp_watchdog.evidence import Call
+from ddp_watchdog.phrases import name_ranks
+
+_MOST_SIDES = 4
+
+
+class Signature(NamedTuple):
+    op: str
+    label: str
+    arguments: str
+    step: int | None
+    size: int
+
+    def __str__(self) -> str:
+        label = f'"{" ".join(self.label.split())}"' if self.label else ""
+        step = "" if self.step is None else f"at step {self.step}"
+        return " ".join(filter(None, [self.op, label, self.arguments, step]))
+
+
+def describe_disagreement(views: Sequence[str], verb: str) -> str:
+    """'rank 2 had A; ranks 0 and 1 had B', from each rank's view. The rarest comes first."""
+    sides: dict[str, list[int]] = {}
+    for rank, view in enumerate(views):
+        sides.setdefault(view, []).append(rank)
+    ordered = sorted(sides.items(), key=lambda side: len(side[1]))
+    if len(ordered) > _MOST_SIDES:
+        del ordered[_MOST_SIDES - 1 : -1]
+    return "; ".join(f"{name_ranks(ranks)} {verb} {view}" for view, ranks in ordered)
+
+
+def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> MismatchError:
+    usual = Counter(signatures).most_common(1)[0][0]
+    if len({signature._replace(step=None) for signature in signatures}) == 1:
+        advice = "Iterate a ddp.DataLoader on every rank alike, and skip no batch on some only."
+    elif len({signature.op for signature in signatures}) > 1:
+        advice = "Make every rank call the same collectives. Look for one under `if rank == 0`."
+    else:
+        advice = "Give every rank the same calls in the same order, with the same arguments."
+    return MismatchError(
+        f"{describe_disagreement([str(signature) for signature in signatures], 'called')}.\n"
+        f"That was call #{seq} on communicator {comm}. No data was exchanged.\n{advice}",
+        odd_ones_out(dict(enumerate(signatures))),
+        Call(usual.op, seq, usual.label, usual.step, comm, usual.size),
+    )

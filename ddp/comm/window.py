@@ -1,0 +1,117 @@
+"""Memory that the ranks of one host share.
+
+This is a mapped file rather than an MPI window, because a file's pages can be reserved up front
+(no bus error), it needs no MPI setting, and its tensors stay valid until they are collected.
+"""
+
+import contextlib
+import mmap
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import torch
+
+from ddp.comm.group import Group
+from ddp.comm.session import current_session
+from ddp_watchdog.phrases import size_text
+
+SHM = Path("/dev/shm")
+_ALIGNMENT = 64
+# MPI's own segments there are not reserved, and would fault if we took the last pages.
+_SPARE_BYTES_PER_RANK = 4 << 20
+
+
+class Arena:
+    """A stretch of memory from which tensors are cut."""
+
+    def __init__(self, memory: mmap.mmap, start: int = 0) -> None:
+        self._memory, self._start = memory, start
+
+    @classmethod
+    def private(cls, size: int) -> "Arena":
+        return cls(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
+
+    def tensor(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat tensor with a storage of its own, so that saving it saves nothing else."""
+        if not count:
+            return torch.empty(0, dtype=dtype)
+        return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=self._start + offset)
+
+
+def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def split_evenly(count: int, parts: int) -> list[int]:
+    """Bounds of `parts` slices of a flat tensor, none of which shares a cache line."""
+    each = aligned(-(-count // parts))
+    return [min(part * each, count) for part in range(parts + 1)]
+
+
+def free_shared_bytes() -> int:
+    try:
+        return shutil.disk_usage(SHM).free
+    except OSError:
+        return 0
+
+
+def open_window(group: Group, region_bytes: int, regions: int, purpose: str) -> list[Arena] | None:
+    """Collective. Every rank gets the same regions, or every rank gets None."""
+    session = current_session()
+    if group.size == 1 or not region_bytes or not session.may_share_memory:
+        return None
+    region_bytes = aligned(region_bytes, mmap.PAGESIZE)
+    total = region_bytes * regions
+    needed = total + group.size * _SPARE_BYTES_PER_RANK
+    offers = group.exchange([uuid.uuid4().hex, free_shared_bytes()], "shared window")
+    free = min(free for _, free in offers)
+    if needed > free:
+        problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
+    else:
+        try:
+            memory = _map_together(group, SHM / f"ddp-window-{offers[0][0]}", total)
+            return [Arena(memory, region * region_bytes) for region in range(regions)]
+        except OSError as error:
+            problem = f"could not get {size_text(total)} of {SHM} ({error})"
+    session.warn(
+        f"the shared window for {purpose} {problem}. Using plain MPI, which is slower. "
+        f"Enlarge {SHM} (docker run --shm-size), or set DDP_NO_SHM=1 to silence this."
+    )
+    return None
+
+
+def _map_together(group: Group, path: Path, size: int) -> mmap.mmap:
+    """Raises the same OSError on every rank, or on none."""
+
+    def agree(problem: str) -> None:
+        if problems := list(filter(None, group.exchange(problem, "shared window"))):
+            raise OSError(problems[0])
+
+    with contextlib.ExitStack() as cleanup:
+        problem = ""
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            cleanup.callback(os.close, descriptor)
+        except OSError as error:
+            problem = error.strerror or str(error)
+        try:
+            agree(problem)
+        finally:
+            # Nameless before it holds any memory, so that a killed job leaks none.
+            with contextlib.suppress(OSError):
+                path.unlink()
+        # Ranks in separate containers can share a host name and yet not a /dev/shm.
+        status = os.fstat(descriptor)
+        files = group.exchange([status.st_dev, status.st_ino], "shared window")
+        if files.count(files[0]) != group.size:
+            raise OSError("the ranks do not see the same one")
+        try:
+            # Each rank reserves its own part, which places those pages near its cores.
+            share = aligned(-(-size // group.size), mmap.PAGESIZE)
+            os.posix_fallocate(descriptor, group.rank * share, share)
+        except OSError as error:
+            problem = error.strerror or str(error)
+        agree(problem)
+        return mmap.mmap(descriptor, size)

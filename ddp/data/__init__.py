@@ -1,0 +1,1 @@
+"""Splits data between ranks."""

@@ -1,0 +1,123 @@
+"""Decides which samples make up each global batch, and which of them are this rank's."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+
+class Share(NamedTuple):
+    data: Any
+    size: int
+    global_size: int
+
+
+def share_of(count: int, part: int, parts: int) -> slice:
+    """Consecutive and as even as can be; the first parts take the remainder."""
+    each, extra = divmod(count, parts)
+    start = part * each + min(part, extra)
+    return slice(start, start + each + (part < extra))
+
+
+@dataclass(frozen=True)
+class Splitter:
+    batch_size: int
+    rank: int
+    ranks: int
+    collate: Callable[[list[Any]], Any]
+
+    def take(self, members: Any, fetch: Callable[[Any], list[Any]]) -> Share:
+        mine = members[share_of(len(members), self.rank, self.ranks)]
+        if len(mine):
+            return Share(self.collate(fetch(mine)), len(mine), len(members))
+        # One sample shows the shapes and dtypes that an empty batch must have.
+        return Share(_emptied(self.collate(fetch(members[:1]))), 0, len(members))
+
+
+class IndexedBatches(Dataset[Share]):
+    """One epoch of a dataset with a length. Item i is this rank's share of batch i."""
+
+    def __init__(self, dataset: Any, splitter: Splitter, shuffle_seed: int | None) -> None:
+        self._dataset, self._splitter = dataset, splitter
+        self._order = np.arange(len(dataset))
+        if shuffle_seed is not None:
+            np.random.default_rng(shuffle_seed).shuffle(self._order)
+
+    def __len__(self) -> int:
+        return -(-len(self._order) // self._splitter.batch_size)
+
+    def __getitem__(self, index: int) -> Share:
+        size = self._splitter.batch_size
+        return self._splitter.take(self._order[index * size : (index + 1) * size], self._fetch)
+
+    def _fetch(self, indices: Any) -> list[Any]:
+        if fetch_many := getattr(self._dataset, "__getitems__", None):
+            samples: list[Any] = fetch_many(indices.tolist())
+            return samples
+        return [self._dataset[index] for index in indices.tolist()]
+
+
+class StreamedBatches(IterableDataset[Share]):
+    """One epoch of an iterable dataset. Every rank reads all of it, and keeps its share."""
+
+    def __init__(self, dataset: Any, splitter: Splitter, seed: int) -> None:
+        self._dataset, self._splitter, self._seed = dataset, splitter, seed
+
+    def __iter__(self) -> Iterator[Share]:
+        # A stream that shuffles itself must do so in the same way on every rank.
+        randomness = _OwnRandomness(self._seed)
+        with randomness.in_force():
+            stream = iter(self._dataset)
+        while True:
+            with randomness.in_force():
+                members = list(itertools.islice(stream, self._splitter.batch_size))
+            if not members:
+                return
+            yield self._splitter.take(members, list)
+
+
+class _OwnRandomness:
+    """A separate state for the global generators of Python, NumPy and PyTorch."""
+
+    def __init__(self, seed: int) -> None:
+        self._state: Any = (
+            random.Random(seed).getstate(),
+            np.random.RandomState(seed).get_state(),
+            torch.Generator().manual_seed(seed).get_state(),
+        )
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python, numpy, pytorch = self._state
+        self._state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(pytorch)
+
+
+def _emptied(batch: Any) -> Any:
+    """A collated batch of one sample, without the sample."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return batch[:0] if batch.ndim else batch
+    if isinstance(batch, Mapping):
+        return {key: _emptied(value) for key, value in batch.items()}
+    if not isinstance(batch, list | tuple):
+        return batch
+    if hasattr(batch, "_fields"):
+        return type(batch)(*map(_emptied, batch))
+    # Strings and the like are collated into a list with one entry a sample.
+    is_fields = len(batch) != 1 or isinstance(batch[0], torch.Tensor | Mapping | list | tuple)
+    return type(batch)(map(_emptied, batch) if is_fields else ())

@@ -1,0 +1,1 @@
+"""Keeps replicas of a model equal: gradient averaging and the sharded optimizer."""

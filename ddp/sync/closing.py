@@ -1,0 +1,81 @@
+"""Ends a step: agrees which gradients exist, averages what missed its bucket, and sets `.grad`.
+
+By now the buckets are averaged, and whatever is still in a `.grad` is a leftover: a sparse
+gradient, or one that arrived after its bucket had left.
+"""
+
+from array import array
+
+import torch
+from mpi4py import MPI
+from torch import nn
+
+from ddp.comm import collectives
+from ddp.comm.group import Group
+from ddp.sync.buckets import Layout, Slot, gradient_type
+
+_IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
+
+
+def close_step(group: Group, layout: Layout) -> None:
+    slots = [layout.slots.get(id(parameter)) for _, parameter in layout.named]
+    pairs = list(zip(layout.named, slots, strict=True))
+    flags = array("i", [_flags(parameter, slot) for (_, parameter), slot in pairs])
+    arguments = f"(gradient layout {layout.key})"
+    with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
+        group.mpi.Allreduce(MPI.IN_PLACE, [flags, MPI.INT], MPI.BOR)
+
+    for ((name, parameter), slot), flag in zip(pairs, flags, strict=True):
+        if not flag:
+            continue
+        own_parts = [parameter.grad, slot.graph if slot else None]
+        # A fresh alias, so that `p.grad.data = ...` cannot take the slot's view out of its bucket.
+        average = slot.view.detach() if slot and flag & _IN_BUCKET else None
+        if flag != _IN_BUCKET:
+            reduce = _average_dense if flag & _DENSE_LEFTOVER else _average_sparse
+            leftover = reduce(group, parameter, f"gradient of {name}")
+            average = leftover if average is None else average.add_(leftover)
+        assert average is not None
+        for part in own_parts:
+            if part is not None and part.requires_grad:
+                # The averaged value, with this rank's graph: differentiating it again, and
+                # averaging that, gives what one process would get.
+                with torch.enable_grad():
+                    average = average + (part - part.detach())
+        parameter.grad = average
+        if slot:
+            slot.graph = None
+
+
+def _flags(parameter: nn.Parameter, slot: Slot | None) -> int:
+    flags = _IN_BUCKET if slot and slot.filled else 0
+    if (grad := parameter.grad) is not None:
+        flags |= _SPARSE_LEFTOVER if grad.is_sparse else _DENSE_LEFTOVER
+    return flags
+
+
+def _average_dense(group: Group, parameter: nn.Parameter, label: str) -> torch.Tensor:
+    total = torch.zeros_like(parameter, dtype=gradient_type(parameter))
+    if parameter.grad is not None:
+        total.add_(parameter.grad.detach())
+    collectives.allreduce(group, total, "mean", label)
+    return total
+
+
+def _average_sparse(group: Group, parameter: nn.Parameter, label: str) -> torch.Tensor:
+    grad = parameter.grad
+    # A rank without a gradient must learn how the others index theirs.
+    sparse_dims = torch.tensor(0 if grad is None else grad.sparse_dim())
+    collectives.allreduce(group, sparse_dims, "max", label)
+    dims = int(sparse_dims)
+    if grad is None:
+        indices = torch.empty(dims, 0, dtype=torch.int64)
+        values = torch.empty(0, *parameter.shape[dims:], dtype=gradient_type(parameter))
+    else:
+        grad = grad.detach().coalesce()
+        indices, values = grad.indices(), grad.values()
+    indices = collectives.concatenate(group, indices.t(), label).t()
+    values = collectives.concatenate(group, values / group.size, label)
+    return torch.sparse_coo_tensor(
+        indices, values, parameter.shape, check_invariants=False
+    ).coalesce()

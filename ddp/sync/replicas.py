@@ -1,0 +1,68 @@
+"""Makes sure that every rank starts from the same model."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from ddp.comm import collectives
+from ddp.comm.group import Group
+from ddp.comm.roll_call import describe_disagreement
+from ddp.comm.transfers import type_name
+from ddp_watchdog.diagnosis import odd_ones_out
+from ddp_watchdog.errors import MismatchError, UsageError
+
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
+
+def require_supported(tensors: NamedTensors) -> None:
+    for name, tensor in tensors:
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(
+                f"{name} belongs to a lazy module and has no shape yet.\n"
+                "Run one batch through the model before wrapping it."
+            )
+        if not tensor.is_cpu:
+            raise UsageError(
+                f"{name} is on {tensor.device}, and only the CPU is supported.\n"
+                "Move the model with .cpu()."
+            )
+        if isinstance(tensor, nn.Parameter) and tensor.layout != torch.strided:
+            raise UsageError(f"{name} is a sparse parameter.\nStore its values in a dense one.")
+
+
+def describe(name: str, tensor: torch.Tensor) -> str:
+    text = f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}"
+    if not isinstance(tensor, nn.Parameter):
+        return f"buffer {text}"
+    strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
+    return f"{'' if tensor.requires_grad else 'frozen '}parameter {text}{strides}"
+
+
+def digest(descriptions: list[str]) -> str:
+    return hashlib.blake2b(repr(descriptions).encode(), digest_size=6).hexdigest()
+
+
+def require_same(group: Group, descriptions: list[str], what: str) -> None:
+    """Collective. Raises on every rank, naming the first entry that differs."""
+    digests = group.exchange(digest(descriptions), what)
+    if len(set(digests)) == 1:
+        return
+    entries = itertools.zip_longest(*group.exchange(descriptions, what), fillvalue="nothing there")
+    views = next(views for views in entries if len(set(views)) > 1)
+    raise MismatchError(
+        f"the ranks' {what} differ: {describe_disagreement(views, 'had')}.\n"
+        f"Build the same {what} on every rank. Look for a setting taken from the rank or its data.",
+        odd_ones_out(dict(enumerate(views))),
+    )
+
+
+def copy_from_rank_zero(group: Group, tensors: NamedTensors) -> None:
+    for name, tensor in tensors:
+        if tensor.layout == torch.strided:
+            # An expanded tensor cannot be written, but the values behind it can.
+            sizes = zip(tensor.shape, tensor.stride(), strict=True)
+            stored = [size if stride else min(size, 1) for size, stride in sizes]
+            collectives.broadcast(group, tensor.detach().as_strided(stored, tensor.stride()), 0, name)

@@ -1,0 +1,148 @@
+"""An optimizer whose work and state are divided between the ranks."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from ddp.comm.session import current_session
+from ddp.sync import replicas, sharded_state
+from ddp.sync.reducer import Reducer
+from ddp.sync.shards import Block, Piece
+from ddp_watchdog.errors import UsageError
+
+# These treat every element alone, so a slice gets the update that it would get in the whole.
+_ELEMENTWISE = (
+    optim.SGD,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.Adagrad,
+    optim.Adadelta,
+    optim.ASGD,
+)
+
+
+class ShardedOptimizer(optim.Optimizer):
+    """Each rank updates one slice of a wrapped model, with `optimizer_class(**defaults)`.
+
+    `params` takes parameters or parameter groups, and defaults to all of the model's. With
+    `share_weights` a host keeps one copy of the weights, so an edit in place that every rank
+    makes is applied once for each rank.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer_class: type[optim.Optimizer],
+        share_weights: bool = False,
+        *,
+        params: Iterable[Any] | None = None,
+        **defaults: Any,
+    ) -> None:
+        if optimizer_class not in _ELEMENTWISE:
+            raise UsageError(
+                f"{getattr(optimizer_class, '__name__', optimizer_class)} is not known to update "
+                "each element alone, so sharding could change its results.\n"
+                f"Use it unsharded, or shard one of {', '.join(c.__name__ for c in _ELEMENTWISE)}."
+            )
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                "ShardedOptimizer takes the wrapped model first.\nPass parameters as params=..."
+            )
+        self._model, self._share = model, share_weights
+        self._world = current_session().world
+        self._blocks: list[Block] = []
+        self._pieces: list[list[Piece]] = []  # for each group, in the group's order
+        make: Callable[..., optim.Optimizer] = optimizer_class
+        self._inner = make([{"params": []}], **defaults)
+        self._inner.param_groups.clear()
+        super().__init__(model.parameters() if params is None else params, self._inner.defaults)
+        # Made again with its groups, because some optimizers prepare their state only then.
+        self._inner = make(self._inner.param_groups, **defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Collective."""
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()  # not ours until it has passed the checks
+        parameters = list(dict.fromkeys(group["params"]))
+        self._check(parameters)
+        kinds: dict[object, list[torch.Tensor]] = {}
+        for parameter in parameters:
+            # Frozen parameters are kept apart, so that they unbalance no slice.
+            kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
+        blocks = [Block(self._world, members, self._share) for members in kinds.values()]
+        by_parameter = {piece.parameter: piece for block in blocks for piece in block.pieces}
+        pieces = [by_parameter[parameter] for parameter in group["params"]]
+        mine = [piece.weights for piece in pieces if piece.weights.numel()]
+        self._inner.add_param_group(sharded_state.options(group) | {"params": mine})
+        self.param_groups.append(group)
+        self._blocks += blocks
+        self._pieces.append(pieces)
+
+    def _check(self, parameters: list[torch.Tensor]) -> None:
+        names: dict[torch.Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+        if any(p not in names or (p.requires_grad and not Reducer.of(p)) for p in parameters):
+            raise UsageError(
+                "ShardedOptimizer got a parameter whose gradient is not averaged.\n"
+                "Pass the model as wrapped by ddp.DistributedDataParallel, and only its parameters."
+            )
+        spans = sorted((p.data_ptr(), p.nbytes, name) for p, name in names.items() if p.numel())
+        for (start, size, name), (next_start, _, next_name) in itertools.pairwise(spans):
+            if next_start < start + size:
+                raise UsageError(
+                    f"{name} and {next_name} share memory, and sharding would part them.\n"
+                    "Tie them by assigning the parameter itself: a.weight = b.weight."
+                )
+        descriptions = [replicas.describe(names[p], p) for p in parameters]
+        replicas.require_same(self._world, descriptions, "parameter groups")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Collective."""
+        loss = None
+        if closure:
+            with torch.enable_grad():
+                loss = closure()
+        blocks = [b for b in self._blocks if any(p.parameter.grad is not None for p in b.pieces)]
+        shared = any(block.shared for block in blocks)
+        if shared:
+            self._world.barrier("before the update")  # another rank may still be reading weights
+        for block in blocks:
+            block.reclaim_parameters()
+        self._update([piece for block in blocks for piece in block.pieces])
+        for block in blocks:
+            if not block.shared:
+                block.gather()
+        if shared:
+            self._world.barrier("after the update")
+        return loss
+
+    def _update(self, pieces: list[Piece]) -> None:
+        for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
+            inner.update(sharded_state.options(outer))  # schedulers write to the outer groups
+        for piece in pieces:
+            if (grad := piece.parameter.grad) is not None:
+                # The write goes through an alias, which autograd would not notice.
+                torch.autograd.graph.increment_version(piece.parameter)
+                if piece.weights.numel():
+                    piece.weights.grad = piece.cut(grad)
+        self._inner.step()
+        self._inner.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. The whole state, as the plain optimizer would give it."""
+        pieces = [piece for group in self._pieces for piece in group]
+        return super().state_dict() | {"state": sharded_state.gather(self._world, self._inner, pieces)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a state from the plain optimizer, or from this one at any rank count."""
+        super().load_state_dict(state_dict)
+        state, self.state = self.state, type(self.state)(dict)  # type: ignore[call-arg]
+        for piece in (piece for group in self._pieces for piece in group):
+            sharded_state.keep_slice(self._inner, piece, state.get(piece.parameter))

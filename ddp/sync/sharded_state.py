@@ -1,0 +1,52 @@
+"""Converts between a sharded optimizer's slices and the plain optimizer's state."""
+
+from typing import Any
+
+import torch
+
+from ddp.comm import collectives
+from ddp.comm.group import Group
+from ddp.comm.transfers import type_name
+from ddp.sync.buckets import shaped_like
+from ddp.sync.shards import Piece
+
+# The state that is one number for a whole parameter, in the optimizers that can be sharded.
+_PER_PARAMETER = {"step", "mu_product", "eta", "mu"}
+
+
+def options(param_group: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in param_group.items() if k not in ("params", "param_names")}
+
+
+def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> dict[int, Any]:
+    states = [inner.state.get(piece.weights, {}) for piece in pieces]
+    outline = [
+        {
+            key: [type_name(value.dtype), value.item() if key in _PER_PARAMETER else None]
+            for key, value in state.items()
+            if value is not None
+        }
+        for state in states
+    ]
+    outlines = zip(*group.exchange(outline, "optimizer state"), strict=True)
+    whole: dict[int, Any] = {}
+    for index, (piece, state, views) in enumerate(zip(pieces, states, outlines, strict=True)):
+        for key, (dtype_name, number) in max(views, key=len).items():
+            dtype = getattr(torch, dtype_name)
+            if key in _PER_PARAMETER:
+                value = torch.tensor(number, dtype=dtype)
+            else:
+                mine = state.get(key, torch.empty(0, dtype=dtype))
+                value = shaped_like(collectives.concatenate(group, mine, key), piece.home)
+            whole.setdefault(index, {})[key] = value
+    return whole
+
+
+def keep_slice(inner: torch.optim.Optimizer, piece: Piece, state: dict[str, Any] | None) -> None:
+    inner.state.pop(piece.weights, None)
+    if state and piece.weights.numel():
+        inner.state[piece.weights] = {
+            key: torch.as_tensor(value).clone() if key in _PER_PARAMETER else piece.cut(value).clone()
+            for key, value in state.items()
+            if value is not None
+        }

@@ -1,0 +1,81 @@
+"""Weights laid end to end, with one slice for each rank to update."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ddp.comm import transfers
+from ddp.comm.group import Group
+from ddp.comm.window import Arena, open_window, split_evenly
+from ddp.sync.buckets import padded_count, shaped_like
+from ddp_watchdog.errors import UsageError
+
+
+@dataclass(eq=False)
+class Piece:
+    """The part of one parameter, counted in memory order, that this rank updates. May be empty."""
+
+    parameter: torch.Tensor
+    home: torch.Tensor  # the whole parameter, in the block
+    span: slice
+    weights: torch.Tensor
+
+    def cut(self, like_parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a gradient, or of a tensor of optimizer state."""
+        whole = like_parameter.detach()
+        if whole.is_sparse:
+            whole = whole.to_dense()
+        if whole.stride() != self.home.stride():
+            whole = torch.empty_like(self.home, dtype=whole.dtype).copy_(whole)
+        return whole.as_strided((whole.numel(),), (1,))[self.span]
+
+
+class Block:
+    """Parameters of one dtype, moved into one flat buffer."""
+
+    def __init__(self, group: Group, parameters: list[torch.Tensor], share: bool) -> None:
+        """Collective."""
+        self._group = group
+        dtype, count = parameters[0].dtype, sum(map(padded_count, parameters))
+        window = open_window(group, count * dtype.itemsize, 1, "weights") if share else None
+        self.shared = window is not None
+        arena = window[0] if window else Arena.private(count * dtype.itemsize)
+        self._flat = arena.tensor(0, count, dtype)
+        self._bounds = split_evenly(count, group.size)
+        low, high = self._bounds[group.rank : group.rank + 2]
+
+        self.pieces, start = [], 0
+        for parameter in parameters:
+            size = parameter.numel()
+            flat = arena.tensor(start * dtype.itemsize, size, dtype)
+            span = slice(min(max(low - start, 0), size), min(max(high - start, 0), size))
+            piece = Piece(parameter, shaped_like(flat, parameter), span, flat[span])
+            if self.shared:
+                piece.weights.copy_(piece.cut(parameter))
+            else:
+                piece.home.copy_(parameter.detach())
+            parameter.data = piece.home
+            self.pieces.append(piece)
+            start += padded_count(parameter)
+        if self.shared:
+            group.barrier("shared weights")
+
+    def reclaim_parameters(self) -> None:
+        """Follow `p.data = ...`, which takes a parameter out of the block."""
+        for piece in self.pieces:
+            parameter, home = piece.parameter, piece.home
+            if parameter.data_ptr() == home.data_ptr():
+                continue
+            form = parameter.dtype, parameter.shape, torch.empty_like(parameter, device="meta").stride()
+            if form != (home.dtype, home.shape, home.stride()):
+                raise UsageError(
+                    "The model was converted after its ShardedOptimizer was made.\n"
+                    "Convert it first, or make a new optimizer."
+                )
+            piece.weights.copy_(piece.cut(parameter))  # the other ranks bring the rest
+            parameter.data = home
+
+    def gather(self) -> None:
+        arguments = f"({self._flat.numel():,} {transfers.type_name(self._flat.dtype)})"
+        with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
+            transfers.gather_in_place(self._group.mpi, self._flat, self._bounds)

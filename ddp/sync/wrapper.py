@@ -1,0 +1,107 @@
+"""The module that keeps a model's replicas equal."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ddp.comm.group import Group
+from ddp.comm.session import current_session
+from ddp.sync import engine, replicas
+from ddp.sync.reducer import Reducer, unwrapped_parameter
+from ddp.sync.step_guard import guard_optimizers
+from ddp_watchdog.errors import UsageError
+
+_numbers = itertools.count(1)
+
+
+class DistributedDataParallel(nn.Module):
+    """Gives every rank the weights and buffers of rank 0, then averages gradients in backward.
+
+    Every rank must wrap its models in the same order.
+    """
+
+    def __init__(self, module: nn.Module, *, bucket_cap_mb: float = 4) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise UsageError(f"Cannot wrap a {type(module).__name__}.\nPass a torch.nn.Module.")
+        self.module = module
+        world = current_session().world
+        state = [*module.named_parameters(), *module.named_buffers()]
+        replicas.require_supported(state)
+        replicas.require_same(world, [replicas.describe(*entry) for entry in state], "models")
+        replicas.copy_from_rank_zero(world, state)
+        _free_retired_groups(world)
+        group = world.duplicate(f"model {next(_numbers)}")
+        self._own_reducer: Reducer | None = Reducer(module, group, int(bucket_cap_mb * 2**20))
+        guard_optimizers()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        if self._own_reducer and not engine.inside_backward():
+            self._own_reducer.drop_abandoned_step()
+        output = self.module(*args, **kwargs)
+        if isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf:
+            output = output.view_as(output)  # a hook on a leaf would outlive this step
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(self._on_output_gradient)
+        return output
+
+    def _on_output_gradient(self, _: torch.Tensor) -> None:
+        """Join the step even if none of this rank's parameters is going to get a gradient."""
+        if engine.accumulates_everywhere():
+            for reducer in self._reducers():
+                if reducer is self._own_reducer and reducer.syncing:
+                    reducer.open_step()
+
+    def _reducers(self) -> list[Reducer]:
+        """Those of our trainable parameters: our own, and any later wrapper's that shares some."""
+        found = set()
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad:
+                if (reducer := Reducer.of(parameter)) is None:
+                    raise unwrapped_parameter(name)
+                found.add(reducer)
+        return [reducer for reducer in Reducer.active if reducer in found]
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A backward in here only accumulates. The next one outside averages the total."""
+        own = [self._own_reducer] if self._own_reducer in Reducer.active else self._reducers()
+        earlier = [(reducer, reducer.syncing) for reducer in own if reducer]
+        for reducer, _ in earlier:
+            reducer.syncing = False
+        try:
+            yield
+        finally:
+            for reducer, syncing in earlier:
+                reducer.syncing = syncing
+
+    def sync_gradients(self) -> None:
+        """Average the gradients as they stand. A rank with no samples calls this for backward."""
+        for reducer in self._reducers():
+            if reducer.syncing:
+                reducer.sync_now()
+
+    def sync_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, such as batch norm's running statistics."""
+        replicas.copy_from_rank_zero(current_session().world, self.module.named_buffers())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, such as a moving average, can be evaluated. Training it is refused.
+        return {**super().__getstate__(), "_own_reducer": None}
+
+
+def _free_retired_groups(world: Group) -> None:
+    """Freeing a communicator is collective, but each rank collects its garbage when it likes."""
+    mine = {group.name: group for group in Reducer.retired_groups}
+    everywhere = set(mine).intersection(*world.exchange(list(mine), "retired models"))
+    for name in sorted(everywhere):
+        Reducer.retired_groups.remove(mine[name])
+        mine[name].free()

@@ -1,0 +1,57 @@
+"""The settings that every entry point takes from its flags or from DDP_* variables."""
+
+import math
+import os
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ddp_watchdog.errors import UsageError
+
+DEFAULT_HANG_TIMEOUT_S = 300.0
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def _fresh_run_dir() -> Path:
+    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    run_dir: Path = field(default_factory=_fresh_run_dir)
+    hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
+    no_shm: bool = False
+
+
+def resolve_settings(
+    run_dir: str | None = None, hang_timeout_s: float | None = None, no_shm: bool = False
+) -> Settings:
+    """A flag beats its variable."""
+    run_dir = run_dir or os.environ.get("DDP_RUN_DIR")
+    return Settings(
+        run_dir=Path(os.path.expanduser(run_dir)) if run_dir else _fresh_run_dir(),
+        hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
+        no_shm=no_shm or _switch("DDP_NO_SHM"),
+    )
+
+
+def _hang_timeout() -> float:
+    text = os.environ.get("DDP_HANG_TIMEOUT", "").strip()
+    try:
+        seconds = float(text) if text else DEFAULT_HANG_TIMEOUT_S
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise UsageError(
+            f"DDP_HANG_TIMEOUT is {text!r}, which is not a number of seconds.\n"
+            "Set it to a number such as 300, or to 0 to warn without ending the job."
+        )
+    return seconds
+
+
+def _switch(name: str) -> bool:
+    text = os.environ.get(name, "")
+    if text.strip().lower() not in _YES + _NO:
+        raise UsageError(f"{name} is {text!r}.\nSet it to 1 or 0.")
+    return text.strip().lower() in _YES

@@ -1,0 +1,22 @@
+"""The errors that mpi-ddp raises on purpose."""
+
+from collections.abc import Sequence
+
+from ddp_watchdog.evidence import Call
+
+
+class DdpError(RuntimeError):
+    """Base class. The message names the cause and the fix."""
+
+
+class UsageError(DdpError):
+    """An option, file or call that cannot work as given."""
+
+
+class MismatchError(DdpError):
+    """Ranks disagree on a call or on their models. Every rank raises it."""
+
+    def __init__(self, message: str, culprits: Sequence[int] = (), call: Call | None = None) -> None:
+        super().__init__(message)
+        self.culprits = tuple(culprits)
+        self.call = call

@@ -1,0 +1,68 @@
+"""The watchdog thread of a rank: it sees to it that the host always has one monitor."""
+
+import contextlib
+import fcntl
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from ddp_watchdog.monitor import Monitor
+from ddp_watchdog.spool import Spool
+
+_CHECK_EVERY_S = 1.0
+
+
+class Keeper:
+    """Whoever holds the spool's lock is the monitor. A sentinel inherits it from its starter."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._stopping = threading.Event()
+        self._lock: int | None = None
+        self._sentinel: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self._claim()  # here rather than in the thread, so that it comes before MPI_Init
+        threading.Thread(target=self._keep, name="ddp-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            os.close(lock)
+
+    def _keep(self) -> None:
+        while True:
+            if self._lock is not None:
+                if self._sentinel is None or self._sentinel.wait() != 0:
+                    Monitor(self._spool).run()
+                self.release()
+            if self._stopping.wait(_CHECK_EVERY_S):
+                return
+            self._claim()
+
+    def _claim(self) -> None:
+        """If the host has no monitor, take the lock and try to start a sentinel with it."""
+        try:
+            self._lock = os.open(self._spool.monitor_lock, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            self.release()
+            return
+        self._sentinel = None
+        search_path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
+        with contextlib.suppress(OSError):
+            self._sentinel = subprocess.Popen(
+                [sys.executable, "-m", "ddp_watchdog.sentinel", str(self._spool.path)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
+                cwd="/",  # so that no file of the user's shadows a module
+                stdin=subprocess.DEVNULL,
+                # It keeps stderr, to print the report after the last rank has died.
+                stdout=subprocess.DEVNULL,
+                pass_fds=[self._lock],
+                start_new_session=True,
+            )

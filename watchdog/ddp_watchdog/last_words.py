@@ -1,0 +1,93 @@
+"""How a rank records its own end, and how the record is read. It needs no help from a monitor."""
+
+import faulthandler
+import json
+import os
+import re
+import signal
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+from ddp_watchdog.errors import DdpError, MismatchError
+from ddp_watchdog.evidence import Call, Failure, Frame, Stack
+from ddp_watchdog.files import write_json
+from ddp_watchdog.spool import RankFiles
+
+# No launcher or scheduler uses this one.
+DUMP_SIGNAL = signal.SIGRTMIN + 7
+_DUMPED_FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+def record_signals(files: RankFiles) -> None:
+    """faulthandler works without the GIL, so also while the rank waits inside MPI."""
+
+    def sink(path: Path) -> int:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    faulthandler.enable(sink(files.fatal_dump))
+    faulthandler.register(signal.SIGTERM, sink(files.sigterm_dump), chain=True)
+    faulthandler.register(DUMP_SIGNAL, sink(files.requested_dump))
+
+
+def stop_recording_signals() -> None:
+    """For a forked child, whose end is not its parent's."""
+    # Unregistering would also throw away a handler that the program has installed since.
+    handler = signal.getsignal(signal.SIGTERM)
+    faulthandler.disable()
+    faulthandler.unregister(DUMP_SIGNAL)
+    if faulthandler.unregister(signal.SIGTERM) and handler is not None:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def record_exception(files: RankFiles, error: BaseException) -> None:
+    walked = traceback.walk_tb(error.__traceback__)
+    frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    kind, message = "exception", traceback.format_exception_only(error)[-1].strip()
+    if isinstance(error, KeyboardInterrupt):
+        kind = "interrupt"
+    elif isinstance(error, DdpError):
+        kind, message = "mismatch" if isinstance(error, MismatchError) else "refusal", str(error)
+    failure = Failure(
+        kind,
+        message,
+        stack=tuple(reversed(frames)),
+        traceback="".join(traceback.format_exception(error)),
+        at=time.monotonic(),
+        blames=error.culprits if isinstance(error, MismatchError) else (),
+        call=error.call if isinstance(error, MismatchError) else None,
+    )
+    write_json(files.exception, asdict(failure))
+
+
+def read_exception(files: RankFiles) -> Failure | None:
+    try:
+        fields = json.loads(files.exception.read_text())
+        fields["stack"] = tuple(Frame(**frame) for frame in fields["stack"])
+        fields["blames"] = tuple(fields["blames"])
+        fields["call"] = fields["call"] and Call(**fields["call"])
+        return Failure(**fields)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def read_fatal_signal(files: RankFiles) -> Failure | None:
+    if not (dump := read_dump(files.fatal_dump)):
+        return None
+    name = dump.partition("\n")[0].removeprefix("Fatal Python error: ")
+    return Failure("signal", name, main_stack(dump))
+
+
+def read_dump(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def main_stack(dump: str) -> Stack:
+    """The main thread's frames in faulthandler's latest dump, which lists that thread last."""
+    last_thread = dump.rpartition("(most recent call first):")[2]
+    found = _DUMPED_FRAME.findall(last_thread)
+    return tuple(Frame(file, int(line), function) for file, line, function in found)

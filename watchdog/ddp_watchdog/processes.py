@@ -1,0 +1,82 @@
+"""What the kernel says about a rank's process, and how to end it."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_PF_EXITING = 0x4
+
+
+@dataclass(frozen=True)
+class Process:
+    """One process, never confused with a later one that gets its pid."""
+
+    pid: int
+    start_ticks: int
+
+    @classmethod
+    def of(cls, pid: int) -> "Process":
+        fields = _stat_fields(pid)
+        return cls(pid, int(fields[19]) if fields else 0)
+
+    def state(self) -> str | None:
+        """The kernel's letter for its state, or None from the moment that it begins to exit.
+
+        psutil calls a killed process running until its memory is freed. That can take long
+        enough to make ranks that were killed together seem to die one after another.
+        """
+        fields = _stat_fields(self.pid)
+        if not fields or int(fields[19]) != self.start_ticks or int(fields[6]) & _PF_EXITING:
+            return None
+        return fields[0]
+
+    def descendants(self) -> list["Process"]:
+        with contextlib.suppress(psutil.Error):
+            if self.state():
+                children = psutil.Process(self.pid).children(recursive=True)
+                return [Process.of(child.pid) for child in children]
+        return []
+
+    def send(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            if self.state():
+                os.kill(self.pid, number)
+
+    def work_done(self) -> tuple[float, int]:
+        """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""
+        cpu_s, io_bytes = 0.0, 0
+        for member in [self, *self.descendants()]:
+            with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
+                process = psutil.Process(member.pid)
+                cpu_s += sum(process.cpu_times()[:4])
+                io = process.io_counters()
+                # Mapped files show only in the block counts, network files only in the others.
+                io_bytes += max(io.read_chars + io.write_chars, io.read_bytes + io.write_bytes)
+        return cpu_s, io_bytes
+
+
+def terminate(processes: Iterable[Process], patience_s: float) -> None:
+    """Ask them to end, then kill those that remain."""
+    remaining = list(processes)
+    for process in remaining:
+        process.send(signal.SIGTERM)
+        process.send(signal.SIGCONT)
+    deadline = time.monotonic() + patience_s
+    while any(process.state() for process in remaining) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for process in remaining:
+        process.send(signal.SIGKILL)
+
+
+def _stat_fields(pid: int) -> list[str]:
+    try:
+        text = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return text.rpartition(")")[2].split()

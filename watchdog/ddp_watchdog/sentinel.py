@@ -1,0 +1,23 @@
+"""The process that runs a host's monitor, so that it works while any rank is frozen."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from ddp_watchdog.monitor import Monitor
+from ddp_watchdog.spool import Spool
+
+
+def main() -> None:
+    # Schedulers signal every process of a job. We leave when the ranks have left.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    # Become nobody's child, or the rank that started us would count our work as its own.
+    if os.fork():
+        os._exit(0)
+    Monitor(Spool(Path(sys.argv[1]))).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The private folder, one for each job on each host, in which ranks leave their evidence."""
+
+import contextlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ddp_watchdog.files import write_json
+
+# Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
+_BASES = (Path("/dev/shm"), Path("/tmp"))
+_ROOM_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who a rank is, and the settings that its monitor is to use."""
+
+    rank: int
+    size: int
+    host: str
+    pid: int
+    start_ticks: int  # tells the rank from a later process with its pid
+    run_dir: str
+    hang_timeout_s: float
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    identity: Path
+    journal: Path
+    exception: Path
+    fatal_dump: Path
+    sigterm_dump: Path
+    requested_dump: Path
+
+    def introduce(self, identity: Identity) -> None:
+        write_json(self.identity, asdict(identity))
+
+
+@dataclass(frozen=True)
+class Spool:
+    path: Path
+
+    @classmethod
+    def for_job(cls, job: str) -> "Spool":
+        """Join the job's spool, or make it. Raises OSError where there is no place for one."""
+        places = [base / f"{_prefix()}{job}" for base in _BASES]
+        for place in sorted(places, key=lambda place: not place.exists()):
+            with contextlib.suppress(OSError):
+                if place.exists() or shutil.disk_usage(place.parent).free >= _ROOM_BYTES:
+                    place.mkdir(mode=0o700, exist_ok=True)
+                    if _is_private(place):
+                        return cls(place)
+        raise OSError(f"no room for a private folder in {' or '.join(map(str, _BASES))}")
+
+    @classmethod
+    def on_this_host(cls) -> Iterator["Spool"]:
+        for base in _BASES:
+            yield from (cls(place) for place in base.glob(f"{_prefix()}*") if _is_private(place))
+
+    @property
+    def monitor_lock(self) -> Path:
+        return self.path / "monitor.lock"
+
+    @property
+    def reported_mark(self) -> Path:
+        return self.path / "reported"
+
+    def files(self, pid: int) -> RankFiles:
+        kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested"
+        return RankFiles(*(self.path / f"{pid}.{kind}" for kind in kinds))
+
+    def identities(self) -> list[Identity]:
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.path.glob("*.identity"):
+                with contextlib.suppress(OSError, ValueError, TypeError):
+                    found.append(Identity(**json.loads(path.read_text())))
+        return sorted(found, key=lambda identity: identity.rank)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _prefix() -> str:
+    return f"ddp-{os.getuid()}-"
+
+
+def _is_private(place: Path) -> bool:
+    """Evidence decides which processes get killed, so nobody else may be able to plant it."""
+    try:
+        status = place.lstat()
+    except OSError:
+        return False
+    mode = status.st_mode
+    return stat.S_ISDIR(mode) and status.st_uid == os.getuid() and not mode & 0o077
