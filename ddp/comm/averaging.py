@@ -25,16 +25,36 @@ class AveragingBuffer:
         self._group, self._mine, self._offset = group, mine, offset
         self.flat = mine.tensor(offset, count, dtype)
         self.shared = window is not None
+        self._block_count = _BLOCK_BYTES // dtype.itemsize
+        # This rank's slice, block by block: its own region's part first, then the other ranks'.
         self._blocks: list[tuple[torch.Tensor, ...]] = []
+        self._low = self._high = 0
+        self._uncopied: dict[int, torch.Tensor] = {}  # by block
         if window:
-            low, high = split_evenly(count, group.size)[group.rank : group.rank + 2]
+            self._low, self._high = split_evenly(count, group.size)[group.rank : group.rank + 2]
             mine_first = [*window[group.rank :], *window[: group.rank]]
-            slices = (region.tensor(offset, count, dtype)[low:high] for region in mine_first)
-            blocks = (part.split(_BLOCK_BYTES // dtype.itemsize) for part in slices)
-            self._blocks = list(zip(*blocks, strict=True))
+            slices = (r.tensor(offset, count, dtype)[self._low : self._high] for r in mine_first)
+            self._blocks = list(zip(*(s.split(self._block_count) for s in slices), strict=True))
 
     def part(self, start: int, count: int) -> torch.Tensor:
         return self._mine.tensor(self._offset + start * self.flat.itemsize, count, self.flat.dtype)
+
+    def put(self, start: int, values: torch.Tensor) -> None:
+        """Supply flat `values`, which must then stay unchanged until `average` returns.
+
+        No other rank reads this rank's slice, so whole blocks of it are summed from where they
+        are, which saves copying them.
+        """
+        end, each = start + len(values), self._block_count
+        first = max(0, -(-(start - self._low) // each))
+        last = (min(end, self._high) - self._low) // each
+        if first >= last:
+            self.flat[start:end] = values
+            return
+        low, high = self._low + first * each, self._low + last * each
+        self.flat[start:low] = values[: low - start]
+        self.flat[high:end] = values[high - start :]
+        self._uncopied.update(enumerate(values[low - start : high - start].split(each), first))
 
     def average(self, label: str, arguments: str) -> None:
         group = self._group
@@ -45,18 +65,25 @@ class AveragingBuffer:
             elif group.size > 1:
                 transfers.allreduce(group.mpi, self.flat, "mean")
 
+    def forget(self) -> None:
+        """Drop whatever was put for an average that failed."""
+        self._uncopied.clear()
+
     def _average_my_slice(self) -> None:
-        scale = 1 / self._group.size
         wide_type = transfers.WIDER.get(self.flat.dtype)
-        for mine, *others in self._blocks:
-            total = mine.to(wide_type) if wide_type else mine
+        # A tensor, since a Python number would be converted to one for every block.
+        scale = torch.tensor(1 / self._group.size, dtype=wide_type or self.flat.dtype)
+        for index, (mine, neighbours, *others) in enumerate(self._blocks):
+            # Summing into a block that had to be read anyway is the least memory traffic.
+            total = neighbours.to(wide_type) if wide_type else neighbours
+            total.add_(self._uncopied.pop(index, mine))
             for other in others:
                 total.add_(other)
             total.mul_(scale)
             if wide_type:
-                mine.copy_(total)
-            for other in others:
-                other.copy_(mine)
+                neighbours.copy_(total)
+            for other in (mine, *others):
+                other.copy_(neighbours)
 
 
 def allocate_buffers(

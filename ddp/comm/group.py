@@ -17,6 +17,7 @@ from ddp.comm.roll_call import Signature, describe_mismatch
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.watchdog import Watchdog
 
+_ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
 _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.01
 
@@ -36,7 +37,7 @@ class Group:
         self._channel = self._journal.open_channel()
         self._seq = 0
         # MPI does not keep the buffer of a non-blocking call alive.
-        self._header = array("q", [0, 0])
+        self._header = array("q", [0] * 4)
 
     def call(self, op: str, label: str = "", arguments: str = "", size: int = 0) -> "_Call":
         """A context for one collective. On entry, every rank is known to be making the same one.
@@ -52,13 +53,16 @@ class Group:
                 "Only the rank's own process can communicate."
             )
         self._seq += 1
-        op, label, _, _, size = signature
+        op, label, arguments, step, size = signature
         self._journal.begin(self._channel, self.name, self._seq, op, label, size, background)
-        digest = hashlib.blake2b(repr(signature).encode(), digest_size=7).digest()
-        self._header[0] = int.from_bytes(digest, "little")
-        self._header[1] = -self._header[0]
-        _wait(self.mpi.Iallreduce(MPI.IN_PLACE, [self._header, MPI.INT64_T], MPI.MAX))
-        if self._header[0] != -self._header[1]:  # the largest digest is not also the smallest
+        digest = hashlib.blake2b(repr((op, label, arguments, size)).encode(), digest_size=7)
+        # The maximum of x and of -x gives the largest and the smallest x in one reduction.
+        header = self._header
+        header[0] = int.from_bytes(digest.digest(), "little")
+        header[1] = -header[0]
+        header[2], header[3] = (_ANY_STEP, _ANY_STEP) if step is None else (step, -step)
+        _wait(self.mpi.Iallreduce(MPI.IN_PLACE, [header, MPI.INT64_T], MPI.MAX))
+        if header[0] > -header[1] or header[2] > -header[3]:
             signatures = [Signature(*fields) for fields in self._allgather_json(signature)]
             self._end()
             raise describe_mismatch(signatures, self.name, self._seq)

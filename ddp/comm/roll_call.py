@@ -37,7 +37,10 @@ def describe_disagreement(views: Sequence[str], verb: str) -> str:
 
 
 def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> MismatchError:
-    usual = Counter(signatures).most_common(1)[0][0]
+    steps = Counter(signature.step for signature in signatures if signature.step is not None)
+    usual_step = max(steps, key=steps.__getitem__, default=None)
+    compared = [s._replace(step=usual_step) if s.step is None else s for s in signatures]
+    usual = Counter(compared).most_common(1)[0][0]
     if len({signature._replace(step=None) for signature in signatures}) == 1:
         advice = "Iterate a ddp.DataLoader on every rank alike, and skip no batch on some only."
     elif len({signature.op for signature in signatures}) > 1:
@@ -47,6 +50,6 @@ def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> M
     return MismatchError(
         f"{describe_disagreement([str(signature) for signature in signatures], 'called')}.\n"
         f"That was call #{seq} on communicator {comm}. No data was exchanged.\n{advice}",
-        odd_ones_out(dict(enumerate(signatures))),
+        odd_ones_out(dict(enumerate(compared))),
         Call(usual.op, seq, usual.label, usual.step, comm, usual.size),
     )

@@ -63,7 +63,9 @@ class Session:
         self.run_dir = Path(peers[0]["run_dir"])
         self.may_share_memory = len(self.hosts) == 1 and not any(p["no_shm"] for p in peers)
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
-        self._thread_share = cores.thread_share(peers[self.rank]["cores"], on_host, cores.cpu_quota())
+        self._thread_share = cores.thread_share(
+            peers[self.rank]["cores"], on_host, cores.cpu_quota()
+        )
         self.watchdog.correct(rank=self.rank, size=self.size, run_dir=str(self.run_dir))
         for peer in peers:
             if peer["problem"]:

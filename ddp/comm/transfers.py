@@ -1,5 +1,7 @@
 """Moves flat, contiguous tensors with plain MPI. Callers have made the roll call."""
 
+import itertools
+
 import torch
 from mpi4py import MPI
 
@@ -54,7 +56,7 @@ def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) 
     for start in range(0, flat.numel(), step):
         piece = flat[start : start + step]
         edges = [min(max(bound - start, 0), len(piece)) * flat.itemsize for bound in bounds]
-        counts = [high - low for low, high in zip(edges, edges[1:], strict=False)]
+        counts = [high - low for low, high in itertools.pairwise(edges)]
         comm.Allgatherv(MPI.IN_PLACE, [_buffer(piece), counts, edges[:-1], MPI.BYTE])
 
 

@@ -56,6 +56,9 @@ class IndexedBatches(Dataset[Share]):
         size = self._splitter.batch_size
         return self._splitter.take(self._order[index * size : (index + 1) * size], self._fetch)
 
+    def __iter__(self) -> Iterator[Share]:
+        return (self[index] for index in range(len(self)))
+
     def _fetch(self, indices: Any) -> list[Any]:
         if fetch_many := getattr(self._dataset, "__getitems__", None):
             samples: list[Any] = fetch_many(indices.tolist())

@@ -66,9 +66,9 @@ class DataLoader:
         self._streamed = is_stream(dataset)
         collate = collate_fn or torch.utils.data.default_collate
         self._splitter = Splitter(batch_size, session.rank, session.size, collate)
-        # Several workers would each repeat a stream, unless it knows to split itself.
-        self._workers = min(num_workers, 1) if self._streamed else num_workers
-        self._room_checked = False
+        # Several workers would each repeat a stream, and none could continue a plain iterator.
+        most_workers = int(not isinstance(dataset, Iterator)) if self._streamed else num_workers
+        self._workers = min(num_workers, most_workers)
         self._epoch = self._step = 0
 
     def __len__(self) -> int:
@@ -78,22 +78,24 @@ class DataLoader:
     def __iter__(self) -> Iterator[Batch]:
         self._epoch += 1
         epoch, journal, ranks = self._epoch, self._session.journal, self._session.size
-        # A prefetching thread runs ahead, by an amount that differs between ranks.
-        announces = threading.current_thread() is threading.main_thread()
-        outer_step = journal.step
-        announced = None
+        outer_step, announced = journal.step, None
+
+        def announce(step: int) -> None:
+            nonlocal announced
+            # A prefetching thread runs ahead, by an amount that differs between ranks.
+            if threading.current_thread() is threading.main_thread():
+                journal.step = announced = step
+
         try:
-            if announces:
-                journal.step = announced = self._step + 1  # a stall while loading is at this step
+            announce(self._step + 1)  # a stall while loading belongs to the coming step
             for data, size, global_size in self._shares(epoch):
                 self._step += 1
-                if announces:
-                    journal.step = announced = self._step
+                announce(self._step)
                 yield Batch(data, size, global_size, size * ranks / global_size, self._step, epoch)
-                if announces:
-                    journal.step = announced = self._step + 1
+                announce(self._step + 1)
+            announce(self._step)
         finally:
-            if announces and journal.step == announced:
+            if announced is not None and journal.step == announced:
                 journal.step = outer_step
 
     def _shares(self, epoch: int) -> Iterator[Share]:
@@ -104,13 +106,10 @@ class DataLoader:
         else:
             order_seed = common_seed if self._shuffle else None
             batches = IndexedBatches(self._dataset, self._splitter, order_seed)
-        shares = iter(batches) if self._streamed else _in_order(batches)
-        if self._workers and not self._room_checked:
-            self._room_checked = True
-            self._fit_workers(next(shares, None))
-            shares = iter(batches) if self._streamed else _in_order(batches)
+        if self._workers and epoch == 1 and not self._streamed:
+            self._fit_workers(next(iter(batches), None))
         if not self._workers:
-            return shares
+            return iter(batches)
         # Forked, because a spawned worker would run the script again, and with it MPI_Init.
         return iter(
             torch.utils.data.DataLoader(
@@ -139,10 +138,6 @@ class DataLoader:
 def is_stream(dataset: Any) -> bool:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return isinstance(dataset, torch.utils.data.IterableDataset) or not indexed
-
-
-def _in_order(batches: Any) -> Iterator[Share]:
-    return (batches[index] for index in range(len(batches)))
 
 
 def _unchanged(share: Any) -> Any:

@@ -10,6 +10,8 @@ from ddp.comm.group import Group
 from ddp.comm.window import aligned
 from ddp.sync import replicas
 
+_LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving part of it
+
 
 def gradient_type(parameter: torch.Tensor) -> torch.dtype:
     return getattr(parameter, "grad_dtype", None) or parameter.dtype
@@ -29,18 +31,18 @@ def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 class Slot:
     """One parameter's place in a bucket."""
 
-    __slots__ = ("_address", "bucket", "filled", "graph", "parameter", "view")
+    __slots__ = ("_address", "_start", "bucket", "filled", "graph", "parameter", "view")
 
     def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
         self.bucket, self.parameter = bucket, parameter
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self._address = self.view.data_ptr()
+        self._start, self._address = start, self.view.data_ptr()
         self.filled = False
         self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
 
     def take_gradient(self) -> None:
         """Move a dense gradient into the bucket, and leave `.grad` free for a late addition."""
-        grad = self.parameter.grad
+        grad, self.graph = self.parameter.grad, None
         self.filled = grad is not None and not grad.is_sparse
         if grad is None or not self.filled:
             self.view.zero_()
@@ -48,12 +50,17 @@ class Slot:
         if grad.requires_grad:
             self.graph, grad = grad, grad.detach()
         if grad.data_ptr() != self._address:
-            self.view.copy_(grad)
+            if grad.nbytes >= _LARGE_BYTES and grad.stride() == self.view.stride():
+                self.bucket.buffer.put(self._start, grad.as_strided((grad.numel(),), (1,)))
+            else:
+                self.view.copy_(grad)
         self.parameter.grad = None
 
 
 class Bucket:
-    def __init__(self, index: int, buffer: AveragingBuffer, members: list[nn.Parameter], key: str) -> None:
+    def __init__(
+        self, index: int, buffer: AveragingBuffer, members: list[nn.Parameter], key: str
+    ) -> None:
         self.buffer = buffer
         self._label = f"bucket {index}"
         self._arguments = f"(gradient layout {key})"
@@ -64,6 +71,7 @@ class Bucket:
             start += padded_count(parameter)
 
     def take_gradients(self) -> None:
+        self.buffer.forget()
         for slot in self.slots:
             slot.take_gradient()
 
@@ -92,7 +100,9 @@ class Layout:
         self.key = replicas.digest(descriptions)
         # Backward usually reaches parameters in the reverse of the order they were made in.
         groups = list(_fill([p for _, p in reversed(named) if id(p) not in sparse], cap_bytes))
-        shapes = [(sum(map(padded_count, members)), gradient_type(members[0])) for members in groups]
+        shapes = [
+            (sum(map(padded_count, members)), gradient_type(members[0])) for members in groups
+        ]
         buffers = allocate_buffers(group, shapes)
         self.buckets = [
             Bucket(index, buffer, members, self.key)

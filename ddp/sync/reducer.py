@@ -44,7 +44,9 @@ class Reducer:
         self._overlapping = False
         self._sent = 0
         self._owned: set[int] = set()
-        self.layout = self._lay_out([(n, p) for n, p in module.named_parameters() if p.requires_grad])
+        self.layout = self._lay_out(
+            [(n, p) for n, p in module.named_parameters() if p.requires_grad]
+        )
         for parameter in module.parameters():
             if parameter.is_floating_point() or parameter.is_complex():
                 self._claim(parameter)
@@ -131,8 +133,6 @@ class Reducer:
         """Forget a step whose backward raised."""
         if self._closer:
             self._closer, self._sent = None, 0
-            for slot in self.layout.slots.values():
-                slot.graph = None
             self._background.join()
 
     def sync_now(self) -> None:

@@ -65,4 +65,6 @@ def copy_from_rank_zero(group: Group, tensors: NamedTensors) -> None:
             # An expanded tensor cannot be written, but the values behind it can.
             sizes = zip(tensor.shape, tensor.stride(), strict=True)
             stored = [size if stride else min(size, 1) for size, stride in sizes]
-            collectives.broadcast(group, tensor.detach().as_strided(stored, tensor.stride()), 0, name)
+            collectives.broadcast(
+                group, tensor.detach().as_strided(stored, tensor.stride()), 0, name
+            )

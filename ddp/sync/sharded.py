@@ -1,6 +1,7 @@
 """An optimizer whose work and state are divided between the ranks."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -138,11 +139,13 @@ class ShardedOptimizer(optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Collective. The whole state, as the plain optimizer would give it."""
         pieces = [piece for group in self._pieces for piece in group]
-        return super().state_dict() | {"state": sharded_state.gather(self._world, self._inner, pieces)}
+        return super().state_dict() | {
+            "state": sharded_state.gather(self._world, self._inner, pieces)
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state from the plain optimizer, or from this one at any rank count."""
         super().load_state_dict(state_dict)
-        state, self.state = self.state, type(self.state)(dict)  # type: ignore[call-arg]
+        state, self.state = self.state, defaultdict(dict)
         for piece in (piece for group in self._pieces for piece in group):
             sharded_state.keep_slice(self._inner, piece, state.get(piece.parameter))

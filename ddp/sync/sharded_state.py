@@ -46,7 +46,9 @@ def keep_slice(inner: torch.optim.Optimizer, piece: Piece, state: dict[str, Any]
     inner.state.pop(piece.weights, None)
     if state and piece.weights.numel():
         inner.state[piece.weights] = {
-            key: torch.as_tensor(value).clone() if key in _PER_PARAMETER else piece.cut(value).clone()
+            key: torch.as_tensor(value).clone()
+            if key in _PER_PARAMETER
+            else piece.cut(value).clone()
             for key, value in state.items()
             if value is not None
         }

@@ -66,7 +66,11 @@ class Block:
             parameter, home = piece.parameter, piece.home
             if parameter.data_ptr() == home.data_ptr():
                 continue
-            form = parameter.dtype, parameter.shape, torch.empty_like(parameter, device="meta").stride()
+            form = (
+                parameter.dtype,
+                parameter.shape,
+                torch.empty_like(parameter, device="meta").stride(),
+            )
             if form != (home.dtype, home.shape, home.stride()):
                 raise UsageError(
                     "The model was converted after its ShardedOptimizer was made.\n"

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from ddp.comm.group import Group
 from ddp.comm.session import current_session
 from ddp.sync import engine, replicas
+from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.reducer import Reducer, unwrapped_parameter
 from ddp.sync.step_guard import guard_optimizers
 from ddp_watchdog.errors import UsageError
@@ -39,6 +40,7 @@ class DistributedDataParallel(nn.Module):
         group = world.duplicate(f"model {next(_numbers)}")
         self._own_reducer: Reducer | None = Reducer(module, group, int(bucket_cap_mb * 2**20))
         guard_optimizers()
+        keep_freed_memory()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -95,7 +97,8 @@ class DistributedDataParallel(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a moving average, can be evaluated. Training it is refused.
-        return {**super().__getstate__(), "_own_reducer": None}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_own_reducer": None}
 
 
 def _free_retired_groups(world: Group) -> None:

@@ -124,9 +124,7 @@ def _verdict(cause: Cause, culprits: Iterable[int], job: JobSnapshot) -> Verdict
         if rank.waits and (cause is Cause.DEADLOCK or rank.rank not in blamed)
     ]
     calls = [call for rank in waiters for call in rank.waits]
-    missed = [
-        call for call in set(calls) if any(_lacks(job.ranks[rank], call) for rank in blamed)
-    ]
+    missed = [call for call in set(calls) if any(_lacks(job.ranks[rank], call) for rank in blamed)]
     tally = Counter(calls)
     call = max(missed or calls, key=lambda call: (tally[call], call.comm), default=None)
     return Verdict(cause, tuple(sorted(blamed)), tuple(sorted(r.rank for r in waiters)), call)

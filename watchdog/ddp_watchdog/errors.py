@@ -16,7 +16,9 @@ class UsageError(DdpError):
 class MismatchError(DdpError):
     """Ranks disagree on a call or on their models. Every rank raises it."""
 
-    def __init__(self, message: str, culprits: Sequence[int] = (), call: Call | None = None) -> None:
+    def __init__(
+        self, message: str, culprits: Sequence[int] = (), call: Call | None = None
+    ) -> None:
         super().__init__(message)
         self.culprits = tuple(culprits)
         self.call = call

@@ -19,7 +19,7 @@ _MAGIC = int.from_bytes(b"ddpjrnl1", "little")
 _WORD = 8
 _NONE = -1
 
-_MAGIC_WORD, _FINALISING, _STEP, _JOINING, _PHASE_MS = range(5)
+_MAGIC_WORD, _FINALISING, _STEP, _LATEST_STEP, _JOINING, _PHASE_MS = range(6)
 _PHASE_NAME = slice(64, 128)
 _HEADER_BYTES = 128
 
@@ -46,7 +46,7 @@ class Journal:
     def _attach(self, memory: mmap.mmap) -> None:
         self._memory = memory
         self._words = memoryview(memory).cast("q")
-        self._words[_STEP] = self._words[_PHASE_MS] = _NONE
+        self._words[_STEP] = self._words[_LATEST_STEP] = self._words[_PHASE_MS] = _NONE
         self._words[_MAGIC_WORD] = _MAGIC
 
     def let_go(self) -> None:
@@ -85,6 +85,9 @@ class Journal:
     @step.setter
     def step(self, step: int | None) -> None:
         self._words[_STEP] = _NONE if step is None else step
+        if step is not None:
+            # For reports: an exception has left the loop by the time it is recorded.
+            self._words[_LATEST_STEP] = step
 
     @property
     def phase(self) -> tuple[str, float | None]:
@@ -139,7 +142,7 @@ def read_journal(path: Path) -> JournalContents | None:
     phase_ms = _optional(words[_PHASE_MS])
     return JournalContents(
         finalising=bool(words[_FINALISING]),
-        step=_optional(words[_STEP]),
+        step=_optional(words[_LATEST_STEP]),
         phase=_text(data[_PHASE_NAME]),
         phase_timeout_s=None if phase_ms is None else phase_ms / 1000,
         counts=counts,

@@ -37,7 +37,8 @@ def stop_recording_signals() -> None:
     handler = signal.getsignal(signal.SIGTERM)
     faulthandler.disable()
     faulthandler.unregister(DUMP_SIGNAL)
-    if faulthandler.unregister(signal.SIGTERM) and handler is not None:
+    faulthandler.unregister(signal.SIGTERM)
+    if handler is not None:
         signal.signal(signal.SIGTERM, handler)
 
 

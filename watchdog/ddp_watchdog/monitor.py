@@ -55,7 +55,9 @@ class Monitor:
             if findings:
                 self._conclude(findings)
                 return
-            living = [p for p in map(self._observer.process, self._observer.identities) if p.state()]
+            living = [
+                p for p in map(self._observer.process, self._observer.identities) if p.state()
+            ]
             if living:
                 _wait_for_a_death(living, SAME_MOMENT_S / 3 if proved else _TICK_S)
             elif not proved and not any(rank.alive for rank in job.ranks.values()):

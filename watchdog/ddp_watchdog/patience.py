@@ -86,7 +86,9 @@ def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one."""
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
     deciding = [rank for rank in living if not rank.waits] or living
-    timeouts = [hang_timeout_s if r.phase_timeout_s is None else r.phase_timeout_s for r in deciding]
+    timeouts = [
+        hang_timeout_s if r.phase_timeout_s is None else r.phase_timeout_s for r in deciding
+    ]
     return 0.0 if not hang_timeout_s or 0 in timeouts else max(timeouts, default=hang_timeout_s)
 
 

@@ -80,7 +80,8 @@ def _main_thread(output: bytes, pid: int) -> Stack:
         named = [t for t in threads if t["os_thread_id"] == pid or t["thread_name"] == "MainThread"]
         # Without ptrace py-spy may know neither. The oldest thread, which it lists last, is main.
         frames = (named or threads)[-1]["frames"]
-        return tuple(Frame(f["filename"], f["line"], f["name"]) for f in frames)
+        # Bare function names, as tracebacks have them.
+        return tuple(Frame(f["filename"], f["line"], f["name"].split(".")[-1]) for f in frames)
     except (ValueError, LookupError, TypeError):
         return ()
 

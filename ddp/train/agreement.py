@@ -1,0 +1,30 @@
+"""Turns bad input that any rank finds into one message for the whole job."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.phrases import name_ranks
+
+if TYPE_CHECKING:
+    from ddp.comm.group import Group
+
+
+class AgreedError(UsageError):
+    """Raised by every rank at the same point."""
+
+
+@contextlib.contextmanager
+def together(world: "Group", label: str) -> Iterator[None]:
+    """Collective. The body must make no collective after anything that can fail."""
+    complaint = ""
+    try:
+        yield
+    except UsageError as error:
+        complaint = str(error)
+    complaints = world.exchange(complaint, label)
+    if first := next(filter(None, complaints), ""):
+        # Worth saying when rank 0 was content: the hosts may not see the same files.
+        finders = name_ranks(rank for rank, text in enumerate(complaints) if text == first)
+        raise AgreedError(first if complaints[0] else f"On {finders}: {first}")

@@ -1,0 +1,188 @@
+"""Finds the arrays in a data set on disk, and where their bytes lie. Nothing is unpickled."""
+
+import contextlib
+import gzip
+import math
+import os
+import re
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ddp_watchdog.errors import UsageError
+
+KEYS = ("x_train", "y_train", "x_test", "y_test")
+_FORMATS = "a folder of IDX files, a folder of .npy files, an .npz file, or FILE.py:FUNCTION"
+_IDX_NAME = re.compile(r"(?:[\w-]+-)?(train|t10k|test)[-_](images|labels)[-._]idx\d[-._]\w+(\.gz)?")
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_NPY_HEADER_READERS = {1: np.lib.format.read_array_header_1_0}
+
+_Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, Fortran order, dtype
+
+
+class Stored(NamedTuple):
+    """An array's bytes in a file that can be mapped."""
+
+    file: str
+    offset: int
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: str
+
+    def map(self) -> np.ndarray:
+        order: Any = "F" if self.fortran else "C"
+        return np.memmap(self.file, self.dtype, "r", self.offset, tuple(self.shape), order)
+
+
+def locate_arrays(path: Path, scratch: Path) -> dict[str, Stored]:
+    """Compressed arrays are unpacked into `scratch`."""
+    with _reading(path):
+        if path.is_dir():
+            return _in_folder(path, scratch)
+        if not path.exists():
+            raise UsageError(f"--data: there is nothing at {path.absolute()}.\nGive {_FORMATS}.")
+        if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+            raise UsageError(f"--data: {path} is not an .npz file.\nGive {_FORMATS}.")
+        return _in_archive(path, scratch)
+
+
+def _in_folder(folder: Path, scratch: Path) -> dict[str, Stored]:
+    names = sorted(entry.name for entry in folder.iterdir() if entry.is_file())
+    # A download is often kept beside its unpacked copy.
+    names = [n for n in names if not (n.lower().endswith(".gz") and n[:-3] in names)]
+    npy = [name for name in names if _npy_key(name)]
+    key_of, read_header = (_npy_key, _npy_header) if npy else (_idx_key, _idx_header)
+    found = {}
+    for key, name in _by_key(names, key_of, folder).items():
+        path = folder / name
+        with _reading(path), path.open("rb") as file:
+            compressed = file.read(2) == b"\x1f\x8b"
+            file.seek(0)
+            if compressed:
+                with gzip.open(file) as stream:
+                    found[key] = _unpack(stream, read_header, path, scratch)
+            else:
+                found[key] = _in_place(file, read_header, path, path.stat().st_size)
+    return found
+
+
+def _in_archive(path: Path, scratch: Path) -> dict[str, Stored]:
+    found = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for key, name in _by_key(archive.namelist(), _npy_key, path).items():
+            member = archive.getinfo(name)
+            if member.compress_type == zipfile.ZIP_STORED:
+                file.seek(member.header_offset + 26)  # the lengths that end a member's header
+                start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+                file.seek(start)
+                found[key] = _in_place(file, _npy_header, path / name, start + member.file_size)
+            else:
+                with archive.open(member) as stream:
+                    found[key] = _unpack(stream, _npy_header, path / name, scratch)
+    return found
+
+
+def _npy_key(name: str) -> str | None:
+    return next((key for key in KEYS if name.lower() == f"{key}.npy"), None)
+
+
+def _idx_key(name: str) -> str | None:
+    match = _IDX_NAME.fullmatch(name.lower())
+    if not match or not re.search(r"(byte|short|int|float|double)(\.gz)?$", name.lower()):
+        return None
+    return f"{'x' if match[2] == 'images' else 'y'}_{'train' if match[1] == 'train' else 'test'}"
+
+
+def _by_key(names: list[str], key_of: Callable[[str], str | None], place: Path) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name in names:
+        if key := key_of(name):
+            # The two usual spellings of one IDX file are the same data.
+            if key in found and (key_of is _npy_key or _plain(found[key]) != _plain(name)):
+                raise UsageError(
+                    f"--data: {place} has both {found[key]} and {name}.\nKeep one of them there."
+                )
+            found.setdefault(key, name)
+    wanted = KEYS if found.keys() & KEYS[2:] else KEYS[:2]
+    if missing := [key for key in wanted if key not in found]:
+        raise UsageError(
+            f"--data: {place} has no {' or '.join(missing)}. It holds: {_listed(names)}.\n"
+            f"Name the arrays {', '.join(KEYS)}; or for IDX files, train-images-idx3-ubyte, "
+            "train-labels-idx1-ubyte, t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte."
+        )
+    return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-._]", "", name.lower().removesuffix(".gz"))
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:8] + ["..."] * (len(names) > 8)) or "no files"
+
+
+def _npy_header(file: IO[bytes]) -> _Header:
+    major, _ = np.lib.format.read_magic(file)
+    header: _Header = _NPY_HEADER_READERS.get(major, np.lib.format.read_array_header_2_0)(file)
+    return header
+
+
+def _idx_header(file: IO[bytes]) -> _Header:
+    zero, code, dimensions = struct.unpack(">HBB", file.read(4))
+    if zero or code not in _IDX_TYPES:
+        raise ValueError("it does not begin as an IDX file does")
+    shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
+    return shape, False, np.dtype(_IDX_TYPES[code])
+
+
+def _in_place(file: Any, read_header: Callable[[Any], _Header], name: Path, end: int) -> Stored:
+    shape, fortran, dtype = read_header(file)
+    if dtype.kind not in "buif":
+        pickled = ", which would have to be unpickled" if dtype.hasobject else ""
+        raise UsageError(
+            f"--data: {name} holds values of type {dtype}{pickled}.\n"
+            "Save it as one array of numbers, with classes as integers from 0."
+        )
+    if not shape or not math.prod(shape):
+        raise UsageError(f"--data: {name} has shape {shape}.\nIt needs one row for each sample.")
+    needed, present = math.prod(shape) * dtype.itemsize, end - file.tell()
+    if present < needed:
+        raise ValueError(f"it is cut short, with {present:,} of {needed:,} bytes")
+    return Stored(os.path.abspath(file.name), file.tell(), shape, fortran, dtype.str)
+
+
+def _unpack(
+    stream: Any, read_header: Callable[[Any], _Header], name: Path, scratch: Path
+) -> Stored:
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+        try:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+        except OSError as error:
+            if error.errno is None:  # the data's fault, not the disk's
+                raise
+            raise UsageError(
+                f"--data: unpacking {name} into {scratch.parent} failed: {error.strerror}.\n"
+                "Set TMPDIR to a local disk with room for it, or store the data uncompressed."
+            ) from None
+        size = copy.tell()
+        copy.seek(0)
+        return _in_place(copy, read_header, name, size)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise UsageError(f"--data: you may not read {path}.\nCheck its permissions.") from None
+    except (OSError, ValueError, EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+        raise UsageError(f"--data: {path} is damaged: {error}.\nCopy or save it again.") from None

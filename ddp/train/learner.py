@@ -1,0 +1,109 @@
+"""One update, and one evaluation, each equal to what a single process would compute."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ddp.comm import collectives
+from ddp.comm.group import Group
+from ddp.data.loader import Batch, DataLoader
+from ddp.sync.wrapper import DistributedDataParallel
+from ddp.train.inputs import Presentation
+from ddp.train.modes import evaluating
+from ddp.train.options import Options
+from ddp.train.task import Task
+from ddp_watchdog.errors import DdpError
+from ddp_watchdog.phrases import name_ranks
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    accuracy: float | None
+    samples: int
+
+    def __str__(self) -> str:
+        accuracy = "" if self.accuracy is None else f"  accuracy {self.accuracy:.2%}"
+        return f"test loss {self.loss:.4g}{accuracy}"
+
+
+@dataclass(frozen=True)
+class Learner:
+    world: Group
+    model: DistributedDataParallel
+    optimizer: torch.optim.Optimizer
+    task: Task
+    present: Presentation
+    options: Options
+
+    def update(self, batch: Batch, rate: float) -> float:
+        """Return the mean loss over the global batch."""
+        self.optimizer.zero_grad()
+        loss = self._agree_on_loss(self._backward(batch), batch)
+        if self.options.clip_norm:
+            self._clip(self.options.clip_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.optimizer.step()
+        return loss
+
+    def _backward(self, batch: Batch) -> float:
+        """Return this rank's term of the global mean loss."""
+        inputs, targets = batch.data[0], self.task.targets(batch.data[1])
+        count = self.task.count(targets)
+        weight = batch.weight_by(count) if self.task.per_position else batch.weight
+        parts = min(self.options.accumulate, batch.size)
+        if not parts:
+            self.model.sync_gradients()
+            return 0.0
+        term = 0.0
+        pairs = zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True)
+        for number, (some_inputs, some_targets) in enumerate(pairs, start=1):
+            with contextlib.nullcontext() if number == parts else self.model.no_sync():
+                with torch.autocast("cpu", torch.bfloat16, self.options.precision == "bf16"):
+                    outputs = self.model(self.present(some_inputs))
+                loss = self.task.loss_sum(outputs, some_targets) * (weight / max(count, 1))
+                loss.backward()
+            term += loss.item() / self.world.size
+        return term
+
+    def _agree_on_loss(self, term: float, batch: Batch) -> float:
+        mine = torch.tensor(term, dtype=torch.float64)
+        terms: list[float] = collectives.allgather(self.world, mine, "loss").tolist()
+        broken = [rank for rank, value in enumerate(terms) if not math.isfinite(value)]
+        if self.world.rank in broken:
+            everyone = len(broken) == min(self.world.size, batch.global_size)
+            raise DdpError(
+                f"The loss is {'NaN' if math.isnan(term) else 'infinite'} at step {batch.step}. "
+                f"It began on {name_ranks(broken)}.\n"
+                + ("Lower --lr, or set --clip-norm. " if everyone else "")
+                + "Look for NaN or infinity in the data."
+            )
+        if broken:
+            self.world.barrier("loss check")  # never passed: the watchdog reports and ends the job
+        return sum(terms)
+
+    def _clip(self, limit: float) -> None:
+        for parameter in self.model.parameters():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()  # torch takes no norm of a sparse one
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+
+    def evaluate(self, loader: DataLoader) -> Evaluation:
+        """In full precision, so that the saved weights give the same figure."""
+        self.model.sync_buffers()
+        totals = torch.zeros(4, dtype=torch.float64)
+        with evaluating(self.model):
+            for batch in loader:
+                if batch.size:
+                    outputs = self.model(self.present(batch.data[0]))
+                    targets = self.task.targets(batch.data[1])
+                    correct = self.task.correct(outputs, targets) if self.task.classes else 0
+                    loss_sum = self.task.loss_sum(outputs, targets).item()
+                    sums = [loss_sum, correct, self.task.count(targets), batch.size]
+                    totals += torch.tensor(sums, dtype=torch.float64)
+        collectives.allreduce(self.world, totals, "sum", "evaluation")
+        loss, accuracy = (totals[:2] / totals[2]).tolist()
+        return Evaluation(loss, accuracy if self.task.classes else None, int(totals[3]))

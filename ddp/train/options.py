@@ -1,0 +1,132 @@
+"""The trainer's command line."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ddp.train.drill import Drill
+from ddp_watchdog.errors import UsageError
+
+BUILT_IN_MODELS = ("mlp", "cnn", "resnet", "transformer")
+DEFAULT_EPOCHS = 20
+DEFAULT_LR = {"adamw": 0.002, "sgd": 0.05}
+DEFAULT_WEIGHT_DECAY = {"adamw": 0.01, "sgd": 0.0}
+
+
+@dataclass
+class Options:
+    model: str = "mlp"
+    data: str | None = None
+    workers: int = 0
+    epochs: int | None = None
+    steps: int | None = None
+    batch_size: int = 64
+    accumulate: int = 1
+    optimizer: str = "adamw"
+    lr: float | None = None
+    weight_decay: float | None = None
+    schedule: str = "cosine"
+    warmup_steps: int | None = None
+    clip_norm: float | None = None
+    precision: str = "fp32"
+    seed: int = 0
+    run_dir: str | None = None
+    hang_timeout: float | None = None
+    no_shm: bool = False
+    inject: Drill | None = None
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+    @property
+    def most_epochs(self) -> int | None:
+        return self.epochs or (None if self.steps else DEFAULT_EPOCHS)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}.\nSee python -m ddp.train --help.")
+
+
+def parse_options(arguments: list[str], show_help: bool) -> Options:
+    parser = _build_parser()
+    if not show_help and {"-h", "--help"} & set(arguments):
+        sys.exit(0)
+    return parser.parse_args(arguments, Options())
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="mpirun -n 4 python -m ddp.train",
+        usage="%(prog)s [options]",
+        description="Train a model on all ranks. With no options: an MLP on the UCI digits.",
+        allow_abbrev=False,  # or a new option could change what an old script means
+    )
+    add = parser.add_argument_group("model and data").add_argument
+    add("--model", type=_model, help=f"{', '.join(BUILT_IN_MODELS)} or FILE.py:FUNCTION (mlp)")
+    add("--data", help="a folder of IDX or .npy files, an .npz, or FILE.py:FUNCTION (the digits)")
+    add("--workers", type=_whole(0, 256), metavar="N", help="loader processes a rank (0)")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--epochs", type=_whole(1), metavar="N", help=f"({DEFAULT_EPOCHS}, unless --steps is set)")
+    add("--steps", type=_whole(1), metavar="N", help="stop after this many updates")
+    add("--batch-size", type=_whole(1), metavar="N", help="samples a batch, over all ranks (64)")
+    add("--accumulate", type=_whole(1), metavar="N", help="batches an update (1)")
+    add("--optimizer", choices=list(DEFAULT_LR), help="sgd has momentum 0.9 (adamw)")
+    add("--lr", type=_real(zero=False), help="peak learning rate (0.002; 0.05 for sgd)")
+    add("--weight-decay", type=_real(zero=True), metavar="X", help="(0.01; 0 for sgd)")
+    add("--schedule", choices=["cosine", "constant"], help="the rate after warm-up (cosine)")
+    add("--warmup-steps", type=_whole(0), metavar="N", help="(a twentieth of the run)")
+    add("--clip-norm", type=_real(zero=False), metavar="X", help="limit on the gradient's norm")
+    add("--precision", choices=["fp32", "bf16"], help="bf16 autocasts the forward pass (fp32)")
+    add("--seed", type=_whole(0, 2**32 - 1), metavar="N", help="(0)")
+
+    add = parser.add_argument_group("job").add_argument
+    add("--run-dir", metavar="DIR", help="(DDP_RUN_DIR, or a new folder under runs/)")
+    add(
+        "--hang-timeout",
+        type=_real(zero=True),
+        metavar="SECONDS",
+        help="end a hung job after this long; 0 only warns (DDP_HANG_TIMEOUT, or 300)",
+    )
+    add("--no-shm", action="store_true", help="do not use the shared window (DDP_NO_SHM)")
+    add("--inject", type=Drill.parse, metavar="stall|crash:rank=R,step=S", help="a fault drill")
+    return parser
+
+
+def _model(text: str) -> str:
+    if text not in BUILT_IN_MODELS and ".py" not in text:
+        choices = ", ".join(BUILT_IN_MODELS)
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {choices} or FILE.py:FUNCTION")
+    return text
+
+
+def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if least <= int(text) <= most:
+                return int(text)
+            bound = f"at least {least}" if int(text) < least else f"at most {most}"
+        except ValueError:
+            bound = "a whole number"
+        raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
+
+    return parse
+
+
+def _real(zero: bool) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (0 < value < math.inf or (zero and value == 0)):
+            bound = "from 0" if zero else "above 0"
+            raise argparse.ArgumentTypeError(f"must be a number {bound}, not {text!r}")
+        return value
+
+    return parse

@@ -1,0 +1,67 @@
+"""What rank 0 shows while training: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from ddp.comm.group import WaitClock
+from ddp_launch.launcher import terminal_width
+
+_LINE_EVERY_S = 10.0
+_EVALUATION_LINE_EVERY_S = 1.0
+_BAR = "{percentage:3.0f}%|{bar}| {desc}"
+
+
+class Progress:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._started = self._last_line = time.perf_counter()
+        self._last_evaluation_line = -float("inf")
+        self._waited_before = WaitClock.seconds
+        self._step = self._samples = 0
+        self._training_s = 0.0
+        self._loss = 0.0
+        self._bar = None
+        if width := terminal_width():
+            self._bar = tqdm(total=total_steps, file=sys.stdout, ncols=width - 1, bar_format=_BAR)
+
+    def trained(self, step: int, loss: float, samples: int, seconds: float) -> None:
+        self._step = step
+        self._samples += samples
+        self._training_s += seconds
+        self._loss += (loss - self._loss) / min(step, 10)  # a mean of about the last ten steps
+        if self._bar is not None:
+            self._bar.set_description_str(self._status(), refresh=False)
+            self._bar.update()
+        elif time.perf_counter() - self._last_line >= _LINE_EVERY_S:
+            self.say(self._status())
+
+    def evaluated(self, epoch: int, result: str) -> None:
+        now = time.perf_counter()
+        if (
+            self._step == self._total
+            or now - self._last_evaluation_line >= _EVALUATION_LINE_EVERY_S
+        ):
+            self._last_evaluation_line = now
+            parts = [f"epoch {epoch}", self._status() if self._bar is None else "", result]
+            self.say("  ".join(filter(None, parts)))
+
+    def say(self, line: str) -> None:
+        self._last_line = time.perf_counter()
+        tqdm.write(line, sys.stdout)
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _status(self) -> str:
+        elapsed_s = time.perf_counter() - self._started
+        waiting = (WaitClock.seconds - self._waited_before) / elapsed_s
+        left_s = elapsed_s / self._step * (self._total - self._step)
+        return (
+            f"step {self._step}/{self._total}  loss {self._loss:.4g}  "
+            f"{self._samples / self._training_s:,.0f} samples/s  waiting {waiting:.0%}  "
+            f"{tqdm.format_interval(left_s)} left"
+        )

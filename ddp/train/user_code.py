@@ -1,0 +1,74 @@
+"""Runs the user's FILE.py:FUNCTION, and reports its failures as one message."""
+
+import contextlib
+import functools
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.evidence import Frame
+from ddp_watchdog.frames import place_text, telling_frame
+
+
+def names_function(text: str) -> bool:
+    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
+
+
+def call_function(text: str, option: str) -> Any:
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py"):
+        raise UsageError(f"{option} {text} names no function.\nWrite {option} FILE.py:FUNCTION.")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise UsageError(f"{option}: there is no file {path.absolute()}.\nCheck the path.")
+    with blamed_on(f"{option}: importing {file}"):
+        module = _import_file(path.resolve())
+    if not callable(function := getattr(module, name, None)):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise UsageError(
+            f"{option}: {file} has no function {name!r}.\nIt has: {', '.join(own) or 'none'}."
+        )
+    with blamed_on(f"{option}: {name}()"):
+        return function()
+
+
+@contextlib.contextmanager
+def blamed_on(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{subject} failed with {describe_error(error)}") from None
+
+
+def describe_error(error: BaseException) -> str:
+    walked = traceback.extract_tb(error.__traceback__)
+    frames = [Frame(f.filename, f.lineno or 0, f.name) for f in reversed(walked)]
+    frame = telling_frame(tuple(frames))
+    ours = frame is None or Path(frame.file).parent == Path(__file__).parent
+    place = f" at {place_text(frame)}" if frame and not ours else ""
+    return f"{type(error).__name__}{place}: {error}"
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    # As for a script, modules beside the file can be imported.
+    sys.path.insert(0, str(path.parent))
+    if (loaded := sys.modules.get(path.stem)) and getattr(loaded, "__file__", "") == str(path):
+        return loaded
+    name = f"{path.stem}_{len(sys.modules)}" if loaded else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
