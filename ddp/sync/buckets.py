@@ -96,6 +96,7 @@ class Layout:
             replicas.describe(name, p) + (" with sparse gradients" if id(p) in sparse else "")
             for name, p in named
         ]
+        descriptions.append(f"buckets of {cap_bytes:,} bytes")
         replicas.require_same(group, descriptions, "models")
         self.key = replicas.digest(descriptions)
         # Backward usually reaches parameters in the reverse of the order they were made in.

@@ -58,6 +58,11 @@ class Process:
                 io = process.io_counters()
                 # Mapped files show only in the block counts, network files only in the others.
                 io_bytes += max(io.read_chars + io.write_chars, io.read_bytes + io.write_bytes)
+        if self.pid == os.getpid():  # the monitor is a thread of this rank, and does not count
+            cpu_s -= time.thread_time()
+            with contextlib.suppress(OSError):
+                counters = Path("/proc/thread-self/io").read_text().split()
+                io_bytes -= int(counters[1]) + int(counters[3])
         return cpu_s, io_bytes
 
 

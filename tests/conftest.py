@@ -1,0 +1,22 @@
+import pytest
+
+from launching import CaseRuns, Job
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a job in the test's folder. Whatever is still running afterwards is killed."""
+    jobs = []
+
+    def start_job(arguments, ranks=4, **options):
+        jobs.append(Job(tmp_path, arguments, ranks, **options))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.kill()
+
+
+@pytest.fixture(scope="session")
+def case_runs(tmp_path_factory):
+    return CaseRuns(tmp_path_factory)

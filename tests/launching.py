@@ -1,0 +1,121 @@
+"""Runs real MPI jobs under a deadline, and accounts for what they leave behind."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+PROGRAMS = Path(__file__).parent / "programs"
+BIN = Path(sys.executable).parent
+_SMALL_MACHINE = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def job_environment(bin_dir=BIN):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DDP_", "OMP_"))}
+    return inherited | _SMALL_MACHINE | {"PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}"}
+
+
+class Job:
+    """`python ARGUMENTS` on some ranks, in `folder`, with `folder/run` as its run folder."""
+
+    def __init__(self, folder, arguments, ranks, env=None, prefix=(), bin_dir=BIN):
+        self.folder, self.run_dir = folder, folder / "run"
+        self._mark = uuid.uuid4().hex
+        self._log = folder / f"output-{self._mark}.txt"
+        launcher = ["mpirun", "-n", str(ranks)] if ranks else []
+        ours = {"TEST_JOB": self._mark, "DDP_RUN_DIR": str(self.run_dir)}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*prefix, *launcher, str(bin_dir / "python"), *map(str, arguments)],
+                env=job_environment(bin_dir) | ours | (env or {}),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def report(self):
+        path = self.run_dir / "report.json"
+        assert path.exists(), self.output
+        return json.loads(path.read_text())
+
+    def processes(self):
+        found = psutil.process_iter(["environ", "status"])
+        return [
+            process
+            for process in found
+            if (process.info["environ"] or {}).get("TEST_JOB") == self._mark
+            and process.info["status"] != psutil.STATUS_ZOMBIE
+        ]
+
+    def wait_until(self, condition, deadline_s=60):
+        deadline = time.monotonic() + deadline_s
+        while not (result := condition()):
+            if time.monotonic() > deadline:
+                pytest.fail(f"Gave up waiting after {deadline_s} s:\n{self.output}")
+            time.sleep(0.05)
+        return result
+
+    def finish(self, deadline_s=120):
+        """Wait for the end. A job that hangs, or leaves a process behind, fails the test."""
+        try:
+            self.wait_until(lambda: self.process.poll() is not None, deadline_s)
+            self.wait_until(lambda: not self.processes(), 5)
+        finally:
+            self.kill()
+        self.returncode = self.process.returncode
+        return self
+
+    def succeed(self, deadline_s=120):
+        self.finish(deadline_s)
+        assert self.returncode == 0, self.output
+        assert not (self.run_dir / "report.json").exists(), self.output
+        return self
+
+    def kill(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+
+class CaseRuns:
+    """Starting torch on each rank is slow, so one job runs all the cases of a program."""
+
+    def __init__(self, tmp_path_factory):
+        self._make_folder = tmp_path_factory.mktemp
+        self._jobs = {}
+
+    def check(self, program, ranks, case):
+        if (program, ranks) not in self._jobs:
+            job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks)
+            self._jobs[program, ranks] = job
+            job.finish(deadline_s=300)
+        job = self._jobs[program, ranks]
+        for rank in range(ranks):
+            path = job.folder / f"outcomes-{rank}.json"
+            outcomes = json.loads(path.read_text()) if path.exists() else {}
+            assert case in outcomes, f"rank {rank} did not finish it:\n{job.output}"
+            assert outcomes[case] == "passed", f"rank {rank}:\n{outcomes[case]}"
+
+
+def ddp_command(*arguments, bin_dir=BIN):
+    command = [bin_dir / "ddp", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)

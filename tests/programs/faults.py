@@ -1,0 +1,168 @@
+"""Jobs that fail, or only seem to. Most skip torch, which takes seconds a rank to import."""
+
+import ctypes
+import multiprocessing
+import os
+import pdb
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import ddp
+from ddp.comm.session import start_session
+from ddp_launch.settings import resolve_settings
+
+
+def at_round_three(fault, ranks=(1,)):
+    world = start_session(resolve_settings()).world
+    for number in range(6):
+        if number == 3 and world.rank in ranks:
+            fault()
+        world.barrier(f"round {number}")
+
+
+def blocked():
+    threading.Event().wait()  # blocked
+
+
+def gil_held():
+    ctypes.PyDLL(None).sleep(600)  # gil_held
+
+
+def blocked_worker():
+    worker = multiprocessing.get_context("fork").Process(target=blocked, daemon=True)
+    worker.start()
+    worker.join()  # blocked_worker
+
+
+def stopped():
+    os.kill(os.getpid(), signal.SIGSTOP)  # stopped
+
+
+def raises():
+    raise ValueError("unreadable sample")  # raises
+
+
+def raises_with_own_hook():
+    sys.excepthook = lambda *_: None
+    raise ValueError("unreadable sample")  # raises_with_own_hook
+
+
+def segfault():
+    ctypes.string_at(0)  # segfault
+
+
+def killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exits():
+    sys.exit(0)
+
+
+def spins():
+    while True:
+        sum(range(10_000))  # spins
+
+
+def busy(seconds=4):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        pass
+
+
+def busy_worker():
+    worker = multiprocessing.get_context("fork").Process(target=busy)
+    worker.start()
+    worker.join()
+
+
+def patient_phase():
+    with ddp.phase("download", timeout_s=60):
+        time.sleep(4)
+
+
+def at_a_prompt():
+    read_end, write_end = os.pipe()
+    threading.Timer(4, os.write, [write_end, b"continue\n"]).start()
+    pdb.Pdb(stdin=os.fdopen(read_end), stdout=sys.stdout).set_trace()
+    return None
+
+
+def workers_die_and_errors_are_logged():
+    for target, end in ((blocked, "terminate"), (segfault, "join"), (raises, "join")):
+        worker = multiprocessing.get_context("fork").Process(target=target)
+        worker.start()
+        time.sleep(0.1)
+        getattr(worker, end)()
+    try:
+        raises()
+    except ValueError:
+        sys.excepthook(*sys.exc_info())
+
+
+def waits_for_a_go():
+    Path("waiting").touch()
+    while not Path("go").exists():
+        time.sleep(0.2)  # waits_for_a_go
+
+
+def healthy_until_told():
+    world = start_session(resolve_settings()).world
+    Path(f"running-{world.rank}").write_text(str(os.getpid()))
+    while not any(world.exchange(Path("go").exists(), "poll")):
+        time.sleep(0.02)
+
+
+def everyone_blocked():
+    at_round_three(blocked, range(99))
+
+
+def everyone_raises():
+    at_round_three(raises, range(99))
+
+
+def busy_after_the_last_call():
+    if start_session(resolve_settings()).rank == 0:
+        busy()
+
+
+def blame_crosses_communicators():
+    world = start_session(resolve_settings()).world
+    other = world.duplicate("other")
+    if world.rank == 2:
+        blocked()
+    (other if world.rank else world).barrier()
+
+
+def deadlock():
+    world = start_session(resolve_settings()).world
+    other = world.duplicate("other")
+    (other if world.rank else world).barrier()
+
+
+def mismatch():
+    import torch
+
+    comm = ddp.init()
+    if comm.rank == 0:
+        comm.broadcast(torch.zeros(3))  # mismatch
+    comm.allreduce(torch.zeros(3), label="loss")
+
+
+def stall_inside_backward():
+    import torch
+
+    comm = ddp.init()
+    layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model = ddp.DistributedDataParallel(layers, bucket_cap_mb=1e-6)
+    if comm.rank == 1:
+        layers[0].weight.register_hook(lambda _: blocked())
+    model(torch.ones(1, 2)).sum().backward()
+
+
+if __name__ == "__main__":
+    *how, name = sys.argv[1:]
+    at_round_three(globals()[name]) if how == ["rank-1"] else globals()[name]()

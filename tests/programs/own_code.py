@@ -1,0 +1,71 @@
+"""Models and datasets as a user of the trainer would write them."""
+
+import random
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+
+def linear():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.LazyLinear(3))
+
+
+def normalised():
+    return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 3))
+
+
+def two_outputs():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+
+
+def wrong_width():
+    return nn.Linear(100, 3)
+
+
+def not_a_module():
+    return "model"
+
+
+def broken():
+    return {}["width"]
+
+
+def tagger():
+    embedding, head = nn.Embedding(12, 8), nn.Linear(8, 12, bias=False)
+    head.weight = embedding.weight
+    return nn.Sequential(embedding, nn.Tanh(), head)
+
+
+def masked_tokens():
+    tokens = torch.randint(12, (11, 6))
+    return TensorDataset(tokens, tokens.where(torch.rand(11, 6) < 0.5, -100))
+
+
+class Points(Dataset):
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, index):
+        return torch.randn(64, generator=torch.Generator().manual_seed(index)).numpy(), index % 3
+
+
+def split_points():
+    return tuple(torch.utils.data.random_split(Points(), [15, 7]))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Points()[index] for index in random.sample(range(22), 22))
+
+
+def stream():
+    return Stream(), Stream()
+
+
+def unlabelled():
+    return TensorDataset(torch.zeros(5, 64))

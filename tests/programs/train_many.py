@@ -1,0 +1,22 @@
+"""Runs the trainer for each named list of options in runs.json, all in one MPI job."""
+
+import json
+from pathlib import Path
+
+from ddp.comm.session import start_session
+from ddp.train.agreement import AgreedError
+from ddp.train.options import parse_options
+from ddp.train.preparation import prepare
+from ddp_launch.settings import resolve_settings
+
+session = start_session(resolve_settings())
+refusals = {}
+for name, arguments in json.loads(Path("runs.json").read_text()).items():
+    options = parse_options(arguments, show_help=False)
+    session.run_dir = Path(options.run_dir or f"{session.size}-ranks/{name}").absolute()
+    try:
+        prepare(session, options).run()
+    except AgreedError as error:
+        refusals[name] = str(error)
+if session.rank == 0:
+    Path(f"refusals-{session.size}.json").write_text(json.dumps(refusals))
