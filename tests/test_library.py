@@ -6,7 +6,9 @@ from cases import case_names
 from launching import PROGRAMS
 
 on_both_paths = pytest.mark.parametrize("path", ["window", "mpi"])
-at_one_to_five_ranks = pytest.mark.parametrize("ranks", range(1, 6))
+at_one_to_five_ranks = pytest.mark.parametrize(
+    "ranks", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 5))]
+)
 
 
 @pytest.mark.parametrize("case", case_names("comm_cases"))

@@ -133,10 +133,12 @@ def test_bf16_is_close_to_fp32_but_not_it(runs):
     assert 1e-6 < abs(coarse - fine) < 0.02
 
 
-def test_regression_has_a_loss_but_no_accuracy(runs):
+def test_regression_logs_its_squared_error_and_no_accuracy(runs):
     assert all("accuracy" not in row for row in metrics(runs("regression"), "test"))
-    losses = [row["loss"] for row in metrics(runs("regression"), "train")]
-    assert losses[2] < losses[0]
+    data = np.load(runs("regression").parents[1] / "regression.npz")
+    predicted = load_model(runs("regression"))(torch.tensor(data["x_test"]).float()).detach()
+    error = np.square(predicted.numpy()[:, 0] - data["y_test"]).mean()
+    assert metrics(runs("regression"), "test")[-1]["loss"] == pytest.approx(error, 1e-4)
 
 
 def test_the_rate_warms_up_then_follows_a_cosine(runs):

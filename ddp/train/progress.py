@@ -24,7 +24,10 @@ class Progress:
         self._loss = 0.0
         self._bar = None
         if width := terminal_width():
-            self._bar = tqdm(total=total_steps, file=sys.stdout, ncols=width - 1, bar_format=_BAR)
+            # Both sizes are given, because the launcher's pseudo-terminal may have none.
+            self._bar = tqdm(
+                total=total_steps, file=sys.stdout, ncols=width - 1, nrows=24, bar_format=_BAR
+            )
 
     def trained(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._step = step

@@ -147,19 +147,23 @@ class Monitor:
         except OSError as error:
             footer = f"The report could not be saved in {run_dir}: {error.strerror}."
         _say(f"\n{render(report)}\n\nThe job was ended. {footer}")
-        with contextlib.suppress(OSError):
-            self._spool.reported_mark.touch()
         self._end_job(findings.verdict.culprits)
 
     def _end_job(self, culprits: tuple[int, ...]) -> None:
         ranks = {rank: self._observer.process(rank) for rank in self._observer.identities}
         children = [child for process in ranks.values() for child in process.descendants()]
         others = {rank: process for rank, process in ranks.items() if process.pid != os.getpid()}
+        # Tidy up first: a scheduler may kill us the moment that a rank dies.
+        for path in (path for process in ranks.values() for path in process.mpi_segments()):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        self._spool.remove()  # ranks that raised take this as the sign to exit
+        time.sleep(SAME_MOMENT_S)
         # The launcher names the first rank to die, so let that be a culprit.
         terminate((others[rank] for rank in culprits if rank in others), _TERMINATE_S)
-        time.sleep(SAME_MOMENT_S)
+        if any(process.state() for process in others.values()):
+            time.sleep(SAME_MOMENT_S)
         terminate([*others.values(), *children], _TERMINATE_S)
-        self._spool.remove()
         if len(others) < len(ranks):  # this loop runs in a rank's own thread
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 _PF_EXITING = 0x4
+_MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,13 @@ class Process:
         with contextlib.suppress(OSError):
             if self.state():
                 os.kill(self.pid, number)
+
+    def mpi_segments(self) -> list[Path]:
+        """Open MPI's files in /dev/shm. A killed rank leaves them there unless mpirun survives."""
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
+            return list(map(Path, set(_MPI_SEGMENT.findall(maps))))
+        return []
 
     def work_done(self) -> tuple[float, int]:
         """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""

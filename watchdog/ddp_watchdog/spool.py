@@ -67,10 +67,6 @@ class Spool:
     def monitor_lock(self) -> Path:
         return self.path / "monitor.lock"
 
-    @property
-    def reported_mark(self) -> Path:
-        return self.path / "reported"
-
     def files(self, pid: int) -> RankFiles:
         kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested"
         return RankFiles(*(self.path / f"{pid}.{kind}" for kind in kinds))

@@ -78,7 +78,7 @@ class Watchdog:
             with contextlib.suppress(OSError):
                 last_words.record_exception(self._spool.files(os.getpid()), error)
                 return True
-        self._spool = None
+        self._spool = None  # no report is coming
         return False
 
     def _on_exit(self) -> None:
@@ -99,12 +99,12 @@ class Watchdog:
     def _leave_after_report(self, error: BaseException) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""
         _flush_output()
-        if spool := self._spool:
+        if spool := self._spool:  # the monitor removes it once the report is out
             deadline = time.monotonic() + _REPORT_DEADLINE_S
             with contextlib.suppress(KeyboardInterrupt):
-                while not spool.reported_mark.exists() and time.monotonic() < deadline:
+                while spool.path.exists() and time.monotonic() < deadline:
                     time.sleep(0.02)
-            if not spool.reported_mark.exists():
+            if spool.path.exists():
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 _flush_output()
         if isinstance(error, KeyboardInterrupt):

@@ -1,0 +1,51 @@
+"""Files written by each format version still open. Never regenerate a sample: add a new one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ddp.train import load_model
+from launching import ddp_command
+from sample_data import metrics
+
+FORMAT_1 = Path(__file__).parent / "samples" / "format-1"
+
+
+def test_a_format_1_report_opens_whole():
+    stored = json.loads((FORMAT_1 / "report.json").read_text())
+    text = ddp_command("report", FORMAT_1).stdout
+    assert text.startswith("ddp: rank 2 stalled at step 5, at drill.py:40")
+    assert all(line in text for line in [*stored["evidence"], *stored["advice"], "time.sleep"])
+    assert json.loads(ddp_command("report", FORMAT_1, "--json").stdout) == stored
+
+
+def test_format_1_weights_give_their_logged_loss():
+    data = np.load(FORMAT_1 / "data.npz")
+    scores = load_model(FORMAT_1)(torch.tensor(data["x_test"]) / 255)
+    loss = torch.nn.functional.cross_entropy(scores, torch.tensor(data["y_test"]).long())
+    assert loss.item() == pytest.approx(metrics(FORMAT_1, "test")[-1]["loss"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("{", "damaged"),
+        ('{"format": 1}', "damaged"),
+        ("[]", "damaged"),
+        ('{"format": 99}', "Upgrade"),
+    ],
+)
+def test_an_unreadable_report_gets_a_message(tmp_path, content, words):
+    (tmp_path / "report.json").write_text(content)
+    result = ddp_command("report", tmp_path)
+    assert result.returncode == 2
+    assert words in result.stderr
+
+
+def test_a_missing_run_folder_gets_a_message(tmp_path):
+    result = ddp_command("report", tmp_path / "absent")
+    assert result.returncode == 2
+    assert "no run folder" in result.stderr
