@@ -67,8 +67,8 @@ def start_gloo(comm: ddp.Communicator) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--steps", type=int, default=10, help="timed steps a round")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps a round")
     options = parser.parse_args()
 
     comm = ddp.init()

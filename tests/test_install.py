@@ -30,7 +30,7 @@ def test_the_main_job_runs_when_installed(start, tmp_path, bin_dir, origin):
         (wheel,) = (tmp_path / "dist").glob("*.whl")
         url = wheel.as_uri()
     elif (ROOT / ".git").exists():
-        url = f"git+{ROOT.as_uri()}"
+        url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # older pips want a host
     else:
         pytest.skip("not a git checkout")
     pip = [bin_dir / "python", "-m", "pip", "--quiet"]

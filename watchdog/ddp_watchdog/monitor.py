@@ -154,9 +154,8 @@ class Monitor:
         children = [child for process in ranks.values() for child in process.descendants()]
         others = {rank: process for rank, process in ranks.items() if process.pid != os.getpid()}
         # Tidy up first: a scheduler may kill us the moment that a rank dies.
-        for path in (path for process in ranks.values() for path in process.mpi_segments()):
-            with contextlib.suppress(OSError):
-                path.unlink()
+        for process in ranks.values():
+            process.unlink_mpi_segments()
         self._spool.remove()  # ranks that raised take this as the sign to exit
         time.sleep(SAME_MOMENT_S)
         # The launcher names the first rank to die, so let that be a culprit.

@@ -50,12 +50,12 @@ class Process:
             if self.state():
                 os.kill(self.pid, number)
 
-    def mpi_segments(self) -> list[Path]:
-        """Open MPI's files in /dev/shm. A killed rank leaves them there unless mpirun survives."""
+    def unlink_mpi_segments(self) -> None:
+        """Open MPI leaves its files in /dev/shm for mpirun to remove, and there may be none."""
         with contextlib.suppress(OSError):
             maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
-            return list(map(Path, set(_MPI_SEGMENT.findall(maps))))
-        return []
+            for path in set(_MPI_SEGMENT.findall(maps)):
+                Path(path).unlink(missing_ok=True)
 
     def work_done(self) -> tuple[float, int]:
         """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""

@@ -88,6 +88,8 @@ class Watchdog:
         if replaced and not self._error and (error := getattr(sys, "last_value", None)):
             self._record(error)
         self.journal.mark_finalising()
+        if self._identity.size == 1:
+            Process.of(os.getpid()).unlink_mpi_segments()
         if self._error:
             self._leave_after_report(self._error)
         if self._keeper:
