@@ -9,7 +9,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
-.PHONY: train setup test test-slow lint bench
+.PHONY: train setup test test-slow lint bench bench-watch
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -30,6 +30,10 @@ lint: $(READY)
 
 bench: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/step_time.py $(ARGS)
+
+bench-watch: $(READY)
+	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" -m ddp.watch benchmarks/watch_cost.py
+	"$(BIN)/python" benchmarks/diagnosis_scale.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv "$(VENV)"

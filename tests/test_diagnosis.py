@@ -6,11 +6,18 @@ import random
 
 import pytest
 
-from ddp_watchdog.diagnosis import Cause, Verdict, explain_silence, find_proved_fault, odd_ones_out
-from ddp_watchdog.evidence import Call, Counts, Failure, Frame, JobSnapshot, RankSnapshot
-from ddp_watchdog.journal import Journal, read_journal
-from ddp_watchdog.patience import Silence, limit_s, timeout_in_force
+from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
+from ddp_watchdog.evidence import Call, Counts, Failure, Frame, JobSnapshot, Kind, RankSnapshot
+from ddp_watchdog.journal import Journal, describe
+from ddp_watchdog.journal_layout import ENTERED
+from ddp_watchdog.journal_reader import JournalReader
+from ddp_watchdog.patience import Silence, Work, limit_s, timeout_in_force
 from ddp_watchdog.phrases import name_ranks
+from ddp_watchdog.spool import Spool
+from ddp_watchdog.stragglers import Stragglers
+from ddp_watchdog.verdict import odd_ones_out
+from ddp_watchdog.wait_graph import WaitGraph
+from histories import generate
 
 CALL = Call("allreduce", 8)
 
@@ -31,19 +38,57 @@ def outcome(verdict):
     return verdict and (verdict.cause.value, list(verdict.culprits))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_planted_stalls_are_found_and_prove_nothing(seed):
-    generator = random.Random(seed)
-    size = generator.randint(2, 300)
-    planted = sorted(generator.sample(range(size), generator.randint(1, min(3, size - 1))))
-    job = job_of(*(late(rank) if rank in planted else waiting(rank) for rank in range(size)))
-    innocent = tuple(rank for rank in range(size) if rank not in planted)
-    assert explain_silence(job) == Verdict(Cause.STALLED, tuple(planted), innocent, CALL)
-    assert find_proved_fault(job) is None
+seeds = pytest.mark.parametrize("seed", range(0, 400, 100))
 
 
-def test_nobody_is_blamed_when_all_have_arrived_or_some_are_unseen():
-    assert outcome(explain_silence(job_of(waiting(0), waiting(1)))) == ("undecided", [])
+def histories(seed, fault):
+    return (generate(random.Random(seed + offset), fault) for offset in range(100))
+
+
+@seeds
+@pytest.mark.parametrize("fault", ["stalled", "stopped"])
+def test_a_planted_hang_is_found_and_is_not_called_proved(seed, fault):
+    for job, culprit in histories(seed, fault):
+        verdict = explain_silence(job)
+        assert outcome(verdict) == (fault, [culprit])
+        assert culprit not in verdict.waiting
+        assert find_proved_fault(job) is None
+
+
+@seeds
+@pytest.mark.parametrize("fault", ["crashed", "exited", "mismatch"])
+def test_a_planted_fault_is_proved(seed, fault):
+    for job, culprit in histories(seed, fault):
+        assert outcome(find_proved_fault(job)) == (fault, [culprit])
+
+
+@seeds
+def test_a_healthy_history_proves_nothing_and_has_no_cycle(seed):
+    for job, _ in histories(seed, None):
+        assert find_proved_fault(job) is None
+        assert WaitGraph(job).cycle_members() == []
+
+
+def test_a_cycle_excludes_those_who_merely_wait_for_it():
+    def receiving(rank, peer):
+        return RankSnapshot(rank, waits=(Call("recv", 1, kind=Kind.RECEIVE, peer=peer),))
+
+    job = job_of(*map(receiving, range(5), [1, 2, 0, 0, 3]))
+    assert outcome(explain_silence(job)) == ("deadlock", [0, 1, 2])
+
+
+def test_a_call_that_everyone_entered_is_the_transports_fault():
+    assert outcome(explain_silence(job_of(waiting(0), waiting(1)))) == ("transport", [])
+    sending = RankSnapshot(0, waits=(Call("send", 1, kind=Kind.SEND, peer=1, tag=4),))
+    receiving = RankSnapshot(1, waits=(Call("recv", 1, kind=Kind.RECEIVE, peer=0),))
+    assert outcome(explain_silence(job_of(sending, receiving))) == ("transport", [])
+
+
+def test_a_rank_stuck_in_the_kernel_is_stopped():
+    assert outcome(explain_silence(job_of(waiting(0), late(1, in_kernel=True)))) == ("stopped", [1])
+
+
+def test_nobody_is_blamed_for_ranks_that_are_unseen():
     assert outcome(explain_silence(job_of(waiting(0), size=2))) == ("undecided", [])
     assert outcome(explain_silence(job_of(late(0), size=2))) == ("undecided", [])
 
@@ -88,11 +133,11 @@ def test_a_busy_rank_gets_ten_times_the_timeout(cores, bytes_per_s, limit):
     job, silence = job_of(waiting(0), late(1)), Silence()
     for second in range(12):
         silence.advance(job, 1.0)
-        silence.add_work_sample({1: (cores * second, bytes_per_s * second)}, 10)
+        silence.add_work_sample({1: Work(cores * second, bytes_per_s * second)}, 10)
     verdict = explain_silence(job)
-    assert limit_s(verdict, silence, 10) == limit
+    assert limit_s(job, verdict, silence, 10) == limit
     nobody_waits = dataclasses.replace(verdict, waiting=())
-    assert limit_s(nobody_waits, silence, 10) == (10 if limit == 10 else math.inf)
+    assert limit_s(job, nobody_waits, silence, 10) == (10 if limit == 10 else math.inf)
 
 
 def test_the_late_ranks_phase_sets_the_timeout():
@@ -102,23 +147,50 @@ def test_the_late_ranks_phase_sets_the_timeout():
     assert timeout_in_force(job_of(waiting(0), late(1, phase_timeout_s=2)), 0) == 0
 
 
-def test_a_background_call_is_a_wait_only_once_it_is_joined(tmp_path):
-    journal = Journal(tmp_path / "journal")
-    journal.step = 5
-    journal.begin(journal.open_channel(), "model 1", 1, "allreduce", "bücket", 64, background=True)
-    assert read_journal(tmp_path / "journal").waits == ()
-    journal.mark_joining(True)
-    call = Call("allreduce", 1, "bücket", 5, "model 1", 64)
-    assert read_journal(tmp_path / "journal").waits == (call,)
+def test_only_a_rank_that_is_always_last_is_called_slow():
+    def warnings(slow_rank_in):
+        stragglers, waited, said = Stragglers(), [0.0] * 3, []
+        for window in range(12):
+            waited = [w + (rank != slow_rank_in(window)) for rank, w in enumerate(waited)]
+            counts = {"world": Counts(9 * window, 9 * window)}
+            ranks = (RankSnapshot(r, "n1", counts=counts, waited_s=w) for r, w in enumerate(waited))
+            said.append(stragglers.observe(job_of(*ranks), 2.0 * window))
+        return [*filter(None, said), *stragglers.summary()]
+
+    assert warnings(lambda window: window % 3) == warnings(lambda window: None) == []
+    assert warnings(lambda window: 1) == [
+        "rank 1 on host n1 is slow: it cost the others 3.0 s of 6 s so far.",
+        "rank 1 on host n1 was slow: it cost the others 11.0 s of 22 s in all.",
+    ]
 
 
-def test_a_damaged_journal_is_not_believed(tmp_path):
-    journal, damaged = Journal(tmp_path / "journal"), tmp_path / "damaged"
-    journal.begin(journal.open_channel(), "world", 1, "barrier", "", 0, background=False)
-    content = (tmp_path / "journal").read_bytes()
-    for variant in (content[:-8], content.replace(b"barrier", b"barRier"), bytes(len(content))):
-        damaged.write_bytes(variant)
-        assert read_journal(damaged) is None
+@pytest.fixture
+def files(tmp_path):
+    return Spool(tmp_path).files(1)
+
+
+def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
+    journal, reader = Journal(files, 2), JournalReader(files)
+    channel = journal.open_channel("model 1")
+    channel.words[ENTERED] = 1
+    description = describe(Kind.CHECKED, "allreduce", 64, label="bücket", step=5)
+    journal.lane(helper=True).begin(description, channel.index, 1)
+    waits = [reader.read().facts["waits"]]
+    journal.join(lambda: waits.append(reader.read().facts["waits"]))
+    assert waits[0] == ()
+    assert [call[:6] for call in waits[1]] == [("allreduce", 1, "bücket", 5, "model 1", 64)]
+
+
+def test_a_damaged_journal_is_not_believed(files, tmp_path):
+    journal, damaged = Journal(files, 2), Spool(tmp_path).files(2)
+    journal.lane().begin(describe(Kind.CHECKED, "barrier"), journal.open_channel("world").index, 1)
+    content = files.journal.read_bytes()
+    record_end = content.index(b"barrier") + 131
+    torn = content[:record_end] + bytes(8) + content[record_end + 8 :]
+    noise = content[:192] + random.Random(0).randbytes(len(content) - 192)
+    for variant in (content[:5000], torn, noise, bytes(len(content)), b""):
+        damaged.journal.write_bytes(variant)
+        assert JournalReader(damaged).read() is None
 
 
 def test_many_ranks_are_named_in_ranges():

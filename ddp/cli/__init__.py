@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from ddp.cli import report
+from ddp.cli import report, status
 from ddp_watchdog.errors import UsageError
 
 
@@ -15,6 +15,9 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=f"mpi-ddp {version('mpi-ddp')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     report.register(commands.add_parser("report", help="show why a job failed"))
+    status.register(
+        commands.add_parser("status", help="show what each rank of a live job is doing")
+    )
     arguments = parser.parse_args()
     try:
         arguments.run(arguments)

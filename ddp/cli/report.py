@@ -4,7 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+from ddp_launch.settings import resolve_settings
 from ddp_watchdog.errors import UsageError
+from ddp_watchdog.files import write_text
+from ddp_watchdog.page import render_html
 from ddp_watchdog.post_mortem import collect_journals
 from ddp_watchdog.report import REPORT_NAME, damaged_report, load_report
 from ddp_watchdog.text import render
@@ -13,6 +16,7 @@ from ddp_watchdog.text import render
 def register(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the job's run folder")
     parser.add_argument("--json", action="store_true", help="print the record itself")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
     parser.set_defaults(run=run)
 
 
@@ -36,6 +40,16 @@ def run(arguments: argparse.Namespace) -> None:
         return
     report = load_report(run_dir)
     try:
-        print(json.dumps(report, indent=1) if arguments.json else render(report))
-    except (LookupError, TypeError):
+        text = json.dumps(report, indent=1) if arguments.json else render(report)
+        page = render_html(report) if arguments.html else ""
+    except (LookupError, TypeError, AttributeError, ValueError):
         raise damaged_report(run_dir) from None
+    print(text)
+    if page:
+        try:
+            write_text(arguments.html, page, shared=resolve_settings().share_evidence)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", "not a file name")
+            raise UsageError(
+                f"Cannot write {arguments.html}: {reason}.\nChoose another --html FILE."
+            ) from None

@@ -22,9 +22,7 @@ class Background:
         self._threaded = group.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE
         if self._threaded:
             # A daemon, unlike an executor's thread, cannot hold up the exit of a failed rank.
-            thread = threading.Thread(target=self._work, name=f"ddp-{group.name}", daemon=True)
-            thread.start()
-            group.background_thread = thread.ident
+            threading.Thread(target=self._work, name=f"ddp-{group.name}", daemon=True).start()
 
     def submit(self, job: Callable[[], None]) -> None:
         if self._threaded:
@@ -35,10 +33,8 @@ class Background:
 
     def join(self) -> None:
         """Wait for every job, and raise the first error."""
-        with self._group.joining():
-            while self._outstanding:
-                self._done.get()
-                self._outstanding -= 1
+        if self._outstanding:
+            self._group.journal.join(self._drain)
         error, self._error = self._error, None
         if error:
             raise error
@@ -46,12 +42,18 @@ class Background:
         for job in postponed:
             job()
 
+    def _drain(self) -> None:
+        while self._outstanding:
+            self._done.get()
+            self._outstanding -= 1
+
     def stop(self) -> None:
         self._jobs.put(None)
 
     def _work(self) -> None:
         while job := self._jobs.get():
             try:
+                self._group.journal.lane(helper=True)
                 if self._error is None:
                     job()
             except BaseException as error:

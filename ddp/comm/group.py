@@ -1,20 +1,20 @@
 """An MPI communicator whose collectives are journalled and checked."""
 
-import contextlib
 import hashlib
 import json
 import os
-import threading
 import time
 from array import array
-from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
 from mpi4py import MPI
 
 from ddp.comm.roll_call import Signature, describe_mismatch
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.errors import MismatchError, UsageError
+from ddp_watchdog.evidence import Kind
+from ddp_watchdog.journal import describe
+from ddp_watchdog.journal_layout import COMPLETED, ENTERED, HELPER_THREAD, ROLE
 from ddp_watchdog.watchdog import Watchdog
 
 _ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
@@ -22,19 +22,12 @@ _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.01
 
 
-class WaitClock:
-    """Adds up the time for which the program's own code has waited for other ranks."""
-
-    seconds = 0.0
-
-
 class Group:
     def __init__(self, mpi: MPI.Intracomm, name: str, watchdog: Watchdog) -> None:
         self.mpi, self.name = mpi, name
         self.rank, self.size = mpi.Get_rank(), mpi.Get_size()
-        self.background_thread: int | None = None
-        self._watchdog, self._journal = watchdog, watchdog.journal
-        self._channel = self._journal.open_channel()
+        self._watchdog, self.journal = watchdog, watchdog.journal
+        self._channel = self.journal.open_channel(name)
         self._seq = 0
         # MPI does not keep the buffer of a non-blocking call alive.
         self._header = array("q", [0] * 4)
@@ -44,17 +37,27 @@ class Group:
 
         `arguments` spells out whatever else must agree; `size` is in bytes.
         """
-        return _Call(self, Signature(op, label, arguments, self._journal.step, size))
+        return _Call(self, Signature(op, label, arguments, self.journal.step, size))
 
-    def _begin(self, signature: Signature, background: bool) -> None:
+    def _begin(self, signature: Signature) -> None:
         if self._watchdog.forked:
             raise UsageError(
                 f"A forked process, such as a loader worker, called {signature.op}.\n"
                 "Only the rank's own process can communicate."
             )
         self._seq += 1
+        op, label, _, step, size = signature
+        self._channel.words[ENTERED] = self._seq
+        description = describe(Kind.CHECKED, op, size, label=label, step=step)
+        self.journal.lane().begin(description, self._channel.index, self._seq)
+        try:
+            self._call_the_roll(signature)
+        except BaseException as error:
+            self._end(completed=isinstance(error, MismatchError))
+            raise
+
+    def _call_the_roll(self, signature: Signature) -> None:
         op, label, arguments, step, size = signature
-        self._journal.begin(self._channel, self.name, self._seq, op, label, size, background)
         digest = hashlib.blake2b(repr((op, label, arguments, size)).encode(), digest_size=7)
         # The maximum of x and of -x gives the largest and the smallest x in one reduction.
         header = self._header
@@ -64,11 +67,14 @@ class Group:
         _wait(self.mpi.Iallreduce(MPI.IN_PLACE, [header, MPI.INT64_T], MPI.MAX))
         if header[0] > -header[1] or header[2] > -header[3]:
             signatures = [Signature(*fields) for fields in self._allgather_json(signature)]
-            self._end()
             raise describe_mismatch(signatures, self.name, self._seq)
 
-    def _end(self) -> None:
-        self._journal.end(self._channel, self._seq)
+    def _end(self, completed: bool) -> None:
+        """A call that this rank left by an error is not completed: the others are still in it."""
+        if completed:
+            self._channel.words[COMPLETED] = self._seq
+        lane = self.journal.lane()
+        lane.end(counts_as_waiting=lane.words[ROLE] != HELPER_THREAD)
 
     def meet(self) -> None:
         """A barrier inside a call, which also orders this rank's accesses to shared memory.
@@ -99,31 +105,18 @@ class Group:
             return Group(self.mpi.Dup(), name, self._watchdog)
 
     def free(self) -> None:
-        self._journal.close_channel(self._channel)
+        self.journal.close_channel(self._channel)
         self.mpi.Free()
-
-    @contextlib.contextmanager
-    def joining(self) -> Iterator[None]:
-        """The program's own code waits here for the background thread's calls."""
-        started = time.perf_counter()
-        self._journal.mark_joining(True)
-        try:
-            yield
-        finally:
-            self._journal.mark_joining(False)
-            WaitClock.seconds += time.perf_counter() - started
 
 
 class _Call:
-    __slots__ = ("_background", "_group", "_signature", "_started")
+    __slots__ = ("_group", "_signature")
 
     def __init__(self, group: Group, signature: Signature) -> None:
         self._group, self._signature = group, signature
-        self._background = threading.get_ident() == group.background_thread
 
     def __enter__(self) -> None:
-        self._started = time.perf_counter()
-        self._group._begin(self._signature, self._background)
+        self._group._begin(self._signature)
 
     def __exit__(
         self,
@@ -131,11 +124,7 @@ class _Call:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        # After an error the call stays open, for the other ranks are still in it.
-        if error is None:
-            self._group._end()
-        if not self._background:
-            WaitClock.seconds += time.perf_counter() - self._started
+        self._group._end(completed=error is None)
 
 
 def _wait(request: MPI.Request) -> None:

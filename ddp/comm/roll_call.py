@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ddp_watchdog.diagnosis import odd_ones_out
 from ddp_watchdog.errors import MismatchError
 from ddp_watchdog.evidence import Call
-from ddp_watchdog.phrases import name_ranks
-
-_MOST_SIDES = 4
+from ddp_watchdog.phrases import describe_disagreement
+from ddp_watchdog.verdict import odd_ones_out
 
 
 class Signature(NamedTuple):
@@ -25,17 +23,6 @@ class Signature(NamedTuple):
         return " ".join(filter(None, [self.op, label, self.arguments, step]))
 
 
-def describe_disagreement(views: Sequence[str], verb: str) -> str:
-    """'rank 2 had A; ranks 0 and 1 had B', from each rank's view. The rarest comes first."""
-    sides: dict[str, list[int]] = {}
-    for rank, view in enumerate(views):
-        sides.setdefault(view, []).append(rank)
-    ordered = sorted(sides.items(), key=lambda side: len(side[1]))
-    if len(ordered) > _MOST_SIDES:
-        del ordered[_MOST_SIDES - 1 : -1]
-    return "; ".join(f"{name_ranks(ranks)} {verb} {view}" for view, ranks in ordered)
-
-
 def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> MismatchError:
     steps = Counter(signature.step for signature in signatures if signature.step is not None)
     usual_step = max(steps, key=steps.__getitem__, default=None)
@@ -48,7 +35,7 @@ def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> M
     else:
         advice = "Give every rank the same calls in the same order, with the same arguments."
     return MismatchError(
-        f"{describe_disagreement([str(signature) for signature in signatures], 'called')}.\n"
+        f"{describe_disagreement(dict(enumerate(map(str, signatures))), 'called')}.\n"
         f"That was call #{seq} on communicator {comm}. No data was exchanged.\n{advice}",
         odd_ones_out(dict(enumerate(compared))),
         Call(usual.op, seq, usual.label, usual.step, comm, usual.size),

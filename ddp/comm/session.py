@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 
 from ddp.comm.startup import load_mpi, start_mpi
 from ddp_launch import cores
-from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import Settings, resolve_settings
+from ddp_launch.watching import begin_attempt, start_watchdog
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.report import shelve_report
-from ddp_watchdog.watchdog import Watchdog, is_interactive
+from ddp_watchdog.evidence import Kind
+from ddp_watchdog.journal import describe
+from ddp_watchdog.journal_layout import COMPLETED, ENTERED
+from ddp_watchdog.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from ddp.comm.communicator import Communicator
@@ -27,23 +29,19 @@ class Session:
 
         from ddp.comm.group import Group
 
-        launch = detect_launch()
-        # Someone who is thinking at a prompt has not hung.
-        at_prompt = is_interactive() or "ipykernel" in sys.modules
-        self.watchdog = Watchdog(
-            launch.job,
-            launch.rank,
-            launch.size,
-            settings.run_dir.absolute(),
-            0.0 if at_prompt else settings.hang_timeout_s,
-        )
+        # Under ddp.watch, "world" is the name of the program's own COMM_WORLD.
+        name = "ddp world" if Watchdog.running else "world"
+        self.watchdog = start_watchdog(settings)
         self.journal = self.watchdog.journal
-        channel = self.journal.open_channel()
-        self.journal.begin(channel, "startup", 1, "init", "", 0, background=False)
+        channel, lane = self.journal.open_channel("ddp.init"), self.journal.lane()
+        channel.words[ENTERED] = 1
+        lane.begin(describe(Kind.CHECKED, "init"), channel.index, 1)
         start_mpi()
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
-        self.world = Group(MPI.COMM_WORLD.Dup(), "world", self.watchdog)
-        self.journal.end(channel, 1)
+        self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
+        channel.words[COMPLETED] = 1
+        lane.end()
+        self.watchdog.note_mpi(*MPI.get_vendor(), self.world.rank, self.world.size)
         self.rank, self.size = self.world.rank, self.world.size
         self._warnings: set[str] = set()
         self._meet_peers(settings)
@@ -66,7 +64,7 @@ class Session:
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()
         )
-        self.watchdog.correct(rank=self.rank, size=self.size, run_dir=str(self.run_dir))
+        self.watchdog.correct(run_dir=str(self.run_dir))
         for peer in peers:
             if peer["problem"]:
                 self.warn(f"the watchdog is off on {peer['host']}: {peer['problem']}.")
@@ -106,8 +104,7 @@ def current_session() -> Session:
     if complaint:
         raise complaint  # only now, so that the watchdog reports it once for all ranks
     if session.rank == 0:
-        with contextlib.suppress(OSError):
-            shelve_report(session.run_dir)
+        begin_attempt(session.run_dir)
     session.limit_threads()
     return session
 
@@ -131,7 +128,7 @@ def phase(name: str, timeout_s: float | None = None) -> Iterator[None]:
     """Name a stretch of this rank's work, and give it its own hang timeout (0: no limit)."""
     if timeout_s is not None and not timeout_s >= 0:
         raise UsageError(f"ddp.phase got timeout_s={timeout_s}.\nGive seconds, or 0 for no limit.")
-    journal = current_session().journal
+    journal = (Watchdog.running or current_session().watchdog).journal
     outer = journal.phase
     journal.phase = (name, outer[1] if timeout_s is None else timeout_s)
     try:

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ddp.comm.background import Background
 from ddp.comm.group import Group
-from ddp.sync import engine, replicas
+from ddp.sync import drift, engine, replicas
 from ddp.sync.buckets import Layout
 from ddp.sync.closing import close_step
 from ddp_watchdog.errors import UsageError
@@ -42,7 +42,7 @@ class Reducer:
         self._background = Background(group)
         self._closer: Callable[[], object] | None = None  # set while a step is open
         self._overlapping = False
-        self._sent = 0
+        self._sent = self._steps = 0
         self._owned: set[int] = set()
         self.layout = self._lay_out(
             [(n, p) for n, p in module.named_parameters() if p.requires_grad]
@@ -153,6 +153,9 @@ class Reducer:
             bucket.average()
         close_step(self.group, self.layout)
         self.unsynced = False
+        self._steps += 1
+        if self._steps % drift.CHECK_EVERY_STEPS == 0 and self.group.size > 1:
+            drift.check_replicas(self.group, self.layout.named, self._steps)
 
 
 def _close_open_steps() -> None:

@@ -9,10 +9,10 @@ from torch import nn
 
 from ddp.comm import collectives
 from ddp.comm.group import Group
-from ddp.comm.roll_call import describe_disagreement
 from ddp.comm.transfers import type_name
-from ddp_watchdog.diagnosis import odd_ones_out
 from ddp_watchdog.errors import MismatchError, UsageError
+from ddp_watchdog.phrases import describe_disagreement
+from ddp_watchdog.verdict import odd_ones_out
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
@@ -51,11 +51,11 @@ def require_same(group: Group, descriptions: list[str], what: str) -> None:
     if len(set(digests)) == 1:
         return
     entries = itertools.zip_longest(*group.exchange(descriptions, what), fillvalue="nothing there")
-    views = next(views for views in entries if len(set(views)) > 1)
+    views = dict(enumerate(next(entry for entry in entries if len(set(entry)) > 1)))
     raise MismatchError(
         f"the ranks' {what} differ: {describe_disagreement(views, 'had')}.\n"
         f"Build the same {what} on every rank. Look for a setting taken from the rank or its data.",
-        odd_ones_out(dict(enumerate(views))),
+        odd_ones_out(views),
     )
 
 

@@ -5,26 +5,22 @@ import sys
 from ddp.comm.session import start_session
 from ddp.train.agreement import AgreedError, together
 from ddp.train.options import Options, parse_options
-from ddp_launch.launcher import detect_launch
+from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import Settings, resolve_settings
 from ddp_watchdog.errors import UsageError
 
 
 def main() -> int:
-    speaks = detect_launch().rank == 0
     options, settings, complaint = Options(), Settings(), None
     try:
-        options = parse_options(sys.argv[1:], show_help=speaks)
+        options = parse_options(sys.argv[1:], show_help=detect_launch().rank == 0)
         settings = resolve_settings(options.run_dir, options.hang_timeout, options.no_shm)
     except UsageError as error:
         complaint = error  # MPI is started even so, to let the ranks agree on who says it
     try:
         session = start_session(settings)
     except UsageError as error:
-        if speaks:
-            print(f"ddp: {error}", file=sys.stderr)
-        # A failing exit of another rank could get rank 0 killed before it has spoken.
-        return 2 if speaks else 0
+        return refuse(error)
     try:
         with together(session.world, "options"):
             if complaint:

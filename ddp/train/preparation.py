@@ -75,7 +75,7 @@ def prepare(session: Session, options: Options) -> Training:
         test_loader,
         options.most_epochs,
         options.inject,
-        Outputs(metrics, Progress(schedule.steps)) if metrics else None,
+        Outputs(metrics, Progress(schedule.steps, session.journal)) if metrics else None,
     )
 
 

@@ -5,8 +5,8 @@ import time
 
 from tqdm import tqdm
 
-from ddp.comm.group import WaitClock
 from ddp_launch.launcher import terminal_width
+from ddp_watchdog.journal import Journal
 
 _LINE_EVERY_S = 10.0
 _EVALUATION_LINE_EVERY_S = 1.0
@@ -14,11 +14,12 @@ _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
 class Progress:
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, total_steps: int, journal: Journal) -> None:
+        self._journal = journal
         self._total = total_steps
         self._started = self._last_line = time.perf_counter()
         self._last_evaluation_line = -float("inf")
-        self._waited_before = WaitClock.seconds
+        self._waited_before = self._journal.waited_s
         self._step = self._samples = 0
         self._training_s = 0.0
         self._loss = 0.0
@@ -61,7 +62,7 @@ class Progress:
 
     def _status(self) -> str:
         elapsed_s = time.perf_counter() - self._started
-        waiting = (WaitClock.seconds - self._waited_before) / elapsed_s
+        waiting = (self._journal.waited_s - self._waited_before) / elapsed_s
         left_s = elapsed_s / self._step * (self._total - self._step)
         return (
             f"step {self._step}/{self._total}  loss {self._loss:.4g}  "

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import os
+import sys
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -15,6 +17,7 @@ _RANK_AND_SIZE = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
@@ -35,6 +38,15 @@ def detect_launch() -> Launch:
             anchor = parent.pid if parent and int(size) > 1 else os.getpid()
             return Launch(int(rank), int(size), _job_name(anchor), parent)
     return Launch(0, 1, _job_name(os.getpid()), None)
+
+
+def refuse(error: Exception) -> int:
+    """Say once, with no MPI to agree through, why the job cannot start. Returns the exit code."""
+    if detect_launch().rank:
+        # If rank 0 has the same complaint, the launcher ends us during this wait.
+        time.sleep(_LET_RANK_ZERO_SPEAK_S)
+    print(f"ddp: {error}", file=sys.stderr)
+    return 2
 
 
 def terminal_width() -> int | None:

@@ -22,6 +22,7 @@ class Settings:
     run_dir: Path = field(default_factory=_fresh_run_dir)
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     no_shm: bool = False
+    share_evidence: bool = False
 
 
 def resolve_settings(
@@ -33,6 +34,7 @@ def resolve_settings(
         run_dir=Path(os.path.expanduser(run_dir)) if run_dir else _fresh_run_dir(),
         hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
         no_shm=no_shm or _switch("DDP_NO_SHM"),
+        share_evidence=_switch("DDP_SHARE_EVIDENCE"),
     )
 
 

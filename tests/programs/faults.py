@@ -58,6 +58,16 @@ def killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def killed_beside_its_worker():
+    multiprocessing.get_context("fork").Process(target=blocked).start()
+    killed()
+
+
+def raises_near_secrets():
+    password = os.environ["API_TOKEN"]
+    raise ValueError(f"<script>alert({len(password)})</script>\x1b[2J")
+
+
 def exits():
     sys.exit(0)
 
@@ -150,6 +160,17 @@ def mismatch():
     if comm.rank == 0:
         comm.broadcast(torch.zeros(3))  # mismatch
     comm.allreduce(torch.zeros(3), label="loss")
+
+
+def learning_rates_differ():
+    import torch
+
+    comm = ddp.init()
+    model = ddp.DistributedDataParallel(torch.nn.Linear(2, 2))
+    for _ in range(1000):
+        model.zero_grad()
+        model(torch.ones(1, 2)).square().sum().backward()
+        model.module.bias.data -= (0.001 if comm.rank == 2 else 0.002) * model.module.bias.grad
 
 
 def stall_inside_backward():

@@ -16,9 +16,17 @@ class UsageError(DdpError):
 class MismatchError(DdpError):
     """Ranks disagree on a call or on their models. Every rank raises it."""
 
+    _cause = "mismatch"
+
     def __init__(
         self, message: str, culprits: Sequence[int] = (), call: Call | None = None
     ) -> None:
         super().__init__(message)
         self.culprits = tuple(culprits)
         self.call = call
+
+
+class DivergedError(MismatchError):
+    """Replicas' weights differ by more than rounding."""
+
+    _cause = "diverged"

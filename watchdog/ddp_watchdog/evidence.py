@@ -1,7 +1,14 @@
 """What is known about a rank at one moment. Plain values, with no behaviour that needs a host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+ANY = -1  # as a peer or a tag
+UNKNOWN_ARGUMENTS = "?"
+UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows it
+NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
@@ -14,9 +21,17 @@ class Frame:
 Stack = tuple[Frame, ...]  # innermost first
 
 
-@dataclass(frozen=True)
-class Call:
-    """One collective. `seq` counts from 1 on each communicator."""
+class Kind(IntEnum):
+    CHECKED = 0  # a collective of the library, whose roll call finds mismatches itself
+    COLLECTIVE = 1  # a collective of a watched program
+    SEND = 2
+    RECEIVE = 3
+    SHARED = 4  # needs other ranks, but which is unknown: a fence, a call from C
+    LOCAL = 5  # needs no other rank to do anything: a file write, a matched receive
+
+
+class Call(NamedTuple):
+    """`seq` counts from 1: collectives on their communicator, messages with their peer."""
 
     op: str
     seq: int
@@ -24,26 +39,63 @@ class Call:
     step: int | None = None
     comm: str = "world"
     bytes: int = 0
+    kind: Kind = Kind.CHECKED
+    peer: int = ANY  # as a rank of the world
+    tag: int = ANY
+    arguments: str = ""  # those on which MPI requires the ranks to agree
+    history: int = 0  # a digest of the communicator's collectives up to this one; 0 if unknown
+    site: Frame | None = None
+    started: float = 0.0  # on the host's monotonic clock
+    ended: float = 0.0
+    main: bool = True  # it holds up the rank's main thread
+    either: bool = False  # any one of the thread's waits would release it
+
+    @property
+    def collective(self) -> bool:
+        return self.kind <= Kind.COLLECTIVE
+
+    def as_json(self) -> dict[str, Any]:
+        fields = dict(zip(self._fields[:6], self, strict=False))
+        if self.kind in (Kind.SEND, Kind.RECEIVE):
+            fields["to" if self.kind is Kind.SEND else "from"] = (
+                None if self.peer == ANY else self.peer
+            )
+            fields["tag"] = None if self.tag == ANY else self.tag
+        if self.arguments not in ("", UNKNOWN_ARGUMENTS):
+            fields["arguments"] = self.arguments
+        if self.site:
+            fields["file"], fields["line"] = self.site.file, self.site.line
+        return fields
 
 
-@dataclass(frozen=True)
-class Counts:
-    """How many calls a rank has begun and finished on one communicator."""
+class Counts(NamedTuple):
+    """How many collectives a rank has begun and finished on one communicator."""
 
     entered: int = 0
     completed: int = 0
+    # A call that raised may or may not have reached MPI, so later numbers prove nothing.
+    trusted_until: int = NO_LIMIT
+
+
+class Traffic(NamedTuple):
+    """Messages between a rank and one peer."""
+
+    sent: int = 0
+    receives_posted: int = 0
+    received: int = 0
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An uncaught exception or a fatal signal, as the rank itself recorded it."""
+    """How a rank failed, as the rank itself recorded it."""
 
-    kind: str  # "exception", "refusal" (one of our errors), "mismatch", "interrupt" or "signal"
+    # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt" or "signal"
+    kind: str
     message: str
     stack: Stack = ()
     traceback: str = ""
     at: float | None = None  # on the host's monotonic clock
-    blames: tuple[int, ...] = ()  # for a mismatch: the ranks that all ranks agreed were odd
+    blames: tuple[int, ...] = ()  # the ranks that all ranks agreed were odd
     call: Call | None = None
 
 
@@ -54,13 +106,22 @@ class RankSnapshot:
     pid: int = 0
     alive: bool = True
     stopped: bool = False
+    in_kernel: bool = False  # in an uninterruptible wait
     debugged: bool = False
     finalising: bool = False
     step: int | None = None
     phase: str = ""
     phase_timeout_s: float | None = None
+    progress: object = None  # changes when a call begins or ends
     counts: Mapping[str, Counts] = field(default_factory=dict)
-    waits: tuple[Call, ...] = ()  # the calls that hold up the rank's own code
+    forgot_communicators: bool = False  # so one that is not in `counts` may have been finished
+    traffic: Mapping[int, Traffic] = field(default_factory=dict)  # by peer, or ANY
+    waits: tuple[Call, ...] = ()
+    polled: tuple[Call, ...] = ()  # what it last tested for, in vain
+    polls: int = 0
+    waiting_threads: tuple[int, ...] = ()
+    polling_threads: tuple[int, ...] = ()
+    waited_s: float = 0.0  # in collectives, since the start
     recent: tuple[Call, ...] = ()
     failure: Failure | None = None
     cancelled_by: str = ""  # "SIGTERM" or "SIGINT"
@@ -74,7 +135,11 @@ class JobSnapshot:
 
     size: int
     ranks: Mapping[int, RankSnapshot]
+    groups: Mapping[str, Sequence[int]] = field(default_factory=dict)  # if not the whole world
 
     @property
     def unseen(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self.ranks]
+
+    def members(self, comm: str) -> Sequence[int]:
+        return self.groups.get(comm, range(self.size))

@@ -1,41 +1,23 @@
 """Puts a verdict into words: one summary line, the evidence, and what to try."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from ddp_watchdog.diagnosis import Cause, Verdict
-from ddp_watchdog.evidence import Frame, JobSnapshot, RankSnapshot, Stack
-from ddp_watchdog.frames import place_text, telling_frame
-from ddp_watchdog.patience import Activity
-from ddp_watchdog.phrases import call_text, capitalised, name_ranks, size_text
-from ddp_watchdog.stacks import Sample
+from ddp_watchdog.diagnosis import FINALIZE
+from ddp_watchdog.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
+from ddp_watchdog.findings import Findings
+from ddp_watchdog.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.phrases import (
+    call_text,
+    capitalised,
+    describe_disagreement,
+    name_ranks,
+    size_text,
+)
+from ddp_watchdog.verdict import Cause
 
-
-@dataclass(frozen=True)
-class Findings:
-    """Everything that a report is made from."""
-
-    job: JobSnapshot
-    verdict: Verdict
-    waited_s: float = 0.0
-    samples: Mapping[int, Sample] = field(default_factory=dict)
-    activity: Mapping[int, Activity | None] = field(default_factory=dict)
-
-    def stack(self, rank: int) -> Stack:
-        seen = self.job.ranks[rank]
-        if seen.failure:
-            return seen.failure.stack
-        return self.samples.get(rank, Sample()).stack or seen.last_stack
-
-    @property
-    def chief(self) -> RankSnapshot:
-        """The culprit whose details stand for all of them."""
-        return self.job.ranks[next(r for r in self.verdict.culprits if r in self.job.ranks)]
-
-    @property
-    def line(self) -> Frame | None:
-        return telling_frame(self.stack(self.chief.rank))
+_MOST_WAITS = 4
 
 
 @dataclass(frozen=True)
@@ -76,13 +58,27 @@ def _happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
 
 
 def _waiters(findings: Findings) -> list[str]:
-    groups: dict[str, list[int]] = {}
-    for rank in findings.verdict.waiting:
-        if rank in findings.job.ranks:
-            for call in findings.job.ranks[rank].waits:
-                groups.setdefault(call_text(call), []).append(rank)
+    """A line for each call that ranks wait in. The verdict's own call comes first."""
+    verdict, ranks = findings.verdict, findings.job.ranks
+    if verdict.call is FINALIZE:
+        return [f"{capitalised(name_ranks(verdict.waiting))} had finished, and waited in finalize."]
+    groups: dict[object, tuple[Call, list[int]]] = {}
+    for rank in verdict.waiting:
+        for call in ranks[rank].waits if rank in ranks else ():
+            groups.setdefault(_identity(call), (call, []))[1].append(rank)
+    named = verdict.call and _identity(verdict.call)
+    ordered = sorted(groups, key=lambda key: (key != named, -len(groups[key][1])))
     time = f" {findings.waited_s:.0f} s" if findings.waited_s >= 1 else ""
-    return [f"{capitalised(name_ranks(r))} waited{time} in {call}." for call, r in groups.items()]
+    lines = [
+        f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(call.as_json())}."
+        for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
+    ]
+    more = len(ordered) - _MOST_WAITS
+    return lines + [f"Ranks waited in {more:,} other calls too."] * (more > 0)
+
+
+def _identity(call: Call) -> object:
+    return call.op, call.comm, call.label, call.peer, call.tag, call.collective and call.seq
 
 
 def _line_or(findings: Findings, otherwise: str) -> str:
@@ -108,12 +104,30 @@ def _stalled(findings: Findings) -> Explanation:
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
+    sample = findings.samples.get(chief.rank)
+    if sample and not (activity and activity.busy) and _waits_for_a_child(sample.stack):
+        stacks = ((pid, without_interception(stack)) for pid, stack in sample.children.items())
+        # Idle workers wait for work in a queue; the blocked one is in the dataset's code.
+        for pid, stack in stacks:
+            if (frame := telling_frame(stack)) and frame not in sample.stack:
+                advice[0] = (
+                    f"Its worker (pid {pid}) is blocked at {place_text(frame)}. "
+                    "Find what that waits for, or try again with no loader workers."
+                )
+                break
     return Explanation(f"{_happened(findings, 'stalled')}.", evidence, advice)
+
+
+def _waits_for_a_child(stack: Stack) -> bool:
+    return any("/multiprocessing/" in f.file or "/utils/data/" in f.file for f in stack)
 
 
 def _stopped(findings: Findings) -> Explanation:
     summary = f"{_happened(findings, 'was stopped', 'were stopped')}."
     advice = f"Find what sent SIGSTOP or SIGTSTP to pid {findings.chief.pid}."
+    if findings.chief.in_kernel:
+        summary = f"{_happened(findings, 'was stuck in the kernel', 'were stuck in the kernel')}."
+        advice = f"Check the file systems and drivers of {findings.chief.host}, and its `dmesg`."
     return Explanation(summary, _waiters(findings), [advice])
 
 
@@ -125,6 +139,9 @@ def _crashed(findings: Findings) -> Explanation:
             "could record: SIGKILL, or a direct exit such as os._exit or MPI_Abort."
         )
         advice = f"Look for the out-of-memory killer in `dmesg` on {chief.host}."
+        if findings.out_of_memory:
+            silent = f"The out-of-memory killer struck on {chief.host} during the job."
+            advice = "Ask for more memory, or lower the batch size or the ranks on each host."
         return Explanation(f"{opening}.", [*_waiters(findings), silent], [advice])
     headline, *rest = chief.failure.message.splitlines() or [""]
     if chief.failure.kind == "refusal" and rest:
@@ -139,20 +156,54 @@ def _crashed(findings: Findings) -> Explanation:
 def _exited(findings: Findings) -> Explanation:
     summary = f"{name_ranks(findings.verdict.culprits)} exited while other ranks still had calls."
     advice = [
-        "Give every rank the same number of steps; ddp.DataLoader does.",
+        "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
         "Decide an early stop together: reduce the flag before any rank leaves the loop.",
     ]
-    return Explanation(summary, _waiters(findings), advice)
+    evidence, call, chief = _waiters(findings), findings.verdict.call, findings.chief
+    if call and call.collective:
+        made = chief.counts.get(call.comm, Counts()).entered
+        evidence.append(f"Rank {chief.rank} made {made} collectives there; this is #{call.seq}.")
+    elif call and call.kind in (Kind.SEND, Kind.RECEIVE):
+        advice = ["Give every send a receive with the same tag, before either rank finishes."]
+    return Explanation(summary, evidence, advice)
 
 
-def _mismatch(findings: Findings) -> Explanation:
+def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
+    versions = findings.verdict.versions
+    views = {
+        rank: c.op if c.arguments in ("", UNKNOWN_ARGUMENTS) else f"{c.op} ({c.arguments})"
+        for rank, c in sorted(versions.items())
+    }
+    place = f"call #{call.seq} on communicator {call.comm}"
+    if len(set(views.values())) == 1:
+        culprits = name_ranks(findings.verdict.culprits)
+        return Explanation(
+            f"mismatch: {culprits} made a call that the other ranks made differently.",
+            [f"MPI let it pass, some time before {place}. The call itself is no longer on record."],
+            ["Compare the dtype, count, operator and root that the ranks pass to each collective."],
+        )
+    site = findings.line
+    evidence = f"That was {place}" + (
+        f"; rank {findings.chief.rank} made it at {place_text(site)}." if site else "."
+    )
+    if len({c.op for c in versions.values()}) > 1:
+        advice = "Make every rank call the same collectives. Look for one under `if rank == 0`."
+    else:
+        advice = "Pass the same dtype, count, operator and root on every rank."
+    return Explanation(f"mismatch: {describe_disagreement(views, 'called')}.", [evidence], [advice])
+
+
+def _disagreement(findings: Findings) -> Explanation:
+    verdict = findings.verdict
+    if verdict.versions and verdict.call:
+        return _mismatch_in_journals(findings, verdict.call)
     failures = (rank.failure for rank in findings.job.ranks.values())
-    message = next(f.message for f in failures if f and f.kind == "mismatch")
+    message = next(f.message for f in failures if f and f.kind == verdict.cause.value)
     headline, *evidence, advice = message.splitlines()
     for rank in findings.verdict.culprits[:1]:
         if rank in findings.job.ranks and findings.line:
             evidence.append(f"Rank {rank} was at {place_text(findings.line)}.")
-    return Explanation(f"mismatch: {headline}", evidence, [advice])
+    return Explanation(f"{verdict.cause.value}: {headline}", evidence, [advice])
 
 
 def _deadlock(findings: Findings) -> Explanation:
@@ -161,6 +212,17 @@ def _deadlock(findings: Findings) -> Explanation:
         "Make every rank call the same collectives and backward passes in the same order. "
         "Look for one under `if rank == 0`."
     )
+    call = findings.verdict.call
+    if call and call.kind in (Kind.SEND, Kind.RECEIVE):
+        advice = "Use Sendrecv, or Isend and Irecv. Check that each message's tags and peers match."
+    if len(findings.verdict.culprits) == 1:
+        summary = f"deadlock: rank {findings.chief.rank} waits for itself."
+    return Explanation(summary, _waiters(findings), [advice])
+
+
+def _transport(findings: Findings) -> Explanation:
+    summary = "transport: every rank that the call needs has entered it, and it does not finish."
+    advice = "Try another transport. With Open MPI: --mca pml ob1 --mca btl tcp,self"
     return Explanation(summary, _waiters(findings), [advice])
 
 
@@ -179,12 +241,12 @@ def _undecided(findings: Findings) -> Explanation:
     elif job.unseen:
         evidence.append(
             f"There is no journal here for {name_ranks(job.unseen)}: "
-            "on another host, or not yet in ddp.init()."
+            "on another host, or not yet started."
         )
         advice = "Look at those ranks, for example with `py-spy dump --pid PID`."
     else:
-        evidence.append("No rank is missing from the call.")
-        advice = "Check the network and MPI's transport settings."
+        evidence.append("Some ranks are in calls whose partners are not recorded.")
+        advice = "Compare the stacks below: every rank must reach the same fence or file call."
     return Explanation("undecided: the evidence singles out no rank.", evidence, [advice])
 
 
@@ -193,7 +255,9 @@ _EXPLAINERS: dict[Cause, Callable[[Findings], Explanation]] = {
     Cause.STOPPED: _stopped,
     Cause.CRASHED: _crashed,
     Cause.EXITED: _exited,
-    Cause.MISMATCH: _mismatch,
+    Cause.MISMATCH: _disagreement,
+    Cause.DIVERGED: _disagreement,
+    Cause.TRANSPORT: _transport,
     Cause.DEADLOCK: _deadlock,
     Cause.CANCELLED: _cancelled,
     Cause.UNDECIDED: _undecided,

@@ -7,13 +7,19 @@ from pathlib import Path
 from typing import Any
 
 
-def write_json(path: Path, content: Any) -> None:
-    """Replace `path` in one step, with a file that only its owner can read."""
+def write_text(path: Path, text: str, shared: bool = False) -> None:
+    """Replace `path` in one step. Only its owner can read it, or if `shared`, as the umask says."""
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with open(os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            json.dump(content, file, indent=1)
-            file.write("\n")
+        descriptor = os.open(
+            aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if shared else 0o600
+        )
+        with open(descriptor, "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any, shared: bool = False) -> None:
+    write_text(path, f"{json.dumps(content, indent=1)}\n", shared)

@@ -1,93 +1,216 @@
 """A rank's record of its calls, in a memory-mapped file.
 
-Writing takes no system call and no lock. Another process can read the file while the rank holds
-the GIL, is stopped, or is dead. Counters are aligned words, so they are never seen half written;
-call records carry a checksum instead.
+Recording a call takes no system call and no lock. Another process can read the file while the
+rank holds the GIL, is stopped, or is dead.
 """
 
-import itertools
+import contextlib
+import json
 import mmap
 import os
 import struct
-import zlib
-from dataclasses import dataclass
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from time import monotonic
+from types import CodeType, FrameType
 
-from ddp_watchdog.evidence import Call, Counts
+from ddp_watchdog import journal_layout as at
+from ddp_watchdog.evidence import ANY, NO_LIMIT, Kind
+from ddp_watchdog.journal_layout import FIRST_OPEN, RING, WAITED_S
+from ddp_watchdog.spool import RankFiles
 
-_MAGIC = int.from_bytes(b"ddpjrnl1", "little")
-_WORD = 8
-_NONE = -1
+_MOST_SITES = 4096
+_pack_record = at.RECORD.pack_into
 
-_MAGIC_WORD, _FINALISING, _STEP, _LATEST_STEP, _JOINING, _PHASE_MS = range(6)
-_PHASE_NAME = slice(64, 128)
-_HEADER_BYTES = 128
+# A description, a channel's index, seq, history, peer and tag: the arguments of `Lane.begin`.
+Entry = tuple[bytes, int, int, int, int, int]
 
-# order, seq, step, bytes, background, op, communicator, label
-_RECORD = struct.Struct("<qqqq?19s24s80s")
-_RECORD_BYTES = _RECORD.size + 4
-# A channel is one communicator: its two counts, then its latest call.
-_CHANNEL_BYTES = 2 * _WORD + _RECORD_BYTES
-_CHANNELS = 256
-_RING_START = _HEADER_BYTES + (_CHANNELS + 1) * _CHANNEL_BYTES  # the extra channel is never read
-_RING_RECORDS = 32
-_SIZE = _RING_START + _RING_RECORDS * _RECORD_BYTES
+
+def describe(
+    kind: Kind,
+    op: str,
+    size: int = 0,
+    arguments: str = "",
+    label: str = "",
+    step: int | None = None,
+) -> bytes:
+    texts = (text.encode(errors="replace") for text in (op, label, arguments))
+    return at.DESCRIPTION.pack(kind, at.NONE if step is None else step, size, *texts)
+
+
+class Lane:
+    """The calls of one thread."""
+
+    def __init__(self, journal: "Journal", index: int) -> None:
+        start = at.LANES_START + index * at.LANE_BYTES
+        self._journal, self._memory = journal, journal.memory
+        self._ring = start + at.LANE_HEADER_BYTES
+        self.words = memoryview(self._memory)[start : self._ring].cast("q")
+        self._times = memoryview(self._memory).cast("d")
+        offsets = (self._ring + place * at.RECORD.size for place in range(RING))
+        self._places = [(offset, offset // at.WORD + at.ENDED) for offset in offsets]
+        self._sites = journal.sites
+        self._number, self._ended_at = 0, self._places[0][1]
+        self._polling = False
+        self._started = 0.0
+        self.open = False
+
+    def begin(
+        self,
+        description: bytes,
+        channel: int,
+        seq: int,
+        history: int = 0,
+        peer: int = ANY,
+        tag: int = ANY,
+        caller: FrameType | None = None,
+    ) -> None:
+        """Several begun before one `end` are all waited for."""
+        number = self._number = self._number + 1
+        if caller is None:
+            site = instruction = 0
+        else:
+            # Not f_lineno, which searches a table. The reader does that, if it ever needs to.
+            site = self._sites.get(id(caller.f_code)) or self._journal.add_site(caller.f_code)
+            instruction = caller.f_lasti
+        started = self._started = monotonic()
+        offset, self._ended_at = self._places[number % RING]
+        # fmt: off
+        _pack_record(self._memory, offset, number, started, 0.0, seq, history, channel, peer, tag,
+                     site, instruction, description, number)
+        # fmt: on
+        if not self.open:
+            self.open = True
+            self.words[FIRST_OPEN] = number
+
+    def end(self, counts_as_waiting: bool = False) -> None:
+        self._times[self._ended_at] = now = monotonic()
+        if counts_as_waiting:
+            self._times[WAITED_S] += now - self._started
+        self.words[FIRST_OPEN] = 0
+        self.open = False
+        if self._polling:
+            self._polling = False
+            self.words[at.POLLS] = 0
+
+    def fail_poll(self, entries: Sequence[Entry]) -> None:
+        """A test that found nothing. It stays out of the ring, and is no progress."""
+        entries = entries[: at.MOST_WAITS]
+        for place, (description, channel, seq, history, peer, tag) in enumerate(entries, at.RING):
+            offset = self._ring + place * at.RECORD.size
+            fields = seq, history, channel, peer, tag, 0, 0, description
+            _pack_record(self._memory, offset, 1, 0.0, 0.0, *fields, 1)
+        self._polling = True
+        self.words[at.POLLED] = len(entries)
+        self.words[at.POLLS] += 1
+
+
+class Channel:
+    """One communicator's counts. `words` is indexed by the layout's ENTERED and its like."""
+
+    __slots__ = ("index", "name", "words")
+
+    def __init__(self, memory: mmap.mmap, index: int, name: str, group: int) -> None:
+        start = at.HEADER_BYTES + index * at.CHANNEL.size
+        at.CHANNEL.pack_into(memory, start, 0, 0, NO_LIMIT, group, name.encode())
+        self.index, self.name = index, name
+        self.words = memoryview(memory)[start : start + at.CHANNEL.size].cast("q")
+
+
+class _ThreadsLane(threading.local):
+    lane: Lane | None = None
+    token: object = None
 
 
 class Journal:
-    """The writing end. With no path it records into private memory that nobody reads."""
+    """The writing end. With no files it records into private memory that nobody reads."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._order = itertools.count(1)
-        self._spare = list(range(_CHANNELS))
+    def __init__(self, files: RankFiles | None, ranks: int) -> None:
+        self._files = files
+        size = at.journal_bytes(ranks)
+        self.memory = _map_file(files.journal, size) if files else _private(size)
+        self._words = memoryview(self.memory).cast("q")
+        self.peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
+        self.local = _ThreadsLane()
+        self.sites: dict[int, int] = {}
+        self._site_codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
+        self._closed_channels: deque[int] = deque()
+        self._idle_lanes: list[Lane] = []
+        self._lock = threading.RLock()
         self._phase: tuple[str, float | None] = ("", None)
-        self._attach(_map_file(path) if path else mmap.mmap(-1, _SIZE, mmap.MAP_PRIVATE))
-
-    def _attach(self, memory: mmap.mmap) -> None:
-        self._memory = memory
-        self._words = memoryview(memory).cast("q")
-        self._words[_STEP] = self._words[_LATEST_STEP] = self._words[_PHASE_MS] = _NONE
-        self._words[_MAGIC_WORD] = _MAGIC
+        self._words[at.STEP] = self._words[at.LATEST_STEP] = self._words[at.PHASE_MS] = at.NONE
+        self._words[at.MAGIC_AT] = at.MAGIC
 
     def let_go(self) -> None:
-        """Stop writing to the file, which a forked child shares with its parent."""
-        self._attach(mmap.mmap(-1, _SIZE, mmap.MAP_PRIVATE))
+        """In a forked child: write no more to the file, which is the parent's."""
+        self.__init__(None, len(self.peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
 
-    def open_channel(self) -> int:
-        return self._spare.pop(0) if self._spare else _CHANNELS
+    def lane(self, helper: bool = False) -> Lane:
+        """This thread's lane. A helper's calls are waits only while the rank is `joining`."""
+        if lane := self.local.lane:
+            return lane
+        with self._lock:
+            if self._idle_lanes:
+                lane = self._idle_lanes.pop()
+            else:
+                index = self._words[at.LANES_USED]
+                lane = Lane(self, index)
+                self._words[at.LANES_USED] = min(index + 1, at.LANES)
+        main = threading.current_thread() is threading.main_thread()
+        lane.words[at.THREAD], lane.words[at.POLLS] = threading.get_native_id(), 0
+        lane.words[at.ROLE] = (
+            at.HELPER_THREAD if helper else at.MAIN_THREAD if main else at.OTHER_THREAD
+        )
+        self.local.lane, self.local.token = lane, _Token()
+        weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
+        return lane
 
-    def close_channel(self, channel: int) -> None:
-        if channel < _CHANNELS:
-            start = _HEADER_BYTES + channel * _CHANNEL_BYTES
-            self._memory[start : start + _CHANNEL_BYTES] = bytes(_CHANNEL_BYTES)
-            self._spare.append(channel)
+    def open_channel(self, name: str, members: Sequence[int] | None = None) -> Channel:
+        """`members` are ranks of the world; None means all of them."""
+        group = 0
+        if members is not None and self._files:
+            with contextlib.suppress(OSError):
+                group = self._files.save_group(members)
+            group = group or at.NONE
+        with self._lock:
+            index = self._words[at.CHANNELS_USED]
+            if index == at.CHANNELS:
+                self._words[at.FORGOT] = True
+                index = self._closed_channels.popleft() if self._closed_channels else index
+            channel = Channel(self.memory, index, name, group)
+            self._words[at.CHANNELS_USED] = min(self._words[at.CHANNELS_USED] + 1, at.CHANNELS)
+        return channel
 
-    def begin(
-        self, channel: int, comm: str, seq: int, op: str, label: str, size: int, background: bool
-    ) -> None:
-        order = next(self._order)
-        texts = op.encode(), comm.encode(), label.encode(errors="replace")
-        record = _RECORD.pack(order, seq, self._words[_STEP], size, background, *texts)
-        record += zlib.crc32(record).to_bytes(4, "little")
-        start = _HEADER_BYTES + channel * _CHANNEL_BYTES
-        self._memory[start + 2 * _WORD : start + _CHANNEL_BYTES] = record
-        self._words[start // _WORD] = seq
-        start = _RING_START + order % _RING_RECORDS * _RECORD_BYTES
-        self._memory[start : start + _RECORD_BYTES] = record
+    def close_channel(self, channel: Channel) -> None:
+        """Its counts stay while there is room: others may still be in its last call."""
+        if channel.index < at.CHANNELS:
+            self._closed_channels.append(channel.index)
 
-    def end(self, channel: int, seq: int) -> None:
-        self._words[(_HEADER_BYTES + channel * _CHANNEL_BYTES) // _WORD + 1] = seq
+    def add_site(self, code: CodeType) -> int:
+        with self._lock:
+            if not self._files or len(self._site_codes) >= _MOST_SITES:
+                return 0
+            self._site_codes.append(code)
+            site = self.sites[id(code)] = len(self._site_codes)
+            with contextlib.suppress(OSError), self._files.sites.open("a") as file:
+                lines = [(start, line or 0) for start, _, line in code.co_lines()]
+                file.write(f"{json.dumps([site, code.co_filename, code.co_name, lines])}\n")
+            return site
 
     @property
     def step(self) -> int | None:
-        return _optional(self._words[_STEP])
+        step = self._words[at.STEP]
+        return None if step == at.NONE else step
 
     @step.setter
     def step(self, step: int | None) -> None:
-        self._words[_STEP] = _NONE if step is None else step
+        self._words[at.STEP] = at.NONE if step is None else step
         if step is not None:
             # For reports: an exception has left the loop by the time it is recorded.
-            self._words[_LATEST_STEP] = step
+            self._words[at.LATEST_STEP] = step
 
     @property
     def phase(self) -> tuple[str, float | None]:
@@ -97,81 +220,43 @@ class Journal:
     @phase.setter
     def phase(self, phase: tuple[str, float | None]) -> None:
         name, timeout_s = self._phase = phase
-        self._memory[_PHASE_NAME] = struct.pack("64s", name.encode(errors="replace"))
-        self._words[_PHASE_MS] = _NONE if timeout_s is None else int(min(timeout_s, 1e12) * 1000)
+        self.memory[at.PHASE_NAME] = struct.pack("64s", name.encode(errors="replace"))
+        self._words[at.PHASE_MS] = (
+            at.NONE if timeout_s is None else int(min(timeout_s, 1e12) * 1000)
+        )
 
-    def mark_joining(self, joining: bool) -> None:
-        """Say whether the rank's own code is waiting for its background calls."""
-        self._words[_JOINING] = joining
+    @property
+    def waited_s(self) -> float:
+        """The time for which the program's own code has waited in collectives."""
+        return float(struct.unpack_from("d", self.memory, at.WAITED_S * at.WORD)[0])
+
+    def join(self, wait: Callable[[], None]) -> None:
+        """Run `wait`, in which the program's own code waits for a helper thread's calls."""
+        started = monotonic()
+        self._words[at.JOINING] = True
+        try:
+            wait()
+        finally:
+            self._words[at.JOINING] = False
+            memoryview(self.memory).cast("d")[at.WAITED_S] += monotonic() - started
 
     def mark_finalising(self) -> None:
-        self._words[_FINALISING] = True
+        self._words[at.FINALISING] = True
 
 
-@dataclass(frozen=True)
-class JournalContents:
-    finalising: bool
-    step: int | None
-    phase: str
-    phase_timeout_s: float | None
-    counts: dict[str, Counts]
-    waits: tuple[Call, ...]
-    recent: tuple[Call, ...]
+class _Token:
+    """Dies with its thread."""
 
 
-def read_journal(path: Path) -> JournalContents | None:
-    """Return None for a file that is missing, damaged or caught in mid-write."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    if len(data) != _SIZE or (words := memoryview(data).cast("q"))[_MAGIC_WORD] != _MAGIC:
-        return None
-    counts, waits = {}, []
-    for start in range(_HEADER_BYTES, _RING_START - _CHANNEL_BYTES, _CHANNEL_BYTES):
-        entered, completed = words[start // _WORD], words[start // _WORD + 1]
-        if not entered:
-            continue
-        if (record := _decode(data, start + 2 * _WORD)) is None:
-            return None
-        _, call, background = record
-        counts[call.comm] = Counts(entered, completed)
-        if call.seq > completed and (words[_JOINING] or not background):
-            waits.append(call)
-    ring = filter(None, (_decode(data, at) for at in range(_RING_START, _SIZE, _RECORD_BYTES)))
-    phase_ms = _optional(words[_PHASE_MS])
-    return JournalContents(
-        finalising=bool(words[_FINALISING]),
-        step=_optional(words[_LATEST_STEP]),
-        phase=_text(data[_PHASE_NAME]),
-        phase_timeout_s=None if phase_ms is None else phase_ms / 1000,
-        counts=counts,
-        waits=tuple(waits),
-        recent=tuple(call for _, call, _ in sorted(ring, key=lambda record: record[0])),
-    )
+def _private(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def _decode(data: bytes, start: int) -> tuple[int, Call, bool] | None:
-    end = start + _RECORD.size
-    if zlib.crc32(data[start:end]) != int.from_bytes(data[end : end + 4], "little"):
-        return None
-    order, seq, step, size, background, op, comm, label = _RECORD.unpack_from(data, start)
-    return order, Call(_text(op), seq, _text(label), _optional(step), _text(comm), size), background
-
-
-def _text(padded: bytes) -> str:
-    return padded.rstrip(b"\0").decode(errors="ignore")
-
-
-def _optional(word: int) -> int | None:
-    return None if word == _NONE else word
-
-
-def _map_file(path: Path) -> mmap.mmap:
+def _map_file(path: Path, size: int) -> mmap.mmap:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
     try:
         # Reserve the pages now: touching one on a full file system is a bus error.
-        os.posix_fallocate(descriptor, 0, _SIZE)
-        return mmap.mmap(descriptor, _SIZE)
+        os.posix_fallocate(descriptor, 0, size)
+        return mmap.mmap(descriptor, size)
     finally:
         os.close(descriptor)

@@ -42,6 +42,16 @@ def stop_recording_signals() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
+def record_abort(files: RankFiles, code: int) -> None:
+    frames = tuple(
+        Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()[::-1]
+    )
+    ours = os.path.dirname(__file__)
+    stack = tuple(frame for frame in frames if os.path.dirname(frame.file) != ours)
+    failure = Failure("exception", f"it called MPI_Abort({code})", stack, at=time.monotonic())
+    write_json(files.exception, asdict(failure))
+
+
 def record_exception(files: RankFiles, error: BaseException) -> None:
     walked = traceback.walk_tb(error.__traceback__)
     frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
@@ -49,7 +59,7 @@ def record_exception(files: RankFiles, error: BaseException) -> None:
     if isinstance(error, KeyboardInterrupt):
         kind = "interrupt"
     elif isinstance(error, DdpError):
-        kind, message = "mismatch" if isinstance(error, MismatchError) else "refusal", str(error)
+        kind, message = error._cause if isinstance(error, MismatchError) else "refusal", str(error)
     failure = Failure(
         kind,
         message,
@@ -67,7 +77,7 @@ def read_exception(files: RankFiles) -> Failure | None:
         fields = json.loads(files.exception.read_text())
         fields["stack"] = tuple(Frame(**frame) for frame in fields["stack"])
         fields["blames"] = tuple(fields["blames"])
-        fields["call"] = fields["call"] and Call(**fields["call"])
+        fields["call"] = fields["call"] and Call(*fields["call"][:6])
         return Failure(**fields)
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -1,10 +1,13 @@
 """Turns a host's spool and process table into snapshots."""
 
 import time
+from collections.abc import Iterator
+from pathlib import Path
 
 from ddp_watchdog import last_words
 from ddp_watchdog.evidence import JobSnapshot, RankSnapshot, Stack
-from ddp_watchdog.journal import JournalContents, read_journal
+from ddp_watchdog.journal_reader import JournalContents, JournalReader
+from ddp_watchdog.patience import Work
 from ddp_watchdog.processes import Process
 from ddp_watchdog.spool import Identity, Spool
 
@@ -14,29 +17,47 @@ class Observer:
         self.spool = spool
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
+        self._readers: dict[int, JournalReader] = {}
 
     @property
     def settings(self) -> Identity:
         """The lowest rank speaks for the job."""
         return self.identities[min(self.identities)]
 
+    @property
+    def hang_timeout_s(self) -> float:
+        timeouts = [identity.hang_timeout_s for identity in self.identities.values()]
+        return max(timeouts) if all(timeouts) else 0.0
+
     def process(self, rank: int) -> Process:
         identity = self.identities[rank]
         return Process(identity.pid, identity.start_ticks)
+
+    def living(self) -> list[Process]:
+        return [process for process in map(self.process, self.identities) if process.state()]
+
+    def work(self, rank: RankSnapshot) -> Work:
+        process = self.process(rank.rank)
+        cpu_s, io_bytes = process.work_done()
+        polling_s = process.thread_cpu_s(rank.polling_threads)
+        spinning_s = process.thread_cpu_s(rank.waiting_threads)
+        return Work(cpu_s - spinning_s - polling_s, io_bytes, polling_s, rank.polls)
 
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
         self.identities = {identity.rank: identity for identity in self.spool.identities()}
         if not self.identities:
             return None
-        ranks = {}
+        ranks, groups = {}, {}
         for rank, identity in self.identities.items():
             # State first: a rank that finishes and exits between the reads must not seem killed.
             state = self.process(rank).state()
-            path = self.spool.files(identity.pid).journal
-            if journal := read_journal(path) or read_journal(path):
+            if identity.pid not in self._readers:
+                self._readers[identity.pid] = JournalReader(self.spool.files(identity.pid))
+            if journal := self._readers[identity.pid].read():
+                groups.update(journal.groups)
                 ranks[rank] = self._snapshot(identity, state, journal)
-        return JobSnapshot(self.settings.size, ranks)
+        return JobSnapshot(self.settings.size, ranks, groups)
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
@@ -51,7 +72,9 @@ class Observer:
             self._died_at.setdefault(identity.pid, time.monotonic())
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or last_words.read_fatal_signal(files)
-            if not journal.finalising and (dump := last_words.read_dump(files.sigterm_dump)):
+            if not journal.facts["finalising"] and (
+                dump := last_words.read_dump(files.sigterm_dump)
+            ):
                 cancelled_by, last_stack = "SIGTERM", last_words.main_stack(dump)
         return RankSnapshot(
             rank=identity.rank,
@@ -59,10 +82,19 @@ class Observer:
             pid=identity.pid,
             alive=state is not None,
             stopped=state == "T",
+            in_kernel=state == "D",
             debugged=state == "t",
             failure=failure,
             cancelled_by=cancelled_by,
             last_stack=last_stack,
             died_at=self._died_at.get(identity.pid),
-            **vars(journal),
+            **journal.facts,
         )
+
+
+def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[Observer, JobSnapshot]]:
+    """This user's jobs, alive or dead, that have that run folder."""
+    for observer in map(Observer, Spool.on_this_host()):
+        job = observer.look()
+        if job and Path(observer.settings.run_dir).resolve() == run_dir.resolve():
+            yield observer, job

@@ -1,32 +1,49 @@
 """When a silence deserves a warning, and when it ends the job. The caller supplies the time."""
 
+import dataclasses
 import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ddp_watchdog.diagnosis import Cause, Verdict
-from ddp_watchdog.evidence import JobSnapshot
+from ddp_watchdog.diagnosis import FINALIZE
+from ddp_watchdog.evidence import UNJOURNALLED, JobSnapshot
+from ddp_watchdog.verdict import Verdict
 
 BUSY_FACTOR = 10
 _BUSY_CORES = 0.05
 _BUSY_BYTES_PER_S = 64 * 1024
+# A thread that only polls, spinning or sleeping, stays under one or the other.
+_WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _WARN_AFTER_S = 15.0
 _WARN_FACTOR = 10
 _SAMPLES_PER_WINDOW = 60
 
-Work = Mapping[int, tuple[float, int]]  # rank -> CPU seconds and bytes of I/O so far
+
+class Work(NamedTuple):
+    """A rank's totals so far, children included."""
+
+    cpu_s: float  # without the threads that are inside MPI or polling it
+    io_bytes: int
+    polling_cpu_s: float = 0.0
+    polls: int = 0
 
 
 @dataclass(frozen=True)
 class Activity:
     cores: float
     bytes_per_s: float
+    only_polls: bool = False
+
+    @property
+    def moves_data(self) -> bool:
+        return self.bytes_per_s > _BUSY_BYTES_PER_S
 
     @property
     def busy(self) -> bool:
-        return self.cores > _BUSY_CORES or self.bytes_per_s > _BUSY_BYTES_PER_S
+        return self.cores > _BUSY_CORES or self.moves_data
 
 
 class Silence:
@@ -36,11 +53,12 @@ class Silence:
         self.seconds = 0.0
         self._marks: object = None
         self._earlier: deque[float] = deque(maxlen=101)
-        self._work: deque[tuple[float, Work]] = deque()
+        self._work: deque[tuple[float, Mapping[int, Work]]] = deque()
+        self._polls: dict[int, tuple[int, float]] = {}  # rank -> its count, and when that changed
 
     def advance(self, job: JobSnapshot, elapsed_s: float) -> None:
         ranks = job.ranks.values()
-        marks = [(r.rank, r.step, r.phase, r.finalising, dict(r.counts)) for r in ranks]
+        marks = [(r.rank, r.step, r.phase, r.finalising, r.progress) for r in ranks]
         living = [rank for rank in ranks if rank.alive]
         if marks != self._marks:
             self._earlier.append(self.seconds + elapsed_s)
@@ -50,10 +68,31 @@ class Silence:
             self.restart()
         else:
             self.seconds += elapsed_s
+        for rank in living:
+            count, when = self._polls.get(rank.rank, (rank.polls, -math.inf))
+            self._polls[rank.rank] = rank.polls, when if count == rank.polls else self.seconds
 
     def restart(self) -> None:
         self.seconds = 0.0
         self._work.clear()
+        self._polls.clear()
+
+    def with_polls_as_waits(
+        self, job: JobSnapshot, within_s: float, collectives_only: bool = False
+    ) -> JobSnapshot:
+        """A rank that has tested again within that time, and does nothing else, is waiting."""
+        ranks = dict(job.ranks)
+        for number, rank in job.ranks.items():
+            counts = not collectives_only or all(call.collective for call in rank.polled)
+            if rank.polled and counts and number in self._polls:
+                activity = self.activity(number)
+                if (
+                    self.seconds - self._polls[number][1] <= within_s
+                    and activity
+                    and activity.only_polls
+                ):
+                    ranks[number] = dataclasses.replace(rank, waits=rank.waits + rank.polled)
+        return dataclasses.replace(job, ranks=ranks)
 
     @property
     def unusual(self) -> bool:
@@ -63,9 +102,10 @@ class Silence:
     def wants_work_sample(self, window_s: float) -> bool:
         if not self._work:
             return self.seconds > 0
-        return self.seconds - self._work[-1][0] >= window_s / _SAMPLES_PER_WINDOW
+        gap_s = self.seconds - self._work[-1][0]
+        return gap_s > 0 if len(self._work) == 1 else gap_s >= window_s / _SAMPLES_PER_WINDOW
 
-    def add_work_sample(self, work: Work, window_s: float) -> None:
+    def add_work_sample(self, work: Mapping[int, Work], window_s: float) -> None:
         self._work.append((self.seconds, work))
         while len(self._work) > 2 and self._work[1][0] <= self.seconds - window_s:
             self._work.popleft()
@@ -78,29 +118,48 @@ class Silence:
         if rank not in before or rank not in after:
             return None
         # A total that falls means that a child has gone, which is a sign of life too.
-        cpu_s, io_bytes = (abs(b - a) for a, b in zip(before[rank], after[rank], strict=True))
-        return Activity(cpu_s / (now - then), io_bytes / (now - then))
+        changes = (
+            abs(b - a) / (now - then) for a, b in zip(before[rank], after[rank], strict=True)
+        )
+        cores, bytes_per_s, polling_cores, polls_per_s = changes
+        works = polling_cores > max(_WORKING_POLLER_CORES, polls_per_s * _WORK_BETWEEN_POLLS_S)
+        only_polls = polls_per_s > 0 and not works
+        return Activity(cores + (0 if only_polls else polling_cores), bytes_per_s, only_polls)
 
 
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one."""
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
-    deciding = [rank for rank in living if not rank.waits] or living
+    deciding = [rank for rank in living if not any(call.main for call in rank.waits)] or living
     timeouts = [
         hang_timeout_s if r.phase_timeout_s is None else r.phase_timeout_s for r in deciding
     ]
     return 0.0 if not hang_timeout_s or 0 in timeouts else max(timeouts, default=hang_timeout_s)
 
 
-def limit_s(verdict: Verdict, silence: Silence, timeout_s: float) -> float:
+def limit_s(job: JobSnapshot, verdict: Verdict, silence: Silence, timeout_s: float) -> float:
     """The length of silence at which this verdict ends the job."""
     if not timeout_s:
         return math.inf
-    if verdict.cause is Cause.UNDECIDED:
-        return BUSY_FACTOR * timeout_s if verdict.waiting else math.inf
-    if verdict.cause is Cause.STALLED and any_busy(verdict, silence):
-        return BUSY_FACTOR * timeout_s if verdict.waiting else math.inf
+    if not verdict.culprits:
+        # A long call and a hung one look alike, unless the ranks are reading or writing.
+        activities = map(silence.activity, verdict.waiting)
+        working = any(activity is None or activity.busy for activity in activities)
+        journalled = any(
+            call.op != UNJOURNALLED for r in verdict.waiting for call in job.ranks[r].waits
+        )
+        return BUSY_FACTOR * timeout_s if journalled and not working else math.inf
+    if any_busy(verdict, silence):
+        return BUSY_FACTOR * timeout_s if delays_somebody(job, verdict) else math.inf
     return timeout_s
+
+
+def delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
+    if verdict.call is FINALIZE:
+        return False
+    waits = [call for rank in verdict.waiting for call in job.ranks[rank].waits]
+    # A side thread that listens for messages is not being delayed.
+    return any(call.op != UNJOURNALLED and (call.main or call.collective) for call in waits)
 
 
 def any_busy(verdict: Verdict, silence: Silence) -> bool:

@@ -1,11 +1,11 @@
 """Small pieces of wording that messages and reports share."""
 
 import itertools
-from collections.abc import Iterable
-
-from ddp_watchdog.evidence import Call
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _MOST_LISTED = 6
+_MOST_SIDES = 4
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -15,9 +15,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
         return f"rank {ordered[0]}"
     if len(ordered) <= _MOST_LISTED:
         return f"ranks {', '.join(map(str, ordered[:-1]))} and {ordered[-1]}"
+    return f"ranks {rank_ranges(ordered)}"
+
+
+def rank_ranges(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
     runs = itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return "ranks " + ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
+    spans = [[rank for _, rank in run] for _, run in itertools.islice(runs, _MOST_LISTED + 2)]
+    text = ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
+    return text if sum(map(len, spans)) == len(ordered) else f"{text},... ({len(ordered):,} in all)"
 
 
 def capitalised(text: str) -> str:
@@ -32,11 +38,34 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} GiB"
 
 
-def call_text(call: Call) -> str:
+def short_call_text(call: Mapping[str, Any]) -> str:
+    """`call` is as the report's JSON has it."""
+    for direction in ("to", "from"):
+        if direction in call:
+            peer = "any rank" if call[direction] is None else f"rank {call[direction]}"
+            return f"{call['op']} {direction} {peer}"
+    return f"{call['op']} #{call['seq']}" if call["seq"] else str(call["op"])
+
+
+def call_text(call: Mapping[str, Any]) -> str:
     details = [
-        f'"{call.label}"' if call.label else "",
-        "" if call.step is None else f"step {call.step}",
-        size_text(call.bytes) if call.bytes else "",
-        f"communicator {call.comm}",
+        f'"{call["label"]}"' if call["label"] else "",
+        "" if call.get("tag") is None else f"tag {call['tag']}",
+        "" if call["step"] is None else f"step {call['step']}",
+        size_text(call["bytes"]) if call["bytes"] else "",
+        f"communicator {call['comm']}" if call["comm"] else "",
     ]
-    return f"{call.op} #{call.seq} ({', '.join(filter(None, details))})"
+    return short_call_text(call) + (
+        f" ({', '.join(filter(None, details))})" if any(details) else ""
+    )
+
+
+def describe_disagreement(views: Mapping[int, str], verb: str) -> str:
+    """'rank 2 had A; ranks 0 and 1 had B', from each rank's view. The rarest comes first."""
+    sides: dict[str, list[int]] = {}
+    for rank, view in views.items():
+        sides.setdefault(view, []).append(rank)
+    ordered = sorted(sides.items(), key=lambda side: len(side[1]))
+    if len(ordered) > _MOST_SIDES:
+        del ordered[_MOST_SIDES - 1 : -1]
+    return "; ".join(f"{name_ranks(ranks)} {verb} {view}" for view, ranks in ordered)

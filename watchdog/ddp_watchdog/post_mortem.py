@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from ddp_watchdog.diagnosis import find_proved_fault
-from ddp_watchdog.explanation import Findings
-from ddp_watchdog.observer import Observer
+from ddp_watchdog.findings import Findings
+from ddp_watchdog.observer import jobs_on_this_host
 from ddp_watchdog.report import REPORT_NAME, build_report, save_report
-from ddp_watchdog.spool import Spool
 
 
 def collect_journals(run_dir: Path) -> bool:
@@ -15,16 +14,13 @@ def collect_journals(run_dir: Path) -> bool:
     Returns whether a job of this run folder is still running here.
     """
     running = False
-    for spool in Spool.on_this_host():
-        observer = Observer(spool)
-        job = observer.look()
-        if not job or Path(observer.settings.run_dir).resolve() != run_dir.resolve():
-            continue
+    for observer, job in jobs_on_this_host(run_dir):
         if any(rank.alive for rank in job.ranks.values()):
             running = True
             continue
         verdict = find_proved_fault(job)
         if verdict and not (run_dir / REPORT_NAME).exists():
-            save_report(build_report(Findings(job, verdict)), run_dir)
-        spool.remove()
+            report = build_report(Findings(job, verdict), observer.settings)
+            save_report(report, run_dir, observer.settings.share_evidence)
+        observer.spool.remove()
     return running

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import signal
 import time
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 _PF_EXITING = 0x4
+_WITHOUT_PIDFD_S = 0.15
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
 
 
@@ -45,6 +47,17 @@ class Process:
                 return [Process.of(child.pid) for child in children]
         return []
 
+    def orphans(self) -> list["Process"]:
+        """What a dead rank left in its process group. They hold the launcher's pipes open."""
+        found = []
+        # Its pid names no other group for as long as no other process has that pid.
+        if Process.of(self.pid).start_ticks in (0, self.start_ticks):
+            for pid in psutil.pids():
+                with contextlib.suppress(OSError):
+                    if pid != self.pid and os.getpgid(pid) == self.pid:
+                        found.append(Process.of(pid))
+        return found
+
     def send(self, number: int) -> None:
         with contextlib.suppress(OSError):
             if self.state():
@@ -56,6 +69,13 @@ class Process:
             maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
             for path in set(_MPI_SEGMENT.findall(maps)):
                 Path(path).unlink(missing_ok=True)
+
+    def thread_cpu_s(self, threads: Iterable[int]) -> float:
+        ticks = 0
+        for thread in set(threads):
+            if fields := _stat_fields(f"{self.pid}/task/{thread}"):
+                ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def work_done(self) -> tuple[float, int]:
         """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""
@@ -88,7 +108,20 @@ def terminate(processes: Iterable[Process], patience_s: float) -> None:
         process.send(signal.SIGKILL)
 
 
-def _stat_fields(pid: int) -> list[str]:
+def wait_for_a_death(processes: Iterable[Process], timeout_s: float) -> None:
+    poller = select.poll()
+    with contextlib.ExitStack() as descriptors:
+        try:
+            for process in processes:
+                descriptor = os.pidfd_open(process.pid)
+                descriptors.callback(os.close, descriptor)
+                poller.register(descriptor, select.POLLIN)
+        except (OSError, AttributeError):  # one has just died, or the kernel has no pidfd
+            timeout_s = min(timeout_s, _WITHOUT_PIDFD_S)
+        poller.poll(timeout_s * 1000)
+
+
+def _stat_fields(pid: int | str) -> list[str]:
     try:
         text = Path(f"/proc/{pid}/stat").read_text(errors="replace")
     except (FileNotFoundError, ProcessLookupError):

@@ -1,64 +1,99 @@
 """The record of a failure, and its place in the run folder. Every view is made from it."""
 
+import functools
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Stack
-from ddp_watchdog.explanation import Findings, explain
+from ddp_watchdog.evidence import Call, RankSnapshot, Stack
+from ddp_watchdog.explanation import explain
 from ddp_watchdog.files import write_json
-from ddp_watchdog.frames import source_line
+from ddp_watchdog.findings import Findings
+from ddp_watchdog.frames import source_line, without_interception
+from ddp_watchdog.host_facts import host_facts
+from ddp_watchdog.spool import Identity
 from ddp_watchdog.stacks import Sample
+from ddp_watchdog.wait_graph import WaitGraph
 
 FORMAT = 1
 REPORT_NAME = "report.json"
-_RECENT_CALLS = 8
+_RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
+_NO_SAMPLE = Sample()
 
 Report = dict[str, Any]
 
 
-def build_report(findings: Findings) -> Report:
-    verdict = findings.verdict
+def build_report(findings: Findings, settings: Identity) -> Report:
+    verdict, job = findings.verdict, findings.job
+    now = max(
+        (c.ended or c.started for r in job.ranks.values() for c in r.recent[-1:]), default=0.0
+    )
+    frames = functools.cache(frame_records)  # most ranks have the same stack
     return {
         "format": FORMAT,
         "cause": verdict.cause.value,
         "culprits": list(verdict.culprits),
         "waiting": list(verdict.waiting),
-        "collective": verdict.call and asdict(verdict.call),
+        "collective": verdict.call and verdict.call.as_json(),
         **asdict(explain(findings)),
-        "ranks": [_rank_record(findings, rank) for rank in sorted(findings.job.ranks)],
+        "waited_s": round(findings.waited_s, 1),
+        "wait_for": [{"ranks": ranks, "need": need} for ranks, need in WaitGraph(job).edges()],
+        "hosts": [host_facts(settings.host, settings.mpi, settings.variables)],
+        "ranks": [_rank_record(findings, rank, now, frames) for rank in sorted(job.ranks)],
     }
 
 
-def _rank_record(findings: Findings, rank: int) -> dict[str, Any]:
-    seen, sample = findings.job.ranks[rank], findings.samples.get(rank, Sample())
+def _rank_record(
+    findings: Findings, rank: int, now: float, frames: Callable[[Stack], Any]
+) -> dict[str, Any]:
+    seen, sample = findings.job.ranks[rank], findings.samples.get(rank, _NO_SAMPLE)
     unexpected = seen.failure and seen.failure.kind == "exception"
+    most = _RECENT_CALLS if len(findings.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
+    calls = list(seen.recent[-most:])
+    odd_call = findings.verdict.versions.get(rank)
+    if odd_call and all(call.started != odd_call.started for call in calls):
+        calls.insert(0, odd_call)
     return {
         "rank": rank,
         "host": seen.host,
         "pid": seen.pid,
         "step": seen.step,
-        "stack": _frames(findings.stack(rank)),
+        "stack": frames(findings.stack(rank)),
         "stack_note": sample.note,
+        "native": sample.native,
+        "polling": sample.transports,
         "traceback": seen.failure.traceback if seen.failure and unexpected else "",
-        "children": [{"pid": pid, "stack": _frames(s)} for pid, s in sample.children.items()],
-        "calls": [asdict(call) for call in seen.recent[-_RECENT_CALLS:]],
+        "children": [
+            {"pid": pid, "stack": frames(without_interception(stack))}
+            for pid, stack in sample.children.items()
+        ],
+        "calls": [_call_record(call, seen, now) for call in calls],
     }
 
 
-def _frames(stack: Stack) -> list[dict[str, Any]]:
+def _call_record(call: Call, seen: RankSnapshot, now: float) -> dict[str, Any]:
+    """Times are in seconds from the job's last journalled event."""
+    record = call.as_json()
+    is_open = not call.ended and any(wait.started == call.started for wait in seen.waits)
+    record["started_s"] = round(call.started - now, 6)
+    record["ended_s"] = None if is_open else round((call.ended or call.started) - now, 6)
+    return record
+
+
+def frame_records(stack: Stack) -> list[dict[str, Any]]:
     return [asdict(frame) | {"source": source_line(frame)} for frame in stack]
 
 
-def save_report(report: Report, run_dir: Path) -> None:
+def save_report(report: Report, run_dir: Path, shared: bool) -> None:
     run_dir.mkdir(parents=True, exist_ok=True)
     path = run_dir / REPORT_NAME
     # To the other hosts, a job that failed on one host looks cancelled. Keep the real verdict.
     if report["culprits"] or not path.exists():
-        write_json(path, report)
+        write_json(path, report, shared)
 
 
 def load_report(run_dir: Path) -> Report:

@@ -1,19 +1,20 @@
 """The private folder, one for each job on each host, in which ranks leave their evidence."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ddp_watchdog.files import write_json
 
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
 _BASES = (Path("/dev/shm"), Path("/tmp"))
-_ROOM_BYTES = 1 << 20
+_ROOM_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Identity:
     start_ticks: int  # tells the rank from a later process with its pid
     run_dir: str
     hang_timeout_s: float
+    share_evidence: bool = False
+    mpi: str = ""
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,21 @@ class RankFiles:
     fatal_dump: Path
     sigterm_dump: Path
     requested_dump: Path
+    sites: Path
 
     def introduce(self, identity: Identity) -> None:
         write_json(self.identity, asdict(identity))
+
+    def save_group(self, members: Sequence[int]) -> int:
+        """Store a communicator's members, once for the host, and return their key."""
+        ordered = sorted(members)
+        key = int(hashlib.blake2b(repr(ordered).encode(), digest_size=7).hexdigest(), 16) + 1
+        if not (path := self.journal.with_name(f"{key}.group")).exists():
+            write_json(path, ordered)
+        return key
+
+    def load_group(self, key: int) -> list[int]:
+        return list(map(int, json.loads(self.journal.with_name(f"{key}.group").read_text())))
 
 
 @dataclass(frozen=True)
@@ -67,8 +83,12 @@ class Spool:
     def monitor_lock(self) -> Path:
         return self.path / "monitor.lock"
 
+    @property
+    def condemned_mark(self) -> Path:
+        return self.path / "condemned"
+
     def files(self, pid: int) -> RankFiles:
-        kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested"
+        kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested", "sites"
         return RankFiles(*(self.path / f"{pid}.{kind}" for kind in kinds))
 
     def identities(self) -> list[Identity]:

@@ -1,8 +1,10 @@
-"""Samples the Python stacks of ranks and their children from outside."""
+"""Samples the stacks of ranks and their children from outside."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +12,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_watchdog import last_words
+from ddp_watchdog import last_words, native
 from ddp_watchdog.evidence import Frame, Stack
 from ddp_watchdog.processes import Process
 from ddp_watchdog.spool import RankFiles
@@ -25,53 +27,91 @@ class Sample:
     stack: Stack = ()
     note: str = ""  # why the stack is missing, or came from the fallback
     children: dict[int, Stack] = field(default_factory=dict)
+    native: tuple[str, ...] = ()  # the symbols inside the innermost Python frame
+    inside_mpi: str | None = None  # the MPI function, if every native sample was in it
+    transports: tuple[str, ...] = ()
 
     @property
     def at_debugger_prompt(self) -> bool:
-        return any(Path(frame.file).name == "bdb.py" for frame in self.stack)
+        return any(Path(frame.file).name in ("bdb.py", "pdb.py") for frame in self.stack)
 
 
 class _NoStack(Exception):
     pass
 
 
-def sample_rank(process: Process, files: RankFiles, may_signal: bool) -> Sample:
-    """`may_signal` allows the fallback, which can cut short a system call of the rank's."""
-    note = ""
+def sample_rank(process: Process, native_samples: int = 0) -> Sample:
     try:
-        stack = _py_spy(process)
+        stack = _python_stack(process)
     except _NoStack as reason:
-        stack = _faulthandler(process, files) if may_signal else ()
-        note = f"{reason}; " + ("faulthandler gave this" if stack else "there is no other source")
+        return Sample((), str(reason), {child.pid: () for child in process.descendants()})
     children = {}
     for child in process.descendants()[:_MOST_CHILDREN]:
         try:
-            children[child.pid] = () if note else _py_spy(child)
+            children[child.pid] = _python_stack(child)
         except _NoStack:
             children[child.pid] = ()
-    return Sample(stack, note, children)
+    natives: list[list[str]] = []
+    while len(natives) < native_samples and (not natives or native.mpi_entry(natives[-1])):
+        natives.append(_native_symbols(process))
+    if not natives:
+        return Sample(stack, "", children)
+    entries = set(map(native.mpi_entry, natives))
+    polled = native.polled_transports([symbol for symbols in natives for symbol in symbols])
+    telling = max(natives, key=lambda symbols: len(native.polled_transports(symbols)))
+    inside = entries.pop() if len(entries) == 1 else None
+    return Sample(
+        stack, "", children, tuple(native.frames_that_matter(telling)), inside, tuple(polled)
+    )
 
 
-def _py_spy(process: Process) -> Stack:
+def _python_stack(process: Process) -> Stack:
+    # Non-blocking never suspends the rank, and works on a stopped one. It can fail while the
+    # stack changes under it, hence the further tries.
+    complaint = ""
+    for _ in range(3):
+        stack, complaint = _py_spy(process, "--nonblocking")
+        if stack:
+            # Bare function names, as tracebacks have them.
+            return tuple(Frame(f.file, f.line, f.function.split(".")[-1]) for f in stack)
+    raise _NoStack(f"py-spy failed ({complaint or 'no Python frames'})")
+
+
+def _native_symbols(process: Process) -> list[str]:
+    """This pauses the rank for a moment."""
+    if process.state() not in ("R", "S"):
+        return []
+    try:
+        stack, _ = _py_spy(process, "--native")
+    except _NoStack:
+        stack = ()
+    if process.state() == "T":  # a py-spy that failed can leave it so
+        process.send(signal.SIGCONT)
+    symbols = []
+    for frame in stack:
+        if frame.file.endswith(".py") or frame.file.startswith("<"):
+            break
+        symbols.append(frame.function)
+    return symbols
+
+
+def _py_spy(process: Process, mode: str) -> tuple[Stack, str]:
     beside_python = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     program = shutil.which("py-spy", path=os.pathsep.join([*os.get_exec_path(), *beside_python]))
     if program is None:
         raise _NoStack("py-spy is not installed")
-    # Non-blocking never suspends the rank, and works on a stopped one. It can fail while the
-    # stack changes under it, hence the further tries.
-    command = [program, "dump", "--json", "--nonblocking", "--pid", str(process.pid)]
-    complaint = ""
-    for _ in range(3):
-        try:
-            done = subprocess.run(command, capture_output=True, timeout=_DEADLINE_S)
-        except subprocess.TimeoutExpired:
-            raise _NoStack(f"py-spy gave no answer in {_DEADLINE_S:g} s") from None
-        except OSError as error:
-            raise _NoStack(f"py-spy did not start ({error.strerror})") from None
-        if stack := _main_thread(done.stdout, process.pid):
-            return stack
-        complaint = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-    raise _NoStack(f"py-spy failed ({complaint or 'no Python frames'})")
+    command = [program, "dump", "--json", mode, "--pid", str(process.pid)]
+    pipe = subprocess.PIPE
+    try:
+        with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as spy:
+            try:
+                output, errors = spy.communicate(timeout=_DEADLINE_S)
+            except subprocess.TimeoutExpired:
+                os.killpg(spy.pid, signal.SIGKILL)  # with whatever a wrapper script started
+                raise _NoStack(f"py-spy gave no answer in {_DEADLINE_S:g} s") from None
+    except OSError as error:
+        raise _NoStack(f"py-spy did not start ({error.strerror})") from None
+    return _main_thread(output, process.pid), errors.decode(errors="replace").strip().split("\n")[0]
 
 
 def _main_thread(output: bytes, pid: int) -> Stack:
@@ -80,20 +120,23 @@ def _main_thread(output: bytes, pid: int) -> Stack:
         named = [t for t in threads if t["os_thread_id"] == pid or t["thread_name"] == "MainThread"]
         # Without ptrace py-spy may know neither. The oldest thread, which it lists last, is main.
         frames = (named or threads)[-1]["frames"]
-        # Bare function names, as tracebacks have them.
-        return tuple(Frame(f["filename"], f["line"], f["name"].split(".")[-1]) for f in frames)
+        return tuple(Frame(f["filename"], f["line"], f["name"]) for f in frames)
     except (ValueError, LookupError, TypeError):
         return ()
 
 
-def _faulthandler(process: Process, files: RankFiles) -> Stack:
-    earlier = last_words.read_dump(files.requested_dump)
+def with_dumped_stack(sample: Sample, process: Process, files: RankFiles) -> Sample:
+    """The fallback. Its signal can cut short a system call, so it is not for a healthy job."""
+    with contextlib.suppress(OSError):
+        os.truncate(files.requested_dump, 0)
     process.send(last_words.DUMP_SIGNAL)
     deadline = time.monotonic() + _DUMP_DEADLINE_S
-    dump = earlier
+    dump = ""
     while time.monotonic() < deadline:
         time.sleep(0.05)
         previous, dump = dump, last_words.read_dump(files.requested_dump)
-        if dump == previous != earlier:
+        if dump and dump == previous:
             break
-    return last_words.main_stack(dump[len(earlier) :])
+    stack = last_words.main_stack(dump)
+    outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
+    return Sample(stack, f"{sample.note}; {outcome}", sample.children)

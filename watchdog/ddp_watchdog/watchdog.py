@@ -10,13 +10,16 @@ import sys
 import time
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, ClassVar
 
 from ddp_watchdog import last_words
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.journal import Journal, read_journal
+from ddp_watchdog.host_facts import listed_variables
+from ddp_watchdog.journal import Journal
 from ddp_watchdog.keeper import Keeper
+from ddp_watchdog.observer import Observer
 from ddp_watchdog.processes import Process
+from ddp_watchdog.proofs import find_mismatch
 from ddp_watchdog.spool import Identity, Spool
 
 _PR_SET_PTRACER = 0x59616D61
@@ -27,20 +30,34 @@ _REPORT_DEADLINE_S = 15.0
 class Watchdog:
     """Start it before MPI_Init. Where it cannot work, `problem` says why and the job runs on."""
 
-    def __init__(self, job: str, rank: int, size: int, run_dir: Path, timeout_s: float) -> None:
+    running: ClassVar["Watchdog | None"] = None  # a process has at most one
+
+    def __init__(
+        self, job: str, rank: int, size: int, run_dir: Path, timeout_s: float, share_evidence: bool
+    ) -> None:
+        Watchdog.running = self
         me = Process.of(os.getpid())
         self._identity = Identity(
-            rank, size, socket.gethostname(), me.pid, me.start_ticks, str(run_dir), timeout_s
+            rank,
+            size,
+            socket.gethostname(),
+            me.pid,
+            me.start_ticks,
+            str(run_dir),
+            timeout_s,
+            share_evidence,
+            variables=listed_variables(),
         )
         self.forked = False
         self.problem = ""
+        self._mpi_started = False
         self._spool: Spool | None = None
         self._keeper: Keeper | None = None
         self._error: BaseException | None = None
         try:
             self._open(Spool.for_job(job))
         except OSError as error:
-            self.journal, self.problem = Journal(None), str(error)
+            self.journal, self.problem = Journal(None, size), str(error)
         _permit_sampling()
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
@@ -48,7 +65,7 @@ class Watchdog:
 
     def _open(self, spool: Spool) -> None:
         files = spool.files(os.getpid())
-        self.journal = Journal(files.journal)
+        self.journal = Journal(files, self._identity.size)
         last_words.record_signals(files)
         files.introduce(self._identity)
         self._spool, self._keeper = spool, Keeper(spool)
@@ -90,15 +107,31 @@ class Watchdog:
         self.journal.mark_finalising()
         if self._identity.size == 1:
             Process.of(os.getpid()).unlink_mpi_segments()
-        if self._error:
+        if self._error or (self._spool and self._spool.condemned_mark.exists()):
             self._leave_after_report(self._error)
+        job = Observer(self._spool).look() if self._spool else None
+        if self._spool and job and all(r.finalising and not r.failure for r in job.ranks.values()):
+            # The last rank to finish. MPI lets some mismatches pass, but the job must not.
+            if find_mismatch(job):
+                self._leave_after_report(None)
+            # A scheduler may kill the sentinel with the last rank, so tidy up for it.
+            if not job.unseen or self._mpi_started:
+                self._spool.remove()
         if self._keeper:
             self._keeper.stop()
-        # A scheduler may kill the sentinel with the last rank, so the last rank tidies up.
-        if self._spool and _all_finished(self._spool):
-            self._spool.remove()
 
-    def _leave_after_report(self, error: BaseException) -> None:
+    def note_mpi(self, vendor: str, version: tuple[int, ...], rank: int, size: int) -> None:
+        """MPI has started, so every rank of this host has joined the spool."""
+        self._mpi_started = True
+        self.correct(mpi=f"{vendor} {'.'.join(map(str, version))}", rank=rank, size=size)
+
+    def record_abort(self, code: int) -> None:
+        _flush_output()
+        if self._spool and not self.forked:
+            with contextlib.suppress(OSError):
+                last_words.record_abort(self._spool.files(os.getpid()), code)
+
+    def _leave_after_report(self, error: BaseException | None) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""
         _flush_output()
         if spool := self._spool:  # the monitor removes it once the report is out
@@ -106,7 +139,7 @@ class Watchdog:
             with contextlib.suppress(KeyboardInterrupt):
                 while spool.path.exists() and time.monotonic() < deadline:
                     time.sleep(0.02)
-            if spool.path.exists():
+            if error and spool.path.exists():
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 _flush_output()
         if isinstance(error, KeyboardInterrupt):
@@ -124,15 +157,6 @@ class Watchdog:
 
 def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.inspect)
-
-
-def _all_finished(spool: Spool) -> bool:
-    for identity in spool.identities():
-        files = spool.files(identity.pid)
-        journal = read_journal(files.journal)
-        if not journal or not journal.finalising or files.exception.exists():
-            return False
-    return True
 
 
 def _permit_sampling() -> None:

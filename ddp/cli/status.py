@@ -1,0 +1,85 @@
+"""`ddp status`: what each rank of a live job is doing."""
+
+import argparse
+import time
+from pathlib import Path
+
+from ddp_watchdog import live, views
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.evidence import JobSnapshot
+from ddp_watchdog.frames import without_interception
+from ddp_watchdog.observer import Observer, jobs_on_this_host
+from ddp_watchdog.phrases import rank_ranges
+from ddp_watchdog.report import REPORT_NAME, frame_records
+from ddp_watchdog.stacks import sample_rank
+from ddp_watchdog.text import printable
+
+_MOST_ROWS_UNMERGED = 16
+_STALE_S = 90.0  # a network file system may hide a new file for a minute
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the job's run folder")
+    parser.add_argument("--stacks", action="store_true", help="also sample this host's ranks")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    run_dir: Path = arguments.run_dir
+    here = [(observer, job) for observer, job in jobs_on_this_host(run_dir) if observer.living()]
+    rows = [row for _, job in here for row in live.status_rows(job)]
+    notes, hosts = [], {row["host"] for row in rows}
+    for written, published in live.published(run_dir):
+        if elsewhere := [row for row in published if row["host"] not in hosts]:
+            rows += elsewhere
+            age_s = max(time.time() - written, 0)
+            doubt = " The job may have been killed." if age_s > _STALE_S else ""
+            notes.append(f"Host {elsewhere[0]['host']} wrote this {age_s:.0f} s ago.{doubt}")
+    if not rows:
+        failed = (run_dir / REPORT_NAME).exists()
+        raise UsageError(
+            f"No running job has the run folder {run_dir}.\n"
+            + (
+                f"It failed: see ddp report {run_dir}"
+                if failed
+                else "Give its --run-dir or DDP_RUN_DIR."
+            )
+        )
+    sections = [[*_table(rows), *notes]]
+    if arguments.stacks:
+        sections += [lines for observer, job in here for lines in _stacks(observer, job)]
+        if notes:
+            sections.append(["For the stacks of another host's ranks, run this command there."])
+    print(printable("\n\n".join(map("\n".join, sections))))
+
+
+def _table(rows: list[live.Row]) -> list[str]:
+    groups: dict[object, list[live.Row]] = {}
+    for row in sorted(rows, key=lambda row: row["rank"]):
+        alike = row["host"], row["state"], row["step"], row["phase"], row["call"]
+        groups.setdefault(alike if len(rows) > _MOST_ROWS_UNMERGED else id(row), []).append(row)
+    table = [["rank", "host", "step", "state", "for", "in"]]
+    for group in groups.values():
+        row = group[0]
+        phase = f'phase "{row["phase"]}"' if row["phase"] else ""
+        table.append(
+            [
+                rank_ranges(member["rank"] for member in group),
+                row["host"],
+                "-" if row["step"] is None else str(row["step"]),
+                row["state"],
+                "-" if row["seconds"] is None else f"{row['seconds']:.1f} s",
+                ", ".join(filter(None, [phase, row["call"]])),
+            ]
+        )
+    return views.aligned(table)
+
+
+def _stacks(observer: Observer, job: JobSnapshot) -> list[list[str]]:
+    """Without pausing or signalling any rank."""
+    records = []
+    for rank in (rank for rank in job.ranks.values() if rank.alive):
+        sample = sample_rank(observer.process(rank.rank))
+        stack = frame_records(without_interception(sample.stack))
+        records.append({"rank": rank.rank, "stack": stack, "stack_note": sample.note})
+    return views.stack_sections({"ranks": records, "culprits": list(job.ranks)})

@@ -1,0 +1,1 @@
+"""`python -m ddp.watch`: journals the MPI calls of an unedited mpi4py program."""

@@ -1,0 +1,44 @@
+"""Puts every kind of MPI call under watch, once MPI has started."""
+
+import functools
+from typing import Any
+
+from mpi4py import MPI
+
+from ddp.watch.collectives import intercept_collectives
+from ddp.watch.messages import intercept_messages
+from ddp.watch.opaque import intercept_opaque_calls
+from ddp.watch.patching import Method, patch
+from ddp.watch.requests import intercept_requests
+from ddp.watch.tracker import Tracker
+from ddp_watchdog.watchdog import Watchdog
+
+
+def intercept(watchdog: Watchdog) -> None:
+    watchdog.note_mpi(*MPI.get_vendor(), MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+    tracker = Tracker(watchdog.journal)
+    intercept_collectives(tracker)
+    intercept_messages(tracker)
+    intercept_requests(tracker)
+    intercept_opaque_calls(watchdog.journal)
+    patch(MPI.Comm, "Abort", functools.partial(_abort, watchdog))
+    for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
+        for cls in (MPI.Comm, MPI.Intracomm):
+            patch(cls, name, functools.partial(_reach_outside, watchdog))
+
+
+def _abort(watchdog: Watchdog, original: Method) -> Method:
+    def call(self: MPI.Comm, errorcode: int = 0) -> Any:
+        watchdog.record_abort(errorcode)
+        return original(self, errorcode)
+
+    return call
+
+
+def _reach_outside(watchdog: Watchdog, original: Method) -> Method:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The job may now rightly wait for processes that we cannot see.
+        watchdog.correct(hang_timeout_s=0.0)
+        return original(*args, **kwargs)
+
+    return call

@@ -1,0 +1,26 @@
+"""Replaces methods of mpi4py's own classes.
+
+Subclasses would be the supported way, but a program can tell them apart, and every communicator
+or request that comes from C would slip past them. The classes refuse `setattr`, so this writes
+to their dictionaries and tells the interpreter.
+"""
+
+import ctypes
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+Method = Callable[..., Any]
+
+
+def patch(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    """Does nothing if this version of mpi4py has no such method."""
+    if (current := vars(cls).get(name)) is None:
+        return
+    decorator = type(current) if isinstance(current, classmethod | staticmethod) else None
+    original = current.__func__ if decorator else current
+    wrapper = functools.wraps(original)(wrap(original))
+    (namespace,) = gc.get_referents(vars(cls))
+    namespace[name] = decorator(wrapper) if decorator else wrapper
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))

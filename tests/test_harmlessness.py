@@ -1,0 +1,189 @@
+"""The watchdog spares healthy jobs, and copes with its own troubles."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from launching import BIN, PROGRAMS, Job, ddp_command
+from verdicts import (
+    FAULTS,
+    NEVER,
+    SHORT,
+    assert_verdict,
+    lines_of,
+    marked_line,
+    running_ranks,
+    sentinels_of,
+    spools_of,
+)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["rank-1", "busy"],
+        ["rank-1", "busy_worker"],
+        ["rank-1", "patient_phase"],
+        ["rank-1", "at_a_prompt"],
+        ["rank-1", "workers_die_and_errors_are_logged"],
+        ["busy_after_the_last_call"],
+    ],
+    ids=lambda arguments: arguments[-1],
+)
+def test_a_healthy_job_is_left_alone(start, arguments):
+    job = start([FAULTS, *arguments], ranks=2, env=SHORT).succeed()
+    assert spools_of(job) == []
+    assert list(job.run_dir.glob("*")) == []
+
+
+def test_timeout_zero_warns_and_never_ends(start):
+    job = start([FAULTS, "rank-1", "waits_for_a_go"], ranks=2, env={"DDP_HANG_TIMEOUT": "0"})
+    job.wait_until(lambda: "ddp: warning" in job.output)
+    (job.folder / "go").touch()
+    assert f"rank 1 is late at faults.py:{marked_line('waits_for_a_go')}" in job.succeed().output
+
+
+@pytest.mark.parametrize("with_sentinel", [False, True])
+def test_time_suspended_does_not_count(start, with_sentinel):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
+    frozen = running_ranks(job) + (sentinels_of(job) if with_sentinel else [])
+    for process in frozen:
+        process.suspend()
+    time.sleep(3)
+    for process in frozen:
+        process.resume()
+    (job.folder / "go").touch()
+    job.succeed()
+
+
+def test_a_killed_sentinel_is_replaced(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
+    ranks = running_ranks(job)
+    job.wait_until(lambda: len(sentinels_of(job)) == 1)
+    sentinels_of(job)[0].kill()
+    ranks[2].suspend()
+    assert_verdict(job, "stopped", [2])
+
+
+def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.executable = '/nonexistent'")
+    job = start([FAULTS, "rank-1", "blocked"], ranks=3, env=SHORT | {"PYTHONPATH": str(tmp_path)})
+    assert_verdict(job, "stalled", [1])
+
+
+@pytest.mark.parametrize("script", ["echo Permission Denied >&2; exit 1", "exec sleep 60"])
+def test_without_py_spy_the_stack_comes_from_faulthandler(start, tmp_path, script):
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(BIN), os.environ["PATH"]])
+    job = start([FAULTS, "rank-1", "blocked"], ranks=2, env=SHORT | {"PATH": path})
+    assert marked_line("blocked") in lines_of(assert_verdict(job, "stalled", [1])["ranks"][1])
+    assert "faulthandler" in job.output
+
+
+def test_ctrl_c_blames_nobody(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
+    running_ranks(job)
+    job.process.send_signal(signal.SIGINT)
+    assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
+
+
+def test_journals_give_the_verdict_when_the_monitor_died_too(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
+    ranks = running_ranks(job)
+    job.wait_until(lambda: len(sentinels_of(job)) == 1)
+    (sentinel,) = sentinels_of(job)
+    assert "still running" in ddp_command("report", job.run_dir).stdout
+    sentinel.suspend()  # it keeps its lock, so none replaces it
+    ranks[1].kill()
+    job.wait_until(lambda: not any(r.is_running() and r.status() != "zombie" for r in ranks))
+    sentinel.kill()
+    job.finish()
+
+    report = json.loads(ddp_command("report", job.run_dir, "--json").stdout)
+    assert (report["cause"], report["culprits"]) == ("crashed", [1])
+    assert spools_of(job) == []
+
+
+def test_the_report_is_printed_even_if_it_cannot_be_saved(start, tmp_path):
+    (tmp_path / "run").write_text("a file in the way")
+    job = start([FAULTS, "rank-1", "raises"], ranks=2).finish()
+    assert "rank 1 crashed" in job.output
+    assert "could not be saved" in job.output
+
+
+def test_a_new_attempt_shelves_the_old_report(start, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "report.json").write_text("{}")
+    start(["-c", "import ddp; ddp.init()"], ranks=0).succeed()
+    assert (tmp_path / "run" / "attempts" / "1" / "report.json").read_text() == "{}"
+
+
+def test_a_bad_variable_gets_one_message(start):
+    job = start(["-c", "import ddp; ddp.init()"], ranks=3, env={"DDP_HANG_TIMEOUT": "soon"})
+    assert job.finish().returncode != 0
+    assert job.output.count("DDP_HANG_TIMEOUT is 'soon'") == 1
+
+
+def test_damaged_evidence_ends_no_job_and_blames_nobody(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env={"DDP_HANG_TIMEOUT": "0.5"})
+    pids = [rank.pid for rank in running_ranks(job)]
+    (spool,) = spools_of(job)
+    with spool.files(pids[0]).journal.open("r+b") as journal:
+        journal.write(b"garbage!")
+    spool.files(pids[1]).identity.write_text('{"rank": ')
+    spool.files(pids[2]).exception.write_text("[1, 2")
+    time.sleep(3)
+    (job.folder / "go").touch()
+    assert "ddp:" not in job.succeed().output
+    assert not spool.path.exists()
+
+
+def test_two_jobs_on_one_host_are_judged_apart(start, tmp_path):
+    healthy = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
+    running_ranks(healthy)
+    (tmp_path / "other").mkdir()
+    assert_verdict(Job(tmp_path / "other", [FAULTS, "rank-1", "blocked"], 2, SHORT), "stalled", [1])
+    (tmp_path / "go").touch()
+    healthy.succeed()
+
+
+def test_with_no_py_spy_at_all_the_verdict_stands(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import shutil; shutil.which = lambda *a, **k: None")
+    job = start([FAULTS, "rank-1", "gil_held"], ranks=2, env=SHORT | {"PYTHONPATH": str(tmp_path)})
+    assert marked_line("gil_held") in lines_of(assert_verdict(job, "stalled", [1])["ranks"][1])
+    assert "py-spy is not installed" in job.output
+
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts file systems and changes user")
+
+
+@needs_root
+@pytest.mark.parametrize(
+    "mount", ["size=4k none run && head -c 4096 /dev/zero > run/x", "ro none run"]
+)
+def test_a_full_or_read_only_run_folder_costs_only_the_file(start, tmp_path, mount):
+    (tmp_path / "run").mkdir()
+    prefix = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {mount} && exec "$@"', "sh"]
+    job = start([FAULTS, "rank-1", "blocked"], ranks=2, env=SHORT, prefix=prefix).finish()
+    assert "rank 1 stalled" in job.output
+    assert "could not be saved" in job.output
+
+
+@needs_root
+def test_it_works_for_an_ordinary_user():
+    as_nobody = ["unshare", "--mount", sys.executable, PROGRAMS / "as_nobody.py"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o777)
+        env = SHORT | {"HOME": name, "TMPDIR": name}
+        job = Job(folder, [FAULTS, "rank-1", "blocked_worker"], 2, env, prefix=as_nobody)
+        culprit = assert_verdict(job, "stalled", [1])["ranks"][1]
+        assert marked_line("blocked") in lines_of(culprit["children"][0])
+        assert (job.run_dir / "report.json").stat().st_uid == 65534

@@ -1,0 +1,129 @@
+"""`python -m ddp.watch` on programs that know nothing of it."""
+
+import ast
+import subprocess
+import sys
+import tarfile
+from importlib.metadata import version
+
+import pytest
+
+from launching import PROGRAMS, ddp_command
+from verdicts import NEVER, SHORT, assert_verdict, running_ranks
+
+WATCH, PLAIN = ["-m", "ddp.watch"], PROGRAMS / "plain_mpi.py"
+SOURCE = PLAIN.read_text()
+CASES = {
+    node.name.removeprefix("case_"): node
+    for node in ast.parse(SOURCE).body
+    if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
+}
+QUICK = {
+    "waitall_spares_the_peer_that_answered",
+    "a_bystander_is_not_in_the_cycle",
+    "dtypes_differ_and_mpi_lets_it_pass",
+    "the_sender_sent_one_message_fewer",
+    "equal_calls_spelled_differently",
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+)
+def test_the_verdict_is_right(start, name):
+    case = CASES[name]
+    cause, *expected = ast.get_docstring(case).split()
+    proved = cause in ("crashed", "exited", "mismatch")  # so it must not need the timeout
+    job = start([*WATCH, PLAIN, case.name], ranks=3, env=NEVER if proved else SHORT)
+    if cause == "healthy":
+        job.succeed()
+        return
+    culprits, op = list(map(int, expected[0].split(","))), expected[1]
+    report = assert_verdict(job, cause, culprits)
+    assert op == "-" or op in report["collective"]["op"], job.output
+    lines = enumerate(SOURCE.splitlines()[case.lineno : case.end_lineno], case.lineno + 1)
+    for marked in (number for number, line in lines if line.endswith("# here")):
+        for culprit in culprits:
+            assert marked in [frame["line"] for frame in report["ranks"][culprit]["stack"]], (
+                job.output
+            )
+
+
+def test_a_program_cannot_tell_that_it_is_watched(start):
+    arguments = [PROGRAMS / "introspect.py", "--help", "--", "a b"]
+    plain, watched = (start(how + arguments, ranks=0).finish() for how in ([], WATCH))
+    assert watched.output == plain.output
+    assert watched.returncode == plain.returncode == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [([], "Name the program"), (["absent.py"], "Cannot read"), (["-m", "absent"], "no module")],
+)
+def test_a_missing_program_gets_one_message(start, arguments, words):
+    job = start(WATCH + arguments, ranks=3).finish()
+    assert (job.returncode, job.output.count(words)) == (2, 1)
+
+
+def test_mpi4py_bench_runs(start):
+    ring = ["-m", "mpi4py.bench", "ringtest", "--loop", 100]
+    assert "time for 100 loops" in start(WATCH + ring, ranks=3, env=SHORT).succeed().output
+
+
+def test_mpi4py_futures_runs(start, tmp_path):
+    (tmp_path / "pool.py").write_text(
+        "from mpi4py.futures import MPIPoolExecutor\n"
+        "def square(x): return x * x\n"
+        "if __name__ == '__main__':\n"
+        "    with MPIPoolExecutor() as pool: print('total', sum(pool.map(square, range(100))))\n"
+    )
+    job = start([*WATCH, "-m", "mpi4py.futures", "pool.py"], ranks=3, env=SHORT)
+    assert "total 328350" in job.succeed().output
+
+
+@pytest.mark.slow
+def test_the_library_works_in_a_watched_program(start):
+    job = start(
+        [*WATCH, PROGRAMS / "faults.py", "stall_inside_backward"], 2, env={"DDP_HANG_TIMEOUT": "3"}
+    )
+    assert assert_verdict(job, "stalled", [1])["collective"]["label"].startswith("bucket")
+
+
+@pytest.mark.slow
+def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
+    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", tmp_path]
+    source = ["--no-binary", "mpi4py", f"mpi4py=={version('mpi4py')}"]
+    subprocess.run(download + source, check=True, timeout=600)
+    with tarfile.open(next(tmp_path.glob("mpi4py-*.tar.gz"))) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (tests,) = tmp_path.glob("mpi4py-*/test")
+    names = "comm comm_inter comm_topo cco_buf cco_nb_buf cco_obj cco_vec cco_ngh_obj p2p_buf"
+    names += " p2p_buf_matched p2p_obj p2p_obj_matched request grequest subclass"
+    modules = [f"test_{name}" for name in names.split()]
+    env = {"PYTHONPATH": str(tests), "DDP_HANG_TIMEOUT": "30"}
+    job = start([*WATCH, "-m", "unittest", *modules], ranks=2, env=env).succeed(deadline_s=600)
+    assert job.output.count("\nOK") == 2
+
+
+def test_status_and_the_slow_rank_of_a_live_job(start):
+    job = start([*WATCH, PLAIN, "slow_rank"], ranks=3, env=SHORT)
+    running_ranks(job)
+    job.wait_until(lambda: "ddp: warning: rank 1 on host" in job.output)
+    shown = job.wait_until(
+        lambda: (
+            (text := ddp_command("status", job.run_dir, "--stacks").stdout).count("waiting") == 2
+            and text
+        )
+    )
+    states = [line.split()[3] for line in shown.splitlines()[1:4]]
+    assert states == ["waiting", "running", "waiting"]
+    assert "allreduce #" in shown
+    assert "slow_rank" in shown
+    (published,) = (job.run_dir / "live").iterdir()
+    assert published.stat().st_mode & 0o077 == 0
+
+    (job.folder / "go").touch()
+    assert "was slow: it cost the others" in job.succeed().output
+    assert list(job.run_dir.iterdir()) == []
+    assert "No running job" in ddp_command("status", job.run_dir).stderr

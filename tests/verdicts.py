@@ -1,0 +1,50 @@
+"""What the fault tests ask of a job and its report."""
+
+import psutil
+
+from ddp_watchdog.spool import Spool
+from ddp_watchdog.text import printable
+from launching import PROGRAMS
+
+FAULTS = PROGRAMS / "faults.py"
+SHORT, NEVER = {"DDP_HANG_TIMEOUT": "1.5"}, {"DDP_HANG_TIMEOUT": "600"}
+
+
+def spools_of(job):
+    mine = str(job.run_dir)
+    return [s for s in Spool.on_this_host() if any(i.run_dir == mine for i in s.identities())]
+
+
+def sentinels_of(job):
+    def is_sentinel(process):
+        try:
+            return "ddp_watchdog.sentinel" in process.cmdline()
+        except psutil.Error:
+            return False
+
+    return list(filter(is_sentinel, job.processes()))
+
+
+def running_ranks(job, count=3):
+    files = [job.folder / f"running-{rank}" for rank in range(count)]
+    job.wait_until(lambda: all(file.exists() and file.read_text() for file in files))
+    return [psutil.Process(int(file.read_text())) for file in files]
+
+
+def assert_verdict(job, cause, culprits):
+    report = job.finish(deadline_s=60).report
+    assert (report["cause"], report["culprits"]) == (cause, culprits), job.output
+    assert job.returncode != 0
+    assert job.output.count(printable(report["summary"])) == 1, job.output
+    assert spools_of(job) == []
+    assert not (job.run_dir / "live").exists()
+    return report
+
+
+def marked_line(name):
+    lines = FAULTS.read_text().splitlines()
+    return 1 + next(i for i, line in enumerate(lines) if line.endswith(f"# {name}"))
+
+
+def lines_of(holder):
+    return [frame["line"] for frame in holder["stack"] if frame["file"].endswith("faults.py")]

@@ -1,0 +1,31 @@
+"""Ends a job's processes on this host, and leaves nothing of it behind."""
+
+import os
+import signal
+import time
+
+from ddp_watchdog.diagnosis import SAME_MOMENT_S
+from ddp_watchdog.observer import Observer
+from ddp_watchdog.processes import terminate
+
+_PATIENCE_S = 1.0
+
+
+def end_job(observer: Observer, culprits: tuple[int, ...]) -> None:
+    ranks = {rank: observer.process(rank) for rank in observer.identities}
+    children = {child for process in ranks.values() for child in process.descendants()}
+    if observer.settings.size > 1:  # without a launcher, the group may be the user's pipeline
+        children.update(*(process.orphans() for process in ranks.values() if not process.state()))
+    others = {rank: process for rank, process in ranks.items() if process.pid != os.getpid()}
+    # Tidy up first: a scheduler may kill us the moment that a rank dies.
+    for process in ranks.values():
+        process.unlink_mpi_segments()
+    observer.spool.remove()  # ranks that raised take this as the sign to exit
+    time.sleep(SAME_MOMENT_S)
+    # The launcher names the first rank to die, so let that be a culprit.
+    terminate((others[rank] for rank in culprits if rank in others), _PATIENCE_S)
+    if any(process.state() for process in others.values()):
+        time.sleep(SAME_MOMENT_S)
+    terminate([*others.values(), *children], _PATIENCE_S)
+    if len(others) < len(ranks):  # the monitor runs in a rank's own thread
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,52 @@
+"""Everything that a report is made from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ddp_watchdog.evidence import UNJOURNALLED, Call, Frame, JobSnapshot, Kind, RankSnapshot, Stack
+from ddp_watchdog.frames import called_back_from_mpi, telling_frame, without_interception
+from ddp_watchdog.patience import Activity
+from ddp_watchdog.stacks import Sample
+from ddp_watchdog.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Findings:
+    job: JobSnapshot
+    verdict: Verdict
+    waited_s: float = 0.0
+    samples: Mapping[int, Sample] = field(default_factory=dict)
+    activity: Mapping[int, Activity | None] = field(default_factory=dict)
+    out_of_memory: bool = False  # the host's out-of-memory killer struck during the job
+
+    def stack(self, rank: int) -> Stack:
+        """Where the rank is. For a mismatch that it has left behind, where it made that call."""
+        seen, sample = self.job.ranks[rank], self.samples.get(rank)
+        stack = seen.failure.stack if seen.failure else (sample and sample.stack) or seen.last_stack
+        stack = without_interception(stack)
+        call = self.verdict.versions.get(rank) or (None if stack else next(iter(seen.waits), None))
+        return (call.site,) if call and call.site and call.site not in stack else stack
+
+    @property
+    def chief(self) -> RankSnapshot:
+        """The culprit whose details stand for all of them."""
+        return self.job.ranks[next(r for r in self.verdict.culprits if r in self.job.ranks)]
+
+    @property
+    def line(self) -> Frame | None:
+        return telling_frame(self.stack(self.chief.rank))
+
+
+def corrected_by_stacks(job: JobSnapshot, samples: Mapping[int, Sample]) -> JobSnapshot:
+    """A rank may be inside MPI with no call open, or back in its own code with one open."""
+    ranks = dict(job.ranks)
+    for number, sample in samples.items():
+        rank = ranks[number]
+        held = any(call.main for call in rank.waits)
+        if sample.inside_mpi and not held and not rank.finalising:
+            call = Call(UNJOURNALLED, 0, label=sample.inside_mpi, comm="", kind=Kind.SHARED)
+            ranks[number] = dataclasses.replace(rank, waits=(*rank.waits, call))
+        elif held and called_back_from_mpi(sample.stack):
+            ranks[number] = dataclasses.replace(rank, waits=())
+    return dataclasses.replace(job, ranks=ranks)

@@ -1,0 +1,56 @@
+"""What a report says about the host. It reads only the listed variables: others hold secrets."""
+
+import contextlib
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PACKAGES = ("mpi-ddp", "torch", "mpi4py")
+_VARIABLES = (
+    "DDP_HANG_TIMEOUT",
+    "DDP_NO_SHM",
+    "OMP_NUM_THREADS",
+    "OMPI_MCA_pml",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_btl_tcp_if_include",
+    "UCX_TLS",
+    "UCX_NET_DEVICES",
+    "FI_PROVIDER",
+    "I_MPI_FABRICS",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+)
+
+
+def listed_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def out_of_memory_kills() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        words = Path("/proc/vmstat").read_text().split()
+        return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
+def host_facts(name: str, mpi: str, variables: dict[str, str]) -> dict[str, Any]:
+    from importlib import metadata  # costs megabytes, which only a failing job need pay
+
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    memory = psutil.virtual_memory()
+    return {
+        "name": name,
+        "cores": os.cpu_count(),
+        "load": round(os.getloadavg()[0], 2),
+        "memory_bytes": memory.total,
+        "memory_available_bytes": memory.available,
+        "mpi": mpi,
+        "versions": versions,
+        "variables": variables,
+    }

@@ -1,0 +1,174 @@
+"""Reads a journal from outside its rank."""
+
+import contextlib
+import functools
+import json
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddp_watchdog import journal_layout as at
+from ddp_watchdog.evidence import Call, Counts, Frame, Kind, Traffic
+from ddp_watchdog.spool import RankFiles
+
+
+class _Damaged(Exception):
+    pass
+
+
+@dataclass
+class JournalContents:
+    facts: dict[str, Any]  # fields of a RankSnapshot
+    groups: dict[str, Sequence[int]] = field(default_factory=dict)
+
+
+class JournalReader:
+    def __init__(self, files: RankFiles) -> None:
+        self._files = files
+        self._functions: dict[int, list[Any]] = {}  # file, name, and where lines start
+        self._sites: dict[tuple[int, int], Frame | None] = {}
+        self._groups: dict[int, Sequence[int]] = {at.NONE: ()}
+
+    def read(self) -> JournalContents | None:
+        """Return None for a file that is missing or damaged."""
+        for _ in range(3):  # a rank may be in the middle of a record
+            with contextlib.suppress(
+                OSError, ValueError, TypeError, LookupError, struct.error, _Damaged
+            ):
+                return self._decode(*self._fetch())
+        return None
+
+    def _fetch(self) -> tuple[bytes, bytes, bytes, bytes]:
+        """The header comes first: counts read after "finalising" are final."""
+        descriptor = os.open(self._files.journal, os.O_RDONLY)
+        try:
+            header = os.pread(descriptor, at.HEADER_BYTES, 0)
+            words = memoryview(header).cast("q")
+            channels, lanes = words[at.CHANNELS_USED], words[at.LANES_USED]
+            sane = 0 <= channels <= at.CHANNELS and 0 <= lanes <= at.LANES
+            peer_bytes = os.fstat(descriptor).st_size - at.PEERS_START
+            if words[at.MAGIC_AT] != at.MAGIC or not sane or peer_bytes <= 0:
+                raise _Damaged
+            return (
+                header,
+                os.pread(descriptor, channels * at.CHANNEL.size, at.HEADER_BYTES),
+                os.pread(descriptor, lanes * at.LANE_BYTES, at.LANES_START),
+                os.pread(descriptor, peer_bytes, at.PEERS_START),
+            )
+        finally:
+            os.close(descriptor)
+
+    def _decode(
+        self, header: bytes, channels: bytes, lanes: bytes, peers: bytes
+    ) -> JournalContents:
+        words = memoryview(header).cast("q")
+        names, counts, groups = [], {}, {}
+        for entered, completed, trusted, group, padded in at.CHANNEL.iter_unpack(channels):
+            names.append(name := _text(padded))
+            counts[name] = Counts(entered, completed, trusted)
+            if group:
+                if group not in self._groups:
+                    self._groups[group] = self._files.load_group(group)
+                groups[name] = self._groups[group]
+        phase_ms = _optional(words[at.PHASE_MS])
+        every_peer = enumerate(struct.iter_unpack("qqq", peers), start=-1)
+        facts = {
+            "finalising": bool(words[at.FINALISING]),
+            "step": _optional(words[at.LATEST_STEP]),
+            "phase": _text(header[at.PHASE_NAME]),
+            "phase_timeout_s": None if phase_ms is None else phase_ms / 1000,
+            "waited_s": memoryview(header).cast("d")[at.WAITED_S],
+            "forgot_communicators": bool(words[at.FORGOT]),
+            "counts": counts,
+            "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},
+        }
+        facts |= self._lanes(lanes, names, joining=bool(words[at.JOINING]))
+        # Threads without a lane show their progress in the counts alone.
+        facts["progress"] = hash((facts["progress"], channels, peers))
+        return JournalContents(facts, groups)
+
+    def _lanes(self, lanes: bytes, names: list[str], joining: bool) -> dict[str, Any]:
+        recent: list[Call] = []
+        waits: list[Call] = []
+        polled: list[Call] = []
+        waiting_threads, polling_threads, progress, polls = [], [], [], 0
+        for start in range(0, len(lanes), at.LANE_BYTES):
+            lane = memoryview(lanes)[start : start + at.LANE_BYTES]
+            words, records = lane.cast("q"), lane[at.LANE_HEADER_BYTES :]
+            first_open, role = words[at.FIRST_OPEN], words[at.ROLE]
+            main = role != at.OTHER_THREAD
+            ring = dict(self._calls(records[: at.RING * at.RECORD.size], names, main))
+            recent += ring.values()
+            progress.append((first_open, max(ring, default=0), words[at.POLLS] > 0))
+            if first_open:
+                waiting_threads.append(words[at.THREAD])
+                if first_open not in ring:
+                    raise _Damaged
+                if joining or role != at.HELPER_THREAD:
+                    either = bool(words[at.EITHER])
+                    waits += [
+                        c._replace(either=either)
+                        for n, c in sorted(ring.items())
+                        if n >= first_open
+                    ]
+            elif words[at.POLLS]:
+                polling_threads.append(words[at.THREAD])
+                polls += words[at.POLLS]
+                area = records[at.RING * at.RECORD.size :][: words[at.POLLED] * at.RECORD.size]
+                polled += [call._replace(either=True) for _, call in self._calls(area, names, main)]
+        return {
+            "recent": tuple(sorted(recent, key=lambda call: call.started)),
+            "waits": tuple(waits),
+            "polled": tuple(polled),
+            "polls": polls,
+            "waiting_threads": tuple(waiting_threads),
+            "polling_threads": tuple(polling_threads),
+            "progress": tuple(progress),
+        }
+
+    def _calls(
+        self, records: memoryview, names: list[str], main: bool
+    ) -> Iterator[tuple[int, Call]]:
+        for record in at.RECORD.iter_unpack(records):
+            number, started, ended, seq, history, channel, peer, tag, site, offset, text, again = (
+                record
+            )
+            if number and number == again:
+                kind, step, size, op, label, arguments = _description(text)
+                if 0 <= channel < len(names):
+                    comm = names[channel]
+                else:  # its counts are not kept
+                    comm, kind = "", max(kind, Kind.SHARED)
+                frame = self._site(site, offset) if site else None
+                # fmt: off
+                yield number, Call(op, seq, label, step, comm, size, kind, peer, tag, arguments,
+                                   history, frame, started, ended, main)
+                # fmt: on
+
+    def _site(self, site: int, instruction: int) -> Frame | None:
+        if (site, instruction) not in self._sites:
+            if site not in self._functions:
+                with contextlib.suppress(OSError, ValueError), self._files.sites.open() as file:
+                    self._functions.update((row[0], row[1:]) for row in map(json.loads, file))
+            frame = None
+            if site in self._functions:
+                path, name, lines = self._functions[site]
+                frame = Frame(path, [n for start, n in lines if start <= instruction][-1], name)
+            self._sites[site, instruction] = frame
+        return self._sites[site, instruction]
+
+
+@functools.lru_cache(maxsize=4096)
+def _description(packed: bytes) -> tuple[Kind, int | None, int, str, str, str]:
+    kind, step, size, op, label, arguments = at.DESCRIPTION.unpack_from(packed)
+    return Kind(kind), _optional(step), size, _text(op), _text(label), _text(arguments)
+
+
+def _text(padded: bytes) -> str:
+    return padded.rstrip(b"\0").decode(errors="ignore")
+
+
+def _optional(word: int) -> int | None:
+    return None if word == at.NONE else word

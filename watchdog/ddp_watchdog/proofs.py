@@ -1,0 +1,115 @@
+"""Faults that the journals alone prove: ranks made different calls, or one left too early."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from ddp_watchdog.evidence import (
+    ANY,
+    UNKNOWN_ARGUMENTS,
+    Call,
+    JobSnapshot,
+    Kind,
+    RankSnapshot,
+    Traffic,
+)
+from ddp_watchdog.verdict import Cause, Verdict, odd_ones_out
+from ddp_watchdog.wait_graph import has_entered, is_answered
+
+
+def find_mismatch(job: JobSnapshot) -> Verdict | None:
+    by_place: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
+    for rank in job.ranks.values():
+        for call in rank.recent:
+            if call.kind is Kind.COLLECTIVE:
+                counts = rank.counts.get(call.comm)
+                if counts and call.seq <= counts.trusted_until:
+                    by_place[call.comm, call.seq].setdefault(rank.rank, call)
+    for _, versions in sorted(by_place.items(), key=lambda item: item[0][1]):
+        views = _views(versions)
+        if culprits := odd_ones_out(views):
+            return _mismatch(job, versions, views, culprits)
+    return None
+
+
+def _views(versions: dict[int, Call]) -> dict[int, Hashable]:
+    """What to compare: the ops, else the arguments that are known, else all that came before."""
+    views: dict[int, Hashable] = {rank: call.op for rank, call in versions.items()}
+    known = {
+        r: (c.op, c.arguments) for r, c in versions.items() if c.arguments != UNKNOWN_ARGUMENTS
+    }
+    if len(set(known.values())) > 1 and (len(known) == len(views) or len(set(views.values())) == 1):
+        return dict(known)
+    if len(set(views.values())) > 1:
+        return views
+    return {rank: call.history for rank, call in versions.items() if call.history}
+
+
+def _mismatch(
+    job: JobSnapshot, versions: dict[int, Call], views: dict[int, Hashable], culprits: list[int]
+) -> Verdict:
+    (usual, most), (_, next_most) = Counter(views.values()).most_common(2)
+    call = next(versions[rank] for rank in sorted(views) if views[rank] == usual)
+    absent = sum(
+        r in job.ranks and not has_entered(job.ranks[r], call) for r in job.members(call.comm)
+    )
+    blamed = set(culprits)
+    waiting = sorted(r.rank for r in job.ranks.values() if r.waits and r.rank not in blamed)
+    settled = not absent or most > next_most + absent
+    return Verdict(Cause.MISMATCH, tuple(sorted(blamed)), tuple(waiting), call, versions, settled)
+
+
+def find_early_exits(job: JobSnapshot) -> set[int]:
+    """Finished ranks whose counts show that they never made a call that another waits in."""
+    finished = {rank.rank: rank for rank in job.ranks.values() if rank.finalising}
+    gone: set[int] = set()
+    checked: set[tuple[str, int]] = set()
+    # A waiter that is itself finalising calls from an exit handler, which the others may yet reach.
+    for rank in (r for r in job.ranks.values() if finished and r.alive and not r.finalising):
+        calls = [call for call in rank.waits if call.main]
+        leavers = []
+        for call in calls:
+            if call.collective and not call.either:
+                if (call.comm, call.seq) in checked:
+                    continue
+                checked.add((call.comm, call.seq))
+            leavers.append(_left_without(job, finished, rank, call))
+        if calls and (all(leavers) or not calls[0].either):
+            gone.update(*leavers)
+    return gone
+
+
+def _left_without(
+    job: JobSnapshot, finished: dict[int, RankSnapshot], waiter: RankSnapshot, call: Call
+) -> list[int]:
+    if call.collective:
+        members = [finished[rank] for rank in job.members(call.comm) if rank in finished]
+        trusted = [r for r in members if _trusts(r, call)] if _trusts(waiter, call) else []
+        return [rank.rank for rank in trusted if not has_entered(rank, call)]
+    if call.kind is Kind.SEND:
+        # The sending half of a Sendrecv may be done already, unanswered, if it was small.
+        unanswered = call.op != "sendrecv" and not is_answered(job, waiter.rank, call)
+        return [call.peer] if call.peer in finished and unanswered else []
+    if call.kind is not Kind.RECEIVE:
+        return []
+    senders = job.members(call.comm) if call.peer == ANY else [call.peer]
+    if len(senders) > len(finished) + 1:
+        return []
+    senders = [rank for rank in senders if rank != waiter.rank]
+    if not all(rank in finished for rank in senders):
+        return []
+
+    def unread(peer: RankSnapshot) -> int:
+        sent = peer.traffic.get(waiter.rank, Traffic()).sent
+        return sent - waiter.traffic.get(peer.rank, Traffic()).received
+
+    if all(unread(finished[rank]) <= 0 for rank in senders):
+        return senders
+    # Receives from any source cannot be credited to a sender, but the totals still tell.
+    from_anyone = waiter.traffic.get(ANY, Traffic()).received
+    drained = from_anyone and not job.unseen and sum(map(unread, job.ranks.values())) <= from_anyone
+    return senders if drained else []
+
+
+def _trusts(rank: RankSnapshot, call: Call) -> bool:
+    counts = rank.counts.get(call.comm)
+    return counts is None or counts.trusted_until >= call.seq

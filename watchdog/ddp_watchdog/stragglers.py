@@ -1,0 +1,56 @@
+"""Finds a rank that the others keep waiting for. The caller supplies the time."""
+
+import statistics
+from collections import Counter, defaultdict
+
+from ddp_watchdog.evidence import JobSnapshot
+
+_WINDOW_S = 2.0
+_FEWEST_CALLS = 3  # in a window, so that one long pause is not taken for slowness
+_NOTABLE_SHARE = 0.15
+_FEWEST_WINDOWS = 3
+
+
+class Stragglers:
+    """The slow rank is the one that waits least in collectives."""
+
+    def __init__(self) -> None:
+        self._start: tuple[float, dict[int, float], int] | None = None
+        self._first_s: float | None = None
+        self._latest_s = 0.0
+        self._streak: Counter[int] = Counter()
+        self._cost_s: dict[int, float] = defaultdict(float)
+        self._named: dict[int, str] = {}
+
+    def observe(self, job: JobSnapshot, now_s: float) -> str | None:
+        """Return a warning the first time that a rank proves persistently slow."""
+        ranks = job.ranks.values()
+        waited = {rank.rank: rank.waited_s for rank in ranks}
+        calls = min((sum(c.completed for c in r.counts.values()) for r in ranks), default=0)
+        if len(waited) < 2 or self._start is None or self._start[1].keys() != waited.keys():
+            self._start = now_s, waited, calls
+            return None
+        then_s, before, earlier_calls = self._start
+        if now_s - then_s < _WINDOW_S or calls - earlier_calls < _FEWEST_CALLS:
+            return None
+        self._start, self._latest_s = (now_s, waited, calls), now_s
+        self._first_s = then_s if self._first_s is None else self._first_s
+
+        (least, slowest), *others = sorted((waited[r] - before[r], r) for r in waited)
+        notable = others[0][0] - least > _NOTABLE_SHARE * (now_s - then_s)
+        self._streak = Counter({slowest: self._streak[slowest] + 1} if notable else {})
+        if notable:
+            self._cost_s[slowest] += statistics.median(wait for wait, _ in others) - least
+        if self._streak[slowest] < _FEWEST_WINDOWS or slowest in self._named:
+            return None
+        self._named[slowest] = job.ranks[slowest].host
+        return self._sentence(slowest, "is", "so far")
+
+    def summary(self) -> list[str]:
+        return [self._sentence(rank, "was", "in all") for rank in sorted(self._named)]
+
+    def _sentence(self, rank: int, verb: str, when: str) -> str:
+        return (
+            f"rank {rank} on host {self._named[rank]} {verb} slow: it cost the others "
+            f"{self._cost_s[rank]:.1f} s of {self._latest_s - (self._first_s or 0):.0f} s {when}."
+        )

@@ -1,0 +1,41 @@
+"""What a diagnosis concludes."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from ddp_watchdog.evidence import Call
+
+
+class Cause(str, Enum):
+    STALLED = "stalled"
+    STOPPED = "stopped"
+    CRASHED = "crashed"
+    EXITED = "exited"
+    MISMATCH = "mismatch"
+    DEADLOCK = "deadlock"
+    TRANSPORT = "transport"
+    DIVERGED = "diverged"
+    CANCELLED = "cancelled"
+    UNDECIDED = "undecided"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    cause: Cause
+    culprits: tuple[int, ...] = ()
+    waiting: tuple[int, ...] = ()
+    call: Call | None = None
+    # For a mismatch found in journals: each rank's version of the call.
+    versions: Mapping[int, Call] = field(default_factory=dict)
+    settled: bool = True  # false while ranks yet to arrive could change the majority
+
+
+def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:
+    """The ranks outside the largest group of equal values; all of them where groups tie."""
+    tally = Counter(values.values()).most_common(2)
+    if len(tally) < 2:
+        return []
+    (usual, most), (_, next_most) = tally
+    return [rank for rank, value in values.items() if most == next_most or value != usual]
