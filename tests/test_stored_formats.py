@@ -14,9 +14,10 @@ from sample_data import metrics
 FORMAT_1 = Path(__file__).parent / "samples" / "format-1"
 
 
-def test_a_format_1_report_opens_whole():
+def test_a_format_1_report_opens_whole(tmp_path):
     stored = json.loads((FORMAT_1 / "report.json").read_text())
-    text = ddp_command("report", FORMAT_1).stdout
+    text = ddp_command("report", FORMAT_1, "--html", tmp_path / "page.html").stdout
+    assert "never entered" in (tmp_path / "page.html").read_text()
     assert text.startswith("ddp: rank 2 stalled at step 5, at drill.py:40")
     assert all(line in text for line in [*stored["evidence"], *stored["advice"], "time.sleep"])
     assert json.loads(ddp_command("report", FORMAT_1, "--json").stdout) == stored

@@ -51,11 +51,12 @@ class Monitor:
         findings = self._watch()
         for sentence in self._stragglers.summary():
             _say(f"ddp: {sentence}")
-        if findings:
-            self._report(findings)
         self._publisher.withdraw()
         if findings:
-            end_job(self._observer, findings.verdict.culprits)
+            try:
+                self._report(findings)
+            finally:  # a fault in the report must not leave the job hanging
+                end_job(self._observer, findings.verdict.culprits)
         self._spool.remove()
 
     def _watch(self) -> Findings | None:
