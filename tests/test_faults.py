@@ -57,6 +57,7 @@ def test_waits_are_followed_to_their_root(start, program, cause, culprits):
     assert_verdict(start([FAULTS, program], ranks=3, env=SHORT), cause, culprits)
 
 
+@pytest.mark.slow
 def test_a_stall_inside_backward_is_named(start):
     job = start([FAULTS, "stall_inside_backward"], ranks=2, env={"DDP_HANG_TIMEOUT": "3"})
     assert assert_verdict(job, "stalled", [1])["collective"]["label"].startswith("bucket")

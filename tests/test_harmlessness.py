@@ -42,6 +42,7 @@ def test_a_healthy_job_is_left_alone(start, arguments):
     assert list(job.run_dir.glob("*")) == []
 
 
+@pytest.mark.slow
 def test_timeout_zero_warns_and_never_ends(start):
     job = start([FAULTS, "rank-1", "waits_for_a_go"], ranks=2, env={"DDP_HANG_TIMEOUT": "0"})
     job.wait_until(lambda: "ddp: warning" in job.output)
