@@ -88,10 +88,28 @@ def test_without_py_spy_the_stack_comes_from_faulthandler(start, tmp_path, scrip
     assert "faulthandler" in job.output
 
 
+def let_the_sentinel_look():
+    """It can order deaths only among ranks that it has seen alive. It looks twice a second."""
+    time.sleep(1.5)
+
+
 def test_ctrl_c_blames_nobody(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
     running_ranks(job)
+    let_the_sentinel_look()
     job.process.send_signal(signal.SIGINT)
+    assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
+
+
+def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
+    ranks = running_ranks(job)
+    (spool,) = spools_of(job)
+    let_the_sentinel_look()
+    ranks[0].terminate()
+    while not spool.files(ranks[0].pid).sigterm_dump.stat().st_size:
+        assert job.process.poll() is None
+    ranks[2].kill()
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 

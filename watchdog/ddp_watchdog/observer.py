@@ -1,5 +1,6 @@
 """Turns a host's spool and process table into snapshots."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,16 @@ from ddp_watchdog.patience import Work
 from ddp_watchdog.processes import Process
 from ddp_watchdog.spool import Identity, Spool
 
+_SIGKILL_FOLLOWS_WITHIN_S = 2.0
+
 
 class Observer:
     def __init__(self, spool: Spool) -> None:
         self.spool = spool
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
+        self._seen_alive: set[int] = set()
+        self._swept_away: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
 
     @property
@@ -59,6 +64,14 @@ class Observer:
                 ranks[rank] = self._snapshot(identity, state, journal)
         return JobSnapshot(self.settings.size, ranks, groups)
 
+    def _sigterm_just_came(self) -> bool:
+        for identity in self.identities.values():
+            with contextlib.suppress(OSError):
+                dump = self.spool.files(identity.pid).sigterm_dump.stat()
+                if dump.st_size and time.time() - dump.st_mtime < _SIGKILL_FOLLOWS_WITHIN_S:
+                    return True
+        return False
+
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
@@ -69,13 +82,21 @@ class Observer:
         if failure and failure.kind == "interrupt":
             cancelled_by, last_stack, failure = "SIGINT", failure.stack, None
         if state is None:
-            self._died_at.setdefault(identity.pid, time.monotonic())
+            if identity.pid not in self._died_at:
+                self._died_at[identity.pid] = time.monotonic()
+                # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
+                if identity.pid in self._seen_alive and self._sigterm_just_came():
+                    self._swept_away.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or last_words.read_fatal_signal(files)
             if not journal.facts["finalising"] and (
                 dump := last_words.read_dump(files.sigterm_dump)
             ):
                 cancelled_by, last_stack = "SIGTERM", last_words.main_stack(dump)
+            elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
+                cancelled_by = cancelled_by or "SIGTERM"
+        else:
+            self._seen_alive.add(identity.pid)
         return RankSnapshot(
             rank=identity.rank,
             host=identity.host,
