@@ -104,12 +104,12 @@ def test_ctrl_c_blames_nobody(start):
 def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
     ranks = running_ranks(job)
-    (spool,) = spools_of(job)
     let_the_sentinel_look()
+    job.process.send_signal(signal.SIGSTOP)  # or the launcher would race us to rank 2
     ranks[0].terminate()
-    while not spool.files(ranks[0].pid).sigterm_dump.stat().st_size:
-        assert job.process.poll() is None
+    job.wait_until(lambda: ranks[0].status() == "zombie" and ranks[0].num_threads() == 1)
     ranks[2].kill()
+    job.process.send_signal(signal.SIGCONT)
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 

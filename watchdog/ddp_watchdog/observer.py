@@ -1,6 +1,5 @@
 """Turns a host's spool and process table into snapshots."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,10 +8,8 @@ from ddp_watchdog import last_words
 from ddp_watchdog.evidence import JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.journal_reader import JournalContents, JournalReader
 from ddp_watchdog.patience import Work
-from ddp_watchdog.processes import Process
+from ddp_watchdog.processes import ExitOrder, Process
 from ddp_watchdog.spool import Identity, Spool
-
-_SIGKILL_FOLLOWS_WITHIN_S = 2.0
 
 
 class Observer:
@@ -20,7 +17,7 @@ class Observer:
         self.spool = spool
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
-        self._seen_alive: set[int] = set()
+        self._exits = ExitOrder()
         self._swept_away: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
 
@@ -64,13 +61,11 @@ class Observer:
                 ranks[rank] = self._snapshot(identity, state, journal)
         return JobSnapshot(self.settings.size, ranks, groups)
 
-    def _sigterm_just_came(self) -> bool:
-        for identity in self.identities.values():
-            with contextlib.suppress(OSError):
-                dump = self.spool.files(identity.pid).sigterm_dump.stat()
-                if dump.st_size and time.time() - dump.st_mtime < _SIGKILL_FOLLOWS_WITHIN_S:
-                    return True
-        return False
+    def _sigterm_came_first(self) -> bool:
+        first = self._exits.first()
+        return first is not None and bool(
+            last_words.read_dump(self.spool.files(first).sigterm_dump)
+        )
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
@@ -85,7 +80,7 @@ class Observer:
             if identity.pid not in self._died_at:
                 self._died_at[identity.pid] = time.monotonic()
                 # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
-                if identity.pid in self._seen_alive and self._sigterm_just_came():
+                if self._sigterm_came_first():
                     self._swept_away.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or last_words.read_fatal_signal(files)
@@ -96,7 +91,7 @@ class Observer:
             elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
-            self._seen_alive.add(identity.pid)
+            self._exits.follow(identity.pid)
         return RankSnapshot(
             rank=identity.rank,
             host=identity.host,

@@ -6,6 +6,7 @@ import re
 import select
 import signal
 import time
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,6 +94,28 @@ class Process:
                 counters = Path("/proc/thread-self/io").read_text().split()
                 io_bytes -= int(counters[1]) + int(counters[3])
         return cpu_s, io_bytes
+
+
+class ExitOrder:
+    """Which process exited first, however late we ask: epoll queues events as they happen."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._pids: dict[int, int] = {}  # by descriptor
+        self._first: int | None = None
+
+    def follow(self, pid: int) -> None:
+        if pid not in self._pids.values():
+            with contextlib.suppress(OSError, AttributeError):  # the kernel may have no pidfd
+                descriptor = os.pidfd_open(pid)
+                weakref.finalize(self, os.close, descriptor)
+                self._pids[descriptor] = pid
+                self._epoll.register(descriptor, select.EPOLLIN)
+
+    def first(self) -> int | None:
+        if self._first is None and (events := self._epoll.poll(0)):
+            self._first = self._pids[events[0][0]]
+        return self._first
 
 
 def terminate(processes: Iterable[Process], patience_s: float) -> None:
