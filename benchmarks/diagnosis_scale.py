@@ -7,8 +7,8 @@ from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
 from ddp_watchdog.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.findings import Findings
 from ddp_watchdog.report import build_report
-from ddp_watchdog.spool import Identity
 from ddp_watchdog.stacks import Sample
+from ddp_watchdog.testimony import Hearing, Testimony
 from ddp_watchdog.text import render
 
 SIZES = (1_000, 10_000, 100_000)
@@ -49,9 +49,8 @@ def measure(scenario: Callable[[int, int], Call | None], size: int) -> str:
     verdict = find_proved_fault(job) or explain_silence(job)
     diagnosed = time.perf_counter()
     samples = {rank: stacks[rank % len(stacks)] for rank in range(size)}
-    report = build_report(
-        Findings(job, verdict, 300, samples), Identity(0, size, "n1", 1, 0, "", 0)
-    )
+    hearing = Hearing([Testimony("n1", job, samples=samples)])
+    report = build_report(Findings(job, verdict, 300, hearing))
     text = render(report)
     return (
         f"{scenario.__name__:9}{size:8,} ranks  diagnosis {diagnosed - started:6.2f} s  "

@@ -1,5 +1,6 @@
 import pytest
 
+from lab import Lab
 from launching import CaseRuns, Job
 
 
@@ -15,6 +16,18 @@ def start(tmp_path):
     yield start_job
     for job in jobs:
         job.kill()
+
+
+@pytest.fixture(scope="session")
+def namespaces():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(namespaces):
+    yield namespaces
+    namespaces.mend()
 
 
 @pytest.fixture(scope="session")

@@ -28,18 +28,24 @@ def job_environment(bin_dir=BIN):
 
 
 class Job:
-    """`python ARGUMENTS` on some ranks, in `folder`, with `folder/run` as its run folder."""
+    """`python ARGUMENTS` on some ranks, in `folder`, with `folder/run` as its run folder.
 
-    def __init__(self, folder, arguments, ranks, env=None, prefix=(), bin_dir=BIN):
+    A variable in `env` that is None is left unset.
+    """
+
+    def __init__(
+        self, folder, arguments, ranks, env=None, prefix=(), bin_dir=BIN, program="python"
+    ):
         self.folder, self.run_dir = folder, folder / "run"
         self._mark = uuid.uuid4().hex
         self._log = folder / f"output-{self._mark}.txt"
         launcher = ["mpirun", "-n", str(ranks)] if ranks else []
         ours = {"TEST_JOB": self._mark, "DDP_RUN_DIR": str(self.run_dir)}
+        env = job_environment(bin_dir) | ours | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*prefix, *launcher, str(bin_dir / "python"), *map(str, arguments)],
-                env=job_environment(bin_dir) | ours | (env or {}),
+                [*prefix, *launcher, str(bin_dir / program), *map(str, arguments)],
+                env={name: value for name, value in env.items() if value is not None},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

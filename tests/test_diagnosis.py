@@ -11,10 +11,12 @@ from ddp_watchdog.evidence import Call, Counts, Failure, Frame, JobSnapshot, Kin
 from ddp_watchdog.journal import Journal, describe
 from ddp_watchdog.journal_layout import ENTERED
 from ddp_watchdog.journal_reader import JournalReader
-from ddp_watchdog.patience import Silence, Work, limit_s, timeout_in_force
+from ddp_watchdog.limits import limit_s
+from ddp_watchdog.patience import Silence, Work, timeout_in_force
 from ddp_watchdog.phrases import name_ranks
 from ddp_watchdog.spool import Spool
 from ddp_watchdog.stragglers import Stragglers
+from ddp_watchdog.testimony import Hearing, Testimony
 from ddp_watchdog.verdict import odd_ones_out
 from ddp_watchdog.wait_graph import WaitGraph
 from histories import generate
@@ -135,9 +137,10 @@ def test_a_busy_rank_gets_ten_times_the_timeout(cores, bytes_per_s, limit):
         silence.advance(job, 1.0)
         silence.add_work_sample({1: Work(cores * second, bytes_per_s * second)}, 10)
     verdict = explain_silence(job)
-    assert limit_s(job, verdict, silence, 10) == limit
+    hearing = Hearing([Testimony("", job, activity={1: silence.activity(1)})])
+    assert limit_s(job, verdict, hearing, 10) == limit
     nobody_waits = dataclasses.replace(verdict, waiting=())
-    assert limit_s(job, nobody_waits, silence, 10) == (10 if limit == 10 else math.inf)
+    assert limit_s(job, nobody_waits, hearing, 10) == (10 if limit == 10 else math.inf)
 
 
 def test_the_late_ranks_phase_sets_the_timeout():

@@ -10,19 +10,19 @@ from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
 from ddp_watchdog.findings import Findings
 from ddp_watchdog.page import render_html
 from ddp_watchdog.report import build_report
-from ddp_watchdog.spool import Identity
+from ddp_watchdog.testimony import Hearing, Testimony
 from ddp_watchdog.text import render
 from histories import generate
 from launching import ddp_command
 from verdicts import FAULTS, assert_verdict
 
-SETTINGS = Identity(0, 1, "n1", 1, 0, "run", 300)
 
-
-def report_of(fault, seed=0, **findings):
+def report_of(fault, seed=0, **facts):
     job, culprit = generate(random.Random(seed), fault)
     verdict = find_proved_fault(job) or explain_silence(job)
-    return build_report(Findings(job, verdict, **findings), SETTINGS), culprit
+    return build_report(
+        Findings(job, verdict, hearing=Hearing([Testimony("", job, **facts)]))
+    ), culprit
 
 
 def tags_in(page):

@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from ddp.cli import report, status
+from ddp.cli import doctor, report, run, status
 from ddp_watchdog.errors import UsageError
 
 
@@ -18,10 +18,11 @@ def main() -> int:
     status.register(
         commands.add_parser("status", help="show what each rank of a live job is doing")
     )
+    doctor.register(commands.add_parser("doctor", help="check whether a job will work here"))
+    run.register(commands.add_parser("run", help="launch a job, and restart it after a failure"))
     arguments = parser.parse_args()
     try:
-        arguments.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except UsageError as error:
         print(f"ddp: {error}", file=sys.stderr)
         return 2
-    return 0

@@ -8,37 +8,43 @@ from ddp_launch.settings import resolve_settings
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.files import write_text
 from ddp_watchdog.page import render_html
-from ddp_watchdog.post_mortem import collect_journals
+from ddp_watchdog.post_mortem import collect_journals, update_report
 from ddp_watchdog.report import REPORT_NAME, damaged_report, load_report
 from ddp_watchdog.text import render
 
 
 def register(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the job's run folder")
+    parser.add_argument(
+        "run_dirs",
+        nargs="+",
+        type=Path,
+        metavar="RUN_DIR",
+        help="the job's run folder; or if its hosts shared none, a copy of each one's",
+    )
     parser.add_argument("--json", action="store_true", help="print the record itself")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    run_dir: Path = arguments.run_dir
-    if run_dir.name == REPORT_NAME:
-        run_dir = run_dir.parent
+    run_dirs = [path.parent if path.name == REPORT_NAME else path for path in arguments.run_dirs]
+    run_dir = run_dirs[0]
     try:
-        running = collect_journals(run_dir)
-        found = (run_dir / REPORT_NAME).exists()
-    except OSError as error:
-        raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
-    if not found:
-        if not running and not run_dir.is_dir():
+        running = bool(sum(map(collect_journals, run_dirs)))
+        if missing := [folder for folder in run_dirs if not folder.is_dir() and not running]:
             raise UsageError(
-                f"There is no run folder {run_dir}.\n"
+                f"There is no run folder {missing[0]}.\n"
                 "Give the job's --run-dir or DDP_RUN_DIR. By default it is a folder under runs/."
             )
+        run_dir = next((folder for folder in run_dirs if (folder / REPORT_NAME).exists()), run_dir)
+        report = None if running else update_report(run_dirs)
+        report = report or (load_report(run_dir) if (run_dir / REPORT_NAME).exists() else None)
+    except OSError as error:
+        raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
+    if report is None:
         state = "its job is still running" if running else "no failure was recorded there"
         print("null" if arguments.json else f"ddp: {run_dir} has no report: {state}.")
         return
-    report = load_report(run_dir)
     try:
         text = json.dumps(report, indent=1) if arguments.json else render(report)
         page = render_html(report) if arguments.html else ""

@@ -29,10 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
     here = [(observer, job) for observer, job in jobs_on_this_host(run_dir) if observer.living()]
     rows = [row for _, job in here for row in live.status_rows(job)]
     notes, hosts = [], {row["host"] for row in rows}
-    for written, published in live.published(run_dir):
-        if elsewhere := [row for row in published if row["host"] not in hosts]:
+    for statement in live.published(run_dir):
+        if elsewhere := [row for row in statement.rows if row["host"] not in hosts]:
             rows += elsewhere
-            age_s = max(time.time() - written, 0)
+            age_s = max(time.time() - statement.written, 0)
             doubt = " The job may have been killed." if age_s > _STALE_S else ""
             notes.append(f"Host {elsewhere[0]['host']} wrote this {age_s:.0f} s ago.{doubt}")
     if not rows:

@@ -6,7 +6,7 @@ import torch
 
 from ddp.comm import transfers
 from ddp.comm.group import Group
-from ddp.comm.window import Arena, aligned, open_window, split_evenly
+from ddp.comm.window import Arena, Window, aligned, open_window, split_evenly
 
 # A block is summed, scaled and handed out while it is still in the core's cache.
 _BLOCK_BYTES = 256 * 1024
@@ -17,7 +17,7 @@ class AveragingBuffer:
         self,
         group: Group,
         mine: Arena,
-        window: Sequence[Arena] | None,
+        window: Window | None,
         offset: int,
         count: int,
         dtype: torch.dtype,
@@ -30,9 +30,10 @@ class AveragingBuffer:
         self._blocks: list[tuple[torch.Tensor, ...]] = []
         self._low = self._high = 0
         self._uncopied: dict[int, torch.Tensor] = {}  # by block
-        if window:
-            self._low, self._high = split_evenly(count, group.size)[group.rank : group.rank + 2]
-            mine_first = [*window[group.rank :], *window[: group.rank]]
+        self._across = window.layout.across if window else None
+        if window and (place := window.layout.local_rank) < window.layout.slices:
+            self._low, self._high = split_evenly(count, window.layout.slices)[place : place + 2]
+            mine_first = [*window.regions[place:], *window.regions[:place]]
             slices = (r.tensor(offset, count, dtype)[self._low : self._high] for r in mine_first)
             self._blocks = list(zip(*(s.split(self._block_count) for s in slices), strict=True))
 
@@ -60,7 +61,10 @@ class AveragingBuffer:
         group = self._group
         with group.call("allreduce", label, arguments, self.flat.nbytes):
             if self.shared:
-                self._average_my_slice()
+                if self._across:
+                    self._average_across_hosts()
+                else:
+                    self._average_my_slice()
                 group.meet()
             elif group.size > 1:
                 transfers.allreduce(group.mpi, self.flat, "mean")
@@ -85,14 +89,35 @@ class AveragingBuffer:
             for other in (mine, *others):
                 other.copy_(neighbours)
 
+    def _average_across_hosts(self) -> None:
+        """The host's sum of this slice meets the other hosts' sums, so it crosses the link once."""
+        assert self._across
+        home = self.flat[self._low : self._high]
+        if not len(home):
+            return
+        wide_type = transfers.WIDER.get(home.dtype)
+        totals = torch.empty_like(home, dtype=wide_type) if wide_type else home
+        blocks = list(zip(totals.split(self._block_count), self._blocks, strict=True))
+        for index, (total, (mine, *others)) in enumerate(blocks):
+            if (own := self._uncopied.pop(index, mine)) is not mine or wide_type:
+                total.copy_(own)
+            for other in others:
+                total.add_(other)
+        transfers.allreduce(self._across, totals, "sum")
+        scale = torch.tensor(1 / self._group.size, dtype=totals.dtype)
+        for total, regions in blocks:
+            total.mul_(scale)
+            for region in regions if wide_type else regions[1:]:
+                region.copy_(total)
+
 
 def allocate_buffers(
     group: Group, shapes: Sequence[tuple[int, torch.dtype]]
 ) -> list[AveragingBuffer]:
     """Collective. One buffer for each (count, dtype)."""
     sizes = [aligned(count * dtype.itemsize) for count, dtype in shapes]
-    window = open_window(group, sum(sizes), group.size, "gradients")
-    mine = window[group.rank] if window else Arena.private(sum(sizes))
+    window = open_window(group, sum(sizes), each_rank=True, purpose="gradients")
+    mine = window.regions[window.layout.local_rank] if window else Arena.private(sum(sizes))
     buffers, offset = [], 0
     for (count, dtype), size in zip(shapes, sizes, strict=True):
         buffers.append(AveragingBuffer(group, mine, window, offset, count, dtype))

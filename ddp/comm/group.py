@@ -1,15 +1,18 @@
 """An MPI communicator whose collectives are journalled and checked."""
 
+import contextlib
 import hashlib
 import json
 import os
 import time
 from array import array
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
 from mpi4py import MPI
 
+from ddp.comm.hosts import HostLayout
 from ddp.comm.roll_call import Signature, describe_mismatch
 from ddp_watchdog.errors import MismatchError, UsageError
 from ddp_watchdog.evidence import Kind
@@ -29,6 +32,7 @@ class Group:
         self._watchdog, self.journal = watchdog, watchdog.journal
         self._channel = self.journal.open_channel(name)
         self._seq = 0
+        self._layout: HostLayout | None = None
         # MPI does not keep the buffer of a non-blocking call alive.
         self._header = array("q", [0] * 4)
 
@@ -76,12 +80,19 @@ class Group:
         lane = self.journal.lane()
         lane.end(counts_as_waiting=lane.words[ROLE] != HELPER_THREAD)
 
+    def layout(self, hosts: Sequence[Sequence[int]]) -> HostLayout:
+        """Collective the first time."""
+        if self._layout is None:
+            with self.call("comm_split", "hosts") if len(hosts) > 1 else contextlib.nullcontext():
+                self._layout = HostLayout(self.mpi, hosts)
+        return self._layout
+
     def meet(self) -> None:
-        """A barrier inside a call, which also orders this rank's accesses to shared memory.
+        """A barrier of this host's ranks inside a call. It also orders accesses to shared memory.
 
         MPI's own hand-over of a message has the release and acquire fences that this takes.
         """
-        _wait(self.mpi.Ibarrier())
+        _wait((self._layout.within if self._layout else self.mpi).Ibarrier())
 
     def barrier(self, label: str = "") -> None:
         with self.call("barrier", label):
@@ -106,6 +117,8 @@ class Group:
 
     def free(self) -> None:
         self.journal.close_channel(self._channel)
+        if self._layout:
+            self._layout.free()
         self.mpi.Free()
 
 

@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING
 
 from ddp.comm.startup import load_mpi, start_mpi
 from ddp_launch import cores
+from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
 from ddp_launch.settings import Settings, resolve_settings
-from ddp_launch.watching import begin_attempt, start_watchdog
+from ddp_launch.transport import unarranged
+from ddp_launch.watching import begin_attempt, connect, start_watchdog
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.evidence import Kind
 from ddp_watchdog.journal import describe
 from ddp_watchdog.journal_layout import COMPLETED, ENTERED
+from ddp_watchdog.network_explanation import START_UP_CHECK
+from ddp_watchdog.phrases import mpi_name
 from ddp_watchdog.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -27,47 +31,72 @@ class Session:
         load_mpi()
         from mpi4py import MPI
 
+        from ddp.comm import proving
         from ddp.comm.group import Group
 
+        self._warnings: set[str] = set()
         # Under ddp.watch, "world" is the name of the program's own COMM_WORLD.
         name = "ddp world" if Watchdog.running else "world"
-        self.watchdog = start_watchdog(settings)
+        started_before_us = MPI.Is_initialized()
+        self.watchdog = connect(settings, MPI.Get_library_version(), started_before_us)
         self.journal = self.watchdog.journal
         channel, lane = self.journal.open_channel("ddp.init"), self.journal.lane()
         channel.words[ENTERED] = 1
         lane.begin(describe(Kind.CHECKED, "init"), channel.index, 1)
         start_mpi()
+        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+        if self.size == 1 and (launch := detect_launch()).size > 1:
+            lane.end()
+            raise launcher_mismatch(launch, mpi_name(*MPI.get_vendor()))
+        self.watchdog.note_mpi(mpi_name(*MPI.get_vendor()), self.rank, self.size)
+        self.route = self.watchdog.identity.route
+        outer_phase = self.journal.phase
+        if self.route.networked:
+            self.journal.phase = START_UP_CHECK, proving.DEADLINE_S
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
         self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
         channel.words[COMPLETED] = 1
         lane.end()
-        self.watchdog.note_mpi(*MPI.get_vendor(), self.world.rank, self.world.size)
-        self.rank, self.size = self.world.rank, self.world.size
-        self._warnings: set[str] = set()
-        self._meet_peers(settings)
+        self.carriers = proving.prove_transport(self.world, self.route) if self.size > 1 else []
+        self._meet_peers(settings, proving.missed_rdma(self.route, self.carriers))
+        self.journal.phase = outer_phase
 
-    def _meet_peers(self, settings: Settings) -> None:
+    def _meet_peers(self, settings: Settings, missed_rdma: bool) -> None:
+        identity = self.watchdog.identity
         mine = {
             "host": socket.gethostname(),
             "cores": cores.usable_cores(),
-            "run_dir": str(settings.run_dir.absolute()),
+            "folders": [identity.run_dir, identity.job_folder],
             "no_shm": settings.no_shm,
             "problem": self.watchdog.problem,
+            "missed_rdma": missed_rdma,
         }
         peers = self.world.exchange(mine, "start-up")
-        self.hosts = list(dict.fromkeys(peer["host"] for peer in peers))
-        self.local_ranks = [r for r, peer in enumerate(peers) if peer["host"] == mine["host"]]
+        by_host: dict[str, list[int]] = {}
+        for rank, peer in enumerate(peers):
+            by_host.setdefault(peer["host"], []).append(rank)
+        self.hosts, self.ranks_by_host = list(by_host), list(by_host.values())
+        self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
-        self.run_dir = Path(peers[0]["run_dir"])
-        self.may_share_memory = len(self.hosts) == 1 and not any(p["no_shm"] for p in peers)
+        self.may_share_memory = not any(peer["no_shm"] for peer in peers)
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()
         )
-        self.watchdog.correct(run_dir=str(self.run_dir))
+        run_dir, job_folder = peers[0]["folders"]
+        self.run_dir = Path(run_dir)
+        self.watchdog.correct(run_dir=run_dir, job_folder=job_folder)
         for peer in peers:
             if peer["problem"]:
                 self.warn(f"the watchdog is off on {peer['host']}: {peer['problem']}.")
+        if missed := [peer["host"] for peer in peers if peer["missed_rdma"]]:
+            problem = (
+                f"MPI did not use the RDMA port of host {missed[0]}, to judge by its counters."
+            )
+            fix = "It may lack UCX, or UCX may lack threads: try MPI4PY_RC_THREAD_LEVEL=serialized."
+            if settings.choice.transport == "ib":
+                raise Refusal(f"--transport ib: {problem}\n{fix}")
+            self.warn(f"{problem} {fix}")
 
     def limit_threads(self) -> None:
         import torch
@@ -96,13 +125,13 @@ def current_session() -> Session:
     """The running session. The first call starts one from the DDP_* variables."""
     if _session:
         return _session
+    settings = Settings()
     try:
-        settings, complaint = resolve_settings(), None
-    except UsageError as error:
-        settings, complaint = Settings(), error
-    session = start_session(settings)
-    if complaint:
-        raise complaint  # only now, so that the watchdog reports it once for all ranks
+        settings = resolve_settings()
+        session = start_session(settings)
+    except UsageError:
+        start_watchdog(settings, unarranged(settings))  # it reports this once for all ranks
+        raise
     if session.rank == 0:
         begin_attempt(session.run_dir)
     session.limit_threads()

@@ -31,4 +31,5 @@ def start_mpi() -> None:
 
     if not MPI.Is_initialized():
         level = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
+        level = os.environ.get("MPI4PY_RC_THREAD_LEVEL", level)
         MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))

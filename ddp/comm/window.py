@@ -9,11 +9,13 @@ import mmap
 import os
 import shutil
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ddp.comm.group import Group
+from ddp.comm.hosts import HostLayout
 from ddp.comm.session import current_session
 from ddp_watchdog.phrases import size_text
 
@@ -57,22 +59,30 @@ def free_shared_bytes() -> int:
         return 0
 
 
-def open_window(group: Group, region_bytes: int, regions: int, purpose: str) -> list[Arena] | None:
-    """Collective. Every rank gets the same regions, or every rank gets None."""
+@dataclass(frozen=True)
+class Window:
+    regions: list[Arena]  # the same for the ranks of a host
+    layout: HostLayout
+
+
+def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) -> Window | None:
+    """Collective. Every host gets a region, or one for each rank. Or every rank gets None."""
     session = current_session()
-    if group.size == 1 or not region_bytes or not session.may_share_memory:
+    if group.size == len(session.hosts) or not region_bytes or not session.may_share_memory:
         return None
-    region_bytes = aligned(region_bytes, mmap.PAGESIZE)
+    layout = group.layout(session.ranks_by_host)
+    local = layout.local_ranks
+    region_bytes, regions = aligned(region_bytes, mmap.PAGESIZE), len(local) if each_rank else 1
     total = region_bytes * regions
-    needed = total + group.size * _SPARE_BYTES_PER_RANK
-    offers = group.exchange([uuid.uuid4().hex, free_shared_bytes()], "shared window")
-    free = min(free for _, free in offers)
+    offer = [uuid.uuid4().hex, total + len(local) * _SPARE_BYTES_PER_RANK, free_shared_bytes()]
+    offers = group.exchange(offer, "shared window")
+    _, needed, free = max(offers, key=lambda offer: offer[1] - offer[2])
     if needed > free:
         problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
     else:
         try:
-            memory = _map_together(group, SHM / f"ddp-window-{offers[0][0]}", total)
-            return [Arena(memory, region * region_bytes) for region in range(regions)]
+            memory = _map_together(group, layout, SHM / f"ddp-window-{offers[local[0]][0]}", total)
+            return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout)
         except OSError as error:
             problem = f"could not get {size_text(total)} of {SHM} ({error})"
     session.warn(
@@ -82,7 +92,7 @@ def open_window(group: Group, region_bytes: int, regions: int, purpose: str) -> 
     return None
 
 
-def _map_together(group: Group, path: Path, size: int) -> mmap.mmap:
+def _map_together(group: Group, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
     """Raises the same OSError on every rank, or on none."""
 
     def agree(problem: str) -> None:
@@ -105,12 +115,12 @@ def _map_together(group: Group, path: Path, size: int) -> mmap.mmap:
         # Ranks in separate containers can share a host name and yet not a /dev/shm.
         status = os.fstat(descriptor)
         files = group.exchange([status.st_dev, status.st_ino], "shared window")
-        if files.count(files[0]) != group.size:
+        if any(files[r] != files[ranks[0]] for ranks in layout.hosts for r in ranks):
             raise OSError("the ranks do not see the same one")
         try:
             # Each rank reserves its own part, which places those pages near its cores.
-            share = aligned(-(-size // group.size), mmap.PAGESIZE)
-            os.posix_fallocate(descriptor, group.rank * share, share)
+            share = aligned(-(-size // len(layout.local_ranks)), mmap.PAGESIZE)
+            os.posix_fallocate(descriptor, layout.local_rank * share, share)
         except OSError as error:
             problem = error.strerror or str(error)
         agree(problem)

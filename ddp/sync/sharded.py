@@ -118,8 +118,7 @@ class ShardedOptimizer(optim.Optimizer):
             block.reclaim_parameters()
         self._update([piece for block in blocks for piece in block.pieces])
         for block in blocks:
-            if not block.shared:
-                block.gather()
+            block.gather()
         if shared:
             self._world.barrier("after the update")
         return loss

@@ -6,6 +6,7 @@ import torch
 
 from ddp.comm import transfers
 from ddp.comm.group import Group
+from ddp.comm.session import current_session
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp_watchdog.errors import UsageError
@@ -37,9 +38,13 @@ class Block:
         """Collective."""
         self._group = group
         dtype, count = parameters[0].dtype, sum(map(padded_count, parameters))
-        window = open_window(group, count * dtype.itemsize, 1, "weights") if share else None
+        window = None
+        # A host's slices must be adjacent, to be sent to the other hosts as one.
+        if share and group.layout(current_session().ranks_by_host).in_blocks:
+            window = open_window(group, count * dtype.itemsize, each_rank=False, purpose="weights")
         self.shared = window is not None
-        arena = window[0] if window else Arena.private(count * dtype.itemsize)
+        self._layout = window.layout if window else None
+        arena = window.regions[0] if window else Arena.private(count * dtype.itemsize)
         self._flat = arena.tensor(0, count, dtype)
         self._bounds = split_evenly(count, group.size)
         low, high = self._bounds[group.rank : group.rank + 2]
@@ -58,6 +63,7 @@ class Block:
             self.pieces.append(piece)
             start += padded_count(parameter)
         if self.shared:
+            self.gather()
             group.barrier("shared weights")
 
     def reclaim_parameters(self) -> None:
@@ -80,6 +86,14 @@ class Block:
             parameter.data = home
 
     def gather(self) -> None:
+        """Collective. Shared weights are whole only after a further barrier."""
+        layout = self._layout
+        if layout and len(layout.hosts) == 1:
+            return
         arguments = f"({self._flat.numel():,} {transfers.type_name(self._flat.dtype)})"
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
-            transfers.gather_in_place(self._group.mpi, self._flat, self._bounds)
+            if not layout:
+                transfers.gather_in_place(self._group.mpi, self._flat, self._bounds)
+            elif layout.across and layout.local_rank == 0:
+                bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]
+                transfers.gather_in_place(layout.across, self._flat, bounds)

@@ -14,7 +14,9 @@ def main() -> int:
     options, settings, complaint = Options(), Settings(), None
     try:
         options = parse_options(sys.argv[1:], show_help=detect_launch().rank == 0)
-        settings = resolve_settings(options.run_dir, options.hang_timeout, options.no_shm)
+        settings = resolve_settings(
+            options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
+        )
     except UsageError as error:
         complaint = error  # MPI is started even so, to let the ranks agree on who says it
     try:

@@ -1,14 +1,15 @@
 """The lines that open a run's output."""
 
 import torch
-from mpi4py import MPI
 
+from ddp.comm.proving import confirmation
 from ddp.comm.session import Session
 from ddp.sync.reducer import Reducer
 from ddp.train.learner import Learner
 from ddp.train.schedule import Schedule
 from ddp.train.sources import Source
 from ddp.train.survey import Survey
+from ddp_watchdog.phrases import counted
 
 
 def header(
@@ -16,9 +17,7 @@ def header(
 ) -> str:
     options = learner.options
     hosts = ", ".join(session.hosts[:4] + ["..."] * (len(session.hosts) > 4))
-    vendor, version = MPI.get_vendor()
     buckets = [bucket for reducer in Reducer.active for bucket in reducer.layout.buckets]
-    path = "shared window" if any(b.buffer.shared for b in buckets) else "MPI Allreduce"
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
     shape = list(learner.present(facts.examples[0][:1]).shape[1:])
     sizes = f"{facts.train_size:,} train" if facts.train_size else "streamed"
@@ -28,9 +27,9 @@ def header(
         sizes += f", {len(source.test):,} test"
     batch = f"{options.batch_size}" + (f" x {options.accumulate}" if options.accumulate > 1 else "")
     rows = {
-        "ranks": f"{session.size} on {_counted(len(session.hosts), 'host')} ({hosts}), "
-        f"{_counted(torch.get_num_threads(), 'thread')} each",
-        "transport": f"{path}, {vendor} {'.'.join(map(str, version))}",
+        "ranks": f"{session.size} on {counted(len(session.hosts), 'host')} ({hosts}), "
+        f"{counted(torch.get_num_threads(), 'thread')} each",
+        "transport": _transport(session, any(bucket.buffer.shared for bucket in buckets)),
         "model": f"{options.model}, {parameters:,} parameters, {options.precision}",
         "data": f"{source.name}: {sizes}, inputs {shape}, {facts.task}",
         "training": f"{schedule.steps:,} steps, batch {batch}, "
@@ -40,5 +39,11 @@ def header(
     return "\n".join(f"{name:11}{value}" for name, value in rows.items())
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _transport(session: Session, window: bool) -> str:
+    route = session.route
+    parts = ["shared window" if window else "MPI Allreduce", session.watchdog.identity.mpi]
+    if route.networked or route.overruled_by:
+        parts.insert(
+            0, ", ".join(filter(None, [str(route), confirmation(route, session.carriers)]))
+        )
+    return "; ".join(parts) if len(parts) > 2 else ", ".join(parts)

@@ -1,13 +1,12 @@
 """The trainer's command line."""
 
 import argparse
-import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
 from ddp.train.drill import Drill
+from ddp_launch.arguments import add_job_options, real, whole
 from ddp_watchdog.errors import UsageError
 
 BUILT_IN_MODELS = ("mlp", "cnn", "resnet", "transformer")
@@ -35,6 +34,8 @@ class Options:
     seed: int = 0
     run_dir: str | None = None
     hang_timeout: float | None = None
+    transport: str | None = None
+    iface: str | None = None
     no_shm: bool = False
     inject: Drill | None = None
 
@@ -69,31 +70,24 @@ def _build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("model and data").add_argument
     add("--model", type=_model, help=f"{', '.join(BUILT_IN_MODELS)} or FILE.py:FUNCTION (mlp)")
     add("--data", help="a folder of IDX or .npy files, an .npz, or FILE.py:FUNCTION (the digits)")
-    add("--workers", type=_whole(0, 256), metavar="N", help="loader processes a rank (0)")
+    add("--workers", type=whole(0, 256), metavar="N", help="loader processes a rank (0)")
 
     add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=_whole(1), metavar="N", help=f"({DEFAULT_EPOCHS}, unless --steps is set)")
-    add("--steps", type=_whole(1), metavar="N", help="stop after this many updates")
-    add("--batch-size", type=_whole(1), metavar="N", help="samples a batch, over all ranks (64)")
-    add("--accumulate", type=_whole(1), metavar="N", help="batches an update (1)")
+    add("--epochs", type=whole(1), metavar="N", help=f"({DEFAULT_EPOCHS}, unless --steps is set)")
+    add("--steps", type=whole(1), metavar="N", help="stop after this many updates")
+    add("--batch-size", type=whole(1), metavar="N", help="samples a batch, over all ranks (64)")
+    add("--accumulate", type=whole(1), metavar="N", help="batches an update (1)")
     add("--optimizer", choices=list(DEFAULT_LR), help="sgd has momentum 0.9 (adamw)")
-    add("--lr", type=_real(zero=False), help="peak learning rate (0.002; 0.05 for sgd)")
-    add("--weight-decay", type=_real(zero=True), metavar="X", help="(0.01; 0 for sgd)")
+    add("--lr", type=real(zero=False), help="peak learning rate (0.002; 0.05 for sgd)")
+    add("--weight-decay", type=real(zero=True), metavar="X", help="(0.01; 0 for sgd)")
     add("--schedule", choices=["cosine", "constant"], help="the rate after warm-up (cosine)")
-    add("--warmup-steps", type=_whole(0), metavar="N", help="(a twentieth of the run)")
-    add("--clip-norm", type=_real(zero=False), metavar="X", help="limit on the gradient's norm")
+    add("--warmup-steps", type=whole(0), metavar="N", help="(a twentieth of the run)")
+    add("--clip-norm", type=real(zero=False), metavar="X", help="limit on the gradient's norm")
     add("--precision", choices=["fp32", "bf16"], help="bf16 autocasts the forward pass (fp32)")
-    add("--seed", type=_whole(0, 2**32 - 1), metavar="N", help="(0)")
+    add("--seed", type=whole(0, 2**32 - 1), metavar="N", help="(0)")
 
     add = parser.add_argument_group("job").add_argument
-    add("--run-dir", metavar="DIR", help="(DDP_RUN_DIR, or a new folder under runs/)")
-    add(
-        "--hang-timeout",
-        type=_real(zero=True),
-        metavar="SECONDS",
-        help="end a hung job after this long; 0 only warns (DDP_HANG_TIMEOUT, or 300)",
-    )
-    add("--no-shm", action="store_true", help="do not use the shared window (DDP_NO_SHM)")
+    add_job_options(add)
     add("--inject", type=Drill.parse, metavar="stall|crash:rank=R,step=S", help="a fault drill")
     return parser
 
@@ -103,30 +97,3 @@ def _model(text: str) -> str:
         choices = ", ".join(BUILT_IN_MODELS)
         raise argparse.ArgumentTypeError(f"{text!r} is not one of {choices} or FILE.py:FUNCTION")
     return text
-
-
-def _whole(least: int, most: int = 2**40) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if least <= int(text) <= most:
-                return int(text)
-            bound = f"at least {least}" if int(text) < least else f"at most {most}"
-        except ValueError:
-            bound = "a whole number"
-        raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
-
-    return parse
-
-
-def _real(zero: bool) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (0 < value < math.inf or (zero and value == 0)):
-            bound = "from 0" if zero else "above 0"
-            raise argparse.ArgumentTypeError(f"must be a number {bound}, not {text!r}")
-        return value
-
-    return parse

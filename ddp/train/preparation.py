@@ -20,6 +20,7 @@ from ddp.train.progress import Progress
 from ddp.train.schedule import Schedule
 from ddp.train.sources import make_loader, open_source
 from ddp.train.survey import survey
+from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
 
 
@@ -74,7 +75,7 @@ def prepare(session: Session, options: Options) -> Training:
         make_loader(source.train, options.samples_per_step, **common),
         test_loader,
         options.most_epochs,
-        options.inject,
+        None if is_restart() else options.inject,
         Outputs(metrics, Progress(schedule.steps, session.journal)) if metrics else None,
     )
 

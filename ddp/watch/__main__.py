@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from ddp.watch.loading import watch_mpi_when_imported
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import resolve_settings
+from ddp_launch.transport import arrange
 from ddp_launch.watching import begin_attempt, start_watchdog
 from ddp_watchdog.errors import UsageError
 
@@ -32,14 +33,15 @@ def main() -> None:
     try:
         _check(arguments)
         settings = resolve_settings()
+        arrangement = arrange(settings)
     except UsageError as error:
         sys.exit(refuse(error))
     if detect_launch().rank == 0:
         begin_attempt(settings.run_dir)
-    watchdog = start_watchdog(settings)
+    watchdog = start_watchdog(settings, arrangement)
     if watchdog.problem and detect_launch().rank == 0:
         print(f"ddp: warning: the watchdog is off: {watchdog.problem}.", file=sys.stderr)
-    watch_mpi_when_imported(watchdog)
+    watch_mpi_when_imported(watchdog, arrangement.wiring)
 
     if arguments[0] == "-m":
         sys.argv = ["-m", *arguments[2:]]

@@ -11,11 +11,12 @@ from ddp.watch.opaque import intercept_opaque_calls
 from ddp.watch.patching import Method, patch
 from ddp.watch.requests import intercept_requests
 from ddp.watch.tracker import Tracker
+from ddp_watchdog.phrases import mpi_name
 from ddp_watchdog.watchdog import Watchdog
 
 
 def intercept(watchdog: Watchdog) -> None:
-    watchdog.note_mpi(*MPI.get_vendor(), MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size())
+    watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
     tracker = Tracker(watchdog.journal)
     intercept_collectives(tracker)
     intercept_messages(tracker)

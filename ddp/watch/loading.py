@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ddp_launch.transport import apply
+from ddp_launch.vendors import Wiring, library_version
 from ddp_watchdog import journal_layout as at
 from ddp_watchdog.evidence import Kind
 from ddp_watchdog.journal import describe
@@ -20,15 +22,15 @@ from ddp_watchdog.watchdog import Watchdog
 _NAME = "mpi4py.MPI"
 
 
-def watch_mpi_when_imported(watchdog: Watchdog) -> None:
-    sys.meta_path.insert(0, _Importer(watchdog))
+def watch_mpi_when_imported(watchdog: Watchdog, wiring: Wiring) -> None:
+    sys.meta_path.insert(0, _Importer(watchdog, wiring))
 
 
 class _Importer:
     """A finder and loader that hands the real work to the usual ones."""
 
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
+    def __init__(self, watchdog: Watchdog, wiring: Wiring) -> None:
+        self._watchdog, self._wiring = watchdog, wiring
         self._startup = watchdog.journal.open_channel("startup")
         self._searching = False
         self._loader: Any = None
@@ -56,6 +58,9 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__spec__.loader = module.__loader__ = self._loader
+        if self._wiring.route.networked:
+            library = library_version(module.__spec__.origin or "")
+            self._watchdog.correct(route=apply(self._wiring, library))
         with self._starting(module):
             self._loader.exec_module(module)
         sys.meta_path.remove(self)

@@ -34,3 +34,12 @@ def thread_share(mine: Sequence[str], on_host: Sequence[Sequence[str]], quota: f
     users = Counter(core for cores in on_host for core in cores)
     share = sum(Fraction(1, users[core]) for core in mine)
     return max(1, int(min(share, quota / len(on_host))))
+
+
+def usable_sockets() -> int:
+    sockets = set()
+    for cpu in os.sched_getaffinity(0):
+        with contextlib.suppress(OSError):
+            path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
+            sockets.add(path.read_text())
+    return len(sockets) or 1

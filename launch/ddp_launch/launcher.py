@@ -3,22 +3,40 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass
 
 import psutil
 
+from ddp_watchdog.errors import UsageError
 from ddp_watchdog.processes import Process
+from ddp_watchdog.watchdog import Watchdog
 
 # SLURM comes last: under mpirun, its variables describe mpirun's one daemon a node.
-_RANK_AND_SIZE = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+_LAUNCHERS = {
+    "openmpi": (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    "hydra": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
+}
+_SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted", "hydra_pmi_proxy")
 _LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_ATTEMPT_VARIABLES = {
+    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "DDP_RUN_ID"),
+    "hydra": ("DDP_RUN_ID",),
+    "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+}
+
+
+class Refusal(UsageError):
+    """Every rank raises it, although they have no MPI to agree through."""
 
 
 @dataclass(frozen=True)
@@ -27,24 +45,82 @@ class Launch:
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
     parent: psutil.Process | None  # the launcher's process on this host
+    launcher: str = ""  # a key of _LAUNCHERS
+    local_rank: int = 0
+    local_size: int = 1
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.local_size < self.size
+
+    @property
+    def attempt(self) -> str:
+        """The same on all hosts of a job, and for no other job."""
+        if not self.spans_hosts:
+            return self.job
+        facts = [os.environ.get(name) for name in _ATTEMPT_VARIABLES[self.launcher]]
+        if self.launcher == "hydra" and self.parent:
+            # Hydra names no job, but all its proxies report to one address.
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(self.parent.cmdline())
+                facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
+        return _digest([*facts, self.size])
+
+    @property
+    def own_daemon(self) -> Process | None:
+        """The launcher's process here, unless it may serve other jobs too."""
+        with contextlib.suppress(psutil.Error):
+            if self.parent and self.parent.name().startswith(_SERVING_ONE_JOB):
+                lasting = os.environ.get("PMIX_NAMESPACE", "").startswith("prte-")
+                return None if lasting else Process.of(self.parent.pid)
+        return None
 
 
 def detect_launch() -> Launch:
-    for rank_variable, size_variable in _RANK_AND_SIZE:
-        rank, size = os.environ.get(rank_variable, ""), os.environ.get(size_variable, "")
-        if rank.isdigit() and size.isdigit():
-            parent = _launcher_process(rank_variable)
+    for launcher, variables in _LAUNCHERS.items():
+        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in variables)
+        # srun --mpi=pmi2 sets Hydra's first two variables as well.
+        by_srun = launcher == "hydra" and not local_size and "SLURM_STEP_NUM_TASKS" in os.environ
+        if rank.isdigit() and size.isdigit() and not by_srun:
+            parent = _launcher_process(variables[0])
+            local_size = _tasks_on_this_node() if launcher == "srun" else local_size
             # One shell under `srun --pty` may start many jobs of one rank.
             anchor = parent.pid if parent and int(size) > 1 else os.getpid()
-            return Launch(int(rank), int(size), _job_name(anchor), parent)
+            known = local_rank.isdigit() and local_size.isdigit()
+            local = map(int, (local_rank, local_size) if known else (rank, size))
+            return Launch(int(rank), int(size), _job_name(anchor), parent, launcher, *local)
     return Launch(0, 1, _job_name(os.getpid()), None)
+
+
+def _tasks_on_this_node() -> str:
+    """SLURM writes the counts of all nodes as in 2(x3),1."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [count for count, times in runs for _ in range(int(times or 1))]
+    node = os.environ.get("SLURM_NODEID", "")
+    return counts[int(node)] if node.isdigit() and int(node) < len(counts) else ""
+
+
+def launcher_mismatch(launch: Launch, library: str) -> Refusal:
+    """For when MPI has started with fewer ranks than the launcher did."""
+    fix = f"Start the job with the mpirun that belongs to {library}, or with `ddp run`."
+    if launch.launcher == "srun":
+        fix = "Give srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH, Intel MPI)."
+    names = {"openmpi": "Open MPI's mpirun", "hydra": "Hydra's mpiexec", "srun": "srun"}
+    return Refusal(
+        f"{names[launch.launcher]} started {launch.size} ranks, but the MPI library, {library}, "
+        f"does not understand it: each rank believes that it is alone.\n{fix}"
+    )
 
 
 def refuse(error: Exception) -> int:
     """Say once, with no MPI to agree through, why the job cannot start. Returns the exit code."""
+    if Watchdog.running:  # this is no failure to report
+        Watchdog.running.journal.mark_finalising()
     if detect_launch().rank:
         # If rank 0 has the same complaint, the launcher ends us during this wait.
         time.sleep(_LET_RANK_ZERO_SPEAK_S)
+        if isinstance(error, Refusal):
+            return 2
     print(f"ddp: {error}", file=sys.stderr)
     return 2
 
@@ -86,4 +162,8 @@ def _job_name(anchor_pid: int) -> str:
     # Ranks in different pid namespaces cannot see each other's processes, so must not share one.
     facts = [Process.of(anchor_pid), os.uname().nodename, os.readlink("/proc/self/ns/pid")]
     facts += [os.environ.get(name) for name in _JOB_VARIABLES]
+    return _digest(facts)
+
+
+def _digest(facts: object) -> str:
     return hashlib.blake2b(repr(facts).encode(), digest_size=8).hexdigest()

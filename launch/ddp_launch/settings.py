@@ -1,5 +1,6 @@
 """The settings that every entry point takes from its flags or from DDP_* variables."""
 
+import ipaddress
 import math
 import os
 import time
@@ -8,8 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_watchdog.errors import UsageError
+from ddp_watchdog.route import Choice
 
 DEFAULT_HANG_TIMEOUT_S = 300.0
+TRANSPORTS = ("auto", "tcp", "ib")
+REROUTE, RESTARTS = "DDP_REROUTE", "DDP_RESTARTS"
+_RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
@@ -23,10 +28,16 @@ class Settings:
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     no_shm: bool = False
     share_evidence: bool = False
+    run_dir_named: bool = False
+    choice: Choice = field(default_factory=lambda: Choice("auto"))
 
 
 def resolve_settings(
-    run_dir: str | None = None, hang_timeout_s: float | None = None, no_shm: bool = False
+    run_dir: str | None = None,
+    hang_timeout_s: float | None = None,
+    no_shm: bool = False,
+    transport: str | None = None,
+    iface: str | None = None,
 ) -> Settings:
     """A flag beats its variable."""
     run_dir = run_dir or os.environ.get("DDP_RUN_DIR")
@@ -35,7 +46,37 @@ def resolve_settings(
         hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
         no_shm=no_shm or _switch("DDP_NO_SHM"),
         share_evidence=_switch("DDP_SHARE_EVIDENCE"),
+        run_dir_named=bool(run_dir),
+        choice=_choice(transport, iface),
     )
+
+
+def is_restart() -> bool:
+    """Whether `ddp run` or SLURM has started this job again."""
+    return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
+def _choice(transport: str | None, iface: str | None) -> Choice:
+    # After a transport has failed, `ddp run` must be able to overrule a flag in the command.
+    if reroute := os.environ.get(REROUTE):
+        transport, _, iface = reroute.partition(":")
+    else:
+        transport = transport or os.environ.get("DDP_TRANSPORT", "").strip().lower() or "auto"
+        iface = (iface or os.environ.get("DDP_IFACE", "")).strip()
+    if transport not in TRANSPORTS:
+        raise UsageError(f"DDP_TRANSPORT is {transport!r}.\nSet it to auto, tcp or ib.")
+    if "/" in iface or iface.count(".") == 3:
+        try:
+            subnet = ipaddress.IPv4Network(iface, strict=False) if "/" in iface else None
+        except ValueError:
+            subnet = None
+        if not subnet:
+            raise UsageError(
+                f"--iface or DDP_IFACE is {iface!r}, which is not an IPv4 subnet.\n"
+                "Give a name such as eth0, or a subnet such as 10.1.0.0/16."
+            )
+        iface = str(subnet)
+    return Choice(transport, iface)
 
 
 def _hang_timeout() -> float:

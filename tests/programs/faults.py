@@ -12,10 +12,10 @@ from pathlib import Path
 
 import ddp
 from ddp.comm.session import start_session
-from ddp_launch.settings import resolve_settings
+from ddp_launch.settings import is_restart, resolve_settings
 
 
-def at_round_three(fault, ranks=(1,)):
+def at_round_three(fault, ranks):
     world = start_session(resolve_settings()).world
     for number in range(6):
         if number == 3 and world.rank in ranks:
@@ -66,6 +66,16 @@ def killed_beside_its_worker():
 def raises_near_secrets():
     password = os.environ["API_TOKEN"]
     raise ValueError(f"<script>alert({len(password)})</script>\x1b[2J")
+
+
+def stalls_once():
+    if not is_restart():
+        blocked()
+
+
+def killed_once():
+    if not is_restart():
+        killed()
 
 
 def exits():
@@ -124,6 +134,20 @@ def healthy_until_told():
     Path(f"running-{world.rank}").write_text(str(os.getpid()))
     while not any(world.exchange(Path("go").exists(), "poll")):
         time.sleep(0.02)
+
+
+def large_messages_until_told():
+    """Each rank is in a large allreduce nearly all the time."""
+    world = start_session(resolve_settings()).world
+    from mpi4py import MPI
+
+    data = bytearray(2 << 20)
+    Path(f"running-{world.rank}").write_text(str(os.getpid()))
+    while True:
+        with world.call("allreduce", "payload", size=len(data)):
+            world.mpi.Allreduce(MPI.IN_PLACE, [data, MPI.INT32_T])
+        if any(world.exchange(Path("go").exists() or is_restart(), "poll")):
+            return
 
 
 def everyone_blocked():
@@ -186,4 +210,7 @@ def stall_inside_backward():
 
 if __name__ == "__main__":
     *how, name = sys.argv[1:]
-    at_round_three(globals()[name]) if how == ["rank-1"] else globals()[name]()
+    if how:  # rank-N
+        at_round_three(globals()[name], [int(how[0].removeprefix("rank-"))])
+    else:
+        globals()[name]()

@@ -1,7 +1,8 @@
 """From snapshots to a verdict. No clock and no I/O: when to act on it is decided elsewhere."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ddp_watchdog.evidence import Call, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.proofs import find_early_exits, find_mismatch
@@ -39,7 +40,7 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
         return _verdict(Cause.DEADLOCK, cycle, job)
     if job.unseen:
-        return _verdict(Cause.UNDECIDED, [], job)
+        return _verdict(Cause.UNREACHABLE if job.mute else Cause.UNDECIDED, job.mute, job)
     waits = [(rank, call) for rank, seen in graph.waiters.items() for call in seen.waits]
     if any(call.kind >= Kind.SHARED for _, call in waits):
         return _verdict(Cause.UNDECIDED, [], job)
@@ -58,25 +59,54 @@ def _blame_roots(roots: list[int], job: JobSnapshot) -> Verdict:
 
 
 def _first_end(job: JobSnapshot) -> Verdict | None:
-    ended = [rank for rank in job.ranks.values() if _ended_badly(rank)]
-    if not ended:
-        return None
-    times = {rank.rank: _end_time(rank) for rank in ended}
-    earliest = min(times.values())
-    first = [rank for rank in ended if times[rank.rank] <= earliest + SAME_MOMENT_S]
+    by_host: dict[str, list[RankSnapshot]] = defaultdict(list)
+    for rank in job.ranks.values():
+        if rank.died_silently or rank.cancelled_by or (rank.failure and not rank.network_failed):
+            by_host[rank.host].append(rank)
+    # Hosts' clocks are never compared, so each host has its own first to end.
+    firsts = [_earliest(ended) for ended in by_host.values()]
+    failed = [min(some, key=_end_time) for f in firsts if (some := [r for r in f if r.failure])]
+    silent = [
+        f for f in firsts if not any(r.failure for r in f) and any(r.died_silently for r in f)
+    ]
+    # A rank that raised and is still there has not made the launcher kill anyone.
+    if failed and not (silent and all(rank.alive for rank in failed)):
+        return _recorded_failure(job, failed)
+    if silent:
+        return _silent_deaths(job, [[rank for rank in f if rank.died_silently] for f in silent])
+    noticed = [rank for rank in job.ranks.values() if rank.network_failed]
+    # MPI also gives up when its peers are cancelled. That would have reached this host too.
+    if any(
+        all(_end_time(rank) < _end_time(other) for other in by_host.get(rank.host, ()))
+        for rank in noticed
+    ):
+        return _network_failure(job, noticed)
+    return _verdict(Cause.CANCELLED, [], job) if firsts else None
 
-    if failed := [rank for rank in first if rank.failure]:
-        return _recorded_failure(job, min(failed, key=lambda rank: times[rank.rank]))
-    silent = [rank.rank for rank in first if not rank.cancelled_by]
-    if not silent:
-        return _verdict(Cause.CANCELLED, [], job)
-    if job.size > 1 and len(silent) == len(job.ranks):
+
+def _earliest(ended: list[RankSnapshot]) -> list[RankSnapshot]:
+    earliest = min(map(_end_time, ended))
+    return [rank for rank in ended if _end_time(rank) <= earliest + SAME_MOMENT_S]
+
+
+def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdict:
+    if short_of_memory := [dead for dead in by_host if dead[0].host in job.out_of_memory]:
+        by_host = short_of_memory
+    elif len(by_host) > 1:  # all but one may be the launcher's work
         return _verdict(Cause.UNDECIDED, [], job)
-    return _verdict(Cause.CRASHED, silent, job)
+    dead = [rank for on_host in by_host for rank in on_host]
+    dead = [rank for rank in dead if rank.died_first] or dead
+    if job.size > 1 and len(dead) == len(job.ranks):
+        return _verdict(Cause.UNDECIDED, [], job)
+    return _verdict(Cause.CRASHED, [rank.rank for rank in dead], job)
 
 
-def _ended_badly(rank: RankSnapshot) -> bool:
-    return bool(rank.failure or rank.cancelled_by) or not (rank.alive or rank.finalising)
+def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
+    if gone := find_early_exits(job):
+        return _verdict(Cause.EXITED, gone, job)
+    verdict = _verdict(Cause.UNDECIDED if job.unseen else Cause.TRANSPORT, [], job)
+    last_calls = (call for rank in noticed for call in rank.waits or rank.recent[-1:])
+    return replace(verdict, call=next(last_calls, verdict.call))
 
 
 def _end_time(rank: RankSnapshot) -> float:
@@ -85,18 +115,20 @@ def _end_time(rank: RankSnapshot) -> float:
     return rank.died_at or 0.0
 
 
-def _recorded_failure(job: JobSnapshot, first: RankSnapshot) -> Verdict:
-    failure = first.failure
-    assert failure is not None
-    if failure.kind in ("mismatch", "diverged"):
-        others = tuple(rank for rank in range(job.size) if rank not in failure.blames)
-        return Verdict(Cause(failure.kind), failure.blames, others, failure.call)
+def _recorded_failure(job: JobSnapshot, firsts: list[RankSnapshot]) -> Verdict:
+    failures = [rank.failure for rank in firsts if rank.failure]
+    for failure in failures:
+        if failure.kind in ("mismatch", "diverged"):
+            others = tuple(rank for rank in range(job.size) if rank not in failure.blames)
+            return Verdict(Cause(failure.kind), failure.blames, others, failure.call)
+    # A fatal signal closes connections, which can make ranks on other hosts raise.
+    failures = [failure for failure in failures if failure.kind == "signal"] or failures
+    places = {(failure.kind, failure.stack[:1]) for failure in failures}
     # Ranks that fail at the same line share the bug; any other later failure may be an echo.
     alike = [
         rank.rank
         for rank in job.ranks.values()
-        if rank.failure
-        and (rank.failure.kind, rank.failure.stack[:1]) == (failure.kind, failure.stack[:1])
+        if rank.failure and (rank.failure.kind, rank.failure.stack[:1]) in places
     ]
     return _verdict(Cause.CRASHED, alike, job)
 
@@ -110,7 +142,7 @@ def _verdict(cause: Cause, culprits: Iterable[int], job: JobSnapshot) -> Verdict
     ]
     calls = [call for rank in waiters for call in rank.waits]
     tally = Counter((call.comm, call.op, call.seq) for call in calls)
-    some_culprits = [job.ranks[rank] for rank in sorted(blamed)[:8]]
+    some_culprits = [job.ranks[rank] for rank in sorted(blamed)[:8] if rank in job.ranks]
 
     def weight(call: Call) -> tuple[bool, bool, int, int]:
         """The call to name is one that a culprit holds up directly, with the most ranks in it."""

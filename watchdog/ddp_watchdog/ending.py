@@ -9,6 +9,7 @@ from ddp_watchdog.observer import Observer
 from ddp_watchdog.processes import terminate
 
 _PATIENCE_S = 1.0
+_LAUNCHER_PATIENCE_S = 4.0
 
 
 def end_job(observer: Observer, culprits: tuple[int, ...]) -> None:
@@ -29,3 +30,15 @@ def end_job(observer: Observer, culprits: tuple[int, ...]) -> None:
     terminate([*others.values(), *children], _PATIENCE_S)
     if len(others) < len(ranks):  # the monitor runs in a rank's own thread
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def end_launcher(observer: Observer) -> None:
+    """A launcher waits for ever to hear from a frozen host."""
+    if not (launcher := observer.settings.launcher):
+        return
+    # It also waits for the output of the rank whose stderr we hold.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    deadline = time.monotonic() + _LAUNCHER_PATIENCE_S
+    while launcher.state() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    terminate([launcher, *launcher.descendants()], _PATIENCE_S)

@@ -13,6 +13,10 @@ class UsageError(DdpError):
     """An option, file or call that cannot work as given."""
 
 
+class CorruptionError(DdpError):
+    """The transport delivered a wrong answer."""
+
+
 class MismatchError(DdpError):
     """Ranks disagree on a call or on their models. Every rank raises it."""
 

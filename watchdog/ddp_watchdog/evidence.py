@@ -89,7 +89,8 @@ class Traffic(NamedTuple):
 class Failure:
     """How a rank failed, as the rank itself recorded it."""
 
-    # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt" or "signal"
+    # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt", "signal",
+    # or "network": MPI itself gave up, as it also does when a peer has died
     kind: str
     message: str
     stack: Stack = ()
@@ -112,7 +113,7 @@ class RankSnapshot:
     step: int | None = None
     phase: str = ""
     phase_timeout_s: float | None = None
-    progress: object = None  # changes when a call begins or ends
+    progress: int = 0  # changes when a call begins or ends
     counts: Mapping[str, Counts] = field(default_factory=dict)
     forgot_communicators: bool = False  # so one that is not in `counts` may have been finished
     traffic: Mapping[int, Traffic] = field(default_factory=dict)  # by peer, or ANY
@@ -127,6 +128,15 @@ class RankSnapshot:
     cancelled_by: str = ""  # "SIGTERM" or "SIGINT"
     last_stack: Stack = ()  # where that signal found it
     died_at: float | None = None  # when the monitor noticed, on the host's monotonic clock
+    died_first: bool = False  # under a launcher that answers a death with SIGKILL for all
+
+    @property
+    def died_silently(self) -> bool:
+        return not (self.alive or self.finalising or self.failure or self.cancelled_by)
+
+    @property
+    def network_failed(self) -> bool:
+        return self.failure is not None and self.failure.kind == "network"
 
 
 @dataclass(frozen=True)
@@ -136,6 +146,9 @@ class JobSnapshot:
     size: int
     ranks: Mapping[int, RankSnapshot]
     groups: Mapping[str, Sequence[int]] = field(default_factory=dict)  # if not the whole world
+    # Unseen ranks whose host has stopped answering, as they last were.
+    mute: Mapping[int, RankSnapshot] = field(default_factory=dict)
+    out_of_memory: frozenset[str] = frozenset()  # the hosts on which that killer struck
 
     @property
     def unseen(self) -> list[int]:

@@ -8,10 +8,12 @@ from ddp_watchdog.diagnosis import FINALIZE
 from ddp_watchdog.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
 from ddp_watchdog.findings import Findings
 from ddp_watchdog.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.network_explanation import transport_advice, transport_evidence, transport_summary
 from ddp_watchdog.phrases import (
     call_text,
     capitalised,
     describe_disagreement,
+    name_hosts,
     name_ranks,
     size_text,
 )
@@ -89,7 +91,7 @@ def _line_or(findings: Findings, otherwise: str) -> str:
 def _stalled(findings: Findings) -> Explanation:
     evidence = _waiters(findings) or [f"No rank made a call for {findings.waited_s:.0f} s."]
     chief = findings.chief
-    activity = findings.activity.get(chief.rank)
+    activity = findings.hearing.activity(chief.rank)
     if activity:
         evidence.append(
             f"Rank {chief.rank} (pid {chief.pid}) was alive and "
@@ -104,7 +106,7 @@ def _stalled(findings: Findings) -> Explanation:
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
-    sample = findings.samples.get(chief.rank)
+    sample = findings.hearing.samples.get(chief.rank)
     if sample and not (activity and activity.busy) and _waits_for_a_child(sample.stack):
         stacks = ((pid, without_interception(stack)) for pid, stack in sample.children.items())
         # Idle workers wait for work in a queue; the blocked one is in the dataset's code.
@@ -139,7 +141,7 @@ def _crashed(findings: Findings) -> Explanation:
             "could record: SIGKILL, or a direct exit such as os._exit or MPI_Abort."
         )
         advice = f"Look for the out-of-memory killer in `dmesg` on {chief.host}."
-        if findings.out_of_memory:
+        if any(t.out_of_memory and t.host == chief.host for t in findings.hearing.testimonies):
             silent = f"The out-of-memory killer struck on {chief.host} during the job."
             advice = "Ask for more memory, or lower the batch size or the ranks on each host."
         return Explanation(f"{opening}.", [*_waiters(findings), silent], [advice])
@@ -154,7 +156,10 @@ def _crashed(findings: Findings) -> Explanation:
 
 
 def _exited(findings: Findings) -> Explanation:
-    summary = f"{name_ranks(findings.verdict.culprits)} exited while other ranks still had calls."
+    culprits = findings.verdict.culprits
+    hosts = name_hosts(findings.rank(rank).host for rank in culprits)
+    where = f", on {hosts}" if findings.hearing.route.hosts != 1 else ""
+    summary = f"{name_ranks(culprits)} exited while other ranks still had calls{where}."
     advice = [
         "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
         "Decide an early stop together: reduce the flag before any rank leaves the loop.",
@@ -221,29 +226,44 @@ def _deadlock(findings: Findings) -> Explanation:
 
 
 def _transport(findings: Findings) -> Explanation:
-    summary = "transport: every rank that the call needs has entered it, and it does not finish."
-    advice = "Try another transport. With Open MPI: --mca pml ob1 --mca btl tcp,self"
-    return Explanation(summary, _waiters(findings), [advice])
+    evidence = [*_waiters(findings), *transport_evidence(findings)]
+    return Explanation(transport_summary(findings), evidence, transport_advice(findings))
+
+
+def _unreachable(findings: Findings) -> Explanation:
+    culprits = findings.verdict.culprits
+    hosts = name_hosts(findings.rank(rank).host for rank in culprits)
+    evidence = "No evidence has come from there, although the run folder works."
+    advice = f"Check that {hosts} is up, and can reach the run folder. Leave it out if not."
+    if hosts.startswith("hosts"):
+        advice = "Check that they are up, and can reach the run folder. Leave them out if not."
+    summary = f"unreachable: {hosts}, with {name_ranks(culprits)}, stopped answering."
+    return Explanation(summary, [*_waiters(findings), evidence], [advice])
 
 
 def _cancelled(findings: Findings) -> Explanation:
     told = [rank for rank in findings.job.ranks.values() if rank.cancelled_by]
     evidence = f"{capitalised(name_ranks(r.rank for r in told))} got {told[0].cancelled_by}."
+    if unseen := findings.job.unseen:
+        evidence += f" Nothing was heard of {name_ranks(unseen)}, where it may have failed first."
     advice = "If you did not cancel it, check the job's time limit and the launcher's output."
     return Explanation("the job was cancelled from outside.", [evidence], [advice])
 
 
 def _undecided(findings: Findings) -> Explanation:
     job, evidence = findings.job, _waiters(findings)
-    if not any(rank.alive for rank in job.ranks.values()):
-        evidence.append("Every rank on this host died at once, and none recorded why.")
+    if dead := [rank for rank in job.ranks.values() if rank.died_silently]:
+        evidence.append(
+            f"{capitalised(name_ranks(r.rank for r in dead))} died on "
+            f"{name_hosts(r.host for r in dead)}, in no known order, and none recorded why."
+        )
         advice = "Check the launcher's output, the scheduler's log and `dmesg`."
     elif job.unseen:
         evidence.append(
             f"There is no journal here for {name_ranks(job.unseen)}: "
-            "on another host, or not yet started."
+            "not yet started, or on a host that does not share the run folder."
         )
-        advice = "Look at those ranks, for example with `py-spy dump --pid PID`."
+        advice = "Copy the run folder of each host to one place, and give them all to `ddp report`."
     else:
         evidence.append("Some ranks are in calls whose partners are not recorded.")
         advice = "Compare the stacks below: every rank must reach the same fence or file call."
@@ -258,6 +278,7 @@ _EXPLAINERS: dict[Cause, Callable[[Findings], Explanation]] = {
     Cause.MISMATCH: _disagreement,
     Cause.DIVERGED: _disagreement,
     Cause.TRANSPORT: _transport,
+    Cause.UNREACHABLE: _unreachable,
     Cause.DEADLOCK: _deadlock,
     Cause.CANCELLED: _cancelled,
     Cause.UNDECIDED: _undecided,

@@ -1,10 +1,14 @@
-"""Writing files that a reader must never see half done."""
+"""Records as text, and files that a reader must never see half done."""
 
 import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
 
 
 def write_text(path: Path, text: str, shared: bool = False) -> None:
@@ -23,3 +27,16 @@ def write_text(path: Path, text: str, shared: bool = False) -> None:
 
 def write_json(path: Path, content: Any, shared: bool = False) -> None:
     write_text(path, f"{json.dumps(content, indent=1)}\n", shared)
+
+
+def encode(record: object) -> str:
+    # The standard library writes the text, since it copes with undecodable file names.
+    return json.dumps(msgspec.to_builtins(record, str_keys=True))
+
+
+def decode(text: str, kind: type[T]) -> T:
+    """Raises ValueError for anything that is not such a record."""
+    try:
+        return msgspec.convert(json.loads(text), kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from ddp_watchdog.evidence import UNJOURNALLED, Call, Frame, JobSnapshot, Kind, RankSnapshot, Stack
 from ddp_watchdog.frames import called_back_from_mpi, telling_frame, without_interception
-from ddp_watchdog.patience import Activity
 from ddp_watchdog.stacks import Sample
+from ddp_watchdog.testimony import Hearing
 from ddp_watchdog.verdict import Verdict
 
 
@@ -16,22 +16,25 @@ class Findings:
     job: JobSnapshot
     verdict: Verdict
     waited_s: float = 0.0
-    samples: Mapping[int, Sample] = field(default_factory=dict)
-    activity: Mapping[int, Activity | None] = field(default_factory=dict)
-    out_of_memory: bool = False  # the host's out-of-memory killer struck during the job
+    hearing: Hearing = field(default_factory=Hearing)
+
+    def rank(self, number: int) -> RankSnapshot:
+        return self.job.ranks.get(number) or self.job.mute[number]
 
     def stack(self, rank: int) -> Stack:
         """Where the rank is. For a mismatch that it has left behind, where it made that call."""
-        seen, sample = self.job.ranks[rank], self.samples.get(rank)
+        seen, sample = self.rank(rank), self.hearing.samples.get(rank)
         stack = seen.failure.stack if seen.failure else (sample and sample.stack) or seen.last_stack
         stack = without_interception(stack)
-        call = self.verdict.versions.get(rank) or (None if stack else next(iter(seen.waits), None))
+        in_call = not stack and rank in self.job.ranks and next(iter(seen.waits), None)
+        call = self.verdict.versions.get(rank) or in_call
         return (call.site,) if call and call.site and call.site not in stack else stack
 
     @property
     def chief(self) -> RankSnapshot:
         """The culprit whose details stand for all of them."""
-        return self.job.ranks[next(r for r in self.verdict.culprits if r in self.job.ranks)]
+        known = (r for r in self.verdict.culprits if r in self.job.ranks or r in self.job.mute)
+        return self.rank(next(known))
 
     @property
     def line(self) -> Frame | None:

@@ -1,6 +1,7 @@
 """What a report says about the host. It reads only the listed variables: others hold secrets."""
 
 import contextlib
+import functools
 import os
 import platform
 from pathlib import Path
@@ -11,6 +12,8 @@ import psutil
 _PACKAGES = ("mpi-ddp", "torch", "mpi4py")
 _VARIABLES = (
     "DDP_HANG_TIMEOUT",
+    "DDP_TRANSPORT",
+    "DDP_IFACE",
     "DDP_NO_SHM",
     "OMP_NUM_THREADS",
     "OMPI_MCA_pml",
@@ -19,6 +22,7 @@ _VARIABLES = (
     "UCX_TLS",
     "UCX_NET_DEVICES",
     "FI_PROVIDER",
+    "FI_TCP_IFACE",
     "I_MPI_FABRICS",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
@@ -36,13 +40,18 @@ def out_of_memory_kills() -> int:
     return 0
 
 
-def host_facts(name: str, mpi: str, variables: dict[str, str]) -> dict[str, Any]:
+@functools.cache
+def versions() -> dict[str, str]:
     from importlib import metadata  # costs megabytes, which only a failing job need pay
 
-    versions = {"python": platform.python_version()}
+    found = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            found[package] = metadata.version(package)
+    return found
+
+
+def host_facts(name: str, mpi: str, variables: dict[str, str]) -> dict[str, Any]:
     memory = psutil.virtual_memory()
     return {
         "name": name,
@@ -51,6 +60,6 @@ def host_facts(name: str, mpi: str, variables: dict[str, str]) -> dict[str, Any]
         "memory_bytes": memory.total,
         "memory_available_bytes": memory.available,
         "mpi": mpi,
-        "versions": versions,
+        "versions": versions(),
         "variables": variables,
     }

@@ -5,12 +5,13 @@ import json
 import os
 import re
 import signal
+import sys
 import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
 
-from ddp_watchdog.errors import DdpError, MismatchError
+from ddp_watchdog.errors import CorruptionError, DdpError, MismatchError
 from ddp_watchdog.evidence import Call, Failure, Frame, Stack
 from ddp_watchdog.files import write_json
 from ddp_watchdog.spool import RankFiles
@@ -58,6 +59,8 @@ def record_exception(files: RankFiles, error: BaseException) -> None:
     kind, message = "exception", traceback.format_exception_only(error)[-1].strip()
     if isinstance(error, KeyboardInterrupt):
         kind = "interrupt"
+    elif _is_network_error(error):
+        kind = "network"
     elif isinstance(error, DdpError):
         kind, message = error._cause if isinstance(error, MismatchError) else "refusal", str(error)
     failure = Failure(
@@ -70,6 +73,17 @@ def record_exception(files: RankFiles, error: BaseException) -> None:
         call=error.call if isinstance(error, MismatchError) else None,
     )
     write_json(files.exception, asdict(failure))
+
+
+def _is_network_error(error: BaseException) -> bool:
+    """The classes of MPI error that no argument of the caller's explains."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if isinstance(error, CorruptionError):
+        return True
+    if mpi is None or not isinstance(error, mpi.Exception):
+        return False
+    classes = ("ERR_OTHER", "ERR_INTERN", "ERR_UNKNOWN", "ERR_PROC_FAILED", "ERR_PROC_ABORTED")
+    return error.error_class in [getattr(mpi, name) for name in classes]
 
 
 def read_exception(files: RankFiles) -> Failure | None:

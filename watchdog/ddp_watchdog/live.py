@@ -1,21 +1,40 @@
-"""What each rank is doing now, as a host publishes it in the run folder for `ddp status`."""
+"""What each host publishes about its ranks while a job runs."""
 
 import contextlib
-import json
-import threading
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.evidence import JobSnapshot, RankSnapshot
-from ddp_watchdog.files import write_json
+from ddp_watchdog.files import decode
+from ddp_watchdog.job_folder import place_for
 from ddp_watchdog.phrases import call_text
+from ddp_watchdog.testimony import Testimony
+from ddp_watchdog.witness import Witness
 
-FORMAT = 1
+HOSTS, FINAL = "hosts", "final"
 PUBLISH_EVERY_S = 5.0
-_FOLDER = "live"
 
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Statement:
+    run_dir: str
+    written: float  # by that host's clock
+    rows: list[Row]  # for `ddp status`
+    outline: Testimony  # who its ranks are, should the host fall silent
+    answer: Testimony | None = None
+    answers: tuple[str, ...] = ()  # the questions that `answer` is newer than
+
+    @classmethod
+    def of(cls, witness: Witness) -> "Statement":
+        job, settings = witness.job, witness.observer.settings
+        ranks = {number: replace(rank, recent=(), traffic={}) for number, rank in job.ranks.items()}
+        outline = replace(witness.testify(), job=JobSnapshot(job.size, ranks))
+        return cls(settings.run_dir, time.time(), status_rows(job), outline)
 
 
 def status_rows(job: JobSnapshot) -> list[Row]:
@@ -48,52 +67,13 @@ def _row(rank: RankSnapshot, now: float) -> Row:
     }
 
 
-class Publisher:
-    """Writes from a thread of its own, so that a hung file system cannot hold up the monitor."""
-
-    def __init__(self, name: str) -> None:
-        self._name = f"{name}.json"
-        self._due = time.monotonic() + PUBLISH_EVERY_S
-        self._writer: threading.Thread | None = None
-        self._path: Path | None = None
-
-    def publish(self, job: JobSnapshot, run_dir: Path, shared: bool) -> None:
-        if time.monotonic() >= self._due and not (self._writer and self._writer.is_alive()):
-            self._due = time.monotonic() + PUBLISH_EVERY_S
-            self._path = run_dir / _FOLDER / self._name
-            record = {"format": FORMAT, "written": time.time(), "ranks": status_rows(job)}
-            self._in_background(self._write, self._path, record, shared)
-
-    def withdraw(self) -> None:
-        if self._writer and self._path:
-            self._writer.join(1.0)
-            self._in_background(self._remove, self._path).join(1.0)
-
-    def _in_background(self, action: Any, *arguments: Any) -> threading.Thread:
-        self._writer = threading.Thread(target=action, args=arguments, daemon=True)
-        self._writer.start()
-        return self._writer
-
-    @staticmethod
-    def _write(path: Path, record: Any, shared: bool) -> None:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(exist_ok=True)  # but not the run folder, which nobody may want
-            write_json(path, record, shared)
-
-    @staticmethod
-    def _remove(path: Path) -> None:
-        with contextlib.suppress(OSError):
-            path.unlink()
-            path.parent.rmdir()
-
-
-def published(run_dir: Path) -> list[tuple[float, list[Row]]]:
-    """When each host last wrote, by its own clock, and what. Damaged files are passed over."""
-    found = []
-    for path in sorted((run_dir / _FOLDER).glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads(path.read_text())
-            if record["format"] == FORMAT:
-                blank = _row(RankSnapshot(0), 0.0)
-                found.append((float(record["written"]), [blank | row for row in record["ranks"]]))
-    return found
+def published(run_dir: Path) -> Iterator[Statement]:
+    """The statements of hosts that have not left. Damaged files are passed over."""
+    blank = _row(RankSnapshot(0), 0.0)
+    for named in (True, False):
+        for path in sorted(place_for(run_dir.resolve(), "", named).glob(f"*/{HOSTS}/[!.]*")):
+            with contextlib.suppress(OSError, ValueError):
+                statement = decode(path.read_text(), Statement)
+                ours = named or Path(statement.run_dir).name == run_dir.resolve().name
+                if ours and not (path.parent.parent / FINAL / path.name).exists():
+                    yield replace(statement, rows=[blank | row for row in statement.rows])

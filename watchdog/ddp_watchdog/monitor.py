@@ -1,49 +1,50 @@
 """The loop that watches one job's ranks on one host."""
 
 import contextlib
-import dataclasses
-import math
 import shlex
-import time
-from collections.abc import Container
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-from ddp_watchdog import host_facts, patience
-from ddp_watchdog.diagnosis import SAME_MOMENT_S, explain_silence, find_proved_fault
-from ddp_watchdog.ending import end_job
+from ddp_watchdog import patience
+from ddp_watchdog.council import Council
+from ddp_watchdog.diagnosis import SAME_MOMENT_S, find_proved_fault
+from ddp_watchdog.ending import end_job, end_launcher
 from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.explanation import warning
-from ddp_watchdog.findings import Findings, corrected_by_stacks
-from ddp_watchdog.live import Publisher
+from ddp_watchdog.findings import Findings
+from ddp_watchdog.job_folder import JobFolder
+from ddp_watchdog.judge import GRACE_S, Proof, SilenceJudge, is_hurried, is_ripe, provable
+from ddp_watchdog.live import HOSTS, PUBLISH_EVERY_S, Statement
 from ddp_watchdog.observer import Observer
-from ddp_watchdog.processes import wait_for_a_death
+from ddp_watchdog.post_mortem import save_testimony
 from ddp_watchdog.report import build_report, save_report
 from ddp_watchdog.spool import Spool
-from ddp_watchdog.stacks import Sample, sample_rank, with_dumped_stack
 from ddp_watchdog.stragglers import Stragglers
+from ddp_watchdog.testimony import Hearing, Request
 from ddp_watchdog.text import render
 from ddp_watchdog.verdict import Cause, Verdict
+from ddp_watchdog.witness import Witness
 
-_TICK_S = 0.5
-_GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
-_UNSETTLED_GRACE_S = 10.0
-_POLL_GAP_S = 1.5  # while proving an exit: a rank that tests this often is still testing
-_SAMPLERS = 8
-_NATIVE_SAMPLES = 2
+_TICK_S, _ALERT_TICK_S = 0.5, SAME_MOMENT_S / 3
+_ALERT_FOR_S = 2.0  # after an answer, another question often follows
+_URGENT_S = 4.0  # for other hosts to answer once a fault is proved
+_DEFER_S = 8.0  # for a host that has asked urgently to report
+_STAGGER_S = 1.5  # so that one host asks, not all
+_LONGEST_GAP_S = 30.0
+_SAVE_S = 10.0
 
 
 class Monitor:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._observer = Observer(spool)
-        self._silence = patience.Silence()
+        self._witness = Witness(self._observer)
         self._stragglers = Stragglers()
-        self._publisher = Publisher(spool.path.name)
-        self._kills_before = host_facts.out_of_memory_kills()
-        self._proof: tuple[Verdict, float] | None = None  # and since when
-        self._inspect_at_s = 0.0  # the length of silence at which to sample again
-        self._warned_this_silence = False
+        self._proof = Proof()
+        self._judge = SilenceJudge(self._hear, self._warn)
+        self._folder: JobFolder | None = None
+        self._council: Council | None = None  # if the job has other hosts
+        self._publish_at_s = PUBLISH_EVERY_S
+        self._consult_at_s: float | None = None  # the length of silence at which to ask them
         self._warned_about: set[object] = set()
 
     def run(self) -> None:
@@ -51,182 +52,174 @@ class Monitor:
         findings = self._watch()
         for sentence in self._stragglers.summary():
             _say(f"ddp: {sentence}")
-        self._publisher.withdraw()
-        if findings:
-            try:
+        failed = findings or (self._council and self._council.ended)
+        try:
+            if findings:
                 self._report(findings)
-            finally:  # a fault in the report must not leave the job hanging
-                end_job(self._observer, findings.verdict.culprits)
+            self._leave_folder()
+        finally:  # a fault in the report must not leave the job hanging
+            if failed:
+                end_job(self._observer, findings.verdict.culprits if findings else ())
         self._spool.remove()
+        if failed and self._council:
+            end_launcher(self._observer)
 
     def _watch(self) -> Findings | None:
-        previous, clock_s = time.monotonic(), 0.0
-        while job := self._observer.look():
-            now, settings = time.monotonic(), self._observer.settings
-            # A long gap means that we were suspended, and the job with us.
-            elapsed_s, previous = min(now - previous, 2 * _TICK_S), now
-            clock_s += elapsed_s
-            self._silence.advance(job, elapsed_s)
-            self._publisher.publish(job, Path(settings.run_dir), settings.share_evidence)
-            if sentence := self._stragglers.observe(job, clock_s):
+        witness = self._witness
+        while witness.look():
+            local = Hearing([witness.testify()])
+            self._proof.update(provable(local))
+            self._use_folder()
+            if self._council and self._council.ended:
+                return None
+            if sentence := self._stragglers.observe(witness.job, witness.clock_s):
                 _say(f"ddp: warning: {sentence}")
-
-            timeout_s = patience.timeout_in_force(job, self._observer.hang_timeout_s)
-            self._measure(job, timeout_s or 60.0)
-            # A test for a message can be given up, so only one for a collective proves anything.
-            lately = self._silence.with_polls_as_waits(job, _POLL_GAP_S, collectives_only=True)
-            proved = self._prove(lately)
-            findings = (
-                self._weigh_proof(lately, *proved)
+            proved = self._proof.verdict
+            if (
+                findings := self._weigh_proof(local, proved)
                 if proved
-                else self._weigh_silence(job, timeout_s)
-            )
-            if findings:
+                else self._weigh_silence(local)
+            ):
                 return findings
-            if living := self._observer.living():
-                wait_for_a_death(living, SAME_MOMENT_S / 3 if proved else _TICK_S)
-            elif not proved and not any(rank.alive for rank in job.ranks.values()):
+            if not proved and not any(rank.alive for rank in witness.job.ranks.values()):
                 break
+            asked = self._council and witness.clock_s - self._council.answered_at_s < _ALERT_FOR_S
+            self._observer.wait_for_a_death(_ALERT_TICK_S if proved or asked else _TICK_S)
         return None
 
-    def _measure(self, job: JobSnapshot, window_s: float) -> None:
-        if self._silence.wants_work_sample(window_s):
-            work = {number: self._observer.work(rank) for number, rank in job.ranks.items()}
-            self._silence.add_work_sample(work, window_s)
+    def _use_folder(self) -> None:
+        settings, witness = self._observer.settings, self._witness
+        if not self._folder or self._folder.path != Path(settings.job_folder):
+            if self._folder:  # MPI has started, and rank 0 had another run folder
+                self._folder.remove()
+            self._folder = JobFolder(Path(settings.job_folder), settings.share_evidence)
+            self._council = None
+        if settings.route.hosts != 1:
+            self._council = self._council or Council(self._folder, witness)
+            if self._council.attend(alert=bool(self._proof.verdict)):
+                self._plan_to_consult(Hearing([witness.testify()]), _STAGGER_S)
+        elif witness.clock_s >= self._publish_at_s:
+            self._publish_at_s = witness.clock_s + PUBLISH_EVERY_S
+            if self._folder.attempt(Path(settings.run_dir).is_dir):  # or nobody wants one
+                self._folder.write(HOSTS, self._spool.path.name, Statement.of(witness))
 
-    def _prove(self, job: JobSnapshot) -> tuple[Verdict, float] | None:
-        """The fault that stands proved, and for how many seconds it has."""
-        verdict, (earlier, since) = find_proved_fault(job), self._proof or (None, time.monotonic())
-        # A mismatch that MPI lets pass scrolls out of the journals. Keep the fullest sighting.
-        if earlier and earlier.versions and earlier.call:
-            same = verdict and verdict.call and verdict.call.seq == earlier.call.seq
-            fuller = verdict and same and len(verdict.versions) >= len(earlier.versions)
-            verdict = verdict if fuller else earlier
-        # A message may be in flight, so an exit must hold up one and the same call throughout.
-        if verdict and verdict.cause is Cause.EXITED and earlier and earlier.call != verdict.call:
-            since = time.monotonic()
-        self._proof = (verdict, since) if verdict else None
-        return (verdict, time.monotonic() - since) if verdict else None
+    def _leave_folder(self) -> None:
+        if self._council:
+            self._council.leave(self._witness.testify())
+        elif self._folder:
+            self._folder.remove()
 
-    def _weigh_proof(self, job: JobSnapshot, verdict: Verdict, age_s: float) -> Findings | None:
-        living = [rank for rank in job.ranks.values() if rank.alive]
-        at_rest = all(rank.waits or rank.finalising for rank in living)
-        if verdict.cause is Cause.CANCELLED:
-            # Ranks that handle the signal may be saving their work.
-            ready = not living or (at_rest and age_s >= _GRACE_S)
-        elif verdict.cause is Cause.EXITED:
-            ready = age_s >= _GRACE_S
-        else:
-            grace_s = _GRACE_S if verdict.settled else _UNSETTLED_GRACE_S
-            complete = at_rest and verdict.settled and not job.unseen
-            ready = not living or age_s >= (SAME_MOMENT_S if complete else grace_s)
-        if not ready:
+    def _hear(self, request: Request, urgent_s: float | None = None) -> Hearing | None:
+        witness = self._witness
+        if not self._council:
+            return Hearing([witness.testify(request)])
+
+        def interrupted() -> bool:
+            over = not witness.silence.seconds or find_proved_fault(witness.job)
+            return urgent_s is None and bool(over)
+
+        return self._council.hear(request, urgent_s, interrupted)
+
+    def _weigh_proof(self, local: Hearing, verdict: Verdict) -> Findings | None:
+        job, age_s, council = provable(local), self._proof.age_s, self._council
+        if not is_ripe(job, replace(verdict, settled=True) if council else verdict, age_s):
             return None
-        # After a death the launcher is already ending the job, and will not wait for py-spy.
-        hurried = any(not (rank.alive or rank.finalising) for rank in job.ranks.values())
-        return self._condemn(Findings(job, verdict, samples={} if hurried else self._sample(job)))
+        if not council:
+            return self._conclude(job, verdict)
+        if self._witness.clock_s - council.answered_urgently_at_s < _DEFER_S:
+            return None
+        if not (hearing := self._hear(Request(), _URGENT_S)):
+            return None
+        if whole := find_proved_fault(provable(hearing)):
+            job, verdict = provable(hearing), whole
+        # Other hosts' ranks may yet change the majority, or be saving their work.
+        if (not verdict.settled or verdict.cause is Cause.CANCELLED) and not is_ripe(
+            job, verdict, age_s
+        ):
+            return None
+        return self._conclude(job, verdict, hearing)
 
-    def _weigh_silence(self, job: JobSnapshot, timeout_s: float) -> Findings | None:
-        silence = self._silence
+    def _conclude(
+        self, job: JobSnapshot, verdict: Verdict, heard: Hearing | None = None
+    ) -> Findings | None:
+        if not (heard and is_hurried(job)):
+            heard = self._hear(Request(stacks=not is_hurried(job), condemned=True), _URGENT_S)
+        return Findings(job, verdict, hearing=heard) if heard else None
+
+    def _weigh_silence(self, local: Hearing) -> Findings | None:
+        silence = self._witness.silence
         if not silence.seconds:
-            self._warned_this_silence, self._inspect_at_s = False, 0.0
+            self._judge.reset()
+            self._consult_at_s = None
             return None
-        job = silence.with_polls_as_waits(job, (timeout_s or 60.0) / 2)
-        verdict = explain_silence(job)
-        expected = any(rank.phase_timeout_s is not None for rank in job.ranks.values())
-        warn = silence.unusual and not expected and not self._warned_this_silence
-        due = silence.seconds >= patience.limit_s(job, verdict, silence, timeout_s)
-        # Once past the timeout, look anyway: a rank that seems busy may be spinning inside MPI.
-        overdue = (
-            timeout_s and silence.seconds >= timeout_s and (verdict.waiting or self._mixed(verdict))
-        )
-        if warn and not verdict.waiting and patience.any_busy(verdict, silence):
-            warn = False  # nobody is kept waiting, and there is work going on
-        if not (warn or ((due or overdue) and silence.seconds >= self._inspect_at_s)):
+        if not self._council:
+            return self._judge.weigh(local, silence.unusual_after_s)
+        if silence.seconds < self._time_to_consult_s(local):
             return None
-
-        findings = self._inspect(job, verdict)
-        if not silence.seconds:
+        if not (hearing := self._hear(Request())):
             return None
-        limit_s = patience.limit_s(findings.job, findings.verdict, silence, timeout_s)
-        if silence.seconds >= limit_s:
-            findings = self._condemn(findings)
-            if not any(sample.at_debugger_prompt for sample in findings.samples.values()):
-                return findings
-            self._spool.condemned_mark.unlink(missing_ok=True)
-            silence.restart()
-            return None
-        if due or overdue:
-            self._inspect_at_s = min(silence.seconds + timeout_s / 2, limit_s)
-        if warn:
-            self._warn(findings, limit_s)
+        job = provable(hearing)
+        if verdict := find_proved_fault(job):
+            # A cancelled job is left to the hosts whose ranks were signalled.
+            if verdict.cause is not Cause.CANCELLED and is_ripe(job, verdict, silence.seconds):
+                return self._conclude(job, verdict, hearing)
+        elif findings := self._judge.weigh(hearing, silence.unusual_after_s):
+            return findings
+        self._plan_to_consult(hearing)
         return None
 
-    def _mixed(self, verdict: Verdict) -> bool:
-        """Some ranks are idle, so the busy ones might be waiting for them."""
-        activities = map(self._silence.activity, verdict.culprits)
-        return any(activity and not activity.busy for activity in activities)
+    def _time_to_consult_s(self, local: Hearing) -> float:
+        if self._consult_at_s is not None:
+            return self._consult_at_s
+        ranks = provable(local).ranks
+        timeout_s = patience.timeout_in_force(local.job, local.hang_timeout_s)
+        waits = any(rank.waits for rank in ranks.values())
+        first_s = GRACE_S if waits else self._witness.silence.unusual_after_s
+        return min(first_s, timeout_s or first_s) + (0 if 0 in ranks else _STAGGER_S)
 
-    def _inspect(self, job: JobSnapshot, verdict: Verdict) -> Findings:
-        """Sample the stacks, and diagnose again with what they show. May restart the silence."""
-        activity = {rank: self._silence.activity(rank) for rank in job.ranks}
-        busy = [rank for rank in verdict.culprits if (seen := activity[rank]) and seen.busy]
-        samples = self._sample(job, {*busy, *verdict.culprits[:1], *verdict.waiting[:1]})
-        if any(sample.at_debugger_prompt for sample in samples.values()):
-            self._silence.restart()
-        # Sampling takes time, in which the job may have come back to life.
-        if latest := self._observer.look():
-            self._silence.advance(latest, 0.0)
-        else:
-            self._silence.restart()
-        job = corrected_by_stacks(job, samples)
-        return Findings(job, explain_silence(job), self._silence.seconds, samples, activity)
+    def _plan_to_consult(self, hearing: Hearing, slack_s: float = 0.0) -> None:
+        """At ever longer gaps, and at each moment when something may fall due."""
+        silence = self._witness.silence
+        timeout_s = patience.timeout_in_force(hearing.job, hearing.hang_timeout_s)
+        marks = silence.unusual_after_s, timeout_s, self._judge.inspect_at_s
+        gaps = [mark_s - hearing.silent_s for mark_s in marks if mark_s > hearing.silent_s]
+        gap_s = min(silence.seconds, timeout_s / 2 or _LONGEST_GAP_S, _LONGEST_GAP_S, *gaps)
+        self._consult_at_s = silence.seconds + gap_s + slack_s
 
-    def _sample(self, job: JobSnapshot, natively: Container[int] = ()) -> dict[int, Sample]:
-        def sample(rank: int) -> Sample:
-            return sample_rank(self._observer.process(rank), _NATIVE_SAMPLES * (rank in natively))
-
-        working = (r for r in job.ranks.values() if r.waits or not r.finalising)
-        ranks = [rank.rank for rank in working if rank.alive and not rank.failure]
-        with ThreadPoolExecutor(_SAMPLERS) as pool:
-            return dict(zip(ranks, pool.map(sample, ranks), strict=True))
-
-    def _condemn(self, findings: Findings) -> Findings:
-        """From here on the job cannot succeed. Get the stacks that py-spy could not."""
-        with contextlib.suppress(OSError):
-            self._spool.condemned_mark.touch()
-
-        def complete(rank: int) -> Sample:
-            sample, process = findings.samples[rank], self._observer.process(rank)
-            # A finalising Python has taken its signal handlers down, and would die of the signal.
-            if sample.stack or findings.job.ranks[rank].finalising:
-                return sample
-            return with_dumped_stack(sample, process, self._spool.files(process.pid))
-
-        with ThreadPoolExecutor(_SAMPLERS) as pool:
-            samples = dict(zip(findings.samples, pool.map(complete, findings.samples), strict=True))
-        return dataclasses.replace(findings, samples=samples)
-
-    def _warn(self, findings: Findings, limit_s: float) -> None:
-        self._warned_this_silence = True
-        verdict = findings.verdict
-        subject = (verdict.cause, verdict.culprits, findings.line if verdict.culprits else None)
-        if subject not in self._warned_about and (verdict.culprits or verdict.waiting):
+    def _warn(self, subject: object, text: str) -> None:
+        if subject not in self._warned_about:
             self._warned_about.add(subject)
-            outlook = f" The limit is {limit_s:g} s." if math.isfinite(limit_s) else ""
-            _say(f"ddp: warning: {warning(findings)}{outlook}")
+            if not self._council or self._council.claim(subject):
+                _say(f"ddp: warning: {text}")
 
     def _report(self, findings: Findings) -> None:
-        settings = self._observer.settings
-        killed = host_facts.out_of_memory_kills() > self._kills_before
-        findings = dataclasses.replace(findings, out_of_memory=killed)
-        report, run_dir = build_report(findings, settings), Path(settings.run_dir)
-        try:
-            save_report(report, run_dir, settings.share_evidence)
-            footer = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-        except OSError as error:
-            footer = f"The report could not be saved in {run_dir}: {error.strerror}."
+        settings, council = self._observer.settings, self._council
+        run_dir, shared = Path(settings.run_dir), settings.share_evidence
+        files, unsaved = JobFolder(run_dir), ["the file system does not answer"]
+        partial = bool(council) and len(findings.job.unseen) > len(findings.job.mute)
+        if partial:  # for `ddp report` to put together with what the other hosts knew
+            own = findings.hearing.testimonies[0]
+            files.attempt(lambda: save_testimony(own, run_dir, shared), _SAVE_S)
+        # To the other hosts, a job that failed on one looks cancelled. They must not win.
+        tentative = partial and findings.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
+        if council and not council.claim("tentative verdict" if tentative else "verdict"):
+            return
+        report = build_report(findings)
+
+        def save() -> None:
+            try:
+                save_report(report, run_dir, shared)
+                unsaved.clear()
+            except OSError as error:
+                unsaved[:] = [str(error.strerror)]
+
+        files.attempt(save, _SAVE_S)
+        footer = f"Full report: ddp report {shlex.quote(str(run_dir))}"
+        if unsaved:
+            footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
         _say(f"\n{render(report)}\n\nThe job was ended. {footer}")
+        if council and not tentative:
+            council.announce_end()
 
 
 def _say(text: str) -> None:

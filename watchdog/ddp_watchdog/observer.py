@@ -1,14 +1,17 @@
 """Turns a host's spool and process table into snapshots."""
 
+import dataclasses
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from ddp_watchdog import last_words
-from ddp_watchdog.evidence import JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.evidence import Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.exits import Exits
 from ddp_watchdog.journal_reader import JournalContents, JournalReader
 from ddp_watchdog.patience import Work
-from ddp_watchdog.processes import ExitOrder, Process
+from ddp_watchdog.processes import Process
 from ddp_watchdog.spool import Identity, Spool
 
 
@@ -17,7 +20,7 @@ class Observer:
         self.spool = spool
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
-        self._exits = ExitOrder()
+        self._exits = Exits()
         self._swept_away: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
 
@@ -38,6 +41,9 @@ class Observer:
     def living(self) -> list[Process]:
         return [process for process in map(self.process, self.identities) if process.state()]
 
+    def wait_for_a_death(self, timeout_s: float) -> None:
+        self._exits.wait(timeout_s)
+
     def work(self, rank: RankSnapshot) -> Work:
         process = self.process(rank.rank)
         cpu_s, io_bytes = process.work_done()
@@ -47,9 +53,9 @@ class Observer:
 
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
-        self.identities = {identity.rank: identity for identity in self.spool.identities()}
-        if not self.identities:
+        if not (identities := self.spool.identities()):
             return None
+        self.identities = {identity.rank: identity for identity in identities}
         ranks, groups = {}, {}
         for rank, identity in self.identities.items():
             # State first: a rank that finishes and exits between the reads must not seem killed.
@@ -64,13 +70,13 @@ class Observer:
     def _sigterm_came_first(self) -> bool:
         first = self._exits.first()
         return first is not None and bool(
-            last_words.read_dump(self.spool.files(first).sigterm_dump)
+            last_words.read_dump(self.spool.files(first.pid).sigterm_dump)
         )
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
-        files = self.spool.files(identity.pid)
+        files, process = self.spool.files(identity.pid), self.process(identity.rank)
         failure = last_words.read_exception(files)
         cancelled_by = ""
         last_stack: Stack = ()
@@ -91,8 +97,8 @@ class Observer:
             elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
-            self._exits.follow(identity.pid)
-        return RankSnapshot(
+            self._exits.follow(process)
+        snapshot = RankSnapshot(
             rank=identity.rank,
             host=identity.host,
             pid=identity.pid,
@@ -104,8 +110,26 @@ class Observer:
             cancelled_by=cancelled_by,
             last_stack=last_stack,
             died_at=self._died_at.get(identity.pid),
+            died_first=identity.launcher_kills_at_once and self._exits.first() == process,
             **journal.facts,
         )
+        return dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
+
+    def _with_network_in_mind(self, rank: RankSnapshot) -> Failure | None:
+        """MPI gives up on a connection by raising an error, by aborting, or by a bare exit."""
+        failure, route = rank.failure, self.identities[rank.rank].route
+        if failure and failure.kind == "network" and not route.networked:
+            return dataclasses.replace(failure, kind="exception")
+        if not (route.networked and rank.waiting_threads):
+            return failure
+        if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
+            if route.transport != "tcp":
+                return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
+        elif rank.died_silently:
+            status = self._exits.status(self.process(rank.rank))
+            if status and os.WIFEXITED(status):
+                return Failure("network", f"MPI ended it with exit code {os.WEXITSTATUS(status)}")
+        return failure
 
 
 def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[Observer, JobSnapshot]]:

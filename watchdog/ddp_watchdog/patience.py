@@ -1,6 +1,5 @@
-"""When a silence deserves a warning, and when it ends the job. The caller supplies the time."""
+"""Measures a silence, and finds the timeout that applies to it. The caller supplies the time."""
 
-import dataclasses
 import math
 import statistics
 from collections import deque
@@ -8,11 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddp_watchdog.diagnosis import FINALIZE
-from ddp_watchdog.evidence import UNJOURNALLED, JobSnapshot
-from ddp_watchdog.verdict import Verdict
+from ddp_watchdog.evidence import JobSnapshot
 
-BUSY_FACTOR = 10
 _BUSY_CORES = 0.05
 _BUSY_BYTES_PER_S = 64 * 1024
 # A thread that only polls, spinning or sleeping, stays under one or the other.
@@ -77,27 +73,19 @@ class Silence:
         self._work.clear()
         self._polls.clear()
 
-    def with_polls_as_waits(
-        self, job: JobSnapshot, within_s: float, collectives_only: bool = False
-    ) -> JobSnapshot:
-        """A rank that has tested again within that time, and does nothing else, is waiting."""
-        ranks = dict(job.ranks)
-        for number, rank in job.ranks.items():
-            counts = not collectives_only or all(call.collective for call in rank.polled)
-            if rank.polled and counts and number in self._polls:
-                activity = self.activity(number)
-                if (
-                    self.seconds - self._polls[number][1] <= within_s
-                    and activity
-                    and activity.only_polls
-                ):
-                    ranks[number] = dataclasses.replace(rank, waits=rank.waits + rank.polled)
-        return dataclasses.replace(job, ranks=ranks)
+    def polled_ago_s(self, job: JobSnapshot) -> dict[int, float]:
+        """For each rank that only tests for messages, the time since it last did."""
+        return {
+            number: self.seconds - when
+            for number, (_, when) in self._polls.items()
+            if number in job.ranks and job.ranks[number].polled and math.isfinite(when)
+            if (activity := self.activity(number)) and activity.only_polls
+        }
 
     @property
-    def unusual(self) -> bool:
+    def unusual_after_s(self) -> float:
         usual = statistics.median(self._earlier) if self._earlier else 0.0
-        return self.seconds >= max(_WARN_AFTER_S, _WARN_FACTOR * usual)
+        return max(_WARN_AFTER_S, _WARN_FACTOR * usual)
 
     def wants_work_sample(self, window_s: float) -> bool:
         if not self._work:
@@ -130,39 +118,11 @@ class Silence:
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one."""
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
-    deciding = [rank for rank in living if not any(call.main for call in rank.waits)] or living
+    late = [rank for rank in living if not any(call.main for call in rank.waits)]
     timeouts = [
-        hang_timeout_s if r.phase_timeout_s is None else r.phase_timeout_s for r in deciding
+        hang_timeout_s if rank.phase_timeout_s is None else rank.phase_timeout_s
+        for rank in [*(late or living), *job.mute.values()]
     ]
+    if not late and len(job.ranks) + len(job.mute) < job.size:
+        timeouts.append(hang_timeout_s)  # the late rank may be one that we cannot see
     return 0.0 if not hang_timeout_s or 0 in timeouts else max(timeouts, default=hang_timeout_s)
-
-
-def limit_s(job: JobSnapshot, verdict: Verdict, silence: Silence, timeout_s: float) -> float:
-    """The length of silence at which this verdict ends the job."""
-    if not timeout_s:
-        return math.inf
-    if not verdict.culprits:
-        # A long call and a hung one look alike, unless the ranks are reading or writing.
-        activities = map(silence.activity, verdict.waiting)
-        working = any(activity is None or activity.busy for activity in activities)
-        journalled = any(
-            call.op != UNJOURNALLED for r in verdict.waiting for call in job.ranks[r].waits
-        )
-        return BUSY_FACTOR * timeout_s if journalled and not working else math.inf
-    if any_busy(verdict, silence):
-        return BUSY_FACTOR * timeout_s if delays_somebody(job, verdict) else math.inf
-    return timeout_s
-
-
-def delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
-    if verdict.call is FINALIZE:
-        return False
-    waits = [call for rank in verdict.waiting for call in job.ranks[rank].waits]
-    # A side thread that listens for messages is not being delayed.
-    return any(call.op != UNJOURNALLED and (call.main or call.collective) for call in waits)
-
-
-def any_busy(verdict: Verdict, silence: Silence) -> bool:
-    """A rank that has not been measured gets the benefit of the doubt."""
-    activities = (silence.activity(rank) for rank in verdict.culprits)
-    return any(activity is None or activity.busy for activity in activities)

@@ -18,12 +18,28 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"ranks {rank_ranges(ordered)}"
 
 
+def name_hosts(hosts: Iterable[str]) -> str:
+    names = list(dict.fromkeys(hosts))
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED - 1 :] = [f"{len(names) - _MOST_LISTED + 1:,} others"]
+    *others, last = names
+    return f"hosts {', '.join(others)} and {last}" if others else f"host {last}"
+
+
 def rank_ranges(ranks: Iterable[int]) -> str:
     ordered = sorted(ranks)
     runs = itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
     spans = [[rank for _, rank in run] for _, run in itertools.islice(runs, _MOST_LISTED + 2)]
     text = ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
     return text if sum(map(len, spans)) == len(ordered) else f"{text},... ({len(ordered):,} in all)"
+
+
+def mpi_name(vendor: str, version: tuple[int, ...]) -> str:
+    return f"{vendor} {'.'.join(map(str, version))}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def capitalised(text: str) -> str:

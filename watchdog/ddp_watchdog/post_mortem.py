@@ -1,15 +1,39 @@
-"""A verdict for a job that was killed together with its monitor."""
+"""A verdict made afterwards, where the monitors died or the hosts could not talk."""
 
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_watchdog.diagnosis import find_proved_fault
-from ddp_watchdog.findings import Findings
+from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.files import decode, encode, write_json, write_text
+from ddp_watchdog.findings import Findings, corrected_by_stacks
 from ddp_watchdog.observer import jobs_on_this_host
-from ddp_watchdog.report import REPORT_NAME, build_report, save_report
+from ddp_watchdog.report import REPORT_NAME, TESTIMONIES, Report, build_report, load_report
+from ddp_watchdog.testimony import Hearing, Request, Testimony
+from ddp_watchdog.verdict import Cause
+from ddp_watchdog.witness import Witness
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class _Stored:
+    format: int
+    testimony: Testimony
+
+
+def save_testimony(testimony: Testimony, run_dir: Path, shared: bool) -> None:
+    name = re.sub(r"[^\w.-]", "_", f"{testimony.host}-{testimony.attempt}.json")
+    (run_dir / TESTIMONIES).mkdir(parents=True, exist_ok=True)
+    write_text(run_dir / TESTIMONIES / name, encode(_Stored(_FORMAT, testimony)), shared)
 
 
 def collect_journals(run_dir: Path) -> bool:
-    """Turn the journals that dead jobs of this run folder left on this host into its report.
+    """Move into the run folder what its dead jobs left on this host.
 
     Returns whether a job of this run folder is still running here.
     """
@@ -18,9 +42,63 @@ def collect_journals(run_dir: Path) -> bool:
         if any(rank.alive for rank in job.ranks.values()):
             running = True
             continue
-        verdict = find_proved_fault(job)
-        if verdict and not (run_dir / REPORT_NAME).exists():
-            report = build_report(Findings(job, verdict), observer.settings)
-            save_report(report, run_dir, observer.settings.share_evidence)
+        witness = Witness(observer)
+        # Ranks that ended well are of interest only beside another host's that did not.
+        if witness.look() and (job.unseen or find_proved_fault(job)):
+            save_testimony(witness.testify(Request()), run_dir, observer.settings.share_evidence)
         observer.spool.remove()
     return running
+
+
+def update_report(run_dirs: Sequence[Path]) -> Report | None:
+    """A report from the hosts' testimonies, if they cover more ranks than the stored one.
+
+    It replaces that one, unless it was made from several folders.
+    """
+    stored = [load_report(run_dir) for run_dir in run_dirs if (run_dir / REPORT_NAME).exists()]
+    testimonies = _latest_attempt(run_dirs, [report.get("attempt") for report in stored])
+    if not testimonies:
+        return None
+    hearing = Hearing(testimonies)
+    if any(len(report.get("ranks", ())) >= len(hearing.job.ranks) for report in stored):
+        return None
+    if not (findings := _diagnose(hearing)):
+        return None
+    report = build_report(findings)
+    if len(run_dirs) == 1:
+        with contextlib.suppress(OSError):  # the reader may not be the folder's owner
+            shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
+            write_json(run_dirs[0] / REPORT_NAME, report, shared)
+    return report
+
+
+def _latest_attempt(run_dirs: Iterable[Path], reported: Sequence[str | None]) -> list[Testimony]:
+    paths = [path for run_dir in run_dirs for path in (run_dir / TESTIMONIES).glob("*.json")]
+    found = []
+    for path in sorted(paths, key=lambda path: path.stat().st_mtime):
+        with contextlib.suppress(OSError, ValueError):
+            stored = decode(path.read_text(), _Stored)
+            if stored.format > _FORMAT:
+                raise UsageError(f"{path} was written by a later mpi-ddp.\nUpgrade mpi-ddp.")
+            found.append(stored.testimony)
+    attempt = reported[0] if reported else found[-1].attempt if found else None
+    by_host = {testimony.host: testimony for testimony in found if testimony.attempt == attempt}
+    return sorted(by_host.values(), key=lambda testimony: min(testimony.job.ranks, default=0))
+
+
+def _diagnose(hearing: Hearing) -> Findings | None:
+    job = hearing.job
+    verdict = find_proved_fault(job)
+    hung = [t for t in hearing.testimonies if t.runs and not find_proved_fault(t.job)]
+    if hung and (not verdict or verdict.cause is Cause.CANCELLED):
+        # One host gave up on a hang, and the launcher then ended the ranks of the others.
+        ranks = {
+            number: dataclasses.replace(rank, alive=True, cancelled_by="")
+            if rank.cancelled_by
+            else rank
+            for number, rank in job.ranks.items()
+        }
+        job = corrected_by_stacks(dataclasses.replace(job, ranks=ranks), hearing.samples)
+        waited_s = max(testimony.silent_s for testimony in hung)
+        return Findings(job, find_proved_fault(job) or explain_silence(job), waited_s, hearing)
+    return Findings(job, verdict, hearing=hearing) if verdict else None

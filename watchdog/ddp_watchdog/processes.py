@@ -3,10 +3,8 @@
 import contextlib
 import os
 import re
-import select
 import signal
 import time
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +12,6 @@ from pathlib import Path
 import psutil
 
 _PF_EXITING = 0x4
-_WITHOUT_PIDFD_S = 0.15
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
 
 
@@ -40,6 +37,12 @@ class Process:
         if not fields or int(fields[19]) != self.start_ticks or int(fields[6]) & _PF_EXITING:
             return None
         return fields[0]
+
+    def status_if_unreaped(self) -> int | None:
+        """Its wait status, between its exit and the moment that its parent collects it."""
+        fields = _stat_fields(self.pid)
+        exiting = fields and int(fields[19]) == self.start_ticks and int(fields[6]) & _PF_EXITING
+        return int(fields[49]) if exiting else None
 
     def descendants(self) -> list["Process"]:
         with contextlib.suppress(psutil.Error):
@@ -96,28 +99,6 @@ class Process:
         return cpu_s, io_bytes
 
 
-class ExitOrder:
-    """Which process exited first, however late we ask: epoll queues events as they happen."""
-
-    def __init__(self) -> None:
-        self._epoll = select.epoll()
-        self._pids: dict[int, int] = {}  # by descriptor
-        self._first: int | None = None
-
-    def follow(self, pid: int) -> None:
-        if pid not in self._pids.values():
-            with contextlib.suppress(OSError, AttributeError):  # the kernel may have no pidfd
-                descriptor = os.pidfd_open(pid)
-                weakref.finalize(self, os.close, descriptor)
-                self._pids[descriptor] = pid
-                self._epoll.register(descriptor, select.EPOLLIN)
-
-    def first(self) -> int | None:
-        if self._first is None and (events := self._epoll.poll(0)):
-            self._first = self._pids[events[0][0]]
-        return self._first
-
-
 def terminate(processes: Iterable[Process], patience_s: float) -> None:
     """Ask them to end, then kill those that remain."""
     remaining = list(processes)
@@ -129,19 +110,6 @@ def terminate(processes: Iterable[Process], patience_s: float) -> None:
         time.sleep(0.02)
     for process in remaining:
         process.send(signal.SIGKILL)
-
-
-def wait_for_a_death(processes: Iterable[Process], timeout_s: float) -> None:
-    poller = select.poll()
-    with contextlib.ExitStack() as descriptors:
-        try:
-            for process in processes:
-                descriptor = os.pidfd_open(process.pid)
-                descriptors.callback(os.close, descriptor)
-                poller.register(descriptor, select.POLLIN)
-        except (OSError, AttributeError):  # one has just died, or the kernel has no pidfd
-            timeout_s = min(timeout_s, _WITHOUT_PIDFD_S)
-        poller.poll(timeout_s * 1000)
 
 
 def _stat_fields(pid: int | str) -> list[str]:

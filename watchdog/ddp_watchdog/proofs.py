@@ -50,7 +50,7 @@ def _mismatch(
     (usual, most), (_, next_most) = Counter(views.values()).most_common(2)
     call = next(versions[rank] for rank in sorted(views) if views[rank] == usual)
     absent = sum(
-        r in job.ranks and not has_entered(job.ranks[r], call) for r in job.members(call.comm)
+        r not in job.ranks or not has_entered(job.ranks[r], call) for r in job.members(call.comm)
     )
     blamed = set(culprits)
     waiting = sorted(r.rank for r in job.ranks.values() if r.waits and r.rank not in blamed)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -13,25 +14,26 @@ from ddp_watchdog.evidence import Call, RankSnapshot, Stack
 from ddp_watchdog.explanation import explain
 from ddp_watchdog.files import write_json
 from ddp_watchdog.findings import Findings
+from ddp_watchdog.flow import measure_flow
 from ddp_watchdog.frames import source_line, without_interception
-from ddp_watchdog.host_facts import host_facts
-from ddp_watchdog.spool import Identity
 from ddp_watchdog.stacks import Sample
 from ddp_watchdog.wait_graph import WaitGraph
 
 FORMAT = 1
 REPORT_NAME = "report.json"
+TESTIMONIES = "testimonies"
 _RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
 _NO_SAMPLE = Sample()
 
 Report = dict[str, Any]
 
 
-def build_report(findings: Findings, settings: Identity) -> Report:
+def build_report(findings: Findings) -> Report:
     verdict, job = findings.verdict, findings.job
-    now = max(
-        (c.ended or c.started for r in job.ranks.values() for c in r.recent[-1:]), default=0.0
-    )
+    testimonies = sorted(findings.hearing.testimonies, key=lambda t: min(t.job.ranks, default=0))
+    now: dict[str, float] = defaultdict(float)  # each host has its own clock
+    for rank in job.ranks.values():
+        now[rank.host] = max([now[rank.host], *(c.ended or c.started for c in rank.recent[-1:])])
     frames = functools.cache(frame_records)  # most ranks have the same stack
     return {
         "format": FORMAT,
@@ -42,15 +44,30 @@ def build_report(findings: Findings, settings: Identity) -> Report:
         **asdict(explain(findings)),
         "waited_s": round(findings.waited_s, 1),
         "wait_for": [{"ranks": ranks, "need": need} for ranks, need in WaitGraph(job).edges()],
-        "hosts": [host_facts(settings.host, settings.mpi, settings.variables)],
-        "ranks": [_rank_record(findings, rank, now, frames) for rank in sorted(job.ranks)],
+        "attempt": testimonies[0].attempt if testimonies else "",
+        "transport": _transport_record(findings),
+        "hosts": [testimony.facts for testimony in testimonies if testimony.facts],
+        "ranks": [
+            _rank_record(findings, rank, now[findings.rank(rank).host], frames)
+            for rank in sorted({*job.ranks, *job.mute})
+        ],
+    }
+
+
+def _transport_record(findings: Findings) -> dict[str, Any]:
+    flow = measure_flow(findings.hearing)
+    return asdict(findings.hearing.route) | {
+        "blocked": [
+            {"from": b.sender, "to": b.receiver, **asdict(b.connection)} for b in flow.blockages
+        ],
+        "ports": [{"host": host, **asdict(port)} for host, port in flow.ports],
     }
 
 
 def _rank_record(
     findings: Findings, rank: int, now: float, frames: Callable[[Stack], Any]
 ) -> dict[str, Any]:
-    seen, sample = findings.job.ranks[rank], findings.samples.get(rank, _NO_SAMPLE)
+    seen, sample = findings.rank(rank), findings.hearing.samples.get(rank, _NO_SAMPLE)
     unexpected = seen.failure and seen.failure.kind == "exception"
     most = _RECENT_CALLS if len(findings.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
     calls = list(seen.recent[-most:])
@@ -66,6 +83,7 @@ def _rank_record(
         "stack_note": sample.note,
         "native": sample.native,
         "polling": sample.transports,
+        "failure": seen.failure and seen.failure.kind,
         "traceback": seen.failure.traceback if seen.failure and unexpected else "",
         "children": [
             {"pid": pid, "stack": frames(without_interception(stack))}
@@ -76,7 +94,7 @@ def _rank_record(
 
 
 def _call_record(call: Call, seen: RankSnapshot, now: float) -> dict[str, Any]:
-    """Times are in seconds from the job's last journalled event."""
+    """Times are in seconds from the host's last journalled event."""
     record = call.as_json()
     is_open = not call.ended and any(wait.started == call.started for wait in seen.waits)
     record["started_s"] = round(call.started - now, 6)
@@ -92,7 +110,7 @@ def save_report(report: Report, run_dir: Path, shared: bool) -> None:
     run_dir.mkdir(parents=True, exist_ok=True)
     path = run_dir / REPORT_NAME
     # To the other hosts, a job that failed on one host looks cancelled. Keep the real verdict.
-    if report["culprits"] or not path.exists():
+    if report["cause"] not in ("cancelled", "undecided") or not path.exists():
         write_json(path, report, shared)
 
 
@@ -120,10 +138,10 @@ def damaged_report(run_dir: Path) -> UsageError:
 
 
 def shelve_report(run_dir: Path) -> None:
-    """Begin an attempt: move the previous one's report, if any, to attempts/N/."""
-    path = run_dir / REPORT_NAME
-    if path.exists():
+    """Begin an attempt: move the previous one's report and testimonies to attempts/N/."""
+    if paths := [path for name in (REPORT_NAME, TESTIMONIES) if (path := run_dir / name).exists()]:
         shelves = (run_dir / "attempts" / str(number) for number in itertools.count(1))
         shelf = next(shelf for shelf in shelves if not shelf.exists())
         shelf.mkdir(parents=True)
-        path.rename(shelf / REPORT_NAME)
+        for path in paths:
+            path.rename(shelf / path.name)

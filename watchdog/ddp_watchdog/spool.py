@@ -7,10 +7,12 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_watchdog.files import write_json
+from ddp_watchdog.files import decode, encode, write_json, write_text
+from ddp_watchdog.processes import Process
+from ddp_watchdog.route import Route
 
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
 _BASES = (Path("/dev/shm"), Path("/tmp"))
@@ -31,6 +33,11 @@ class Identity:
     share_evidence: bool = False
     mpi: str = ""
     variables: dict[str, str] = field(default_factory=dict)
+    attempt: str = ""  # the same on all hosts of one launch
+    job_folder: str = ""
+    route: Route = field(default_factory=Route)
+    launcher: Process | None = None  # its process on this host, if it serves this job alone
+    launcher_kills_at_once: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class RankFiles:
     sites: Path
 
     def introduce(self, identity: Identity) -> None:
-        write_json(self.identity, asdict(identity))
+        write_text(self.identity, encode(identity))
 
     def save_group(self, members: Sequence[int]) -> int:
         """Store a communicator's members, once for the host, and return their key."""
@@ -95,8 +102,8 @@ class Spool:
         found = []
         with contextlib.suppress(OSError):
             for path in self.path.glob("*.identity"):
-                with contextlib.suppress(OSError, ValueError, TypeError):
-                    found.append(Identity(**json.loads(path.read_text())))
+                with contextlib.suppress(OSError, ValueError):
+                    found.append(decode(path.read_text(), Identity))
         return sorted(found, key=lambda identity: identity.rank)
 
     def remove(self) -> None:

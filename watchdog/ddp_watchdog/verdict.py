@@ -16,6 +16,7 @@ class Cause(str, Enum):
     MISMATCH = "mismatch"
     DEADLOCK = "deadlock"
     TRANSPORT = "transport"
+    UNREACHABLE = "unreachable"
     DIVERGED = "diverged"
     CANCELLED = "cancelled"
     UNDECIDED = "undecided"

@@ -9,6 +9,7 @@ from ddp_watchdog.phrases import capitalised, name_ranks, short_call_text, size_
 from ddp_watchdog.report import Report
 
 _MOST_FRAMES = 10
+_MOST_HOSTS = 3
 _MOST_TRACEBACK_LINES = 40
 
 Rank = dict[str, Any]
@@ -139,15 +140,22 @@ def cell_text(call: dict[str, Any] | None) -> str:
 
 
 def host_lines(report: Report) -> list[str]:
-    lines = []
-    for host in report.get("hosts", []):
+    """The culprits' hosts come first. Versions and variables are shown where they differ."""
+    culprits = set(report["culprits"])
+    blamed = {rank["host"] for rank in report["ranks"] if rank["rank"] in culprits}
+    hosts = sorted(report.get("hosts", []), key=lambda host: host["name"] not in blamed)
+    lines: list[str] = []
+    for host in hosts[:_MOST_HOSTS]:
         versions = [f"{name} {version}" for name, version in host["versions"].items()]
-        lines += [
+        lines.append(
             f"Host {host['name']}: load {host['load']} on {host['cores']} cores, "
             f"{size_text(host['memory_available_bytes'])} of "
-            f"{size_text(host['memory_bytes'])} free.",
-            f"    {', '.join(filter(None, [*versions, host['mpi']]))}",
-        ]
-        if host["variables"]:
-            lines.append(f"    {' '.join(f'{k}={v}' for k, v in host['variables'].items())}")
-    return lines
+            f"{size_text(host['memory_bytes'])} free."
+        )
+        details = (
+            ", ".join(filter(None, [*versions, host["mpi"]])),
+            " ".join(f"{name}={value}" for name, value in host["variables"].items()),
+        )
+        lines += [f"    {text}" for text in details if text and f"    {text}" not in lines]
+    more = len(hosts) - _MOST_HOSTS
+    return lines + [f"{more:,} other hosts are in report.json."] * (more > 0)

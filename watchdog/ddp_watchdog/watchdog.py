@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import dataclasses
 import os
-import socket
 import sys
 import time
 from pathlib import Path
@@ -13,14 +12,18 @@ from types import TracebackType
 from typing import Any, ClassVar
 
 from ddp_watchdog import last_words
+from ddp_watchdog.council import file_last_words, final_testimonies, tidy_if_last
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.host_facts import listed_variables
+from ddp_watchdog.job_folder import JobFolder
 from ddp_watchdog.journal import Journal
 from ddp_watchdog.keeper import Keeper
 from ddp_watchdog.observer import Observer
 from ddp_watchdog.processes import Process
 from ddp_watchdog.proofs import find_mismatch
 from ddp_watchdog.spool import Identity, Spool
+from ddp_watchdog.testimony import Hearing
+from ddp_watchdog.witness import Witness
 
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
@@ -32,22 +35,9 @@ class Watchdog:
 
     running: ClassVar["Watchdog | None"] = None  # a process has at most one
 
-    def __init__(
-        self, job: str, rank: int, size: int, run_dir: Path, timeout_s: float, share_evidence: bool
-    ) -> None:
+    def __init__(self, job: str, identity: Identity) -> None:
         Watchdog.running = self
-        me = Process.of(os.getpid())
-        self._identity = Identity(
-            rank,
-            size,
-            socket.gethostname(),
-            me.pid,
-            me.start_ticks,
-            str(run_dir),
-            timeout_s,
-            share_evidence,
-            variables=listed_variables(),
-        )
+        self.identity = identity
         self.forked = False
         self.problem = ""
         self._mpi_started = False
@@ -57,7 +47,7 @@ class Watchdog:
         try:
             self._open(Spool.for_job(job))
         except OSError as error:
-            self.journal, self.problem = Journal(None, size), str(error)
+            self.journal, self.problem = Journal(None, identity.size), str(error)
         _permit_sampling()
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
@@ -65,18 +55,18 @@ class Watchdog:
 
     def _open(self, spool: Spool) -> None:
         files = spool.files(os.getpid())
-        self.journal = Journal(files, self._identity.size)
+        self.journal = Journal(files, self.identity.size)
         last_words.record_signals(files)
-        files.introduce(self._identity)
+        files.introduce(self.identity)
         self._spool, self._keeper = spool, Keeper(spool)
         self._keeper.start()
 
     def correct(self, **facts: Any) -> None:
         """Replace what was guessed before MPI started: fields of `Identity`."""
-        self._identity = dataclasses.replace(self._identity, **facts)
+        self.identity = dataclasses.replace(self.identity, **facts)
         if self._spool:
             with contextlib.suppress(OSError):
-                self._spool.files(os.getpid()).introduce(self._identity)
+                self._spool.files(os.getpid()).introduce(self.identity)
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -104,26 +94,44 @@ class Watchdog:
         replaced = sys.excepthook != self._on_exception and not is_interactive()
         if replaced and not self._error and (error := getattr(sys, "last_value", None)):
             self._record(error)
+        self.close()
+
+    def close(self) -> None:
+        """This rank has made its last call that the watchdog should know of."""
         self.journal.mark_finalising()
-        if self._identity.size == 1:
+        if self.identity.size == 1:
             Process.of(os.getpid()).unlink_mpi_segments()
         if self._error or (self._spool and self._spool.condemned_mark.exists()):
             self._leave_after_report(self._error)
-        job = Observer(self._spool).look() if self._spool else None
-        if self._spool and job and all(r.finalising and not r.failure for r in job.ranks.values()):
-            # The last rank to finish. MPI lets some mismatches pass, but the job must not.
-            if find_mismatch(job):
-                self._leave_after_report(None)
-            # A scheduler may kill the sentinel with the last rank, so tidy up for it.
-            if not job.unseen or self._mpi_started:
-                self._spool.remove()
+        if self._spool:
+            self._close_if_last(self._spool)
         if self._keeper:
             self._keeper.stop()
 
-    def note_mpi(self, vendor: str, version: tuple[int, ...], rank: int, size: int) -> None:
+    def _close_if_last(self, spool: Spool) -> None:
+        """A scheduler may kill the sentinel with the host's last rank, so that rank tidies up."""
+        witness = Witness(Observer(spool))
+        if not witness.look() or any(
+            not r.finalising or r.failure for r in witness.job.ranks.values()
+        ):
+            return
+        complete = not witness.job.unseen or self._mpi_started
+        folder, hosts = JobFolder(Path(self.identity.job_folder)), self.identity.route.hosts
+        testimonies = [witness.testify()]
+        if hosts != 1 and complete:
+            file_last_words(folder, spool.path.name, testimonies[0])
+            testimonies = final_testimonies(folder, hosts) or testimonies
+        # MPI lets some mismatches pass, but the job must not.
+        if find_mismatch(Hearing(testimonies).job):
+            self._leave_after_report(None)
+        if complete:
+            spool.remove()
+            tidy_if_last(folder, hosts)
+
+    def note_mpi(self, mpi: str, rank: int, size: int) -> None:
         """MPI has started, so every rank of this host has joined the spool."""
         self._mpi_started = True
-        self.correct(mpi=f"{vendor} {'.'.join(map(str, version))}", rank=rank, size=size)
+        self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
 
     def record_abort(self, code: int) -> None:
         _flush_output()

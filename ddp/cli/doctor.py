@@ -1,0 +1,31 @@
+"""`ddp doctor`: will a job work here?"""
+
+import argparse
+
+from ddp_launch.arguments import add_job_options
+from ddp_launch.launcher import refuse
+from ddp_launch.settings import resolve_settings
+from ddp_watchdog.errors import UsageError
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run it alone, or under the launcher of your job: mpirun ... ddp doctor"
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    add_job_options(parser.add_argument)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ddp.doctor.examination import examine
+
+    try:
+        settings = resolve_settings(
+            arguments.run_dir,
+            arguments.hang_timeout,
+            arguments.no_shm,
+            arguments.transport,
+            arguments.iface,
+        )
+    except UsageError as error:
+        return refuse(error)
+    return examine(settings, arguments.json)

@@ -1,0 +1,115 @@
+"""`ddp run`: launch a job, and restart it after a failure."""
+
+import argparse
+import os
+import re
+import shutil
+from pathlib import Path
+
+from ddp_launch.arguments import add_job_options, whole
+from ddp_launch.attempts import JobSpec, run_attempts
+from ddp_launch.command import BINDINGS, Layout, find_launcher, search_path
+from ddp_launch.placement import parse_hosts, read_hostfile
+from ddp_launch.settings import resolve_settings
+from ddp_watchdog.errors import UsageError
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ddp run -n N [options] -- COMMAND"
+    parser.allow_abbrev = False
+    add = parser.add_argument
+    add("-n", type=whole(1), dest="ranks", metavar="N", help="the number of ranks")
+    hosts = parser.add_mutually_exclusive_group().add_argument
+    hosts("-H", "--hosts", metavar="HOST[:RANKS],...", help="(this one, or SLURM's allocation)")
+    hosts("--hostfile", type=Path, metavar="FILE", help="one host a line")
+    add("--ranks-per-host", type=whole(1), metavar="N", help="(as even as can be)")
+    add(
+        "--bind",
+        choices=BINDINGS,
+        default="auto",
+        help="auto: by socket, if ranks share them evenly",
+    )
+    add("--threads", type=whole(1), metavar="N", help="for each rank (its share of its cores)")
+    add("-x", action="append", default=[], metavar="NAME[=VALUE]", help="pass on this variable too")
+    add("--launcher", metavar="PROGRAM", help="mpirun, srun or a path (the MPI library's own)")
+    add("--launcher-arg", action="append", default=[], metavar="ARG", help="as --launcher-arg=-v")
+    add("--max-restarts", type=whole(0), default=0, metavar="K", help="(0)")
+    add("--dry-run", action="store_true", help="print the command, and run nothing")
+    add_job_options(add)
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    program = _program(arguments.command)
+    run_dir = _trainers_run_dir(program) or arguments.run_dir
+    settings = resolve_settings(run_dir, transport=arguments.transport, iface=arguments.iface)
+    hosts = []
+    if arguments.hosts is not None:
+        hosts = parse_hosts(arguments.hosts.split(","), "--hosts")
+    elif arguments.hostfile:
+        hosts = read_hostfile(arguments.hostfile)
+    if not arguments.ranks:
+        raise UsageError(
+            "Give the number of ranks.\nFor example: ddp run -n 4 -- python -m ddp.train"
+        )
+    if not hosts and arguments.ranks > (arguments.ranks_per_host or arguments.ranks):
+        raise UsageError("-n is more than --ranks-per-host, on one host.\nGive --hosts.")
+    forward = [text.partition("=")[0] for text in arguments.x]
+    job = JobSpec(
+        find_launcher(arguments.launcher),
+        Layout(arguments.ranks, {}, arguments.bind, forward, arguments.launcher_arg),
+        hosts,
+        arguments.ranks_per_host,
+        _variables(arguments) | {"DDP_RUN_DIR": str(settings.run_dir.absolute())},
+        program,
+        settings.run_dir.absolute(),
+    )
+    if arguments.dry_run:
+        print(job.command())
+        return 0
+    return run_attempts(job, arguments.max_restarts)
+
+
+def _program(words: list[str]) -> list[str]:
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UsageError(
+            "Name the command to run.\nFor example: ddp run -n 4 -- python -m ddp.train"
+        )
+    if not (path := shutil.which(words[0], path=search_path())):
+        hint = (
+            f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name and PATH."
+        )
+        raise UsageError(f"{words[0]} is not a program that can be run.\n{hint}")
+    if ":" in words:
+        raise UsageError(
+            "mpirun would take the argument ':' to start a second program.\nRemove it."
+        )
+    return [path, *words[1:]]
+
+
+def _trainers_run_dir(program: list[str]) -> str | None:
+    """The trainer's flag beats our variable, so that is where its report will be."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--run-dir", nargs="?")
+    ours = program[program.index("ddp.train") :] if "ddp.train" in program else []
+    run_dir: str | None = parser.parse_known_args(ours)[0].run_dir
+    return run_dir
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    wanted = {
+        "DDP_HANG_TIMEOUT": arguments.hang_timeout,
+        "DDP_TRANSPORT": arguments.transport,
+        "DDP_IFACE": arguments.iface,
+        "DDP_NO_SHM": 1 if arguments.no_shm else None,
+        "OMP_NUM_THREADS": arguments.threads,
+        "PATH": None if search_path() == os.environ.get("PATH") else search_path(),
+    }
+    for text in arguments.x:
+        name, equals, value = text.partition("=")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name) or not (equals or name in os.environ):
+            raise UsageError(f"-x {text} names no variable that is set.\nWrite -x NAME=VALUE.")
+        wanted[name] = value if equals else None
+    return {name: str(value) for name, value in wanted.items() if value is not None}

@@ -1,0 +1,77 @@
+"""Brings every rank's facts to rank 0: through the job's folder, or else through MPI."""
+
+import time
+from dataclasses import replace
+
+from mpi4py import MPI
+
+from ddp.doctor import links
+from ddp.doctor.facts import RankFacts
+from ddp_launch.transport import Arrangement
+from ddp_watchdog.files import decode, encode
+from ddp_watchdog.job_folder import JobFolder
+
+_SHELF = "doctor"
+_FACTS_TAG, _PARTING_TAG = 2, 3
+_PATIENCE_S = 15.0
+_LONGEST_S = links.MOST_ROUNDS * links.ROUND_S + 6 * _PATIENCE_S
+_NAP_S = 0.02  # ranks that wait must not take a core from those that measure
+_NAME_BYTES = 64
+
+
+def consult(comm: MPI.Intracomm, facts: RankFacts, arrangement: Arrangement) -> list[RankFacts]:
+    """Collective. Only rank 0 gets more than its own."""
+    hosts = dict(arrangement.hosts) or _first_ranks(comm, facts.host)
+    if len(hosts) > 1 and comm.rank in hosts:
+        facts = replace(facts, links=links.measure_links(comm, list(hosts), list(hosts.values())))
+    folder = JobFolder(arrangement.job_folder) if len(arrangement.hosts) > 1 else None
+    measuring_s = len(list(links.rounds(len(hosts)))) * links.ROUND_S
+    deadline = time.monotonic() + measuring_s + _PATIENCE_S + (folder.lag_s if folder else 0)
+    if comm.rank:
+        if not (folder and folder.write(_SHELF, str(comm.rank), facts)):
+            text = encode(facts).encode()
+            links.finish([comm.Isend(text, 0, _FACTS_TAG)], deadline, nap_s=_NAP_S)
+        return [facts]
+    found = {0: facts}
+    while len(found) < comm.size and time.monotonic() < deadline:
+        arrived = [_receive(comm, deadline)]
+        if folder:
+            unread = (name for name in folder.names(_SHELF) if int(name) not in found)
+            arrived += [folder.read(_SHELF, name, RankFacts) for name in unread]
+        found |= {theirs.rank: theirs for theirs in arrived if theirs}
+        time.sleep(0 if any(arrived) else _NAP_S)
+    return [found[rank] for rank in sorted(found)]
+
+
+def _first_ranks(comm: MPI.Intracomm, host: str) -> dict[int, str]:
+    mine, names = host.encode().ljust(_NAME_BYTES)[:_NAME_BYTES], bytearray(_NAME_BYTES * comm.size)
+    if not links.finish(
+        [comm.Iallgather(mine, names)], time.monotonic() + _PATIENCE_S, nap_s=_NAP_S
+    ):
+        links.abandoned.append((mine, names))
+        return {}
+    firsts: dict[str, int] = {}
+    for rank in range(comm.size):
+        name = names[rank * _NAME_BYTES :][:_NAME_BYTES].decode(errors="replace").strip()
+        firsts.setdefault(name, rank)
+    return {rank: name for name, rank in firsts.items()}
+
+
+def _receive(comm: MPI.Intracomm, deadline: float) -> RankFacts | None:
+    status = MPI.Status()
+    if comm.Iprobe(tag=_FACTS_TAG, status=status):
+        text = bytearray(status.Get_count())
+        if links.finish([comm.Irecv(text, status.source, _FACTS_TAG)], deadline):
+            return decode(text.decode(), RankFacts)
+    return None
+
+
+def part(comm: MPI.Intracomm, troubled: bool) -> bool:
+    """Collective. Whether MPI can be finalised. If not, rank 0 must exit, which ends the rest."""
+    if comm.rank:
+        requests = [comm.Irecv(bytearray(), 0, _PARTING_TAG)]
+    elif troubled:
+        return False
+    else:
+        requests = [comm.Isend(b"", rank, _PARTING_TAG) for rank in range(1, comm.size)]
+    return links.finish(requests, time.monotonic() + _LONGEST_S, nap_s=_NAP_S)

@@ -1,0 +1,120 @@
+"""Runs the doctor on one rank. It makes no blocking MPI call, since the network may be broken."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict, replace
+
+from ddp.comm.startup import load_mpi, start_mpi
+from ddp.doctor.facts import RankFacts, gather_facts
+from ddp.doctor.findings import ERROR, OK, WARNING, Finding, as_text, assess
+from ddp_launch.command import family_of, search_path
+from ddp_launch.launcher import Launch, detect_launch, launcher_mismatch
+from ddp_launch.settings import Settings
+from ddp_launch.transport import Arrangement, apply, arrange, unarranged
+from ddp_launch.vendors import vendor_of
+from ddp_launch.watching import start_watchdog
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.evidence import Kind
+from ddp_watchdog.journal import describe
+from ddp_watchdog.phrases import counted, mpi_name, name_ranks
+from ddp_watchdog.route import Route
+from ddp_watchdog.text import printable
+
+FORMAT = 1
+_PATIENCE_S = 15.0
+
+
+def examine(settings: Settings, as_json: bool) -> int:
+    launch = detect_launch()
+    try:
+        load_mpi()
+    except UsageError as error:
+        return _conclude(launch, [_from_error("MPI", error)], [], as_json)
+    from mpi4py import MPI
+
+    from ddp.doctor import consultation
+
+    findings, mpi = [], mpi_name(*MPI.get_vendor())
+    try:
+        arrangement = arrange(settings)
+        route = apply(arrangement.wiring, MPI.Get_library_version())
+    except UsageError as error:
+        findings.append(_from_error("transport", error))
+        arrangement, route = unarranged(settings), Route()
+    # MPI_Init is the one call that can block, and the watchdog reports it if it does.
+    watchdog = start_watchdog(replace(settings, hang_timeout_s=_PATIENCE_S), arrangement)
+    facts = gather_facts(launch.rank, launch.local_rank == 0, mpi, arrangement.run_dir)
+    everyone, together = [facts], False
+    if not findings:
+        lane = watchdog.journal.lane()
+        lane.begin(
+            describe(Kind.CHECKED, "init"), watchdog.journal.open_channel("ddp.init").index, 1
+        )
+        start_mpi()
+        lane.end()
+        watchdog.journal.phase = "doctor", 0
+        together = MPI.COMM_WORLD.size == launch.size
+        findings += [_launcher(launch, mpi, together), _transport(route, arrangement)]
+    watchdog.note_mpi(mpi, launch.rank, launch.size)
+    if together and launch.size > 1:
+        everyone = consultation.consult(MPI.COMM_WORLD, facts, arrangement)
+    if together and (silent := set(range(launch.size)) - {rank.rank for rank in everyone}):
+        message = f"nothing was heard from {name_ranks(silent)}"
+        findings.append(Finding("links", ERROR, message, "Check the network, or give --iface."))
+    met = bool(arrangement.hosts) or not (launch.spans_hosts and together)
+    findings += assess(everyone, route, str(arrangement.run_dir), met)
+    code = _conclude(launch, findings, everyone, as_json)
+    if together and launch.size > 1:
+        troubled = any(f.check == "links" and f.level == ERROR for f in findings)
+        watchdog.close()
+        if not consultation.part(MPI.COMM_WORLD, troubled):
+            os._exit(code or 1)  # MPI_Finalize could hang
+    return code
+
+
+def _from_error(check: str, error: UsageError) -> Finding:
+    message, _, fix = str(error).partition("\n")
+    return Finding(check, ERROR, message.rstrip("."), fix)
+
+
+def _launcher(launch: Launch, mpi: str, together: bool) -> Finding:
+    from mpi4py import MPI
+
+    if not together:
+        return _from_error("launcher", launcher_mismatch(launch, mpi))
+    if launch.launcher:
+        return Finding("launcher", OK, f"it started one world of {counted(launch.size, 'rank')}")
+    path, vendor = shutil.which("mpirun", path=search_path()), vendor_of(MPI.Get_library_version())
+    if not path:
+        return Finding("launcher", WARNING, "there is no mpirun on PATH", "Load the MPI module.")
+    if vendor and family_of(path) != vendor.launcher:
+        message = f"{path} does not belong to {mpi}: each rank would believe that it is alone"
+        return Finding(
+            "launcher", ERROR, message, "Put its own mpirun first on PATH, or use `ddp run`."
+        )
+    return Finding("launcher", OK, f"{path}. Run the doctor under it to check several hosts")
+
+
+def _transport(route: Route, arrangement: Arrangement) -> Finding:
+    if arrangement.warning and arrangement.hosts:
+        fix = "Check that host's adapters, or choose with --transport and --iface."
+        return Finding("transport", WARNING, arrangement.warning.rstrip("."), fix)
+    return Finding("transport", OK, str(route) if route.networked else "shared memory, on one host")
+
+
+def _conclude(
+    launch: Launch, findings: list[Finding], ranks: list[RankFacts], as_json: bool
+) -> int:
+    failed = any(finding.level == ERROR for finding in findings)
+    if launch.rank:
+        return 0  # rank 0 speaks, and the launcher passes on its exit code
+    record = {
+        "format": FORMAT,
+        "ok": not failed,
+        "findings": list(map(asdict, findings)),
+        "hosts": [asdict(rank.about_host) for rank in ranks if rank.about_host],
+        "links": [asdict(link) for rank in ranks for link in rank.links],
+    }
+    print(json.dumps(record, indent=1) if as_json else printable(as_text(findings)), flush=True)
+    return int(failed)

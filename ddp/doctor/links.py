@@ -1,0 +1,90 @@
+"""Latency and bandwidth between hosts. Every wait has a deadline, since a link may be dead."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+
+from mpi4py import MPI
+
+from ddp.doctor.facts import Link
+
+ROUND_S = 5.0
+MOST_ROUNDS = 7  # every pair of up to 8 hosts; beyond that, 7 partners for each host
+_SIZES = (8, 64 << 10, 1 << 20, 8 << 20)
+_REPEATS = 5
+_LONG_ENOUGH_S = 0.05  # for one echo; the next size would take several times as long
+_TAG = 1
+
+# MPI may yet write to the buffer of a message that we gave up on.
+abandoned: list[object] = []
+
+
+def rounds(count: int) -> Iterator[list[tuple[int, int]]]:
+    """A round-robin tournament: no host has two partners at once."""
+    seats = list(range(count + count % 2))
+    for _ in range(min(len(seats) - 1, MOST_ROUNDS)):
+        pairs = (sorted((seats[i], seats[-1 - i])) for i in range(len(seats) // 2))
+        yield [(low, high) for low, high in pairs if high < count]
+        seats.insert(1, seats.pop())
+
+
+def measure_links(comm: MPI.Intracomm, leaders: Sequence[int], names: Sequence[str]) -> list[Link]:
+    """For the first rank of each host. Returns the links that this one measured."""
+    me, started, links = leaders.index(comm.rank), time.monotonic(), []
+    for number, pairs in enumerate(rounds(len(leaders)), start=1):
+        # A partner may have sat out the whole of each earlier round on a dead link.
+        deadline = started + number * ROUND_S
+        for low, high in pairs:
+            if me == low:
+                links.append(_probe(comm, leaders[high], (names[low], names[high]), deadline))
+            elif me == high:
+                _echo(comm, leaders[low], deadline)
+    return links
+
+
+def _probe(comm: MPI.Intracomm, peer: int, hosts: tuple[str, str], deadline: float) -> Link:
+    latency_us = megabits = None
+    for size in _SIZES:
+        out, back, best_s = bytearray(size), bytearray(size), ROUND_S
+        for _ in range(_REPEATS):
+            started = time.perf_counter()
+            requests = [comm.Irecv(back, peer, _TAG), comm.Isend(out, peer, _TAG)]
+            if not finish(requests, deadline):
+                abandoned.append((out, back))
+                return Link(hosts, latency_us, megabits, lost_bytes=size)
+            best_s = min(best_s, time.perf_counter() - started)
+            if size > _SIZES[0] and best_s > 2 * _LONG_ENOUGH_S:
+                break
+        if latency_us is None:
+            latency_us = round(best_s / 2 * 1e6, 1)
+        else:
+            megabits = round(2 * size * 8 / best_s / 1e6, 1)
+            if best_s > _LONG_ENOUGH_S:
+                break
+    finish([comm.Isend(b"", peer, _TAG)], deadline)
+    return Link(hosts, latency_us, megabits)
+
+
+def _echo(comm: MPI.Intracomm, peer: int, deadline: float) -> None:
+    buffer, status = bytearray(_SIZES[-1]), MPI.Status()
+    while finish([comm.Irecv(buffer, peer, _TAG)], deadline, status):
+        if not (size := status.Get_count()):
+            return
+        if not finish([comm.Isend(memoryview(buffer)[:size], peer, _TAG)], deadline):
+            break
+    abandoned.append(buffer)
+
+
+def finish(
+    requests: list[MPI.Request], deadline: float, status: MPI.Status | None = None, nap_s: float = 0
+) -> bool:
+    """Whether they completed in time."""
+    while not MPI.Request.Testall(requests, [status] if status else None):
+        if time.monotonic() > deadline:
+            abandoned.append(requests)
+            return False
+        if nap_s:
+            time.sleep(nap_s)
+        else:
+            os.sched_yield()
+    return True

@@ -1,0 +1,52 @@
+"""Pieces of command lines that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+
+from ddp_launch.settings import TRANSPORTS
+
+
+def add_job_options(add: Callable[..., object]) -> None:
+    """The flags that stand for DDP_* variables. `add` is a parser's add_argument."""
+    add("--run-dir", metavar="DIR", help="(DDP_RUN_DIR, or a new folder under runs/)")
+    add(
+        "--hang-timeout",
+        type=real(zero=True),
+        metavar="SECONDS",
+        help="end a hung job after this long; 0 only warns (DDP_HANG_TIMEOUT, or 300)",
+    )
+    add("--transport", choices=TRANSPORTS, help="ib is InfiniBand or RoCE (DDP_TRANSPORT, or auto)")
+    add("--iface", metavar="NAME|CIDR", help="the interface, port or subnet to use (DDP_IFACE)")
+    add(
+        "--no-shm",
+        action="store_true",
+        help="no shared window; with --transport, no shared memory at all (DDP_NO_SHM)",
+    )
+
+
+def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if least <= int(text) <= most:
+                return int(text)
+            bound = f"at least {least}" if int(text) < least else f"at most {most}"
+        except ValueError:
+            bound = "a whole number"
+        raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
+
+    return parse
+
+
+def real(zero: bool) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (0 < value < math.inf or (zero and value == 0)):
+            bound = "from 0" if zero else "above 0"
+            raise argparse.ArgumentTypeError(f"must be a number {bound}, not {text!r}")
+        return value
+
+    return parse

@@ -1,0 +1,62 @@
+"""Which hosts a job may use, and how many ranks each gets."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.phrases import counted
+
+_HOST = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+slots=)([1-9]\d*))?(?:\s+\w[\w-]*=\S+)*")
+
+
+@dataclass(frozen=True)
+class Slots:
+    host: str
+    count: int | None = None  # None for no limit
+
+
+def parse_hosts(entries: list[str], source: str) -> list[Slots]:
+    """A host that is listed again gets another slot, as with mpirun."""
+    counts: dict[str, list[int | None]] = {}
+    for entry in filter(None, (entry.partition("#")[0].strip() for entry in entries)):
+        if not (match := _HOST.fullmatch(entry)):
+            raise UsageError(f"{source} has {entry!r}.\nWrite each host as NAME or NAME:RANKS.")
+        counts.setdefault(match[1], []).append(int(match[2]) if match[2] else None)
+    if not counts:
+        raise UsageError(f"{source} names no host.\nWrite each host as NAME or NAME:RANKS.")
+    return [
+        Slots(host, None if each == [None] else sum(count or 1 for count in each))
+        for host, each in counts.items()
+    ]
+
+
+def read_hostfile(path: Path) -> list[Slots]:
+    try:
+        return parse_hosts(path.read_text(errors="replace").splitlines(), str(path))
+    except OSError as error:
+        raise UsageError(f"Cannot read the host file {path}: {error.strerror}.") from None
+
+
+def place(
+    ranks: int, hosts: list[Slots], per_host: int | None, left_out: Collection[str] = ()
+) -> dict[str, int]:
+    """Fill each host to `per_host`, or without that, spread the ranks evenly."""
+    room = {
+        slots.host: min(slots.count or ranks, per_host or ranks)
+        for slots in hosts
+        if slots.host not in left_out
+    }
+    if sum(room.values()) < ranks:
+        raise UsageError(
+            f"The hosts have room for {counted(sum(room.values()), 'rank')}, not {ranks}.\n"
+            "Lower -n, or give more hosts or more ranks for each."
+        )
+    placed, left = dict.fromkeys(room, 0), ranks
+    while left:
+        for host in room:
+            taken = min(room[host] - placed[host], per_host or 1, left)
+            placed[host] += taken
+            left -= taken
+    return {host: count for host, count in placed.items() if count}

@@ -1,0 +1,74 @@
+"""Whether a failed job is worth another attempt, and what to change. No I/O."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ddp_watchdog.phrases import name_hosts
+from ddp_watchdog.report import Report
+from ddp_watchdog.route import Choice
+
+_IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
+_KILLED = 128  # launchers exit with this plus the signal that killed a rank
+
+
+@dataclass(frozen=True)
+class Outlook:
+    restart: bool
+    reason: str
+
+
+class RestartPolicy:
+    def __init__(self, fits_without: Callable[[Collection[str]], bool]) -> None:
+        self._fits_without = fits_without
+        self.choice: Choice | None = None  # to replace the user's
+        self.left_out: list[str] = []
+        self._untried: list[Choice] | None = None
+        self._exceptions: set[object] = set()
+        self._blame: Counter[str] = Counter()
+
+    def after(self, report: Report | None, exit_code: int) -> Outlook:
+        if report is None:
+            if exit_code < 0 or _KILLED < exit_code <= _KILLED + 64:
+                return Outlook(True, "the job was killed")
+            return Outlook(False, "it left no report, so its options or input are at fault")
+        cause = report["cause"]
+        if cause in _IN_THE_PROGRAM:
+            return Outlook(False, f"the program would fail in the same way ({cause})")
+        if cause == "cancelled":
+            return Outlook(False, "the job was cancelled")
+        if cause == "transport":
+            return self._reroute(report["transport"])
+        blamed = set(report["culprits"])
+        culprits = [rank for rank in report["ranks"] if rank["rank"] in blamed]
+        for rank in culprits[:1]:
+            if rank.get("failure") == "refusal":
+                return Outlook(False, "its input or settings must change first")
+            if rank.get("failure") == "exception":
+                kind = rank["traceback"].strip().rpartition("\n")[2].partition(":")[0]
+                signature = kind, rank["step"], str(rank["stack"][:1])
+                if signature in self._exceptions:
+                    return Outlook(False, "the same exception came at the same step")
+                self._exceptions.add(signature)
+        return self._avoid({rank["host"] for rank in culprits}, cause)
+
+    def _reroute(self, route: Report) -> Outlook:
+        if self._untried is None:
+            self._untried = [Choice(**choice) for choice in route["alternatives"]]
+        if route["overruled_by"]:
+            return Outlook(False, f"your own {route['overruled_by'][0]} fixes the transport")
+        if not self._untried:
+            return Outlook(False, "there is no other network that all hosts share")
+        self.choice = self._untried.pop(0)
+        return Outlook(True, f"the transport failed, so now with {self.choice.options}")
+
+    def _avoid(self, hosts: set[str], cause: str) -> Outlook:
+        self._blame.update(hosts)
+        # The launcher itself would hang on a host that does not answer.
+        suspects = sorted(h for h in hosts if self._blame[h] > 1 or cause == "unreachable")
+        if suspects and self._fits_without([*self.left_out, *suspects]):
+            self.left_out += suspects
+            return Outlook(True, f"{cause}, so now without {name_hosts(suspects)}")
+        if cause == "unreachable":
+            return Outlook(False, f"the ranks do not fit without {name_hosts(suspects)}")
+        return Outlook(True, cause)

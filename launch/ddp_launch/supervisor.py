@@ -1,0 +1,80 @@
+"""Runs a launcher, passes signals on to it, and sees that nothing outlives it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import psutil
+
+from ddp_launch.command import Command
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.processes import Process, terminate
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_LINGER_S = 15.0  # for a launcher whose job has been reported, or a sentinel that is reporting
+_POLL_S = 0.05
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.ended_by: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        # Orphans become our children, so that we can find them however they detach.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        for number in (*_ENDING, signal.SIGUSR1, signal.SIGUSR2):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                signal.signal(number, self._pass_on)
+
+    def _pass_on(self, number: int, _: FrameType | None) -> None:
+        if number in _ENDING:
+            self.ended_by = number
+        if self._child and self._child.returncode is None:
+            os.kill(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
+
+    def run(self, command: Command, has_failed: Callable[[], bool]) -> int:
+        try:
+            # In a session of its own, it gets a terminal's Ctrl-C once, from us, and not twice.
+            child = self._child = subprocess.Popen(
+                command.arguments,
+                env=os.environ | command.variables,
+                start_new_session=True,
+                preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
+            )
+        except OSError as error:
+            raise UsageError(f"Cannot start {command.arguments[0]}: {error.strerror}.") from None
+        if self.ended_by:
+            child.terminate()
+        deadline = None
+        while child.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1.0)
+            if deadline is None and has_failed():
+                deadline = time.monotonic() + _LINGER_S
+            elif deadline and time.monotonic() > deadline:
+                terminate([Process.of(child.pid)], 2.0)
+        _sweep()
+        return child.returncode
+
+
+def _sweep() -> None:
+    me, deadline = Process.of(os.getpid()), time.monotonic() + _LINGER_S
+    while any(map(_is_sentinel, me.descendants())) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    terminate(me.descendants(), 1.0)
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _is_sentinel(process: Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        runs = process.state() not in (None, "T")
+        return runs and "ddp_watchdog.sentinel" in psutil.Process(process.pid).cmdline()
+    return False

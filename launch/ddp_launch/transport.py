@@ -1,0 +1,114 @@
+"""Settles a job's transport before MPI starts, and tells MPI."""
+
+import os
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ddp_launch.launcher import Refusal, detect_launch
+from ddp_launch.meeting import Plan, meet, this_host
+from ddp_launch.selection import Decision, Host, decide, route_for
+from ddp_launch.settings import Settings
+from ddp_launch.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
+from ddp_watchdog.errors import UsageError
+from ddp_watchdog.job_folder import JobFolder, place_for
+from ddp_watchdog.route import Choice, Route
+
+_LET_HOSTS_READ_S = 1.0
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """What the hosts have agreed, as it applies to this one."""
+
+    run_dir: Path
+    job_folder: Path
+    wiring: Wiring
+    warning: str = ""
+    hosts: tuple[tuple[int, str], ...] = ()  # the first rank and the name of each, if they met
+
+
+def unarranged(settings: Settings) -> Arrangement:
+    """Everything is left to MPI."""
+    launch, run_dir = detect_launch(), settings.run_dir.absolute()
+    place = place_for(run_dir, launch.attempt, settings.run_dir_named)
+    return Arrangement(run_dir, place, Wiring(Route(hosts=0 if launch.spans_hosts else 1)))
+
+
+def arrange(settings: Settings) -> Arrangement:
+    launch, asked, plain = detect_launch(), settings.choice, unarranged(settings)
+    if not launch.spans_hosts and asked == Choice("auto"):
+        return plain
+    run_dir, place = plain.run_dir, plain.job_folder
+    host = this_host()
+    if launch.spans_hosts:
+        folder = JobFolder(place, settings.share_evidence)
+        plan = meet(folder, launch, host, str(run_dir), lambda hosts: decide(asked, hosts))
+        if plan.refusal and launch.rank == 0:
+            time.sleep(_LET_HOSTS_READ_S)
+            folder.remove()
+    else:
+        plan = _plan_alone(asked, host)
+    if plan.refusal:
+        raise Refusal(plan.refusal)
+    decision = plan.decision or _without_the_others(asked, host, run_dir)
+    route = replace(
+        route_for(decision.choice, host),
+        hosts=len(plan.hosts),
+        alternatives=decision.alternatives,
+    )
+    if decision.warning and launch.rank == 0:  # now, since MPI may never finish starting
+        print(f"ddp: warning: {decision.warning}", file=sys.stderr, flush=True)
+    insisted = asked.transport != "auto"
+    fallback = route_for(Choice("tcp", decision.tcp_iface), host)
+    return Arrangement(
+        Path(plan.run_dir) if plan.run_dir and not settings.run_dir_named else run_dir,
+        place,
+        Wiring(route, insisted, settings.no_shm and insisted, fallback),
+        decision.warning,
+        plan.hosts,
+    )
+
+
+def _plan_alone(asked: Choice, host: Host) -> Plan:
+    try:
+        return Plan(decide(asked, [host]), hosts=((0, host.name),))
+    except UsageError as error:
+        return Plan(refusal=str(error))
+
+
+def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:
+    """What the user asked for still applies. The rest is left to MPI."""
+    decide(asked, [host])  # for its refusals
+    transport = asked.transport if asked.transport != "auto" else "tcp" if asked.iface else ""
+    outcome = "" if asked.iface else " MPI chooses its own interfaces, which may hang."
+    return Decision(
+        Choice(transport, asked.iface),
+        alternatives=() if transport == "tcp" else (Choice("tcp"),),
+        warning=f"the hosts did not all meet in the run folder {run_dir}: they do not see the "
+        f"same one, or some started late.{outcome} Give a --run-dir that they share (as a "
+        "variable, mpirun -x DDP_RUN_DIR), or name the network with --iface.",
+    )
+
+
+def apply(wiring: Wiring, library: str) -> Route:
+    """Set the variables for the MPI library with that version text. Returns the route in force."""
+    route, vendor = wiring.route, vendor_of(library)
+    if route.hosts != 1:
+        # When a rank dies, Open MPI aborts its peers on other hosts, and may name one of those.
+        os.environ.setdefault("OMPI_MCA_opal_abort_delay", "2")
+    if not route.transport:
+        return route
+    if not vendor:
+        if wiring.insisted:
+            raise Refusal(
+                f"--transport is not known to work with {library.strip()[:40]!r}.\n"
+                f"It does with {', '.join(v.name for v in VENDORS)}. Set your MPI's own variables."
+            )
+        return Route(hosts=route.hosts)
+    variables, overruling = variables_for(vendor, wiring, users_settings(os.environ))
+    os.environ.update(variables)
+    if overruling:  # we no longer know what is used, and another choice would change nothing
+        return Route(hosts=route.hosts, overruled_by=tuple(overruling))
+    return route

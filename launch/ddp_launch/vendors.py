@@ -1,0 +1,172 @@
+"""The variables through which each MPI library is told what transport to use."""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp_watchdog.route import Route
+
+Variables = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """In values, {network} is a subnet or else an interface; {sm} and {vader} are shared memory."""
+
+    name: str
+    sign: str  # in the library's version text
+    launcher: str  # the family of its mpirun
+    tcp: Variables
+    tcp_interface: Variables
+    rdma: Variables
+    rdma_ports: Variables
+    rdma_if_it_works: Variables  # replaces parts of `rdma`, so that MPI may fall back
+    no_shm: Variables
+    # Other variables by which a user has chosen a transport, or an interface.
+    other_transport: tuple[str, ...] = ()
+    other_interface: tuple[str, ...] = ()
+
+
+VENDORS = (
+    Vendor(
+        "Open MPI",
+        sign="Open MPI",
+        launcher="openmpi",
+        # UCX ignores `btl`, so `pml` is what forces TCP.
+        tcp={"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,{vader}self"},
+        tcp_interface={"OMPI_MCA_btl_tcp_if_include": "{network}"},
+        rdma={
+            "OMPI_MCA_pml": "ucx",
+            # Otherwise Open MPI takes UCX only for Mellanox adapters.
+            "OMPI_MCA_opal_common_ucx_tls": "any",
+            "OMPI_MCA_opal_common_ucx_devices": "any",
+            "UCX_TLS": "{verbs},{sm}self",
+        },
+        rdma_ports={"UCX_NET_DEVICES": "{ports}"},
+        rdma_if_it_works={"OMPI_MCA_pml": ""},
+        no_shm={},
+        other_transport=("OMPI_MCA_mtl",),
+        other_interface=("OMPI_MCA_btl_tcp_if_exclude",),
+    ),
+    Vendor(
+        "Intel MPI",
+        sign="Intel(R) MPI",
+        launcher="hydra",
+        tcp={"FI_PROVIDER": "tcp"},
+        tcp_interface={"FI_TCP_IFACE": "{interface}"},
+        rdma={"FI_PROVIDER": "{provider}", "UCX_TLS": "{verbs},{sm}self"},
+        rdma_ports={"UCX_NET_DEVICES": "{ports}"},
+        rdma_if_it_works={"FI_PROVIDER": ""},
+        no_shm={"I_MPI_FABRICS": "ofi"},
+        other_transport=("I_MPI_OFI_PROVIDER",),
+        other_interface=("FI_VERBS_IFACE",),
+    ),
+    # One build may hold several of MPICH's devices. Each ignores the others' variables.
+    Vendor(
+        "MPICH",
+        sign="MPICH Version",
+        launcher="hydra",
+        tcp={"UCX_TLS": "tcp,{sm}self", "FI_PROVIDER": "tcp"},
+        tcp_interface={
+            "UCX_NET_DEVICES": "{interface}",
+            "FI_TCP_IFACE": "{interface}",
+            "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE": "{interface}",
+        },
+        rdma={"UCX_TLS": "{verbs},{sm}self", "FI_PROVIDER": "verbs"},
+        rdma_ports={"UCX_NET_DEVICES": "{ports}"},
+        rdma_if_it_works={"FI_PROVIDER": "", "UCX_TLS": ""},
+        no_shm={"MPIR_CVAR_NOLOCAL": "1"},
+        other_interface=("FI_VERBS_IFACE",),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What one host is to use."""
+
+    route: Route
+    insisted: bool = False  # the user named the transport
+    no_shm: bool = False
+    fallback: Route | None = None  # the TCP network for whatever RDMA does not carry
+
+
+def library_version(extension: str) -> str:
+    """Of the MPI library that mpi4py's loaded extension uses. MPI need not have started."""
+    text, length = ctypes.create_string_buffer(1 << 15), ctypes.c_int()
+    try:
+        ctypes.CDLL(extension).MPI_Get_library_version(text, ctypes.byref(length))
+    except (OSError, AttributeError):
+        return ""
+    return text.value.decode(errors="replace")
+
+
+def vendor_of(version_text: str) -> Vendor | None:
+    return next((v for v in VENDORS if version_text.lstrip().startswith(v.sign)), None)
+
+
+def users_settings(environment: Variables) -> dict[str, str]:
+    """The environment, over Open MPI's file of personal settings, which it would override."""
+    settings = {}
+    try:
+        text = Path(os.path.expanduser("~/.openmpi/mca-params.conf")).read_text(errors="replace")
+    except OSError:
+        text = ""
+    for line in text.splitlines():
+        name, equals, value = line.partition("#")[0].partition("=")
+        if equals:
+            settings[f"OMPI_MCA_{name.strip()}"] = value.strip()
+    return settings | dict(environment)
+
+
+def variables_for(
+    vendor: Vendor, wiring: Wiring, theirs: Variables
+) -> tuple[dict[str, str], list[str]]:
+    """The variables to set, and those of the user's own that overrule us."""
+    route, rdma = wiring.route, wiring.route.transport == "ib"
+    transport = dict(vendor.rdma if rdma else vendor.tcp)
+    if rdma and not wiring.insisted:
+        transport |= vendor.rdma_if_it_works
+    if wiring.no_shm:
+        transport |= vendor.no_shm
+    tcp = wiring.fallback if rdma else route
+    interface = dict(vendor.tcp_interface if tcp and tcp.devices else {})
+    if rdma:
+        interface |= vendor.rdma_ports
+    mellanox = all(device.startswith("mlx") for device in route.devices)
+    fields = {
+        "sm": "" if wiring.no_shm else "sm,",
+        "vader": "" if wiring.no_shm else "vader,",
+        "verbs": "ib" if mellanox else "rc",
+        "provider": "mlx" if mellanox else "verbs",
+        "ports": ",".join(route.devices),
+        "interface": tcp.devices[0] if tcp and tcp.devices else "",
+        "network": tcp.iface if tcp else "",
+    }
+
+    def own(*names: str) -> list[str]:
+        return [name for name in dict.fromkeys(names) if theirs.get(name)]
+
+    if wiring.insisted:
+        overruling = own(*transport, *vendor.other_transport)
+    # Sites often just exclude a component, as in btl=^openib, which chooses nothing.
+    elif overruling := [
+        name
+        for name in own(*vendor.tcp, *vendor.rdma, *vendor.other_transport)
+        if not theirs[name].startswith("^")
+    ]:
+        transport = {}
+    if others := own(*vendor.other_interface):  # Open MPI refuses an exclusion beside ours
+        interface = {}
+    overruling += [*others, *own(*interface)]
+    wanted = {name: value.format(**fields) for name, value in (transport | interface).items()}
+    return (
+        {name: value for name, value in wanted.items() if value and not theirs.get(name)},
+        [
+            f"{name}={theirs[name]}"
+            for name in dict.fromkeys(overruling)
+            if theirs[name] != wanted.get(name)
+        ],
+    )

@@ -1,0 +1,215 @@
+"""Jobs on three hosts: ranks 0 and 1 on h1, rank 2 on h2, rank 3 on h3."""
+
+import json
+import shutil
+import signal
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from cases import case_names
+from launching import PROGRAMS, ddp_command
+from verdicts import FAULTS, NEVER, assert_verdict, lines_of, marked_line, running_ranks
+
+pytestmark = pytest.mark.hosts
+
+TIMEOUT_S = 3
+SHORT = {"DDP_HANG_TIMEOUT": str(TIMEOUT_S)}
+TRAIN = ["-m", "ddp.train", "--steps", 25, "--optimizer", "sgd"]
+WATCH = ["-m", "ddp.watch", PROGRAMS / "plain_mpi.py"]
+
+
+def verdict(lab, job, cause, culprits):
+    report = assert_verdict(job, cause, culprits)
+    assert lab.spools() == []
+    return report
+
+
+def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, start, tmp_path):
+    start(TRAIN, ranks=0).succeed()
+    job = lab.mpirun(tmp_path, TRAIN, {"DDP_RUN_DIR": None}).succeed()
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    weights = [load_file(folder / "model.safetensors") for folder in (run_dir, tmp_path / "run")]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+    assert "TCP on eth1 (10.71.1.0/24), confirmed by its counters; shared window" in job.output
+    assert "warning" not in job.output
+    assert lab.spools() == []
+
+
+@pytest.mark.parametrize(
+    ("program", "hosts"),
+    [("gradient_cases", "h1:2,h2:3"), ("sharded_cases", "h1:1,h2:2")],
+)
+def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
+    job = lab.mpirun(tmp_path, [PROGRAMS / f"{program}.py"], hosts=hosts).succeed(300)
+    expected = {
+        f"{case}-{path}": "passed" for case in case_names(program) for path in ("window", "mpi")
+    }
+    outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
+    assert outcomes == [expected] * sum(int(place[3:]) for place in hosts.split(","))
+
+
+def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [PROGRAMS / "wire_bytes.py"], hosts="h1:2,h2:2").succeed()
+    assert 1 <= float(job.output.split()[-1]) < 1.1
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "cause", "env"),
+    [
+        (2, "blocked", "stalled", SHORT),
+        (3, "stopped", "stopped", SHORT),
+        (2, "raises", "crashed", NEVER),
+        (3, "segfault", "crashed", NEVER),
+        (3, "exits", "exited", NEVER),
+    ],
+)
+def test_a_fault_on_another_host_is_named(lab, tmp_path, rank, fault, cause, env):
+    job = lab.mpirun(tmp_path, [FAULTS, f"rank-{rank}", fault], env)
+    report = verdict(lab, job, cause, [rank])
+    assert f"host h{rank}" in report["summary"]
+    assert [seen["host"] for seen in report["ranks"]] == ["h1", "h1", "h2", "h3"]
+    if fault != "exits":
+        assert marked_line(fault) in lines_of(report["ranks"][rank])
+    if fault != "segfault":
+        assert report["waiting"] == [other for other in range(4) if other != rank]
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_a_killed_rank_is_blamed_not_the_peers_that_mpi_aborts(lab, tmp_path, rank):
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
+    running_ranks(job, 4)[rank].kill()
+    assert f"on host h{rank}" in verdict(lab, job, "crashed", [rank])["summary"]
+
+
+def test_a_frozen_host_is_unreachable(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "healthy_until_told"], SHORT)
+    running_ranks(job, 4)
+    job.wait_until(lambda: len(list(job.run_dir.glob("live/*/hosts/[!.]*"))) == 3)
+    lab.signal("h3", signal.SIGSTOP)
+    job.wait_until(lambda: job.process.poll() is not None, 40)
+    assert (job.report["cause"], job.report["culprits"]) == ("unreachable", [3])
+    assert job.process.returncode != 0
+    lab.signal("h3", signal.SIGCONT)  # it wakes to find the job over, and changes nothing
+    assert "host h3" in verdict(lab, job, "unreachable", [3])["summary"]
+
+
+def test_ctrl_c_blames_nobody(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
+    running_ranks(job, 4)
+    time.sleep(1.5)  # for each sentinel to have seen its ranks alive
+    job.process.send_signal(signal.SIGINT)
+    assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
+
+
+def test_a_watched_programs_mismatch_is_found_across_hosts(lab, tmp_path):
+    report = verdict(lab, lab.mpirun(tmp_path, [*WATCH, "wrong_operator"], NEVER), "mismatch", [2])
+    assert report["transport"]["iface"] == "10.71.1.0/24"
+
+
+@pytest.mark.parametrize("fault", ["busy", "patient_phase"])
+def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path, fault):
+    job = lab.mpirun(tmp_path, [FAULTS, "rank-3", fault], {"DDP_HANG_TIMEOUT": "1"}).succeed()
+    assert list(job.run_dir.iterdir()) == []
+    assert lab.spools() == []
+
+
+def test_a_slow_link_is_not_a_hang(lab, tmp_path):
+    lab.slow_down("h3", "8mbit")
+    (tmp_path / "go").touch()
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], {"DDP_HANG_TIMEOUT": "1"})
+    assert "ddp:" not in job.succeed().output
+
+
+def test_dropped_large_packets_fail_the_start_up_check_and_ddp_run_moves_on(lab, tmp_path):
+    lab.drop_large_packets("h3")
+    run = ["run", "-n", 4, "-H", "h1:2,h2,h3", "--max-restarts", 1, "--", "python", *TRAIN]
+    job = lab.ddp(tmp_path, run)
+    job.wait_until(lambda: "ddp: transport" in job.output, 30)
+    report = json.loads((job.succeed().run_dir / "attempts/1/report.json").read_text())
+    assert (report["cause"], report["culprits"]) == ("transport", [])
+    assert report["collective"]["bytes"] == 4 << 20
+    assert {blocked["to"] for blocked in report["transport"]["blocked"]} == {"h3"}
+    assert "--transport tcp --iface 10.71.2.0/24" in report["advice"][0]
+    assert any("Allreduce" in frame for frame in report["ranks"][0]["native"])
+    assert "TCP on eth2 (10.71.2.0/24), confirmed" in job.output
+    assert (job.run_dir / "model.safetensors").exists()
+
+
+def test_a_network_that_fails_in_mid_run_is_found_soon_after_the_timeout(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], SHORT)
+    running_ranks(job, 4)
+    lab.drop_large_packets("h2")
+    job.wait_until((job.run_dir / "report.json").exists, TIMEOUT_S + 5)
+    assert verdict(lab, job, "transport", [])["collective"]["label"] == "payload"
+
+
+def test_reset_connections_are_the_transports_fault(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], SHORT)
+    running_ranks(job, 4)
+    lab.filter("h2", "iifname eth1 meta l4proto tcp reject with tcp reset")
+    verdict(lab, job, "transport", [])
+
+
+def test_hosts_that_share_no_folder_say_so_and_their_copies_merge(lab, tmp_path):
+    (tmp_path / "run").mkdir()
+    for host in ("h2", "h3"):
+        (tmp_path / host).mkdir()
+        lab.at_login(host, f"mount --bind {tmp_path / host} {tmp_path / 'run'}")
+    env = {"DDP_HANG_TIMEOUT": "0.5", "DDP_IFACE": "eth1"}
+    job = lab.mpirun(tmp_path, [FAULTS, "rank-2", "blocked"], env).finish()
+    assert job.output.count("they do not see the same one") == 1
+    assert (job.report["cause"], job.report["culprits"]) == ("undecided", [])
+
+    folders = [job.run_dir, tmp_path / "h2", tmp_path / "h3"]
+    merged = json.loads(ddp_command("report", *folders, "--json").stdout)
+    assert (merged["cause"], merged["culprits"], merged["waiting"]) == ("stalled", [2], [0, 1, 3])
+    assert marked_line("blocked") in lines_of(merged["ranks"][2])
+    for folder in folders[1:]:
+        shutil.copytree(folder, job.run_dir, dirs_exist_ok=True)
+    assert "rank 2 stalled" in ddp_command("report", job.run_dir).stdout
+
+
+def test_an_interface_that_one_host_lacks_is_refused_once(lab, tmp_path):
+    lab.run("h3", "ip address add 10.71.9.3/24 dev eth1")
+    job = lab.mpirun(tmp_path, [*TRAIN, "--iface", "10.71.9.0/24"]).finish()
+    lab.run("h3", "ip address del 10.71.9.3/24 dev eth1")
+    assert job.returncode == 2
+    assert job.output.count("Host h1 has docker0 (10.17.0.1/16), eth1 (10.71.1.1/24)") == 1
+    assert list(job.run_dir.iterdir()) == []
+
+
+def doctor(lab, folder):
+    job = lab.mpirun(folder, ["doctor", "--json"], program="ddp").finish()
+    record, _ = json.JSONDecoder().raw_decode(job.output[job.output.index("{") :])
+    assert record["ok"] == (job.returncode == 0), job.output
+    problems = [f for f in record["findings"] if f["level"] != "ok"]
+    assert all(finding["fix"] for finding in problems)
+    return record, [finding["message"] for finding in problems]
+
+
+def test_the_doctor_names_a_slow_pair_and_an_odd_host(lab, tmp_path):
+    lab.slow_down("h3", "20mbit")
+    odd = tmp_path / "odd" / "torch-2.6.0.dist-info"
+    odd.mkdir(parents=True)
+    (odd / "METADATA").write_text("Name: torch\nVersion: 2.6.0\n")
+    lab.at_login("h2", f"export PYTHONPATH={odd.parent}")
+    record, problems = doctor(lab, tmp_path)
+    assert not record["ok"]
+    assert problems[0].startswith("torch differs: host h2 has 2.6.0; the others have 2.")
+    assert sorted(text.partition(" is slow")[0] for text in problems[1:]) == [
+        "the link between h1 and h3",
+        "the link between h2 and h3",
+    ]
+
+
+def test_the_doctor_names_a_dead_pair(lab, tmp_path):
+    lab.filter("h3", "ip saddr 10.71.1.2 drop")
+    record, problems = doctor(lab, tmp_path)
+    assert not record["ok"]
+    assert [text for text in problems if "slow" not in text] == [
+        "the link between h2 and h3 is dead"
+    ]
+    assert lab.spools() == []

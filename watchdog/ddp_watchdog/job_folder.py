@@ -1,0 +1,121 @@
+"""The folder through which the hosts of one job talk while it runs.
+
+It may be on a network file system, which can hang, and can hide a new file for a minute.
+"""
+
+import contextlib
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from ddp_watchdog.files import decode, encode, write_text
+
+T = TypeVar("T")
+
+LIVE = "live"
+_DEADLINE_S = 3.0
+_CACHING_FILE_SYSTEMS = ("nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "afs", "beegfs")
+_LONGEST_CACHING_S = 65.0
+
+
+def place_for(run_dir: Path, job: str, named: bool) -> Path:
+    """A run folder that the user did not name is not yet known to the other hosts."""
+    return run_dir / LIVE / job if named else run_dir.parent / f".{LIVE}" / job
+
+
+class JobFolder:
+    """No method raises, or takes more than a few seconds. One that fails returns nothing."""
+
+    def __init__(self, path: Path, shared: bool = False) -> None:
+        self.path, self._shared = path, shared
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def attempt(self, action: Callable[[], T], deadline_s: float = _DEADLINE_S) -> T | None:
+        """Run `action` in another thread. None if it fails, hangs, or an earlier one still does."""
+        if not self._idle.is_set():
+            return None
+        results: list[T] = []
+
+        def run() -> None:
+            try:
+                with contextlib.suppress(OSError, ValueError):
+                    results.append(action())
+            finally:
+                self._idle.set()
+
+        self._idle.clear()
+        threading.Thread(target=run, name="ddp-files", daemon=True).start()
+        self._idle.wait(deadline_s)
+        return next(iter(results), None)
+
+    @property
+    def lag_s(self) -> float:
+        """How long another host's file may stay unseen, to judge by the kind of file system."""
+
+        def kind() -> str:
+            place = self.path.resolve()
+            mounts = [m for m in psutil.disk_partitions(True) if place.is_relative_to(m.mountpoint)]
+            return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
+
+        caches = (self.attempt(kind) or "").startswith(_CACHING_FILE_SYSTEMS)
+        return _LONGEST_CACHING_S if caches else 0.0
+
+    def write(self, shelf: str, name: str, record: object) -> bool:
+        def write() -> bool:
+            write_text(self._made(shelf) / name, encode(record), self._shared)
+            return True
+
+        return bool(self.attempt(write))
+
+    def claim(self, shelf: str, name: str, record: object = None) -> bool | None:
+        """Write a file unless it exists. Of all hosts, one gets True. None if we cannot tell."""
+
+        def claim() -> bool:
+            path = self._made(shelf) / name
+            aside = path.with_name(f".{uuid.uuid4().hex}")
+            write_text(aside, encode(record), self._shared)
+            try:
+                os.link(aside, path)
+            except FileExistsError:
+                return aside.stat().st_nlink == 2  # NFS can succeed and yet report failure
+            except OSError:  # a file system without links
+                if path.exists():
+                    return False
+                aside.rename(path)
+            finally:
+                aside.unlink(missing_ok=True)
+            return True
+
+        return self.attempt(claim)
+
+    def names(self, shelf: str) -> list[str]:
+        """Ask this before reading: NFS remembers that a name was missing, but lists afresh."""
+        names = self.attempt(lambda: os.listdir(self.path / shelf)) or []
+        return sorted(name for name in names if not name.startswith("."))
+
+    def read(self, shelf: str, name: str, kind: type[T]) -> T | None:
+        return self.attempt(lambda: decode((self.path / shelf / name).read_text(), kind))
+
+    def delete(self, shelf: str, name: str) -> None:
+        self.attempt((self.path / shelf / name).unlink)
+
+    def remove(self) -> None:
+        def remove() -> None:
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.path.parent.rmdir()
+
+        self.attempt(remove)
+
+    def _made(self, shelf: str) -> Path:
+        # What is read here can end the job, so nobody else may write to it.
+        mode = 0o755 if self._shared else 0o700
+        self.path.mkdir(mode, parents=True, exist_ok=True)
+        (self.path / shelf).mkdir(mode, exist_ok=True)
+        return self.path / shelf

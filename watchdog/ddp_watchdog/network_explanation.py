@@ -1,0 +1,79 @@
+"""Words for the verdicts that concern the network."""
+
+from ddp_watchdog.findings import Findings
+from ddp_watchdog.flow import Flow, measure_flow
+from ddp_watchdog.phrases import capitalised, name_hosts, size_text
+
+START_UP_CHECK = "transport check"
+_MOST_LINES = 3
+
+
+def transport_summary(findings: Findings) -> str:
+    route, call = findings.hearing.route, findings.verdict.call
+    over = f" over {route}" if route.networked else ""
+    what = f"{call.op} of {size_text(call.bytes)}" if call and call.bytes else "call"
+    when = "the start-up " if call and call.label == START_UP_CHECK else "the "
+    noticed = [rank for rank in findings.job.ranks.values() if rank.network_failed]
+    if noticed:
+        rank = noticed[0]
+        return (
+            f"transport: the network library failed in {when}{what}{over}. "
+            f"Rank {rank.rank} on host {rank.host} noticed."
+        )
+    return f"transport: every rank has entered {when}{what}{over}, and it does not finish."
+
+
+def transport_evidence(findings: Findings) -> list[str]:
+    flow, call = measure_flow(findings.hearing), findings.verdict.call
+    failures = [r.failure for r in findings.job.ranks.values() if r.network_failed and r.failure]
+    lines = [f"{capitalised(failure.message.splitlines()[0])}." for failure in failures[:1]]
+    if call and call.label == START_UP_CHECK and call.seq > 1:
+        lines.append("A small allreduce had just passed, so it is large messages that fail.")
+    if host := flow.common_receiver:
+        lines.append(f"Every blocked connection leads to host {host}.")
+    return lines + _connections(flow, findings.waited_s) + _ports(flow)
+
+
+def _connections(flow: Flow, waited_s: float) -> list[str]:
+    lines = [
+        f"TCP from {b.sender} to {b.receiver} ({b.connection.remote}): "
+        f"{size_text(b.connection.unsent_bytes)} unacknowledged after "
+        f"{b.connection.timeouts} retransmissions."
+        for b in flow.blockages[:_MOST_LINES]
+    ]
+    if flow.tcp_idle_s is not None and not flow.ports and waited_s:
+        lines.append(
+            f"No data has passed between ranks for {min(flow.tcp_idle_s, waited_s):.0f} s."
+        )
+    return lines
+
+
+def _ports(flow: Flow) -> list[str]:
+    worst_first = sorted(flow.ports, key=lambda pair: (pair[1].active, not pair[1].errors))
+    lines = []
+    for host, port in worst_first[:_MOST_LINES]:
+        details = [f"{name} {count}" for name, count in port.errors.items()]
+        if port.received is not None:
+            total = size_text(port.received) if port.counts_bytes else f"{port.received:,} packets"
+            details.insert(0, f"{total} received")
+        lines.append(f"Port {port.name} on {host} is {', '.join([port.state, *details])}.")
+    if flow.rdma_idle_s:
+        lines.append(f"The ports have received next to nothing for {flow.rdma_idle_s:.0f} s.")
+    return lines
+
+
+def transport_advice(findings: Findings) -> list[str]:
+    route, flow = findings.hearing.route, measure_flow(findings.hearing)
+    advice = [
+        f"Run again with {choice.options} (or {choice.variables})."
+        for choice in route.alternatives[:2]
+    ]
+    if route.overruled_by:
+        advice.insert(0, f"Change or unset your own {' '.join(route.overruled_by)}.")
+    if not route.networked:
+        return ["Run again with --transport tcp --no-shm (or DDP_TRANSPORT=tcp DDP_NO_SHM=1)."]
+    down = sorted({host for host, port in flow.ports if not port.active})
+    suspects = down or sorted({blockage.receiver for blockage in flow.blockages})
+    where = f" of {name_hosts(suspects)}" if suspects else ""
+    checks = "link, cable and `ibstat`" if flow.ports else "MTU and firewall"
+    return [*advice, f"Check the {checks}{where}. `ddp doctor` under the launcher tests each pair."]

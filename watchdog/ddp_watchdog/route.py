@@ -1,0 +1,46 @@
+"""The way that a job's messages take between ranks."""
+
+import shlex
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Values of --transport and --iface."""
+
+    transport: str
+    iface: str = ""
+
+    @property
+    def options(self) -> str:
+        return shlex.join(
+            ["--transport", self.transport, *["--iface", self.iface] * bool(self.iface)]
+        )
+
+    @property
+    def variables(self) -> str:
+        iface = f" DDP_IFACE={shlex.quote(self.iface)}" if self.iface else ""
+        return f"DDP_TRANSPORT={self.transport}{iface}"
+
+
+@dataclass(frozen=True)
+class Route:
+    transport: str = ""  # "tcp" or "ib"; empty where MPI chooses for itself
+    iface: str = ""  # as --iface would name the network
+    devices: tuple[str, ...] = ()  # this host's interfaces or RDMA ports
+    hosts: int = 1  # 0 for several, of unknown number
+    alternatives: tuple[Choice, ...] = ()  # best first
+    overruled_by: tuple[str, ...] = ()  # the user's own settings, as NAME=value
+
+    @property
+    def networked(self) -> bool:
+        return self.hosts != 1 or bool(self.transport or self.overruled_by)
+
+    def __str__(self) -> str:
+        if self.overruled_by:
+            return f"your own settings ({' '.join(self.overruled_by)})"
+        if not self.transport:
+            return "MPI's own choice of transport"
+        where = f" on {', '.join(self.devices)}" if self.devices else ""
+        subnet = f" ({self.iface})" if "/" in self.iface else ""
+        return f"{'TCP' if self.transport == 'tcp' else 'RDMA'}{where}{subnet}"
