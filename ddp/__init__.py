@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ddp.checkpoint.checkpoints import Checkpoints
     from ddp.comm.communicator import Communicator
     from ddp.comm.session import init, phase
     from ddp.data.loader import Batch, DataLoader
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Checkpoints",
     "Communicator",
     "DataLoader",
     "DdpError",
@@ -29,6 +31,7 @@ __all__ = [
 
 _HOMES = {
     "Batch": "ddp.data.loader",
+    "Checkpoints": "ddp.checkpoint.checkpoints",
     "Communicator": "ddp.comm.communicator",
     "DataLoader": "ddp.data.loader",
     "DdpError": "ddp_watchdog.errors",

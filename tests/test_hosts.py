@@ -104,8 +104,18 @@ def test_ctrl_c_blames_nobody(lab, tmp_path):
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
-def test_a_watched_programs_mismatch_is_found_across_hosts(lab, tmp_path):
-    report = verdict(lab, lab.mpirun(tmp_path, [*WATCH, "wrong_operator"], NEVER), "mismatch", [2])
+@pytest.mark.parametrize(
+    ("case", "cause", "culprits"),
+    [
+        ("a_mismatch_long_gone_from_the_journal", "mismatch", [2]),
+        ("roots_differ", "mismatch", [2]),
+        ("stall_across_derived_communicators", "stalled", [2]),
+    ],
+)
+def test_a_watched_program_is_judged_across_hosts(lab, tmp_path, case, cause, culprits):
+    env = SHORT if cause == "stalled" else NEVER
+    job = lab.mpirun(tmp_path, [*WATCH, f"case_{case}"], env, hosts="h1:1,h2:1,h3:1")
+    report = verdict(lab, job, cause, culprits)
     assert report["transport"]["iface"] == "10.71.1.0/24"
 
 
@@ -161,7 +171,8 @@ def test_hosts_that_share_no_folder_say_so_and_their_copies_merge(lab, tmp_path)
     env = {"DDP_HANG_TIMEOUT": "0.5", "DDP_IFACE": "eth1"}
     job = lab.mpirun(tmp_path, [FAULTS, "rank-2", "blocked"], env).finish()
     assert job.output.count("they do not see the same one") == 1
-    assert (job.report["cause"], job.report["culprits"]) == ("undecided", [])
+    assert "ddp: undecided" in job.output
+    assert job.report["culprits"] == []
 
     folders = [job.run_dir, tmp_path / "h2", tmp_path / "h3"]
     merged = json.loads(ddp_command("report", *folders, "--json").stdout)

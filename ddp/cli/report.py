@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import shlex
 from pathlib import Path
 
 from ddp_launch.settings import resolve_settings
+from ddp_launch.slurm import find_job
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.files import write_text
+from ddp_watchdog.job_folder import LIVE
 from ddp_watchdog.page import render_html
 from ddp_watchdog.post_mortem import collect_journals, update_report
 from ddp_watchdog.report import REPORT_NAME, damaged_report, load_report
@@ -16,17 +19,24 @@ from ddp_watchdog.text import render
 def register(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run_dirs",
-        nargs="+",
+        nargs="*",
         type=Path,
         metavar="RUN_DIR",
         help="the job's run folder; or if its hosts shared none, a copy of each one's",
     )
+    parser.add_argument("--job", metavar="ID", help="find the run folder of this SLURM job")
     parser.add_argument("--json", action="store_true", help="print the record itself")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if bool(arguments.job) == bool(arguments.run_dirs):
+        raise UsageError("Name one run.\nGive its run folder, or for a SLURM job, --job ID.")
+    nodes = ""
+    if arguments.job:
+        found, nodes = find_job(arguments.job)
+        arguments.run_dirs = [found]
     run_dirs = [path.parent if path.name == REPORT_NAME else path for path in arguments.run_dirs]
     run_dir = run_dirs[0]
     try:
@@ -44,6 +54,11 @@ def run(arguments: argparse.Namespace) -> None:
     if report is None:
         state = "its job is still running" if running else "no failure was recorded there"
         print("null" if arguments.json else f"ddp: {run_dir} has no report: {state}.")
+        if nodes and not running and not arguments.json and (run_dir / LIVE).exists():
+            print(
+                "If SLURM killed it, the ranks' journals are still on its nodes. To read them: "
+                f"srun --nodelist={shlex.quote(nodes)} ddp report --job {arguments.job}"
+            )
         return
     try:
         text = json.dumps(report, indent=1) if arguments.json else render(report)

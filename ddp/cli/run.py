@@ -6,10 +6,11 @@ import re
 import shutil
 from pathlib import Path
 
-from ddp_launch.arguments import add_job_options, whole
+from ddp_launch import slurm
+from ddp_launch.arguments import add_job_options, command_after_options, whole
 from ddp_launch.attempts import JobSpec, run_attempts
 from ddp_launch.command import BINDINGS, Layout, find_launcher, search_path
-from ddp_launch.placement import parse_hosts, read_hostfile
+from ddp_launch.placement import Slots, parse_hosts, read_hostfile
 from ddp_launch.settings import resolve_settings
 from ddp_watchdog.errors import UsageError
 
@@ -18,7 +19,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     parser.usage = "ddp run -n N [options] -- COMMAND"
     parser.allow_abbrev = False
     add = parser.add_argument
-    add("-n", type=whole(1), dest="ranks", metavar="N", help="the number of ranks")
+    add("-n", type=whole(1), dest="ranks", metavar="N", help="the number of ranks (SLURM's tasks)")
     hosts = parser.add_mutually_exclusive_group().add_argument
     hosts("-H", "--hosts", metavar="HOST[:RANKS],...", help="(this one, or SLURM's allocation)")
     hosts("--hostfile", type=Path, metavar="FILE", help="one host a line")
@@ -34,6 +35,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--launcher", metavar="PROGRAM", help="mpirun, srun or a path (the MPI library's own)")
     add("--launcher-arg", action="append", default=[], metavar="ARG", help="as --launcher-arg=-v")
     add("--max-restarts", type=whole(0), default=0, metavar="K", help="(0)")
+    add("--requeue", action="store_true", help="in a batch job: on SIGUSR1, save and requeue")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
     add_job_options(add)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
@@ -41,7 +43,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    program = _program(arguments.command)
+    program = _program(command_after_options(arguments.command, "ddp run -n 4"))
     run_dir = _trainers_run_dir(program) or arguments.run_dir
     settings = resolve_settings(run_dir, transport=arguments.transport, iface=arguments.iface)
     hosts = []
@@ -49,6 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
         hosts = parse_hosts(arguments.hosts.split(","), "--hosts")
     elif arguments.hostfile:
         hosts = read_hostfile(arguments.hostfile)
+    else:
+        hosts = [Slots(*node) for node in slurm.allocated_nodes().items()]
+    if hosts and slurm.job_id():
+        arguments.ranks = arguments.ranks or sum(slurm.counts_by_node("SLURM_TASKS_PER_NODE"))
+    if arguments.requeue and not (slurm.job_id() and settings.run_dir_named):
+        raise UsageError(
+            "--requeue needs a SLURM job, and a run folder that the next run will find.\n"
+            "Use it in a batch script, with --run-dir or DDP_RUN_DIR."
+        )
     if not arguments.ranks:
         raise UsageError(
             "Give the number of ranks.\nFor example: ddp run -n 4 -- python -m ddp.train"
@@ -68,15 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(job.command())
         return 0
-    return run_attempts(job, arguments.max_restarts)
+    return run_attempts(job, arguments.max_restarts, arguments.requeue)
 
 
 def _program(words: list[str]) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise UsageError(
-            "Name the command to run.\nFor example: ddp run -n 4 -- python -m ddp.train"
-        )
     if not (path := shutil.which(words[0], path=search_path())):
         hint = (
             f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name and PATH."

@@ -55,7 +55,9 @@ def confirmation(route: Route, carriers: list[str]) -> str:
     """A few words for the header, on what the counters showed."""
     if any(device in carriers for device in route.devices):
         return "confirmed by its counters"
-    return f"the counters show {', '.join(carriers)}" if carriers else ""
+    if carriers:
+        return f"the counters show {', '.join(carriers)}"
+    return "unused within one host" if route.hosts == 1 and route.transport else ""
 
 
 def missed_rdma(route: Route, carriers: list[str]) -> bool:

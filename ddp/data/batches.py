@@ -56,9 +56,6 @@ class IndexedBatches(Dataset[Share]):
         size = self._splitter.batch_size
         return self._splitter.take(self._order[index * size : (index + 1) * size], self._fetch)
 
-    def __iter__(self) -> Iterator[Share]:
-        return (self[index] for index in range(len(self)))
-
     def _fetch(self, indices: Any) -> list[Any]:
         if fetch_many := getattr(self._dataset, "__getitems__", None):
             samples: list[Any] = fetch_many(indices.tolist())
@@ -66,26 +63,45 @@ class IndexedBatches(Dataset[Share]):
         return [self._dataset[index] for index in indices.tolist()]
 
 
+class SeededBatches(Dataset[Share]):
+    """For workers. A batch's random numbers depend on its place alone, so a resume repeats them."""
+
+    def __init__(self, batches: IndexedBatches, seed: int) -> None:
+        self._batches, self._seed = batches, seed
+
+    def __getitem__(self, index: int) -> Share:
+        seed = mix(self._seed, index)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        return self._batches[index]
+
+
+def mix(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
 class StreamedBatches(IterableDataset[Share]):
     """One epoch of an iterable dataset. Every rank reads all of it, and keeps its share."""
 
-    def __init__(self, dataset: Any, splitter: Splitter, seed: int) -> None:
-        self._dataset, self._splitter, self._seed = dataset, splitter, seed
+    def __init__(self, dataset: Any, splitter: Splitter, seed: int, skip: int) -> None:
+        self._dataset, self._splitter, self._seed, self._skip = dataset, splitter, seed, skip
 
     def __iter__(self) -> Iterator[Share]:
         # A stream that shuffles itself must do so in the same way on every rank.
-        randomness = _OwnRandomness(self._seed)
+        randomness = OwnRandomness(self._seed)
         with randomness.in_force():
             stream = iter(self._dataset)
-        while True:
+        for index in itertools.count():
             with randomness.in_force():
                 members = list(itertools.islice(stream, self._splitter.batch_size))
             if not members:
                 return
-            yield self._splitter.take(members, list)
+            if index >= self._skip:
+                yield self._splitter.take(members, list)
 
 
-class _OwnRandomness:
+class OwnRandomness:
     """A separate state for the global generators of Python, NumPy and PyTorch."""
 
     def __init__(self, seed: int) -> None:

@@ -1,5 +1,7 @@
 """A loader that gives each rank its share of every global batch."""
 
+import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,7 +15,15 @@ from torch.utils._pytree import tree_leaves
 from ddp.comm import collectives
 from ddp.comm.session import current_session
 from ddp.comm.window import SHM, free_shared_bytes
-from ddp.data.batches import IndexedBatches, Share, Splitter, StreamedBatches
+from ddp.data.batches import (
+    IndexedBatches,
+    OwnRandomness,
+    SeededBatches,
+    Share,
+    Splitter,
+    StreamedBatches,
+    mix,
+)
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.phrases import size_text
 
@@ -69,14 +79,39 @@ class DataLoader:
         # Several workers would each repeat a stream, and none could continue a plain iterator.
         most_workers = int(not isinstance(dataset, Iterator)) if self._streamed else num_workers
         self._workers = min(num_workers, most_workers)
+        self._fitted = False
         self._epoch = self._step = 0
+        self._taken: int | None = None  # batches so far, while an epoch is under way
+        self._resuming = False
 
     def __len__(self) -> int:
         """Batches in an epoch."""
         return -(-len(self._dataset) // self._splitter.batch_size)
 
+    def epochs(self, total: int) -> range:
+        """The numbers of the epochs, up to `total`, that are not yet finished."""
+        return range(self._epoch + (not self._resuming), total + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch, "step": self._step, "taken": self._taken}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass finishes the epoch that was under way, even if no batch is left of it."""
+        self._epoch, self._step, self._taken = state["epoch"], state["step"], state["taken"]
+        self._resuming = self._taken is not None
+
+    def _traits(self) -> dict[str, str]:
+        """What gives a position its meaning."""
+        return {
+            "the number of samples": "unknown" if self._streamed else f"{len(self._dataset):,}",
+            "the batch size": str(self._splitter.batch_size),
+            "the seed": str(self._seed) if self._shuffle else f"{self._seed} without shuffling",
+        }
+
     def __iter__(self) -> Iterator[Batch]:
-        self._epoch += 1
+        taken = self._taken = (self._resuming and self._taken) or 0
+        self._epoch += not self._resuming
+        self._resuming = False
         epoch, journal, ranks = self._epoch, self._session.journal, self._session.size
         outer_step, announced = journal.step, None
 
@@ -88,41 +123,55 @@ class DataLoader:
 
         try:
             announce(self._step + 1)  # a stall while loading belongs to the coming step
-            for data, size, global_size in self._shares(epoch):
+            for data, size, global_size in self._shares(epoch, taken):
                 self._step += 1
+                taken = self._taken = taken + 1
                 announce(self._step)
                 yield Batch(data, size, global_size, size * ranks / global_size, self._step, epoch)
                 announce(self._step + 1)
             announce(self._step)
         finally:
+            if self._epoch == epoch and not self._resuming:
+                self._taken = None
             if announced is not None and journal.step == announced:
                 journal.step = outer_step
 
-    def _shares(self, epoch: int) -> Iterator[Share]:
-        common_seed = _mix(self._seed, epoch)
-        batches: StreamedBatches | IndexedBatches
+    def _shares(self, epoch: int, skip: int) -> Iterator[Share]:
+        common_seed = mix(self._seed, epoch)
+        own_seed = mix(common_seed, self._session.rank)
         if self._streamed:
-            batches = StreamedBatches(self._dataset, self._splitter, common_seed)
-        else:
-            order_seed = common_seed if self._shuffle else None
-            batches = IndexedBatches(self._dataset, self._splitter, order_seed)
-        if self._workers and epoch == 1 and not self._streamed:
-            self._fit_workers(next(iter(batches), None))
+            stream = StreamedBatches(self._dataset, self._splitter, common_seed, skip)
+            return self._from_workers(stream, None, own_seed) if self._workers else iter(stream)
+        batches = IndexedBatches(
+            self._dataset, self._splitter, common_seed if self._shuffle else None
+        )
+        places = range(skip, len(batches))
+        if self._workers and places and not self._fitted:
+            self._fitted = True
+            with OwnRandomness(own_seed).in_force():
+                self._fit_workers(batches[0])
         if not self._workers:
-            return iter(batches)
+            return map(batches.__getitem__, places)
+        return self._from_workers(SeededBatches(batches, own_seed), places, own_seed)
+
+    def _from_workers(self, batches: Any, places: range | None, seed: int) -> Iterator[Share]:
         # Forked, because a spawned worker would run the script again, and with it MPI_Init.
         return iter(
             torch.utils.data.DataLoader(
                 batches,
                 batch_size=None,
+                sampler=places,
                 collate_fn=_unchanged,
                 num_workers=self._workers,
+                worker_init_fn=_outlast_sigterm
+                if callable(signal.getsignal(signal.SIGTERM))
+                else None,
                 multiprocessing_context="fork",
-                generator=torch.Generator().manual_seed(_mix(common_seed, self._session.rank)),
+                generator=torch.Generator().manual_seed(seed),
             )
         )
 
-    def _fit_workers(self, example: Share | None) -> None:
+    def _fit_workers(self, example: Share) -> None:
         """Workers hand over batches in shared memory, and die of a bus error when it runs out."""
         tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
         in_flight = _BATCHES_IN_FLIGHT * self._workers * len(self._session.local_ranks)
@@ -144,5 +193,14 @@ def _unchanged(share: Any) -> Any:
     return share
 
 
-def _mix(*numbers: int) -> int:
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+def _outlast_sigterm(_: int) -> None:
+    """A scheduler signals every process. The rank wants its workers until it has saved."""
+    rank = os.getppid()
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()

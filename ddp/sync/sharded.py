@@ -142,6 +142,11 @@ class ShardedOptimizer(optim.Optimizer):
             "state": sharded_state.gather(self._world, self._inner, pieces)
         }
 
+    def _slices(self) -> list[dict[str, Any]]:
+        """This rank's part of the state, for `sharded_state.join`. It makes no collective."""
+        pieces = (piece for group in self._pieces for piece in group)
+        return [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state from the plain optimizer, or from this one at any rank count."""
         super().load_state_dict(state_dict)

@@ -42,6 +42,24 @@ def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> d
     return whole
 
 
+def describe_slice(inner: torch.optim.Optimizer, piece: Piece) -> dict[str, Any]:
+    state = {k: v for k, v in inner.state.get(piece.weights, {}).items() if v is not None}
+    return {"shape": list(piece.home.shape), "strides": list(piece.home.stride()), "state": state}
+
+
+def join(by_rank: list[list[dict[str, Any]]]) -> dict[int, Any]:
+    """The plain optimizer's state, from every rank's described slices. They lie in rank order."""
+    whole: dict[int, Any] = {}
+    for index, slices in enumerate(zip(*by_rank, strict=True)):
+        states = [described["state"] for described in slices if described["state"]]
+        for key, value in states[0].items() if states else ():
+            if key not in _PER_PARAMETER:
+                flat = torch.cat([state[key] for state in states])
+                value = flat.as_strided(slices[0]["shape"], slices[0]["strides"])
+            whole.setdefault(index, {})[key] = value
+    return whole
+
+
 def keep_slice(inner: torch.optim.Optimizer, piece: Piece, state: dict[str, Any] | None) -> None:
     inner.state.pop(piece.weights, None)
     if state and piece.weights.numel():

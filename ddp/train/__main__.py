@@ -2,9 +2,11 @@
 
 import sys
 
+from ddp.checkpoint import signals
+from ddp.comm.agreement import AgreedError, together
 from ddp.comm.session import start_session
-from ddp.train.agreement import AgreedError, together
 from ddp.train.options import Options, parse_options
+from ddp.train.run_folder import require_usable
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import Settings, resolve_settings
 from ddp_watchdog.errors import UsageError
@@ -17,7 +19,10 @@ def main() -> int:
         settings = resolve_settings(
             options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
         )
+        # Now, or a restart after a failed start would resume a run that is not this job's.
+        require_usable(settings.run_dir.absolute(), options.resumes)
     except UsageError as error:
+        settings = Settings(choice=settings.choice)
         complaint = error  # MPI is started even so, to let the ranks agree on who says it
     try:
         session = start_session(settings)
@@ -27,6 +32,7 @@ def main() -> int:
         with together(session.world, "options"):
             if complaint:
                 raise complaint
+        signals.listen(sigterm=False)  # there is nothing to save yet, so that one may just end us
         from ddp.train.preparation import prepare
 
         prepare(session, options).run()

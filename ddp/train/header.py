@@ -2,6 +2,7 @@
 
 import torch
 
+from ddp.checkpoint.saver import Saver
 from ddp.comm.proving import confirmation
 from ddp.comm.session import Session
 from ddp.sync.reducer import Reducer
@@ -13,7 +14,12 @@ from ddp_watchdog.phrases import counted
 
 
 def header(
-    session: Session, learner: Learner, source: Source, facts: Survey, schedule: Schedule
+    session: Session,
+    learner: Learner,
+    source: Source,
+    facts: Survey,
+    schedule: Schedule,
+    saver: Saver,
 ) -> str:
     options = learner.options
     hosts = ", ".join(session.hosts[:4] + ["..."] * (len(session.hosts) > 4))
@@ -36,6 +42,10 @@ def header(
         f"{options.optimizer}, lr {schedule.peak:g}",
         "run folder": session.run_dir,
     }
+    if saver.step:
+        rows["resumed"] = f"after step {saver.step:,}, from {saver.latest}"
+    elif options.init_from:
+        rows["weights"] = f"from {options.init_from}"
     return "\n".join(f"{name:11}{value}" for name, value in rows.items())
 
 

@@ -1,16 +1,19 @@
 """The training loop: step, evaluate, save."""
 
+import sys
 import time
 from dataclasses import dataclass
 
+from ddp.checkpoint import signals
+from ddp.checkpoint.saver import Saver
 from ddp.comm.session import Session, phase
-from ddp.data.loader import Batch, DataLoader
+from ddp.data.loader import DataLoader
 from ddp.train.drill import Drill
 from ddp.train.learner import Learner
 from ddp.train.progress import Progress
-from ddp.train.run_folder import Metrics
+from ddp.train.run_folder import WEIGHTS_NAME, Metrics
 from ddp.train.schedule import Schedule
-from ddp.train.weights import WEIGHTS_NAME, save_weights
+from ddp.train.weights import save_weights
 from ddp_watchdog.errors import DdpError, UsageError
 
 
@@ -29,21 +32,31 @@ class Training:
     test_loader: DataLoader | None
     most_epochs: int | None
     drill: Drill | None
+    saver: Saver
     outputs: Outputs | None  # on rank 0
 
     def run(self) -> None:
-        started = time.perf_counter()
-        while True:
-            last = self._train_epoch()
-            with phase("evaluate"):
-                self._evaluate(last)
-            if last.step == self.schedule.steps or last.epoch == self.most_epochs:
-                break
-        with phase("save"):
-            self._save(last.step, time.perf_counter() - started)
+        started, saver, resumed_at = time.perf_counter(), self.saver, self.saver.step
+        try:
+            for epoch in self.train_loader.epochs(self.most_epochs or sys.maxsize):
+                if saver.step < self.schedule.steps:
+                    self._train_epoch()
+                with phase("evaluate"):
+                    self._evaluate(epoch)
+                if saver.step == self.schedule.steps:
+                    break
+            if saver.saved_step < saver.step:
+                saver.save()
+            with phase("save"):
+                self._save(saver.step - resumed_at, time.perf_counter() - started)
+            saver.settle()
+        finally:
+            saver.release()
+        signals.stop_listening()
 
-    def _train_epoch(self) -> Batch:
+    def _train_epoch(self) -> None:
         batch, started = None, time.perf_counter()
+        resuming = self.train_loader.state_dict()["taken"]
         for batch in self.train_loader:
             if self.drill:
                 self.drill.strike(self.session.rank, batch.step)
@@ -56,36 +69,39 @@ class Training:
                 where = {"split": "train", "step": batch.step, "epoch": batch.epoch}
                 self.outputs.metrics.add(**where, loss=loss, samples_per_s=speed, lr=rate)
                 self.outputs.progress.trained(batch.step, loss, batch.global_size, seconds)
+            self.saver.after_step()
             if batch.step == self.schedule.steps:
+                # Inside the epoch, so that a longer run can go on from this very batch.
+                if self.saver.saved_step < batch.step:
+                    self.saver.save()
                 break
-        if batch is None:
+        if batch is None and not resuming:
             raise UsageError(
                 "--data: the training set gave no samples for a new epoch.\n"
                 "Make its __iter__ start from the beginning each time."
             )
-        return batch
 
-    def _evaluate(self, last: Batch) -> None:
+    def _evaluate(self, epoch: int) -> None:
         started = time.perf_counter()
         result = None if self.test_loader is None else self.learner.evaluate(self.test_loader)
         if not self.outputs:
             return
         if result:
             speed = round(result.samples / (time.perf_counter() - started), 1)
-            where = {"split": "test", "step": last.step, "epoch": last.epoch}
+            where = {"split": "test", "step": self.saver.step, "epoch": epoch}
             accuracy = {} if result.accuracy is None else {"accuracy": result.accuracy}
             self.outputs.metrics.add(**where, loss=result.loss, samples_per_s=speed, **accuracy)
-        self.outputs.progress.evaluated(last.epoch, str(result or ""))
+        self.outputs.progress.evaluated(epoch, str(result or ""))
 
-    def _save(self, step: int, seconds: float) -> None:
+    def _save(self, steps: int, seconds: float) -> None:
         module, path = self.learner.model.module, self.session.run_dir / WEIGHTS_NAME
         if any(parameter.isnan().any() for parameter in module.parameters()):
             raise DdpError(
-                f"The update at step {step} left NaN in the weights, so they were not saved.\n"
+                f"Step {self.saver.step} left NaN in the weights, so they were not saved.\n"
                 "Lower --lr, or set --clip-norm."
             )
         if self.outputs:
             self.outputs.progress.close()
             save_weights(module, path)
-            self.outputs.progress.say(f"Trained {step} steps in {seconds:.1f} s. Weights: {path}")
+            self.outputs.progress.say(f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}")
         self.session.world.barrier("saved")

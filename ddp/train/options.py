@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from ddp.train.drill import Drill
 from ddp_launch.arguments import add_job_options, real, whole
+from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
 
 BUILT_IN_MODELS = ("mlp", "cnn", "resnet", "transformer")
@@ -38,10 +39,19 @@ class Options:
     iface: str | None = None
     no_shm: bool = False
     inject: Drill | None = None
+    checkpoint_every: int | None = None
+    checkpoint_minutes: float = 10.0
+    keep_checkpoints: int = 3
+    resume: bool = False
+    init_from: str | None = None
 
     @property
     def samples_per_step(self) -> int:
         return self.batch_size * self.accumulate
+
+    @property
+    def resumes(self) -> bool:
+        return self.resume or is_restart()
 
     @property
     def most_epochs(self) -> int | None:
@@ -85,6 +95,13 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--clip-norm", type=real(zero=False), metavar="X", help="limit on the gradient's norm")
     add("--precision", choices=["fp32", "bf16"], help="bf16 autocasts the forward pass (fp32)")
     add("--seed", type=whole(0, 2**32 - 1), metavar="N", help="(0)")
+
+    add = parser.add_argument_group("checkpoints").add_argument
+    add("--checkpoint-every", type=whole(1), metavar="STEPS", help="(only by time, and at the end)")
+    add("--checkpoint-minutes", type=real(zero=True), metavar="X", help="0 for never (10)")
+    add("--keep-checkpoints", type=whole(1), metavar="N", help="(3)")
+    add("--resume", action="store_true", help="continue from the newest good checkpoint, if any")
+    add("--init-from", metavar="FILE", help="start from the weights in this safetensors file")
 
     add = parser.add_argument_group("job").add_argument
     add_job_options(add)

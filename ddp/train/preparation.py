@@ -6,20 +6,22 @@ import numpy as np
 import torch
 from torch import nn
 
+from ddp.comm.agreement import together
 from ddp.comm.session import Session
 from ddp.data.batches import share_of
 from ddp.sync.sharded import ShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train import fitting, run_folder
-from ddp.train.agreement import together
 from ddp.train.header import header
 from ddp.train.learner import Learner
 from ddp.train.loop import Outputs, Training
 from ddp.train.options import BUILT_IN_MODELS, DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
 from ddp.train.progress import Progress
+from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
 from ddp.train.sources import make_loader, open_source
 from ddp.train.survey import survey
+from ddp.train.weights import initialise_from
 from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
 
@@ -29,7 +31,7 @@ def prepare(session: Session, options: Options) -> Training:
     session.limit_threads()
     with together(world, "run folder"):
         if session.rank == 0:
-            run_folder.require_usable(session.run_dir)
+            run_folder.require_usable(session.run_dir, options.resumes)
 
     _seed(options.seed)  # alike on every rank, so that a random split of the data is too
     source = open_source(session, options.data)
@@ -49,34 +51,38 @@ def prepare(session: Session, options: Options) -> Training:
         else:
             lone = _has_lone_sample(options, facts.train_size, session.size)
             module, present = fitting.own_model(options.model, facts, lone)
+        if options.init_from and session.rank == 0:  # wrapping sends them to the rest
+            initialise_from(module, options.init_from)
     model = DistributedDataParallel(module)
     # The user's own model might edit its weights in place, which shared weights do not allow.
     optimizer = _optimizer(model, options, share_weights=built_in)
     learner = Learner(world, model, optimizer, facts.task, present, options)
     _seed(options.seed + session.rank)  # dropout must not repeat itself across ranks
 
-    metrics = None
-    with together(world, "claim run folder"):
-        if session.rank == 0:
-            metrics = run_folder.Metrics(session.run_dir)
-    if metrics:
-        print(header(session, learner, source, facts, schedule), flush=True)
-    if facts.whole_floats:
-        session.warn("the targets are whole floats. For classification, save them as integers.")
-
     common = {"seed": options.seed, "num_workers": options.workers}
+    train_loader = make_loader(source.train, options.samples_per_step, **common)
     test_loader = None
     if source.test is not None:
         test_loader = make_loader(source.test, options.batch_size, shuffle=False, **common)
+    saver, metrics = open_run(session, learner, schedule, source, train_loader)
+
+    outputs = None
+    if session.rank == 0:
+        print(header(session, learner, source, facts, schedule, saver), flush=True)
+        outputs = Outputs(metrics, Progress(saver.step, schedule.steps, session.journal))
+    if facts.whole_floats:
+        session.warn("the targets are whole floats. For classification, save them as integers.")
+    drill = None if is_restart() or saver.step else options.inject
     return Training(
         session,
         learner,
         schedule,
-        make_loader(source.train, options.samples_per_step, **common),
+        train_loader,
         test_loader,
         options.most_epochs,
-        None if is_restart() else options.inject,
-        Outputs(metrics, Progress(schedule.steps, session.journal)) if metrics else None,
+        drill,
+        saver,
+        outputs,
     )
 
 

@@ -14,27 +14,35 @@ _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
 class Progress:
-    def __init__(self, total_steps: int, journal: Journal) -> None:
+    def __init__(self, first_step: int, total_steps: int, journal: Journal) -> None:
         self._journal = journal
         self._total = total_steps
         self._started = self._last_line = time.perf_counter()
         self._last_evaluation_line = -float("inf")
         self._waited_before = self._journal.waited_s
-        self._step = self._samples = 0
+        self._step = self._resumed_at = first_step
+        self._samples = 0
         self._training_s = 0.0
         self._loss = 0.0
         self._bar = None
         if width := terminal_width():
             # Both sizes are given, because the launcher's pseudo-terminal may have none.
             self._bar = tqdm(
-                total=total_steps, file=sys.stdout, ncols=width - 1, nrows=24, bar_format=_BAR
+                initial=first_step,
+                total=total_steps,
+                file=sys.stdout,
+                ncols=width - 1,
+                nrows=24,
+                bar_format=_BAR,
             )
 
     def trained(self, step: int, loss: float, samples: int, seconds: float) -> None:
         self._step = step
         self._samples += samples
         self._training_s += seconds
-        self._loss += (loss - self._loss) / min(step, 10)  # a mean of about the last ten steps
+        self._loss += (loss - self._loss) / min(
+            step - self._resumed_at, 10
+        )  # of the last ten or so
         if self._bar is not None:
             self._bar.set_description_str(self._status(), refresh=False)
             self._bar.update()
@@ -61,9 +69,11 @@ class Progress:
             self._bar.close()
 
     def _status(self) -> str:
+        if self._step == self._resumed_at:
+            return f"step {self._step}/{self._total}"
         elapsed_s = time.perf_counter() - self._started
         waiting = (self._journal.waited_s - self._waited_before) / elapsed_s
-        left_s = elapsed_s / self._step * (self._total - self._step)
+        left_s = elapsed_s / (self._step - self._resumed_at) * (self._total - self._step)
         return (
             f"step {self._step}/{self._total}  loss {self._loss:.4g}  "
             f"{self._samples / self._training_s:,.0f} samples/s  waiting {waiting:.0%}  "

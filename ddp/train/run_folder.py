@@ -6,17 +6,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ddp.train.weights import WEIGHTS_NAME
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.report import shelve_report
 
 METRICS_FORMAT = 1
-METRICS_NAME = "metrics.jsonl"
+_LONGEST_ROW = 4096
+METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME = "metrics.jsonl", "model.safetensors", "checkpoints"
+_OF_A_RUN = (METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME)
 
 
-def require_usable(run_dir: Path) -> None:
+def require_usable(run_dir: Path, resume: bool) -> None:
     """A first look that makes nothing, so that bad input leaves no folder behind."""
-    if any(os.path.lexists(run_dir / name) for name in (METRICS_NAME, WEIGHTS_NAME, "checkpoints")):
+    if not resume and any(os.path.lexists(run_dir / name) for name in _OF_A_RUN):
         raise _taken(run_dir)
     nearest = next(place for place in (run_dir, *run_dir.parents) if os.path.lexists(place))
     if not os.path.isdir(nearest):
@@ -26,17 +27,34 @@ def require_usable(run_dir: Path) -> None:
 
 
 class Metrics:
-    """Creating the file is what claims the folder, so two jobs cannot both have it."""
+    """A checkpoint holds the file's length, and a resume cuts off the rows that it will repeat."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
+        self._descriptor = -1
+        self._length = 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"bytes": self._length}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._length = state["bytes"]
+
+    def open(self, resume: bool, resumed: bool) -> None:
+        """Under the folder's lock."""
+        run_dir = self._run_dir
+        # A finished run without a usable checkpoint is set aside, not trained over.
+        finished = not resumed and (run_dir / WEIGHTS_NAME).exists()
         try:
-            run_dir.mkdir(parents=True, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            if not resume:
+                require_usable(run_dir, resume)
+            shelve_report(run_dir, (METRICS_NAME, WEIGHTS_NAME) if finished else ())
+            flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(run_dir / METRICS_NAME, flags, 0o666)
-            shelve_report(run_dir)
-        except FileExistsError:
-            raise _taken(run_dir) from None
+            start = max(min(self._length, os.fstat(self._descriptor).st_size) - _LONGEST_ROW, 0)
+            tail = os.pread(self._descriptor, min(self._length - start, _LONGEST_ROW), start)
+            self._length = start + tail.rfind(b"\n") + 1
+            os.ftruncate(self._descriptor, self._length)
         except OSError as error:
             raise _unwritable(run_dir, error.strerror) from None
 
@@ -47,6 +65,7 @@ class Metrics:
             for k, v in fields.items()
         }
         line = f"{json.dumps({'format': METRICS_FORMAT} | row)}\n".encode()
+        self._length += len(line)
         try:
             while line:
                 line = line[os.write(self._descriptor, line) :]
@@ -57,12 +76,12 @@ class Metrics:
 def _taken(run_dir: Path) -> UsageError:
     return UsageError(
         f"The run folder {run_dir} already holds a run.\n"
-        "Choose another with --run-dir or DDP_RUN_DIR, or move that one away."
+        "Continue it with --resume, or choose another with --run-dir or DDP_RUN_DIR."
     )
 
 
 def _unwritable(run_dir: Path, reason: str | None) -> UsageError:
     return UsageError(
         f"Cannot write to the run folder {run_dir}: {reason}.\n"
-        "Choose another with --run-dir or DDP_RUN_DIR."
+        "Make room or mend it, or choose another with --run-dir or DDP_RUN_DIR."
     )

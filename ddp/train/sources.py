@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from ddp.comm.agreement import together
 from ddp.comm.session import Session
 from ddp.data.loader import DataLoader, is_stream
 from ddp.train import user_code
-from ddp.train.agreement import together
 from ddp.train.array_files import Stored, locate_arrays
 from ddp_watchdog.errors import UsageError
 

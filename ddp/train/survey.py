@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from ddp.comm.agreement import AgreedError, together
 from ddp.comm.session import Session
 from ddp.data.batches import share_of
 from ddp.data.loader import is_stream
-from ddp.train.agreement import AgreedError, together
 from ddp.train.sources import Arrays, Pair, Source, as_tensor
 from ddp.train.task import IGNORED, Task
 from ddp.train.user_code import blamed_on

@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from ddp.checkpoint.contents import first_difference
 from ddp.train.models import Blueprint, BuiltIn
+from ddp.train.run_folder import WEIGHTS_NAME
 from ddp_watchdog.errors import UsageError
 
 FORMAT = 1
-WEIGHTS_NAME = "model.safetensors"
 
 
 def save_weights(model: nn.Module, path: Path) -> None:
@@ -42,8 +43,42 @@ def save_weights(model: nn.Module, path: Path) -> None:
         aside.unlink(missing_ok=True)
 
 
+def _weights_file(place: str | os.PathLike[str]) -> Path:
+    return Path(place, WEIGHTS_NAME) if Path(place).is_dir() else Path(place)
+
+
+def initialise_from(model: nn.Module, place: str) -> None:
+    path = _weights_file(os.path.expanduser(place))
+    try:
+        given = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"--init-from: cannot read {path}: {error}.\n"
+            "Give a safetensors file, such as another run's model.safetensors."
+        ) from None
+    own = model.state_dict()
+    # Other libraries store tied weights under only one of their names.
+    stored = {
+        own[name].untyped_storage().data_ptr()
+        for name in given
+        if name in own and not own[name].is_sparse
+    }
+    needed = {
+        name: value
+        for name, value in own.items()
+        if name in given or value.is_sparse or value.untyped_storage().data_ptr() not in stored
+    }
+    shapes = ({name: str(list(t.shape)) for name, t in side.items()} for side in (given, needed))
+    if difference := first_difference(*shapes):
+        raise UsageError(
+            f"--init-from: {path} is of a different model: {difference}.\n"
+            "Give the --model, and data of the shape, that it was trained with."
+        )
+    model.load_state_dict(given, strict=False)
+
+
 def load_built_in(place: str | os.PathLike[str]) -> nn.Module:
-    path = Path(place, WEIGHTS_NAME) if Path(place).is_dir() else Path(place)
+    path = _weights_file(place)
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

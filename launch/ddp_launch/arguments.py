@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from ddp_launch.settings import TRANSPORTS
+from ddp_watchdog.errors import UsageError
 
 
 def add_job_options(add: Callable[..., object]) -> None:
@@ -23,6 +24,13 @@ def add_job_options(add: Callable[..., object]) -> None:
         action="store_true",
         help="no shared window; with --transport, no shared memory at all (DDP_NO_SHM)",
     )
+
+
+def command_after_options(words: list[str], example: str) -> list[str]:
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UsageError(f"Name the command to run.\nFor example: {example} -- python -m ddp.train")
+    return words
 
 
 def whole(least: int, most: int = 2**40) -> Callable[[str], int]:

@@ -1,6 +1,7 @@
 """Launches a job, and launches it again for as long as that can help."""
 
 import contextlib
+import itertools
 import shlex
 import shutil
 import sys
@@ -9,13 +10,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddp_launch import slurm
 from ddp_launch.command import Command, Launcher, Layout, build_command
 from ddp_launch.placement import Slots, place
 from ddp_launch.restarts import RestartPolicy
-from ddp_launch.settings import REROUTE, RESTARTS
+from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
+from ddp_launch.stopping import SAVED_AND_STOPPED, is_listening
 from ddp_launch.supervisor import Supervisor
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.job_folder import LIVE
+from ddp_watchdog.phrases import name_ranks
 from ddp_watchdog.post_mortem import collect_journals, update_report
 from ddp_watchdog.report import REPORT_NAME, Report, load_report, shelve_report
 from ddp_watchdog.text import render
@@ -51,50 +55,93 @@ def _short(host: str) -> str:
     return name if name.replace(".", "").isdecimal() else name.partition(".")[0]
 
 
-def run_attempts(job: JobSpec, max_restarts: int) -> int:
+def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
     """Returns the exit code of the last attempt."""
-    supervisor, policy = Supervisor(), RestartPolicy(job.fits_without)
-    restarts = 0
-    while True:
-        variables = {RESTARTS: str(restarts), "DDP_RUN_ID": uuid.uuid4().hex}
+    supervisor, policy = Supervisor(requeue), RestartPolicy(job.fits_without)
+    run_id = uuid.uuid4().hex
+    slurm.note_run_dir(job.run_dir)
+    for restarts in itertools.count():
+        variables = {RESTARTS: str(restarts), RUN_ID: run_id}
         if policy.choice:
             variables[REROUTE] = f"{policy.choice.transport}:{policy.choice.iface}"
-        code, report = _attempt(supervisor, job.command(policy.left_out, **variables), job.run_dir)
+        attempt = _Attempt(job, run_id, restarts)
+        code = supervisor.run(
+            job.command(policy.left_out, **variables), attempt.has_failed, attempt.listens
+        )
         status = 128 - code if code < 0 else code
+        report = attempt.conclude(failed=code not in (0, SAVED_AND_STOPPED), skip=policy.left_out)
+        # After SIGTERM the ranks save too, and then end as cancelled.
+        preempted = report and report["cause"] == "cancelled" and attempt.listens()
+        if requeue and (code == SAVED_AND_STOPPED or preempted):
+            _requeue()
         if supervisor.ended_by:
             return status or 128 + supervisor.ended_by
-        if not (code or report) or not max_restarts:
-            return status or int(bool(report))
+        if not (code or report) or code == SAVED_AND_STOPPED:
+            return status
         outlook = policy.after(report, code)
         if not outlook.restart or restarts == max_restarts:
             reason = f"all {max_restarts} allowed are used" if outlook.restart else outlook.reason
-            _say(f"ddp run: no restart: {reason}.")
-            return status or 1
-        restarts += 1
-        _say(f"ddp run: restart {restarts} of {max_restarts}: {outlook.reason}.")
+            _say_failed(job.run_dir, report, f" No restart: {reason}." if max_restarts else "")
+            break
+        _say(f"ddp run: restart {restarts + 1} of {max_restarts}: {outlook.reason}.")
         with contextlib.suppress(OSError):
             shelve_report(job.run_dir)
+    return status or 1
 
 
-def _attempt(supervisor: Supervisor, command: Command, run_dir: Path) -> tuple[int, Report | None]:
-    earlier = _stored_report(run_dir)
+def _requeue() -> None:
+    if slurm.is_running():
+        _say(f"ddp run: requeueing job {slurm.job_id()}, to resume from its checkpoint.")
+        if problem := slurm.requeue():
+            _say(f"ddp run: SLURM refused ({problem}). Submit it again, with the same run folder.")
 
-    def new_report() -> Report | None:
-        report = _stored_report(run_dir)
-        return None if report == earlier else report
 
-    code = supervisor.run(command, has_failed=lambda: bool(new_report()))
-    with contextlib.suppress(OSError, UsageError):
-        collect_journals(run_dir)
-        if code and (late := update_report([run_dir])):
-            _say(f"\n{render(late)}\n\nFull report: ddp report {shlex.quote(str(run_dir))}")
-    if report := new_report():
-        # It was kept for hosts that never left. The launcher has ended them, or cannot.
-        if report.get("attempt", "").isalnum():
+def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
+    if report:
+        blamed = f", {name_ranks(report['culprits'])}" if report["culprits"] else ""
+        where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
+        _say(f"ddp run: the job failed ({report['cause']}{blamed}).{refusal} {where}")
+    elif refusal:
+        _say(f"ddp run: the job failed.{refusal}")
+
+
+class _Attempt:
+    def __init__(self, job: JobSpec, run_id: str, restarts: int) -> None:
+        self._job, self._run_dir = job, job.run_dir
+        self._mark = job.run_dir, run_id, restarts
+        self._earlier = _stored_report(job.run_dir)
+        self._listened = False
+
+    def listens(self) -> bool:
+        """Whether its ranks have ever been ready to save on a signal."""
+        self._listened = self._listened or is_listening(*self._mark)
+        return self._listened
+
+    def _report(self) -> Report | None:
+        report = _stored_report(self._run_dir)
+        return None if report == self._earlier else report
+
+    def has_failed(self) -> bool:
+        return bool(self._report())
+
+    def conclude(self, failed: bool, skip: Collection[str]) -> Report | None:
+        """Its report, made now if the monitors could not make it."""
+        run_dir, report = self._run_dir, self._report()
+        if report and report["cause"] == "unreachable":
+            skip = [*skip, *(r["host"] for r in report["ranks"] if r["rank"] in report["culprits"])]
+        nodes = [s.host for s in self._job.hosts if _short(s.host) not in map(_short, skip)]
+        if failed and nodes and slurm.job_id():
+            slurm.collect_journals_on(nodes, run_dir)
+        with contextlib.suppress(OSError, UsageError):
+            collect_journals(run_dir)
+            if failed and (late := update_report([run_dir])):
+                _say(f"\n{render(late)}\n")
+        if (report := self._report()) and report.get("attempt", "").isalnum():
+            # It was kept for hosts that never left. The launcher has ended them, or cannot.
             shutil.rmtree(run_dir / LIVE / report["attempt"], ignore_errors=True)
-        with contextlib.suppress(OSError):
-            (run_dir / LIVE).rmdir()
-    return code, report
+            with contextlib.suppress(OSError):
+                (run_dir / LIVE).rmdir()
+        return report
 
 
 def _stored_report(run_dir: Path) -> Report | None:

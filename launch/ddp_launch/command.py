@@ -3,13 +3,13 @@
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_launch import cores
+from ddp_launch import cores, slurm
+from ddp_launch.slurm import output_of
 from ddp_launch.vendors import vendor_of
 from ddp_watchdog.errors import UsageError
 
@@ -58,16 +58,6 @@ def search_path() -> str:
     return path if beside in path.split(os.pathsep) else f"{beside}{os.pathsep}{path}"
 
 
-def output_of(command: Sequence[str]) -> str:
-    try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=60, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return result.stdout.decode(errors="replace")
-
-
 def family_of(path: str) -> str:
     if Path(path).name == "srun":
         return "srun"
@@ -87,7 +77,10 @@ def find_launcher(named: str | None) -> Launcher:
     vendor = vendor_of(library)
     name = vendor.name if vendor else library.splitlines()[0][:40]
     folders = search_path().split(os.pathsep)
-    wanted = [named] if named else ["mpirun", "mpiexec"] + ["srun"] * ("SLURM_JOB_ID" in os.environ)
+    wanted = [named] if named else ["mpirun", "mpiexec"]
+    if slurm.job_id() and not named:
+        # Unlike Open MPI's mpirun, srun leaves preempted ranks the time to save.
+        wanted.insert(0 if name == "Open MPI" and slurm.has_plugin("pmix") else len(wanted), "srun")
     found = (shutil.which(program, path=folder) for program in wanted for folder in folders)
     paths = list(dict.fromkeys(filter(None, found)))
     for path in paths:
@@ -134,7 +127,8 @@ def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[s
         names = (name for name in {**os.environ, **variables} if name.startswith(_FORWARDED))
         for name in sorted({*names, *layout.forward}):
             options += ["-x", name]
-    elif layout.ranks > len(cores.usable_cores()):
+    # In an allocation, mpirun counts the tasks that were asked for and not the CPUs.
+    if slurm.job_id() or (not layout.hosts and layout.ranks > len(cores.usable_cores())):
         options.append("--oversubscribe")
     if bind == "none":
         return [*options, "--bind-to", "none"]
@@ -159,6 +153,5 @@ def _srun(launcher: Launcher, layout: Layout, bind: str) -> list[str]:
         options.append(f"--cpus-per-task={cpus}")
     if layout.hosts:
         options += [f"--nodes={len(layout.hosts)}", f"--nodelist={','.join(layout.hosts)}"]
-        if len(counts := set(layout.hosts.values())) == 1:
-            options.append(f"--ntasks-per-node={counts.pop()}")
+        options.append(f"--ntasks-per-node={max(layout.hosts.values())}")
     return options

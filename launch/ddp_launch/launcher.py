@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from ddp_launch.settings import RESTARTS, RUN_ID
+from ddp_launch.slurm import counts_by_node
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.processes import Process
 from ddp_watchdog.watchdog import Watchdog
@@ -29,8 +31,8 @@ _SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted",
 _LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _ATTEMPT_VARIABLES = {
-    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", "DDP_RUN_ID"),
-    "hydra": ("DDP_RUN_ID",),
+    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", RUN_ID, RESTARTS),
+    "hydra": (RUN_ID, RESTARTS),
     "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 }
 
@@ -93,11 +95,9 @@ def detect_launch() -> Launch:
 
 
 def _tasks_on_this_node() -> str:
-    """SLURM writes the counts of all nodes as in 2(x3),1."""
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    counts = [count for count, times in runs for _ in range(int(times or 1))]
+    counts = counts_by_node("SLURM_STEP_TASKS_PER_NODE")
     node = os.environ.get("SLURM_NODEID", "")
-    return counts[int(node)] if node.isdigit() and int(node) < len(counts) else ""
+    return str(counts[int(node)]) if node.isdigit() and int(node) < len(counts) else ""
 
 
 def launcher_mismatch(launch: Launch, library: str) -> Refusal:

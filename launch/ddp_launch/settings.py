@@ -13,7 +13,8 @@ from ddp_watchdog.route import Choice
 
 DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")
-REROUTE, RESTARTS = "DDP_REROUTE", "DDP_RESTARTS"
+# What `ddp run` tells its ranks.
+REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
 _RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 

@@ -18,13 +18,18 @@ from ddp_watchdog.processes import Process, terminate
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _LINGER_S = 15.0  # for a launcher whose job has been reported, or a sentinel that is reporting
-_POLL_S = 0.05
+_TO_SAVE_S = 25.0  # SLURM kills after 30 s by default
+_POLL_S, _LOOK_EVERY_S = 0.05, 0.5
 _prctl = ctypes.CDLL(None).prctl
 
 
 class Supervisor:
-    def __init__(self) -> None:
+    """In a batch job, a signal first asks the ranks to save, as soon as they listen for that."""
+
+    def __init__(self, in_batch_job: bool) -> None:
         self.ended_by: int | None = None
+        self.asked_to_save = False
+        self._in_batch_job = in_batch_job
         self._child: subprocess.Popen[bytes] | None = None
         # Orphans become our children, so that we can find them however they detach.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -35,10 +40,14 @@ class Supervisor:
     def _pass_on(self, number: int, _: FrameType | None) -> None:
         if number in _ENDING:
             self.ended_by = number
-        if self._child and self._child.returncode is None:
+        if self._in_batch_job and number in (signal.SIGUSR1, signal.SIGTERM):
+            self.asked_to_save = True
+        elif self._child and self._child.returncode is None:
             os.kill(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
 
-    def run(self, command: Command, has_failed: Callable[[], bool]) -> int:
+    def run(
+        self, command: Command, has_failed: Callable[[], bool], listens: Callable[[], bool]
+    ) -> int:
         try:
             # In a session of its own, it gets a terminal's Ctrl-C once, from us, and not twice.
             child = self._child = subprocess.Popen(
@@ -51,11 +60,16 @@ class Supervisor:
             raise UsageError(f"Cannot start {command.arguments[0]}: {error.strerror}.") from None
         if self.ended_by:
             child.terminate()
-        deadline = None
+        deadline, told = None, False
         while child.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(1.0)
-            if deadline is None and has_failed():
+                child.wait(_LOOK_EVERY_S)
+            if self._in_batch_job and listens() and self.asked_to_save and not told:
+                told = True
+                child.send_signal(signal.SIGUSR1)
+            if deadline is None and self._in_batch_job and self.ended_by:
+                deadline = time.monotonic() + (_TO_SAVE_S if told else 0)
+            elif deadline is None and has_failed():
                 deadline = time.monotonic() + _LINGER_S
             elif deadline and time.monotonic() > deadline:
                 terminate([Process.of(child.pid)], 2.0)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import Settings
+from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport import Arrangement, apply, arrange, unarranged
 from ddp_watchdog.host_facts import listed_variables
 from ddp_watchdog.processes import Process
@@ -48,6 +49,8 @@ def start_watchdog(settings: Settings, arrangement: Arrangement) -> Watchdog:
         Watchdog.running.correct(hang_timeout_s=timeout_s)
         return Watchdog.running
     launch, me = detect_launch(), Process.of(os.getpid())
+    if launch.rank == 0:
+        note_run_dir(arrangement.run_dir)
     identity = Identity(
         launch.rank,
         launch.size,

@@ -151,8 +151,7 @@ class Council:
                     if asked_s - self._mute_since_s[name] >= self.patience_s
                     or now_s - self._mute_since_s[name] >= patience_s
                 }
-                alive = any(answer.runs and not answer.silent_s for answer in answers.values())
-                if alive or len(mute) == len(pending):
+                if len(mute) == len(pending):
                     # Our own question, read back, shows that the folder itself works.
                     works = self.folder.read(_QUESTIONS, question.id, Question) == question
                     lost = [last_words for last_words in mute.values() if last_words and works]
@@ -203,7 +202,7 @@ class Council:
 def file_last_words(folder: JobFolder, name: str, testimony: Testimony) -> None:
     """They answer every later question. The first version stands."""
     if folder.names(""):  # or the folder has been removed already
-        folder.claim(FINAL, name, testimony)
+        folder.claim(FINAL, name, replace(testimony, final=True))
 
 
 def final_testimonies(folder: JobFolder, hosts: int) -> list[Testimony]:

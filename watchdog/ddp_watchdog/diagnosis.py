@@ -50,6 +50,17 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     return _verdict(Cause.TRANSPORT if all_there else Cause.UNDECIDED, [], job)
 
 
+def before_the_end(job: JobSnapshot) -> JobSnapshot:
+    """The job as it stood when it was ended from outside."""
+    ranks = {
+        number: replace(rank, alive=True, cancelled_by="", failure=None)
+        if rank.cancelled_by or rank.network_failed or rank.died_silently
+        else rank
+        for number, rank in job.ranks.items()
+    }
+    return replace(job, ranks=ranks)
+
+
 def _blame_roots(roots: list[int], job: JobSnapshot) -> Verdict:
     if frozen := [r for r in roots if job.ranks[r].stopped or job.ranks[r].in_kernel]:
         return _verdict(Cause.STOPPED, frozen, job)

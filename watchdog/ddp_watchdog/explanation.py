@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ddp_watchdog.diagnosis import FINALIZE
+from ddp_watchdog.diagnosis import FINALIZE, before_the_end, explain_silence
 from ddp_watchdog.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
 from ddp_watchdog.findings import Findings
 from ddp_watchdog.frames import place_text, telling_frame, without_interception
@@ -20,6 +20,7 @@ from ddp_watchdog.phrases import (
 from ddp_watchdog.verdict import Cause
 
 _MOST_WAITS = 4
+_NOTABLE_WAIT_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -241,13 +242,25 @@ def _unreachable(findings: Findings) -> Explanation:
     return Explanation(summary, [*_waiters(findings), evidence], [advice])
 
 
+def _held_up_at_the_end(findings: Findings) -> list[str]:
+    """For a job ended from outside. It is no verdict: the wait had not yet reached its limit."""
+    silent_s = min((t.silent_before_end_s for t in findings.hearing.testimonies), default=0.0)
+    job = before_the_end(findings.job)
+    if silent_s < _NOTABLE_WAIT_S or (verdict := explain_silence(job)).cause is not Cause.STALLED:
+        return []
+    late = _happened(Findings(job, verdict, silent_s, findings.hearing), "was late", "were late")
+    return [f"No call had completed for {silent_s:.0f} s, and {late}."]
+
+
 def _cancelled(findings: Findings) -> Explanation:
     told = [rank for rank in findings.job.ranks.values() if rank.cancelled_by]
     evidence = f"{capitalised(name_ranks(r.rank for r in told))} got {told[0].cancelled_by}."
     if unseen := findings.job.unseen:
         evidence += f" Nothing was heard of {name_ranks(unseen)}, where it may have failed first."
     advice = "If you did not cancel it, check the job's time limit and the launcher's output."
-    return Explanation("the job was cancelled from outside.", [evidence], [advice])
+    return Explanation(
+        "the job was cancelled from outside.", [evidence, *_held_up_at_the_end(findings)], [advice]
+    )
 
 
 def _undecided(findings: Findings) -> Explanation:
@@ -257,6 +270,7 @@ def _undecided(findings: Findings) -> Explanation:
             f"{capitalised(name_ranks(r.rank for r in dead))} died on "
             f"{name_hosts(r.host for r in dead)}, in no known order, and none recorded why."
         )
+        evidence += _held_up_at_the_end(findings)
         advice = "Check the launcher's output, the scheduler's log and `dmesg`."
     elif job.unseen:
         evidence.append(

@@ -1,6 +1,7 @@
 """How a rank records its own end, and how the record is read. It needs no help from a monitor."""
 
 import faulthandler
+import functools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import time
 import traceback
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from ddp_watchdog.errors import CorruptionError, DdpError, MismatchError
 from ddp_watchdog.evidence import Call, Failure, Frame, Stack
@@ -23,13 +25,20 @@ _DUMPED_FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 def record_signals(files: RankFiles) -> None:
     """faulthandler works without the GIL, so also while the rank waits inside MPI."""
+    faulthandler.enable(_sink(files.fatal_dump))
+    faulthandler.register(signal.SIGTERM, _sink(files.sigterm_dump), chain=True)
+    faulthandler.register(DUMP_SIGNAL, _sink(files.requested_dump))
 
-    def sink(path: Path) -> int:
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
-    faulthandler.enable(sink(files.fatal_dump))
-    faulthandler.register(signal.SIGTERM, sink(files.sigterm_dump), chain=True)
-    faulthandler.register(DUMP_SIGNAL, sink(files.requested_dump))
+def handle_sigterm(files: RankFiles, handler: Any) -> None:
+    faulthandler.unregister(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, handler)
+    faulthandler.register(signal.SIGTERM, _sink(files.sigterm_dump), chain=True)
+
+
+@functools.cache
+def _sink(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
 def stop_recording_signals() -> None:

@@ -67,6 +67,7 @@ class Monitor:
     def _watch(self) -> Findings | None:
         witness = self._witness
         while witness.look():
+            witness.note_silence()
             local = Hearing([witness.testify()])
             self._proof.update(provable(local))
             self._use_folder()
@@ -81,7 +82,7 @@ class Monitor:
                 else self._weigh_silence(local)
             ):
                 return findings
-            if not proved and not any(rank.alive for rank in witness.job.ranks.values()):
+            if not proved and not any(rank.alive for rank in local.job.ranks.values()):
                 break
             asked = self._council and witness.clock_s - self._council.answered_at_s < _ALERT_FOR_S
             self._observer.wait_for_a_death(_ALERT_TICK_S if proved or asked else _TICK_S)
@@ -173,7 +174,7 @@ class Monitor:
             return self._consult_at_s
         ranks = provable(local).ranks
         timeout_s = patience.timeout_in_force(local.job, local.hang_timeout_s)
-        waits = any(rank.waits for rank in ranks.values())
+        waits = any(rank.waits or rank.finalising for rank in ranks.values())
         first_s = GRACE_S if waits else self._witness.silence.unusual_after_s
         return min(first_s, timeout_s or first_s) + (0 if 0 in ranks else _STAGGER_S)
 

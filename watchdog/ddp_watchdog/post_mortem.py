@@ -1,23 +1,23 @@
 """A verdict made afterwards, where the monitors died or the hosts could not talk."""
 
 import contextlib
-import dataclasses
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis import before_the_end, explain_silence, find_proved_fault
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.files import decode, encode, write_json, write_text
 from ddp_watchdog.findings import Findings, corrected_by_stacks
 from ddp_watchdog.observer import jobs_on_this_host
 from ddp_watchdog.report import REPORT_NAME, TESTIMONIES, Report, build_report, load_report
 from ddp_watchdog.testimony import Hearing, Request, Testimony
-from ddp_watchdog.verdict import Cause
 from ddp_watchdog.witness import Witness
 
 _FORMAT = 1
+_MONITOR_PATIENCE_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def collect_journals(run_dir: Path) -> bool:
     for observer, job in jobs_on_this_host(run_dir):
         if any(rank.alive for rank in job.ranks.values()):
             running = True
+            continue
+        if not observer.spool.outlives_its_monitor(_MONITOR_PATIENCE_S):
             continue
         witness = Witness(observer)
         # Ranks that ended well are of interest only beside another host's that did not.
@@ -90,15 +92,13 @@ def _diagnose(hearing: Hearing) -> Findings | None:
     job = hearing.job
     verdict = find_proved_fault(job)
     hung = [t for t in hearing.testimonies if t.runs and not find_proved_fault(t.job)]
-    if hung and (not verdict or verdict.cause is Cause.CANCELLED):
+    if hung and (not verdict or not verdict.culprits):
         # One host gave up on a hang, and the launcher then ended the ranks of the others.
-        ranks = {
-            number: dataclasses.replace(rank, alive=True, cancelled_by="")
-            if rank.cancelled_by
-            else rank
-            for number, rank in job.ranks.items()
-        }
-        job = corrected_by_stacks(dataclasses.replace(job, ranks=ranks), hearing.samples)
+        job = corrected_by_stacks(before_the_end(job), hearing.samples)
         waited_s = max(testimony.silent_s for testimony in hung)
         return Findings(job, find_proved_fault(job) or explain_silence(job), waited_s, hearing)
     return Findings(job, verdict, hearing=hearing) if verdict else None
+
+
+if __name__ == "__main__":
+    collect_journals(Path(sys.argv[1]))

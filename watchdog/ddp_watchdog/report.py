@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -137,9 +137,10 @@ def damaged_report(run_dir: Path) -> UsageError:
     )
 
 
-def shelve_report(run_dir: Path) -> None:
+def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
     """Begin an attempt: move the previous one's report and testimonies to attempts/N/."""
-    if paths := [path for name in (REPORT_NAME, TESTIMONIES) if (path := run_dir / name).exists()]:
+    names = REPORT_NAME, TESTIMONIES, *also
+    if paths := [path for name in names if (path := run_dir / name).exists()]:
         shelves = (run_dir / "attempts" / str(number) for number in itertools.count(1))
         shelf = next(shelf for shelf in shelves if not shelf.exists())
         shelf.mkdir(parents=True)

@@ -1,11 +1,13 @@
 """The private folder, one for each job on each host, in which ranks leave their evidence."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,6 +95,21 @@ class Spool:
     @property
     def condemned_mark(self) -> Path:
         return self.path / "condemned"
+
+    @property
+    def silence_note(self) -> Path:
+        return self.path / "silence"
+
+    def outlives_its_monitor(self, patience_s: float) -> bool:
+        """Wait for a monitor that is still reporting. It removes the spool when it has."""
+        deadline = time.monotonic() + patience_s
+        with contextlib.suppress(OSError), self.monitor_lock.open() as lock:
+            while time.monotonic() < deadline and self.path.exists():
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.05)
+        return self.path.exists()
 
     def files(self, pid: int) -> RankFiles:
         kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested", "sites"

@@ -44,16 +44,19 @@ class Testimony:
     # For each rank that does nothing but test for messages: the seconds since its last test.
     polled_ago_s: Mapping[int, float] = field(default_factory=dict)
     route: Route = field(default_factory=Route)
+    final: bool = False  # the host's ranks have finished or died
     # The rest is gathered only on request.
     samples: Mapping[int, Sample] = field(default_factory=dict)
     network: NetworkState = field(default_factory=NetworkState)
     facts: Mapping[str, Any] = field(default_factory=dict)
+    silent_before_end_s: float = 0.0  # when all its ranks were last alive
     out_of_memory: bool = False  # the out-of-memory killer struck during the job
 
     @property
     def runs(self) -> bool:
         """A host whose ranks are all stopped or gone has no say in whether the job is alive."""
-        return any(rank.alive and not rank.stopped for rank in self.job.ranks.values())
+        ranks = self.job.ranks.values()
+        return not self.final and any(rank.alive and not rank.stopped for rank in ranks)
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,11 @@ class Watchdog:
         self._mpi_started = True
         self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
 
+    def handle_sigterm(self, handler: Any) -> None:
+        """signal.signal alone would also end the recording of that signal."""
+        if self._spool and not self.forked:
+            last_words.handle_sigterm(self._spool.files(os.getpid()), handler)
+
     def record_abort(self, code: int) -> None:
         _flush_output()
         if self._spool and not self.forked:

@@ -30,6 +30,7 @@ class Witness:
         self._kills_before = host_facts.out_of_memory_kills()
         self._received: dict[str, int | None] = {}
         self._ports_moved_at_s = 0.0  # into the silence
+        self._noted_s = 0
         self._samples: dict[int, Sample] = {}
 
     def look(self) -> bool:
@@ -49,6 +50,20 @@ class Witness:
             self.silence.add_work_sample(work, window_s)
         self._follow_ports()
         return True
+
+    def note_silence(self) -> None:
+        """In the spool, so that a job that is killed with its monitor is known to have hung."""
+        silent_s = round(self.silence.seconds)
+        if silent_s != self._noted_s and all(rank.alive for rank in self.job.ranks.values()):
+            self._noted_s = silent_s
+            with contextlib.suppress(OSError):
+                self.observer.spool.silence_note.write_text(str(silent_s))
+
+    def _noted_silence_s(self) -> float:
+        try:
+            return float(self.observer.spool.silence_note.read_text())
+        except (OSError, ValueError):
+            return 0.0
 
     def _follow_ports(self) -> None:
         if not self.silence.seconds:
@@ -86,6 +101,7 @@ class Witness:
             samples={rank: sample for rank, sample in samples.items() if rank in self.job.ranks},
             network=self._network() if settings.route.networked else NetworkState(),
             facts=host_facts.host_facts(settings.host, settings.mpi, settings.variables),
+            silent_before_end_s=self._noted_silence_s(),
             out_of_memory=host_facts.out_of_memory_kills() > self._kills_before,
         )
 

@@ -1,0 +1,129 @@
+"""What goes into a checkpoint from each kind of object, and how it goes back."""
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ddp.comm.transfers import type_name
+from ddp.data.loader import DataLoader
+from ddp.sync import sharded_state
+from ddp.sync.sharded import ShardedOptimizer
+from ddp.sync.wrapper import DistributedDataParallel
+from ddp_watchdog.errors import UsageError
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
+    common: State
+    own: list[State]  # for each rank that saved
+
+
+def plain(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Models without their wrappers, so that their keys are the module's own."""
+    for name, thing in objects.items():
+        if not isinstance(thing, MutableMapping) and not hasattr(thing, "load_state_dict"):
+            raise UsageError(
+                f"A checkpoint cannot restore {name!r}, which is a {type(thing).__name__}.\n"
+                "Give objects with state_dict and load_state_dict. Put plain values in a dict."
+            )
+    return {
+        name: thing.module if isinstance(thing, DistributedDataParallel) else thing
+        for name, thing in objects.items()
+    }
+
+
+def common_state(objects: Mapping[str, Any]) -> State:
+    """What all ranks agree on. Rank 0 alone takes it, so it makes no collective."""
+
+    def state_of(thing: Any) -> Any:
+        if isinstance(thing, ShardedOptimizer):
+            return {"param_groups": torch.optim.Optimizer.state_dict(thing)["param_groups"]}
+        return thing.state_dict() if hasattr(thing, "state_dict") else dict(thing)
+
+    return {name: state_of(thing) for name, thing in objects.items()}
+
+
+def own_state(objects: Mapping[str, Any]) -> State:
+    """What differs between ranks."""
+    version, words, spare = random.getstate()
+    numpy: Any = np.random.get_state()
+    return {
+        "random": {
+            "python": [version, torch.tensor(words), spare],
+            "numpy": numpy,
+            "torch": torch.get_rng_state(),
+        },
+        "buffers": {n: _buffers(o) for n, o in objects.items() if isinstance(o, nn.Module)},
+        "slices": {n: o._slices() for n, o in objects.items() if isinstance(o, ShardedOptimizer)},
+    }
+
+
+def _buffers(module: nn.Module) -> State:
+    stored = module.state_dict().keys()
+    return {name: buffer for name, buffer in module.named_buffers() if name in stored}
+
+
+def join_slices(common: State, own: Sequence[State]) -> None:
+    """Move the ranks' slices into `common`, as the plain optimizer would have them."""
+    for name in own[0]["slices"]:
+        common[name]["state"] = sharded_state.join([state["slices"][name] for state in own])
+    for state in own:
+        del state["slices"]
+
+
+def random_digest() -> str:
+    return hashlib.sha256(torch.get_rng_state().numpy().data).hexdigest()
+
+
+def restore(objects: Mapping[str, Any], common: State, own: State | None) -> None:
+    for name, thing in objects.items():
+        state = common[name]
+        if own:
+            state.update(own["buffers"].get(name, {}))
+        if hasattr(thing, "load_state_dict"):
+            thing.load_state_dict(state)
+        else:
+            thing.update(state)
+    if own:
+        version, words, spare = own["random"]["python"]
+        random.setstate((version, tuple(words.tolist()), spare))
+        np.random.set_state(own["random"]["numpy"])
+        torch.set_rng_state(own["random"]["torch"].clone())
+
+
+def traits_of(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """What must be as it was for the state to fit."""
+    return {name: dict(_traits(thing)) for name, thing in objects.items()}
+
+
+def _traits(thing: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(thing, nn.Module):
+        yield from tensor_traits(thing.state_dict()).items()
+    elif isinstance(thing, torch.optim.Optimizer):
+        inner = thing._inner if isinstance(thing, ShardedOptimizer) else thing
+        yield "the kind", type(inner).__name__
+        yield "the group sizes", str([len(group["params"]) for group in thing.param_groups])
+    elif isinstance(thing, DataLoader):
+        yield from thing._traits().items()
+
+
+def tensor_traits(state: Mapping[str, Any]) -> dict[str, str]:
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return {name: f"{type_name(t.dtype)} {list(t.shape)}" for name, t in tensors.items()}
+
+
+def first_difference(there: Mapping[str, str], here: Mapping[str, str]) -> str:
+    for key in itertools.chain(here, there):
+        if there.get(key) != here.get(key):
+            return f"{key} is {there.get(key, 'absent')} there and {here.get(key, 'absent')} here"
+    return ""

@@ -1,0 +1,42 @@
+"""The signals that ask a job to save and stop. It needs no torch, so it can listen early."""
+
+import os
+import signal
+import threading
+from types import FrameType
+
+from ddp_launch.launcher import detect_launch
+from ddp_watchdog.watchdog import Watchdog
+
+_received = 0
+
+
+def listen(sigterm: bool = True) -> None:
+    """A handler of the program's own stays."""
+    if threading.current_thread() is not threading.main_thread():
+        return
+    if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+        signal.signal(signal.SIGUSR1, _note)
+    # Open MPI follows SIGTERM with SIGKILL within a second, which leaves no time to save.
+    in_time = sigterm and detect_launch().launcher != "openmpi"
+    if in_time and Watchdog.running and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        Watchdog.running.handle_sigterm(_note)
+
+
+def stop_listening() -> None:
+    """SIGUSR1 stays harmless, since a job that has nothing left to save should still finish."""
+    global _received
+    if signal.getsignal(signal.SIGTERM) is _note and Watchdog.running:
+        Watchdog.running.handle_sigterm(signal.SIG_DFL)
+    received, _received = _received, 0
+    if received == signal.SIGTERM:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def received() -> int:
+    return _received
+
+
+def _note(number: int, _: FrameType | None) -> None:
+    global _received
+    _received = max(_received, number)  # SIGTERM is the higher

@@ -1,0 +1,112 @@
+"""Takes the run folder, and takes up the run in it if that is wanted."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddp.checkpoint.contents import first_difference
+from ddp.checkpoint.saver import Cadence, Saver
+from ddp.comm.agreement import together
+from ddp.comm.session import Session
+from ddp.data.batches import OwnRandomness
+from ddp.data.loader import DataLoader, is_stream
+from ddp.train.learner import Learner
+from ddp.train.options import BUILT_IN_MODELS
+from ddp.train.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
+from ddp.train.schedule import Schedule
+from ddp.train.sources import Arrays, Source, as_tensor
+from ddp_watchdog.errors import UsageError
+
+_HASHED_BYTES = 64 << 20  # of each array
+_HASHED_ROWS_AT_LEAST, _CHUNKS = 16, 64
+_HASHED_SAMPLES = 16  # of any other dataset
+
+
+def open_run(
+    session: Session, learner: Learner, schedule: Schedule, source: Source, loader: DataLoader
+) -> tuple[Saver, Metrics]:
+    """Collective."""
+    options, run_dir, optimizer = learner.options, session.run_dir, learner.optimizer
+    metrics, decay = Metrics(run_dir), optimizer.param_groups[0]["weight_decay"]
+    planned = asdict(schedule) | {"weight_decay": decay}
+    stored = dict(planned)
+    kind = options.model if options.model in BUILT_IN_MODELS else "your own"
+    saver = Saver(
+        session,
+        {
+            "model": learner.model,
+            "optimizer": optimizer,
+            "dataset": loader,
+            "schedule": stored,
+            "metrics": metrics,
+        },
+        run_dir / CHECKPOINTS_NAME,
+        Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints),
+        {
+            "model": {"the kind": kind},
+            "dataset": _digests(source.train) if session.rank == 0 else {},
+        },
+        companions=[run_dir / METRICS_NAME],
+    )
+    try:
+        resumed = options.resumes and saver.resume()
+        with together(session.world, "claim run folder"):
+            if saver.step > schedule.steps:
+                raise UsageError(
+                    f"The run in {run_dir} has reached step {saver.step}, which is past the "
+                    f"{schedule.steps} asked for.\nRaise --steps or --epochs."
+                )
+            if session.rank == 0:
+                metrics.open(options.resumes, resumed)
+        saver.begin()
+    except BaseException:
+        saver.release()
+        raise
+    texts = ({name: str(value) for name, value in side.items()} for side in (stored, planned))
+    if change := first_difference(*texts):
+        session.warn(f"the checkpoint had another schedule ({change}). The new one applies.")
+    stored.update(planned)
+    optimizer.param_groups[0]["weight_decay"] = decay
+    return saver, metrics
+
+
+def _digests(dataset: Any) -> dict[str, str]:
+    """Of the contents, so that a dataset may be moved or renamed."""
+    if isinstance(dataset, Arrays):
+        fields = [_array_digest(dataset.inputs), _array_digest(dataset.targets)]
+    else:
+        # What varies between two readings, with the global generators alike, cannot be compared.
+        once, again = _sample_digests(dataset), _sample_digests(dataset)
+        fields = [a if a == b else "random" for a, b in zip(once, again, strict=True)]
+    return {"the digest of the inputs": fields[0], "the digest of the targets": fields[1]}
+
+
+def _array_digest(array: np.ndarray) -> str:
+    rows = max(_HASHED_BYTES // max(array[:1].size * 8, 1), _HASHED_ROWS_AT_LEAST)
+    spread = array[:: -(-len(array) // rows)]
+    return _digest(map(as_tensor, np.array_split(spread, _CHUNKS)))
+
+
+def _sample_digests(dataset: Any) -> list[str]:
+    with OwnRandomness(0).in_force():
+        if is_stream(dataset):
+            samples = list(itertools.islice(dataset, _HASHED_SAMPLES))
+        else:
+            places = range(0, len(dataset), -(-len(dataset) // _HASHED_SAMPLES))
+            samples = [dataset[place] for place in places]
+    return [_digest(as_tensor(sample[field]) for sample in samples) for field in (0, 1)]
+
+
+def _digest(tensors: Iterable[torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        values = tensor.detach()
+        # Coarsely, since hosts with unlike CPUs may compute a dataset with different rounding.
+        values = values.bfloat16().float() if values.is_floating_point() else values.long()
+        digest.update(values.contiguous().numpy().tobytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,67 @@
+"""Training over real verbs, on software RoCE. It proves correctness, and says nothing of speed."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from emulator import run_in_guest
+
+pytestmark = pytest.mark.rdma
+
+STEPS, GRADIENT_BYTES, MTU = 20, 340_000, 1024
+TRAIN = f"-m ddp.train --steps {STEPS} --optimizer sgd --no-shm"
+SCRIPT = f"""
+packets() {{ cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts >> packets.txt; }}
+ddp doctor --json --transport ib > doctor.json
+packets
+ddp run -n 2 -- python {TRAIN} --transport ib --run-dir ib > ib.txt 2>&1
+packets
+ddp run -n 2 --max-restarts 1 --hang-timeout 20 -- \\
+    python {TRAIN} --transport ib --run-dir failing > failing.txt 2>&1 &
+until [ -s failing/metrics.jsonl ] || ! kill -0 $!; do sleep 0.05; done
+ip link set eth0 down
+until [ -d failing/attempts ] || ! kill -0 $!; do sleep 0.2; done
+ip link set eth0 up
+packets
+wait $!; echo $? > failing.status
+packets
+"""
+
+
+@pytest.fixture(scope="module")
+def guest(tmp_path_factory):
+    return run_in_guest(tmp_path_factory.mktemp("rdma"), SCRIPT, deadline_s=900)
+
+
+def packets(guest):
+    return list(map(int, (guest / "packets.txt").read_text().split()))
+
+
+def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(guest, start):
+    output = (guest / "ib.txt").read_text()
+    assert "RDMA on rxe0:1, confirmed by its counters" in output
+    assert packets(guest)[1] - packets(guest)[0] > STEPS * 2 * GRADIENT_BYTES / MTU
+    over_tcp = start([*TRAIN.split(), "--transport", "tcp"], ranks=2).succeed()
+    assert "TCP on lo, confirmed by its counters" in over_tcp.output
+    weights = [load_file(run / "model.safetensors") for run in (guest / "ib", over_tcp.run_dir)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+
+
+def test_a_failed_link_is_the_transports_fault_and_the_job_finishes_on_tcp(guest):
+    output = (guest / "failing.txt").read_text()
+    assert (guest / "failing.status").read_text() == "0\n", output
+    report = json.loads((guest / "failing/attempts/1/report.json").read_text())
+    assert (report["cause"], report["culprits"]) == ("transport", []), output
+    assert [(p["name"], p["state"]) for p in report["transport"]["ports"]] == [("rxe0:1", "DOWN")]
+    assert "TCP on lo, confirmed by its counters" in output
+    assert packets(guest)[3] == packets(guest)[2]
+    weights = [load_file(guest / run / "model.safetensors") for run in ("ib", "failing")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_doctor_sees_the_port(guest):
+    record = json.loads((guest / "doctor.json").read_text())
+    assert record["ok"]
+    assert [port["name"] for port in record["hosts"][0]["host"]["ports"]] == ["rxe0:1"]
