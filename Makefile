@@ -3,13 +3,16 @@ VENV ?= .venv
 RANKS ?= 4
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# "system" is the MPI that the operating system has. Any other name is a wheel.
+OTHER_MPIS ?= system mpich
 
 # Open MPI otherwise refuses root, and more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
-.PHONY: train setup test test-slow lint bench bench-watch
+.PHONY: train setup test test-slow test-hosts test-mpis test-rdma test-slurm lint
+.PHONY: bench bench-watch bench-restart
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -19,8 +22,11 @@ setup: $(READY)
 test: $(READY)
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-slow: $(READY)
-	"$(BIN)/python" -m pytest -m slow $(ARGS)
+test-slow test-hosts test-rdma test-slurm: $(READY)
+	"$(BIN)/python" -m pytest -m $(@:test-%=%) $(ARGS)
+
+test-mpis: $(OTHER_MPIS:%=build/%/.ready)
+	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -m core $(ARGS) || exit; done
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -34,6 +40,19 @@ bench: $(READY)
 bench-watch: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" -m ddp.watch benchmarks/watch_cost.py
 	"$(BIN)/python" benchmarks/diagnosis_scale.py
+
+bench-restart: $(READY)
+	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/checkpoint_pause.py
+	"$(BIN)/python" benchmarks/restart_cost.py $(ARGS)
+
+# An environment with another MPI, which borrows torch and the rest from the main one.
+build/%/.ready: $(READY)
+	$(PYTHON) -m venv "build/$*"
+	"build/$*/bin/pip" install --quiet --no-deps -c constraints.txt -e . py-spy
+	[ $* = system ] || "build/$*/bin/pip" install --quiet -c constraints.txt $*
+	"$(BIN)/python" -c "import site; print(site.getsitepackages()[0])" \
+		> "$$(echo "build/$*"/lib/python*/site-packages)/main.pth"
+	touch "$@"
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv "$(VENV)"

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launching import Job
+from launching import BIN, Job
 
 HOSTS = ("h1", "h2", "h3")
 PLACES = "h1:2,h2:1,h3:1"
@@ -126,8 +126,11 @@ class Lab:
     def mpirun(self, folder, arguments, env=None, hosts=PLACES, **options):
         """A job under plain mpirun, started on h1."""
         env = {"DDP_RUN_DIR": str(folder / "run")} | (env or {})
-        forwarded = [word for name in env if env[name] is not None for word in ("-x", name)]
-        prefix = [*self.on("h1"), "mpirun", "--bind-to", "none", "-H", hosts, *forwarded]
+        ranks = sum(int(place.partition(":")[2]) for place in hosts.split(","))
+        prefix = [*self.on("h1"), "mpirun", "-n", str(ranks), "-host", hosts]
+        if not (BIN / "hydra_pmi_proxy").exists():
+            prefix += ["--bind-to", "none"]
+            prefix += [word for name in env if env[name] is not None for word in ("-x", name)]
         return self._started(Job(folder, arguments, 0, self.variables | env, prefix, **options))
 
     def ddp(self, folder, arguments, env=None, **options):

@@ -15,12 +15,12 @@ from verdicts import (
 @pytest.mark.parametrize(
     ("fault", "cause", "env"),
     [
-        ("blocked", "stalled", SHORT),
+        pytest.param("blocked", "stalled", SHORT, marks=pytest.mark.core),
         ("gil_held", "stalled", SHORT),
         ("blocked_worker", "stalled", SHORT),
         ("spins", "stalled", {"DDP_HANG_TIMEOUT": "0.5"}),
-        ("stopped", "stopped", SHORT),
-        ("raises", "crashed", NEVER),
+        pytest.param("stopped", "stopped", SHORT, marks=pytest.mark.core),
+        pytest.param("raises", "crashed", NEVER, marks=pytest.mark.core),
         ("raises_with_own_hook", "crashed", NEVER),
         ("segfault", "crashed", NEVER),
     ],
@@ -37,6 +37,7 @@ def test_the_rank_the_line_and_the_cause_are_named(start, fault, cause, env):
         assert f"is blocked at faults.py:{marked_line('blocked')}" in report["advice"][0]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [("killed", "crashed"), ("killed_beside_its_worker", "crashed"), ("exits", "exited")],

@@ -59,7 +59,7 @@ def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
 @pytest.mark.parametrize(
     ("rank", "fault", "cause", "env"),
     [
-        (2, "blocked", "stalled", SHORT),
+        pytest.param(2, "blocked", "stalled", SHORT, marks=pytest.mark.core),
         (3, "stopped", "stopped", SHORT),
         (2, "raises", "crashed", NEVER),
         (3, "segfault", "crashed", NEVER),
@@ -148,6 +148,7 @@ def test_dropped_large_packets_fail_the_start_up_check_and_ddp_run_moves_on(lab,
     assert (job.run_dir / "model.safetensors").exists()
 
 
+@pytest.mark.core
 def test_a_network_that_fails_in_mid_run_is_found_soon_after_the_timeout(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], SHORT)
     running_ranks(job, 4)

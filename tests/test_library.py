@@ -7,7 +7,12 @@ from launching import PROGRAMS
 
 on_both_paths = pytest.mark.parametrize("path", ["window", "mpi"])
 at_one_to_five_ranks = pytest.mark.parametrize(
-    "ranks", [2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4, 5))]
+    "ranks",
+    [
+        pytest.param(2, marks=pytest.mark.core),
+        3,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4, 5)),
+    ],
 )
 
 

@@ -29,7 +29,7 @@ QUICK = {
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+    [pytest.param(n, marks=pytest.mark.core if n in QUICK else pytest.mark.slow) for n in CASES],
 )
 def test_the_verdict_is_right(start, name):
     case = CASES[name]

@@ -69,10 +69,11 @@ class Saver:
         self._folder_is_shared = all(self._world.exchange(sees, "checkpoint folder"))
 
     def _all_traits(self) -> dict[str, dict[str, str]]:
-        traits = {name: dict(extra) for name, extra in self._traits.items()}
-        for name, own in contents.traits_of(self._objects).items():
-            traits[name] = traits.get(name, {}) | own
-        return traits
+        own = contents.traits_of(self._objects)
+        return {
+            name: {**self._traits.get(name, {}), **own.get(name, {})}
+            for name in (*own, *self._traits)
+        }
 
     def resume(self) -> bool:
         """Load the newest good checkpoint. False if there is none."""

@@ -6,7 +6,7 @@ from ddp.checkpoint import signals
 from ddp.comm.agreement import AgreedError, together
 from ddp.comm.session import start_session
 from ddp.train.options import Options, parse_options
-from ddp.train.run_folder import require_usable
+from ddp.train.run_folder import require_free
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import Settings, resolve_settings
 from ddp_watchdog.errors import UsageError
@@ -20,7 +20,7 @@ def main() -> int:
             options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
         )
         # Now, or a restart after a failed start would resume a run that is not this job's.
-        require_usable(settings.run_dir.absolute(), options.resumes)
+        require_free(settings.run_dir.absolute(), options.resumes)
     except UsageError as error:
         settings = Settings(choice=settings.choice)
         complaint = error  # MPI is started even so, to let the ranks agree on who says it

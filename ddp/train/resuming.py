@@ -49,7 +49,7 @@ def open_run(
         Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints),
         {
             "model": {"the kind": kind},
-            "dataset": _digests(source.train) if session.rank == 0 else {},
+            "training set": _digests(source.train) if session.rank == 0 else {},
         },
         companions=[run_dir / METRICS_NAME],
     )

@@ -15,10 +15,14 @@ METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME = "metrics.jsonl", "model.safetenso
 _OF_A_RUN = (METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME)
 
 
-def require_usable(run_dir: Path, resume: bool) -> None:
-    """A first look that makes nothing, so that bad input leaves no folder behind."""
+def require_free(run_dir: Path, resume: bool) -> None:
     if not resume and any(os.path.lexists(run_dir / name) for name in _OF_A_RUN):
         raise _taken(run_dir)
+
+
+def require_usable(run_dir: Path, resume: bool) -> None:
+    """A first look that makes nothing, so that bad input leaves no folder behind."""
+    require_free(run_dir, resume)
     nearest = next(place for place in (run_dir, *run_dir.parents) if os.path.lexists(place))
     if not os.path.isdir(nearest):
         raise _unwritable(run_dir, f"{nearest} is not a folder")
@@ -46,8 +50,7 @@ class Metrics:
         # A finished run without a usable checkpoint is set aside, not trained over.
         finished = not resumed and (run_dir / WEIGHTS_NAME).exists()
         try:
-            if not resume:
-                require_usable(run_dir, resume)
+            require_free(run_dir, resume)
             shelve_report(run_dir, (METRICS_NAME, WEIGHTS_NAME) if finished else ())
             flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(run_dir / METRICS_NAME, flags, 0o666)

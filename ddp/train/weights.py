@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import BinaryIO
 
 import safetensors
 import safetensors.torch
@@ -34,13 +35,26 @@ def save_weights(model: nn.Module, path: Path) -> None:
         mode = aside.stat().st_mode  # safetensors ignores the umask
         safetensors.torch.save_file(tensors, aside, metadata)
         aside.chmod(mode)
-        with aside.open("rb") as file:
+        with aside.open("r+b") as file:
+            _order_metadata(file)
             os.fsync(file.fileno())
         aside.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot write {path}: {error}.\nFree some space there.") from None
     finally:
         aside.unlink(missing_ok=True)
+
+
+def _order_metadata(file: BinaryIO) -> None:
+    """The library writes it in a random order. Equal weights should give equal files."""
+    length = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(length))
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    if len(text) <= length:
+        file.seek(8)
+        file.write(text.ljust(length))
+        file.flush()
 
 
 def _weights_file(place: str | os.PathLike[str]) -> Path:

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
@@ -69,3 +70,33 @@ def stream():
 
 def unlabelled():
     return TensorDataset(torch.zeros(5, 64))
+
+
+def noisy_model():
+    """Its state is large enough for a write to take a while, and it draws random numbers."""
+    layers = (
+        nn.Linear(6, 700),
+        nn.BatchNorm1d(700),
+        nn.Dropout(),
+        nn.Linear(700, 700),
+        nn.Linear(700, 3),
+    )
+    return nn.Sequential(*layers)
+
+
+class NoisyPoints(torch.utils.data.Dataset):
+    def __len__(self):
+        return 56
+
+    def __getitem__(self, index):
+        noise = torch.randn(6) + random.random() + np.random.rand()
+        return torch.arange(6.0) * (index % 3) + noise, index % 3
+
+
+class NoisyStream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(NoisyPoints().__getitem__, range(56))
+
+
+def small():
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(3))

@@ -1,0 +1,155 @@
+"""Batch jobs under a real SLURM with three nodes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from cluster import Cluster
+from sample_data import metrics
+from verdicts import FAULTS, running_ranks
+
+pytestmark = pytest.mark.slurm
+
+SCRIPTS = Path(__file__).parent.parent / "slurm"
+CONTAINER = {"CONTAINER": "bwrap --dev-bind / / --tmpfs /home"}
+# Each rank that imports torch costs seconds, so the scripts get fewer than they ask for.
+TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
+
+
+@pytest.fixture(scope="module")
+def running_cluster(namespaces):
+    with Cluster(namespaces) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running_cluster, lab):
+    yield running_cluster
+    running_cluster.run("scancel", "--user=root")
+
+
+def submit(cluster, folder, *arguments):
+    return cluster.submit(folder, "ddp", "sbatch", "--submit", *arguments)
+
+
+def report_of(cluster, job):
+    return json.loads(cluster.run("ddp", "report", "--job", job.id, "--json"))
+
+
+@pytest.mark.parametrize(
+    ("script", "shape", "launcher", "words"),
+    [
+        ("one-node", ["--ntasks=2"], "", "2 on 1 host"),
+        ("cpu-nodes", TWO_NODES, "mpirun", "2 on 2 hosts"),
+        ("tcp", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
+        ("container", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
+    ],
+)
+def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
+    command = ["sbatch", *shape, SCRIPTS / f"{script}.sh", "--steps", 5]
+    job = cluster.submit(tmp_path, *command, env=CONTAINER | {"LAUNCHER": launcher})
+    assert words in job.finish("COMPLETED").output
+    assert sorted(path.name for path in job.run_dir.iterdir()) == [
+        "checkpoints",
+        "metrics.jsonl",
+        "model.safetensors",
+    ]
+    assert cluster.lab.spools() == []
+
+
+@pytest.mark.parametrize(
+    ("launcher", "fault", "cause"),
+    [
+        ("srun", "blocked", "stalled"),
+        ("mpirun", "blocked", "stalled"),
+        ("srun", "killed", "crashed"),
+    ],
+)
+def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fault, cause):
+    env = {"LAUNCHER": launcher, "DDP_HANG_TIMEOUT": "3"}
+    job = cluster.submit(tmp_path, "sbatch", SCRIPTS / "watch.sh", FAULTS, "rank-2", fault, env=env)
+    report = report_of(cluster, job.finish("FAILED"))
+    assert (report["cause"], report["culprits"]) == (cause, [2]), job.output
+    assert job.output.count(report["summary"]) == 1, job.output
+    assert "on host h2" in report["summary"]
+    assert f"the job failed ({cause}, rank 2)" in job.output.splitlines()[-1]
+    assert cluster.lab.spools() == []
+
+
+def test_journals_give_the_verdict_when_slurm_kills_the_sentinels(cluster, tmp_path):
+    job = cluster.submit(tmp_path, "sbatch", SCRIPTS / "watch.sh", FAULTS, "healthy_until_told")
+    ranks = running_ranks(job, 4)
+    sentinels = [p for p in cluster.leftovers() if "ddp_watchdog.sentinel" in p.cmdline()]
+    # As with proctrack/cgroup, which this SLURM cannot use.
+    for sentinel in sentinels:
+        sentinel.suspend()
+    ranks[3].kill()
+    job.wait_until(lambda: not any(rank.is_running() for rank in ranks))
+    for sentinel in sentinels:
+        sentinel.kill()
+    assert "ddp: rank 3 crashed on host h2" in job.finish("FAILED").output
+    assert cluster.lab.spools() == []
+
+
+def test_srun_without_an_mpi_plugin_is_refused(cluster, tmp_path):
+    wrap = "--wrap=srun --mpi=none python -m ddp.train"
+    job = cluster.submit(tmp_path, "sbatch", *TWO_NODES, wrap).finish("FAILED")
+    assert job.output.count("each rank believes that it is alone") == 1
+
+
+def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster, tmp_path):
+    words = ["a b", "it's $HOME", "x\n#SBATCH --nodes=9"]
+    program = (
+        "import ddp.comm.session as s, json, os, socket, sys; world = s.current_session().world\n"
+        "if socket.gethostname() == 'h2': raise OSError(world.journal.__setattr__('step', os.getpid()))\n"
+        "world.barrier(); world.rank or print(json.dumps(sys.argv[1:]))"
+    )
+    options = ["-N", 2, "--spare-nodes", 1, "--name", 'a "b" #c\'', "--setup", "echo set up"]
+    job = submit(cluster, tmp_path, *options, "--", "python", "-c", program, *words)
+    assert json.dumps(words) in job.finish("COMPLETED").output
+    assert "restart 2 of 2: crashed, so now without host h2" in job.output
+    assert job.output.startswith("set up")
+    assert cluster.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%j") == 'a "b" #c\'\n'
+
+
+def steps(job):
+    return len(metrics(job.run_dir, "train")) if (job.run_dir / "metrics.jsonl").exists() else 0
+
+
+def test_a_job_requeues_before_its_time_limit_and_on_preemption_and_completes(cluster, tmp_path):
+    # This much warning of a two-minute limit comes at once, while the ranks are still starting.
+    options = ["-N", 2, "-t", 2, "--directive", "signal=B:USR1@115"]
+    train = ["python", "-m", "ddp.train", "--steps", 300, "--workers", 1]
+    job = submit(cluster, tmp_path, *options, "--", *train)
+    job.wait_until(lambda: "requeueing" in job.output)
+    assert "stopped by SIGUSR1" in job.output
+    job.wait_until(lambda: job.field("JobState") == "PENDING")
+    cluster.run("scontrol", "update", f"job={job.id}", "TimeLimit=30")
+    before = steps(job)
+    job.wait_until(lambda: steps(job) > before + 5)
+    cluster.run("scancel", "--signal=TERM", job.id)  # as the start of a preemption's grace time
+    job.wait_until(lambda: job.output.count("requeueing") == 2)
+    assert "stopped by SIGTERM" in job.output
+    job.wait_until(lambda: "Trained" in job.output, 150)
+    assert job.finish("COMPLETED").field("Restarts") == "2"
+    assert [row["step"] for row in metrics(job.run_dir, "train")] == list(range(1, 301))
+    assert not (job.run_dir / "report.json").exists()
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_scancel_leaves_nothing_and_the_report_says_who_was_late(cluster, tmp_path, launcher):
+    options = ["-N", 2, "--tasks-per-node", 2, "--launcher", launcher, "--hang-timeout", 0]
+    job = submit(cluster, tmp_path, *options, "--", "python", FAULTS, "rank-2", "waits_for_a_go")
+    job.wait_until(
+        lambda: (
+            [int(n.read_text() or 0) > 3 for n in cluster.lab.memory.glob("*/*/silence")]
+            == [True] * 2
+        )
+    )
+    cluster.run("scancel", job.id)
+    report = report_of(cluster, job.finish("CANCELLED"))
+    assert (report["cause"], report["culprits"]) == ("cancelled", []), job.output
+    assert "rank 2 was late" in " ".join(report["evidence"])
+    assert job.field("Restarts") == "0"
+    assert cluster.lab.spools() == []
