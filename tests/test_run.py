@@ -90,7 +90,7 @@ def test_bad_input_gets_a_message(arguments, words):
 @pytest.mark.parametrize(
     ("launcher", "expected"),
     [
-        (Launcher("mpirun", "openmpi"), "--map-by socket --bind-to socket"),
+        (Launcher("mpirun", "openmpi"), "--map-by ppr:1:socket --bind-to socket"),
         (Launcher("mpiexec", "hydra", "MPICH"), "-hosts a,b -ppn 2 -bind-to socket"),
         (Launcher("mpiexec", "hydra", "Intel MPI"), "I_MPI_PIN_DOMAIN=socket"),
         (
@@ -100,7 +100,7 @@ def test_bad_input_gets_a_message(arguments, words):
     ],
 )
 def test_ranks_that_share_out_the_sockets_are_bound_to_them(monkeypatch, launcher, expected):
-    monkeypatch.setattr(cores, "usable_sockets", lambda: 2)
+    monkeypatch.setattr(cores, "usable_domains", lambda kind: 2)
     assert expected in str(build_command(launcher, Layout(4, {"a": 2, "b": 2}), {}, ["x"]))
     assert "socket" not in str(build_command(launcher, Layout(2, {"a": 1, "b": 1}), {}, ["x"]))
 

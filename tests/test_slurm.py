@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cluster import Cluster
-from sample_data import metrics
+from sample_data import OWN, metrics
 from verdicts import FAULTS, running_ranks
 
 pytestmark = pytest.mark.slurm
@@ -118,9 +118,10 @@ def steps(job):
 
 
 def test_a_job_requeues_before_its_time_limit_and_on_preemption_and_completes(cluster, tmp_path):
-    # This much warning of a two-minute limit comes at once, while the ranks are still starting.
+    # This much warning of a two-minute limit comes at SLURM's next look, within 30 s.
     options = ["-N", 2, "-t", 2, "--directive", "signal=B:USR1@115"]
     train = ["python", "-m", "ddp.train", "--steps", 300, "--workers", 1]
+    train += ["--data", f"{OWN}:SlowUntilSecondRequeue", "--batch-size", 4]
     job = submit(cluster, tmp_path, *options, "--", *train)
     job.wait_until(lambda: "requeueing" in job.output)
     assert "stopped by SIGUSR1" in job.output

@@ -185,9 +185,10 @@ class Saver:
                 f"ddp: stopped by {number.name} after step {self.step}. Saved {self.latest}",
                 flush=True,
             )
+        # srun answers the first rank's exit with SIGTERM, which would hide the others' exit code.
+        signals.leave_sigterm_to(signal.SIG_DFL if number == signal.SIGTERM else signal.SIG_IGN)
         self._world.barrier("stopped")
         if number == signal.SIGTERM:  # end as the sender expects
-            signals.stop_listening()
             os.kill(os.getpid(), signal.SIGTERM)
         raise SystemExit(SAVED_AND_STOPPED)
 

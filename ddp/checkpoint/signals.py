@@ -1,5 +1,6 @@
 """The signals that ask a job to save and stop. It needs no torch, so it can listen early."""
 
+import atexit
 import os
 import signal
 import threading
@@ -21,13 +22,19 @@ def listen(sigterm: bool = True) -> None:
     in_time = sigterm and detect_launch().launcher != "openmpi"
     if in_time and Watchdog.running and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         Watchdog.running.handle_sigterm(_note)
+        atexit.register(leave_sigterm_to, signal.SIG_DFL)
+
+
+def leave_sigterm_to(action: signal.Handlers) -> None:
+    """A Python handler that outlasts the interpreter would crash it."""
+    if signal.getsignal(signal.SIGTERM) is _note and Watchdog.running:
+        Watchdog.running.handle_sigterm(action)
 
 
 def stop_listening() -> None:
     """SIGUSR1 stays harmless, since a job that has nothing left to save should still finish."""
     global _received
-    if signal.getsignal(signal.SIGTERM) is _note and Watchdog.running:
-        Watchdog.running.handle_sigterm(signal.SIG_DFL)
+    leave_sigterm_to(signal.SIG_DFL)
     received, _received = _received, 0
     if received == signal.SIGTERM:
         os.kill(os.getpid(), signal.SIGTERM)

@@ -13,7 +13,7 @@ from pathlib import Path
 from ddp_launch import slurm
 from ddp_launch.command import Command, Launcher, Layout, build_command
 from ddp_launch.placement import Slots, place
-from ddp_launch.restarts import RestartPolicy
+from ddp_launch.restarts import KILLED, RestartPolicy
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import SAVED_AND_STOPPED, is_listening
 from ddp_launch.supervisor import Supervisor
@@ -68,14 +68,16 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
         code = supervisor.run(
             job.command(policy.left_out, **variables), attempt.has_failed, attempt.listens
         )
-        status = 128 - code if code < 0 else code
+        status = KILLED - code if code < 0 else code
         report = attempt.conclude(failed=code not in (0, SAVED_AND_STOPPED), skip=policy.left_out)
+        if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
+            code = status = SAVED_AND_STOPPED  # the launcher killed some as they were leaving
         # After SIGTERM the ranks save too, and then end as cancelled.
         preempted = report and report["cause"] == "cancelled" and attempt.listens()
         if requeue and (code == SAVED_AND_STOPPED or preempted):
             _requeue()
         if supervisor.ended_by:
-            return status or 128 + supervisor.ended_by
+            return status or KILLED + supervisor.ended_by
         if not (code or report) or code == SAVED_AND_STOPPED:
             return status
         outlook = policy.after(report, code)

@@ -116,7 +116,7 @@ def _binding(layout: Layout) -> str:
     """Ranks that share out the sockets evenly get one each. Open MPI's default is a single core."""
     if layout.bind != "auto":
         return layout.bind
-    sockets, counts = cores.usable_sockets(), layout.hosts.values() or [layout.ranks]
+    sockets, counts = cores.usable_domains("socket"), layout.hosts.values() or [layout.ranks]
     return "socket" if sockets > 1 and all(count % sockets == 0 for count in counts) else "none"
 
 
@@ -132,7 +132,11 @@ def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[s
         options.append("--oversubscribe")
     if bind == "none":
         return [*options, "--bind-to", "none"]
-    return [*options, "--map-by", bind, "--bind-to", f"{bind}:overload-allowed"]
+    # A plain --map-by socket may put every rank on the first host.
+    counts, domains = set(layout.hosts.values()) or {layout.ranks}, cores.usable_domains(bind)
+    even = bind != "core" and len(counts) == 1 and min(counts) % domains == 0
+    mapping = f"ppr:{min(counts) // domains}:{bind}" if even else "slot"
+    return [*options, "--map-by", mapping, "--bind-to", f"{bind}:overload-allowed"]
 
 
 def _hydra(layout: Layout) -> list[str]:
@@ -147,7 +151,12 @@ def _srun(launcher: Launcher, layout: Layout, bind: str) -> list[str]:
     plugin = os.environ.get("SLURM_MPI_TYPE") or (
         "pmix" if launcher.vendor == "Open MPI" else "pmi2"
     )
-    options = [f"--mpi={plugin}", "--kill-on-bad-exit=1", f"--cpu-bind={_SRUN_BINDINGS[bind]}"]
+    options = [f"--mpi={plugin}", "--kill-on-bad-exit=1"]
+    if (layout.bind, bind) != (
+        "auto",
+        "none",
+    ):  # else each task keeps to the CPUs that it was given
+        options.append(f"--cpu-bind={_SRUN_BINDINGS[bind]}")
     # Some versions of srun do not inherit this from the allocation.
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")

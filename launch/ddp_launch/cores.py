@@ -36,10 +36,14 @@ def thread_share(mine: Sequence[str], on_host: Sequence[Sequence[str]], quota: f
     return max(1, int(min(share, quota / len(on_host))))
 
 
-def usable_sockets() -> int:
-    sockets = set()
+def usable_domains(kind: str) -> int:
+    """The number of NUMA nodes, for "numa", or else of sockets, that this process may run on."""
+    domains = set()
     for cpu in os.sched_getaffinity(0):
+        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
         with contextlib.suppress(OSError):
-            path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
-            sockets.add(path.read_text())
-    return len(sockets) or 1
+            if kind == "numa":
+                domains |= {node.name for node in folder.glob("node[0-9]*")}
+            else:
+                domains.add((folder / "topology/physical_package_id").read_text())
+    return len(domains) or 1

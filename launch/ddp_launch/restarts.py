@@ -9,7 +9,7 @@ from ddp_watchdog.report import Report
 from ddp_watchdog.route import Choice
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
-_KILLED = 128  # launchers exit with this plus the signal that killed a rank
+KILLED = 128  # launchers exit with this plus the signal that killed a rank
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RestartPolicy:
 
     def after(self, report: Report | None, exit_code: int) -> Outlook:
         if report is None:
-            if exit_code < 0 or _KILLED < exit_code <= _KILLED + 64:
+            if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
                 return Outlook(True, "the job was killed")
             return Outlook(False, "it left no report, so its options or input are at fault")
         cause = report["cause"]

@@ -1,6 +1,8 @@
 """Models and datasets as a user of the trainer would write them."""
 
+import os
 import random
+import time
 
 import numpy as np
 import torch
@@ -100,3 +102,10 @@ class NoisyStream(torch.utils.data.IterableDataset):
 
 def small():
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(3))
+
+
+class SlowUntilSecondRequeue(NoisyPoints):
+    def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() and os.environ.get("SLURM_RESTART_COUNT") != "2":
+            time.sleep(0.1)
+        return super().__getitem__(index)
