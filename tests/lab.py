@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import uuid
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,7 @@ exec ip netns exec {name}-$host unshare --uts --time --monotonic "${{host#h}}000
   hostname "$0"
   mount --bind {folder}/hosts /etc/hosts
   mount --bind {folder}/nsswitch.conf /etc/nsswitch.conf
+  mount --bind {folder}/"$0".boot /proc/sys/kernel/random/boot_id
   mount --bind {memory}/"$0" /dev/shm
   [ ! -f {folder}/"$0".sh ] || . {folder}/"$0".sh
   exec "$@"' "$host" "$@"
@@ -61,6 +63,8 @@ class Lab:
             (self.folder / name).chmod(0o755)
         addresses = [f"{NETWORKS['eth2']}.{host[1:]} {host}\n" for host in HOSTS]
         (self.folder / "hosts").write_text("".join(["127.0.0.1 localhost\n", *addresses]))
+        for host in HOSTS:  # by which UCX knows that it cannot use shared memory
+            (self.folder / f"{host}.boot").write_text(f"{uuid.uuid4()}\n")
         (self.folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
 
     def __enter__(self):

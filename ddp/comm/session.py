@@ -33,6 +33,7 @@ class Session:
 
         from ddp.comm import proving
         from ddp.comm.group import Group
+        from ddp.watch.aborts import record_aborts
 
         self._warnings: set[str] = set()
         # Under ddp.watch, "world" is the name of the program's own COMM_WORLD.
@@ -49,6 +50,7 @@ class Session:
             lane.end()
             raise launcher_mismatch(launch, mpi_name(*MPI.get_vendor()))
         self.watchdog.note_mpi(mpi_name(*MPI.get_vendor()), self.rank, self.size)
+        record_aborts(self.watchdog)
         self.route = self.watchdog.identity.route
         outer_phase = self.journal.phase
         if self.route.networked:

@@ -155,21 +155,24 @@ class DataLoader:
         return self._from_workers(SeededBatches(batches, own_seed), places, own_seed)
 
     def _from_workers(self, batches: Any, places: range | None, seed: int) -> Iterator[Share]:
-        # Forked, because a spawned worker would run the script again, and with it MPI_Init.
-        return iter(
-            torch.utils.data.DataLoader(
-                batches,
-                batch_size=None,
-                sampler=places,
-                collate_fn=_unchanged,
-                num_workers=self._workers,
-                worker_init_fn=_outlast_sigterm
-                if callable(signal.getsignal(signal.SIGTERM))
-                else None,
-                multiprocessing_context="fork",
-                generator=torch.Generator().manual_seed(seed),
-            )
+        # A scheduler signals every process. A rank that handles that needs its workers to save.
+        shielded = callable(signal.getsignal(signal.SIGTERM))
+        loader = torch.utils.data.DataLoader(
+            batches,
+            batch_size=None,
+            sampler=places,
+            collate_fn=_unchanged,
+            num_workers=self._workers,
+            worker_init_fn=_take_sigterm_only_from_the_rank if shielded else None,
+            # A spawned worker would run the script again, and with it MPI_Init.
+            multiprocessing_context="fork",
+            generator=torch.Generator().manual_seed(seed),
         )
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * shielded)
+        try:
+            return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _fit_workers(self, example: Share) -> None:
         """Workers hand over batches in shared memory, and die of a bus error when it runs out."""
@@ -193,14 +196,13 @@ def _unchanged(share: Any) -> Any:
     return share
 
 
-def _outlast_sigterm(_: int) -> None:
-    """A scheduler signals every process. The rank wants its workers until it has saved."""
+def _take_sigterm_only_from_the_rank(_: int) -> None:
+    """For a worker that was forked with that signal blocked."""
     rank = os.getppid()
 
-    def obey_only_the_rank() -> None:
+    def wait() -> None:
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != rank:
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()

@@ -5,6 +5,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ddp.watch.aborts import record_aborts
 from ddp.watch.collectives import intercept_collectives
 from ddp.watch.messages import intercept_messages
 from ddp.watch.opaque import intercept_opaque_calls
@@ -22,18 +23,10 @@ def intercept(watchdog: Watchdog) -> None:
     intercept_messages(tracker)
     intercept_requests(tracker)
     intercept_opaque_calls(watchdog.journal)
-    patch(MPI.Comm, "Abort", functools.partial(_abort, watchdog))
+    record_aborts(watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
         for cls in (MPI.Comm, MPI.Intracomm):
             patch(cls, name, functools.partial(_reach_outside, watchdog))
-
-
-def _abort(watchdog: Watchdog, original: Method) -> Method:
-    def call(self: MPI.Comm, errorcode: int = 0) -> Any:
-        watchdog.record_abort(errorcode)
-        return original(self, errorcode)
-
-    return call
 
 
 def _reach_outside(watchdog: Watchdog, original: Method) -> Method:

@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ddp_watchdog.route import Route
@@ -27,6 +28,7 @@ class Vendor:
     # Other variables by which a user has chosen a transport, or an interface.
     other_transport: tuple[str, ...] = ()
     other_interface: tuple[str, ...] = ()
+    tcp_on_loopback: Variables = field(default_factory=dict)
 
 
 VENDORS = (
@@ -104,7 +106,11 @@ def library_version(extension: str) -> str:
 
 
 def vendor_of(version_text: str) -> Vendor | None:
-    return next((v for v in VENDORS if version_text.lstrip().startswith(v.sign)), None)
+    vendor = next((v for v in VENDORS if version_text.lstrip().startswith(v.sign)), None)
+    if vendor and re.search(r"Device:\s*ch4:ucx\W+ofi", version_text):
+        # Some versions of UCX find no route over loopback, and this build has another way.
+        return replace(vendor, tcp_on_loopback={"MPIR_CVAR_CH4_NETMOD": "ofi"})
+    return vendor
 
 
 def users_settings(environment: Variables) -> dict[str, str]:
@@ -129,6 +135,8 @@ def variables_for(
     transport = dict(vendor.rdma if rdma else vendor.tcp)
     if rdma and not wiring.insisted:
         transport |= vendor.rdma_if_it_works
+    if route.devices == ("lo",):
+        transport |= vendor.tcp_on_loopback
     if wiring.no_shm:
         transport |= vendor.no_shm
     tcp = wiring.fallback if rdma else route

@@ -110,7 +110,9 @@ class Observer:
             cancelled_by=cancelled_by,
             last_stack=last_stack,
             died_at=self._died_at.get(identity.pid),
-            died_first=identity.launcher_kills_at_once and self._exits.first() == process,
+            # A failure of MPI_Init has the launcher kill all, in no telling order.
+            died_first=bool(identity.mpi and identity.launcher_kills_at_once)
+            and self._exits.first() == process,
             **journal.facts,
         )
         return dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
