@@ -42,11 +42,14 @@ _HOMES = {
     "init": "ddp.comm.session",
     "phase": "ddp.comm.session",
 }
+_WITHOUT_MPI = ("ddp.comm.session", "ddp_watchdog.errors")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ddp' has no attribute {name!r}")
+    if _HOMES[name] not in _WITHOUT_MPI:
+        importlib.import_module("ddp.comm.startup").start_as_an_import_would()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

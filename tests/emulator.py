@@ -3,6 +3,7 @@
 It sees this machine's files read-only, and has no network card.
 """
 
+import compileall
 import shlex
 import shutil
 import subprocess
@@ -13,7 +14,8 @@ import pytest
 from lab import shell
 from launching import BIN
 
-_KERNELS = Path(__file__).parent.parent / "build" / "kernel"
+_ROOT = Path(__file__).parent.parent
+_KERNELS = _ROOT / "build" / "kernel"
 _MODULES = "virtio_pci 9pnet_virtio 9p crc32_generic rdma_rxe rdma_ucm ib_uverbs veth"
 _INIT = """#!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -74,6 +76,8 @@ def run_in_guest(folder, script, deadline_s):
     if not shutil.which("qemu-system-x86_64"):
         pytest.skip("needs QEMU: see docs/development.md")
     image, version = _kernel()
+    for package in ("ddp", "launch", "watchdog"):  # the guest could not keep what it compiles
+        compileall.compile_dir(_ROOT / package, quiet=1)
     results = folder / "results"
     results.mkdir()
     (results / "script.sh").write_text(_PREAMBLE.format(path=shlex.quote(str(BIN))) + script)

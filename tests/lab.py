@@ -163,6 +163,18 @@ class Lab:
         """Shell lines that come before every command on that host."""
         (self.folder / f"{host}.sh").write_text(script)
 
+    @contextlib.contextmanager
+    def cached_views(self, backing, place, lag_s):
+        """Each host sees `backing` at `place` through caches of its own, as with NFS."""
+        options = ",".join(f"{kind}_timeout={lag_s}" for kind in ("attr", "entry", "negative"))
+        with contextlib.ExitStack() as mounts:
+            for host in HOSTS:
+                view = self.folder / f"view-{host}"
+                shell(f"mkdir -p {view}; bindfs -o {options} {backing} {view}")
+                mounts.callback(shell, f"umount --lazy {view}")
+                self.at_login(host, f"mount --bind {view} {place}")
+            yield
+
     def filter(self, host, rule):
         self.run(
             host,

@@ -24,6 +24,7 @@ _SMALL_MACHINE = {
 
 def job_environment(bin_dir=BIN):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DDP_", "OMP_"))}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank would compile our source
     return inherited | _SMALL_MACHINE | {"PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}"}
 
 

@@ -43,7 +43,11 @@ def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, star
     [("gradient_cases", "h1:2,h2:3"), ("sharded_cases", "h1:1,h2:2")],
 )
 def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
-    job = lab.mpirun(tmp_path, [PROGRAMS / f"{program}.py"], hosts=hosts).succeed(300)
+    # Naming a class starts MPI before ddp.init does, and must still pass over the decoy.
+    script = (
+        f"from ddp import Batch; import runpy; runpy.run_module({program!r}, run_name='__main__')"
+    )
+    job = lab.mpirun(tmp_path, ["-c", script], {"PYTHONPATH": str(PROGRAMS)}, hosts).succeed(300)
     expected = {
         f"{case}-{path}": "passed" for case in case_names(program) for path in ("window", "mpi")
     }
@@ -87,7 +91,8 @@ def test_a_killed_rank_is_blamed_not_the_peers_that_mpi_aborts(lab, tmp_path, ra
 def test_a_frozen_host_is_unreachable(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "healthy_until_told"], SHORT)
     running_ranks(job, 4)
-    job.wait_until(lambda: len(list(job.run_dir.glob("live/*/hosts/[!.]*"))) == 3)
+    # From outside the lab: a heading, each rank, and the age of each host's word.
+    job.wait_until(lambda: len(ddp_command("status", job.run_dir).stdout.splitlines()) == 1 + 4 + 3)
     lab.signal("h3", signal.SIGSTOP)
     job.wait_until(lambda: job.process.poll() is not None, 40)
     assert (job.report["cause"], job.report["culprits"]) == ("unreachable", [3])
@@ -182,6 +187,17 @@ def test_hosts_that_share_no_folder_say_so_and_their_copies_merge(lab, tmp_path)
     for folder in folders[1:]:
         shutil.copytree(folder, job.run_dir, dirs_exist_ok=True)
     assert "rank 2 stalled" in ddp_command("report", job.run_dir).stdout
+
+
+def test_hosts_whose_view_of_the_folder_lags_still_agree(lab, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "backing").mkdir()
+    with lab.cached_views(tmp_path / "backing", tmp_path / "run", lag_s=2):
+        job = lab.mpirun(tmp_path, [FAULTS, "rank-2", "blocked"], {"DDP_HANG_TIMEOUT": "1"})
+        job.finish()
+    report = json.loads((tmp_path / "backing/report.json").read_text())
+    assert (report["cause"], report["culprits"], report["waiting"]) == ("stalled", [2], [0, 1, 3])
+    assert job.output.count("ddp: ") == 1
 
 
 def test_an_interface_that_one_host_lacks_is_refused_once(lab, tmp_path):

@@ -102,7 +102,7 @@ def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster,
     words = ["a b", "it's $HOME", "x\n#SBATCH --nodes=9"]
     program = (
         "import ddp.comm.session as s, json, os, socket, sys; world = s.current_session().world\n"
-        "if socket.gethostname() == 'h2': raise OSError(world.journal.__setattr__('step', os.getpid()))\n"
+        "if socket.gethostname() == 'h2': os.kill(os.getpid(), 9)\n"
         "world.barrier(); world.rank or print(json.dumps(sys.argv[1:]))"
     )
     options = ["-N", 2, "--spare-nodes", 1, "--name", 'a "b" #c\'', "--setup", "echo set up"]

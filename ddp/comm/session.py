@@ -8,16 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddp.comm.startup import load_mpi, start_mpi
+from ddp.comm.startup import journalled, load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
 from ddp_launch.settings import Settings, resolve_settings
 from ddp_launch.transport import unarranged
 from ddp_launch.watching import begin_attempt, connect, start_watchdog
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import describe
-from ddp_watchdog.journal_layout import COMPLETED, ENTERED
 from ddp_watchdog.network_explanation import START_UP_CHECK
 from ddp_watchdog.phrases import mpi_name
 from ddp_watchdog.watchdog import Watchdog
@@ -41,13 +38,11 @@ class Session:
         started_before_us = MPI.Is_initialized()
         self.watchdog = connect(settings, MPI.Get_library_version(), started_before_us)
         self.journal = self.watchdog.journal
-        channel, lane = self.journal.open_channel("ddp.init"), self.journal.lane()
-        channel.words[ENTERED] = 1
-        lane.begin(describe(Kind.CHECKED, "init"), channel.index, 1)
-        start_mpi()
+        starting = self.journal.open_channel("ddp.init")
+        with journalled(self.journal, starting, "init"):
+            start_mpi()
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         if self.size == 1 and (launch := detect_launch()).size > 1:
-            lane.end()
             raise launcher_mismatch(launch, mpi_name(*MPI.get_vendor()))
         self.watchdog.note_mpi(mpi_name(*MPI.get_vendor()), self.rank, self.size)
         record_aborts(self.watchdog)
@@ -56,9 +51,8 @@ class Session:
         if self.route.networked:
             self.journal.phase = START_UP_CHECK, proving.DEADLINE_S
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
-        self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
-        channel.words[COMPLETED] = 1
-        lane.end()
+        with journalled(self.journal, starting, "comm_dup"):
+            self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
         self.carriers = proving.prove_transport(self.world, self.route) if self.size > 1 else []
         self._meet_peers(settings, proving.missed_rdma(self.route, self.carriers))
         self.journal.phase = outer_phase

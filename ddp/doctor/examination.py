@@ -5,7 +5,7 @@ import os
 import shutil
 from dataclasses import asdict, replace
 
-from ddp.comm.startup import load_mpi, start_mpi
+from ddp.comm.startup import journalled, load_mpi, start_mpi
 from ddp.doctor.facts import RankFacts, gather_facts
 from ddp.doctor.findings import ERROR, OK, WARNING, Finding, as_text, assess
 from ddp_launch.command import family_of, search_path
@@ -15,8 +15,6 @@ from ddp_launch.transport import Arrangement, apply, arrange, unarranged
 from ddp_launch.vendors import vendor_of
 from ddp_launch.watching import start_watchdog
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import describe
 from ddp_watchdog.phrases import counted, mpi_name, name_ranks
 from ddp_watchdog.route import Route
 from ddp_watchdog.text import printable
@@ -47,12 +45,8 @@ def examine(settings: Settings, as_json: bool) -> int:
     facts = gather_facts(launch.rank, launch.local_rank == 0, mpi, arrangement.run_dir)
     everyone, together = [facts], False
     if not findings:
-        lane = watchdog.journal.lane()
-        lane.begin(
-            describe(Kind.CHECKED, "init"), watchdog.journal.open_channel("ddp.init").index, 1
-        )
-        start_mpi()
-        lane.end()
+        with journalled(watchdog.journal, watchdog.journal.open_channel("ddp.init"), "init"):
+            start_mpi()
         watchdog.journal.phase = "doctor", 0
         together = MPI.COMM_WORLD.size == launch.size
         findings += [_launcher(launch, mpi, together), _transport(route, arrangement)]

@@ -1,6 +1,9 @@
 """Entry point. torch is imported only once the watchdog runs and the options are known good."""
 
+import contextlib
+import gc
 import sys
+from collections.abc import Iterator
 
 from ddp.checkpoint import signals
 from ddp.comm.agreement import AgreedError, together
@@ -33,7 +36,10 @@ def main() -> int:
             if complaint:
                 raise complaint
         signals.listen(sigterm=False)  # there is nothing to save yet, so that one may just end us
-        from ddp.train.preparation import prepare
+        with _without_collecting():
+            import torch._dynamo  # noqa: F401  (every optimizer imports it)
+
+            from ddp.train.preparation import prepare
 
         prepare(session, options).run()
     except AgreedError as error:
@@ -42,6 +48,17 @@ def main() -> int:
         session.world.barrier("exit")
         return 2
     return 0
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """torch's import makes many lasting objects, which the collector would scan again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":

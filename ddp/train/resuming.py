@@ -49,7 +49,7 @@ def open_run(
         Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints),
         {
             "model": {"the kind": kind},
-            "training set": _digests(source.train) if session.rank == 0 else {},
+            "training set": _digests(source.train, session.rank),
         },
         companions=[run_dir / METRICS_NAME],
     )
@@ -75,8 +75,10 @@ def open_run(
     return saver, metrics
 
 
-def _digests(dataset: Any) -> dict[str, str]:
+def _digests(dataset: Any, rank: int) -> dict[str, str]:
     """Of the contents, so that a dataset may be moved or renamed."""
+    if rank and not is_stream(dataset):  # a stream that counts its passes must stay in step
+        return {}
     if isinstance(dataset, Arrays):
         fields = [_array_digest(dataset.inputs), _array_digest(dataset.targets)]
     else:

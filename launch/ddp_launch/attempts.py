@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ddp_launch import slurm
 from ddp_launch.command import Command, Launcher, Layout, build_command
+from ddp_launch.launcher import attempt_prefix
 from ddp_launch.placement import Slots, place
 from ddp_launch.restarts import KILLED, RestartPolicy
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
@@ -64,7 +65,7 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
         variables = {RESTARTS: str(restarts), RUN_ID: run_id}
         if policy.choice:
             variables[REROUTE] = f"{policy.choice.transport}:{policy.choice.iface}"
-        attempt = _Attempt(job, run_id, restarts)
+        attempt = _Attempt(job, attempt_prefix(variables))
         code = supervisor.run(
             job.command(policy.left_out, **variables), attempt.has_failed, attempt.listens
         )
@@ -108,20 +109,19 @@ def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
 
 
 class _Attempt:
-    def __init__(self, job: JobSpec, run_id: str, restarts: int) -> None:
+    def __init__(self, job: JobSpec, prefix: str) -> None:
         self._job, self._run_dir = job, job.run_dir
-        self._mark = job.run_dir, run_id, restarts
-        self._earlier = _stored_report(job.run_dir)
+        self._prefix = prefix
         self._listened = False
 
     def listens(self) -> bool:
         """Whether its ranks have ever been ready to save on a signal."""
-        self._listened = self._listened or is_listening(*self._mark)
+        self._listened = self._listened or is_listening(self._run_dir, self._prefix)
         return self._listened
 
     def _report(self) -> Report | None:
         report = _stored_report(self._run_dir)
-        return None if report == self._earlier else report
+        return report if report and report.get("attempt", "").startswith(self._prefix) else None
 
     def has_failed(self) -> bool:
         return bool(self._report())
@@ -138,7 +138,7 @@ class _Attempt:
             collect_journals(run_dir)
             if failed and (late := update_report([run_dir])):
                 _say(f"\n{render(late)}\n")
-        if (report := self._report()) and report.get("attempt", "").isalnum():
+        if (report := self._report()) and report["attempt"].isalnum():
             # It was kept for hosts that never left. The launcher has ended them, or cannot.
             shutil.rmtree(run_dir / LIVE / report["attempt"], ignore_errors=True)
             with contextlib.suppress(OSError):

@@ -103,7 +103,7 @@ def build_command(
     elif launcher.family == "srun":
         options = _srun(launcher, layout, bind)
     else:
-        options = _hydra(layout)
+        options = _hydra(launcher, layout)
         if launcher.vendor != "Intel MPI":
             options += ["-bind-to", bind]
         else:
@@ -139,10 +139,13 @@ def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[s
     return [*options, "--map-by", mapping, "--bind-to", f"{bind}:overload-allowed"]
 
 
-def _hydra(layout: Layout) -> list[str]:
+def _hydra(launcher: Launcher, layout: Layout) -> list[str]:
     counts = set(layout.hosts.values())
     if len(counts) == 1:
         return ["-hosts", ",".join(layout.hosts), "-ppn", str(counts.pop())]
+    if counts and launcher.vendor == "Intel MPI":  # it ignores a count after a name
+        each = (host for host, count in layout.hosts.items() for _ in range(count))
+        return ["-hosts", ",".join(each), "-ppn", "1"]
     hosts = ",".join(f"{host}:{count}" for host, count in layout.hosts.items())
     return ["-hosts", hosts] if hosts else []
 

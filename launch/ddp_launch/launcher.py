@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -31,8 +32,8 @@ _SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted",
 _LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _ATTEMPT_VARIABLES = {
-    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", RUN_ID, RESTARTS),
-    "hydra": (RUN_ID, RESTARTS),
+    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    "hydra": (),
     "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 }
 
@@ -59,14 +60,14 @@ class Launch:
     def attempt(self) -> str:
         """The same on all hosts of a job, and for no other job."""
         if not self.spans_hosts:
-            return self.job
+            return attempt_prefix(os.environ) + self.job
         facts = [os.environ.get(name) for name in _ATTEMPT_VARIABLES[self.launcher]]
         if self.launcher == "hydra" and self.parent:
             # Hydra names no job, but all its proxies report to one address.
             with contextlib.suppress(psutil.Error):
                 command = " ".join(self.parent.cmdline())
                 facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
-        return _digest([*facts, self.size])
+        return attempt_prefix(os.environ) + _digest([*facts, self.size])
 
     @property
     def own_daemon(self) -> Process | None:
@@ -92,6 +93,11 @@ def detect_launch() -> Launch:
             local = map(int, (local_rank, local_size) if known else (rank, size))
             return Launch(int(rank), int(size), _job_name(anchor), parent, launcher, *local)
     return Launch(0, 1, _job_name(os.getpid()), None)
+
+
+def attempt_prefix(variables: Mapping[str, str]) -> str:
+    """By which `ddp run` knows the evidence of the ranks that it gave those variables."""
+    return _digest([variables[RUN_ID], variables.get(RESTARTS)]) if RUN_ID in variables else ""
 
 
 def _tasks_on_this_node() -> str:

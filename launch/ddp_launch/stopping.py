@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ddp_launch.settings import RESTARTS, RUN_ID
+from ddp_launch.settings import RUN_ID
 from ddp_watchdog.job_folder import LIVE, JobFolder
 from ddp_watchdog.spool import Identity
 
@@ -13,11 +13,11 @@ _LISTENING = "listening"
 
 def announce_listening(identity: Identity) -> None:
     """Until then, SIGUSR1 would kill the ranks."""
-    if run := os.environ.get(RUN_ID):
-        folder = JobFolder(Path(identity.job_folder), identity.share_evidence)
-        folder.write(_LISTENING, f"{run}-{os.environ.get(RESTARTS)}", None)
+    if RUN_ID in os.environ:
+        JobFolder(Path(identity.job_folder), identity.share_evidence).write(
+            _LISTENING, "mark", None
+        )
 
 
-def is_listening(run_dir: Path, run: str, restarts: int) -> bool:
-    marks = run_dir.glob(f"{LIVE}/*/{_LISTENING}/*")
-    return any(mark.name == f"{run}-{restarts}" for mark in marks)
+def is_listening(run_dir: Path, attempt_prefix: str) -> bool:
+    return any(run_dir.glob(f"{LIVE}/{attempt_prefix}*/{_LISTENING}*"))

@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 from ddp_launch.launcher import detect_launch
-from ddp_launch.settings import Settings
+from ddp_launch.settings import Settings, resolve_settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport import Arrangement, apply, arrange, unarranged
+from ddp_watchdog.errors import UsageError
 from ddp_watchdog.host_facts import listed_variables
 from ddp_watchdog.processes import Process
 from ddp_watchdog.report import shelve_report
-from ddp_watchdog.route import Choice
+from ddp_watchdog.route import Choice, Route
 from ddp_watchdog.spool import Identity
 from ddp_watchdog.watchdog import Watchdog, is_interactive
 
@@ -23,22 +24,32 @@ _TOO_LATE = (
 )
 
 
+_settled: Route | UsageError | None = None
+
+
+def settle_transport_early(library: str) -> None:
+    """For when MPI is about to start without a session. `connect` raises any refusal."""
+    global _settled
+    try:
+        _settled = apply(arrange(resolve_settings()).wiring, library)
+    except UsageError as error:
+        _settled = error
+
+
 def connect(settings: Settings, library: str, mpi_has_started: bool) -> Watchdog:
     """Settle the transport, if it is not too late for that, and start the watchdog."""
+    if isinstance(_settled, UsageError):
+        raise _settled
     if Watchdog.running and Watchdog.running.identity.route.networked:
-        arrangement = unarranged(settings)  # ddp.watch has seen to it
-    elif mpi_has_started:
-        arrangement = unarranged(settings)
-        route = arrangement.wiring.route
-        if (route.networked or settings.choice != Choice("auto")) and detect_launch().rank == 0:
-            print(f"ddp: warning: {_TOO_LATE}", file=sys.stderr, flush=True)
-    else:
-        arrangement = arrange(settings)
-        route = apply(arrangement.wiring, library)
-        watchdog = start_watchdog(settings, arrangement)
-        watchdog.correct(route=route)
-        return watchdog
-    return start_watchdog(settings, arrangement)
+        return start_watchdog(settings, unarranged(settings))  # ddp.watch has seen to it
+    arrangement = unarranged(settings) if mpi_has_started else arrange(settings)
+    route = _settled or apply(arrangement.wiring, library)
+    wanted = route.networked or settings.choice != Choice("auto")
+    if mpi_has_started and not _settled and wanted and detect_launch().rank == 0:
+        print(f"ddp: warning: {_TOO_LATE}", file=sys.stderr, flush=True)
+    watchdog = start_watchdog(settings, arrangement)
+    watchdog.correct(route=route)
+    return watchdog
 
 
 def start_watchdog(settings: Settings, arrangement: Arrangement) -> Watchdog:

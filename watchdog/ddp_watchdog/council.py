@@ -179,6 +179,8 @@ class Council:
                 answers[name] = statement.answer
             else:
                 pending[name] = statement.outline if statement else None
+        unheard_of = self._witness.observer.settings.route.hosts - 1 - len(answers) - len(pending)
+        pending |= dict.fromkeys(f"host {number}" for number in range(unheard_of))
         for name in answers:
             self._mute_since_s.pop(name, None)
         return pending
@@ -194,9 +196,9 @@ class Council:
     def leave(self, last_words: Testimony) -> None:
         if self._witness.observer.spool.path.exists():
             file_last_words(self.folder, self._name, last_words)
+            tidy_if_last(self.folder, last_words.route.hosts)
         elif self._name not in self.folder.names(FINAL):
             self.folder.remove()  # the last rank filed them and tidied up, and then we wrote again
-        tidy_if_last(self.folder, last_words.route.hosts)
 
 
 def file_last_words(folder: JobFolder, name: str, testimony: Testimony) -> None:

@@ -47,7 +47,12 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     if finished := graph.finished_peers():
         return _verdict(Cause.EXITED, finished, job)
     all_there = any(call.collective or is_in_transfer(job, rank, call) for rank, call in waits)
-    return _verdict(Cause.TRANSPORT if all_there else Cause.UNDECIDED, [], job)
+    verdict = _verdict(Cause.TRANSPORT if all_there else Cause.UNDECIDED, [], job)
+    if all_there and verdict.call and verdict.call.collective:
+        # Some ranks may have got through the call that hangs, and wait in the next.
+        alike = (call for _, call in waits if call.collective and call.comm == verdict.call.comm)
+        return replace(verdict, call=min(alike, key=lambda call: call.seq, default=verdict.call))
+    return verdict
 
 
 def before_the_end(job: JobSnapshot) -> JobSnapshot:

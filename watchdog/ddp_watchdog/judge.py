@@ -9,6 +9,7 @@ from ddp_watchdog.diagnosis import SAME_MOMENT_S, explain_silence, find_proved_f
 from ddp_watchdog.evidence import JobSnapshot
 from ddp_watchdog.explanation import warning
 from ddp_watchdog.findings import Findings, corrected_by_stacks
+from ddp_watchdog.network_explanation import START_UP_CHECK
 from ddp_watchdog.testimony import Hearing, Request
 from ddp_watchdog.verdict import Cause, Verdict
 
@@ -89,7 +90,8 @@ class SilenceJudge:
         timeout_s = patience.timeout_in_force(hearing.job, hearing.hang_timeout_s)
         job = hearing.with_polls_as_waits((timeout_s or 60.0) / 2)
         verdict = explain_silence(job)
-        expected = any(rank.phase_timeout_s is not None for rank in job.ranks.values())
+        phases = (rank for rank in job.ranks.values() if rank.phase != START_UP_CHECK)
+        expected = any(rank.phase_timeout_s is not None for rank in phases)
         warn = silent_s >= unusual_after_s and not expected and not self._warned
         if warn and not verdict.waiting and limits.any_busy(verdict, hearing):
             warn = False  # nobody is kept waiting, and there is work going on

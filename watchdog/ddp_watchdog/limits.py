@@ -37,10 +37,12 @@ def _blameless_limit_s(
             return moved_s + timeout_s
         # The library's own calls do little but move data. Another program's may compute.
         only_moves = all(call.kind is Kind.CHECKED for call in calls) and hearing.route.hosts != 1
-        if flow.rdma_idle_s is not None:
+        # MPI starts through the launcher, whose traffic we cannot see.
+        started = all(call.op != "init" for call in calls)
+        if started and flow.rdma_idle_s is not None:
             port_moved_s = max(hearing.silent_s - flow.rdma_idle_s, 0.0)
             return moved_s + min(port_moved_s + timeout_s, BUSY_FACTOR * timeout_s)
-        if only_moves and flow.tcp_idle_s is not None:
+        if started and only_moves and flow.tcp_idle_s is not None:
             return moved_s + timeout_s
     # A long call and a hung one look alike, unless the ranks are reading or writing.
     working = any(seen is None or seen.busy for seen in map(hearing.activity, verdict.waiting))

@@ -126,7 +126,8 @@ class Watchdog:
             self._leave_after_report(None)
         if complete:
             spool.remove()
-            tidy_if_last(folder, hosts)
+            if len(testimonies) >= hosts:  # or the last host has yet to compare them
+                tidy_if_last(folder, hosts)
 
     def note_mpi(self, mpi: str, rank: int, size: int) -> None:
         """MPI has started, so every rank of this host has joined the spool."""
