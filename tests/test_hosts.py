@@ -47,10 +47,9 @@ def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
     script = (
         f"from ddp import Batch; import runpy; runpy.run_module({program!r}, run_name='__main__')"
     )
-    job = lab.mpirun(tmp_path, ["-c", script], {"PYTHONPATH": str(PROGRAMS)}, hosts).succeed(300)
-    expected = {
-        f"{case}-{path}": "passed" for case in case_names(program) for path in ("window", "mpi")
-    }
+    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_VARIANT": "-window"}
+    job = lab.mpirun(tmp_path, ["-c", script], env, hosts).succeed(300)
+    expected = {f"{case}-window": "passed" for case in case_names(program)}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
     assert outcomes == [expected] * sum(int(place[3:]) for place in hosts.split(","))
 

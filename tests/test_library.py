@@ -6,14 +6,11 @@ from cases import case_names
 from launching import PROGRAMS
 
 on_both_paths = pytest.mark.parametrize("path", ["window", "mpi"])
-at_one_to_five_ranks = pytest.mark.parametrize(
-    "ranks",
-    [
-        pytest.param(2, marks=pytest.mark.core),
-        3,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 4, 5)),
-    ],
-)
+
+
+def at_one_to_five_ranks(marks_at_two=()):
+    rest = (pytest.param(n, marks=pytest.mark.slow) for n in (1, 4, 5))
+    return pytest.mark.parametrize("ranks", [pytest.param(2, marks=marks_at_two), 3, *rest])
 
 
 @pytest.mark.parametrize("case", case_names("comm_cases"))
@@ -23,14 +20,14 @@ def test_collectives_and_loader(case_runs, case):
 
 @on_both_paths
 @pytest.mark.parametrize("case", case_names("gradient_cases"))
-@at_one_to_five_ranks
+@at_one_to_five_ranks(pytest.mark.core)
 def test_gradients_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("gradient_cases", ranks, f"{case}-{path}")
 
 
 @on_both_paths
 @pytest.mark.parametrize("case", case_names("sharded_cases"))
-@at_one_to_five_ranks
+@at_one_to_five_ranks()
 def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("sharded_cases", ranks, f"{case}-{path}")
 

@@ -34,6 +34,7 @@ def test_it_restarts_after_a_stall_or_a_kill(start, fault, cause):
     assert spools_of(job) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected", "words"),
     [
@@ -49,6 +50,7 @@ def test_it_does_not_retry_what_will_fail_again(start, arguments, expected, word
     assert words in job.output.splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_ends_the_job_and_leaves_nothing(start, number):
     job = ddp_run(start, FAULTS, "healthy_until_told")

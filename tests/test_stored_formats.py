@@ -1,6 +1,7 @@
 """Files written by each format version still open. Never regenerate a sample: add a new one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,13 @@ def test_a_format_1_report_opens_whole(tmp_path):
     assert text.startswith("ddp: rank 2 stalled at step 5, at drill.py:40")
     assert all(line in text for line in [*stored["evidence"], *stored["advice"], "time.sleep"])
     assert json.loads(ddp_command("report", FORMAT_1, "--json").stdout) == stored
+
+
+def test_format_1_testimonies_give_their_verdict(tmp_path):
+    shutil.copytree(FORMAT_1 / "unshared", tmp_path / "run")
+    report = json.loads(ddp_command("report", tmp_path / "run", "--json").stdout)
+    assert (report["cause"], report["culprits"], report["waiting"]) == ("stalled", [2], [0, 1, 3])
+    assert [host["name"] for host in report["hosts"]] == ["h1", "h2", "h3"]
 
 
 def test_format_1_weights_give_their_logged_loss():

@@ -23,6 +23,8 @@ def run_cases(namespace, variants=None):
         if os.environ.get("ONLY_CASE", name) != name:
             continue
         for suffix, run in (variants or {"": lambda case: case()}).items():
+            if os.environ.get("ONLY_VARIANT", suffix) != suffix:
+                continue
             try:
                 run(namespace[f"case_{name}"])
                 outcomes[name + suffix] = "passed"

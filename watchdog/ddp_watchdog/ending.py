@@ -4,9 +4,11 @@ import os
 import signal
 import time
 
+import psutil
+
 from ddp_watchdog.diagnosis import SAME_MOMENT_S
 from ddp_watchdog.observer import Observer
-from ddp_watchdog.processes import terminate
+from ddp_watchdog.processes import Process, terminate
 
 _PATIENCE_S = 1.0
 _LAUNCHER_PATIENCE_S = 4.0
@@ -38,7 +40,17 @@ def end_launcher(observer: Observer) -> None:
         return
     # It also waits for the output of the rank whose stderr we hold.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    deadline = time.monotonic() + _LAUNCHER_PATIENCE_S
+    # mpirun goes before its daemons, or it could take their loss for a reason to exit with 0.
+    deadline = time.monotonic() + _LAUNCHER_PATIENCE_S * (1 if _is_mpirun(launcher) else 2)
     while launcher.state() and time.monotonic() < deadline:
         time.sleep(0.05)
-    terminate([launcher, *launcher.descendants()], _PATIENCE_S)
+    descendants = launcher.descendants()
+    launcher.send(signal.SIGKILL)
+    terminate(descendants, _PATIENCE_S)
+
+
+def _is_mpirun(launcher: Process) -> bool:
+    try:
+        return psutil.Process(launcher.pid).name().startswith(("mpi", "prterun", "orterun"))
+    except psutil.Error:
+        return False
