@@ -56,8 +56,8 @@ def one_round(run_dir: Path, window_s: float) -> tuple[float, float, float]:
             cold_s = time.perf_counter() - started
             time.sleep(window_s)
             undisturbed = latest_step(run_dir)
-            ranks = psutil.Process(job.pid).children(recursive=True)
-            next(r for r in ranks if r.environ().get("OMPI_COMM_WORLD_RANK") == "1").kill()
+            family = psutil.Process(job.pid).children(recursive=True)
+            next(p for p in family if p.cmdline()[1:3] == ["-m", "ddp.train"]).kill()
             killed = time.perf_counter()
             until_next_step(job, run_dir)
             again_s = time.perf_counter() - killed
