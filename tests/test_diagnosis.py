@@ -114,6 +114,28 @@ def test_only_the_first_to_die_is_blamed():
     assert outcome(find_proved_fault(job_of(dead(0, 5.0), dead(1, 5.0)))) == ("undecided", [])
 
 
+def test_deaths_on_different_hosts_are_never_ordered_by_their_clocks():
+    def dead(rank, host, at, **fields):
+        return late(rank, host=host, alive=False, died_at=at, **fields)
+
+    killed, echo = dead(0, "a", 900.0), dead(1, "b", 5.0, failure=Failure("network", ""))
+    told = dead(1, "b", 5.0, cancelled_by="SIGTERM")
+    assert outcome(find_proved_fault(job_of(killed, told))) == ("crashed", [0])
+    assert outcome(find_proved_fault(job_of(killed, echo))) == ("crashed", [0])
+    assert outcome(find_proved_fault(job_of(killed, dead(1, "b", 5.0)))) == ("undecided", [])
+    assert outcome(find_proved_fault(job_of(waiting(0), echo))) == ("transport", [])
+    first_here = job_of(dead(0, "a", 1.0, died_first=True), dead(1, "a", 1.0), size=3)
+    assert outcome(find_proved_fault(first_here)) == ("undecided", [])
+
+
+def test_a_mute_host_is_blamed_only_if_no_rank_that_is_seen_is_late():
+    mute = {2: late(2, host="c")}
+    job = dataclasses.replace(job_of(waiting(0), waiting(1), size=3), mute=mute)
+    assert outcome(explain_silence(job)) == ("unreachable", [2])
+    job = dataclasses.replace(job_of(waiting(0), late(1), size=3), mute=mute)
+    assert outcome(explain_silence(job)) == ("stalled", [1])
+
+
 def test_an_error_that_echoes_another_is_not_blamed():
     def failed(rank, line, at):
         return late(rank, failure=Failure("exception", "", (Frame("a.py", line, "f"),), at=at))

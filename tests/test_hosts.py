@@ -100,6 +100,16 @@ def test_a_frozen_host_is_unreachable(lab, tmp_path):
     assert "host h3" in verdict(lab, job, "unreachable", [3])["summary"]
 
 
+def test_ddp_run_goes_on_without_a_host_that_died(lab, tmp_path):
+    program = ["python", FAULTS, "large_messages_until_told"]
+    job = lab.ddp(tmp_path, ["run", "-n", 3, "-H", "h1,h2,h3", "--max-restarts", 1, "--", *program])
+    running_ranks(job)
+    job.wait_until(lambda: len(list(job.run_dir.glob("live/*/hosts/[!.]*"))) == 3)
+    lab.signal("h3", signal.SIGSTOP)  # so that none of its processes sees another die
+    lab.signal("h3", signal.SIGKILL)
+    assert "restart 1 of 1: unreachable, so now without host h3" in job.succeed().output
+
+
 def test_ctrl_c_blames_nobody(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
     running_ranks(job, 4)

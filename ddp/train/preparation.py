@@ -24,6 +24,7 @@ from ddp.train.survey import survey
 from ddp.train.weights import initialise_from
 from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
+from ddp_watchdog.report import has_failed_before
 
 
 def prepare(session: Session, options: Options) -> Training:
@@ -72,7 +73,9 @@ def prepare(session: Session, options: Options) -> Training:
         outputs = Outputs(metrics, Progress(saver.step, schedule.steps, session.journal))
     if facts.whole_floats:
         session.warn("the targets are whole floats. For classification, save them as integers.")
-    drill = None if is_restart() or saver.step else options.inject
+    drill = options.inject
+    if drill and (is_restart() or world.exchange(has_failed_before(session.run_dir), "drill")[0]):
+        drill = None
     return Training(
         session,
         learner,

@@ -138,8 +138,9 @@ class _Attempt:
             collect_journals(run_dir)
             if failed and (late := update_report([run_dir])):
                 _say(f"\n{render(late)}\n")
-        if (report := self._report()) and report["attempt"].isalnum():
-            # It was kept for hosts that never left. The launcher has ended them, or cannot.
+        # The job's folder was kept for hosts that never left. Only a frozen one may yet need it.
+        report = self._report()
+        if report and report["cause"] != "unreachable" and report["attempt"].isalnum():
             shutil.rmtree(run_dir / LIVE / report["attempt"], ignore_errors=True)
             with contextlib.suppress(OSError):
                 (run_dir / LIVE).rmdir()

@@ -36,6 +36,8 @@ class RestartPolicy:
         if cause in _IN_THE_PROGRAM:
             return Outlook(False, f"the program would fail in the same way ({cause})")
         if cause == "cancelled":
+            if len(report["hosts"]) < report["transport"]["hosts"]:
+                return Outlook(True, "the launcher ended the job, and a host was not heard from")
             return Outlook(False, "the job was cancelled")
         if cause == "transport":
             return self._reroute(report["transport"])

@@ -17,7 +17,7 @@ from ddp_watchdog.processes import Process, terminate
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_LINGER_S = 15.0  # for a launcher whose job has been reported, or a sentinel that is reporting
+_LINGER_S = 20.0  # for a launcher whose job has been reported, or a sentinel that is reporting
 _TO_SAVE_S = 25.0  # SLURM kills after 30 s by default
 _POLL_S, _LOOK_EVERY_S = 0.05, 0.5
 _prctl = ctypes.CDLL(None).prctl

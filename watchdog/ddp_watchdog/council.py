@@ -21,7 +21,7 @@ _QUESTIONS, _CLAIMS = "questions", "claims"
 _END = "end"
 _LISTEN_AFTER_S = 0.9  # of silence
 _POLL_S = 0.05
-_SAMPLING_S = 10.0
+_SAMPLING_S, _SAMPLING_S_PER_RANK = 10.0, 1.0
 _REMEMBERED_QUESTIONS = 256
 
 
@@ -136,7 +136,8 @@ class Council:
         interrupted: Callable[[], bool],
     ) -> Hearing | None:
         witness, asked_s = self._witness, self._witness.clock_s
-        patience_s = self.patience_s + _SAMPLING_S * question.request.stacks
+        sampling_s = _SAMPLING_S + _SAMPLING_S_PER_RANK * len(own.job.ranks)
+        patience_s = self.patience_s + sampling_s * question.request.stacks
         answers: dict[str, Testimony] = {}
         while True:
             pending = self._read_answers(question, answers)
@@ -152,18 +153,24 @@ class Council:
                     or now_s - self._mute_since_s[name] >= patience_s
                 }
                 if len(mute) == len(pending):
-                    # Our own question, read back, shows that the folder itself works.
-                    works = self.folder.read(_QUESTIONS, question.id, Question) == question
-                    lost = [last_words for last_words in mute.values() if last_words and works]
-                    return Hearing([own, *answers.values()], lost)
+                    return Hearing([own, *answers.values()], self._lost(question, mute))
             elif not pending or now_s - asked_s >= urgent_s:
-                return Hearing([own, *answers.values()])
+                # So short a silence tells only if other sentinels have outlived their ranks.
+                scheduled = "SLURM_JOB_ID" in witness.observer.settings.variables
+                telling = answers and not (scheduled or self._lag_s or question.request.stacks)
+                lost = self._lost(question, pending) if pending and telling else []
+                return Hearing([own, *answers.values()], lost)
             time.sleep(_POLL_S + (now_s - asked_s) / 20)
             if not witness.look() or interrupted():
                 return None
             rival = self.attend(alert=True)
             if self.ended or (rival and rival.precedence > question.precedence):
                 return None
+
+    def _lost(self, question: Question, mute: dict[str, Testimony | None]) -> list[Testimony]:
+        """None, unless our own question, read back, shows that the folder itself works."""
+        works = self.folder.read(_QUESTIONS, question.id, Question) == question
+        return [last_words for last_words in mute.values() if last_words and works]
 
     def _read_answers(
         self, question: Question, answers: dict[str, Testimony]

@@ -18,7 +18,9 @@ def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
     if verdict := find_mismatch(job) or _first_end(job):
-        return verdict
+        # A launcher that loses a host ends the ranks of the others.
+        lost = job.mute and verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
+        return _verdict(Cause.UNREACHABLE, job.mute, job) if lost else verdict
     gone = find_early_exits(job)
     return _verdict(Cause.EXITED, gone, job) if gone else None
 
@@ -111,7 +113,8 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
     elif len(by_host) > 1:  # all but one may be the launcher's work
         return _verdict(Cause.UNDECIDED, [], job)
     dead = [rank for on_host in by_host for rank in on_host]
-    dead = [rank for rank in dead if rank.died_first] or dead
+    if not job.unseen:  # or this host's first to die may follow another's
+        dead = [rank for rank in dead if rank.died_first] or dead
     if job.size > 1 and len(dead) == len(job.ranks):
         return _verdict(Cause.UNDECIDED, [], job)
     return _verdict(Cause.CRASHED, [rank.rank for rank in dead], job)

@@ -1,11 +1,10 @@
 """The loop that watches one job's ranks on one host."""
 
-import contextlib
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from ddp_watchdog import patience
+from ddp_watchdog.announcing import announce, say
 from ddp_watchdog.council import Council
 from ddp_watchdog.diagnosis import SAME_MOMENT_S, find_proved_fault
 from ddp_watchdog.ending import end_job, end_launcher
@@ -15,22 +14,18 @@ from ddp_watchdog.job_folder import JobFolder
 from ddp_watchdog.judge import GRACE_S, Proof, SilenceJudge, is_hurried, is_ripe, provable
 from ddp_watchdog.live import HOSTS, PUBLISH_EVERY_S, Statement
 from ddp_watchdog.observer import Observer
-from ddp_watchdog.post_mortem import save_testimony
-from ddp_watchdog.report import build_report, save_report
 from ddp_watchdog.spool import Spool
 from ddp_watchdog.stragglers import Stragglers
 from ddp_watchdog.testimony import Hearing, Request
-from ddp_watchdog.text import render
 from ddp_watchdog.verdict import Cause, Verdict
 from ddp_watchdog.witness import Witness
 
 _TICK_S, _ALERT_TICK_S = 0.5, SAME_MOMENT_S / 3
 _ALERT_FOR_S = 2.0  # after an answer, another question often follows
-_URGENT_S = 4.0  # for other hosts to answer once a fault is proved
-_DEFER_S = 8.0  # for a host that has asked urgently to report
+_URGENT_S = PUBLISH_EVERY_S + 1  # for other hosts to answer once a fault is proved
+_DEFER_S = 2 * _URGENT_S  # for a host that has asked urgently to report
 _STAGGER_S = 1.5  # so that one host asks, not all
 _LONGEST_GAP_S = 30.0
-_SAVE_S = 10.0
 
 
 class Monitor:
@@ -51,11 +46,11 @@ class Monitor:
         """Return once the job has ended, by itself or by our hand."""
         findings = self._watch()
         for sentence in self._stragglers.summary():
-            _say(f"ddp: {sentence}")
+            say(f"ddp: {sentence}")
         failed = findings or (self._council and self._council.ended)
         try:
             if findings:
-                self._report(findings)
+                announce(findings, self._observer.settings, self._council)
             self._leave_folder()
         finally:  # a fault in the report must not leave the job hanging
             if failed:
@@ -74,13 +69,10 @@ class Monitor:
             if self._council and self._council.ended:
                 return None
             if sentence := self._stragglers.observe(witness.job, witness.clock_s):
-                _say(f"ddp: warning: {sentence}")
+                say(f"ddp: warning: {sentence}")
             proved = self._proof.verdict
-            if (
-                findings := self._weigh_proof(local, proved)
-                if proved
-                else self._weigh_silence(local)
-            ):
+            findings = self._weigh_proof(local, proved) if proved else self._weigh_silence(local)
+            if findings:
                 return findings
             if not proved and not any(rank.alive for rank in local.job.ranks.values()):
                 break
@@ -134,9 +126,8 @@ class Monitor:
         if whole := find_proved_fault(provable(hearing)):
             job, verdict = provable(hearing), whole
         # Other hosts' ranks may yet change the majority, or be saving their work.
-        if (not verdict.settled or verdict.cause is Cause.CANCELLED) and not is_ripe(
-            job, verdict, age_s
-        ):
+        open_ended = not verdict.settled or verdict.cause is Cause.CANCELLED
+        if open_ended and not is_ripe(job, verdict, age_s):
             return None
         return self._conclude(job, verdict, hearing)
 
@@ -191,38 +182,4 @@ class Monitor:
         if subject not in self._warned_about:
             self._warned_about.add(subject)
             if not self._council or self._council.claim(subject):
-                _say(f"ddp: warning: {text}")
-
-    def _report(self, findings: Findings) -> None:
-        settings, council = self._observer.settings, self._council
-        run_dir, shared = Path(settings.run_dir), settings.share_evidence
-        files, unsaved = JobFolder(run_dir), ["the file system does not answer"]
-        partial = bool(council) and len(findings.job.unseen) > len(findings.job.mute)
-        if partial:  # for `ddp report` to put together with what the other hosts knew
-            own = findings.hearing.testimonies[0]
-            files.attempt(lambda: save_testimony(own, run_dir, shared), _SAVE_S)
-        # To the other hosts, a job that failed on one looks cancelled. They must not win.
-        tentative = partial and findings.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
-        if council and not council.claim("tentative verdict" if tentative else "verdict"):
-            return
-        report = build_report(findings)
-
-        def save() -> None:
-            try:
-                save_report(report, run_dir, shared)
-                unsaved.clear()
-            except OSError as error:
-                unsaved[:] = [str(error.strerror)]
-
-        files.attempt(save, _SAVE_S)
-        footer = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-        if unsaved:
-            footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
-        _say(f"\n{render(report)}\n\nThe job was ended. {footer}")
-        if council and not tentative:
-            council.announce_end()
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
-        stderr.write(f"{text}\n".encode(errors="replace"))
+                say(f"ddp: warning: {text}")

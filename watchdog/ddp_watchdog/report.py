@@ -137,6 +137,10 @@ def damaged_report(run_dir: Path) -> UsageError:
     )
 
 
+def has_failed_before(run_dir: Path) -> bool:
+    return any(run_dir.glob(f"attempts/*/{REPORT_NAME}"))
+
+
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
     """Begin an attempt: move the previous one's report and testimonies to attempts/N/."""
     names = REPORT_NAME, TESTIMONIES, *also
