@@ -11,7 +11,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
-.PHONY: train setup test test-slow test-hosts test-mpis test-rdma test-slurm lint
+.PHONY: train setup test test-slow test-heavy test-hosts test-mpis test-rdma test-slurm lint
 .PHONY: bench bench-watch bench-restart
 
 train: $(READY)
@@ -22,7 +22,7 @@ setup: $(READY)
 test: $(READY)
 	"$(BIN)/python" -m pytest $(ARGS)
 
-test-slow test-hosts test-rdma test-slurm: $(READY)
+test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
 	"$(BIN)/python" -m pytest -m $(@:test-%=%) $(ARGS)
 
 test-mpis: $(OTHER_MPIS:%=build/%/.ready)

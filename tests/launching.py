@@ -14,6 +14,7 @@ import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
 BIN = Path(sys.executable).parent
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine
 _SMALL_MACHINE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -73,7 +74,7 @@ class Job:
         ]
 
     def wait_until(self, condition, deadline_s=60):
-        deadline = time.monotonic() + deadline_s
+        deadline = time.monotonic() + deadline_s * PATIENCE
         while not (result := condition()):
             if time.monotonic() > deadline:
                 pytest.fail(f"Gave up waiting after {deadline_s} s:\n{self.output}")

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from launching import Job
+from launching import PATIENCE, Job
 from sample_data import OWN, images, metrics, train_many
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -163,6 +163,7 @@ def test_a_format_1_checkpoint_resumes(folder, refusals):
     assert metrics(folder / "format 1", "train")[0] == metrics(SAMPLE / "checkpointed", "train")[0]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("case", case_names("checkpoint_cases"))
 def test_in_your_own_loop(case_runs, case):
     case_runs.check("checkpoint_cases", 2, case)
@@ -187,7 +188,7 @@ def test_a_live_run_is_refused_and_a_signal_saves_and_stops_it(start):
     assert sorted(path.name for path in job.run_dir.iterdir()) == ["checkpoints", "metrics.jsonl"]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_good(start, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
@@ -215,7 +216,7 @@ def test_ddp_run_finishes_a_drill_with_the_same_weights(start, tmp_path):
     assert not (tmp_path / "drill/report.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_twenty_kills_change_nothing(start, tmp_path):
     chance, run_dir, steps, in_mid_write = random.Random(5), tmp_path / "killed", 150, 0
     options = [*NOISY, "--workers", 1, "--checkpoint-every", 2, "--steps", steps]
@@ -224,7 +225,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
         job = start(train, ranks=2)
         job.wait_until(lambda job=job: "run folder" in job.output)
         victims, goal = job.processes(), steps_so_far(run_dir) + chance.randint(0, 5)
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 60 * PATIENCE
         while steps_so_far(run_dir) < goal or (
             number % 2 and not any(run_dir.glob("checkpoints/.step*/rank*"))
         ):

@@ -61,6 +61,7 @@ def test_a_sound_host_passes(start, ranks):
     assert not job.run_dir.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "arguments"),
     [

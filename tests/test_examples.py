@@ -6,7 +6,7 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_own_loop_learns_the_same_at_any_rank_count(start):
     alone, together = (
         [float(loss) for loss in re.findall(r"loss (\S+)", job.succeed().output)]

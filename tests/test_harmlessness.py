@@ -50,6 +50,7 @@ def test_timeout_zero_warns_and_never_ends(start):
     assert f"rank 1 is late at faults.py:{marked_line('waits_for_a_go')}" in job.succeed().output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_sentinel", [False, True])
 def test_time_suspended_does_not_count(start, with_sentinel):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
@@ -78,6 +79,7 @@ def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
     assert_verdict(job, "stalled", [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["echo Permission Denied >&2; exit 1", "exec sleep 60"])
 def test_without_py_spy_the_stack_comes_from_faulthandler(start, tmp_path, script):
     (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{script}\n")
@@ -183,6 +185,7 @@ def test_with_no_py_spy_at_all_the_verdict_stands(start, tmp_path):
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts file systems and changes user")
 
 
+@pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize(
     "mount", ["size=4k none run && head -c 4096 /dev/zero > run/x", "ro none run"]

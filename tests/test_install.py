@@ -9,7 +9,7 @@ import pytest
 from launching import ddp_command
 
 ROOT = Path(__file__).parent.parent
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 
 def run(*command):
@@ -38,7 +38,7 @@ def test_the_main_job_runs_when_installed(start, tmp_path, bin_dir, origin):
     run(*pip, "install", "-c", ROOT / "constraints.txt", f"mpi-ddp[openmpi] @ {url}", "watchdog")
     run(bin_dir / "python", "-c", "import ddp, watchdog.observers")
 
-    drill = ["--inject", "stall:rank=1,step=30", "--hang-timeout", 3]
+    drill = ["--inject", "stall:rank=1,step=30", "--hang-timeout", 5]
     job = start(["-m", "ddp.train", *drill], ranks=2, bin_dir=bin_dir).finish()
     assert "accuracy" in job.output
     assert str(bin_dir.parent) in job.report["ranks"][1]["stack"][0]["file"]

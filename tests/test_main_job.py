@@ -48,6 +48,7 @@ def test_a_crash_keeps_its_step_and_traceback(start):
     assert "transport  MPI Allreduce" in job.output
 
 
+@pytest.mark.heavy
 def test_a_nan_loss_names_its_step_and_rank(start, tmp_path):
     # Unshuffled only in a stream, which puts the bad sample on rank 1 at step 2.
     (tmp_path / "data.py").write_text(
@@ -90,6 +91,7 @@ def test_a_terminal_gets_a_progress_bar(start):
     assert "100%|" in start([*TRAIN, "--steps", 5], 2, prefix=on_a_terminal).succeed().output
 
 
+@pytest.mark.heavy
 def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
@@ -103,7 +105,7 @@ def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
     assert "transport  MPI Allreduce" in job.output
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="apt-get install dataset-fashion-mnist")
 def test_the_cnn_learns_fashion_mnist(start):
     job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--epochs", 2]).succeed(600)

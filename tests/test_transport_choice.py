@@ -185,6 +185,7 @@ def test_tcp_without_shared_memory_carries_everything_within_a_host(start):
     assert "TCP on lo ['lo']" in job.succeed().output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "env", "words"),
     [
@@ -200,6 +201,7 @@ def test_a_choice_that_did_not_apply_is_said_once(start, before, env, words):
     assert start(["-c", before + CARRIERS], ranks=2, env=env).succeed().output.count(words) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [["-m", "ddp.train"], ["-c", "import ddp; ddp.init()"]])
 def test_a_refusal_is_printed_once(start, program):
     job = start(program, ranks=3, env={"DDP_IFACE": "nothing0"}).finish()

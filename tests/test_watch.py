@@ -90,7 +90,7 @@ def test_the_library_works_in_a_watched_program(start):
     assert assert_verdict(job, "stalled", [1])["collective"]["label"].startswith("bucket")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", tmp_path]
     source = ["--no-binary", "mpi4py", f"mpi4py=={version('mpi4py')}"]

@@ -108,7 +108,7 @@ class SilenceJudge:
             return None
         job = inspected.with_polls_as_waits((timeout_s or 60.0) / 2)
         job = corrected_by_stacks(job, inspected.samples)
-        findings = Findings(job, explain_silence(job), inspected.silent_s, inspected)
+        findings = Findings(job, explain_silence(job), silent_s, inspected)
         limit_s = limits.limit_s(job, findings.verdict, inspected, timeout_s)
         if inspected.silent_s >= limit_s:
             return self._condemn(findings)
