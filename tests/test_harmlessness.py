@@ -132,6 +132,18 @@ def test_journals_give_the_verdict_when_the_monitor_died_too(start):
     assert spools_of(job) == []
 
 
+@pytest.mark.slow
+def test_journals_of_a_killed_attempt_do_not_pass_for_the_next_ones(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
+    running_ranks(job)
+    for process in job.processes():
+        process.suspend()
+    job.kill()
+    start(["-c", "import ddp; ddp.init()"], ranks=0).succeed()
+    assert "no failure" in ddp_command("report", job.run_dir).stdout
+    assert (job.run_dir / "attempts/1/report.json").exists()
+
+
 def test_the_report_is_printed_even_if_it_cannot_be_saved(start, tmp_path):
     (tmp_path / "run").write_text("a file in the way")
     job = start([FAULTS, "rank-1", "raises"], ranks=2).finish()

@@ -29,6 +29,7 @@ from ddp_watchdog.errors import UsageError
 
 _WORTH_WAITING_S = 1.0  # for the write before; after that, a due checkpoint is put off instead
 _SLOW_WRITE_S = 300.0
+_LOCK_S = 300.0  # taking over a lock means watching it, however short the hang timeout
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Saver:
         self._saved_at = time.monotonic()
         self.step = self.saved_step = 0
         self.latest: Path | None = None  # on rank 0
-        with phase("checkpoint"), together(self._world, "checkpoint lock"):
+        with phase("checkpoint lock", _LOCK_S), together(self._world, "checkpoint lock"):
             if session.rank == 0:
                 try:
                     self._lock = Lock(folder)
@@ -177,6 +178,7 @@ class Saver:
         )
 
     def _stop(self, number: signal.Signals) -> None:
+        signals.take_up()
         self.save()
         self.settle()
         self.release()

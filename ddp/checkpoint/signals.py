@@ -9,7 +9,11 @@ from types import FrameType
 from ddp_launch.launcher import detect_launch
 from ddp_watchdog.watchdog import Watchdog
 
+_TO_REACH_A_STEP_S = 60.0
+
 _received = 0
+# A rank that is stuck never gets to save, and must still obey SIGTERM.
+_last_resort: threading.Timer | None = None
 
 
 def listen(sigterm: bool = True) -> None:
@@ -44,6 +48,16 @@ def received() -> int:
     return _received
 
 
+def take_up() -> None:
+    """The rank has begun to save, which may take as long as it needs."""
+    if _last_resort:
+        _last_resort.cancel()
+
+
 def _note(number: int, _: FrameType | None) -> None:
-    global _received
+    global _received, _last_resort
+    if number == signal.SIGTERM and not _last_resort:
+        _last_resort = threading.Timer(_TO_REACH_A_STEP_S, os.kill, [os.getpid(), signal.SIGKILL])
+        _last_resort.daemon = True
+        _last_resort.start()
     _received = max(_received, number)  # SIGTERM is the higher

@@ -29,7 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
     here = [(observer, job) for observer, job in jobs_on_this_host(run_dir) if observer.living()]
     rows = [row for _, job in here for row in live.status_rows(job)]
     notes, hosts = [], {row["host"] for row in rows}
-    for statement in live.published(run_dir):
+    statements = sorted(live.published(run_dir), key=lambda statement: statement.written)
+    # An attempt that was killed leaves its statements behind.
+    attempt = here[0][0].settings.attempt if here else statements and statements[-1].outline.attempt
+    for statement in (s for s in statements if s.outline.attempt == attempt):
         if elsewhere := [row for row in statement.rows if row["host"] not in hosts]:
             rows += elsewhere
             age_s = max(time.time() - statement.written, 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.errors import UsageError
-from ddp_watchdog.report import shelve_report
+from ddp_watchdog.post_mortem import close_earlier_attempt
 
 METRICS_FORMAT = 1
 _LONGEST_ROW = 4096
@@ -51,7 +51,7 @@ class Metrics:
         finished = not resumed and (run_dir / WEIGHTS_NAME).exists()
         try:
             require_free(run_dir, resume)
-            shelve_report(run_dir, (METRICS_NAME, WEIGHTS_NAME) if finished else ())
+            close_earlier_attempt(run_dir, (METRICS_NAME, WEIGHTS_NAME) if finished else ())
             flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(run_dir / METRICS_NAME, flags, 0o666)
             start = max(min(self._length, os.fstat(self._descriptor).st_size) - _LONGEST_ROW, 0)

@@ -12,8 +12,8 @@ from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport import Arrangement, apply, arrange, unarranged
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.host_facts import listed_variables
+from ddp_watchdog.post_mortem import close_earlier_attempt
 from ddp_watchdog.processes import Process
-from ddp_watchdog.report import shelve_report
 from ddp_watchdog.route import Choice, Route
 from ddp_watchdog.spool import Identity
 from ddp_watchdog.watchdog import Watchdog, is_interactive
@@ -86,4 +86,4 @@ def begin_attempt(run_dir: Path) -> None:
     with contextlib.suppress(OSError):
         if os.environ.get("DDP_RUN_DIR"):
             run_dir.mkdir(parents=True, exist_ok=True)
-        shelve_report(run_dir)
+        close_earlier_attempt(run_dir)

@@ -11,8 +11,16 @@ from ddp_watchdog.diagnosis import before_the_end, explain_silence, find_proved_
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.files import decode, encode, write_json, write_text
 from ddp_watchdog.findings import Findings, corrected_by_stacks
+from ddp_watchdog.job_folder import JobFolder
 from ddp_watchdog.observer import jobs_on_this_host
-from ddp_watchdog.report import REPORT_NAME, TESTIMONIES, Report, build_report, load_report
+from ddp_watchdog.report import (
+    REPORT_NAME,
+    TESTIMONIES,
+    Report,
+    build_report,
+    load_report,
+    shelve_report,
+)
 from ddp_watchdog.testimony import Hearing, Request, Testimony
 from ddp_watchdog.witness import Witness
 
@@ -49,7 +57,17 @@ def collect_journals(run_dir: Path) -> bool:
         if witness.look() and (job.unseen or find_proved_fault(job)):
             save_testimony(witness.testify(Request()), run_dir, observer.settings.share_evidence)
         observer.spool.remove()
+        if observer.settings.route.hosts == 1 and observer.settings.job_folder:
+            JobFolder(Path(observer.settings.job_folder)).remove()
     return running
+
+
+def close_earlier_attempt(run_dir: Path, also: Sequence[str] = ()) -> None:
+    """Shelve its report, first making one if it was killed, or that would later pass for ours."""
+    with contextlib.suppress(OSError, UsageError):
+        collect_journals(run_dir)
+        update_report([run_dir])
+    shelve_report(run_dir, also)
 
 
 def update_report(run_dirs: Sequence[Path]) -> Report | None:
