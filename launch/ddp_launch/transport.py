@@ -97,7 +97,7 @@ def apply(wiring: Wiring, library: str) -> Route:
     route, vendor = wiring.route, vendor_of(library)
     if route.hosts != 1:
         # When a rank dies, Open MPI aborts its peers on other hosts, and may name one of those.
-        os.environ.setdefault("OMPI_MCA_opal_abort_delay", "2")
+        os.environ.setdefault("OMPI_MCA_opal_abort_delay", "10")
     if not route.transport:
         return route
     if not vendor:

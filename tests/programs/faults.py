@@ -75,9 +75,6 @@ def stalls_once():
 
 def killed_once():
     if not is_restart():
-        time.sleep(
-            1.5
-        )  # under Hydra, only a sentinel that has seen the ranks can order their deaths
         killed()
 
 

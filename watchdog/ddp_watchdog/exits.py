@@ -24,13 +24,15 @@ class Exits:
         self._order: list[Process] = []
         self._statuses: dict[Process, int] = {}
 
-    def follow(self, process: Process) -> None:
-        if process not in self._descriptors:
+    def follow(self, process: Process) -> bool:
+        """Returns whether it is new."""
+        if new := process not in self._descriptors:
             self._descriptors[process] = None
             with contextlib.suppress(OSError, AttributeError):  # the kernel may have no pidfd
                 descriptor = self._descriptors[process] = os.pidfd_open(process.pid)
                 weakref.finalize(self, os.close, descriptor)
                 self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
+        return new
 
     def wait(self, timeout_s: float) -> None:
         """Return early if one exits."""

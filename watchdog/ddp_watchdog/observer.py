@@ -1,5 +1,6 @@
 """Turns a host's spool and process table into snapshots."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -96,8 +97,9 @@ class Observer:
                 cancelled_by, last_stack = "SIGTERM", last_words.main_stack(dump)
             elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
                 cancelled_by = cancelled_by or "SIGTERM"
-        else:
-            self._exits.follow(process)
+        elif self._exits.follow(process) and identity.launcher_kills_at_once:
+            with contextlib.suppress(OSError):
+                files.followed.touch()
         snapshot = RankSnapshot(
             rank=identity.rank,
             host=identity.host,

@@ -51,6 +51,7 @@ class RankFiles:
     sigterm_dump: Path
     requested_dump: Path
     sites: Path
+    followed: Path  # exists once the monitor would notice when this rank exits
 
     def introduce(self, identity: Identity) -> None:
         write_text(self.identity, encode(identity))
@@ -112,7 +113,16 @@ class Spool:
         return self.path.exists()
 
     def files(self, pid: int) -> RankFiles:
-        kinds = "identity", "journal", "exception", "fatal", "sigterm", "requested", "sites"
+        kinds = (
+            "identity",
+            "journal",
+            "exception",
+            "fatal",
+            "sigterm",
+            "requested",
+            "sites",
+            "followed",
+        )
         return RankFiles(*(self.path / f"{pid}.{kind}" for kind in kinds))
 
     def identities(self) -> list[Identity]:

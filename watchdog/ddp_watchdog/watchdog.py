@@ -28,6 +28,7 @@ from ddp_watchdog.witness import Witness
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
 _REPORT_DEADLINE_S = 15.0
+_FOLLOW_S = 5.0
 
 
 class Watchdog:
@@ -133,6 +134,14 @@ class Watchdog:
         """MPI has started, so every rank of this host has joined the spool."""
         self._mpi_started = True
         self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
+        if self._spool and self.identity.launcher_kills_at_once:
+            # Only the order of exits then tells who died first, so the monitor must be watching.
+            followed, deadline = (
+                self._spool.files(os.getpid()).followed,
+                time.monotonic() + _FOLLOW_S,
+            )
+            while not followed.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def handle_sigterm(self, handler: Any) -> None:
         """signal.signal alone would also end the recording of that signal."""
