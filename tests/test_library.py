@@ -8,9 +8,9 @@ from launching import PROGRAMS
 on_both_paths = pytest.mark.parametrize("path", ["window", "mpi"])
 
 
-def at_one_to_four_ranks(marks_at_two=()):
-    """test_hosts.py has five."""
-    rest = (pytest.param(n, marks=pytest.mark.heavy) for n in (1, 3, 4))
+def at_one_to_three_ranks(marks_at_two=()):
+    """The trainer's tests have four, and test_hosts.py has five."""
+    rest = (pytest.param(n, marks=pytest.mark.heavy) for n in (1, 3))
     return pytest.mark.parametrize("ranks", [pytest.param(2, marks=marks_at_two), *rest])
 
 
@@ -21,14 +21,14 @@ def test_collectives_and_loader(case_runs, case):
 
 @on_both_paths
 @pytest.mark.parametrize("case", case_names("gradient_cases"))
-@at_one_to_four_ranks(pytest.mark.core)
+@at_one_to_three_ranks(pytest.mark.core)
 def test_gradients_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("gradient_cases", ranks, f"{case}-{path}")
 
 
 @on_both_paths
 @pytest.mark.parametrize("case", case_names("sharded_cases"))
-@at_one_to_four_ranks()
+@at_one_to_three_ranks()
 def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("sharded_cases", ranks, f"{case}-{path}")
 

@@ -25,11 +25,12 @@ QUICK = {
     "the_sender_sent_one_message_fewer",
     "equal_calls_spelled_differently",
 }
+CORE = {"dtypes_differ_and_mpi_lets_it_pass": pytest.mark.core}
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.core if n in QUICK else pytest.mark.slow) for n in CASES],
+    [pytest.param(n, marks=CORE.get(n, ()) if n in QUICK else pytest.mark.slow) for n in CASES],
 )
 def test_the_verdict_is_right(start, name):
     case = CASES[name]
