@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from launching import PATIENCE, Job
+from launching import PATIENCE, QUICK_START, Job
 from sample_data import OWN, images, metrics, train_many
 
 SAMPLE = Path(__file__).parent / "samples" / "format-1"
@@ -222,7 +222,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
     options = [*NOISY, "--workers", 1, "--checkpoint-every", 2, "--steps", steps]
     train = ["-m", "ddp.train", *options, "--resume", "--run-dir", run_dir]
     for number in range(20):
-        job = start(train, ranks=2)
+        job = start(train, ranks=2, env={"PYTHONPATH": str(QUICK_START)})
         job.wait_until(lambda job=job: "run folder" in job.output)
         victims, goal = job.processes(), steps_so_far(run_dir) + chance.randint(0, 5)
         deadline = time.monotonic() + 60 * PATIENCE

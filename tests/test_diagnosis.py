@@ -124,6 +124,9 @@ def test_deaths_on_different_hosts_are_never_ordered_by_their_clocks():
     assert outcome(find_proved_fault(job_of(killed, echo))) == ("crashed", [0])
     assert outcome(find_proved_fault(job_of(killed, dead(1, "b", 5.0)))) == ("undecided", [])
     assert outcome(find_proved_fault(job_of(waiting(0), echo))) == ("transport", [])
+    aborted = dead(1, "a", 5.1, failure=Failure("network", ""), died_first=True)
+    then_told = dead(0, "a", 5.0, cancelled_by="SIGTERM")
+    assert outcome(find_proved_fault(job_of(then_told, aborted))) == ("transport", [])
     first_here = job_of(dead(0, "a", 1.0, died_first=True), dead(1, "a", 1.0), size=3)
     assert outcome(find_proved_fault(first_here)) == ("undecided", [])
 

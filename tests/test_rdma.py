@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from emulator import run_in_guest
+from launching import QUICK_START
 from verdicts import FAULTS
 
 pytestmark = pytest.mark.rdma
@@ -17,7 +18,7 @@ TRAIN = f"-m ddp.train --steps {STEPS} --optimizer sgd --no-shm"
 SCRIPT = f"""
 packets() {{ cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts >> packets.txt; }}
 packets
-ddp run -n 2 -- python {TRAIN} --transport ib --run-dir ib > ib.txt 2>&1
+ddp run -n 2 -x PYTHONPATH={QUICK_START} -- python {TRAIN} --transport ib --run-dir ib > ib.txt 2>&1
 packets
 ddp run -n 2 --max-restarts 1 --hang-timeout 20 --transport ib --no-shm --run-dir failing -- \\
     python {FAULTS} large_messages_until_told > failing.txt 2>&1 &

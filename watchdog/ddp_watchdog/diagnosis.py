@@ -95,7 +95,11 @@ def _first_end(job: JobSnapshot) -> Verdict | None:
     noticed = [rank for rank in job.ranks.values() if rank.network_failed]
     # MPI also gives up when its peers are cancelled. That would have reached this host too.
     if any(
-        all(_end_time(rank) < _end_time(other) for other in by_host.get(rank.host, ()))
+        rank.died_first
+        or all(
+            other.network_failed or _end_time(rank) < _end_time(other)
+            for other in by_host.get(rank.host, ())
+        )
         for rank in noticed
     ):
         return _network_failure(job, noticed)

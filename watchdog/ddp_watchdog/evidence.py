@@ -128,7 +128,7 @@ class RankSnapshot:
     cancelled_by: str = ""  # "SIGTERM" or "SIGINT"
     last_stack: Stack = ()  # where that signal found it
     died_at: float | None = None  # when the monitor noticed, on the host's monotonic clock
-    died_first: bool = False  # under a launcher that answers a death with SIGKILL for all
+    died_first: bool = False  # on its host, by the order of exits, where that tells anything
 
     @property
     def died_silently(self) -> bool:

@@ -117,7 +117,10 @@ class Observer:
             and self._exits.first() == process,
             **journal.facts,
         )
-        return dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
+        snapshot = dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
+        if snapshot.network_failed:  # one look may find it dead together with those killed after it
+            return dataclasses.replace(snapshot, died_first=self._exits.first() == process)
+        return snapshot
 
     def _with_network_in_mind(self, rank: RankSnapshot) -> Failure | None:
         """MPI gives up on a connection by raising an error, by aborting, or by a bare exit."""
