@@ -19,7 +19,8 @@ SETUPS = {
     "mlp": BASE,
     "sgd": SGD,
     "cnn": [*SGD, "--model", "cnn"],
-    "resnet": [*SGD, "--model", "resnet", "--lr", 0.01],
+    # One epoch: in a longer run, rounding can tip one of its many ReLUs, and the runs part.
+    "resnet": [*SGD, "--model", "resnet", "--lr", 0.01, "--epochs", 1],
     "transformer": [*SGD, "--model", "transformer"],
     "token ids": [*SGD, "--model", "transformer", "--data", "tokens.npz"],
     "regression": [*SGD, "--data", "regression.npz", "--lr", 0.01],
@@ -87,8 +88,8 @@ def assert_same_run(first, second, tolerance=1e-5):
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_four_ranks_equal_one(runs, name):
-    # AdamW and a deep network magnify rounding, by an amount that depends on the CPU's kernels.
-    assert_same_run(runs(name), runs(name, ranks=1), 1e-4 if name in ("mlp", "resnet") else 1e-5)
+    # AdamW magnifies rounding, by an amount that depends on the CPU's kernels.
+    assert_same_run(runs(name), runs(name, ranks=1), 1e-4 if name == "mlp" else 1e-5)
 
 
 @pytest.mark.parametrize("name", [*FORMS, "accumulated", "workers"])
