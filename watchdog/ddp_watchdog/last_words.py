@@ -120,6 +120,15 @@ def read_dump(path: Path) -> str:
         return ""
 
 
+def dumped_at(path: Path) -> int | None:
+    """When the dump was last written to, in nanoseconds on this host's clock."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_mtime_ns if status.st_size else None
+
+
 def main_stack(dump: str) -> Stack:
     """The main thread's frames in faulthandler's latest dump, which lists that thread last."""
     last_thread = dump.rpartition("(most recent call first):")[2]

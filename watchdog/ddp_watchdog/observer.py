@@ -13,7 +13,7 @@ from ddp_watchdog.exits import Exits
 from ddp_watchdog.journal_reader import JournalContents, JournalReader
 from ddp_watchdog.patience import Work
 from ddp_watchdog.processes import Process
-from ddp_watchdog.spool import Identity, Spool
+from ddp_watchdog.spool import Identity, RankFiles, Spool
 
 
 class Observer:
@@ -119,8 +119,16 @@ class Observer:
         )
         snapshot = dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
         if snapshot.network_failed:  # one look may find it dead together with those killed after it
-            return dataclasses.replace(snapshot, died_first=self._exits.first() == process)
+            first = self._exits.first() == process or self._aborted_before_any_sigterm(files)
+            return dataclasses.replace(snapshot, died_first=first)
         return snapshot
+
+    def _aborted_before_any_sigterm(self, files: RankFiles) -> bool:
+        """By the ranks' own records, which also tell a monitor that started too late to see it."""
+        aborted_at = last_words.dumped_at(files.fatal_dump)
+        dumps = (self.spool.files(other.pid).sigterm_dump for other in self.identities.values())
+        signalled_at = list(filter(None, map(last_words.dumped_at, dumps)))
+        return bool(aborted_at and signalled_at and aborted_at < min(signalled_at))
 
     def _with_network_in_mind(self, rank: RankSnapshot) -> Failure | None:
         """MPI gives up on a connection by raising an error, by aborting, or by a bare exit."""

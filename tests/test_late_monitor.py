@@ -1,0 +1,41 @@
+"""What can be told from the ranks' own records, when no monitor saw them die."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ddp_watchdog.diagnosis import find_proved_fault
+from ddp_watchdog.observer import Observer
+from ddp_watchdog.spool import Spool
+
+RANK_INSIDE_A_CALL = """
+import os, pathlib, resource, sys, time
+from ddp_watchdog import evidence, journal, last_words, processes, route, spool
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+files, me = spool.Spool(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()
+record = journal.Journal(files, 2)
+last_words.record_signals(files)
+ticks, over_rdma = processes.Process.of(me).start_ticks, route.Route("ib")
+files.introduce(spool.Identity(int(sys.argv[2]), 2, "h", me, ticks, "", 9, route=over_rdma))
+call = journal.describe(evidence.Kind.CHECKED, "allreduce")
+record.lane().begin(call, record.open_channel("world").index, 1)
+print(flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("signals", "cause"), [((6, 15), "transport"), ((15, 6), "cancelled")], ids=["abort", "cancel"]
+)
+def test_an_abort_inside_mpi_counts_only_if_it_came_before_the_sigterm(tmp_path, signals, cause):
+    commands = ([sys.executable, "-c", RANK_INSIDE_A_CALL, tmp_path, rank] for rank in "01")
+    ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+    for rank, signal in zip(reversed(ranks), signals, strict=True):
+        rank.stdout.readline()
+        rank.send_signal(signal)
+        rank.wait(30)
+        time.sleep(0.05)  # a file's time is as coarse as the kernel's tick
+    assert find_proved_fault(Observer(Spool(tmp_path)).look()).cause == cause
