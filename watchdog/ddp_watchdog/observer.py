@@ -21,6 +21,7 @@ class Observer:
         self.spool = spool
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
+        self._looked_at = 0.0
         self._exits = Exits()
         self._swept_away: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
@@ -57,7 +58,7 @@ class Observer:
         if not (identities := self.spool.identities()):
             return None
         self.identities = {identity.rank: identity for identity in identities}
-        ranks, groups = {}, {}
+        ranks, groups, self._looked_at = {}, {}, time.monotonic()
         for rank, identity in self.identities.items():
             # State first: a rank that finishes and exits between the reads must not seem killed.
             state = self.process(rank).state()
@@ -85,7 +86,7 @@ class Observer:
             cancelled_by, last_stack, failure = "SIGINT", failure.stack, None
         if state is None:
             if identity.pid not in self._died_at:
-                self._died_at[identity.pid] = time.monotonic()
+                self._died_at[identity.pid] = self._looked_at  # one look gives deaths no order
                 # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
                 if self._sigterm_came_first():
                     self._swept_away.add(identity.pid)
