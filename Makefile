@@ -34,8 +34,9 @@ lint: $(READY)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-bench: $(READY)
-	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/step_time.py $(ARGS)
+bench: build/mpich/.ready build/impi-rt/.ready
+	"$(BIN)/pip" install --quiet -c constraints.txt matplotlib
+	PYTHONPATH=benchmarks:tests "$(BIN)/python" -m peers $(ARGS)
 
 bench-watch: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" -m ddp.watch benchmarks/watch_cost.py

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ddp.comm.communicator import Communicator
     from ddp.comm.session import init, phase
     from ddp.data.loader import Batch, DataLoader
+    from ddp.sync.batch_norm import SyncBatchNorm
     from ddp.sync.sharded import ShardedOptimizer
     from ddp.sync.wrapper import DistributedDataParallel
     from ddp_watchdog.errors import DdpError, MismatchError, UsageError
@@ -24,6 +25,7 @@ __all__ = [
     "DistributedDataParallel",
     "MismatchError",
     "ShardedOptimizer",
+    "SyncBatchNorm",
     "UsageError",
     "init",
     "phase",
@@ -38,14 +40,18 @@ _HOMES = {
     "DistributedDataParallel": "ddp.sync.wrapper",
     "MismatchError": "ddp_watchdog.errors",
     "ShardedOptimizer": "ddp.sync.sharded",
+    "SyncBatchNorm": "ddp.sync.batch_norm",
     "UsageError": "ddp_watchdog.errors",
     "init": "ddp.comm.session",
     "phase": "ddp.comm.session",
 }
+_SUBPACKAGES = ("horovod", "torch_backend")
 _WITHOUT_MPI = ("ddp.comm.session", "ddp_watchdog.errors")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"ddp.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ddp' has no attribute {name!r}")
     if _HOMES[name] not in _WITHOUT_MPI:

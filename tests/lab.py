@@ -186,8 +186,8 @@ class Lab:
     def drop_large_packets(self, host, interface="eth1"):
         self.filter(host, f"iifname {interface} meta length gt 1200 drop")
 
-    def slow_down(self, host, rate, interface="eth1"):
-        self.run(host, f"tc qdisc add dev {interface} root tbf rate {rate} burst 64k latency 200ms")
+    def slow_down(self, host, rate, burst="64k"):
+        self.run(host, f"tc qdisc add dev eth1 root tbf rate {rate} burst {burst} latency 200ms")
 
     def sent_bytes(self, host, interface):
         return int(self.run(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes"))

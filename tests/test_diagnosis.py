@@ -9,7 +9,7 @@ import pytest
 from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
 from ddp_watchdog.evidence import Call, Counts, Failure, Frame, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.journal import Journal, describe
-from ddp_watchdog.journal_layout import ENTERED
+from ddp_watchdog.journal_layout import ENTERED, HELPER_THREAD
 from ddp_watchdog.journal_reader import JournalReader
 from ddp_watchdog.limits import limit_s
 from ddp_watchdog.patience import Silence, Work, timeout_in_force
@@ -202,7 +202,7 @@ def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
     channel = journal.open_channel("model 1")
     channel.words[ENTERED] = 1
     description = describe(Kind.CHECKED, "allreduce", 64, label="bücket", step=5)
-    journal.lane(helper=True).begin(description, channel.index, 1)
+    journal.lane(HELPER_THREAD).begin(description, channel.index, 1)
     waits = [reader.read().facts["waits"]]
     journal.join(lambda: waits.append(reader.read().facts["waits"]))
     assert waits[0] == ()

@@ -62,6 +62,7 @@ def own_state(objects: Mapping[str, Any]) -> State:
             "python": [version, torch.tensor(words), spare],
             "numpy": numpy,
             "torch": torch.get_rng_state(),
+            **({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}),
         },
         "buffers": {n: _buffers(o) for n, o in objects.items() if isinstance(o, nn.Module)},
         "slices": {n: o._slices() for n, o in objects.items() if isinstance(o, ShardedOptimizer)},
@@ -99,6 +100,8 @@ def restore(objects: Mapping[str, Any], common: State, own: State | None) -> Non
         random.setstate((version, tuple(words.tolist()), spare))
         np.random.set_state(own["random"]["numpy"])
         torch.set_rng_state(own["random"]["torch"].clone())
+        if "cuda" in own["random"] and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(own["random"]["cuda"].clone())
 
 
 def traits_of(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from mpi4py.util import pkl5
 
 from ddp.checkpoint import contents, reading, signals, trees
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
@@ -138,9 +137,8 @@ class Saver:
                 }
             parts: dict[int, Any] = {rank: take_snapshot(tensors, {"outline": json.dumps(outline)})}
         if not self._folder_is_shared:
-            with self._world.call("gather", "checkpoint"):
-                gathered = pkl5.Intracomm(self._world.mpi).gather(np.frombuffer(parts[rank], "u1"))
-            parts = dict(enumerate(gathered or ()))
+            gathered = self._world.gather_objects(np.frombuffer(parts[rank], "u1"), "checkpoint")
+            parts = dict(enumerate(gathered))
         partial = self._store.folder / f".step-{self.step}-{self._token}.partial"
         commit = Commit(self._store, manifest, self._cadence.keep, self._companions)
         self._write = Write(partial, parts, commit if rank == 0 else None)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from ddp.cli import doctor, report, run, sbatch, status
+from ddp.cli import bench, doctor, report, run, sbatch, status
 from ddp_watchdog.errors import UsageError
 
 
@@ -21,6 +21,7 @@ def main() -> int:
     doctor.register(commands.add_parser("doctor", help="check whether a job will work here"))
     run.register(commands.add_parser("run", help="launch a job, and restart it after a failure"))
     sbatch.register(commands.add_parser("sbatch", help="write or submit a SLURM batch script"))
+    bench.register(commands.add_parser("bench", help="measure how fast this cluster is"))
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments) or 0)

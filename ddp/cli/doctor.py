@@ -2,9 +2,8 @@
 
 import argparse
 
-from ddp_launch.arguments import add_job_options
+from ddp_launch.arguments import add_job_options, settings_from
 from ddp_launch.launcher import refuse
-from ddp_launch.settings import resolve_settings
 from ddp_watchdog.errors import UsageError
 
 
@@ -19,13 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ddp.doctor.examination import examine
 
     try:
-        settings = resolve_settings(
-            arguments.run_dir,
-            arguments.hang_timeout,
-            arguments.no_shm,
-            arguments.transport,
-            arguments.iface,
-        )
+        settings = settings_from(arguments)
     except UsageError as error:
         return refuse(error)
     return examine(settings, arguments.json)

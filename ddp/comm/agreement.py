@@ -1,6 +1,7 @@
 """Turns bad input that any rank finds into one message for the whole job."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
 
 class AgreedError(UsageError):
     """Raised by every rank at the same point."""
+
+    def report(self, world: "Group") -> int:
+        """Collective. Prints it once, and returns the exit code."""
+        if world.rank == 0:
+            print(f"ddp: {self}", file=sys.stderr, flush=True)
+        world.barrier("exit")
+        return 2
 
 
 @contextlib.contextmanager

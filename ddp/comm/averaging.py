@@ -1,15 +1,36 @@
 """Flat buffers that can be averaged over the ranks: through a shared window, or by plain MPI."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
-from ddp.comm import transfers
+from ddp.comm import compression, transfers
 from ddp.comm.group import Group
-from ddp.comm.window import Arena, Window, aligned, open_window, split_evenly
+from ddp.comm.window import Arena, Window, split_evenly
 
 # A block is summed, scaled and handed out while it is still in the core's cache.
 _BLOCK_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Reduction:
+    mean: bool = True  # or the sum
+    wire: torch.dtype | None = None  # what MPI carries in place of full precision
+
+    def scale(self, group: Group) -> float:
+        return 1 / group.size if self.mean else 1.0
+
+    def wire_for(self, flat: torch.Tensor) -> torch.dtype | None:
+        return self.wire if flat.dtype in compression.COMPRESSIBLE else None
+
+
+def average_by_mpi(group: Group, flat: torch.Tensor, reduction: Reduction) -> None:
+    if group.size == 1:
+        return
+    if wire := reduction.wire_for(flat):
+        compression.scaled_sum(group.mpi, flat, reduction.scale(group), wire)
+    else:
+        transfers.allreduce(group.mpi, flat, "mean" if reduction.mean else "sum")
 
 
 class AveragingBuffer:
@@ -21,8 +42,9 @@ class AveragingBuffer:
         offset: int,
         count: int,
         dtype: torch.dtype,
+        reduction: Reduction,
     ) -> None:
-        self._group, self._mine, self._offset = group, mine, offset
+        self._group, self._mine, self._offset, self._reduction = group, mine, offset, reduction
         self.flat = mine.tensor(offset, count, dtype)
         self.shared = window is not None
         self._block_count = _BLOCK_BYTES // dtype.itemsize
@@ -66,8 +88,11 @@ class AveragingBuffer:
                 else:
                     self._average_my_slice()
                 group.meet()
-            elif group.size > 1:
-                transfers.allreduce(group.mpi, self.flat, "mean")
+            else:
+                average_by_mpi(group, self.flat, self._reduction)
+
+    def seal(self) -> None:
+        """All values have been supplied. Only a GPU's buffer needs to know."""
 
     def forget(self) -> None:
         """Drop whatever was put for an average that failed."""
@@ -76,7 +101,7 @@ class AveragingBuffer:
     def _average_my_slice(self) -> None:
         wide_type = transfers.WIDER.get(self.flat.dtype)
         # A tensor, since a Python number would be converted to one for every block.
-        scale = torch.tensor(1 / self._group.size, dtype=wide_type or self.flat.dtype)
+        scale = torch.tensor(self._reduction.scale(self._group), dtype=wide_type or self.flat.dtype)
         for index, (mine, neighbours, *others) in enumerate(self._blocks):
             # Summing into a block that had to be read anyway is the least memory traffic.
             total = neighbours.to(wide_type) if wide_type else neighbours
@@ -103,23 +128,14 @@ class AveragingBuffer:
                 total.copy_(own)
             for other in others:
                 total.add_(other)
-        transfers.allreduce(self._across, totals, "sum")
-        scale = torch.tensor(1 / self._group.size, dtype=totals.dtype)
+        scale = self._reduction.scale(self._group)
+        if wire := self._reduction.wire_for(home):
+            compression.scaled_sum(self._across, totals, scale, wire)
+        else:
+            transfers.allreduce(self._across, totals, "sum")
+        factor = torch.tensor(scale, dtype=totals.dtype)
         for total, regions in blocks:
-            total.mul_(scale)
+            if not wire:
+                total.mul_(factor)
             for region in regions if wide_type else regions[1:]:
                 region.copy_(total)
-
-
-def allocate_buffers(
-    group: Group, shapes: Sequence[tuple[int, torch.dtype]]
-) -> list[AveragingBuffer]:
-    """Collective. One buffer for each (count, dtype)."""
-    sizes = [aligned(count * dtype.itemsize) for count, dtype in shapes]
-    window = open_window(group, sum(sizes), each_rank=True, purpose="gradients")
-    mine = window.regions[window.layout.local_rank] if window else Arena.private(sum(sizes))
-    buffers, offset = [], 0
-    for (count, dtype), size in zip(shapes, sizes, strict=True):
-        buffers.append(AveragingBuffer(group, mine, window, offset, count, dtype))
-        offset += size
-    return buffers

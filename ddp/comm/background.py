@@ -2,11 +2,26 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from mpi4py import MPI
 
 from ddp.comm.group import Group
+from ddp_watchdog.journal_layout import HELPER_THREAD
+
+
+def threads_may_call_mpi() -> bool:
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def wait_for_helper(group: Group, wait: Callable[[], object]) -> None:
+    """Run `wait`. Meanwhile the calls that a helper thread makes on `group` count as our waits."""
+    group.joined_at = time.monotonic()
+    try:
+        group.journal.join(wait)
+    finally:
+        group.joined_at = None
 
 
 class Background:
@@ -19,7 +34,7 @@ class Background:
         self._outstanding = 0
         self._error: BaseException | None = None
         self._postponed: list[Callable[[], None]] = []
-        self._threaded = group.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self._threaded = group.size > 1 and threads_may_call_mpi()
         if self._threaded:
             # A daemon, unlike an executor's thread, cannot hold up the exit of a failed rank.
             threading.Thread(target=self._work, name=f"ddp-{group.name}", daemon=True).start()
@@ -34,7 +49,7 @@ class Background:
     def join(self) -> None:
         """Wait for every job, and raise the first error."""
         if self._outstanding:
-            self._group.journal.join(self._drain)
+            wait_for_helper(self._group, self._drain)
         error, self._error = self._error, None
         if error:
             raise error
@@ -53,7 +68,7 @@ class Background:
     def _work(self) -> None:
         while job := self._jobs.get():
             try:
-                self._group.journal.lane(helper=True)
+                self._group.journal.lane(HELPER_THREAD)
                 if self._error is None:
                     job()
             except BaseException as error:

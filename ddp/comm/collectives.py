@@ -1,80 +1,137 @@
 """Checked collectives on tensors of any layout."""
 
+import functools
 import itertools
 
 import torch
 
-from ddp.comm import transfers
+from ddp.comm import gpus, staging, transfers
 from ddp.comm.group import Group
 from ddp.comm.transfers import type_name
 from ddp_watchdog.errors import UsageError
 
 
 def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str) -> None:
-    flat = _flat(tensor, "allreduce")
+    values = for_mpi(tensor, "allreduce")
+    size, arguments = values.nbytes, describe_reduction(op, values.dtype, values.numel())
+    window = None
+    if size >= staging.SMALLEST_BYTES and group.size > len(group.hosts) and values.is_cpu:
+        window = staging.Staging.of(group, ("allreduce", label, arguments, size))
+    with group.call("allreduce", label, arguments, size):
+        if window:
+            window.allreduce(group, values, op)
+        else:
+            transfers.allreduce(group.mpi, values, op)
+    write_back(tensor, values)
+
+
+@functools.lru_cache(maxsize=1024)
+def describe_reduction(op: str, dtype: torch.dtype, count: int) -> str:
+    """Also refuses one that cannot be done."""
     if op not in transfers.OPERATORS:
         raise UsageError(f"allreduce has no op {op!r}.\nUse one of {list(transfers.OPERATORS)}.")
+    inexact, bitwise = dtype.is_floating_point or dtype.is_complex, op in ("and", "or", "xor")
     if (
-        flat.dtype not in transfers.REDUCIBLE
-        or (op == "mean" and not (flat.is_floating_point() or flat.is_complex()))
-        or (op in ("min", "max") and flat.is_complex())
+        dtype not in transfers.REDUCIBLE
+        or (op == "mean" and not inexact)
+        or (bitwise and inexact)
+        or (op in ("min", "max") and dtype.is_complex)
     ):
         raise UsageError(
-            f"allreduce cannot take the {op} of {type_name(flat.dtype)} values.\n"
-            "Convert the tensor to float32 or float64."
+            f"allreduce cannot take the {op} of {type_name(dtype)} values.\n"
+            f"Convert the tensor to {'int32 or int64' if bitwise else 'float32 or float64'}."
         )
-    with group.call("allreduce", label, f"({op} of {_contents(flat)})", flat.nbytes):
-        transfers.allreduce(group.mpi, flat, op)
-    _write_back(tensor, flat)
+    return f"({op} of {count:,} {type_name(dtype)})"
 
 
 def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None:
-    flat = _flat(tensor, "broadcast")
-    if root not in range(group.size):
-        raise UsageError(f"broadcast got root={root}.\nGive a rank from 0 to {group.size - 1}.")
-    with group.call("bcast", label, f"({_contents(flat)} from rank {root})", flat.nbytes):
-        transfers.broadcast(group.mpi, flat, root)
-    _write_back(tensor, flat)
+    values = for_mpi(tensor, "broadcast")
+    require_root(group, root, "broadcast")
+    with group.call("bcast", label, f"({contents(values)} from rank {root})", values.nbytes):
+        transfers.broadcast(group.mpi, values, root)
+    write_back(tensor, values)
 
 
 def allgather(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
-    flat = _flat(tensor, "allgather")
-    rows = flat.new_empty(group.size, flat.numel())
-    rows[group.rank] = flat
-    bounds = [rank * flat.numel() for rank in range(group.size + 1)]
-    with group.call("allgather", label, f"({_contents(flat)})", flat.nbytes):
-        transfers.gather_in_place(group.mpi, rows.view(-1), bounds)
-    return rows.view(group.size, *tensor.shape)
+    values = for_mpi(tensor, "allgather")
+    rows = values.new_empty(group.size, *values.shape)
+    allgather_into(group, rows, values, label)
+    return rows.to(tensor.device)
+
+
+def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, label: str) -> None:
+    """`output` has any shape that holds all ranks' values. `tensor` may be a part of it."""
+    values, whole = for_mpi(tensor, "allgather"), for_mpi(output, "allgather")
+    count = values.numel()
+    if (whole.numel(), whole.dtype) != (group.size * count, values.dtype):
+        raise UsageError(
+            f"allgather cannot put {contents(values)} from each of {group.size} ranks into "
+            f"{contents(whole)}.\nGive an output of that dtype, with room for exactly those."
+        )
+    bounds = [rank * count for rank in range(group.size + 1)]
+    with group.call("allgather", label, f"({contents(values)})", values.nbytes):
+        whole.view(group.size, count)[group.rank] = values.view(-1)
+        transfers.gather_in_place(group.mpi, whole.view(-1), bounds)
+    write_back(output, whole)
 
 
 def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
     """Every rank's rows, in rank order. Their numbers may differ."""
+    values = for_mpi(rows, "allgather")
     counts = allgather(group, torch.tensor(len(rows)), label).tolist()
     bounds = [0, *itertools.accumulate(counts)]
-    whole = rows.new_empty(bounds[-1], *rows.shape[1:])
-    whole[bounds[group.rank] : bounds[group.rank + 1]] = rows
+    whole = values.new_empty(bounds[-1], *rows.shape[1:])
+    whole[bounds[group.rank] : bounds[group.rank + 1]] = values
     width = rows.shape[1:].numel()
-    with group.call("allgatherv", label, f"({_contents(whole)})", whole.nbytes):
+    with group.call("allgatherv", label, f"({contents(whole)})", whole.nbytes):
         transfers.gather_in_place(group.mpi, whole.view(-1), [bound * width for bound in bounds])
-    return whole
+    return whole.to(rows.device)
 
 
-def _flat(tensor: torch.Tensor, op: str) -> torch.Tensor:
-    """The values in logical order, so that ranks with unlike memory formats still agree."""
-    if not isinstance(tensor, torch.Tensor):
-        raise UsageError(f"{op} got a {type(tensor).__name__}.\nWrap it with torch.tensor(...).")
-    if not tensor.is_cpu or tensor.layout != torch.strided:
+def sum_sparse(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
+    tensor = tensor.detach().coalesce()
+    indices = concatenate(group, tensor.indices().t(), label).t()
+    values = concatenate(group, tensor.values(), label)
+    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
+
+
+def require_root(group: Group, root: int, op: str) -> None:
+    if root not in range(group.size):
+        raise UsageError(f"{op} got root={root}.\nGive a rank from 0 to {group.size - 1}.")
+
+
+def require_dense(tensor: torch.Tensor, op: str) -> None:
+    if type(tensor) is not torch.Tensor:
+        if not isinstance(tensor, torch.Tensor):
+            raise UsageError(f"{op} got a {type(tensor).__name__}.\nWrap it: torch.tensor(...).")
+        if hasattr(tensor, "__tensor_flatten__"):
+            raise UsageError(
+                f"{op} got a {type(tensor).__name__}, which has no memory of its own.\n"
+                "Give the plain tensor inside it, such as .to_local()."
+            )
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         raise UsageError(
             f"{op} got a {tensor.layout} tensor on {tensor.device}.\n"
-            "It takes dense tensors on the CPU: use .cpu() or .to_dense()."
+            "It takes dense tensors on the CPU or on CUDA: use .cpu() or .to_dense()."
         )
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
 
 
-def _contents(tensor: torch.Tensor) -> str:
+def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """The values where MPI can read them, in logical order, whatever the memory format."""
+    require_dense(tensor, op)
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_cuda and not gpus.mpi_reads_gpu_memory():
+        gpus.settle(tensor)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return tensor.contiguous()
+
+
+def contents(tensor: torch.Tensor) -> str:
     return f"{tensor.numel():,} {type_name(tensor.dtype)}"
 
 
-def _write_back(tensor: torch.Tensor, flat: torch.Tensor) -> None:
-    if flat.data_ptr() != tensor.data_ptr():
-        tensor.detach().copy_(flat.view(tensor.shape))
+def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """`values` came from `for_mpi(tensor)`."""
+    if values is not tensor and values.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(values)

@@ -1,8 +1,10 @@
 """The public face of the collectives."""
 
+import functools
+
 import torch
 
-from ddp.comm import collectives
+from ddp.comm import collectives, gpus
 from ddp.comm.group import Group
 
 
@@ -19,8 +21,13 @@ class Communicator:
         self.size = group.size
         self.local_rank = local_rank
 
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """This rank's GPU, which becomes the current one; or the CPU, if there is none."""
+        return gpus.choose_device("auto")
+
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
-        """Reduce `t` in place and return it. `op` is sum, mean, prod, min or max."""
+        """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""
         collectives.allreduce(self._group, t, op, label)
         return t
 

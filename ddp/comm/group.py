@@ -1,90 +1,81 @@
 """An MPI communicator whose collectives are journalled and checked."""
 
 import contextlib
-import hashlib
 import json
-import os
-import time
 from array import array
 from collections.abc import Sequence
+from time import monotonic
 from types import TracebackType
 from typing import Any
 
 from mpi4py import MPI
+from mpi4py.util import pkl5
 
 from ddp.comm.hosts import HostLayout
-from ddp.comm.roll_call import Signature, describe_mismatch
+from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch
+from ddp.comm.startup import journalled
+from ddp.comm.timeline import timeline
+from ddp.comm.waiting import wait_until
 from ddp_watchdog.errors import MismatchError, UsageError
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import describe
 from ddp_watchdog.journal_layout import COMPLETED, ENTERED, HELPER_THREAD, ROLE
 from ddp_watchdog.watchdog import Watchdog
 
-_ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
-_SPIN_S = 0.002
-_LONGEST_NAP_S = 0.01
-
 
 class Group:
-    def __init__(self, mpi: MPI.Intracomm, name: str, watchdog: Watchdog) -> None:
-        self.mpi, self.name = mpi, name
+    def __init__(
+        self,
+        mpi: MPI.Intracomm,
+        name: str,
+        watchdog: Watchdog,
+        members: Sequence[int] | None = None,
+        hosts: Sequence[Sequence[int]] = (),
+    ) -> None:
+        """`members` are ranks of the world, all by default. `hosts` has each host's own ranks."""
+        self.mpi, self.name, self.hosts = mpi, name, hosts
         self.rank, self.size = mpi.Get_rank(), mpi.Get_size()
+        self.members = range(self.size) if members is None else members
         self._watchdog, self.journal = watchdog, watchdog.journal
-        self._channel = self.journal.open_channel(name)
+        self.channel = self.journal.open_channel(name, members)
+        self.joined_at: float | None = None  # since when the program waits for a helper's calls
+        self.checks_steps = True  # off where a call may be made after its step has passed
         self._seq = 0
         self._layout: HostLayout | None = None
         # MPI does not keep the buffer of a non-blocking call alive.
         self._header = array("q", [0] * 4)
+        self._header_message = [MPI.buffer(self._header), 4, MPI.INT64_T]
 
-    def call(self, op: str, label: str = "", arguments: str = "", size: int = 0) -> "_Call":
+    def call(
+        self,
+        op: str,
+        label: str = "",
+        arguments: str = "",
+        size: int = 0,
+        on_behalf_of: Signature | None = None,
+    ) -> "_Call":
         """A context for one collective. On entry, every rank is known to be making the same one.
 
-        `arguments` spells out whatever else must agree; `size` is in bytes.
+        `arguments` spells out whatever else must agree; `size` is in bytes. Reports show the
+        call `on_behalf_of` which this one is made.
         """
-        return _Call(self, Signature(op, label, arguments, self.journal.step, size))
+        return _Call(self, (op, label, arguments, size), on_behalf_of)
 
-    def _begin(self, signature: Signature) -> None:
+    @property
+    def is_forked(self) -> bool:
+        return self._watchdog.forked
+
+    def refuse_if_forked(self, op: str) -> None:
         if self._watchdog.forked:
             raise UsageError(
-                f"A forked process, such as a loader worker, called {signature.op}.\n"
+                f"A forked process, such as a loader worker, called {op}.\n"
                 "Only the rank's own process can communicate."
             )
-        self._seq += 1
-        op, label, _, step, size = signature
-        self._channel.words[ENTERED] = self._seq
-        description = describe(Kind.CHECKED, op, size, label=label, step=step)
-        self.journal.lane().begin(description, self._channel.index, self._seq)
-        try:
-            self._call_the_roll(signature)
-        except BaseException as error:
-            self._end(completed=isinstance(error, MismatchError))
-            raise
 
-    def _call_the_roll(self, signature: Signature) -> None:
-        op, label, arguments, step, size = signature
-        digest = hashlib.blake2b(repr((op, label, arguments, size)).encode(), digest_size=7)
-        # The maximum of x and of -x gives the largest and the smallest x in one reduction.
-        header = self._header
-        header[0] = int.from_bytes(digest.digest(), "little")
-        header[1] = -header[0]
-        header[2], header[3] = (_ANY_STEP, _ANY_STEP) if step is None else (step, -step)
-        _wait(self.mpi.Iallreduce(MPI.IN_PLACE, [header, MPI.INT64_T], MPI.MAX))
-        if header[0] > -header[1] or header[2] > -header[3]:
-            signatures = [Signature(*fields) for fields in self._allgather_json(signature)]
-            raise describe_mismatch(signatures, self.name, self._seq)
-
-    def _end(self, completed: bool) -> None:
-        """A call that this rank left by an error is not completed: the others are still in it."""
-        if completed:
-            self._channel.words[COMPLETED] = self._seq
-        lane = self.journal.lane()
-        lane.end(counts_as_waiting=lane.words[ROLE] != HELPER_THREAD)
-
-    def layout(self, hosts: Sequence[Sequence[int]]) -> HostLayout:
+    def layout(self) -> HostLayout:
         """Collective the first time."""
         if self._layout is None:
-            with self.call("comm_split", "hosts") if len(hosts) > 1 else contextlib.nullcontext():
-                self._layout = HostLayout(self.mpi, hosts)
+            several = len(self.hosts) > 1
+            with self.call("comm_split", "hosts") if several else contextlib.nullcontext():
+                self._layout = HostLayout(self.mpi, self.hosts)
         return self._layout
 
     def meet(self) -> None:
@@ -92,7 +83,7 @@ class Group:
 
         MPI's own hand-over of a message has the release and acquire fences that this takes.
         """
-        _wait((self._layout.within if self._layout else self.mpi).Ibarrier())
+        wait_until((self._layout.within if self._layout else self.mpi).Ibarrier().Test)
 
     def barrier(self, label: str = "") -> None:
         with self.call("barrier", label):
@@ -101,9 +92,10 @@ class Group:
     def exchange(self, value: Any, label: str) -> list[Any]:
         """Every rank's value, carried as JSON."""
         with self.call("allgather", label, "of a description"):
-            return self._allgather_json(value)
+            return self.allgather_json(value)
 
-    def _allgather_json(self, value: Any) -> list[Any]:
+    def allgather_json(self, value: Any) -> list[Any]:
+        """Inside a call."""
         mine = json.dumps(value).encode() + b"\n"
         sizes = array("q", [0] * self.size)
         self.mpi.Allgather([array("q", [len(mine)]), MPI.INT64_T], [sizes, MPI.INT64_T])
@@ -111,25 +103,81 @@ class Group:
         self.mpi.Allgatherv([mine, MPI.BYTE], [lines, list(sizes), MPI.BYTE])
         return [json.loads(line) for line in lines.splitlines()]
 
+    def broadcast_object(self, value: Any, root: int, label: str) -> Any:
+        with self.call("bcast", label, f"(an object from rank {root})"):
+            return pkl5.Intracomm(self.mpi).bcast(value, root)
+
+    def gather_objects(self, value: Any, label: str) -> list[Any]:
+        """Every rank's value on rank 0, and none elsewhere."""
+        with self.call("gather", label):
+            return pkl5.Intracomm(self.mpi).gather(value) or []
+
+    def allgather_objects(self, value: Any, label: str) -> list[Any]:
+        with self.call("allgather", label, "(an object)"):
+            return pkl5.Intracomm(self.mpi).allgather(value)
+
     def duplicate(self, name: str) -> "Group":
+        members = None if isinstance(self.members, range) else self.members
         with self.call("comm_dup", name):
-            return Group(self.mpi.Dup(), name, self._watchdog)
+            return Group(self.mpi.Dup(), name, self._watchdog, members, self.hosts)
+
+    def subgroup(self, name: str, ranks: Sequence[int]) -> "Group":
+        """Collective among `ranks` alone. No other group of the job may have that name."""
+        members = [self.members[rank] for rank in ranks]
+        places = {rank: place for place, rank in enumerate(ranks)}
+        hosts = (sorted(places[rank] for rank in host if rank in places) for host in self.hosts)
+        with contextlib.ExitStack() as cleanup:
+            channel = self.journal.open_channel(f"new {name}", members)
+            cleanup.callback(self.journal.close_channel, channel)
+            cleanup.callback((everyone := self.mpi.Get_group()).Free)
+            cleanup.callback((chosen := everyone.Incl(ranks)).Free)
+            with journalled(self.journal, channel, "comm_create_group"):
+                mpi = self.mpi.Create_group(chosen)
+        return Group(mpi, name, self._watchdog, members, sorted(filter(None, hosts)))
 
     def free(self) -> None:
-        self.journal.close_channel(self._channel)
+        self.journal.close_channel(self.channel)
         if self._layout:
             self._layout.free()
         self.mpi.Free()
 
 
 class _Call:
-    __slots__ = ("_group", "_signature")
+    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_started")
 
-    def __init__(self, group: Group, signature: Signature) -> None:
-        self._group, self._signature = group, signature
+    def __init__(
+        self, group: Group, fields: tuple[str, str, str, int], shown: Signature | None
+    ) -> None:
+        self._group, self._fields, self._shown = group, fields, shown
 
     def __enter__(self) -> None:
-        self._group._begin(self._signature)
+        group, (op, label, arguments, size) = self._group, self._fields
+        group.refuse_if_forked(op)
+        step = group.journal.step if group.checks_steps else None
+        header, description = answer_to_roll(op, label, arguments, step, size)
+        if self._shown:
+            description = answer_to_roll(*self._shown)[1]
+        group._seq = group.channel.words[ENTERED] = group._seq + 1
+        lane = self._lane = group.journal.lane()
+        lane.begin(description, group.channel.index, group._seq)
+        self._started = self._arrived = monotonic()
+        try:
+            answers = group._header
+            answers[:] = header
+            wait_until(group.mpi.Iallreduce(MPI.IN_PLACE, group._header_message, MPI.MAX).Test)
+            self._arrived = arrived = monotonic()
+            if lane.words[ROLE] < HELPER_THREAD:
+                timeline.late_s += arrived - self._started
+            elif joined_at := group.joined_at:
+                timeline.late_s += arrived - max(self._started, joined_at)
+            if answers[0] > -answers[1] or answers[2] > -answers[3]:
+                everyones = group.allgather_json(Signature(op, label, arguments, step, size))
+                signatures = [Signature(*fields) for fields in everyones]
+                by_rank = dict(zip(group.members, signatures, strict=True))
+                raise describe_mismatch(by_rank, group.name, group._seq)
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
 
     def __exit__(
         self,
@@ -137,17 +185,15 @@ class _Call:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        self._group._end(completed=error is None)
-
-
-def _wait(request: MPI.Request) -> None:
-    """Spin briefly, then sleep, so that waiting for a late rank leaves the core to others."""
-    if request.Test():
-        return
-    started = time.perf_counter()
-    while not request.Test():
-        waited_s = time.perf_counter() - started
-        if waited_s < _SPIN_S:
-            os.sched_yield()
-        else:
-            time.sleep(min(waited_s / 100, _LONGEST_NAP_S))
+        group, lane = self._group, self._lane
+        # All raise a mismatch. After any other error, the others are still in the call.
+        if error is None or isinstance(error, MismatchError):
+            group.channel.words[COMPLETED] = group._seq
+        lane.end(lane.words[ROLE] < HELPER_THREAD)
+        if timeline.spans is not None:
+            op, label, _, size = self._fields
+            where = {"comm": group.name, "seq": group._seq, "step": group.journal.step}
+            timeline.record(
+                f"{op} {label}".strip(), self._started, monotonic(), bytes=size, **where
+            )
+            timeline.record("waiting for the other ranks", self._started, self._arrived)

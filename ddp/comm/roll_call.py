@@ -1,13 +1,19 @@
 """What ranks must agree on before a collective, and the message when they do not."""
 
+import functools
+import hashlib
+from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ddp_watchdog.errors import MismatchError
-from ddp_watchdog.evidence import Call
+from ddp_watchdog.evidence import Call, Kind
+from ddp_watchdog.journal import describe
 from ddp_watchdog.phrases import describe_disagreement
 from ddp_watchdog.verdict import odd_ones_out
+
+_ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
 
 
 class Signature(NamedTuple):
@@ -23,7 +29,21 @@ class Signature(NamedTuple):
         return " ".join(filter(None, [self.op, label, self.arguments, step]))
 
 
-def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> MismatchError:
+@functools.lru_cache(maxsize=1024)
+def answer_to_roll(
+    op: str, label: str, arguments: str, step: int | None, size: int
+) -> "tuple[array[int], bytes]":
+    """The header that the ranks reduce, and the call as the journal has it."""
+    text = f"{op}\0{label}\0{arguments}\0{size}"
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7)
+    number = int.from_bytes(digest.digest(), "little")
+    # The maximum of x and of -x gives the largest and the smallest x in one reduction.
+    steps = (_ANY_STEP, _ANY_STEP) if step is None else (step, -step)
+    return array("q", (number, -number, *steps)), describe(Kind.CHECKED, op, size, "", label, step)
+
+
+def describe_mismatch(by_rank: Mapping[int, Signature], comm: str, seq: int) -> MismatchError:
+    signatures = list(by_rank.values())
     steps = Counter(signature.step for signature in signatures if signature.step is not None)
     usual_step = max(steps, key=steps.__getitem__, default=None)
     compared = [s._replace(step=usual_step) if s.step is None else s for s in signatures]
@@ -35,8 +55,8 @@ def describe_mismatch(signatures: Sequence[Signature], comm: str, seq: int) -> M
     else:
         advice = "Give every rank the same calls in the same order, with the same arguments."
     return MismatchError(
-        f"{describe_disagreement(dict(enumerate(map(str, signatures))), 'called')}.\n"
+        f"{describe_disagreement({r: str(s) for r, s in by_rank.items()}, 'called')}.\n"
         f"That was call #{seq} on communicator {comm}. No data was exchanged.\n{advice}",
-        odd_ones_out(dict(enumerate(compared))),
+        odd_ones_out(dict(zip(by_rank, compared, strict=True))),
         Call(usual.op, seq, usual.label, usual.step, comm, usual.size),
     )

@@ -71,7 +71,7 @@ class Session:
         by_host: dict[str, list[int]] = {}
         for rank, peer in enumerate(peers):
             by_host.setdefault(peer["host"], []).append(rank)
-        self.hosts, self.ranks_by_host = list(by_host), list(by_host.values())
+        self.hosts, self.world.hosts = list(by_host), list(by_host.values())
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
         self.may_share_memory = not any(peer["no_shm"] for peer in peers)

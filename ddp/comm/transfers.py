@@ -1,14 +1,37 @@
-"""Moves flat, contiguous tensors with plain MPI. Callers have made the roll call."""
+"""Moves contiguous tensors with plain MPI. Callers have made the roll call."""
 
 import itertools
+from collections.abc import Callable, Mapping
 
 import torch
 from mpi4py import MPI
 
+from ddp.comm import gpus
+
 # Before MPI 4 a count must fit in 31 bits. Pieces also bound MPI's scratch memory and ours.
 _PIECE_BYTES = 1 << 26
 
-OPERATORS = {"sum": MPI.SUM, "mean": MPI.SUM, "prod": MPI.PROD, "min": MPI.MIN, "max": MPI.MAX}
+OPERATORS = {
+    "sum": MPI.SUM,
+    "mean": MPI.SUM,
+    "prod": MPI.PROD,
+    "min": MPI.MIN,
+    "max": MPI.MAX,
+    "and": MPI.BAND,
+    "or": MPI.BOR,
+    "xor": MPI.BXOR,
+}
+# The same, as updates of a running total.
+FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
+    "sum": torch.Tensor.add_,
+    "mean": torch.Tensor.add_,
+    "prod": torch.Tensor.mul_,
+    "min": lambda total, other: torch.minimum(total, other, out=total),
+    "max": lambda total, other: torch.maximum(total, other, out=total),
+    "and": torch.Tensor.bitwise_and_,
+    "or": torch.Tensor.bitwise_or_,
+    "xor": torch.Tensor.bitwise_xor_,
+}
 
 _MPI_TYPES = {
     torch.float32: MPI.FLOAT,
@@ -26,6 +49,10 @@ WIDER = {
     torch.uint8: torch.int32,
     torch.int8: torch.int32,
     torch.int16: torch.int32,
+    torch.uint16: torch.int64,
+    torch.uint32: torch.int64,
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e5m2: torch.float32,
 }
 REDUCIBLE = _MPI_TYPES.keys() | WIDER.keys()
 
@@ -34,20 +61,32 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def allreduce(comm: MPI.Intracomm, flat: torch.Tensor, op: str) -> None:
-    wide_type = WIDER.get(flat.dtype, flat.dtype)
-    for piece in (flat,) if flat.nbytes <= _PIECE_BYTES else _pieces(flat):
-        wide = piece.to(wide_type)
-        comm.Allreduce(MPI.IN_PLACE, [_buffer(wide), _MPI_TYPES[wide_type]], OPERATORS[op])
+def allreduce(comm: MPI.Intracomm, tensor: torch.Tensor, op: str) -> None:
+    if tensor.nbytes > _PIECE_BYTES:
+        for piece in _pieces(tensor):
+            allreduce(comm, piece, op)
+    elif mpi_type := _MPI_TYPES.get(tensor.dtype):
+        comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op])
         if op == "mean":
-            wide.div_(comm.Get_size())
-        if wide is not piece:
-            piece.copy_(wide)
+            tensor.div_(comm.Get_size())
+    else:
+        wide = tensor.to(WIDER[tensor.dtype])
+        allreduce(comm, wide, op)
+        tensor.copy_(wide)
+
+
+def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
+    """Reduce along the first dimension. The result has the wide type, and may be the first row."""
+    wide_type = WIDER.get(rows.dtype, rows.dtype)
+    total = rows[0].to(wide_type)
+    for row in rows[1:]:
+        FOLDS[op](total, row.to(wide_type))
+    return total.div_(len(rows)) if op == "mean" else total
 
 
 def broadcast(comm: MPI.Intracomm, flat: torch.Tensor, root: int) -> None:
     for piece in _pieces(flat):
-        comm.Bcast([_buffer(piece), MPI.BYTE], root)
+        comm.Bcast([buffer(piece), MPI.BYTE], root)
 
 
 def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) -> None:
@@ -57,12 +96,32 @@ def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) 
         piece = flat[start : start + step]
         edges = [min(max(bound - start, 0), len(piece)) * flat.itemsize for bound in bounds]
         counts = [high - low for low, high in itertools.pairwise(edges)]
-        comm.Allgatherv(MPI.IN_PLACE, [_buffer(piece), counts, edges[:-1], MPI.BYTE])
+        comm.Allgatherv(MPI.IN_PLACE, [buffer(piece), counts, edges[:-1], MPI.BYTE])
 
 
-def _pieces(flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(flat.split(_PIECE_BYTES // flat.itemsize))
+def send(comm: MPI.Intracomm, flat: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
+    return [comm.Isend([buffer(piece), MPI.BYTE], peer, tag) for piece in _pieces(flat)]
 
 
-def _buffer(flat: torch.Tensor) -> MPI.buffer:
-    return MPI.buffer.fromaddress(flat.data_ptr(), flat.nbytes)
+def receive(comm: MPI.Intracomm, flat: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
+    return [comm.Irecv([buffer(piece), MPI.BYTE], peer, tag) for piece in _pieces(flat)]
+
+
+def swap(
+    comm: MPI.Intracomm, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]
+) -> None:
+    """Send and receive a tensor for each of some peers, among which this rank may be."""
+    requests = [r for peer, flat in incoming.items() for r in receive(comm, flat, peer)]
+    requests += [r for peer, flat in outgoing.items() for r in send(comm, flat, peer)]
+    MPI.Request.Waitall(requests)
+
+
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.nbytes <= _PIECE_BYTES:
+        return (tensor,)
+    return tuple(tensor.view(-1).split(_PIECE_BYTES // tensor.itemsize))
+
+
+def buffer(tensor: torch.Tensor) -> MPI.buffer:
+    gpus.settle(tensor)  # MPI knows nothing of streams
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)

@@ -68,9 +68,9 @@ class Window:
 def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) -> Window | None:
     """Collective. Every host gets a region, or one for each rank. Or every rank gets None."""
     session = current_session()
-    if group.size == len(session.hosts) or not region_bytes or not session.may_share_memory:
+    if group.size == len(group.hosts) or not region_bytes or not session.may_share_memory:
         return None
-    layout = group.layout(session.ranks_by_host)
+    layout = group.layout()
     local = layout.local_ranks
     region_bytes, regions = aligned(region_bytes, mmap.PAGESIZE), len(local) if each_rank else 1
     total = region_bytes * regions

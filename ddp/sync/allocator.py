@@ -13,6 +13,12 @@ _KEPT_BYTES = 256 << 20
 _USER_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 
 
+def release_freed_memory() -> None:
+    """For after a large move that will not be repeated."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def keep_freed_memory() -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name in os.environ for name in _USER_SETTINGS):

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from ddp.comm.averaging import AveragingBuffer, allocate_buffers
+from ddp.comm.averaging import Reduction
+from ddp.comm.buffers import Buffer, allocate_buffers
 from ddp.comm.group import Group
 from ddp.comm.window import aligned
 from ddp.sync import replicas
 
-_LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving part of it
+DEFAULT_CAP_MB = 4
+_LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving all or part of it
 
 
 def gradient_type(parameter: torch.Tensor) -> torch.dtype:
@@ -31,12 +33,13 @@ def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 class Slot:
     """One parameter's place in a bucket."""
 
-    __slots__ = ("_address", "_start", "bucket", "filled", "graph", "parameter", "view")
+    __slots__ = ("_address", "_start", "bucket", "filled", "graph", "large", "parameter", "view")
 
     def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
         self.bucket, self.parameter = bucket, parameter
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
         self._start, self._address = start, self.view.data_ptr()
+        self.large = self.view.nbytes >= _LARGE_BYTES
         self.filled = False
         self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
 
@@ -50,7 +53,7 @@ class Slot:
         if grad.requires_grad:
             self.graph, grad = grad, grad.detach()
         if grad.data_ptr() != self._address:
-            if grad.nbytes >= _LARGE_BYTES and grad.stride() == self.view.stride():
+            if self.large and grad.stride() == self.view.stride():
                 self.bucket.buffer.put(self._start, grad.as_strided((grad.numel(),), (1,)))
             else:
                 self.view.copy_(grad)
@@ -58,13 +61,11 @@ class Slot:
 
 
 class Bucket:
-    def __init__(
-        self, index: int, buffer: AveragingBuffer, members: list[nn.Parameter], key: str
-    ) -> None:
+    def __init__(self, index: int, buffer: Buffer, members: list[nn.Parameter], key: str) -> None:
         self.buffer = buffer
-        self._label = f"bucket {index}"
+        self.label = f"bucket {index}"
         self._arguments = f"(gradient layout {key})"
-        self.missing: set[Slot] = set()
+        self.missing = 0  # gradients that this step's backward has yet to give
         self.slots, start = [], 0
         for parameter in members:
             self.slots.append(Slot(self, parameter, start))
@@ -72,11 +73,27 @@ class Bucket:
 
     def take_gradients(self) -> None:
         self.buffer.forget()
+        views, grads = [], []
         for slot in self.slots:
-            slot.take_gradient()
+            grad = slot.parameter.grad
+            if slot.large or grad is None or grad.requires_grad or grad.is_sparse:
+                slot.take_gradient()
+            else:  # copied in one call, since a model may have thousands
+                views.append(slot.view)
+                grads.append(grad)
+                slot.filled, slot.graph, slot.parameter.grad = True, None, None
+        if views:
+            torch._foreach_copy_(views, grads)
+        self.buffer.seal()
 
     def average(self) -> None:
-        self.buffer.average(self._label, self._arguments)
+        self.buffer.average(self.label, self._arguments)
+
+    def average_zeros(self) -> None:
+        self.buffer.forget()
+        self.buffer.flat.zero_()
+        self.buffer.seal()
+        self.average()
 
 
 class Layout:
@@ -88,6 +105,7 @@ class Layout:
         named: Sequence[tuple[str, nn.Parameter]],
         sparse: set[int],
         cap_bytes: int,
+        reduction: Reduction,
     ) -> None:
         """Collective. Parameters whose id is in `sparse` get no slot."""
         self.named = list(named)
@@ -97,19 +115,31 @@ class Layout:
             for name, p in named
         ]
         descriptions.append(f"buckets of {cap_bytes:,} bytes")
+        descriptions.append(f"{'means' if reduction.mean else 'sums'} of gradients")
+        descriptions.append(f"compression to {reduction.wire}")
         replicas.require_same(group, descriptions, "models")
         self.key = replicas.digest(descriptions)
         # Backward usually reaches parameters in the reverse of the order they were made in.
         groups = list(_fill([p for _, p in reversed(named) if id(p) not in sparse], cap_bytes))
-        shapes = [
-            (sum(map(padded_count, members)), gradient_type(members[0])) for members in groups
-        ]
-        buffers = allocate_buffers(group, shapes)
+        shapes = [(sum(map(padded_count, members)), *_kind(members[0])) for members in groups]
+        buffers = allocate_buffers(group, shapes, reduction)
         self.buckets = [
             Bucket(index, buffer, members, self.key)
             for index, (buffer, members) in enumerate(zip(buffers, groups, strict=True))
         ]
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
+        self.places = [(p, self.slots.get(id(p))) for _, p in named]
+        self.is_ordered = len(self.buckets) < 2
+
+    def learn_order(self, group: Group, filled: Sequence[Bucket]) -> None:
+        """Collective. From now on, send the buckets in the order in which they were `filled`.
+
+        What each holds stays the same, and so does the rounding of its sums.
+        """
+        orders = group.exchange([bucket.label for bucket in filled], "bucket order")
+        places = {label: place for place, label in enumerate(max(orders, key=len))}
+        self.buckets.sort(key=lambda bucket: places.get(bucket.label, len(places)))
+        self.is_ordered = bool(places)
 
     def fits(self, named: Sequence[tuple[str, nn.Parameter]]) -> bool:
         return len(named) == len(self.named) and all(
@@ -121,18 +151,22 @@ class Layout:
 
 
 def _form(parameter: torch.Tensor) -> object:
-    return gradient_type(parameter), parameter.shape, parameter.stride(), parameter.is_cpu
+    return gradient_type(parameter), parameter.shape, parameter.stride(), parameter.device
+
+
+def _kind(parameter: torch.Tensor) -> tuple[torch.dtype, torch.device]:
+    return gradient_type(parameter), parameter.device
 
 
 def _fill(parameters: list[nn.Parameter], cap_bytes: int) -> Iterator[list[nn.Parameter]]:
-    """Group by dtype. A group closes with the parameter that takes it to the cap."""
-    filling: dict[torch.dtype, list[nn.Parameter]] = {}
-    sizes: dict[torch.dtype, int] = {}
+    """Group by dtype and device. A group closes with the parameter that takes it to the cap."""
+    filling: dict[object, list[nn.Parameter]] = {}
+    sizes: dict[object, int] = {}
     for parameter in parameters:
-        dtype = gradient_type(parameter)
-        filling.setdefault(dtype, []).append(parameter)
-        sizes[dtype] = sizes.get(dtype, 0) + parameter.numel() * dtype.itemsize
-        if sizes[dtype] >= cap_bytes:
-            del sizes[dtype]
-            yield filling.pop(dtype)
+        kind = _kind(parameter)
+        filling.setdefault(kind, []).append(parameter)
+        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * kind[0].itemsize
+        if sizes[kind] >= cap_bytes:
+            del sizes[kind]
+            yield filling.pop(kind)
     yield from filling.values()

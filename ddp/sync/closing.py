@@ -18,33 +18,40 @@ _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 
 
 def close_step(group: Group, layout: Layout) -> None:
-    slots = [layout.slots.get(id(parameter)) for _, parameter in layout.named]
-    pairs = list(zip(layout.named, slots, strict=True))
-    flags = array("i", [_flags(parameter, slot) for (_, parameter), slot in pairs])
+    flags = array(
+        "i", [s.filled if s and p.grad is None else _flags(p, s) for p, s in layout.places]
+    )
     arguments = f"(gradient layout {layout.key})"
     with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
         group.mpi.Allreduce(MPI.IN_PLACE, [flags, MPI.INT], MPI.BOR)
 
-    for ((name, parameter), slot), flag in zip(pairs, flags, strict=True):
-        if not flag:
-            continue
-        own_parts = [parameter.grad, slot.graph if slot else None]
-        # A fresh alias, so that `p.grad.data = ...` cannot take the slot's view out of its bucket.
-        average = slot.view.detach() if slot and flag & _IN_BUCKET else None
-        if flag != _IN_BUCKET:
-            reduce = _average_dense if flag & _DENSE_LEFTOVER else _average_sparse
-            leftover = reduce(group, parameter, f"gradient of {name}")
-            average = leftover if average is None else average.add_(leftover)
-        assert average is not None
-        for part in own_parts:
-            if part is not None and part.requires_grad:
-                # The averaged value, with this rank's graph: differentiating it again, and
-                # averaging that, gives what one process would get.
-                with torch.enable_grad():
-                    average = average + (part - part.detach())
-        parameter.grad = average
-        if slot:
-            slot.graph = None
+    for (parameter, slot), flag, (name, _) in zip(layout.places, flags, layout.named, strict=True):
+        if flag == _IN_BUCKET and slot and slot.graph is None:
+            # A fresh alias, so that `p.grad.data = ...` cannot take the view out of its bucket.
+            parameter.grad = slot.view.detach()
+        elif flag:
+            _assemble(group, name, parameter, slot, flag)
+
+
+def _assemble(
+    group: Group, name: str, parameter: nn.Parameter, slot: Slot | None, flag: int
+) -> None:
+    own_parts = [parameter.grad, slot.graph if slot else None]
+    average = slot.view.detach() if slot and flag & _IN_BUCKET else None
+    if flag != _IN_BUCKET:
+        reduce = _average_dense if flag & _DENSE_LEFTOVER else _average_sparse
+        leftover = reduce(group, parameter, f"gradient of {name}")
+        average = leftover if average is None else average.add_(leftover)
+    assert average is not None
+    for part in own_parts:
+        if part is not None and part.requires_grad:
+            # The averaged value, with this rank's graph: differentiating it again, and
+            # averaging that, gives what one process would get.
+            with torch.enable_grad():
+                average = average + (part - part.detach())
+    parameter.grad = average
+    if slot:
+        slot.graph = None
 
 
 def _flags(parameter: nn.Parameter, slot: Slot | None) -> int:
@@ -69,13 +76,7 @@ def _average_sparse(group: Group, parameter: nn.Parameter, label: str) -> torch.
     collectives.allreduce(group, sparse_dims, "max", label)
     dims = int(sparse_dims)
     if grad is None:
-        indices = torch.empty(dims, 0, dtype=torch.int64)
-        values = torch.empty(0, *parameter.shape[dims:], dtype=gradient_type(parameter))
-    else:
-        grad = grad.detach().coalesce()
-        indices, values = grad.indices(), grad.values()
-    indices = collectives.concatenate(group, indices.t(), label).t()
-    values = collectives.concatenate(group, values / group.size, label)
-    return torch.sparse_coo_tensor(
-        indices, values, parameter.shape, check_invariants=False
-    ).coalesce()
+        indices = parameter.new_empty(dims, 0, dtype=torch.int64)
+        values = parameter.new_empty(0, *parameter.shape[dims:], dtype=gradient_type(parameter))
+        grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+    return collectives.sum_sparse(group, grad.detach().coalesce() / group.size, label)

@@ -49,5 +49,5 @@ def check_replicas(group: Group, named: Sequence[tuple[str, nn.Parameter]], step
 
 
 def _checksum(parameter: nn.Parameter) -> int:
-    values = parameter.detach().contiguous().view(-1)
+    values = parameter.detach().cpu().contiguous().view(-1)
     return zlib.crc32(values.view(torch.uint8).numpy().data) if values.numel() else 0

@@ -1,7 +1,8 @@
 """The few things that we need from autograd's engine. All use of its private names is here."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 def inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def accumulates_everywhere() -> bool:
@@ -17,9 +18,33 @@ def accumulates_everywhere() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def identity(parameter: torch.Tensor) -> int:
-    """Changes when a conversion swaps the tensor behind a parameter, which drops its hooks."""
-    return parameter._cdata
+def is_plain_backward() -> bool:
+    """Inside a backward: does it only accumulate, with no graph built and no mode in force?"""
+    modes = torch._C._len_torch_dispatch_stack()
+    return accumulates_everywhere() and not torch.is_grad_enabled() and not modes
+
+
+def current_backward() -> int:
+    """A number that tells a reentrant checkpoint's backward from the one around it."""
+    return torch._C._current_graph_task_id()
+
+
+def current_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def recomputes_its_inputs(product: Any) -> bool:
+    """Whether this node of a matrix product may run the program's code, as under a checkpoint."""
+    return getattr(product._raw_saved_mat2, "unpack_hook", True) is not None
+
+
+def gradient_is_observed(parameter: torch.Tensor) -> bool:
+    """Whether a hook other than ours sees this rank's own gradient, and might keep it."""
+    return bool(parameter._backward_hooks) or len(parameter._post_accumulate_grad_hooks or ()) > 1
+
+
+# Changes when a conversion swaps the tensor behind a parameter, which drops its hooks.
+identity: Callable[[torch.Tensor], int] = attrgetter("_cdata")
 
 
 def hook_gradient(parameter: torch.Tensor, hook: Callable[[Any], None]) -> RemovableHandle:
@@ -31,11 +56,35 @@ def hook_gradient(parameter: torch.Tensor, hook: Callable[[Any], None]) -> Remov
     return handle
 
 
-def run_last(parameter: torch.Tensor, handle: RemovableHandle) -> None:
-    """Let the program's own hooks see, and change, the gradient before it is taken away."""
-    hooks = parameter._post_accumulate_grad_hooks
-    if hooks and len(hooks) > 1:
-        hooks[handle.id] = hooks.pop(handle.id)
+def run_last(handles: Iterable[tuple[dict[int, Any], int]]) -> None:
+    """Let the program's own hooks see, and change, each gradient before it is taken away."""
+    for hooks, ours in handles:
+        if len(hooks) > 1:
+            hooks[ours] = hooks.pop(ours)
+
+
+def place_of(handle: RemovableHandle) -> tuple[dict[int, Any], int]:
+    return handle.hooks_dict_ref() or {}, handle.id
+
+
+class Interceptor:
+    """Sees this thread's tensor operations between `start` and `stop`.
+
+    It is a dispatch mode without the base class, which would import the compiler and leave its
+    flags set after an error. The engine itself drops the modes of a node that raises.
+    """
+
+    def start(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)  # type: ignore[arg-type]
+
+    def stop(self) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+    def intercept(self, function: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(function, args, kwargs or {})
 
 
 class EndOfBackward:
@@ -55,7 +104,7 @@ class EndOfBackward:
         torch.autograd.Variable._execution_engine.queue_callback(self)
 
     def __call__(self) -> None:
-        node = torch._C._current_autograd_node()
+        node = current_node()
         if node is None:
             self._action()
             return

@@ -5,17 +5,22 @@ however the module is called.
 """
 
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ddp.comm.averaging import Reduction
 from ddp.comm.background import Background
 from ddp.comm.group import Group
-from ddp.sync import drift, engine, replicas
-from ddp.sync.buckets import Layout
+from ddp.sync import drift, engine, in_place, replicas
+from ddp.sync.attendance import GRADIENTS, Attendance, announce
+from ddp.sync.buckets import Bucket, Layout
 from ddp.sync.closing import close_step
+from ddp.sync.roster import Roster
 from ddp_watchdog.errors import UsageError
 
 
@@ -26,19 +31,38 @@ class _Claim(NamedTuple):
     hook: RemovableHandle
 
 
+class _Survey(NamedTuple):
+    """What follows from the state of the model, for as long as `roster` is current."""
+
+    roster: Roster
+    named: list[tuple[str, nn.Parameter]]
+    fits: bool  # the layout
+    trains: bool  # any parameter at all
+    hooks: list[tuple[dict[int, Any], int]]
+    buckets: dict[object, Bucket]  # by id of each parameter that should get a gradient
+    counts: Counter[Bucket]
+    matrices: set[int]  # ids of those worth writing in place
+
+
 class Reducer:
     active: ClassVar[list["Reducer"]] = []  # oldest first, on every rank
     retired_groups: ClassVar[list[Group]] = []
     # By id of the parameter. One that is wrapped twice belongs to the later wrapper.
     _claims: ClassVar[dict[int, _Claim]] = {}
+    _claimed: ClassVar[set[tuple[int, int]]] = set()  # ids with their identities
 
-    def __init__(self, module: nn.Module, group: Group, cap_bytes: int) -> None:
+    def __init__(
+        self, module: nn.Module, group: Group, cap_bytes: int, reduction: Reduction
+    ) -> None:
         """Collective."""
         self.group = group
         self.syncing = True
         self.unsynced = False  # some `.grad` may hold this rank's gradient alone
         self._module = weakref.ref(module)
-        self._cap_bytes = cap_bytes
+        self._cap_bytes, self._reduction = cap_bytes, reduction
+        self._surveyed: _Survey | None = None
+        self._awaited: dict[object, Bucket] = {}
+        self._filled: list[Bucket] = []
         self._background = Background(group)
         self._closer: Callable[[], object] | None = None  # set while a step is open
         self._overlapping = False
@@ -59,6 +83,11 @@ class Reducer:
         claim = cls._claims.get(id(parameter))
         return claim.reducer if claim and claim.identity == engine.identity(parameter) else None
 
+    @classmethod
+    def claims_all(cls, parameters: Sequence[torch.Tensor]) -> bool:
+        keys = zip(map(id, parameters), map(engine.identity, parameters), strict=True)
+        return cls._claimed.issuperset(keys)
+
     @property
     def module(self) -> nn.Module | None:
         return self._module()
@@ -70,11 +99,14 @@ class Reducer:
                 earlier.reducer._retire()
         hook = engine.hook_gradient(parameter, self._on_gradient)
         self._claims[id(parameter)] = _Claim(self, parameter, engine.identity(parameter), hook)
+        self._claimed.add((id(parameter), engine.identity(parameter)))
         self._owned.add(id(parameter))
 
     def _release(self, key: int) -> None:
         self._owned.remove(key)
-        self._claims.pop(key).hook.remove()
+        claim, self._surveyed = self._claims.pop(key), None
+        self._claimed.discard((key, claim.identity))
+        claim.hook.remove()
 
     def _retire(self) -> None:
         if self in Reducer.active:
@@ -83,6 +115,7 @@ class Reducer:
                 self._release(key)
             self._background.stop()
             del self.layout
+            self._awaited, self._filled, self._closer = {}, [], None
             Reducer.retired_groups.append(self.group)
 
     def _lay_out(self, named: list[tuple[str, nn.Parameter]]) -> Layout:
@@ -90,61 +123,117 @@ class Reducer:
         layers = self.module.modules() if self.module is not None else ()
         embeddings = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(embedding.weight) for embedding in embeddings if embedding.sparse}
-        return Layout(self.group, named, sparse, self._cap_bytes)
+        return Layout(self.group, named, sparse, self._cap_bytes, self._reduction)
 
-    def _to_sync(self) -> list[tuple[str, nn.Parameter]]:
+    def _survey(self) -> _Survey:
         """Our parameters as they are now. Frozen ones keep their slots, for a GAN thaws them."""
+        if self._surveyed and self._surveyed.roster.is_current():
+            return self._surveyed
+        module = self.module if self.module is not None else nn.Module()
         named = []
-        for name, parameter in self.module.named_parameters() if self.module is not None else ():
+        for name, parameter in module.named_parameters():
             owner = self.of(parameter)
             if owner is None and parameter.requires_grad:
                 raise unwrapped_parameter(name)
             if owner is self and (parameter.requires_grad or self.layout.holds(parameter)):
-                engine.run_last(parameter, self._claims[id(parameter)].hook)
                 named.append((name, parameter))
-        return named
+        fits = self.layout.fits(named)
+        slots = [s for s in self.layout.slots.values() if fits and s.parameter.requires_grad]
+        self._surveyed = _Survey(
+            Roster(module),
+            named,
+            fits,
+            any(parameter.requires_grad for _, parameter in named),
+            [engine.place_of(self._claims[id(parameter)].hook) for _, parameter in named],
+            {id(slot.parameter): slot.bucket for slot in slots},
+            Counter(slot.bucket for slot in slots),
+            {id(s.parameter) for s in slots if s.large and s.view.ndim == 2 and s.view.is_cpu},
+        )
+        return self._surveyed
+
+    def on_output_gradient(self) -> None:
+        """Inside a plain backward, at one of the wrapper's outputs."""
+        if self._closer and self._closer():
+            return
+        if (survey := self._survey()).trains and self.syncing:
+            self._open_step(survey)
+            if survey.matrices:
+                in_place.redirect_gradients(engine.current_node(), survey.matrices, self._lend)
+
+    def _lend(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """The parameter's slot, which this backward may fill before it accumulates."""
+        key, is_open = id(parameter), self._closer and self._closer() and self.syncing
+        if not is_open or key not in self._awaited or parameter.grad is not None:
+            return None
+        view = self.layout.slots[key].view
+        if engine.gradient_is_observed(parameter) or view.dtype != parameter.dtype:
+            return None
+        # Its bucket must stay until this very backward, not one inside it, has accumulated.
+        self._awaited[key, engine.current_backward()] = self._awaited.pop(key)
+        torch.autograd.graph.increment_version(view)
+        return view
 
     def _on_gradient(self, parameter: nn.Parameter) -> None:
         self.unsynced = True
         if not self.syncing:
             return
-        self.open_step()
-        if self._overlapping and (slot := self.layout.slots.get(id(parameter))):
-            slot.bucket.missing.discard(slot)
-            buckets = self.layout.buckets
-            # In order, whichever fills first: ranks may produce different gradients.
-            while self._sent < len(buckets) and not buckets[self._sent].missing:
-                buckets[self._sent].take_gradients()
-                self._background.submit(buckets[self._sent].average)
-                self._sent += 1
+        if not (self._closer and self._closer()):
+            self._open_step(self._survey())
+        key, take = id(parameter), self._awaited.pop
+        if bucket := take(key, None) or take((key, engine.current_backward()), None):
+            bucket.missing -= 1
+            if not bucket.missing:
+                self._filled.append(bucket)
+                self._send_full_buckets()
 
-    def open_step(self) -> None:
+    def _send_full_buckets(self) -> None:
+        """In order, whichever fills first: ranks may produce different gradients."""
+        buckets = self.layout.buckets
+        while self._sent < len(buckets) and not buckets[self._sent].missing:
+            buckets[self._sent].take_gradients()
+            self._background.submit(buckets[self._sent].average)
+            self._sent += 1
+
+    def _open_step(self, survey: _Survey) -> None:
         """Inside backward: see to it that gradients are averaged by the time it ends."""
-        if self._closer and self._closer():
-            return
         self.drop_abandoned_step()
+        engine.run_last(survey.hooks)
         # A changed model needs a new layout. That is collective, so it waits for the close.
-        self._overlapping = self.layout.fits(self._to_sync())
+        self._overlapping, self._awaited = survey.fits, survey.buckets.copy()
         for bucket in self.layout.buckets:
-            bucket.missing = {slot for slot in bucket.slots if slot.parameter.requires_grad}
+            bucket.missing = survey.counts[bucket]
         self._closer = engine.EndOfBackward.schedule(_close_open_steps)
 
     def drop_abandoned_step(self) -> None:
         """Forget a step whose backward raised."""
         if self._closer:
-            self._closer, self._sent = None, 0
+            self._closer, self._sent, self._filled = None, 0, []
             self._background.join()
 
     def sync_now(self) -> None:
         """Outside backward: the same calls that a backward makes."""
         self.drop_abandoned_step()
         self._overlapping = False
-        self._close()
+        self._close(announce(GRADIENTS, self.group.name))
 
-    def _close(self) -> None:
-        sent, self._closer, self._sent = self._sent, None, 0
-        if not self._overlapping and not self.layout.fits(named := self._to_sync()):
-            self.layout = self._lay_out(named)
+    def stand_in(self, attendance: Attendance) -> None:
+        """The same again, for a rank without data. What it last accumulated is not lost."""
+        self.drop_abandoned_step()
+        self._overlapping = False
+        if not self.unsynced:
+            self._drop_gradients()
+        self._close(attendance)
+        self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
+        for _, parameter in self.layout.named:
+            parameter.grad = None
+
+    def _close(self, partial: Attendance | None) -> None:
+        sent, filled = self._sent, self._filled
+        self._closer, self._sent, self._filled = None, 0, []
+        if not self._overlapping and not (survey := self._survey()).fits:
+            self.layout, self._surveyed = self._lay_out(survey.named), None
         unsent = self.layout.buckets[sent:]
         for bucket in unsent:
             bucket.take_gradients()
@@ -152,17 +241,26 @@ class Reducer:
         for bucket in unsent:
             bucket.average()
         close_step(self.group, self.layout)
+        if not self.layout.is_ordered:
+            self.layout.learn_order(self.group, filled)
         self.unsynced = False
         self._steps += 1
-        if self._steps % drift.CHECK_EVERY_STEPS == 0 and self.group.size > 1:
+        if partial:  # some replicas are behind, and will catch up
+            self._make_up_for_absentees(partial)
+        elif self._steps % drift.CHECK_EVERY_STEPS == 0 and self.group.size > 1:
             drift.check_replicas(self.group, self.layout.named, self._steps)
+
+    def _make_up_for_absentees(self, attendance: Attendance) -> None:
+        for _, parameter in () if attendance.divide_by_all else self.layout.named:
+            if parameter.grad is not None:
+                parameter.grad.mul_(self.group.size / len(attendance.working))
 
 
 def _close_open_steps() -> None:
     # One backward may pass through several models, in an order that differs between ranks.
     for reducer in list(Reducer.active):
         if reducer._closer and reducer._closer():
-            reducer._close()
+            reducer._close(announce(GRADIENTS, reducer.group.name))
 
 
 def unwrapped_parameter(name: str) -> UsageError:

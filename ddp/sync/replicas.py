@@ -24,17 +24,19 @@ def require_supported(tensors: NamedTensors) -> None:
                 f"{name} belongs to a lazy module and has no shape yet.\n"
                 "Run one batch through the model before wrapping it."
             )
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or tensor.is_cuda):
             raise UsageError(
-                f"{name} is on {tensor.device}, and only the CPU is supported.\n"
-                "Move the model with .cpu()."
+                f"{name} is on {tensor.device}, and only the CPU and CUDA are supported.\n"
+                "Move the model with .cpu() or .cuda()."
             )
         if isinstance(tensor, nn.Parameter) and tensor.layout != torch.strided:
             raise UsageError(f"{name} is a sparse parameter.\nStore its values in a dense one.")
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
-    text = f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}"
+    text = (
+        f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}" + " on a GPU" * tensor.is_cuda
+    )
     if not isinstance(tensor, nn.Parameter):
         return f"buffer {text}"
     strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
@@ -59,12 +61,12 @@ def require_same(group: Group, descriptions: list[str], what: str) -> None:
     )
 
 
-def copy_from_rank_zero(group: Group, tensors: NamedTensors) -> None:
+def copy_from(group: Group, root: int, tensors: NamedTensors) -> None:
     for name, tensor in tensors:
         if tensor.layout == torch.strided:
             # An expanded tensor cannot be written, but the values behind it can.
             sizes = zip(tensor.shape, tensor.stride(), strict=True)
             stored = [size if stride else min(size, 1) for size, stride in sizes]
             collectives.broadcast(
-                group, tensor.detach().as_strided(stored, tensor.stride()), 0, name
+                group, tensor.detach().as_strided(stored, tensor.stride()), root, name
             )

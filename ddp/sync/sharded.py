@@ -1,6 +1,7 @@
 """An optimizer whose work and state are divided between the ranks."""
 
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 import torch
 from torch import nn, optim
 
+from ddp.comm.group import Group
 from ddp.comm.session import current_session
 from ddp.sync import replicas, sharded_state
+from ddp.sync.allocator import release_freed_memory
+from ddp.sync.attendance import SHARDED_STEP, Attendance, announce
 from ddp.sync.reducer import Reducer
 from ddp.sync.shards import Block, Piece
 from ddp_watchdog.errors import UsageError
@@ -28,6 +32,8 @@ _ELEMENTWISE = (
     optim.Adadelta,
     optim.ASGD,
 )
+_numbers = itertools.count(1)
+by_number: "weakref.WeakValueDictionary[int, ShardedOptimizer]" = weakref.WeakValueDictionary()
 
 
 class ShardedOptimizer(optim.Optimizer):
@@ -58,7 +64,10 @@ class ShardedOptimizer(optim.Optimizer):
                 "ShardedOptimizer takes the wrapped model first.\nPass parameters as params=..."
             )
         self._model, self._share = model, share_weights
+        self._number = next(_numbers)
+        by_number[self._number] = self
         self._world = current_session().world
+        self._sharers = self._find_sharers()
         self._blocks: list[Block] = []
         self._pieces: list[list[Piece]] = []  # for each group, in the group's order
         make: Callable[..., optim.Optimizer] = optimizer_class
@@ -67,6 +76,10 @@ class ShardedOptimizer(optim.Optimizer):
         super().__init__(model.parameters() if params is None else params, self._inner.defaults)
         # Made again with its groups, because some optimizers prepare their state only then.
         self._inner = make(self._inner.param_groups, **defaults)
+
+    def _find_sharers(self) -> Group:
+        """The ranks that divide one copy of the work between them."""
+        return self._world
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective."""
@@ -77,8 +90,10 @@ class ShardedOptimizer(optim.Optimizer):
         kinds: dict[object, list[torch.Tensor]] = {}
         for parameter in parameters:
             # Frozen parameters are kept apart, so that they unbalance no slice.
-            kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
-        blocks = [Block(self._world, members, self._share) for members in kinds.values()]
+            kind = parameter.dtype, parameter.device, parameter.requires_grad
+            kinds.setdefault(kind, []).append(parameter)
+        blocks = [Block(self._sharers, members, self._share) for members in kinds.values()]
+        release_freed_memory()  # the weights have moved
         by_parameter = {piece.parameter: piece for block in blocks for piece in block.pieces}
         pieces = [by_parameter[parameter] for parameter in group["params"]]
         mine = [piece.weights for piece in pieces if piece.weights.numel()]
@@ -110,28 +125,53 @@ class ShardedOptimizer(optim.Optimizer):
         if closure:
             with torch.enable_grad():
                 loss = closure()
+        self._step(announce(SHARDED_STEP, self._number))
+        return loss
+
+    def _step_without_data(self, attendance: Attendance) -> None:
+        self._step(attendance)
+        self.zero_grad()
+
+    def _step(self, partial: Attendance | None) -> None:
+        if partial:
+            self._hand_over(partial.working[0])
         blocks = [b for b in self._blocks if any(p.parameter.grad is not None for p in b.pieces)]
         shared = any(block.shared for block in blocks)
         if shared:
-            self._world.barrier("before the update")  # another rank may still be reading weights
+            self._sharers.barrier("before the update")  # another rank may still read the weights
         for block in blocks:
             block.reclaim_parameters()
         self._update([piece for block in blocks for piece in block.pieces])
         for block in blocks:
             block.gather()
         if shared:
-            self._world.barrier("after the update")
-        return loss
+            self._sharers.barrier("after the update")
+
+    def _hand_over(self, root: int) -> None:
+        """Ranks without data still update their slices, but ran no scheduler and no clipping."""
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        mine = None
+        if self._world.rank == root:
+            grads = [None if p.grad is None else p.grad.detach().cpu() for p in parameters]
+            mine = list(map(sharded_state.options, self.param_groups)), grads
+        options, grads = self._world.broadcast_object(mine, root, "sharded step")
+        if self._world.rank != root:
+            for group, settings in zip(self.param_groups, options, strict=True):
+                group.update(settings)
+            for parameter, grad in zip(parameters, grads, strict=True):
+                parameter.grad = None if grad is None else grad.to(parameter.device)
 
     def _update(self, pieces: list[Piece]) -> None:
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):
             inner.update(sharded_state.options(outer))  # schedulers write to the outer groups
+        updated = []
         for piece in pieces:
             if (grad := piece.parameter.grad) is not None:
-                # The write goes through an alias, which autograd would not notice.
-                torch.autograd.graph.increment_version(piece.parameter)
+                updated.append(piece.parameter)
                 if piece.weights.numel():
                     piece.weights.grad = piece.cut(grad)
+        # The write goes through an alias, which autograd would not notice.
+        torch.autograd.graph.increment_version(updated)
         self._inner.step()
         self._inner.zero_grad()
 
@@ -139,13 +179,15 @@ class ShardedOptimizer(optim.Optimizer):
         """Collective. The whole state, as the plain optimizer would give it."""
         pieces = [piece for group in self._pieces for piece in group]
         return super().state_dict() | {
-            "state": sharded_state.gather(self._world, self._inner, pieces)
+            "state": sharded_state.gather(self._sharers, self._inner, pieces)
         }
 
     def _slices(self) -> list[dict[str, Any]]:
         """This rank's part of the state, for `sharded_state.join`. It makes no collective."""
         pieces = (piece for group in self._pieces for piece in group)
-        return [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
+        slices = [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
+        # Other sharers hold the same state again.
+        return slices if 0 in self._sharers.members else [s | {"state": {}} for s in slices]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state from the plain optimizer, or from this one at any rank count."""
@@ -153,3 +195,14 @@ class ShardedOptimizer(optim.Optimizer):
         state, self.state = self.state, defaultdict(dict)
         for piece in (piece for group in self._pieces for piece in group):
             sharded_state.keep_slice(self._inner, piece, state.get(piece.parameter))
+
+
+class HostShardedOptimizer(ShardedOptimizer):
+    """Each host makes the whole update, so that no weights cross the network."""
+
+    def _find_sharers(self) -> Group:
+        world = self._world
+        if len(world.hosts) == 1:
+            return world
+        neighbours = next(ranks for ranks in world.hosts if world.rank in ranks)
+        return world.subgroup(f"optimizer {self._number}, host of {neighbours[0]}", neighbours)

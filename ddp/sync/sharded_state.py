@@ -36,7 +36,7 @@ def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> d
             if key in _PER_PARAMETER:
                 value = torch.tensor(number, dtype=dtype)
             else:
-                mine = state.get(key, torch.empty(0, dtype=dtype))
+                mine = state.get(key, piece.home.new_empty(0, dtype=dtype))
                 value = shaped_like(collectives.concatenate(group, mine, key), piece.home)
             whole.setdefault(index, {})[key] = value
     return whole

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ddp.comm import transfers
+from ddp.comm import collectives, transfers
 from ddp.comm.group import Group
-from ddp.comm.session import current_session
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp_watchdog.errors import UsageError
@@ -40,19 +39,23 @@ class Block:
         dtype, count = parameters[0].dtype, sum(map(padded_count, parameters))
         window = None
         # A host's slices must be adjacent, to be sent to the other hosts as one.
-        if share and group.layout(current_session().ranks_by_host).in_blocks:
+        if share and parameters[0].is_cpu and group.layout().in_blocks:
             window = open_window(group, count * dtype.itemsize, each_rank=False, purpose="weights")
         self.shared = window is not None
         self._layout = window.layout if window else None
-        arena = window.regions[0] if window else Arena.private(count * dtype.itemsize)
-        self._flat = arena.tensor(0, count, dtype)
+        arena = None
+        if parameters[0].is_cpu:
+            arena = window.regions[0] if window else Arena.private(count * dtype.itemsize)
+        self._flat = arena.tensor(0, count, dtype) if arena else parameters[0].data.new_zeros(count)
         self._bounds = split_evenly(count, group.size)
         low, high = self._bounds[group.rank : group.rank + 2]
 
         self.pieces, start = [], 0
         for parameter in parameters:
             size = parameter.numel()
-            flat = arena.tensor(start * dtype.itemsize, size, dtype)
+            flat = self._flat[start : start + size].data
+            if arena:
+                flat = arena.tensor(start * dtype.itemsize, size, dtype)
             span = slice(min(max(low - start, 0), size), min(max(high - start, 0), size))
             piece = Piece(parameter, shaped_like(flat, parameter), span, flat[span])
             if self.shared:
@@ -73,11 +76,12 @@ class Block:
             if parameter.data_ptr() == home.data_ptr():
                 continue
             form = (
+                parameter.device,
                 parameter.dtype,
                 parameter.shape,
                 torch.empty_like(parameter, device="meta").stride(),
             )
-            if form != (home.dtype, home.shape, home.stride()):
+            if form != (home.device, home.dtype, home.shape, home.stride()):
                 raise UsageError(
                     "The model was converted after its ShardedOptimizer was made.\n"
                     "Convert it first, or make a new optimizer."
@@ -88,12 +92,14 @@ class Block:
     def gather(self) -> None:
         """Collective. Shared weights are whole only after a further barrier."""
         layout = self._layout
-        if layout and len(layout.hosts) == 1:
+        if self._group.size == 1 or (layout and len(layout.hosts) == 1):
             return
         arguments = f"({self._flat.numel():,} {transfers.type_name(self._flat.dtype)})"
+        values = collectives.for_mpi(self._flat, "allgatherv")
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
             if not layout:
-                transfers.gather_in_place(self._group.mpi, self._flat, self._bounds)
+                transfers.gather_in_place(self._group.mpi, values, self._bounds)
             elif layout.across and layout.local_rank == 0:
                 bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]
-                transfers.gather_in_place(layout.across, self._flat, bounds)
+                transfers.gather_in_place(layout.across, values, bounds)
+        collectives.write_back(self._flat, values)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,10 +10,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ddp.comm.averaging import Reduction
+from ddp.comm.compression import wire_type
 from ddp.comm.group import Group
 from ddp.comm.session import current_session
 from ddp.sync import engine, replicas
 from ddp.sync.allocator import keep_freed_memory
+from ddp.sync.buckets import DEFAULT_CAP_MB
+from ddp.sync.joining import joining
 from ddp.sync.reducer import Reducer, unwrapped_parameter
 from ddp.sync.step_guard import guard_optimizers
 from ddp_watchdog.errors import UsageError
@@ -26,19 +31,28 @@ class DistributedDataParallel(nn.Module):
     Every rank must wrap its models in the same order.
     """
 
-    def __init__(self, module: nn.Module, *, bucket_cap_mb: float = 4) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        bucket_cap_mb: float = DEFAULT_CAP_MB,
+        compress: str | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise UsageError(f"Cannot wrap a {type(module).__name__}.\nPass a torch.nn.Module.")
-        self.module = module
+        if not 0 <= bucket_cap_mb < math.inf:
+            raise UsageError(f"bucket_cap_mb is {bucket_cap_mb}.\nGive a size in MiB, such as 4.")
+        self.module, reduction = module, Reduction(wire=wire_type(compress))
         world = current_session().world
         state = [*module.named_parameters(), *module.named_buffers()]
         replicas.require_supported(state)
         replicas.require_same(world, [replicas.describe(*entry) for entry in state], "models")
-        replicas.copy_from_rank_zero(world, state)
+        replicas.copy_from(world, 0, state)
         _free_retired_groups(world)
         group = world.duplicate(f"model {next(_numbers)}")
-        self._own_reducer: Reducer | None = Reducer(module, group, int(bucket_cap_mb * 2**20))
+        cap_bytes = int(bucket_cap_mb * 2**20)
+        self._own_reducer: Reducer | None = Reducer(module, group, cap_bytes, reduction)
         guard_optimizers()
         keep_freed_memory()
 
@@ -57,10 +71,12 @@ class DistributedDataParallel(nn.Module):
 
     def _on_output_gradient(self, _: torch.Tensor) -> None:
         """Join the step even if none of this rank's parameters is going to get a gradient."""
-        if engine.accumulates_everywhere():
-            for reducer in self._reducers():
-                if reducer is self._own_reducer and reducer.syncing:
-                    reducer.open_step()
+        if not engine.accumulates_everywhere():
+            return
+        if self._own_reducer in Reducer.active:
+            self._own_reducer.on_output_gradient()
+        else:
+            self._reducers()  # refuses a copy
 
     def _reducers(self) -> list[Reducer]:
         """Those of our trainable parameters: our own, and any later wrapper's that shares some."""
@@ -91,9 +107,27 @@ class DistributedDataParallel(nn.Module):
             if reducer.syncing:
                 reducer.sync_now()
 
+    def join(
+        self, *followers: Any, divide_by_initial_world_size: bool = True, enable: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context for a loop that ranks leave after different numbers of steps.
+
+        Those that have left supply zero gradients. At the end they take over the weights, buffers
+        and optimizer state of the last, and the state of `followers`, such as a scheduler.
+        """
+        for follower in followers:
+            if not hasattr(follower, "load_state_dict"):
+                raise UsageError(
+                    f"join got a {type(follower).__name__}, which has no load_state_dict.\n"
+                    "Pass schedulers and their like, and give its options by name."
+                )
+        if not enable:
+            return contextlib.nullcontext()
+        return joining(self._reducers(), followers, divide_by_initial_world_size)
+
     def sync_buffers(self) -> None:
         """Give every rank the buffers of rank 0, such as batch norm's running statistics."""
-        replicas.copy_from_rank_zero(current_session().world, self.module.named_buffers())
+        replicas.copy_from(current_session().world, 0, self.module.named_buffers())
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a moving average, can be evaluated. Training it is refused.

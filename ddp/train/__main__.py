@@ -10,8 +10,9 @@ from ddp.comm.agreement import AgreedError, together
 from ddp.comm.session import start_session
 from ddp.train.options import Options, parse_options
 from ddp.train.run_folder import require_free
+from ddp_launch.arguments import settings_from
 from ddp_launch.launcher import detect_launch, refuse
-from ddp_launch.settings import Settings, resolve_settings
+from ddp_launch.settings import Settings
 from ddp_watchdog.errors import UsageError
 
 
@@ -19,9 +20,7 @@ def main() -> int:
     options, settings, complaint = Options(), Settings(), None
     try:
         options = parse_options(sys.argv[1:], show_help=detect_launch().rank == 0)
-        settings = resolve_settings(
-            options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
-        )
+        settings = settings_from(options)
         # Now, or a restart after a failed start would resume a run that is not this job's.
         require_free(settings.run_dir.absolute(), options.resumes)
     except UsageError as error:
@@ -43,10 +42,7 @@ def main() -> int:
 
         prepare(session, options).run()
     except AgreedError as error:
-        if session.rank == 0:
-            print(f"ddp: {error}", file=sys.stderr, flush=True)
-        session.world.barrier("exit")
-        return 2
+        return error.report(session.world)
     return 0
 
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.replicas import require_supported
 from ddp.train import inputs, user_code
 from ddp.train.inputs import Presentation
@@ -54,6 +55,7 @@ def own_model(text: str, survey: Survey, has_lone_sample: bool) -> tuple[nn.Modu
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"--model: {text} has no trainable parameters.\nUnfreeze some.")
     require_supported((n, p) for n, p in model.named_parameters() if not nn.parameter.is_lazy(p))
+    model.cpu()  # where the examples are
     if not model.training:  # as pretrained models often arrive
         model.train()
     present = _find_presentation(model, survey)
@@ -63,7 +65,7 @@ def own_model(text: str, survey: Survey, has_lone_sample: bool) -> tuple[nn.Modu
                 f"--model: {key} in its state_dict is not a tensor, so could not be saved.\n"
                 "Keep that state in a buffer."
             )
-    if has_lone_sample:
+    if has_lone_sample and not spans_ranks(model):
         _require_lone_sample_works(model, present(survey.examples[0][:1]))
     return model, present
 

@@ -24,6 +24,7 @@ def header(
     options = learner.options
     hosts = ", ".join(session.hosts[:4] + ["..."] * (len(session.hosts) > 4))
     buckets = [bucket for reducer in Reducer.active for bucket in reducer.layout.buckets]
+    window = any(bucket.buffer.shared for bucket in buckets)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
     shape = list(learner.present(facts.examples[0][:1]).shape[1:])
     sizes = f"{facts.train_size:,} train" if facts.train_size else "streamed"
@@ -35,13 +36,17 @@ def header(
     rows = {
         "ranks": f"{session.size} on {counted(len(session.hosts), 'host')} ({hosts}), "
         f"{counted(torch.get_num_threads(), 'thread')} each",
-        "transport": _transport(session, any(bucket.buffer.shared for bucket in buckets)),
-        "model": f"{options.model}, {parameters:,} parameters, {options.precision}",
+        "transport": _transport(session, window),
+        "model": f"{options.model}, {parameters:,} parameters, {options.precision}"
+        + f", on {learner.device.type}" * (learner.device.type != "cpu"),
         "data": f"{source.name}: {sizes}, inputs {shape}, {facts.task}",
         "training": f"{schedule.steps:,} steps, batch {batch}, "
         f"{options.optimizer}, lr {schedule.peak:g}",
         "run folder": session.run_dir,
     }
+    if options.compress:
+        unused = session.size == 1 or (len(session.hosts) == 1 and window)
+        rows["compress"] = options.compress + ", unused: no gradient leaves this host" * unused
     if saver.step:
         rows["resumed"] = f"after step {saver.step:,}, from {saver.latest}"
     elif options.init_from:

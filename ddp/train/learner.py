@@ -1,6 +1,7 @@
 """One update, and one evaluation, each equal to what a single process would compute."""
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 
@@ -9,7 +10,9 @@ import torch
 from ddp.comm import collectives
 from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
+from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.wrapper import DistributedDataParallel
+from ddp.train.breakdown import Breakdown
 from ddp.train.inputs import Presentation
 from ddp.train.modes import evaluating
 from ddp.train.options import Options
@@ -37,9 +40,20 @@ class Learner:
     task: Task
     present: Presentation
     options: Options
+    device: torch.device
+    breakdown: Breakdown
+
+    @functools.cached_property
+    def _runs_even_without_samples(self) -> bool:
+        return spans_ranks(self.model)
+
+    def _on_device(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, targets = (field.to(self.device) for field in batch.data[:2])
+        return inputs, self.task.targets(targets)
 
     def update(self, batch: Batch, rate: float) -> float:
         """Return the mean loss over the global batch."""
+        self.breakdown.lap("data")
         self.optimizer.zero_grad()
         loss = self._agree_on_loss(self._backward(batch), batch)
         if self.options.clip_norm:
@@ -47,26 +61,32 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.optimizer.step()
+        self.breakdown.lap("optimizer")
         return loss
 
     def _backward(self, batch: Batch) -> float:
         """Return this rank's term of the global mean loss."""
-        inputs, targets = batch.data[0], self.task.targets(batch.data[1])
+        inputs, targets = self._on_device(batch)
         count = self.task.count(targets)
         weight = batch.weight_by(count) if self.task.per_position else batch.weight
-        parts = min(self.options.accumulate, batch.size)
+        parts, half = self.options.accumulate, self.options.precision == "bf16"
+        if not self._runs_even_without_samples:
+            parts = min(parts, batch.size)
         if not parts:
             self.model.sync_gradients()
+            self.breakdown.lap("backward")
             return 0.0
         term = 0.0
         pairs = zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True)
         for number, (some_inputs, some_targets) in enumerate(pairs, start=1):
             with contextlib.nullcontext() if number == parts else self.model.no_sync():
-                with torch.autocast("cpu", torch.bfloat16, self.options.precision == "bf16"):
+                with torch.autocast(self.device.type, torch.bfloat16, half):
                     outputs = self.model(self.present(some_inputs))
                 loss = self.task.loss_sum(outputs, some_targets) * (weight / max(count, 1))
+                term += loss.item() / self.world.size
+                self.breakdown.lap("forward")
                 loss.backward()
-            term += loss.item() / self.world.size
+            self.breakdown.lap("backward")
         return term
 
     def _agree_on_loss(self, term: float, batch: Batch) -> float:
@@ -98,8 +118,8 @@ class Learner:
         with evaluating(self.model):
             for batch in loader:
                 if batch.size:
-                    outputs = self.model(self.present(batch.data[0]))
-                    targets = self.task.targets(batch.data[1])
+                    inputs, targets = self._on_device(batch)
+                    outputs = self.model(self.present(inputs))
                     correct = self.task.correct(outputs, targets) if self.task.classes else 0
                     loss_sum = self.task.loss_sum(outputs, targets).item()
                     sums = [loss_sum, correct, self.task.count(targets), batch.size]

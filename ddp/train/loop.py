@@ -13,6 +13,7 @@ from ddp.train.learner import Learner
 from ddp.train.progress import Progress
 from ddp.train.run_folder import WEIGHTS_NAME, Metrics
 from ddp.train.schedule import Schedule
+from ddp.train.trace import Trace
 from ddp.train.weights import save_weights
 from ddp_watchdog.errors import DdpError, UsageError
 
@@ -34,6 +35,7 @@ class Training:
     drill: Drill | None
     saver: Saver
     outputs: Outputs | None  # on rank 0
+    trace: Trace | None
 
     def run(self) -> None:
         started, saver, resumed_at = time.perf_counter(), self.saver, self.saver.step
@@ -57,6 +59,7 @@ class Training:
     def _train_epoch(self) -> None:
         batch, started = None, time.perf_counter()
         resuming = self.train_loader.state_dict()["taken"]
+        self.learner.breakdown.restart()
         for batch in self.train_loader:
             if self.drill:
                 self.drill.strike(self.session.rank, batch.step)
@@ -70,6 +73,7 @@ class Training:
                 self.outputs.metrics.add(**where, loss=loss, samples_per_s=speed, lr=rate)
                 self.outputs.progress.trained(batch.step, loss, batch.global_size, seconds)
             self.saver.after_step()
+            self.learner.breakdown.lap("logs and checkpoints")
             if batch.step == self.schedule.steps:
                 # Inside the epoch, so that a longer run can go on from this very batch.
                 if self.saver.saved_step < batch.step:
@@ -103,5 +107,10 @@ class Training:
         if self.outputs:
             self.outputs.progress.close()
             save_weights(module, path)
-            self.outputs.progress.say(f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}")
+        lines = [self.learner.breakdown.summary(steps)] if steps else []
+        if self.trace:
+            lines.append(f"Trace, for https://ui.perfetto.dev: {self.trace.write()}")
+        if self.outputs:
+            lines.append(f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}")
+            self.outputs.progress.say("\n".join(lines))
         self.session.world.barrier("saved")

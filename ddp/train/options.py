@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from ddp.train.drill import Drill
-from ddp_launch.arguments import add_job_options, real, whole
+from ddp_launch.arguments import add_device_option, add_job_options, real, whole
 from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
 
@@ -44,6 +44,10 @@ class Options:
     keep_checkpoints: int = 3
     resume: bool = False
     init_from: str | None = None
+    device: str = "auto"
+    compress: str | None = None
+    bucket_cap_mb: float | None = None
+    trace: bool = False
 
     @property
     def samples_per_step(self) -> int:
@@ -95,6 +99,12 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--clip-norm", type=real(zero=False), metavar="X", help="limit on the gradient's norm")
     add("--precision", choices=["fp32", "bf16"], help="bf16 autocasts the forward pass (fp32)")
     add("--seed", type=whole(0, 2**32 - 1), metavar="N", help="(0)")
+
+    add = parser.add_argument_group("speed").add_argument
+    add_device_option(add)
+    add("--compress", choices=["bf16"], help="halve the gradients' bytes on the network (off)")
+    add("--bucket-cap-mb", type=real(zero=False), metavar="X", help="see `ddp bench` (4)")
+    add("--trace", action="store_true", help="write trace.json into the run folder, for Perfetto")
 
     add = parser.add_argument_group("checkpoints").add_argument
     add("--checkpoint-every", type=whole(1), metavar="STEPS", help="(only by time, and at the end)")

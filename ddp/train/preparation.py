@@ -7,11 +7,14 @@ import torch
 from torch import nn
 
 from ddp.comm.agreement import together
+from ddp.comm.gpus import choose_device
 from ddp.comm.session import Session
 from ddp.data.batches import share_of
-from ddp.sync.sharded import ShardedOptimizer
+from ddp.sync.buckets import DEFAULT_CAP_MB
+from ddp.sync.sharded import HostShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train import fitting, run_folder
+from ddp.train.breakdown import Breakdown
 from ddp.train.header import header
 from ddp.train.learner import Learner
 from ddp.train.loop import Outputs, Training
@@ -21,6 +24,7 @@ from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
 from ddp.train.sources import make_loader, open_source
 from ddp.train.survey import survey
+from ddp.train.trace import Trace
 from ddp.train.weights import initialise_from
 from ddp_launch.settings import is_restart
 from ddp_watchdog.errors import UsageError
@@ -31,6 +35,7 @@ def prepare(session: Session, options: Options) -> Training:
     world, built_in = session.world, options.model in BUILT_IN_MODELS
     session.limit_threads()
     with together(world, "run folder"):
+        device = choose_device(options.device)
         if session.rank == 0:
             run_folder.require_usable(session.run_dir, options.resumes)
 
@@ -54,10 +59,15 @@ def prepare(session: Session, options: Options) -> Training:
             module, present = fitting.own_model(options.model, facts, lone)
         if options.init_from and session.rank == 0:  # wrapping sends them to the rest
             initialise_from(module, options.init_from)
-    model = DistributedDataParallel(module)
+    cap_mb = options.bucket_cap_mb or DEFAULT_CAP_MB
+    model = DistributedDataParallel(
+        module.to(device), bucket_cap_mb=cap_mb, compress=options.compress
+    )
     # The user's own model might edit its weights in place, which shared weights do not allow.
     optimizer = _optimizer(model, options, share_weights=built_in)
-    learner = Learner(world, model, optimizer, facts.task, present, options)
+    learner = Learner(
+        world, model, optimizer, facts.task, present, options, device, Breakdown(world)
+    )
     _seed(options.seed + session.rank)  # dropout must not repeat itself across ranks
 
     common = {"seed": options.seed, "num_workers": options.workers}
@@ -86,6 +96,7 @@ def prepare(session: Session, options: Options) -> Training:
         drill,
         saver,
         outputs,
+        Trace(session) if options.trace else None,
     )
 
 
@@ -126,7 +137,7 @@ def _optimizer(model: nn.Module, options: Options, share_weights: bool) -> torch
     decay = DEFAULT_WEIGHT_DECAY[options.optimizer] if decay is None else decay
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if options.optimizer == "sgd":
-        return ShardedOptimizer(
+        return HostShardedOptimizer(
             model,
             torch.optim.SGD,
             share_weights,
@@ -135,6 +146,6 @@ def _optimizer(model: nn.Module, options: Options, share_weights: bool) -> torch
             momentum=0.9,
         )
     fused = all(parameter.is_floating_point() for parameter in trainable)
-    return ShardedOptimizer(
+    return HostShardedOptimizer(
         model, torch.optim.AdamW, share_weights, params=trainable, weight_decay=decay, fused=fused
     )

@@ -26,7 +26,7 @@ def save_weights(model: nn.Module, path: Path) -> None:
         metadata["ddp_model"] = json.dumps(asdict(model.blueprint))
     # Copies, so that tied weights are stored under each name and load strictly.
     tensors = {
-        key: value.to_dense().clone(memory_format=torch.contiguous_format)
+        key: value.to_dense().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in model.state_dict().items()
     }
     aside = path.with_name(f".{path.name}.partial")

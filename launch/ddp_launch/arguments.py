@@ -3,8 +3,9 @@
 import argparse
 import math
 from collections.abc import Callable
+from typing import Any
 
-from ddp_launch.settings import TRANSPORTS
+from ddp_launch.settings import TRANSPORTS, Settings, resolve_settings
 from ddp_watchdog.errors import UsageError
 
 
@@ -24,6 +25,17 @@ def add_job_options(add: Callable[..., object]) -> None:
         action="store_true",
         help="no shared window; with --transport, no shared memory at all (DDP_NO_SHM)",
     )
+
+
+def settings_from(options: Any) -> Settings:
+    """From what was parsed after `add_job_options`."""
+    return resolve_settings(
+        options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
+    )
+
+
+def add_device_option(add: Callable[..., object]) -> None:
+    add("--device", choices=["auto", "cpu", "cuda"], help="auto takes a GPU if there is one (auto)")
 
 
 def command_after_options(words: list[str], example: str) -> list[str]:

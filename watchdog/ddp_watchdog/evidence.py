@@ -75,6 +75,7 @@ class Counts(NamedTuple):
     completed: int = 0
     # A call that raised may or may not have reached MPI, so later numbers prove nothing.
     trusted_until: int = NO_LIMIT
+    timeout_s: float = 0.0  # the communicator's own, if it has one
 
 
 class Traffic(NamedTuple):
@@ -129,6 +130,7 @@ class RankSnapshot:
     last_stack: Stack = ()  # where that signal found it
     died_at: float | None = None  # when the monitor noticed, on the host's monotonic clock
     died_first: bool = False  # on its host, by the order of exits, where that tells anything
+    waits_for_gpu: bool = False
 
     @property
     def died_silently(self) -> bool:

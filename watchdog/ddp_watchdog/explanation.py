@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ddp_watchdog import native
 from ddp_watchdog.diagnosis import FINALIZE, before_the_end, explain_silence
 from ddp_watchdog.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
 from ddp_watchdog.findings import Findings
@@ -108,6 +109,13 @@ def _stalled(findings: Findings) -> Explanation:
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
     sample = findings.hearing.samples.get(chief.rank)
+    if chief.waits_for_gpu or (sample and native.waits_for_gpu(sample.native)):
+        advice[0] = (
+            f"Check `nvidia-smi` and `dmesg` on {chief.host}. To find a kernel that never ends, "
+            "run with CUDA_LAUNCH_BLOCKING=1."
+        )
+        stuck = _happened(findings, "stalled waiting for its GPU", "stalled")
+        return Explanation(f"{stuck}.", evidence, advice)
     if sample and not (activity and activity.busy) and _waits_for_a_child(sample.stack):
         stacks = ((pid, without_interception(stack)) for pid, stack in sample.children.items())
         # Idle workers wait for work in a queue; the blocked one is in the dataset's code.

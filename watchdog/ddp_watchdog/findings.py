@@ -41,14 +41,21 @@ class Findings:
         return telling_frame(self.stack(self.chief.rank))
 
 
+def _inside_another_backend(stack: Stack) -> str | None:
+    """The call of torch.distributed in which a rank waits for Gloo or NCCL."""
+    in_c10d = stack and stack[0].file.endswith("torch/distributed/distributed_c10d.py")
+    return stack[0].function if in_c10d else None
+
+
 def corrected_by_stacks(job: JobSnapshot, samples: Mapping[int, Sample]) -> JobSnapshot:
     """A rank may be inside MPI with no call open, or back in its own code with one open."""
     ranks = dict(job.ranks)
     for number, sample in samples.items():
         rank = ranks[number]
         held = any(call.main for call in rank.waits)
-        if sample.inside_mpi and not held and not rank.finalising:
-            call = Call(UNJOURNALLED, 0, label=sample.inside_mpi, comm="", kind=Kind.SHARED)
+        inside = sample.inside_mpi or _inside_another_backend(sample.stack)
+        if inside and not held and not rank.finalising:
+            call = Call(UNJOURNALLED, 0, label=inside, comm="", kind=Kind.SHARED)
             ranks[number] = dataclasses.replace(rank, waits=(*rank.waits, call))
         elif held and called_back_from_mpi(sample.stack):
             ranks[number] = dataclasses.replace(rank, waits=())

@@ -12,7 +12,7 @@ import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 from types import CodeType, FrameType
@@ -115,9 +115,13 @@ class Channel:
 
     def __init__(self, memory: mmap.mmap, index: int, name: str, group: int) -> None:
         start = at.HEADER_BYTES + index * at.CHANNEL.size
-        at.CHANNEL.pack_into(memory, start, 0, 0, NO_LIMIT, group, name.encode())
+        at.CHANNEL.pack_into(memory, start, 0, 0, NO_LIMIT, group, 0, name.encode())
         self.index, self.name = index, name
         self.words = memoryview(memory)[start : start + at.CHANNEL.size].cast("q")
+
+    def set_timeout(self, timeout_s: float | None) -> None:
+        """In place of the hang timeout, for waits on this communicator."""
+        self.words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
 
 
 class _ThreadsLane(threading.local):
@@ -148,8 +152,8 @@ class Journal:
         """In a forked child: write no more to the file, which is the parent's."""
         self.__init__(None, len(self.peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
 
-    def lane(self, helper: bool = False) -> Lane:
-        """This thread's lane. A helper's calls are waits only while the rank is `joining`."""
+    def lane(self, role: int | None = None) -> Lane:
+        """This thread's lane. A thread of our own gives its `role` the first time."""
         if lane := self.local.lane:
             return lane
         with self._lock:
@@ -161,9 +165,7 @@ class Journal:
                 self._words[at.LANES_USED] = min(index + 1, at.LANES)
         main = threading.current_thread() is threading.main_thread()
         lane.words[at.THREAD], lane.words[at.POLLS] = threading.get_native_id(), 0
-        lane.words[at.ROLE] = (
-            at.HELPER_THREAD if helper else at.MAIN_THREAD if main else at.OTHER_THREAD
-        )
+        lane.words[at.ROLE] = role or (at.MAIN_THREAD if main else at.OTHER_THREAD)
         self.local.lane, self.local.token = lane, _Token()
         weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
         return lane
@@ -230,7 +232,7 @@ class Journal:
         """The time for which the program's own code has waited in collectives."""
         return float(struct.unpack_from("d", self.memory, at.WAITED_S * at.WORD)[0])
 
-    def join(self, wait: Callable[[], None]) -> None:
+    def join(self, wait: Callable[[], object]) -> None:
         """Run `wait`, in which the program's own code waits for a helper thread's calls."""
         started = monotonic()
         self._words[at.JOINING] = True
@@ -239,6 +241,16 @@ class Journal:
         finally:
             self._words[at.JOINING] = False
             memoryview(self.memory).cast("d")[at.WAITED_S] += monotonic() - started
+
+    @contextlib.contextmanager
+    def waiting_for_gpu(self) -> Iterator[None]:
+        with self._lock:
+            self._words[at.GPU_WAITS] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._words[at.GPU_WAITS] -= 1
 
     def mark_finalising(self) -> None:
         self._words[at.FINALISING] = True

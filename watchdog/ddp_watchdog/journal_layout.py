@@ -7,7 +7,7 @@ number, so a reader can tell one that is being written.
 import struct
 
 WORD = 8
-MAGIC = int.from_bytes(b"ddpjrnl2", "little")
+MAGIC = int.from_bytes(b"ddpjrnl3", "little")
 NONE = -1
 
 # The header's words.
@@ -22,13 +22,14 @@ NONE = -1
     WAITED_S,
     CHANNELS_USED,
     LANES_USED,
-) = range(10)
+    GPU_WAITS,
+) = range(11)
 PHASE_NAME = slice(128, 192)
 HEADER_BYTES = 192
 
 # A channel is one communicator. The last channel and the last lane take the overflow, unread.
-CHANNEL = struct.Struct("<qqqq32s")
-ENTERED, COMPLETED, TRUSTED_UNTIL, GROUP = range(4)
+CHANNEL = struct.Struct("<qqqqq32s")
+ENTERED, COMPLETED, TRUSTED_UNTIL, GROUP, TIMEOUT_MS = range(5)
 CHANNELS = 512
 
 # What stays the same from one call to the next: kind, step, bytes, op, label, arguments.
@@ -41,7 +42,9 @@ MOST_WAITS = 16
 
 # A lane's words. Its ring follows them, and then the records of its latest failed test.
 FIRST_OPEN, EITHER, POLLS, POLLED, THREAD, ROLE = range(6)
-MAIN_THREAD, OTHER_THREAD, HELPER_THREAD = range(3)
+# A helper's calls are waits only while the program joins it. A worker's always are, since the
+# program may wait for them unseen, but hold up the main thread only then.
+MAIN_THREAD, OTHER_THREAD, HELPER_THREAD, WORKER_THREAD = range(4)
 LANE_HEADER_BYTES = 8 * WORD
 LANE_BYTES = LANE_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size
 LANES = 16

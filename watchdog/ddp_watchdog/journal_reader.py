@@ -65,9 +65,11 @@ class JournalReader:
     ) -> JournalContents:
         words = memoryview(header).cast("q")
         names, counts, groups = [], {}, {}
-        for entered, completed, trusted, group, padded in at.CHANNEL.iter_unpack(channels):
+        for entered, completed, trusted, group, timeout_ms, padded in at.CHANNEL.iter_unpack(
+            channels
+        ):
             names.append(name := _text(padded))
-            counts[name] = Counts(entered, completed, trusted)
+            counts[name] = Counts(entered, completed, trusted, timeout_ms / 1000)
             if group:
                 if group not in self._groups:
                     self._groups[group] = self._files.load_group(group)
@@ -81,6 +83,7 @@ class JournalReader:
             "phase_timeout_s": None if phase_ms is None else phase_ms / 1000,
             "waited_s": memoryview(header).cast("d")[at.WAITED_S],
             "forgot_communicators": bool(words[at.FORGOT]),
+            "waits_for_gpu": bool(words[at.GPU_WAITS]),
             "counts": counts,
             "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},
         }
@@ -98,7 +101,7 @@ class JournalReader:
             lane = memoryview(lanes)[start : start + at.LANE_BYTES]
             words, records = lane.cast("q"), lane[at.LANE_HEADER_BYTES :]
             first_open, role = words[at.FIRST_OPEN], words[at.ROLE]
-            main = role != at.OTHER_THREAD
+            main = joining if role == at.WORKER_THREAD else role != at.OTHER_THREAD
             ring = dict(self._calls(records[: at.RING * at.RECORD.size], names, main))
             recent += ring.values()
             progress.append((first_open, max(ring, default=0), words[at.POLLS] > 0))

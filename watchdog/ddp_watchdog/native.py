@@ -1,4 +1,4 @@
-"""Reads a native stack: is the rank inside MPI, and on which transport?"""
+"""Reads a native stack: is the rank inside MPI, and on which transport, or waiting for a GPU?"""
 
 import re
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ _POLLING = (
     ("UCX", re.compile(r"pml_ucx|ucp_worker")),
     ("libfabric", re.compile(r"mtl_ofi|MPIDI_OFI|fi_cq_read")),
 )
+_GPU_WAIT = re.compile(r"cu(da)?(Stream|Event|Ctx|Device)Synchronize|cu(da)?Memcpy")
 _MOST_FRAMES = 5
 
 
@@ -20,16 +21,24 @@ def mpi_entry(symbols: Sequence[str]) -> str | None:
     return calls[-1].removeprefix("P") if calls else None
 
 
+def waits_for_gpu(symbols: Sequence[str]) -> bool:
+    return any(map(_GPU_WAIT.search, symbols))
+
+
 def polled_transports(symbols: Sequence[str]) -> list[str]:
     found = [name for name, pattern in _POLLING if any(map(pattern.search, symbols))]
     # Caught between two polls, Open MPI's ob1 shows only which transports it may be using.
     return found or ["shared memory or TCP"] * any("pml_ob1" in symbol for symbol in symbols)
 
 
+def _is_way_in(symbol: str) -> bool:
+    return bool(_ENTRY.fullmatch(symbol) or _GPU_WAIT.search(symbol))
+
+
 def frames_that_matter(symbols: Sequence[str]) -> list[str]:
-    """The innermost named frames, and the way into MPI."""
+    """The innermost named frames, and the way into MPI or CUDA."""
     named = [s for s in dict.fromkeys(symbols) if not s.startswith(("0x", "__pyx", "_Py", "Py"))]
-    entries = [index for index, symbol in enumerate(named) if _ENTRY.fullmatch(symbol)]
+    entries = [index for index, symbol in enumerate(named) if _is_way_in(symbol)]
     if not entries:
         return named[:_MOST_FRAMES]
     return [*named[: entries[-1]][: _MOST_FRAMES - 1], named[entries[-1]]]

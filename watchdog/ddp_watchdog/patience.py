@@ -116,9 +116,15 @@ class Silence:
 
 
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
-    """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one."""
+    """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one.
+
+    Otherwise it is the shortest timeout of the communicators that ranks wait on.
+    """
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
     late = [rank for rank in living if not any(call.main for call in rank.waits)]
+    waited_on = (rank.counts.get(call.comm) for rank in living for call in rank.waits)
+    own = [(counts and counts.timeout_s) or hang_timeout_s for counts in waited_on]
+    hang_timeout_s = hang_timeout_s and min(own, default=hang_timeout_s)
     timeouts = [
         hang_timeout_s if rank.phase_timeout_s is None else rank.phase_timeout_s
         for rank in [*(late or living), *job.mute.values()]

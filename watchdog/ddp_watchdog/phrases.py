@@ -46,6 +46,13 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def duration_text(seconds: float) -> str:
+    for unit, factor in (("µs", 1e6), ("ms", 1e3)):
+        if seconds * factor < 999.5:
+            return f"{round(seconds * factor, 2):.3g} {unit}"
+    return f"{seconds:,.2f} s"
+
+
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if size < 1000:

@@ -62,6 +62,11 @@ class Watchdog:
         self._spool, self._keeper = spool, Keeper(spool)
         self._keeper.start()
 
+    @property
+    def scratch(self) -> Path:
+        """A folder for this host's ranks, which goes when the job ends."""
+        return self._spool.path if self._spool else Path(self.identity.job_folder)
+
     def correct(self, **facts: Any) -> None:
         """Replace what was guessed before MPI started: fields of `Identity`."""
         self.identity = dataclasses.replace(self.identity, **facts)

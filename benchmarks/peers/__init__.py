@@ -1,0 +1,1 @@
+"""mpi-ddp against its peers. Run `make bench`."""

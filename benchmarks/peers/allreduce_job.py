@@ -1,0 +1,26 @@
+"""Times allreduces of ordinary tensors. Arguments: OUTPUT ROUNDS BYTES..."""
+
+import functools
+import sys
+
+import torch
+import torch.distributed as dist
+
+from ddp.bench.timing import interleave
+from peers import ranks
+
+comm, gloo = ranks.start()
+from mpi4py import MPI  # noqa: E402  (once the transport is chosen)
+
+times = {}
+for size in map(int, sys.argv[3:]):
+    tensor, other = torch.zeros(size // 4), torch.zeros(size // 4)
+    message = [MPI.buffer(tensor.numpy()), MPI.FLOAT]
+    contenders = {
+        "mpi-ddp": functools.partial(comm.allreduce, tensor),
+        "raw MPI": functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, message),
+        "Gloo": functools.partial(dist.all_reduce, tensor, group=gloo),
+        "memcpy": functools.partial(other.copy_, tensor),
+    }
+    times[size] = interleave(comm, contenders, int(sys.argv[2]), turn_s=0.02)
+ranks.finish(times=times)

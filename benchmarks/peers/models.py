@@ -1,0 +1,64 @@
+"""The models of the benchmark, each with the shape of one rank's batch."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ddp.bench.workload import BATCH, CLASSES, FEATURES, mlp
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int = 512) -> None:
+        super().__init__()
+        layers = (nn.TransformerEncoderLayer(width, 8, 2048, 0.0, batch_first=True) for _ in "abcd")
+        self.encoder, self.head = nn.Sequential(*layers), nn.Linear(width, CLASSES)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.encoder(tokens).mean(1))
+
+
+def _convolution(before: int, after: int, kernel: int, stride: int) -> nn.Module:
+    layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(after))
+
+
+class Residual(nn.Module):
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        stride = after // before
+        first, second = _convolution(before, after, 3, stride), _convolution(after, after, 3, 1)
+        self.body = nn.Sequential(first, nn.ReLU(), second)
+        self.shortcut = _convolution(before, after, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.body(images) + self.shortcut(images))
+
+
+def resnet18() -> nn.Module:
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = _convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, CLASSES)
+    return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head)
+
+
+class TinyLayers(nn.Module):
+    def __init__(self, tensors: int = 2000) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(tensors // 2))
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            rows = rows + layer(rows.tanh()) / 32
+        return rows
+
+
+ROWS, TINY_ROWS = (BATCH, FEATURES), (BATCH, 16)
+MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "mlp": (mlp, ROWS),
+    "transformer": (Transformer, (4, 32, 512)),
+    "resnet": (resnet18, (8, 3, 64, 64)),
+    "tiny tensors": (TinyLayers, TINY_ROWS),
+    "mlp x10": (lambda: mlp(depth=24), ROWS),
+    "tiny tensors x10": (lambda: TinyLayers(20_000), TINY_ROWS),
+}

@@ -1,0 +1,127 @@
+"""The results as Markdown tables. A cell is a median, with its quartiles in brackets."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from ddp.bench.timing import Spread
+from ddp_watchdog.phrases import duration_text, size_text
+from peers import names
+from peers.cost_model import Cluster
+
+Results = dict[str, Any]
+Times = dict[str, list[float]]
+
+
+def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [heads, ["---"] * len(heads), *rows]
+    return f"{title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def _time(seconds: list[float]) -> str:
+    return duration_text(median(seconds))
+
+
+def _ratio(above: list[float], below: list[float]) -> str:
+    return "{:.2f} ({:.2f}-{:.2f})".format(*Spread.of_ratios(above, below))
+
+
+def best_torch(times: Times) -> list[float]:
+    return min(times[names.TORCH_DEFAULT], times[names.TORCH_TUNED], key=median)
+
+
+def allreduce(results: Results) -> Iterator[str]:
+    heads = ["size", "mpi-ddp", "raw MPI", "Gloo", "memcpy", "raw MPI / ours", "Gloo / ours"]
+    for mpi, run in results.items():
+        rows = (
+            [size_text(int(size)), *(_time(times[name]) for name in heads[1:5])]
+            + [_ratio(times[peer], times["mpi-ddp"]) for peer in heads[2:4]]
+            for size, times in run["times"].items()
+        )
+        yield _table(f"Allreduce on 2 ranks, {mpi}", heads, rows)
+
+
+def _steps(title: str, run: Results) -> str:
+    times = run["times"]
+    peers = {
+        "the faster PyTorch DDP": best_torch(times),
+        "its defaults": times[names.TORCH_DEFAULT],
+    }
+    peers |= {name: times[name] for name in (names.ZERO, names.NO_SYNC) if name in times}
+    rows = (
+        [name, _time(own), *(_ratio(peer, own) for peer in peers.values())]
+        for name, own in times.items()
+    )
+    heads = ["", "a step", *(f"speed over {name}" for name in peers)]
+    return _table(f"Steps: {title}, {run['parameters']:,} parameters", heads, rows)
+
+
+def steps(results: Results) -> Iterator[str]:
+    return (_steps(title, run) for title, run in results.items())
+
+
+def links(results: Results) -> Iterator[str]:
+    for gigabits, runs in results.items():
+        where, sizes = f"two hosts at {gigabits} Gbit/s", runs["allreduce"]["times"]
+        rows = (
+            [size_text(int(size))]
+            + [
+                f"{_time(times[name])}, {8e-9 * int(size) / median(times[name]) / int(gigabits):.0%}"
+                for name in ("mpi-ddp", "raw MPI", "Gloo")
+            ]
+            for size, times in sizes.items()
+        )
+        heads = ["size", "mpi-ddp", "raw MPI", "Gloo"]
+        yield _table(f"Allreduce, and its share of the link's rate: {where}", heads, rows)
+        yield _steps(where, runs["step"])
+        yield _projection(where, sizes, runs["step"])
+
+
+def _projection(where: str, sizes: dict[str, Times], step: Results) -> str:
+    smallest, largest = min(sizes, key=int), max(sizes, key=int)
+    cluster = Cluster(
+        median(step["times"][names.NO_SYNC]),
+        median(sizes[smallest]["mpi-ddp"]),
+        int(largest) / median(sizes[largest]["mpi-ddp"]),
+    )
+    counts, rows = (2, 16, 128, 1024), []
+    for name, width in ((names.WRAPPER, 4), (names.BF16, 2)):
+        predicted = (cluster.step_s(n, width * step["parameters"], False) for n in counts)
+        rows.append([name, _time(step["times"][name]), *map(duration_text, predicted)])
+    heads = ["", "measured on 2", *(f"model on {count:,}" for count in counts)]
+    return _table(f"A projection from {where}", heads, rows)
+
+
+def memory(results: Results) -> Iterator[str]:
+    pss = {name: run["readings"][-1]["pss_bytes"] for name, run in results.items()}
+    rows = (
+        [
+            name,
+            size_text(own),
+            *(f"{own / pss[peer]:.0%}" for peer in (names.TORCH_TUNED, names.ZERO)),
+        ]
+        for name, own in pss.items()
+    )
+    yield _table("Memory of 4 ranks", ["", "PSS", "of PyTorch DDP's", "of ZeRO's"], rows)
+
+
+def growth(results: Results) -> Iterator[str]:
+    def costs(model: str, reading: int = 0, per_step: bool = True) -> tuple[float, int]:
+        taken = results[model]["readings"][reading]
+        return taken["seconds"] / (taken["steps"] if per_step else 1), taken["pss_bytes"]
+
+    pairs = {
+        "parameters": (costs("mlp"), costs("mlp x10")),
+        "tensors": (costs("tiny tensors"), costs("tiny tensors x10")),
+        "steps": (costs("mlp", 0, False), costs("mlp", 1, False)),
+    }
+    rows = (
+        [what, *(f"{after / before:.2f}" for before, after in zip(*pair, strict=True))]
+        for what, pair in pairs.items()
+    )
+    yield _table("Growth", ["ten times the", "time", "memory"], rows)
+
+
+TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
+    table.__name__: table for table in (allreduce, steps, links, memory, growth)
+}

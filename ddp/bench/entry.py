@@ -1,0 +1,27 @@
+"""Runs `ddp bench` on one rank."""
+
+import json
+
+from ddp.comm.agreement import AgreedError, together
+from ddp.comm.session import start_session
+from ddp_launch.settings import Settings
+from ddp_launch.watching import begin_attempt
+
+
+def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as_json: bool) -> int:
+    session = start_session(settings)
+    from ddp.bench import cluster
+    from ddp.comm.gpus import choose_device
+
+    if session.rank == 0:
+        begin_attempt(session.run_dir)
+    session.limit_threads()
+    try:
+        with together(session.world, "device"):
+            device = choose_device(device_name)
+    except AgreedError as error:
+        return error.report(session.world)
+    record = cluster.measure(session, device, rounds, most_bytes)
+    if session.rank == 0:
+        print(json.dumps(record, indent=1) if as_json else cluster.as_text(record), flush=True)
+    return 0

@@ -1,0 +1,40 @@
+"""Allocates the buffers in which gradients are averaged."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ddp.comm import gpus
+from ddp.comm.averaging import AveragingBuffer, Reduction
+from ddp.comm.gpu_averaging import GpuBuffer
+from ddp.comm.group import Group
+from ddp.comm.window import Arena, aligned, open_window
+
+Buffer = AveragingBuffer | GpuBuffer
+Shape = tuple[int, torch.dtype, torch.device]
+
+
+def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction) -> list[Buffer]:
+    """Collective."""
+    on_gpu = any(device.type == "cuda" for _, _, device in shapes)
+    direct = on_gpu and all(group.exchange(gpus.mpi_reads_gpu_memory(), "CUDA-aware MPI"))
+    sizes = [
+        0 if direct and device.type == "cuda" else aligned(count * dtype.itemsize)
+        for count, dtype, device in shapes
+    ]
+    window = open_window(group, sum(sizes), each_rank=True, purpose="gradients")
+    mine = window.regions[window.layout.local_rank] if window else Arena.private(sum(sizes))
+    pin = gpus.Pin(mine.tensor(0, sum(sizes), torch.uint8)) if on_gpu else None
+    buffers: list[Buffer] = []
+    offset = 0
+    for (count, dtype, device), size in zip(shapes, sizes, strict=True):
+        host = None
+        if device.type == "cpu" or not direct:
+            host = AveragingBuffer(group, mine, window, offset, count, dtype, reduction)
+        if host and device.type == "cpu":
+            buffers.append(host)
+        else:
+            flat = torch.zeros(count, dtype=dtype, device=device)
+            buffers.append(GpuBuffer(group, flat, reduction, host, pin))
+        offset += size
+    return buffers

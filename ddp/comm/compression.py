@@ -1,0 +1,37 @@
+"""An allreduce with 16-bit floats on the wire, and sums in the tensor's own precision.
+
+MPI's own would round after every addition. Here a value is rounded twice, whatever the number of
+ranks: on its way to the rank that sums it, and on the way back.
+"""
+
+import torch
+from mpi4py import MPI
+
+from ddp.comm.transfers import buffer
+from ddp_watchdog.errors import UsageError
+
+WIRE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+COMPRESSIBLE = (torch.float32, torch.float64)
+_PIECE_COUNT = 1 << 20
+
+
+def wire_type(name: str | None) -> torch.dtype | None:
+    if name is not None and name not in WIRE_TYPES:
+        raise UsageError(f"compress is {name!r}.\nGive one of {list(WIRE_TYPES)}, or None.")
+    return WIRE_TYPES[name] if name else None
+
+
+def scaled_sum(comm: MPI.Intracomm, flat: torch.Tensor, scale: float, wire: torch.dtype) -> None:
+    ranks, rank = comm.Get_size(), comm.Get_rank()
+    for piece in flat.split(_PIECE_COUNT):
+        outgoing = piece.new_empty(ranks, -(-len(piece) // ranks), dtype=wire)
+        outgoing.view(-1)[: len(piece)] = piece
+        outgoing.view(-1)[len(piece) :] = 0
+        incoming = torch.empty_like(outgoing)
+        comm.Alltoall([buffer(outgoing), MPI.BYTE], [buffer(incoming), MPI.BYTE])
+        total = incoming[0].to(piece.dtype)
+        for row in incoming[1:]:
+            total.add_(row)
+        outgoing[rank] = total.mul_(scale)
+        comm.Allgather(MPI.IN_PLACE, [buffer(outgoing), MPI.BYTE])
+        piece.copy_(outgoing.view(-1)[: len(piece)])

@@ -1,0 +1,65 @@
+"""Choosing a GPU, waiting for it, and knowing whether MPI can read its memory."""
+
+import ctypes
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch
+from mpi4py import MPI
+
+from ddp.comm.session import current_session
+from ddp.comm.waiting import wait_until
+from ddp_watchdog.errors import UsageError
+
+
+def choose_device(name: str) -> torch.device:
+    """`name` is auto, cpu or cuda. A host's ranks take its GPUs in turn."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        reason = "it sees no GPU" if torch.version.cuda else "it was built for the CPU alone"
+        raise UsageError(
+            f"The device is cuda, but torch {torch.__version__} cannot use one: {reason}.\n"
+            "Ask the scheduler for GPUs and install a CUDA build of torch, or choose cpu."
+        )
+    device = torch.device("cuda", current_session().local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+@functools.cache
+def mpi_reads_gpu_memory() -> bool:
+    """The same on all ranks, as long as they load the same MPI."""
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query()) and not os.environ.get("DDP_NO_CUDA_MPI")
+
+
+def mark(device: torch.device) -> Any:
+    """An event that follows all the work now queued on the current stream."""
+    backend = torch.get_device_module(device)
+    event = backend.Event()
+    event.record(backend.current_stream(device))
+    return event
+
+
+def wait_for(event: Any) -> None:
+    """CUDA's own wait would spin, and a rank that is stuck in it would pass for a busy one."""
+    if not event.query():
+        with current_session().journal.waiting_for_gpu():
+            wait_until(event.query)
+
+
+def settle(tensor: torch.Tensor) -> None:
+    if tensor.is_cuda:
+        wait_for(mark(tensor.device))
+
+
+class Pin:
+    """Keeps host memory locked while it lives, so that copies to and from it are asynchronous."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        runtime: Any = torch.cuda.cudart()
+        if memory.nbytes and not int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr()))

@@ -1,0 +1,206 @@
+"""Matches calls by name, so that ranks may issue them in any order.
+
+The ranks meet in rounds, each a collective. In one, they tell each other their new requests, and
+then carry out those that all have made. A rank comes to a round only if it has news, is waiting,
+or is called for. So a job that cannot go on falls silent, and the watchdog sees who is missing.
+"""
+
+import itertools
+import threading
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp.comm import collectives
+from ddp.comm.background import threads_may_call_mpi
+from ddp.comm.deferred import Outcome, portable
+from ddp.comm.group import Group
+from ddp.comm.roll_call import Signature
+from ddp_watchdog.errors import MismatchError, UsageError
+from ddp_watchdog.journal_layout import WORKER_THREAD
+from ddp_watchdog.phrases import describe_disagreement, name_ranks
+from ddp_watchdog.verdict import odd_ones_out
+
+JOIN = "join"
+_CALL_TAG = 1  # the data of collectives travels under 0
+_NAP_S = 0.001
+_numbers = itertools.count(1)
+
+# An op, what the ranks must agree on, and for an allreduce what a rank that has joined must do.
+Terms = list[Any]
+
+
+class Request(Outcome):
+    def __init__(self, group: Group, name: str, terms: Terms, job: Callable[[], Any]) -> None:
+        super().__init__(group)
+        self.name, self.terms, self.job = name, terms, job
+
+
+class Negotiator:
+    def __init__(self, world: Group) -> None:
+        """Collective."""
+        number = next(_numbers)
+        self.group = world.duplicate("horovod" + f" {number}" * (number > 1))
+        self.group.checks_steps = False
+        self.stand_ins: dict[str, Callable[[], None]] = {}  # by name, for more than plain zeros
+        self._unnamed: Counter[str] = Counter()
+        self._changed = threading.Condition()
+        self._mine: dict[str, Request] = {}
+        self._news: list[Request] = []
+        self._awaited: Request | None = None
+        self._table: dict[str, dict[int, Terms]] = {}  # the same on all ranks
+        self._round = 0
+        self._threaded = world.size > 1 and threads_may_call_mpi()
+        if self._threaded:
+            threading.Thread(target=self._work, name="ddp-horovod", daemon=True).start()
+
+    def name_for(self, op: str, name: str | None) -> str:
+        if name is None:
+            self._unnamed[op] += 1
+        return f"unnamed {op} {self._unnamed[op]}" if name is None else name
+
+    def submit(
+        self, name: str, terms: Terms, job: Callable[[], Any], tensor: torch.Tensor | None = None
+    ) -> Request:
+        self.group.refuse_if_forked(f"hvd.{terms[0]}")
+        request = Request(self.group, name, terms, portable(job, tensor))
+        with self._changed:
+            if _key(name, terms) in self._mine:
+                raise UsageError(
+                    f'The {terms[0]} "{name}" is already under way.\n'
+                    "Synchronize it first, or give this one another name."
+                )
+            self._mine[_key(name, terms)] = request
+            self._news.append(request)
+            self._changed.notify()
+        return request
+
+    def wait(self, request: Request) -> Any:
+        with self._changed:
+            self._awaited = request
+            self._changed.notify()
+        try:
+            while not (self._threaded or request.done.is_set()):
+                self._hold_round()
+            return request.result()
+        finally:
+            self._awaited = None
+
+    def poll(self, request: Request) -> bool:
+        while not (self._threaded or request.done.is_set()):
+            self._awaited = request
+            self._hold_round()
+        return request.done.is_set()
+
+    def _work(self) -> None:
+        self.group.journal.lane(WORKER_THREAD)
+        while True:
+            with self._changed:
+                while not (self._news or self._blocked_by() or (self._mine and self._is_called())):
+                    self._changed.wait(_NAP_S if self._mine else None)
+            self._hold_round()
+
+    def _blocked_by(self) -> Request | None:
+        awaited = self._awaited
+        return awaited if awaited and not awaited.done.is_set() else None
+
+    def _is_called(self) -> bool:
+        called, number = False, array("q", [0])
+        while message := self.group.mpi.Improbe(tag=_CALL_TAG):
+            message.Recv(number)
+            called |= number[0] == self._round
+        return called
+
+    def _call_for(self, news: list[Request]) -> None:
+        """Ranks that made these requests earlier have no other reason to come to this round."""
+        number = array("q", [self._round])
+        for peer in {peer for r in news for peer in self._table.get(_key(r.name, r.terms), ())}:
+            self.group.mpi.Send(number, peer, _CALL_TAG)
+
+    def _hold_round(self) -> None:
+        with self._changed:
+            news, self._news, blocked = self._news, [], self._blocked_by()
+            first = blocked or next(iter(self._mine.values()))
+        try:
+            self._is_called()  # so that calls do not pile up
+            self._call_for(news)
+            mine = [[r.name, r.terms] for r in news], blocked and _key(blocked.name, blocked.terms)
+            shown = Signature(first.terms[0], first.name, "", None, 0)
+            with self.group.call("allgather", "requests", on_behalf_of=shown):
+                reports = self.group.allgather_json(mine)
+            self._round += 1
+            self._act_on(reports)
+        except BaseException as error:
+            for key in list(self._mine):
+                self._take(key).fail(error)
+            if not self._threaded:
+                raise
+
+    def _act_on(self, reports: list[Any]) -> None:
+        for rank, (news, _) in enumerate(reports):
+            for name, terms in news:
+                self._table.setdefault(_key(name, terms), {})[rank] = terms
+        joined, size = self._table.get(JOIN, {}), self.group.size
+        ready = [
+            key
+            for key, makers in self._table.items()
+            if key != JOIN and len(makers.keys() | joined.keys()) == size
+        ]
+        for key in ready:
+            self._carry_out(key, self._table.pop(key))
+        if len(joined) == size:
+            self._unnamed.clear()  # the ranks have made different numbers of calls
+            last = list(self._table.pop(JOIN))[-1]
+            self._take(JOIN).produce(lambda: last)
+        elif not ready and all(blocked for _, blocked in reports):
+            self._give_up({rank: blocked for rank, (_, blocked) in enumerate(reports)})
+
+    def _take(self, key: str) -> Request:
+        with self._changed:
+            return self._mine.pop(key)
+
+    def _carry_out(self, key: str, makers: dict[int, Terms]) -> None:
+        op, _, recipe = next(iter(makers.values()))
+        views = {rank: f"{key} {terms[1]}" for rank, terms in makers.items()}
+        error: Exception | None = None
+        if culprits := odd_ones_out(views):
+            error = MismatchError(
+                f"{describe_disagreement(views, 'called')}.\nNo data was exchanged.\n"
+                "Give a call of that name the same arguments on every rank.",
+                culprits,
+            )
+        elif recipe is None and (absent := set(range(self.group.size)) - makers.keys()):
+            error = UsageError(
+                f"{key} cannot go on, because {name_ranks(absent)} called hvd.join().\n"
+                f"Ranks that have joined take part only in allreduce. Make the {op} after the join."
+            )
+        if self.group.rank in makers:
+            request = self._take(key)
+            request.fail(error) if error else request.produce(request.job)
+        elif not error:
+            self._stand_in(*recipe)
+
+    def _stand_in(self, name: str, op: str = "", count: int = 0, dtype: str = "") -> None:
+        if op:
+            zeros = torch.zeros(count, dtype=getattr(torch, dtype))
+            collectives.allreduce(self.group, zeros, op, name)
+        elif name:
+            self.stand_ins[name]()
+
+    def _give_up(self, awaited: dict[int, str]) -> None:
+        error = MismatchError(
+            f"{describe_disagreement(awaited, 'waited for')}.\n"
+            "None of these can finish, since no other rank is going to make it.\n"
+            "Make every rank issue the same calls under the same names, or end with hvd.join().",
+            odd_ones_out(awaited),
+        )
+        for key in set(awaited.values()):
+            if self.group.rank in self._table.pop(key):
+                self._take(key).fail(error)
+
+
+def _key(name: str, terms: Terms) -> str:
+    return f'{terms[0]} "{name}"' if name else str(terms[0])

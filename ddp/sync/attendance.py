@@ -1,0 +1,50 @@
+"""Inside `join`, ranks that still have data announce each collective to those that have none."""
+
+from typing import Any
+
+import torch
+
+from ddp.comm.session import current_session
+from ddp_watchdog.errors import MismatchError
+from ddp_watchdog.phrases import describe_disagreement
+from ddp_watchdog.verdict import odd_ones_out
+
+GRADIENTS, SHARDED_STEP, STATISTICS = "gradients", "sharded step", "batch norm statistics"
+
+
+class Attendance:
+    current: "Attendance | None" = None
+
+    def __init__(self, divide_by_all: bool) -> None:
+        self.divide_by_all = divide_by_all
+        self.world = current_session().world
+        self.working = list(range(self.world.size))  # at the latest announcement
+        self.models: set[str] = set()  # the names of the groups of those that took part
+        self.followers: list[Any] = []  # further objects that catch up
+        self.stepped: dict[torch.optim.Optimizer, None] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.working) == self.world.size
+
+    def listen(self, announcement: tuple[str, Any] | None = None) -> tuple[str, Any] | None:
+        """Collective. Returns what the working ranks do next, or None if there are none left."""
+        everyones = enumerate(self.world.exchange(announcement, "join"))
+        views = {rank: tuple(view) for rank, view in everyones if view}
+        if culprits := odd_ones_out(views):
+            texts = {rank: f"{kind} ({detail})" for rank, (kind, detail) in views.items()}
+            raise MismatchError(
+                f"inside join, {describe_disagreement(texts, 'came to')}.\n"
+                "Make every rank that still has data run the same passes, in the same order.",
+                culprits,
+            )
+        self.working = list(views) or self.working
+        self.models.update(detail for kind, detail in views.values() if kind == GRADIENTS)
+        return next(iter(views.values()), None)
+
+
+def announce(kind: str, detail: Any) -> Attendance | None:
+    """Returns the attendance if some ranks have run out of data."""
+    if attendance := Attendance.current:
+        attendance.listen((kind, detail))
+    return attendance if attendance and not attendance.is_full else None

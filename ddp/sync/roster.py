@@ -1,0 +1,40 @@
+"""Tells quickly whether a model is still as it was.
+
+Walking `named_parameters()` at every step would cost more than averaging a small tensor does.
+"""
+
+import weakref
+from itertools import chain
+from operator import attrgetter, methodcaller
+from typing import Any
+
+import torch
+from torch import nn
+
+from ddp.sync import engine
+
+_TABLES = attrgetter("_parameters", "_modules")
+_VALUES = methodcaller("values")
+_FIELDS = ["requires_grad", "dtype", "shape", "is_cpu"]
+_FORMS = [
+    attrgetter(name) for name in _FIELDS + ["grad_dtype"] * hasattr(torch.Tensor, "grad_dtype")
+]
+
+
+class Roster:
+    def __init__(self, module: nn.Module) -> None:
+        # Weakly, since a layer may refer to the model, whose death we wait for.
+        self._layers = [weakref.ref(layer) for layer in module.modules()]
+        self._parameters = list(module.parameters())
+        self._traits = self._look()
+
+    def is_current(self) -> bool:
+        return self._look() == self._traits
+
+    def _look(self) -> list[list[object]] | None:
+        layers = [layer() for layer in self._layers]
+        if None in layers:
+            return None
+        members = chain.from_iterable(map(_VALUES, chain.from_iterable(map(_TABLES, layers))))
+        traits: tuple[Any, ...] = (*_FORMS, engine.identity, torch.Tensor.stride)
+        return [list(map(id, members)), *(list(map(trait, self._parameters)) for trait in traits)]

@@ -1,0 +1,204 @@
+"""The methods that torch.distributed calls on a group, from Python and from C++."""
+
+import atexit
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ddp.comm import collectives, personal
+from ddp.comm.group import Group
+from ddp.comm.messages import Messages
+from ddp.torch_backend import operations
+from ddp.torch_backend.operations import operator_of
+from ddp.torch_backend.work import MessageWork, Worker
+from ddp_watchdog.errors import UsageError
+
+NAME = "mpi4py"
+
+Tensors = list[torch.Tensor]
+_Base: Any = dist.ProcessGroup  # its stubs have overloads that no override could match
+
+
+def _unsupported(name: str, instead: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UsageError(f"ddp.torch_backend does not support {name}.\n{instead}")
+
+    return refuse
+
+
+class MpiProcessGroup(_Base):  # type: ignore[misc]
+    def __init__(self, group: Group, timeout_s: float | None) -> None:
+        super().__init__(group.rank, group.size)
+        group.checks_steps = False
+        group.channel.set_timeout(timeout_s)
+        self._group, self._worker, self._messages = group, Worker(group), Messages(group)
+        self._name = self._description = ""
+        self._open = True
+        atexit.register(self._finish_at_exit)
+
+    def _run(self, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any) -> Any:
+        """Do `operation(group, outputs, *rest)`, now or later as `options` say."""
+        self._require_open()
+        outputs, rest = tree_map_only(torch.Tensor, _plain, (outputs, rest))
+        job = functools.partial(operation, self._group, outputs, *rest)
+        return self._worker.run(job, tree_leaves(outputs), getattr(options, "asyncOp", True))
+
+    def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
+        return self._run(opts, operations.allreduce, [_only(tensors)], operator_of(opts))
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
+        return self._run(opts, operations.allreduce, tensors, operator_of(opts))
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Any:
+        return self._run(opts, operations.reduce, _only(tensors), operator_of(opts), opts.rootRank)
+
+    def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = 0) -> Any:
+        root = getattr(opts, "rootRank", opts)
+        return self._run(opts, collectives.broadcast, _only(tensors), root, "")
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
+        return self._run(opts, operations.allgather, _only(outputs), _only(inputs))
+
+    def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
+        by_input = list(map(list, zip(*outputs, strict=True)))
+        return self._run(opts, _for_each(operations.allgather), by_input, inputs)
+
+    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Any:
+        return self._run(opts, _for_each(collectives.allgather_into), outputs, inputs, "")
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
+        parts = _only(outputs) if outputs else []
+        return self._run(opts, operations.gather, parts, _only(inputs), opts.rootRank)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
+        parts = _only(inputs) if inputs else []
+        return self._run(opts, operations.scatter, _only(outputs), parts, opts.rootRank)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Any:
+        op = operator_of(opts)
+        return self._run(opts, operations.reduce_scatter, _only(outputs), _only(inputs), op)
+
+    def reduce_scatter_single(
+        self, output: torch.Tensor, input: torch.Tensor, opts: Any = None
+    ) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Any:
+        operation = _for_each(operations.reduce_scatter_whole)
+        return self._run(opts, operation, outputs, inputs, operator_of(opts))
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
+        return self._run(opts, operations.alltoall, outputs, inputs)
+
+    def all_to_all_single(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_splits: list[int],
+        input_splits: list[int],
+        opts: Any = None,
+    ) -> Any:
+        return self._run(opts, personal.alltoall_rows, output, input, output_splits, input_splits)
+
+    def barrier(self, opts: Any = None) -> Any:
+        return self._run(opts, lambda group, _: group.barrier(), [])
+
+    # Earlier versions of torch call these names.
+    _allgather_base, allgather_into_tensor_coalesced = (
+        all_gather_single,
+        all_gather_single_coalesced,
+    )
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MessageWork:
+        self._require_open()
+        return MessageWork(self._messages, self._messages.send(_plain(_only(tensors)), dst, tag))
+
+    def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> MessageWork:
+        self._require_open()
+        return MessageWork(self._messages, self._messages.receive(_plain(_only(tensors)), src, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MessageWork:
+        return self.recv(tensors, None, tag)
+
+    split_group = _unsupported("split_group", "Use new_group.")
+    merge_remote_group = _unsupported("merge_remote_group", "Start all ranks in one job.")
+    monitored_barrier = _unsupported("monitored_barrier", "Use barrier, which names late ranks.")
+    _start_coalescing = _unsupported("coalescing by device", "Leave the device out.")
+
+    def set_timeout(self, timeout: Any) -> None:
+        self._group.channel.set_timeout(timeout.total_seconds())
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise UsageError(
+                "This process group has been destroyed.\nDestroy it after its last use."
+            )
+
+    def shutdown(self) -> None:
+        if self._open:
+            self._open = False
+            atexit.unregister(self._finish_at_exit)
+            # A `finally` may bring a failed rank here. It must not wait for the others.
+            if sys.exc_info()[1] is None:
+                self._worker.stop()
+                self._messages.close()
+                self._group.free()
+
+    def _finish_at_exit(self) -> None:
+        if not hasattr(sys, "last_value") and not self._group.is_forked:
+            self.shutdown()
+
+
+def _only(items: Any) -> Any:
+    if isinstance(items, torch.Tensor):
+        return items
+    if len(items) != 1:
+        raise UsageError(
+            "ddp.torch_backend does not support several tensors from one rank in one call.\n"
+            "Make a call for each."
+        )
+    return items[0]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective comes wrapped, until it has been waited for."""
+    wait = getattr(tensor, "trigger_wait", None)
+    return wait() if wait else tensor
+
+
+def _for_each(operation: Callable[..., None]) -> Callable[..., None]:
+    def run(group: Group, outputs: list[Any], inputs: Tensors, *rest: Any) -> None:
+        for output, input in zip(outputs, inputs, strict=True):
+            operation(group, output, input, *rest)
+
+    return run

@@ -1,0 +1,44 @@
+"""Splits the time of a step into its parts."""
+
+import time
+
+from ddp.comm.group import Group
+from ddp.comm.timeline import timeline
+from ddp_watchdog.phrases import duration_text
+
+_EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
+_PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")
+
+
+class Breakdown:
+    def __init__(self, world: Group) -> None:
+        self._world = world
+        self._seconds = dict.fromkeys(_PARTS, 0.0)
+        self.restart()
+
+    def restart(self) -> None:
+        """Leave out the time since the last lap."""
+        self._marks = time.monotonic(), self._world.journal.waited_s, timeline.late_s
+
+    def lap(self, part: str) -> None:
+        """The time since the last lap was this part's, but for any spent in collectives."""
+        before = self._marks
+        self.restart()
+        elapsed_s, waited_s, late_s = (a - b for a, b in zip(self._marks, before, strict=True))
+        self._seconds[part] += elapsed_s - waited_s
+        self._seconds[_EXPOSED] += waited_s - late_s
+        self._seconds[_LATE] += late_s
+        timeline.record(part, before[0], self._marks[0], step=self._world.journal.step)
+
+    def summary(self, steps: int) -> str:
+        """Collective."""
+        everyones = self._world.exchange([self._seconds[part] for part in _PARTS], "step times")
+        columns = [[max(s, 0) / steps for s in column] for column in zip(*everyones, strict=True)]
+        means = [sum(column) / len(column) for column in columns]
+        lines = [f"A step took {duration_text(sum(means))}, on average over ranks and steps:"]
+        for part, mean_s, column in zip(_PARTS, means, columns, strict=True):
+            line = f"  {part:30}{duration_text(mean_s):>9}{mean_s / sum(means):6.0%}"
+            if part == _LATE and mean_s > sum(means) / 10 and min(column) < mean_s / 2:
+                line += f"  (rank {column.index(min(column))} waited least)"
+            lines.append(line)
+        return "\n".join(lines)
