@@ -17,8 +17,8 @@ import psutil
 import torch
 from mpi4py import MPI
 
+from ddp.bench.workload import BATCH, FEATURES, mlp
 from ddp_watchdog.spool import Spool
-from step_time import BATCH, FEATURES, mlp
 
 WORLD, ROUNDS = MPI.COMM_WORLD, 41
 VALUES, OTHERS = np.zeros(1, "f4"), np.zeros(1, "f4")

@@ -1,16 +1,17 @@
 """Times allreduces of ordinary tensors. Arguments: OUTPUT ROUNDS BYTES..."""
 
+import ctypes
 import functools
 import sys
 
 import torch
 import torch.distributed as dist
+from mpi4py import MPI
 
 from ddp.bench.timing import interleave
-from peers import ranks
+from peers import groups
 
-comm, gloo = ranks.start()
-from mpi4py import MPI  # noqa: E402  (once the transport is chosen)
+comm, gloo = groups.start()
 
 times = {}
 for size in map(int, sys.argv[3:]):
@@ -20,7 +21,7 @@ for size in map(int, sys.argv[3:]):
         "mpi-ddp": functools.partial(comm.allreduce, tensor),
         "raw MPI": functools.partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, message),
         "Gloo": functools.partial(dist.all_reduce, tensor, group=gloo),
-        "memcpy": functools.partial(other.copy_, tensor),
+        "memcpy": functools.partial(ctypes.memmove, other.data_ptr(), tensor.data_ptr(), size),
     }
     times[size] = interleave(comm, contenders, int(sys.argv[2]), turn_s=0.02)
-ranks.finish(times=times)
+groups.finish(times=times)

@@ -30,7 +30,7 @@ def _wrapped(contender: str, module: nn.Module, gloo: dist.ProcessGroup) -> nn.M
             module,
             process_group=None if contender == names.TORCH_ON_OURS else gloo,
             gradient_as_bucket_view=True,
-            broadcast_buffers=False,  # nor do we
+            forward_sync_buffers=False,  # nor do we
         )
     return ddp.DistributedDataParallel(module, compress="bf16" if contender == names.BF16 else None)
 

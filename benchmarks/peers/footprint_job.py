@@ -6,11 +6,11 @@ import time
 import psutil
 import torch
 
-from peers import ranks
+from peers import groups
 from peers.contenders import make_step
 
 model, contender, *marks = sys.argv[2:]
-comm, gloo = ranks.start()
+comm, gloo = groups.start()
 step, done, seconds, readings = make_step(contender, model, gloo), 0, 0.0, []
 for _ in range(3):
     step()
@@ -23,4 +23,4 @@ for mark in map(int, marks):
     comm.barrier()
     pss = comm.allreduce(torch.tensor(psutil.Process().memory_full_info().pss)).item()
     readings.append({"steps": mark, "seconds": seconds, "pss_bytes": pss})
-ranks.finish(readings=readings)
+groups.finish(readings=readings)

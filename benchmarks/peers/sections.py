@@ -16,7 +16,7 @@ Results = dict[str, Any]
 _ROOT = Path(__file__).parents[2]
 _DEADLINE_S = 1200
 _MIB = 1 << 20
-_SIZES = [4, 256, 4096, 32 << 10, 128 << 10, 256 << 10, _MIB, 4 * _MIB, 25 * _MIB, 256 * _MIB]
+_SIZES = [4, 256, 4096, 16 << 10, 64 << 10, 256 << 10, _MIB, 4 * _MIB, 25 * _MIB, 256 * _MIB]
 _OTHER_MPIS = ("mpich", "impi-rt")
 _ENVIRONMENT = {
     "PYTHONPATH": str(_ROOT / "benchmarks"),
@@ -37,7 +37,7 @@ def _run(
     print(f"running {job} {' '.join(map(str, arguments[:3]))}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = ["-m", f"peers.{job}_job", folder / "out.json", *arguments]
+        command = ["-m", "peers.rank", job, folder / "out.json", *arguments]
         if across:
             started = across[0].mpirun(folder, command, _ENVIRONMENT, across[1])
         else:

@@ -44,8 +44,8 @@ def allreduce(results: Results) -> Iterator[str]:
 def _steps(title: str, run: Results) -> str:
     times = run["times"]
     peers = {
-        "the faster PyTorch DDP": best_torch(times),
-        "its defaults": times[names.TORCH_DEFAULT],
+        "the faster DDP": best_torch(times),
+        "DDP's defaults": times[names.TORCH_DEFAULT],
     }
     peers |= {name: times[name] for name in (names.ZERO, names.NO_SYNC) if name in times}
     rows = (
@@ -63,10 +63,11 @@ def steps(results: Results) -> Iterator[str]:
 def links(results: Results) -> Iterator[str]:
     for gigabits, runs in results.items():
         where, sizes = f"two hosts at {gigabits} Gbit/s", runs["allreduce"]["times"]
+        link_bytes_per_s = int(gigabits) * 1e9 / 8
         rows = (
             [size_text(int(size))]
             + [
-                f"{_time(times[name])}, {8e-9 * int(size) / median(times[name]) / int(gigabits):.0%}"
+                f"{_time(times[name])}, {int(size) / median(times[name]) / link_bytes_per_s:.0%}"
                 for name in ("mpi-ddp", "raw MPI", "Gloo")
             ]
             for size, times in sizes.items()

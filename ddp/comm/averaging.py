@@ -1,5 +1,6 @@
 """Flat buffers that can be averaged over the ranks: through a shared window, or by plain MPI."""
 
+import ctypes
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,15 @@ def average_by_mpi(group: Group, flat: torch.Tensor, reduction: Reduction) -> No
         compression.scaled_sum(group.mpi, flat, reduction.scale(group), wire)
     else:
         transfers.allreduce(group.mpi, flat, "mean" if reduction.mean else "sum")
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Of flat tensors. Unlike torch's copy, memcpy does not first read what it overwrites."""
+    plain = source.dtype == target.dtype and not (source.is_conj() or source.is_neg())
+    if plain and type(source) is torch.Tensor and torch.get_num_threads() == 1:
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)
 
 
 class AveragingBuffer:
@@ -72,11 +82,11 @@ class AveragingBuffer:
         first = max(0, -(-(start - self._low) // each))
         last = (min(end, self._high) - self._low) // each
         if first >= last:
-            self.flat[start:end] = values
+            _copy(self.flat[start:end], values)
             return
         low, high = self._low + first * each, self._low + last * each
-        self.flat[start:low] = values[: low - start]
-        self.flat[high:end] = values[high - start :]
+        _copy(self.flat[start:low], values[: low - start])
+        _copy(self.flat[high:end], values[high - start :])
         self._uncopied.update(enumerate(values[low - start : high - start].split(each), first))
 
     def average(self, label: str, arguments: str) -> None:

@@ -5,8 +5,9 @@ import itertools
 
 import torch
 
-from ddp.comm import gpus, staging, transfers
+from ddp.comm import gpus, transfers
 from ddp.comm.group import Group
+from ddp.comm.staging import staging_for
 from ddp.comm.transfers import type_name
 from ddp_watchdog.errors import UsageError
 
@@ -14,9 +15,7 @@ from ddp_watchdog.errors import UsageError
 def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str) -> None:
     values = for_mpi(tensor, "allreduce")
     size, arguments = values.nbytes, describe_reduction(op, values.dtype, values.numel())
-    window = None
-    if size >= staging.SMALLEST_BYTES and group.size > len(group.hosts) and values.is_cpu:
-        window = staging.Staging.of(group, ("allreduce", label, arguments, size))
+    window = staging_for(group, ("allreduce", label, arguments, size)) if values.is_cpu else None
     with group.call("allreduce", label, arguments, size):
         if window:
             window.allreduce(group, values, op)

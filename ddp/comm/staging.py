@@ -1,92 +1,136 @@
 """Reduces an ordinary tensor through a small shared window, one cache-sized chunk at a time.
 
-Each rank owns a block of the chunk. It lays out the other blocks for their owners, reduces its
-own, and lays out the result. Main memory sees the tensor read once and written once.
+Each rank owns a block of the chunk. It lays out the other blocks in its outbox, reduces its own
+from the others' outboxes, and puts the result back there. Main memory sees the tensor read once
+and written once. The copies are memcpy's and the sums NumPy's, which start quicker than torch's.
 """
 
 import functools
+import mmap
+import platform
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from ddp.comm import transfers
 from ddp.comm.group import Group
+from ddp.comm.waiting import wait_until
 from ddp.comm.window import Window, open_window, split_evenly
 
-SMALLEST_BYTES = 256 << 10  # below this, MPI's own allreduce is as quick
+_SMALLEST_BLOCK_BYTES = 16 << 10  # below this, MPI's own allreduce is as quick
 _BLOCK_BYTES = 512 << 10
 _LARGEST_CHUNK_BYTES = 4 << 20  # also the chunk across hosts, where every message costs a delay
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """The views for a chunk of one length and dtype."""
-
-    sizes: list[int]  # of what comes before this rank's block, the block, and the rest
-    outbox: tuple[torch.Tensor, ...]  # in those three parts
-    results: tuple[torch.Tensor, ...]
-    offered: list[torch.Tensor]  # this rank's block, as the other ranks have it
-
+# Elsewhere a store may overtake an earlier one, and only MPI's barrier has the fences.
+_STORES_ARE_ORDERED = platform.machine() == "x86_64"
 
 _opened: "weakref.WeakKeyDictionary[Group, Staging | None]" = weakref.WeakKeyDictionary()
 
 
+def staging_for(group: Group, roll_call: tuple[str, str, str, int]) -> "Staging | None":
+    """Collective the first time that it is worth having, once the ranks agree on that call."""
+    size = roll_call[-1]
+    if size < 2 * _SMALLEST_BLOCK_BYTES or group.size == len(group.hosts):
+        return None
+    if size < max(map(len, group.hosts)) * _SMALLEST_BLOCK_BYTES:
+        return None
+    if group not in _opened:
+        with group.call(*roll_call):
+            pass
+        chunk_bytes = _LARGEST_CHUNK_BYTES
+        if len(group.hosts) == 1:
+            chunk_bytes = min(chunk_bytes, group.size * _BLOCK_BYTES)
+        region_bytes = chunk_bytes + mmap.PAGESIZE
+        window = open_window(group, region_bytes, each_rank=True, purpose="large allreduces")
+        _opened[group] = Staging(window, chunk_bytes) if window else None
+    return _opened[group]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """For a chunk of one size and dtype."""
+
+    mine: slice
+    outbox: list[tuple[slice, memoryview]]  # the parts of the chunk before and after that
+    offered: list[memoryview]  # this rank's block in the other outboxes
+    operands: list[Any]  # the same, as arrays or tensors
+
+
 class Staging:
     def __init__(self, window: Window, chunk_bytes: int) -> None:
-        self._window, self._chunk_bytes = window, chunk_bytes
-        self._plan = functools.lru_cache(maxsize=64)(self._make_plan)
+        self._layout, self._chunk_bytes = window.layout, chunk_bytes
+        self._outboxes = [region.view(0, chunk_bytes) for region in window.regions]
+        self._arrivals = [region.view(chunk_bytes, 8).cast("q") for region in window.regions]
+        self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
-    @classmethod
-    def of(cls, group: Group, roll_call: tuple[str, str, str, int]) -> "Staging | None":
-        """Collective the first time, when the ranks first agree on the call that wants it."""
-        if group not in _opened:
-            with group.call(*roll_call):
-                pass
-            size = _LARGEST_CHUNK_BYTES
-            if len(group.hosts) == 1:
-                size = min(size, group.size * _BLOCK_BYTES)
-            window = open_window(group, 2 * size, each_rank=True, purpose="large allreduces")
-            _opened[group] = cls(window, size) if window else None
-        return _opened[group]
-
-    @torch.inference_mode(False)  # the views outlive the call that wants them
-    def _make_plan(self, count: int, dtype: torch.dtype) -> _Plan:
-        regions, layout = self._window.regions, self._window.layout
-        place, bounds = layout.local_rank, split_evenly(count, layout.slices)
-        low, high = bounds[place : place + 2] if place < layout.slices else (count, count)
-        sizes = [low, high - low, count - high]
-        outboxes = [region.tensor(0, count, dtype).split(sizes) for region in regions]
-        results = regions[0].tensor(self._chunk_bytes, count, dtype).split(sizes)
-        offered = [outbox[1] for outbox in (*outboxes[:place], *outboxes[place + 1 :])]
-        return _Plan(sizes, outboxes[place], results, offered)
+    def _make_plan(self, size: int, dtype: torch.dtype) -> _Plan:
+        place, slices = self._layout.local_rank, self._layout.slices
+        low, high = (
+            split_evenly(size, slices)[place : place + 2] if place < slices else (size, size)
+        )
+        rest = (part for part in (slice(0, low), slice(high, size)) if part.start < part.stop)
+        others = (*self._outboxes[:place], *self._outboxes[place + 1 :])
+        offered = [outbox[low:high] for outbox in others if low < high]
+        outbox = [(part, self._outboxes[place][part]) for part in rest]
+        return _Plan(slice(low, high), outbox, offered, [_typed(o, dtype) for o in offered])
 
     def allreduce(self, group: Group, tensor: torch.Tensor, op: str) -> None:
-        """Two meetings a chunk suffice: between them, nobody writes to what another reads."""
-        # An alias, because autograd is no more to notice this write than one of MPI's.
-        flat = torch.frombuffer(transfers.buffer(tensor), dtype=tensor.dtype)
-        across, fold = self._window.layout.across, transfers.FOLDS[op]
-        wide_type = transfers.WIDER.get(flat.dtype)
-        for chunk in flat.split(self._chunk_bytes // flat.itemsize):
-            plan = self._plan(chunk.numel(), flat.dtype)
-            before, mine, after = chunk.split_with_sizes(plan.sizes)
-            theirs = [
-                (place, part) for place, part in ((0, before), (2, after)) if plan.sizes[place]
-            ]
-            for place, part in theirs:
-                plan.outbox[place].copy_(part)
-            group.meet()
-            if plan.sizes[1]:
-                total = mine.to(wide_type) if wide_type else mine
-                for other in plan.offered:
-                    fold(total, other.to(wide_type) if wide_type else other)
-                if across:
-                    transfers.allreduce(across, total, "sum" if op == "mean" else op)
-                if op == "mean":
-                    total.div_(group.size)
-                if wide_type:
-                    mine.copy_(total)
-                plan.results[1].copy_(mine)
-            group.meet()
-            for place, part in theirs:
-                part.copy_(plan.results[place])
+        memory: Any = transfers.buffer(tensor)
+        whole, dtype = memoryview(memory), tensor.dtype
+        with np.errstate(all="ignore"):
+            for start in range(0, len(whole), self._chunk_bytes):
+                chunk = whole[start : start + self._chunk_bytes]
+                plan = self._plan(len(chunk), dtype)
+                for part, place in plan.outbox:
+                    place[:] = chunk[part]
+                self._meet(group)
+                if mine := chunk[plan.mine]:
+                    self._reduce(group, _typed(mine, dtype), plan.operands, op)
+                    for place in plan.offered:
+                        place[:] = mine
+                self._meet(group)
+                for part, place in plan.outbox:
+                    chunk[part] = place
+
+    def _reduce(self, group: Group, mine: Any, others: list[Any], op: str) -> None:
+        narrow = isinstance(mine, torch.Tensor)
+        total = _widened(mine) if narrow else mine
+        for other in others:
+            transfers.OPERATORS[op].numpy(total, _widened(other) if narrow else other, out=total)
+        if across := self._layout.across:
+            transfers.allreduce(across, torch.from_numpy(total), "sum" if op == "mean" else op)
+        if op == "mean":
+            total /= group.size
+        if narrow:
+            mine.copy_(torch.from_numpy(total))
+
+    def _meet(self, group: Group) -> None:
+        if not _STORES_ARE_ORDERED:
+            return group.meet()
+        mine = self._arrivals[self._layout.local_rank]
+        count = mine[0] = mine[0] + 1
+        for theirs in self._arrivals:
+            if theirs[0] < count:
+                wait_until(functools.partial(_has_reached, theirs, count))
+
+
+def _has_reached(arrivals: memoryview, count: int) -> bool:
+    return arrivals[0] >= count
+
+
+def _typed(memory: memoryview, dtype: torch.dtype) -> Any:
+    """An array, or a tensor where the values must first be widened."""
+    if dtype in transfers.WIDER:
+        return torch.frombuffer(memory, dtype=dtype)
+    return np.frombuffer(memory, _numpy_type(dtype))
+
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> "np.dtype[Any]":
+    return np.dtype(transfers.type_name(dtype))
+
+
+def _widened(tensor: torch.Tensor) -> Any:
+    return tensor.to(transfers.WIDER[tensor.dtype]).numpy()

@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from mpi4py import MPI
 
@@ -11,26 +13,23 @@ from ddp.comm import gpus
 # Before MPI 4 a count must fit in 31 bits. Pieces also bound MPI's scratch memory and ours.
 _PIECE_BYTES = 1 << 26
 
+
+class Operator(NamedTuple):
+    mpi: MPI.Op
+    numpy: np.ufunc
+    torch: Callable[..., object]
+
+
+_SUM = Operator(MPI.SUM, np.add, torch.add)
 OPERATORS = {
-    "sum": MPI.SUM,
-    "mean": MPI.SUM,
-    "prod": MPI.PROD,
-    "min": MPI.MIN,
-    "max": MPI.MAX,
-    "and": MPI.BAND,
-    "or": MPI.BOR,
-    "xor": MPI.BXOR,
-}
-# The same, as updates of a running total.
-FOLDS: dict[str, Callable[[torch.Tensor, torch.Tensor], object]] = {
-    "sum": torch.Tensor.add_,
-    "mean": torch.Tensor.add_,
-    "prod": torch.Tensor.mul_,
-    "min": lambda total, other: torch.minimum(total, other, out=total),
-    "max": lambda total, other: torch.maximum(total, other, out=total),
-    "and": torch.Tensor.bitwise_and_,
-    "or": torch.Tensor.bitwise_or_,
-    "xor": torch.Tensor.bitwise_xor_,
+    "sum": _SUM,
+    "mean": _SUM,
+    "prod": Operator(MPI.PROD, np.multiply, torch.mul),
+    "min": Operator(MPI.MIN, np.minimum, torch.minimum),
+    "max": Operator(MPI.MAX, np.maximum, torch.maximum),
+    "and": Operator(MPI.BAND, np.bitwise_and, torch.bitwise_and),
+    "or": Operator(MPI.BOR, np.bitwise_or, torch.bitwise_or),
+    "xor": Operator(MPI.BXOR, np.bitwise_xor, torch.bitwise_xor),
 }
 
 _MPI_TYPES = {
@@ -66,7 +65,7 @@ def allreduce(comm: MPI.Intracomm, tensor: torch.Tensor, op: str) -> None:
         for piece in _pieces(tensor):
             allreduce(comm, piece, op)
     elif mpi_type := _MPI_TYPES.get(tensor.dtype):
-        comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op])
+        comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op].mpi)
         if op == "mean":
             tensor.div_(comm.Get_size())
     else:
@@ -80,7 +79,7 @@ def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
     wide_type = WIDER.get(rows.dtype, rows.dtype)
     total = rows[0].to(wide_type)
     for row in rows[1:]:
-        FOLDS[op](total, row.to(wide_type))
+        OPERATORS[op].torch(total, row.to(wide_type), out=total)
     return total.div_(len(rows)) if op == "mean" else total
 
 
@@ -123,5 +122,6 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def buffer(tensor: torch.Tensor) -> MPI.buffer:
-    gpus.settle(tensor)  # MPI knows nothing of streams
+    if tensor.is_cuda:  # MPI knows nothing of streams
+        gpus.settle(tensor)
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)

@@ -35,6 +35,9 @@ class Arena:
     def private(cls, size: int) -> "Arena":
         return cls(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
 
+    def view(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._memory)[self._start + offset : self._start + offset + size]
+
     def tensor(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """A flat tensor with a storage of its own, so that saving it saves nothing else."""
         if not count:

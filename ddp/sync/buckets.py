@@ -33,19 +33,38 @@ def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 class Slot:
     """One parameter's place in a bucket."""
 
-    __slots__ = ("_address", "_start", "bucket", "filled", "graph", "large", "parameter", "view")
+    __slots__ = (
+        "_address",
+        "_alias",
+        "_start",
+        "bucket",
+        "filled",
+        "graph",
+        "large",
+        "parameter",
+        "placed",
+        "view",
+    )
 
     def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
         self.bucket, self.parameter = bucket, parameter
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
         self._start, self._address = start, self.view.data_ptr()
         self.large = self.view.nbytes >= _LARGE_BYTES
+        self._alias = self.view.detach()
         self.filled = False
+        self.placed = False  # `.grad` already points here
         self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
+
+    def alias(self) -> torch.Tensor:
+        """For `.grad`. The view itself would leave its bucket on `p.grad.data = ...`."""
+        if self._alias.requires_grad or not self._alias.is_set_to(self.view):
+            self._alias = self.view.detach()
+        return self._alias
 
     def take_gradient(self) -> None:
         """Move a dense gradient into the bucket, and leave `.grad` free for a late addition."""
-        grad, self.graph = self.parameter.grad, None
+        grad, self.graph, self.placed = self.parameter.grad, None, False
         self.filled = grad is not None and not grad.is_sparse
         if grad is None or not self.filled:
             self.view.zero_()
@@ -71,7 +90,8 @@ class Bucket:
             self.slots.append(Slot(self, parameter, start))
             start += padded_count(parameter)
 
-    def take_gradients(self) -> None:
+    def take_gradients(self, final: bool = False) -> None:
+        """`final` says that no more can arrive, which saves a pass over the parameters."""
         self.buffer.forget()
         views, grads = [], []
         for slot in self.slots:
@@ -81,7 +101,8 @@ class Bucket:
             else:  # copied in one call, since a model may have thousands
                 views.append(slot.view)
                 grads.append(grad)
-                slot.filled, slot.graph, slot.parameter.grad = True, None, None
+                slot.filled, slot.graph, slot.placed = True, None, final
+                slot.parameter.grad = slot.alias() if final else None
         if views:
             torch._foreach_copy_(views, grads)
         self.buffer.seal()

@@ -1,6 +1,6 @@
 """Ends a step: agrees which gradients exist, averages what missed its bucket, and sets `.grad`.
 
-By now the buckets are averaged, and whatever is still in a `.grad` is a leftover: a sparse
+By now the buckets are averaged, and whatever else is in a `.grad` is a leftover: a sparse
 gradient, or one that arrived after its bucket had left.
 """
 
@@ -18,17 +18,15 @@ _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 
 
 def close_step(group: Group, layout: Layout) -> None:
-    flags = array(
-        "i", [s.filled if s and p.grad is None else _flags(p, s) for p, s in layout.places]
-    )
+    flags = array("i", [_IN_BUCKET if s and s.placed else _flags(p, s) for p, s in layout.places])
     arguments = f"(gradient layout {layout.key})"
     with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
         group.mpi.Allreduce(MPI.IN_PLACE, [flags, MPI.INT], MPI.BOR)
 
     for (parameter, slot), flag, (name, _) in zip(layout.places, flags, layout.named, strict=True):
         if flag == _IN_BUCKET and slot and slot.graph is None:
-            # A fresh alias, so that `p.grad.data = ...` cannot take the view out of its bucket.
-            parameter.grad = slot.view.detach()
+            if not slot.placed:
+                parameter.grad = slot.alias()
         elif flag:
             _assemble(group, name, parameter, slot, flag)
 
@@ -36,8 +34,10 @@ def close_step(group: Group, layout: Layout) -> None:
 def _assemble(
     group: Group, name: str, parameter: nn.Parameter, slot: Slot | None, flag: int
 ) -> None:
+    if slot and slot.placed:
+        parameter.grad = None
     own_parts = [parameter.grad, slot.graph if slot else None]
-    average = slot.view.detach() if slot and flag & _IN_BUCKET else None
+    average = slot.alias() if slot and flag & _IN_BUCKET else None
     if flag != _IN_BUCKET:
         reduce = _average_dense if flag & _DENSE_LEFTOVER else _average_sparse
         leftover = reduce(group, parameter, f"gradient of {name}")

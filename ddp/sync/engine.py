@@ -44,7 +44,8 @@ def gradient_is_observed(parameter: torch.Tensor) -> bool:
 
 
 # Changes when a conversion swaps the tensor behind a parameter, which drops its hooks.
-identity: Callable[[torch.Tensor], int] = attrgetter("_cdata")
+IDENTITY = "_cdata"
+identity: Callable[[torch.Tensor], int] = attrgetter(IDENTITY)
 
 
 def hook_gradient(parameter: torch.Tensor, hook: Callable[[Any], None]) -> RemovableHandle:

@@ -187,9 +187,12 @@ class Reducer:
                 self._send_full_buckets()
 
     def _send_full_buckets(self) -> None:
-        """In order, whichever fills first: ranks may produce different gradients."""
+        """In order, whichever fills first: ranks may produce different gradients.
+
+        The last has nothing left to overlap with, and waits for the close.
+        """
         buckets = self.layout.buckets
-        while self._sent < len(buckets) and not buckets[self._sent].missing:
+        while self._sent < len(buckets) - 1 and not buckets[self._sent].missing:
             buckets[self._sent].take_gradients()
             self._background.submit(buckets[self._sent].average)
             self._sent += 1
@@ -236,7 +239,7 @@ class Reducer:
             self.layout, self._surveyed = self._lay_out(survey.named), None
         unsent = self.layout.buckets[sent:]
         for bucket in unsent:
-            bucket.take_gradients()
+            bucket.take_gradients(final=True)
         self._background.join()
         for bucket in unsent:
             bucket.average()

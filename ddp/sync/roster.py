@@ -6,7 +6,6 @@ Walking `named_parameters()` at every step would cost more than averaging a smal
 import weakref
 from itertools import chain
 from operator import attrgetter, methodcaller
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +14,8 @@ from ddp.sync import engine
 
 _TABLES = attrgetter("_parameters", "_modules")
 _VALUES = methodcaller("values")
-_FIELDS = ["requires_grad", "dtype", "shape", "is_cpu"]
-_FORMS = [
-    attrgetter(name) for name in _FIELDS + ["grad_dtype"] * hasattr(torch.Tensor, "grad_dtype")
-]
+_FIELDS = ("requires_grad", "dtype", "shape", "is_cpu", "grad_dtype", engine.IDENTITY)
+_FORM = attrgetter(*(name for name in _FIELDS if hasattr(torch.Tensor, name)))
 
 
 class Roster:
@@ -36,5 +33,4 @@ class Roster:
         if None in layers:
             return None
         members = chain.from_iterable(map(_VALUES, chain.from_iterable(map(_TABLES, layers))))
-        traits: tuple[Any, ...] = (*_FORMS, engine.identity, torch.Tensor.stride)
-        return [list(map(id, members)), *(list(map(trait, self._parameters)) for trait in traits)]
+        return [list(map(id, members)), [(_FORM(p), p.stride()) for p in self._parameters]]

@@ -169,7 +169,7 @@ class ShardedOptimizer(optim.Optimizer):
             if (grad := piece.parameter.grad) is not None:
                 updated.append(piece.parameter)
                 if piece.weights.numel():
-                    piece.weights.grad = piece.cut(grad)
+                    piece.weights.grad = piece.cut_gradient(grad)
         # The write goes through an alias, which autograd would not notice.
         torch.autograd.graph.increment_version(updated)
         self._inner.step()

@@ -10,6 +10,8 @@ from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp_watchdog.errors import UsageError
 
+_SMALL_BYTES = 64 << 10
+
 
 @dataclass(eq=False)
 class Piece:
@@ -19,6 +21,19 @@ class Piece:
     home: torch.Tensor  # the whole parameter, in the block
     span: slice
     weights: torch.Tensor
+    # The whole stays alive through its part, so its address cannot come to mean other memory.
+    _kept: tuple[tuple[object, ...], torch.Tensor] | None = None
+
+    def cut_gradient(self, grad: torch.Tensor) -> torch.Tensor:
+        """A gradient usually lies where it did a step ago, and cutting costs more than updating."""
+        if grad.is_sparse or grad.nbytes > _SMALL_BYTES:
+            return self.cut(grad)
+        place = grad.data_ptr(), grad.stride(), grad.dtype
+        if self._kept and self._kept[0] == place:
+            return self._kept[1]
+        part = self.cut(grad)
+        self._kept = (place, part) if place[1] == self.home.stride() else None
+        return part
 
     def cut(self, like_parameter: torch.Tensor) -> torch.Tensor:
         """This rank's part of a gradient, or of a tensor of optimizer state."""
