@@ -7,12 +7,12 @@ ranks: on its way to the rank that sums it, and on the way back.
 import torch
 from mpi4py import MPI
 
-from ddp.comm.transfers import buffer
+from ddp.comm import transfers
 from ddp_watchdog.errors import UsageError
 
 WIRE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPRESSIBLE = (torch.float32, torch.float64)
-_PIECE_COUNT = 1 << 20
+_ROW_COUNT, _LARGEST_PIECE_COUNT = 1 << 18, 1 << 24
 
 
 def wire_type(name: str | None) -> torch.dtype | None:
@@ -23,15 +23,16 @@ def wire_type(name: str | None) -> torch.dtype | None:
 
 def scaled_sum(comm: MPI.Intracomm, flat: torch.Tensor, scale: float, wire: torch.dtype) -> None:
     ranks, rank = comm.Get_size(), comm.Get_rank()
-    for piece in flat.split(_PIECE_COUNT):
+    for piece in flat.split(min(ranks * _ROW_COUNT, _LARGEST_PIECE_COUNT)):
         outgoing = piece.new_empty(ranks, -(-len(piece) // ranks), dtype=wire)
         outgoing.view(-1)[: len(piece)] = piece
         outgoing.view(-1)[len(piece) :] = 0
         incoming = torch.empty_like(outgoing)
-        comm.Alltoall([buffer(outgoing), MPI.BYTE], [buffer(incoming), MPI.BYTE])
+        transfers.alltoall(comm, outgoing, incoming)
         total = incoming[0].to(piece.dtype)
         for row in incoming[1:]:
             total.add_(row)
         outgoing[rank] = total.mul_(scale)
-        comm.Allgather(MPI.IN_PLACE, [buffer(outgoing), MPI.BYTE])
+        bounds = [row * len(total) for row in range(ranks + 1)]
+        transfers.gather_in_place(comm, outgoing.view(-1), bounds)
         piece.copy_(outgoing.view(-1)[: len(piece)])

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from mpi4py import MPI
 
-from ddp.comm import transfers, waiting
+from ddp.comm import pairwise, waiting
 from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.collectives import contents, for_mpi, write_back
 from ddp.comm.deferred import timed_out
@@ -58,7 +58,7 @@ class Messages:
             message.header[:] = f"{serial} {contents(tensor)}".ljust(_HEADER_BYTES).encode()
             message.sending = True
             message.requests = [self._headers.Isend(message.header, peer, tag)]
-            message.requests += transfers.send(self._data, message.values, peer, serial)
+            message.requests += pairwise.send(self._data, message.values, peer, serial)
         return message
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
@@ -145,7 +145,7 @@ class Messages:
             serial, _, offered = message.header.decode().strip().partition(" ")
             if offered == contents(message.values):
                 arguments = self._data, message.values, message.source, int(serial)
-                message.requests = transfers.receive(*arguments)
+                message.requests = pairwise.receive(*arguments)
             else:
                 message.error = self._mismatch(message, offered)
         if not MPI.Request.Testall(message.requests):

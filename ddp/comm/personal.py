@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from mpi4py import MPI
 
-from ddp.comm import transfers
+from ddp.comm import pairwise, transfers
 from ddp.comm.collectives import contents, describe_reduction, for_mpi, write_back
 from ddp.comm.group import Group
 from ddp_watchdog.errors import MismatchError, UsageError
@@ -28,7 +28,7 @@ def deliver(
     }
     with group.call(op, label, arguments):
         _require_fit(group, op, sent, wanted)
-        transfers.swap(group.mpi, sent, wanted)
+        pairwise.swap(group.mpi, sent, wanted)
     for peer, tensor in incoming.items():
         write_back(tensor, wanted[peer])
 

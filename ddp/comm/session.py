@@ -66,6 +66,7 @@ class Session:
             "no_shm": settings.no_shm,
             "problem": self.watchdog.problem,
             "missed_rdma": missed_rdma,
+            "tcp": self.route.transport == "tcp",
         }
         peers = self.world.exchange(mine, "start-up")
         by_host: dict[str, list[int]] = {}
@@ -75,6 +76,7 @@ class Session:
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
         self.may_share_memory = not any(peer["no_shm"] for peer in peers)
+        self.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.comm import transfers
+from ddp.comm import pairwise, transfers
 from ddp.comm.group import Group
 from ddp.comm.waiting import wait_until
 from ddp.comm.window import Window, open_window, split_evenly
@@ -77,7 +77,7 @@ class Staging:
         return _Plan(slice(low, high), outbox, offered, [_typed(o, dtype) for o in offered])
 
     def allreduce(self, group: Group, tensor: torch.Tensor, op: str) -> None:
-        memory: Any = transfers.buffer(tensor)
+        memory: Any = pairwise.buffer(tensor)
         whole, dtype = memoryview(memory), tensor.dtype
         with np.errstate(all="ignore"):
             for start in range(0, len(whole), self._chunk_bytes):

@@ -1,14 +1,15 @@
 """Moves contiguous tensors with plain MPI. Callers have made the roll call."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from mpi4py import MPI
 
-from ddp.comm import gpus
+from ddp.comm import pairwise
+from ddp.comm.pairwise import buffer
 
 # Before MPI 4 a count must fit in 31 bits. Pieces also bound MPI's scratch memory and ours.
 _PIECE_BYTES = 1 << 26
@@ -65,13 +66,23 @@ def allreduce(comm: MPI.Intracomm, tensor: torch.Tensor, op: str) -> None:
         for piece in _pieces(tensor):
             allreduce(comm, piece, op)
     elif mpi_type := _MPI_TYPES.get(tensor.dtype):
-        comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op].mpi)
+        if pairwise.beats_mpi(comm, tensor):
+            pairwise.allreduce(comm, tensor, OPERATORS[op].torch)
+        else:
+            comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op].mpi)
         if op == "mean":
             tensor.div_(comm.Get_size())
     else:
         wide = tensor.to(WIDER[tensor.dtype])
         allreduce(comm, wide, op)
         tensor.copy_(wide)
+
+
+def alltoall(comm: MPI.Intracomm, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+    """Each has a row for each rank."""
+    if not pairwise.beats_mpi(comm, outgoing):
+        return comm.Alltoall([buffer(outgoing), MPI.BYTE], [buffer(incoming), MPI.BYTE])
+    pairwise.alltoall(comm, outgoing, incoming)
 
 
 def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
@@ -90,6 +101,8 @@ def broadcast(comm: MPI.Intracomm, flat: torch.Tensor, root: int) -> None:
 
 def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) -> None:
     """Give every rank all of `flat`, of which rank r holds `bounds[r]:bounds[r + 1]`."""
+    if pairwise.beats_mpi(comm, flat):
+        return pairwise.allgather(comm, [flat[a:b] for a, b in itertools.pairwise(bounds)])
     step = _PIECE_BYTES // flat.itemsize
     for start in range(0, flat.numel(), step):
         piece = flat[start : start + step]
@@ -98,30 +111,7 @@ def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) 
         comm.Allgatherv(MPI.IN_PLACE, [buffer(piece), counts, edges[:-1], MPI.BYTE])
 
 
-def send(comm: MPI.Intracomm, flat: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
-    return [comm.Isend([buffer(piece), MPI.BYTE], peer, tag) for piece in _pieces(flat)]
-
-
-def receive(comm: MPI.Intracomm, flat: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
-    return [comm.Irecv([buffer(piece), MPI.BYTE], peer, tag) for piece in _pieces(flat)]
-
-
-def swap(
-    comm: MPI.Intracomm, outgoing: Mapping[int, torch.Tensor], incoming: Mapping[int, torch.Tensor]
-) -> None:
-    """Send and receive a tensor for each of some peers, among which this rank may be."""
-    requests = [r for peer, flat in incoming.items() for r in receive(comm, flat, peer)]
-    requests += [r for peer, flat in outgoing.items() for r in send(comm, flat, peer)]
-    MPI.Request.Waitall(requests)
-
-
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if tensor.nbytes <= _PIECE_BYTES:
         return (tensor,)
     return tuple(tensor.view(-1).split(_PIECE_BYTES // tensor.itemsize))
-
-
-def buffer(tensor: torch.Tensor) -> MPI.buffer:
-    if tensor.is_cuda:  # MPI knows nothing of streams
-        gpus.settle(tensor)
-    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
