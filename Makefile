@@ -11,19 +11,24 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
-.PHONY: train setup test test-slow test-heavy test-hosts test-mpis test-rdma test-slurm lint
-.PHONY: bench bench-watch bench-restart
+.PHONY: train setup test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
+.PHONY: setup-examples lint bench bench-watch bench-restart
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
 
 setup: $(READY)
 
+setup-examples: $(VENV)/.examples
+
 test: $(READY)
 	"$(BIN)/python" -m pytest $(ARGS)
 
 test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
 	"$(BIN)/python" -m pytest -m $(@:test-%=%) $(ARGS)
+
+test-examples: $(VENV)/.examples
+	"$(BIN)/python" -m pytest -m examples $(ARGS)
 
 test-mpis: $(OTHER_MPIS:%=build/%/.ready)
 	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -m core $(ARGS) || exit; done
@@ -53,6 +58,10 @@ build/%/.ready: $(READY)
 	[ $* = system ] || "build/$*/bin/pip" install --quiet -c constraints.txt $*
 	"$(BIN)/python" -c "import site; print(site.getsitepackages()[0])" \
 		> "$$(echo "build/$*"/lib/python*/site-packages)/main.pth"
+	touch "$@"
+
+$(VENV)/.examples: $(READY)
+	"$(BIN)/python" -m pip install --quiet -c constraints.txt -e ".[examples]"
 	touch "$@"
 
 $(READY): pyproject.toml constraints.txt

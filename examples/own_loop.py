@@ -1,4 +1,7 @@
-"""Your own training loop: mpirun -n 4 python examples/own_loop.py"""
+"""A one-process loop, converted by an import and the three marked lines.
+
+mpirun -n 4 python examples/own_loop.py
+"""
 
 import torch
 from torch import nn
@@ -6,28 +9,25 @@ from torch.utils.data import TensorDataset
 
 import ddp
 
-comm = ddp.init()
+
+def error(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return nn.functional.mse_loss(model(x), y)
+
+
 torch.manual_seed(0)  # every rank must hold the same dataset
 inputs = torch.randn(1001, 8)
 dataset = TensorDataset(inputs, inputs.sin().sum(1, keepdim=True))
 
-network = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
-model = ddp.DistributedDataParallel(network)
+model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+model = ddp.DistributedDataParallel(model)  # 1: new
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-loader = ddp.DataLoader(dataset, batch_size=50)
+loader = ddp.DataLoader(dataset, batch_size=50, shuffle=True)  # 2: was torch's DataLoader
 
 for _ in range(10):
-    squared_error = torch.zeros(())
     for batch in loader:
-        x, y = batch.data
         optimizer.zero_grad()
-        if batch.size:
-            loss = nn.functional.mse_loss(model(x), y)
-            (loss * batch.weight).backward()
-            squared_error += loss.detach() * batch.size
-        else:  # the last batch has one sample, so only rank 0 gets any
-            model.sync_gradients()
+        loss = batch.weight * error(model, *batch.data)  # 3: was error(model, *batch)
+        loss.backward()
         optimizer.step()
-    comm.allreduce(squared_error, label="loss")
-    if comm.rank == 0:
-        print(f"epoch {batch.epoch}  loss {squared_error / len(dataset):.4f}")
+
+print(f"loss {error(model, *dataset.tensors):.4f}\n", end="")  # the same on every rank

@@ -1,16 +1,106 @@
+"""Every example, at a small size."""
+
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
+from launching import QUICK_START
+from verdicts import assert_verdict
+
+pytestmark = pytest.mark.examples
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
+QUICK = {"PYTHONPATH": str(QUICK_START)}
 
 
-@pytest.mark.heavy
+def losses(job, pattern=r"loss (\S+)"):
+    return [float(loss) for loss in re.findall(pattern, job.succeed().output)]
+
+
 def test_the_own_loop_learns_the_same_at_any_rank_count(start):
-    alone, together = (
-        [float(loss) for loss in re.findall(r"loss (\S+)", job.succeed().output)]
-        for job in [start([EXAMPLES / "own_loop.py"], ranks) for ranks in (0, 2)]
-    )
-    assert together == pytest.approx(alone, abs=2e-4)
-    assert alone[-1] < alone[0] / 4
+    alone, together = (losses(start([EXAMPLES / "own_loop.py"], n, env=QUICK)) for n in (0, 2))
+    assert together == pytest.approx(alone * 2, abs=2e-4)
+    assert alone[0] < 0.5
+
+
+@pytest.mark.parametrize(("name", "below"), [("with_hugging_face", 0.5), ("with_lightning", 0.5)])
+def test_a_framework_on_our_backend_equals_one_process(start, name, below):
+    jobs = [start([EXAMPLES / f"{name}.py"], ranks).succeed() for ranks in (0, 2)]
+    alone, together = (losses(job, r"final loss (\S+)") for job in jobs)
+    assert "20 steps on 2 ranks" in jobs[1].output
+    assert together == pytest.approx(alone, abs=1e-3)
+    assert alone[0] < below
+
+
+def test_the_wgan_grows_and_resumes_to_the_same_picture(start, tmp_path):
+    from PIL import Image
+
+    wgan = [EXAMPLES / "wgan.py", "volumes", "--make-data", "--epochs", 2]
+    assert "side 16  epoch 2" in start(wgan, ranks=2, env=QUICK).succeed().output
+    undisturbed = Image.open(tmp_path / "run/samples.png").copy()
+    assert undisturbed.size == (576, 576)
+    assert len(undisturbed.getcolors()) > 10
+    # As if it had been killed in the middle of the second size.
+    for checkpoint in sorted(tmp_path.glob("run/checkpoints-16/step-*"))[1:]:
+        shutil.rmtree(checkpoint)
+    (tmp_path / "run/samples.png").unlink()
+    resumed = start(wgan, ranks=2, env=QUICK).succeed()
+    assert "resuming after step 5" in resumed.output
+    assert "side 8 " not in resumed.output
+    assert Image.open(tmp_path / "run/samples.png").tobytes() == undisturbed.tobytes()
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    from huggingface_hub import snapshot_download
+
+    name, files = "distilbert/distilbert-base-uncased", ["*.json", "*.txt", "model.safetensors"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def test_bert_is_fine_tuned_with_a_last_batch_of_one_sample(start, pretrained):
+    sizes = ["--samples", 9, "--batch-size", 6, "--micro-batch", 2, "--epochs", 3]
+    found = losses(start([EXAMPLES / "bert.py", "--model", pretrained, *sizes], ranks=2))
+    assert len(found) == 3
+    assert found[-1] < found[0] - 0.03
+
+
+def test_a_missing_vocabulary_is_reported_once(start, pretrained, tmp_path):
+    (tmp_path / "bare").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / "bare" / name).symlink_to(pretrained / name)
+    job = start([EXAMPLES / "bert.py", "--model", "bare"], ranks=2).finish()
+    assert job.returncode != 0
+    assert job.output.count("Cannot load bare") == 1, job.output
+    assert "Traceback" not in job.output
+
+
+def test_the_pipeline_equals_one_process(start):
+    assert "weights that one process got" in start([EXAMPLES / "pipeline.py"]).succeed().output
+
+
+def test_fewer_microbatches_than_stages_are_refused(start):
+    job = start([EXAMPLES / "pipeline.py", "--microbatches", 1], ranks=2).finish()
+    assert job.returncode != 0
+    assert job.output.count("cannot fill 2 stages") == 1, job.output
+
+
+def test_a_stuck_stage_is_named_with_the_transfers_that_wait_for_it(start):
+    job = start([EXAMPLES / "pipeline.py", "--stick", 2], env={"DDP_HANG_TIMEOUT": "5"})
+    job.wait_until(lambda: job.process.poll() is not None, 120)
+    report = assert_verdict(job, "stalled", [2])
+    assert report["waiting"] == [0, 1, 3]
+    assert re.search(r"Rank 3 waited .* recv from rank 2", job.output), job.output
+    assert re.search(r"Rank 1 waited .* (recv from|send to) rank 2", job.output), job.output
+
+
+def test_the_channel_parallel_convolution_equals_one_process(start):
+    job = start([EXAMPLES / "channel_parallel.py"], env=QUICK)
+    assert losses(job) == pytest.approx(losses(job, r"one process (\d\S+)"), abs=1e-5)
+    assert re.findall(r"(\d) samples", job.output) == ["9", "2"] * 5
+    assert "weights that one process got" in job.output

@@ -36,6 +36,23 @@ def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, star
     assert "TCP on eth1 (10.71.1.0/24), confirmed by its counters; shared window" in job.output
     assert "warning" not in job.output
     assert lab.spools() == []
+    # Every host holds the optimizer's whole state, and the checkpoint holds it once.
+    torch.testing.assert_close(*map(saved_momentum, (run_dir, tmp_path / "run")), rtol=0, atol=1e-5)
+
+
+def saved_momentum(run_dir):
+    parts = [load_file(path) for path in sorted(run_dir.glob("checkpoints/step-*/rank-*"))]
+    names = sorted({name for part in parts for name in part if "momentum_buffer" in name})
+    return torch.cat([part[name] for name in names for part in parts if name in part])
+
+
+def test_allreduces_are_exact_round_a_ring_of_three_hosts(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [PROGRAMS / "comm_cases.py"], {"ONLY_CASE": "allreduce"}).succeed(
+        300
+    )
+    expected = {case: "passed" for case in case_names("comm_cases") if "allreduce" in case}
+    outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
+    assert outcomes == [expected] * 4
 
 
 @pytest.mark.parametrize(
@@ -56,7 +73,10 @@ def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
 
 def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
     job = lab.mpirun(tmp_path, [PROGRAMS / "wire_bytes.py"], hosts="h1:2,h2:2").succeed()
-    assert 1 <= float(job.output.split()[-1]) < 1.1
+    plain, compressed, trainers = map(float, job.output.split()[-3:])
+    assert 1 <= plain < 1.1
+    assert 0.5 <= compressed < 0.55
+    assert 1 <= trainers < 1.1  # its sharded optimizer sends no weights
 
 
 @pytest.mark.parametrize(

@@ -44,3 +44,8 @@ def test_a_tensor_over_2_gib(start, no_shm):
 def test_torch_compile_with_its_default_backend(start):
     job = start([PROGRAMS / "compiled.py"], ranks=2)
     assert job.succeed(deadline_s=400).output.count("checked") == 2
+
+
+@pytest.mark.parametrize("case", case_names("uneven_cases"))
+def test_unequal_data_equals_one_process(case_runs, case):
+    case_runs.check("uneven_cases", 3, case)

@@ -1,5 +1,6 @@
 """What the trainer computes depends on neither the rank count nor how the data was saved."""
 
+import json
 import math
 
 import numpy as np
@@ -28,6 +29,8 @@ SETUPS = {
     "accumulated": [*SGD, "--batch-size", 3, "--accumulate", 3],
     "workers": [*SGD, "--workers", 2],
     "own model": [*SGD, "--model", f"{OWN}:linear", "--weight-decay", 0.1],
+    "sync batch norm": [*SGD, "--model", f"{OWN}:normalised_over_ranks"],
+    "small buckets": [*SGD, "--bucket-cap-mb", 0.01, "--device", "cpu"],
     "own dataset": [*SGD, "--data", f"{OWN}:split_points"],
     "stream": [*SGD, "--data", f"{OWN}:stream", "--workers", 2],
     "masked labels": [*SGD, "--model", f"{OWN}:tagger", "--data", f"{OWN}:masked_tokens"],
@@ -35,6 +38,7 @@ SETUPS = {
 }
 ON_FOUR_RANKS_ONLY = {
     "bf16": [*SGD, "--precision", "bf16"],
+    "traced": [*SGD, "--trace", "--compress", "bf16"],
     "batch norm": [*SGD, "--model", f"{OWN}:convolutional"],
     "schedule": [*SGD, "--steps", 10, "--epochs", 99, "--warmup-steps", 2, "--lr", 0.1],
     "one step": [*SGD, "--model", f"{OWN}:linear", "--batch-size", 11, "--epochs", 1],
@@ -148,3 +152,23 @@ def test_the_rate_warms_up_then_follows_a_cosine(runs):
     cosine = [0.05 * (1 + math.cos(math.pi * step / 8)) for step in range(8)]
     assert [row["lr"] for row in rows] == pytest.approx([0.05, 0.1, *cosine])
     assert [(row["step"], row["epoch"]) for row in rows] == [(s + 1, s // 2 + 1) for s in range(10)]
+
+
+def test_the_trace_has_every_ranks_calls_inside_its_steps(runs):
+    events = json.loads((runs / "4-ranks/traced/trace.json").read_text())["traceEvents"]
+    ranks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert [name.split()[1] for name in ranks.values()] == ["0", "1", "2", "3"]
+    spans = {
+        (pid, name): [
+            (e["ts"], e["ts"] + e["dur"]) for e in events if (e["pid"], e["name"]) == (pid, name)
+        ]
+        for pid in ranks
+        for name in ("backward", "allreduce bucket 0")
+    }
+    calls = [spans[pid, "allreduce bucket 0"] for pid in ranks]
+    assert list(map(len, calls)) == [4] * 4
+    for pid, own in zip(ranks, calls, strict=True):
+        for (start, end), (outer_start, outer_end) in zip(own, spans[pid, "backward"], strict=True):
+            assert outer_start <= start <= end <= outer_end
+    for step in zip(*calls, strict=True):  # on one clock, no rank leaves before the last arrives
+        assert max(start for start, _ in step) <= min(end for _, end in step)

@@ -65,6 +65,7 @@ class Staging:
         self._arrivals = [region.view(chunk_bytes, 8).cast("q") for region in window.regions]
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
+    @torch.inference_mode(False)  # its tensors outlive the call that wants them
     def _make_plan(self, size: int, dtype: torch.dtype) -> _Plan:
         place, slices = self._layout.local_rank, self._layout.slices
         low, high = (

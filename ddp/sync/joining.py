@@ -60,10 +60,14 @@ def _catch_up(attendance: Attendance) -> None:
     stepped = {key(o): o for o in attendance.stepped if _is_plain(o) and any(key(o)[1:])}
     state = None
     if world.rank == root:
+        # A sharded optimizer has made every step, but a scheduler may have acted after the last.
+        rates = {
+            o._number: o._options() for o in attendance.stepped if isinstance(o, ShardedOptimizer)
+        }
         optimizers = [(name, optimizer.state_dict()) for name, optimizer in stepped.items()]
         followers = [follower.state_dict() for follower in attendance.followers]
-        state = tree_map_only(torch.Tensor, torch.Tensor.cpu, (optimizers, followers))
-    optimizers, followers = world.broadcast_object(state, root, "state after join")
+        state = tree_map_only(torch.Tensor, torch.Tensor.cpu, (optimizers, followers, rates))
+    optimizers, followers, rates = world.broadcast_object(state, root, "state after join")
     if world.rank == root:
         return
     for name, saved in optimizers:
@@ -72,6 +76,8 @@ def _catch_up(attendance: Attendance) -> None:
         for optimizer in [stepped[name]] if name in stepped else unseen:
             if key(optimizer) == name:
                 optimizer.load_state_dict(saved)
+    for number, options in rates.items():
+        sharded.by_number[number]._set_options(options)
     for follower, saved in zip(attendance.followers, followers, strict=True):
         follower.load_state_dict(saved)
 

@@ -153,13 +153,19 @@ class ShardedOptimizer(optim.Optimizer):
         mine = None
         if self._world.rank == root:
             grads = [None if p.grad is None else p.grad.detach().cpu() for p in parameters]
-            mine = list(map(sharded_state.options, self.param_groups)), grads
+            mine = self._options(), grads
         options, grads = self._world.broadcast_object(mine, root, "sharded step")
         if self._world.rank != root:
-            for group, settings in zip(self.param_groups, options, strict=True):
-                group.update(settings)
+            self._set_options(options)
             for parameter, grad in zip(parameters, grads, strict=True):
                 parameter.grad = None if grad is None else grad.to(parameter.device)
+
+    def _options(self) -> list[dict[str, Any]]:
+        return list(map(sharded_state.options, self.param_groups))
+
+    def _set_options(self, options: list[dict[str, Any]]) -> None:
+        for group, settings in zip(self.param_groups, options, strict=True):
+            group.update(settings)
 
     def _update(self, pieces: list[Piece]) -> None:
         for outer, inner in zip(self.param_groups, self._inner.param_groups, strict=True):

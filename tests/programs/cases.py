@@ -20,7 +20,7 @@ def run_cases(namespace, variants=None):
 
     comm, outcomes = ddp.init(), {}
     for name in case_names(Path(namespace["__file__"]).stem):
-        if os.environ.get("ONLY_CASE", name) != name:
+        if os.environ.get("ONLY_CASE", name) not in name:
             continue
         for suffix, run in (variants or {"": lambda case: case()}).items():
             if os.environ.get("ONLY_VARIANT", suffix) != suffix:

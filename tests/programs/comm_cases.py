@@ -11,7 +11,10 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import ddp
 from cases import run_cases
-from ddp.comm import transfers
+from ddp.comm import staging, transfers
+from ddp.comm.averaging import Reduction
+from ddp.comm.buffers import allocate_buffers
+from ddp.comm.gpu_averaging import GpuBuffer
 from twins import assert_same_weights, comm, mlp, wrap
 
 REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
@@ -23,13 +26,54 @@ def everyones(*shape):
 
 def case_allreduce_of_every_dtype_and_op():
     dtypes = sorted(transfers.REDUCIBLE, key=str)
-    for dtype, (op, reduce) in itertools.product(dtypes, REDUCTIONS.items()):
-        if op in ("sum", "prod") or not dtype.is_complex:
-            values = everyones(70).to(dtype)
+    # The larger size passes through the window.
+    for count, (op, reduce) in itertools.product((70, 70_001), REDUCTIONS.items()):
+        for dtype in (d for d in dtypes if op in ("sum", "prod") or not d.is_complex):
+            values = everyones(count).to(dtype)
             mine = values[comm.rank].clone()
             assert comm.allreduce(mine, op=op, label=op) is mine
-            assert torch.equal(mine, reduce(values, 0).to(dtype)), (dtype, op)
+            expected = reduce(values.to(torch.complex128).real, 0).to(dtype)
+            assert torch.equal(mine.view(torch.uint8), expected.view(torch.uint8)), (dtype, op)
     assert comm.allreduce(torch.tensor(float(comm.rank)), "mean") == (comm.size - 1) / 2
+
+
+def case_large_allreduces_of_many_sizes_in_a_row():
+    chance = random.Random(0)
+    for count in [3_000_001, *(chance.randrange(2**power) for power in range(12, 22)), 2**20]:
+        values = torch.arange(count, dtype=torch.float64)
+        mean = comm.allreduce(values * comm.size * (comm.rank + 1), "mean")
+        assert torch.equal(mean, values * sum(range(comm.size + 1)))
+    assert staging._opened[comm._group], "the window was not used"
+
+
+def case_a_large_mismatch_leaves_the_tensors_alone():
+    for _ in range(2):
+        ones = torch.ones(100_000 if comm.rank else 4)
+        with pytest.raises(ddp.MismatchError, match="rank 0 called"):
+            comm.allreduce(ones)
+        assert ones.eq(1).all()
+        assert comm.allreduce(torch.ones(100_000)).eq(comm.size).all()
+
+
+def case_autograd_does_not_notice_an_allreduce():
+    weights = torch.ones(100_000, requires_grad=True)
+    loss = weights.square().sum()
+    comm.allreduce(weights, "max")
+    loss.backward()
+    with torch.inference_mode():
+        frozen = comm.allreduce(torch.ones(100_003, dtype=torch.bfloat16))
+    assert comm.allreduce(frozen).eq(comm.size**2).all()
+
+
+def case_a_gpus_buffer_is_averaged_by_either_route():
+    """With a tensor on the CPU in the GPU's place."""
+    (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
+    for route in (host, None):
+        buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
+        buffer.put(10, torch.full([80], 2.0 * comm.rank))
+        buffer.seal()
+        buffer.average("bucket", "")
+        assert buffer.part(5, 10).tolist() == [0] * 5 + [comm.size - 1] * 5
 
 
 def case_layouts_may_differ_between_ranks():

@@ -62,6 +62,88 @@ def case_tensors_of_many_blocks():
     train_both(mlp(6, random.randint(500, 700), random.randint(600, 900), 2))
 
 
+def large_square():
+    return nn.Linear(520, 520)
+
+
+def wide():
+    return shares(520)
+
+
+def case_large_gradients_are_written_in_place():
+    plain = nn.Sequential(large_square(), nn.Tanh(), nn.Linear(520, 600, bias=False))
+    wrapped, copied = wrap(plain), []
+    for bucket in wrapped._own_reducer.layout.buckets:
+        put = bucket.buffer.put
+        bucket.buffer.put = lambda *arguments, put=put: (copied.append(1), put(*arguments))
+    for batch in (wide(), shares(5, 520), [torch.randn(520, 520) for _ in range(comm.size)]):
+        plain.zero_grad(), wrapped.zero_grad()
+        backward_both(plain, wrapped, [x.requires_grad_() for x in batch])
+        assert_same_gradients(plain, wrapped)
+    assert not copied
+    train_both(plain, wrapped, wide)
+    for loss in (lambda m, x, _: m(x).sum(), lambda m, x, _: m(x).t().contiguous().square().mean()):
+        train_both(nn.Sequential(large_square(), large_square()), None, wide, loss, steps=1)
+
+
+def case_a_large_weight_used_several_times():
+    def twice(model, x):
+        return model.layer(model.layer(x).tanh())
+
+    def around_a_checkpoint(reentrant):
+        def run(model, x):
+            x = checkpoint(model.layer, model.layer(x).tanh(), use_reentrant=reentrant)
+            return model.layer(x.tanh())
+
+        return run
+
+    def with_a_penalty(model, x, rank):
+        return square_loss(model, x, rank) + sum(p.square().mean() for p in model.parameters())
+
+    for forward in (twice, around_a_checkpoint(True), around_a_checkpoint(False)):
+        plain = Custom(forward, spare=nn.Linear(2, 2), layer=large_square())
+        train_both(plain, None, wide, random.choice([square_loss, with_a_penalty]), steps=2)
+
+
+def case_a_large_gradient_that_is_handed_out_is_not_the_buckets():
+    plain = large_square()
+    wrapped, batch, kept = wrap(plain), wide(), []
+    (own,) = torch.autograd.grad(square_loss(plain, batch[comm.rank], 0), plain.weight)
+    kept += torch.autograd.grad(square_loss(wrapped, batch[comm.rank], 0), wrapped.module.weight)
+    hook = wrapped.module.weight.register_hook(kept.append)
+    backward_both(plain, wrapped, batch)
+    hook.remove()
+    train_both(plain, wrapped, wide, steps=2)
+    for gradient in kept:
+        assert_close(gradient, own, "kept gradient")
+
+
+def case_buckets_learn_the_order_of_backward():
+    plain = Custom(lambda model, x: routed(model, x, [2, 0, 1]), layers=square_layers(4))
+    wrapped = ddp.DistributedDataParallel(copy.deepcopy(plain), bucket_cap_mb=1e-5)
+    train_both(plain, wrapped)
+    layers = {p: name.split(".")[1] for name, p in wrapped.module.named_parameters()}
+    buckets = wrapped._own_reducer.layout.buckets
+    assert "".join(layers[bucket.slots[0].parameter] for bucket in buckets) == "11002233"
+
+
+def case_compression_rounds_twice_at_most():
+    plain, batch = mlp(6, random.randint(300, 400), 500, 2), shares()
+    wrapped = ddp.DistributedDataParallel(copy.deepcopy(plain), compress="bf16")
+    backward_both(plain, wrapped, batch)
+    assert_same_gradients(plain, wrapped, tolerance=2e-2)
+    shared = wrapped._own_reducer.layout.buckets[0].buffer.shared
+    on_a_wire = comm.size > 1 and (len(current_session().hosts) > 1 or not shared)
+    grad = wrapped.module[2].weight.grad
+    assert torch.equal(grad, grad.bfloat16().float()) == on_a_wire
+    # In bfloat16, 256 + 1 is 256.
+    scale = ddp.DistributedDataParallel(nn.Linear(1, 1), compress="bf16")
+    scale(torch.tensor([1.0 if comm.rank else 256.0])).backward()
+    expected = torch.tensor((255 + comm.size) / comm.size)
+    if len(current_session().hosts) == 1:
+        assert scale.module.weight.grad.bfloat16() == expected.bfloat16()
+
+
 def case_ranks_start_from_rank_zero():
     with torch.random.fork_rng():
         torch.manual_seed(comm.rank)

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
+import ddp
+
 
 def linear():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))
@@ -20,6 +22,16 @@ def convolutional():
 
 def normalised():
     return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Linear(64, 3))
+
+
+def normalised_over_ranks():
+    return ddp.SyncBatchNorm.convert_sync_batchnorm(normalised())
+
+
+def sleepy_on_rank_one():
+    model = linear()
+    model.register_forward_hook(lambda *_: time.sleep(0.5 * model.training * ddp.init().rank))
+    return model
 
 
 def two_outputs():

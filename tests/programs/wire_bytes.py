@@ -1,4 +1,4 @@
-"""Prints the bytes that rank 0's host sends for each byte of gradient."""
+"""Prints the bytes that rank 0's host sends for each byte of gradient, in three ways."""
 
 import psutil
 import torch
@@ -6,13 +6,30 @@ import torch
 import ddp
 
 comm = ddp.init()
-model = ddp.DistributedDataParallel(torch.nn.Linear(2048, 2048))
-before = psutil.net_io_counters(pernic=True)["eth1"].bytes_sent
-for _ in range(3):
-    model.zero_grad()
-    model(torch.full((1, 2048), comm.rank + 1.0)).sum().backward()
-    assert model.module.weight.grad.eq((comm.size + 1) / 2).all()
-comm.barrier()
-sent = psutil.net_io_counters(pernic=True)["eth1"].bytes_sent - before
-if comm.rank == 0:
-    print(sent / 3 / sum(parameter.nbytes for parameter in model.parameters()))
+
+
+def sent_for_each_byte(compress=None, make_optimizer=None):
+    model = ddp.DistributedDataParallel(torch.nn.Linear(2048, 2048), compress=compress)
+    optimizer = make_optimizer and make_optimizer(model, torch.optim.SGD, True)
+    comm.barrier()
+    before = psutil.net_io_counters(pernic=True)["eth1"].bytes_sent
+    for _ in range(3):
+        model.zero_grad()
+        model(torch.full((1, 2048), comm.rank + 1.0)).sum().backward()
+        assert model.module.weight.grad.eq((comm.size + 1) / 2).all()
+        if optimizer:
+            optimizer.step()
+    comm.barrier()
+    sent = psutil.net_io_counters(pernic=True)["eth1"].bytes_sent - before
+    return sent / 3 / sum(parameter.nbytes for parameter in model.parameters())
+
+
+def main():
+    from ddp.sync.sharded import HostShardedOptimizer
+
+    found = [sent_for_each_byte(*way) for way in ([], ["bf16"], [None, HostShardedOptimizer])]
+    if comm.rank == 0:
+        print(*found)
+
+
+main()

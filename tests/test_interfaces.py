@@ -1,0 +1,74 @@
+"""torch.distributed and Horovod programs on real ranks. The cases are in programs/."""
+
+import json
+
+import pytest
+
+from cases import case_names
+from launching import PROGRAMS, QUICK_START
+from verdicts import NEVER, assert_verdict
+
+FAULTS = PROGRAMS / "interface_faults.py"
+SHORT = {"DDP_HANG_TIMEOUT": "2"}
+
+
+@pytest.mark.parametrize("case", case_names("backend_cases"))
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=[pytest.mark.core, pytest.mark.heavy]), 4])
+def test_the_backend(case_runs, ranks, case):
+    case_runs.check("backend_cases", ranks, case)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("case", case_names("parallelism_cases"))
+def test_pytorchs_parallelism_equals_one_process(case_runs, case):
+    case_runs.check("parallelism_cases", 4, case)
+
+
+@pytest.mark.parametrize("case", case_names("horovod_cases"))
+def test_the_horovod_layer(case_runs, case):
+    case_runs.check("horovod_cases", 3, case)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("program", ["backend_cases", "horovod_cases"])
+def test_without_threads_in_mpi(start, program):
+    case = {"backend_cases": "tags_and_any_source", "horovod_cases": "join"}[program]
+    env = {
+        "MPI4PY_RC_THREAD_LEVEL": "serialized",
+        "ONLY_CASE": case,
+        "PYTHONPATH": str(QUICK_START),
+    }
+    job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env).succeed()
+    outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
+    assert outcomes == [{case: "passed"}] * 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "env", "op"),
+    [
+        ("stall_under_torch", NEVER | {"TIMEOUT_S": "2"}, "allreduce"),
+        ("stall_under_horovod", SHORT, "allreduce"),
+        pytest.param("stall_behind_gloo", SHORT, "barrier", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stalled_rank_is_named(start, fault, env, op):
+    report = assert_verdict(start([FAULTS, fault], ranks=3, env=env), "stalled", [1])
+    assert (report["waiting"], report["collective"]["op"]) == ([0, 2], op)
+    assert "in stall," in report["summary"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_out_of_batches_under_pytorchs_wrapper_is_named_at_once(start):
+    assert_verdict(start([FAULTS, "exit_under_torch"], ranks=2, env=NEVER), "exited", [1])
+
+
+@pytest.mark.slow
+def test_a_groups_own_timeout_spares_a_slow_rank(start):
+    start([FAULTS, "slow_within_a_groups_timeout"], ranks=2, env=SHORT).succeed()
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_for_its_gpu_is_named_as_such(start):
+    report = assert_verdict(start([FAULTS, "gpu_never_answers"], 2, env=SHORT), "stalled", [1])
+    assert "rank 1 stalled waiting for its GPU" in report["summary"]
+    assert "nvidia-smi" in report["advice"][0]
