@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
+EXAMPLES = Path(__file__).parent.parent / "examples"
 QUICK_START = PROGRAMS / "quick_start"
 BIN = Path(sys.executable).parent
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine

@@ -14,7 +14,8 @@ QUICK = {"PYTHONPATH": str(QUICK_START)}
 @pytest.mark.heavy
 def test_ddp_bench_starts_its_own_ranks_and_its_figures_fit_together(start):
     arguments = ["bench", "--json", "--rounds", 2, "--max-mb", 4]
-    record = json.loads(start(arguments, ranks=0, env=QUICK, program="ddp").succeed().output)
+    output = start(arguments, ranks=0, env=QUICK, program="ddp").succeed().output
+    record, _ = json.JSONDecoder().raw_decode(output, output.index("{"))
     assert (record["ranks"], record["hosts"]) == (2, 1)
     rows = record["allreduce"]
     assert (rows[0]["bytes"], rows[0]["seconds"]["median"]) == (4, record["latency_s"])

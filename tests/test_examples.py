@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from launching import QUICK_START
-from verdicts import assert_verdict
+from launching import EXAMPLES, QUICK_START
 
 pytestmark = pytest.mark.examples
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 QUICK = {"PYTHONPATH": str(QUICK_START)}
 
 
@@ -25,13 +23,13 @@ def test_the_own_loop_learns_the_same_at_any_rank_count(start):
     assert alone[0] < 0.5
 
 
-@pytest.mark.parametrize(("name", "below"), [("with_hugging_face", 0.5), ("with_lightning", 0.5)])
-def test_a_framework_on_our_backend_equals_one_process(start, name, below):
+@pytest.mark.parametrize("name", ["with_hugging_face", "with_lightning"])
+def test_a_framework_on_our_backend_equals_one_process(start, name):
     jobs = [start([EXAMPLES / f"{name}.py"], ranks).succeed() for ranks in (0, 2)]
     alone, together = (losses(job, r"final loss (\S+)") for job in jobs)
     assert "20 steps on 2 ranks" in jobs[1].output
     assert together == pytest.approx(alone, abs=1e-3)
-    assert alone[0] < below
+    assert alone[0] < 0.5
 
 
 def test_the_wgan_grows_and_resumes_to_the_same_picture(start, tmp_path):
@@ -90,17 +88,8 @@ def test_fewer_microbatches_than_stages_are_refused(start):
     assert job.output.count("cannot fill 2 stages") == 1, job.output
 
 
-def test_a_stuck_stage_is_named_with_the_transfers_that_wait_for_it(start):
-    job = start([EXAMPLES / "pipeline.py", "--stick", 2], env={"DDP_HANG_TIMEOUT": "5"})
-    job.wait_until(lambda: job.process.poll() is not None, 120)
-    report = assert_verdict(job, "stalled", [2])
-    assert report["waiting"] == [0, 1, 3]
-    assert re.search(r"Rank 3 waited .* recv from rank 2", job.output), job.output
-    assert re.search(r"Rank 1 waited .* (recv from|send to) rank 2", job.output), job.output
-
-
 def test_the_channel_parallel_convolution_equals_one_process(start):
-    job = start([EXAMPLES / "channel_parallel.py"], env=QUICK)
+    job = start([EXAMPLES / "channel_parallel.py"])
     assert losses(job) == pytest.approx(losses(job, r"one process (\d\S+)"), abs=1e-5)
     assert re.findall(r"(\d) samples", job.output) == ["9", "2"] * 5
     assert "weights that one process got" in job.output

@@ -1,11 +1,12 @@
 """torch.distributed and Horovod programs on real ranks. The cases are in programs/."""
 
 import json
+import re
 
 import pytest
 
 from cases import case_names
-from launching import PROGRAMS, QUICK_START
+from launching import EXAMPLES, PROGRAMS
 from verdicts import NEVER, assert_verdict
 
 FAULTS = PROGRAMS / "interface_faults.py"
@@ -36,7 +37,6 @@ def test_without_threads_in_mpi(start, program):
     env = {
         "MPI4PY_RC_THREAD_LEVEL": "serialized",
         "ONLY_CASE": case,
-        "PYTHONPATH": str(QUICK_START),
     }
     job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env).succeed()
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
@@ -72,3 +72,12 @@ def test_a_rank_that_waits_for_its_gpu_is_named_as_such(start):
     report = assert_verdict(start([FAULTS, "gpu_never_answers"], 2, env=SHORT), "stalled", [1])
     assert "rank 1 stalled waiting for its GPU" in report["summary"]
     assert "nvidia-smi" in report["advice"][0]
+
+
+@pytest.mark.slow
+def test_a_stuck_stage_is_named_with_the_transfers_that_wait_for_it(start):
+    job = start([EXAMPLES / "pipeline.py", "--stick", 2], env={"DDP_HANG_TIMEOUT": "5"})
+    report = assert_verdict(job, "stalled", [2])
+    assert report["waiting"] == [0, 1, 3]
+    assert re.search(r"Rank 3 waited .* recv from rank 2", job.output), job.output
+    assert re.search(r"Rank 1 waited .* (recv from|send to) rank 2", job.output), job.output

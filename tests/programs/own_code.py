@@ -29,7 +29,7 @@ def normalised_over_ranks():
 
 
 def sleepy_on_rank_one():
-    model = linear()
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     model.register_forward_hook(lambda *_: time.sleep(0.5 * model.training * ddp.init().rank))
     return model
 
