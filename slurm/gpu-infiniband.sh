@@ -8,8 +8,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-# A rank for each GPU, over InfiniBand: sbatch gpu-infiniband.sh train.py [its options]
-# ddp.train and the wrapper are for CPU models, so this runs your own mpi4py program, watched.
+# A rank for each GPU, over InfiniBand: sbatch gpu-infiniband.sh [options of ddp.train]
 # If InfiniBand fails, the restart uses TCP. This script has not run on real hardware.
 set -e
 trap '' USR1  # the warning of the time limit, which ddp run will take
@@ -19,4 +18,4 @@ export DDP_RUN_DIR="${DDP_RUN_DIR:-runs/job-$SLURM_JOB_ID}"
 # RDMA pins memory, and SLURM gives the ranks this shell's limits.
 ulimit -l unlimited || echo "Locked memory is limited here: see ddp doctor." >&2
 exec ddp run --requeue --max-restarts 2 --launcher "${LAUNCHER:-}" --transport ib -- \
-    python -m ddp.watch "$@"
+    python -m ddp.train --device cuda --resume "$@"

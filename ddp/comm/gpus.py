@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import weakref
 from typing import Any
 
@@ -11,6 +10,7 @@ from mpi4py import MPI
 
 from ddp.comm.session import current_session
 from ddp.comm.waiting import wait_until
+from ddp_launch.settings import switch
 from ddp_watchdog.errors import UsageError
 
 
@@ -33,7 +33,7 @@ def choose_device(name: str) -> torch.device:
 def mpi_reads_gpu_memory() -> bool:
     """The same on all ranks, as long as they load the same MPI."""
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return bool(query and query()) and not os.environ.get("DDP_NO_CUDA_MPI")
+    return bool(query and query()) and not switch("DDP_NO_CUDA_MPI")
 
 
 def mark(device: torch.device) -> Any:

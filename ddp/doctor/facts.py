@@ -11,6 +11,7 @@ from ddp_launch import cores
 from ddp_launch.meeting import this_host
 from ddp_launch.selection import Host
 from ddp_watchdog import host_facts
+from ddp_watchdog.files import nearest_existing
 from ddp_watchdog.processes import Process
 from ddp_watchdog.stacks import sample_rank
 
@@ -77,7 +78,7 @@ def _about(host: Host, mpi: str, run_dir: Path) -> HostFacts:
 
 
 def _run_dir_problem(run_dir: Path) -> str:
-    nearest = next(place for place in (run_dir, *run_dir.parents) if os.path.lexists(place))
+    nearest = nearest_existing(run_dir)
     try:
         with tempfile.TemporaryFile(dir=nearest) as file:
             file.write(bytes(1 << 20))

@@ -114,10 +114,10 @@ class Negotiator:
             called |= number[0] == self._round
         return called
 
-    def _call_for(self, news: list[Request]) -> None:
-        """Ranks that made these requests earlier have no other reason to come to this round."""
+    def _call_the_others(self) -> None:
+        """Ranks with unanswered requests may only be polling, and have no other reason to come."""
         number = array("q", [self._round])
-        for peer in {peer for r in news for peer in self._table.get(_key(r.name, r.terms), ())}:
+        for peer in set().union(*self._table.values()) - {self.group.rank}:
             self.group.mpi.Send(number, peer, _CALL_TAG)
 
     def _hold_round(self) -> None:
@@ -126,7 +126,8 @@ class Negotiator:
             first = blocked or next(iter(self._mine.values()))
         try:
             self._is_called()  # so that calls do not pile up
-            self._call_for(news)
+            if news:
+                self._call_the_others()
             mine = [[r.name, r.terms] for r in news], blocked and _key(blocked.name, blocked.terms)
             shown = Signature(first.terms[0], first.name, "", None, 0)
             with self.group.call("allgather", "requests", on_behalf_of=shown):

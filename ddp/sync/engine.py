@@ -35,7 +35,8 @@ def current_node() -> Any:
 
 def recomputes_its_inputs(product: Any) -> bool:
     """Whether this node of a matrix product may run the program's code, as under a checkpoint."""
-    return getattr(product._raw_saved_mat2, "unpack_hook", True) is not None
+    saved = (getattr(product, f"_raw_saved_{name}", None) for name in ("self", "mat1", "mat2"))
+    return any(getattr(each, "unpack_hook", True) for each in saved if each is not None)
 
 
 def gradient_is_observed(parameter: torch.Tensor) -> bool:

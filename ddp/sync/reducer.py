@@ -157,8 +157,8 @@ class Reducer:
             return
         if (survey := self._survey()).trains and self.syncing:
             self._open_step(survey)
-            if survey.matrices:
-                in_place.redirect_gradients(engine.current_node(), survey.matrices, self._lend)
+            if survey.matrices and (node := engine.current_node()):
+                in_place.redirect_gradients(node, survey.matrices, self._lend)
 
     def _lend(self, parameter: torch.Tensor) -> torch.Tensor | None:
         """The parameter's slot, which this backward may fill before it accumulates."""

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from mpi4py import MPI
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddp.comm import collectives, personal
@@ -175,7 +176,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
                 self._group.free()
 
     def _finish_at_exit(self) -> None:
-        if not hasattr(sys, "last_value") and not self._group.is_forked:
+        if not (hasattr(sys, "last_value") or self._group.is_forked or MPI.Is_finalized()):
             self.shutdown()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.errors import UsageError
+from ddp_watchdog.files import nearest_existing
 from ddp_watchdog.post_mortem import close_earlier_attempt
 
 METRICS_FORMAT = 1
@@ -23,7 +24,7 @@ def require_free(run_dir: Path, resume: bool) -> None:
 def require_usable(run_dir: Path, resume: bool) -> None:
     """A first look that makes nothing, so that bad input leaves no folder behind."""
     require_free(run_dir, resume)
-    nearest = next(place for place in (run_dir, *run_dir.parents) if os.path.lexists(place))
+    nearest = nearest_existing(run_dir)
     if not os.path.isdir(nearest):
         raise _unwritable(run_dir, f"{nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):

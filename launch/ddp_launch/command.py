@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_launch import cores, slurm
-from ddp_launch.slurm import output_of
+from ddp_launch.programs import output_of
 from ddp_launch.vendors import vendor_of
 from ddp_watchdog.errors import UsageError
 

@@ -45,8 +45,8 @@ def resolve_settings(
     return Settings(
         run_dir=Path(os.path.expanduser(run_dir)) if run_dir else _fresh_run_dir(),
         hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
-        no_shm=no_shm or _switch("DDP_NO_SHM"),
-        share_evidence=_switch("DDP_SHARE_EVIDENCE"),
+        no_shm=no_shm or switch("DDP_NO_SHM"),
+        share_evidence=switch("DDP_SHARE_EVIDENCE"),
         run_dir_named=bool(run_dir),
         choice=_choice(transport, iface),
     )
@@ -94,7 +94,7 @@ def _hang_timeout() -> float:
     return seconds
 
 
-def _switch(name: str) -> bool:
+def switch(name: str) -> bool:
     text = os.environ.get(name, "")
     if text.strip().lower() not in _YES + _NO:
         raise UsageError(f"{name} is {text!r}.\nSet it to 1 or 0.")

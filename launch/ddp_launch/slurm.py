@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_launch.programs import output_of
 from ddp_watchdog.errors import UsageError
 from ddp_watchdog.files import write_text
 
@@ -22,17 +22,6 @@ def counts_by_node(variable: str) -> list[int]:
     """SLURM writes the counts of all nodes as in 2(x3),1."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, ""))
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
-
-
-def output_of(command: Sequence[str], deadline_s: float = 60.0) -> str:
-    """Empty if it cannot be run."""
-    try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=deadline_s, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return result.stdout.decode(errors="replace")
 
 
 def allocated_nodes() -> dict[str, int]:

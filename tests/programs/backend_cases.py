@@ -77,6 +77,11 @@ def all_gather(make, **how):
     return (ts := make.each()), dist.all_gather(ts, make(), **how)
 
 
+def all_gather_coalesced(make, **how):
+    lists = [[make(), make(3)] for _ in range(SIZE)]
+    return list(itertools.chain(*lists)), dist.all_gather_coalesced(lists, [make(), make(3)], **how)
+
+
 def all_gather_into_tensor(make, **how):
     return (t := make(2 * SIZE, 3)), dist.all_gather_into_tensor(t, make(2, 3), **how)
 
@@ -107,6 +112,7 @@ REDUCTIONS = [all_reduce, all_reduce_coalesced, reduce, reduce_scatter, reduce_s
 MOVES = [
     broadcast,
     all_gather,
+    all_gather_coalesced,
     all_gather_into_tensor,
     gather,
     scatter,
@@ -118,7 +124,7 @@ MOVES = [
 def compare_with_gloo(calls, dtypes, gloo_dtype=None):
     for seed, (call, dtype, later) in enumerate(itertools.product(calls, dtypes, (False, True))):
         ours, work = call(Inputs(seed, dtype, True), async_op=later)
-        assert work.wait() if later else work is None
+        assert work.wait() and work.is_success() if later else work is None
         theirs, _ = call(Inputs(seed, gloo_dtype or dtype, False), group=GLOO)
         for a, b in zip(*([x] if torch.is_tensor(x) else x for x in (ours, theirs)), strict=True):
             assert torch.equal(a.to(torch.complex128), b.to(dtype).to(torch.complex128)), (

@@ -100,7 +100,15 @@ def case_a_large_weight_used_several_times():
     def with_a_penalty(model, x, rank):
         return square_loss(model, x, rank) + sum(p.square().mean() for p in model.parameters())
 
-    for forward in (twice, around_a_checkpoint(True), around_a_checkpoint(False)):
+    def checkpointed_first(model, x):
+        return checkpoint(twice, model, x, use_reentrant=False)
+
+    for forward in (
+        twice,
+        checkpointed_first,
+        around_a_checkpoint(True),
+        around_a_checkpoint(False),
+    ):
         plain = Custom(forward, spare=nn.Linear(2, 2), layer=large_square())
         train_both(plain, None, wide, random.choice([square_loss, with_a_penalty]), steps=2)
 

@@ -92,6 +92,26 @@ def case_named_calls_in_any_order():
         assert all(got[f"sum {n}"] == [TOTAL + SIZE * n] * n for n in range(5))
 
 
+def case_a_rank_that_only_polls_is_answered():
+    def polled(name):
+        handle = hvd.allreduce_async(mine(1), False, name)
+        while not hvd.poll(handle):
+            time.sleep(0.001)
+        return hvd.synchronize(handle)
+
+    def later(name):
+        time.sleep(0.02)
+        return hvd.allreduce_async(mine(1), False, name)
+
+    totals = map(polled, "abc") if RANK else map(hvd.synchronize, list(map(later, "cba")))
+    assert list(totals) == [TOTAL] * 3
+    if RANK:
+        assert polled("d") == TOTAL
+    else:
+        time.sleep(0.02)
+    hvd.join()
+
+
 def case_disagreements_are_caught():
     for call, words in (
         (lambda: hvd.allreduce(mine(2 + (RANK == 1)), name="x"), r"rank 1 called .*\[3\]"),

@@ -29,6 +29,11 @@ def write_json(path: Path, content: Any, shared: bool = False) -> None:
     write_text(path, f"{json.dumps(content, indent=1)}\n", shared)
 
 
+def nearest_existing(path: Path) -> Path:
+    """Itself, or the folder in which it would be made."""
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
 def encode(record: object) -> str:
     # The standard library writes the text, since it copes with undecodable file names.
     return json.dumps(msgspec.to_builtins(record, str_keys=True))
