@@ -155,7 +155,7 @@ def test_the_rate_warms_up_then_follows_a_cosine(runs):
 
 
 def test_the_trace_has_every_ranks_calls_inside_its_steps(runs):
-    events = json.loads((runs / "4-ranks/traced/trace.json").read_text())["traceEvents"]
+    events = json.loads((runs("traced") / "trace.json").read_text())["traceEvents"]
     ranks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     assert [name.split()[1] for name in ranks.values()] == ["0", "1", "2", "3"]
     spans = {
