@@ -114,6 +114,29 @@ def test_only_the_first_to_die_is_blamed():
     assert outcome(find_proved_fault(job_of(dead(0, 5.0), dead(1, 5.0)))) == ("undecided", [])
 
 
+@pytest.mark.parametrize(
+    ("alive_at", "completed", "expected"),
+    [(901.0, 1, ("crashed", [1])), (900.2, 1, ("undecided", [])), (901.0, 0, ("undecided", []))],
+)
+def test_a_shared_call_orders_kills_on_different_hosts(alive_at, completed, expected):
+    def killed(rank, called_at, died_at, seen_alive_at, completed):
+        return RankSnapshot(
+            rank,
+            host=f"host {rank}",
+            alive=False,
+            died_at=died_at,
+            seen_alive_at=seen_alive_at,
+            recent=(Call("barrier", 1, started=called_at, ended=called_at + 0.01),),
+            counts={"world": Counts(1, completed)},
+        )
+
+    swept, first = (
+        killed(0, 900.0, 901.3, alive_at, completed),
+        killed(1, 5000.0, 5000.1, 5000.0, 1),
+    )
+    assert outcome(find_proved_fault(job_of(swept, first))) == expected
+
+
 def test_deaths_on_different_hosts_are_never_ordered_by_their_clocks():
     def dead(rank, host, at, **fields):
         return late(rank, host=host, alive=False, died_at=at, **fields)

@@ -47,9 +47,9 @@ def saved_momentum(run_dir):
 
 
 def test_allreduces_are_exact_round_a_ring_of_three_hosts(lab, tmp_path):
-    job = lab.mpirun(tmp_path, [PROGRAMS / "comm_cases.py"], {"ONLY_CASE": "allreduce"}).succeed(
-        300
-    )
+    script = "import ddp, runpy; ddp.init(); runpy.run_module('comm_cases', run_name='__main__')"
+    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_CASE": "allreduce"}
+    job = lab.mpirun(tmp_path, ["-c", script], env).succeed(300)
     expected = {case: "passed" for case in case_names("comm_cases") if "allreduce" in case}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
     assert outcomes == [expected] * 4

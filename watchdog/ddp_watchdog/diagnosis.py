@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ddp_watchdog.chronology import host_that_died_first
 from ddp_watchdog.evidence import Call, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.proofs import find_early_exits, find_mismatch
 from ddp_watchdog.verdict import Cause, Verdict
@@ -81,7 +82,7 @@ def _first_end(job: JobSnapshot) -> Verdict | None:
     for rank in job.ranks.values():
         if rank.died_silently or rank.cancelled_by or (rank.failure and not rank.network_failed):
             by_host[rank.host].append(rank)
-    # Hosts' clocks are never compared, so each host has its own first to end.
+    # Hosts' clocks are unrelated, so each host has its own first to end.
     firsts = [_earliest(ended) for ended in by_host.values()]
     failed = [min(some, key=_end_time) for f in firsts if (some := [r for r in f if r.failure])]
     silent = [
@@ -115,7 +116,9 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
     if short_of_memory := [dead for dead in by_host if dead[0].host in job.out_of_memory]:
         by_host = short_of_memory
     elif len(by_host) > 1:  # all but one may be the launcher's work
-        return _verdict(Cause.UNDECIDED, [], job)
+        if not (first := host_that_died_first(by_host, SAME_MOMENT_S)):
+            return _verdict(Cause.UNDECIDED, [], job)
+        by_host = [list(first)]
     dead = [rank for on_host in by_host for rank in on_host]
     if not job.unseen:  # or this host's first to die may follow another's
         dead = [rank for rank in dead if rank.died_first] or dead

@@ -130,6 +130,7 @@ class RankSnapshot:
     last_stack: Stack = ()  # where that signal found it
     died_at: float | None = None  # when the monitor noticed, on the host's monotonic clock
     died_first: bool = False  # on its host, by the order of exits, where that tells anything
+    seen_alive_at: float | None = None  # the last time, if it is dead
     waits_for_gpu: bool = False
 
     @property

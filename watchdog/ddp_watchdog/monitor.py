@@ -31,7 +31,7 @@ _LONGEST_GAP_S = 30.0
 class Monitor:
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
-        self._observer = Observer(spool)
+        self._observer = Observer(spool, monitors=True)
         self._witness = Witness(self._observer)
         self._stragglers = Stragglers()
         self._proof = Proof()

@@ -17,10 +17,11 @@ from ddp_watchdog.spool import Identity, RankFiles, Spool
 
 
 class Observer:
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
+    def __init__(self, spool: Spool, monitors: bool = False) -> None:
+        self.spool, self._monitors = spool, monitors
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
+        self._alive_at: dict[int, float] = {}
         self._looked_at = 0.0
         self._exits = Exits()
         self._swept_away: set[int] = set()
@@ -98,9 +99,11 @@ class Observer:
                 cancelled_by, last_stack = "SIGTERM", last_words.main_stack(dump)
             elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
                 cancelled_by = cancelled_by or "SIGTERM"
-        elif self._exits.follow(process) and identity.launcher_kills_at_once:
-            with contextlib.suppress(OSError):
-                files.followed.touch()
+        else:
+            self._alive_at[identity.pid] = self._looked_at
+            if self._exits.follow(process) and self._monitors:
+                with contextlib.suppress(OSError):
+                    files.followed.touch()
         snapshot = RankSnapshot(
             rank=identity.rank,
             host=identity.host,
@@ -113,6 +116,7 @@ class Observer:
             cancelled_by=cancelled_by,
             last_stack=last_stack,
             died_at=self._died_at.get(identity.pid),
+            seen_alive_at=None if state else self._alive_at.get(identity.pid),
             # A failure of MPI_Init has the launcher kill all, in no telling order.
             died_first=bool(identity.mpi and identity.launcher_kills_at_once)
             and self._exits.first() == process,

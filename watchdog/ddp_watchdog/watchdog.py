@@ -139,8 +139,8 @@ class Watchdog:
         """MPI has started, so every rank of this host has joined the spool."""
         self._mpi_started = True
         self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
-        if self._spool and self.identity.launcher_kills_at_once:
-            # Only the order of exits then tells who died first, so the monitor must be watching.
+        if self._spool and (self.identity.launcher_kills_at_once or self.identity.route.hosts != 1):
+            # Only the times of exits may then tell who died first, so the monitor must be watching.
             followed, deadline = (
                 self._spool.files(os.getpid()).followed,
                 time.monotonic() + _FOLLOW_S,
