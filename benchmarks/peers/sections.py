@@ -83,9 +83,10 @@ def memory(_: int) -> Results:
     return {name: _run("footprint", ["mlp x10", name, 2], ranks=4) for name in contenders}
 
 
-def growth(_: int) -> Results:
-    marks = {"mlp": [30, 300], "mlp x10": [10], "tiny tensors": [30], "tiny tensors x10": [5]}
-    return {model: _run("footprint", [model, names.WRAPPER, *m]) for model, m in marks.items()}
+def growth(rounds: int) -> Results:
+    marks = {"mlp": [30, 300], "mlp x10": [1], "tiny tensors": [1], "tiny tensors x10": [1]}
+    footprints = {m: _run("footprint", [m, names.WRAPPER, *steps]) for m, steps in marks.items()}
+    return {"footprints": footprints, "steps": _run("growth", [rounds])}
 
 
 SECTIONS: dict[str, Callable[[int], Results]] = {

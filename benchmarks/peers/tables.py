@@ -107,20 +107,17 @@ def memory(results: Results) -> Iterator[str]:
 
 
 def growth(results: Results) -> Iterator[str]:
-    def costs(model: str, reading: int = 0, per_step: bool = True) -> tuple[float, int]:
-        taken = results[model]["readings"][reading]
-        return taken["seconds"] / (taken["steps"] if per_step else 1), taken["pss_bytes"]
-
-    pairs = {
-        "parameters": (costs("mlp"), costs("mlp x10")),
-        "tensors": (costs("tiny tensors"), costs("tiny tensors x10")),
-        "steps": (costs("mlp", 0, False), costs("mlp", 1, False)),
-    }
-    rows = (
-        [what, *(f"{after / before:.2f}" for before, after in zip(*pair, strict=True))]
-        for what, pair in pairs.items()
-    )
-    yield _table("Growth", ["ten times the", "time", "memory"], rows)
+    readings = {model: run["readings"] for model, run in results["footprints"].items()}
+    times, rows = results["steps"]["times"], []
+    for what, small in (("parameters", "mlp"), ("tensors", "tiny tensors")):
+        large = f"{small} x10"
+        ours, bare = (_ratio(times[f"{large}: {n}"], times[f"{small}: {n}"]) for n in names.GROWING)
+        memory = readings[large][0]["pss_bytes"] / readings[small][0]["pss_bytes"]
+        rows.append([what, ours, bare, f"{memory:.2f}"])
+    few, many = readings["mlp"]
+    time, memory = (f"{many[key] / few[key]:.2f}" for key in ("seconds", "pss_bytes"))
+    rows.append(["steps", time, "", memory])
+    yield _table("Growth", ["ten times the", "time", "time with no sync", "memory"], rows)
 
 
 TABLES: dict[str, Callable[[Results], Iterator[str]]] = {

@@ -4,8 +4,9 @@ Walking `named_parameters()` at every step would cost more than averaging a smal
 """
 
 import weakref
+from collections.abc import Iterator
 from itertools import chain
-from operator import attrgetter, methodcaller
+from operator import attrgetter, eq, methodcaller
 
 import torch
 from torch import nn
@@ -23,14 +24,20 @@ class Roster:
         # Weakly, since a layer may refer to the model, whose death we wait for.
         self._layers = [weakref.ref(layer) for layer in module.modules()]
         self._parameters = list(module.parameters())
-        self._traits = self._look()
+        self._members, self._forms = self._list_members(), list(self._read_forms())
 
     def is_current(self) -> bool:
-        return self._look() == self._traits
+        # One at a time: a list of thousands of fresh tuples would set the collector off.
+        return self._list_members() == self._members and all(
+            map(eq, self._read_forms(), self._forms)
+        )
 
-    def _look(self) -> list[list[object]] | None:
+    def _list_members(self) -> list[int] | None:
         layers = [layer() for layer in self._layers]
         if None in layers:
             return None
-        members = chain.from_iterable(map(_VALUES, chain.from_iterable(map(_TABLES, layers))))
-        return [list(map(id, members)), [(_FORM(p), p.stride()) for p in self._parameters]]
+        tables = chain.from_iterable(map(_TABLES, layers))
+        return list(map(id, chain.from_iterable(map(_VALUES, tables))))
+
+    def _read_forms(self) -> Iterator[object]:
+        return ((_FORM(parameter), parameter.stride()) for parameter in self._parameters)
