@@ -36,8 +36,11 @@ def until_next_step(job: subprocess.Popen[str], run_dir: Path) -> None:
         time.sleep(0.005)
 
 
-def one_round(run_dir: Path, window_s: float) -> tuple[float, float, float]:
-    """Seconds to the first step, seconds from the kill to the next, and the share of the rate."""
+def one_round(run_dir: Path, window_s: float) -> tuple[float, float, float, float]:
+    """Seconds to the first step, from the kill to the next, and until the lost steps are redone.
+
+    Then the steps of the window after the kill, as a share of those of the window before.
+    """
     train = [
         "-m",
         "ddp.train",
@@ -61,8 +64,12 @@ def one_round(run_dir: Path, window_s: float) -> tuple[float, float, float]:
             killed = time.perf_counter()
             until_next_step(job, run_dir)
             again_s = time.perf_counter() - killed
+            while latest_step(run_dir) < undisturbed:
+                time.sleep(0.005)
+            caught_up_s = time.perf_counter() - killed
             time.sleep(max(killed + window_s - time.perf_counter(), 0))
-            return cold_s, again_s, (latest_step(run_dir) - undisturbed) / undisturbed
+            share = (latest_step(run_dir) - undisturbed) / undisturbed
+            return cold_s, again_s, caught_up_s, share
         finally:
             job.terminate()
 
@@ -76,9 +83,10 @@ def main() -> None:
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as folder:
             results.append(one_round(Path(folder), options.window))
-    cold, again, share = zip(*results, strict=True)
+    cold, again, caught_up, share = zip(*results, strict=True)
     extra = [b - a for a, b in zip(cold, again, strict=True)]
     rows = {"cold start, s": cold, "kill to next step, s": again, "the difference, s": extra}
+    rows["kill to the step that it had reached, s"] = caught_up
     rows[f"share of the rate, with a kill every {options.window:g} s"] = share
     for name, values in rows.items():
         print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})")

@@ -87,7 +87,7 @@ def _projection(where: str, sizes: dict[str, Times], step: Results) -> str:
     )
     counts, rows = (2, 16, 128, 1024), []
     for name, width in ((names.WRAPPER, 4), (names.BF16, 2)):
-        predicted = (cluster.step_s(n, width * step["parameters"], False) for n in counts)
+        predicted = (cluster.step_s(n, width * step["parameters"]) for n in counts)
         rows.append([name, _time(step["times"][name]), *map(duration_text, predicted)])
     heads = ["", "measured on 2", *(f"model on {count:,}" for count in counts)]
     return _table(f"A projection from {where}", heads, rows)
