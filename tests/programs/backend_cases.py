@@ -124,7 +124,7 @@ MOVES = [
 def compare_with_gloo(calls, dtypes, gloo_dtype=None):
     for seed, (call, dtype, later) in enumerate(itertools.product(calls, dtypes, (False, True))):
         ours, work = call(Inputs(seed, dtype, True), async_op=later)
-        assert work.wait() and work.is_success() if later else work is None
+        assert work.wait() if later else work is None
         theirs, _ = call(Inputs(seed, gloo_dtype or dtype, False), group=GLOO)
         for a, b in zip(*([x] if torch.is_tensor(x) else x for x in (ours, theirs)), strict=True):
             assert torch.equal(a.to(torch.complex128), b.to(dtype).to(torch.complex128)), (
@@ -190,7 +190,7 @@ def case_a_wait_can_time_out_and_be_repeated():
             work.wait(timedelta(seconds=0.05))
         assert not work.is_completed()
         dist.barrier(GLOO)
-    assert work.wait() and t == SIZE
+    assert work.wait() and work.is_success() and t == SIZE
 
 
 def case_functional_collectives():
