@@ -1,4 +1,4 @@
-"""An allreduce with 16-bit floats on the wire, and sums in the tensor's own precision.
+"""An allreduce with 16-bit floats on the wire, and sums in float32.
 
 MPI's own would round after every addition. Here a value is rounded twice, whatever the number of
 ranks: on its way to the rank that sums it, and on the way back.
@@ -29,9 +29,7 @@ def scaled_sum(comm: MPI.Intracomm, flat: torch.Tensor, scale: float, wire: torc
         outgoing.view(-1)[len(piece) :] = 0
         incoming = torch.empty_like(outgoing)
         transfers.alltoall(comm, outgoing, incoming)
-        total = incoming[0].to(piece.dtype)
-        for row in incoming[1:]:
-            total.add_(row)
+        total = transfers.fold_rows(incoming, "sum")
         outgoing[rank] = total.mul_(scale)
         bounds = [row * len(total) for row in range(ranks + 1)]
         transfers.gather_in_place(comm, outgoing.view(-1), bounds)

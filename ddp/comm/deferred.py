@@ -59,8 +59,8 @@ def portable(job: Callable[[], Any], tensor: torch.Tensor | None) -> Callable[[]
             if device:
                 gpus.wait_for(queued)
             value = job()
-            if device:
-                gpus.wait_for(gpus.mark(device))
+            if tensor is not None:
+                gpus.settle(tensor)
             return value
 
     return run
