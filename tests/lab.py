@@ -137,11 +137,13 @@ class Lab:
             prefix += [word for name in env if env[name] is not None for word in ("-x", name)]
         return self._started(Job(folder, arguments, 0, self.variables | env, prefix, **options))
 
-    def ddp(self, folder, arguments, env=None, **options):
+    def python(self, folder, arguments, env=None, **options):
+        """One process on h1."""
         env = self.variables | (env or {})
-        return self._started(
-            Job(folder, arguments, 0, env, self.on("h1"), program="ddp", **options)
-        )
+        return self._started(Job(folder, arguments, 0, env, self.on("h1"), **options))
+
+    def ddp(self, folder, arguments, env=None, **options):
+        return self.python(folder, arguments, env, program="ddp", **options)
 
     def _started(self, job):
         self._jobs.append(job)

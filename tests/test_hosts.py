@@ -46,11 +46,12 @@ def saved_momentum(run_dir):
     return torch.cat([part[name] for name in names for part in parts if name in part])
 
 
-def test_allreduces_are_exact_round_a_ring_of_three_hosts(lab, tmp_path):
-    script = "import ddp, runpy; ddp.init(); runpy.run_module('comm_cases', run_name='__main__')"
-    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_CASE": "allreduce"}
+@pytest.mark.parametrize(("program", "only"), [("comm_cases", "allreduce"), ("horovod_cases", "")])
+def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, program, only):
+    script = f"import ddp, runpy; ddp.init(); runpy.run_module({program!r}, run_name='__main__')"
+    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_CASE": only or None}
     job = lab.mpirun(tmp_path, ["-c", script], env).succeed(300)
-    expected = {case: "passed" for case in case_names("comm_cases") if "allreduce" in case}
+    expected = {case: "passed" for case in case_names(program) if only in case}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
     assert outcomes == [expected] * 4
 
@@ -128,6 +129,18 @@ def test_ddp_run_goes_on_without_a_host_that_died(lab, tmp_path):
     lab.signal("h3", signal.SIGSTOP)  # so that none of its processes sees another die
     lab.signal("h3", signal.SIGKILL)
     assert "restart 1 of 1: unreachable, so now without host h3" in job.succeed().output
+
+
+def test_ddp_run_warns_of_a_launcher_that_waits_for_a_host(lab, tmp_path):
+    lab.at_login("h3", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done")
+    impatient = "import ddp.cli, ddp_launch.attempts as a; a._START_WITHIN_S = 1; "
+    impatient += "raise SystemExit(ddp.cli.main())"
+    run = ["run", "-n", 2, "-H", "h1,h3", "--", "python", FAULTS, "healthy_until_told"]
+    job = lab.python(tmp_path, ["-c", impatient, *run])
+    job.wait_until(lambda: "may be waiting for a host" in job.output, 15)
+    (tmp_path / "go").touch()
+    assert job.succeed().output.count("warning") == 1
+    assert (tmp_path / "running-1").exists()
 
 
 def test_ctrl_c_blames_nobody(lab, tmp_path):

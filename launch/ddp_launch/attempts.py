@@ -5,6 +5,7 @@ import itertools
 import shlex
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ from ddp_watchdog.phrases import name_ranks
 from ddp_watchdog.post_mortem import collect_journals, update_report
 from ddp_watchdog.report import REPORT_NAME, Report, load_report, shelve_report
 from ddp_watchdog.text import render
+
+_START_WITHIN_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,7 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
         if policy.choice:
             variables[REROUTE] = f"{policy.choice.transport}:{policy.choice.iface}"
         attempt = _Attempt(job, attempt_prefix(variables))
-        code = supervisor.run(
-            job.command(policy.left_out, **variables), attempt.has_failed, attempt.listens
-        )
+        code = supervisor.run(job.command(policy.left_out, **variables), attempt)
         status = KILLED - code if code < 0 else code
         report = attempt.conclude(failed=code not in (0, SAVED_AND_STOPPED), skip=policy.left_out)
         if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
@@ -113,6 +114,24 @@ class _Attempt:
         self._job, self._run_dir = job, job.run_dir
         self._prefix = prefix
         self._listened = False
+        # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
+        several = len(job.hosts) > 1 and job.layout.ranks > (job.per_host or 1)
+        self._warn_at = time.monotonic() + _START_WITHIN_S if several else None
+
+    def warn_unless_started(self) -> None:
+        """Until a rank has started, no watchdog could tell of a launcher that hangs."""
+        if self._warn_at is None:
+            return
+        if any(self._run_dir.glob(f"{LIVE}/{self._prefix}*")):
+            self._warn_at = None
+        elif time.monotonic() > self._warn_at:
+            self._warn_at = None
+            _say(
+                f"ddp run: warning: after {_START_WITHIN_S:g} s, no rank has shown itself in "
+                f"{self._run_dir}, so nothing watches this job yet.\n"
+                "The launcher may be waiting for a host: see that each answers it, and that no "
+                "firewall is in the way. Or the program is slow to reach ddp.init()."
+            )
 
     def listens(self) -> bool:
         """Whether its ranks have ever been ready to save on a signal."""

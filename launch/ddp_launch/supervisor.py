@@ -6,8 +6,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
 from types import FrameType
+from typing import Protocol
 
 import psutil
 
@@ -21,6 +21,14 @@ _LINGER_S = 20.0  # for a launcher whose job has been reported, or a sentinel th
 _TO_SAVE_S = 25.0  # SLURM kills after 30 s by default
 _POLL_S, _LOOK_EVERY_S = 0.05, 0.5
 _prctl = ctypes.CDLL(None).prctl
+
+
+class Attempt(Protocol):
+    def has_failed(self) -> bool: ...
+
+    def listens(self) -> bool: ...
+
+    def warn_unless_started(self) -> None: ...
 
 
 class Supervisor:
@@ -45,9 +53,7 @@ class Supervisor:
         elif self._child and self._child.returncode is None:
             os.kill(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
 
-    def run(
-        self, command: Command, has_failed: Callable[[], bool], listens: Callable[[], bool]
-    ) -> int:
+    def run(self, command: Command, attempt: Attempt) -> int:
         try:
             # In a session of its own, it gets a terminal's Ctrl-C once, from us, and not twice.
             child = self._child = subprocess.Popen(
@@ -64,12 +70,13 @@ class Supervisor:
         while child.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_LOOK_EVERY_S)
-            if self._in_batch_job and listens() and self.asked_to_save and not told:
+            attempt.warn_unless_started()
+            if self._in_batch_job and attempt.listens() and self.asked_to_save and not told:
                 told = True
                 child.send_signal(signal.SIGUSR1)
             if deadline is None and self._in_batch_job and self.ended_by:
                 deadline = time.monotonic() + (_TO_SAVE_S if told else 0)
-            elif deadline is None and has_failed():
+            elif deadline is None and attempt.has_failed():
                 deadline = time.monotonic() + _LINGER_S
             elif deadline and time.monotonic() > deadline:
                 terminate([Process.of(child.pid)], 2.0)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import socket
 import time
 
 import pytest
@@ -25,7 +26,11 @@ def mine(*shape):
 
 def case_queries():
     assert sorted(hvd.allgather_object(RANK)) == list(range(SIZE))
-    assert (hvd.local_rank(), hvd.local_size(), hvd.cross_size()) == (RANK, SIZE, 1)
+    hosts = hvd.allgather_object(socket.gethostname())
+    places = [hosts[:rank].count(host) for rank, host in enumerate(hosts)]
+    assert (hvd.local_rank(), hvd.local_size()) == (places[RANK], hosts.count(hosts[RANK]))
+    assert hvd.cross_rank() == places[:RANK].count(places[RANK])
+    assert hvd.cross_size() == places.count(places[RANK])
     assert hvd.mpi_built() and not (hvd.nccl_built() or hvd.gloo_built() or hvd.rocm_built())
     assert hvd.broadcast_object({"from": RANK}, root_rank=1) == {"from": 1}
 
