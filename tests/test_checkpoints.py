@@ -1,5 +1,6 @@
 """A resumed run is the run that was interrupted."""
 
+import itertools
 import json
 import random
 import shutil
@@ -14,6 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
+from ddp.checkpoint import lock
+from ddp_watchdog.errors import UsageError
 from launching import PATIENCE, QUICK_START, Job
 from sample_data import OWN, images, metrics, train_many
 
@@ -186,6 +189,39 @@ def test_a_live_run_is_refused_and_a_signal_saves_and_stops_it(start):
     assert job.finish().returncode == 75
     assert checkpoints(job.run_dir) == [f"step-{steps_so_far(job.run_dir):08}"]
     assert sorted(path.name for path in job.run_dir.iterdir()) == ["checkpoints", "metrics.jsonl"]
+
+
+def test_another_hosts_lock_holds_only_while_it_is_rewritten(tmp_path, monkeypatch):
+    path, beats = lock.lock_path(tmp_path / "checkpoints"), itertools.count()
+
+    def beat(_=None):
+        path.write_text(json.dumps({"host": "elsewhere", "pid": 7, "beat": next(beats)}))
+
+    beat()
+    with monkeypatch.context() as patch:
+        patch.setattr(lock.time, "sleep", beat)
+        with pytest.raises(UsageError, match="pid 7 on host elsewhere"):
+            lock.Lock(tmp_path / "checkpoints")
+    monkeypatch.setattr(lock, "_WATCH_S", 0.5)
+    lock.Lock(tmp_path / "checkpoints").release()
+    assert not path.exists()
+
+
+@pytest.mark.slow
+def test_a_rank_that_never_reaches_a_step_still_obeys_sigterm(start):
+    program = """
+import ddp, time
+from ddp.checkpoint import signals
+signals._TO_REACH_A_STEP_S = 1
+with ddp.Checkpoints({}):
+    print("stuck", flush=True)
+    time.sleep(600)
+"""
+    job = start(["-c", program], ranks=0)
+    job.wait_until(lambda: "stuck" in job.output)
+    job.process.terminate()
+    assert job.finish(20).returncode == -signal.SIGKILL
+    assert (job.report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
 @pytest.mark.heavy

@@ -75,6 +75,15 @@ def case_an_interrupted_loop_ends_with_the_same_state_on_each_rank():
             torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 
+def case_ranks_that_do_not_see_rank_0s_folder_send_it_their_state():
+    *_, expected = train("in view", sharded=True)
+    for began in (0, 21):
+        *steps, state = train(f"unshared-{comm.rank}", sharded=True)
+        assert steps == [began, 21]
+        torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    assert not os.path.exists("unshared-1")
+
+
 def case_plain_values_come_back_as_they_were():
     values = {
         "numbers": [1, 2.5, float("inf"), None, True, "é"],
