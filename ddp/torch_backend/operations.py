@@ -62,6 +62,20 @@ def gather(group: Group, outputs: Tensors, tensor: torch.Tensor, root: int) -> N
     personal.deliver(group, "gather", "", {root: tensor}, incoming, f"(to rank {root})")
 
 
+def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
+    if group.rank != root:
+        return gather(group, [], tensor, root)
+    if output.numel() != group.size * tensor.numel():
+        raise UsageError(
+            f"gather got room for {output.numel():,} values from inputs of {tensor.numel():,}.\n"
+            f"Give {group.size} times as much as each rank sends."
+        )
+    whole = output.contiguous()
+    gather(group, whole.view(group.size, *tensor.shape).unbind(), tensor, root)
+    if whole is not output:
+        output.copy_(whole)
+
+
 def scatter(group: Group, output: torch.Tensor, inputs: Tensors, root: int) -> None:
     collectives.require_root(group, root, "scatter")
     outgoing = _one_each(group, "scatter", inputs) if group.rank == root else {}

@@ -81,6 +81,9 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         parts = _only(outputs) if outputs else []
         return self._run(opts, operations.gather, parts, _only(inputs), opts.rootRank)
 
+    def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
+        return self._run(opts, operations.gather_whole, output, input, opts.rootRank)
+
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = _only(inputs) if inputs else []
         return self._run(opts, operations.scatter, _only(outputs), parts, opts.rootRank)
@@ -140,6 +143,12 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     merge_remote_group = _unsupported("merge_remote_group", "Start all ranks in one job.")
     monitored_barrier = _unsupported("monitored_barrier", "Use barrier, which names late ranks.")
     _start_coalescing = _unsupported("coalescing by device", "Leave the device out.")
+
+    # From 2.14 on, torch asks a group for its backend, to see what that can do.
+    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+
+    def _get_backend(self, device: torch.device) -> "MpiProcessGroup":
+        return self
 
     def set_timeout(self, timeout: Any) -> None:
         self._group.channel.set_timeout(timeout.total_seconds())

@@ -142,6 +142,20 @@ def case_moves_equal_gloos():
     compare_with_gloo(MOVES, ONLY_MOVED, torch.float32)
 
 
+def case_gather_into_one_tensor():
+    def gather_single(tensor, whole, dst):
+        if hasattr(dist, "gather_single"):  # from torch 2.14 on
+            return dist.gather_single(tensor, whole, dst)
+        options = dist.GatherOptions()
+        options.rootRank = dst
+        dist.group.WORLD.gather_single(whole, tensor, options).wait()
+
+    expected = torch.arange(6.0 * SIZE).view(SIZE, 2, 3)
+    for whole in (torch.zeros(6 * SIZE), torch.zeros(3, 2 * SIZE).t()):
+        gather_single(expected[RANK], whole, 1)
+        assert torch.equal(whole.reshape_as(expected), expected * (RANK == 1))
+
+
 def case_mean_sparse_and_unequal_sizes():
     dist.all_reduce(mean := torch.tensor([RANK + 1j]), dist.ReduceOp.AVG)
     assert mean == (SIZE - 1) / 2 + 1j
