@@ -63,6 +63,18 @@ def test_a_rank_that_runs_out_of_batches_under_pytorchs_wrapper_is_named_at_once
 
 
 @pytest.mark.slow
+def test_the_backend_refuses_a_torch_that_would_hang(start):
+    program = """
+import ddp, torch
+torch.__version__ = type(torch.__version__)("2.6.0+cpu")
+ddp.torch_backend.init_process_group()
+"""
+    job = start(["-c", program], ranks=2).finish()
+    assert job.returncode != 0
+    assert job.output.count("needs torch 2.7 or later, not 2.6.0") == 1, job.output
+
+
+@pytest.mark.slow
 def test_a_groups_own_timeout_spares_a_slow_rank(start):
     start([FAULTS, "slow_within_a_groups_timeout"], ranks=2, env=SHORT).succeed()
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ddp.comm.session import Session
@@ -13,11 +14,19 @@ from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
 from ddp_watchdog.errors import UsageError
 
+# Before it, torch lets go of a handle written in Python, and then waits for it for ever.
+_OLDEST_TORCH = "2.7"
+
 _starts = itertools.count(1)
 _stores: list[LazyFileStore] = []  # torch keeps only their C++ halves alive
 
 
 def start(session: Session, timeout: timedelta | None) -> None:
+    if torch.__version__ < _OLDEST_TORCH:
+        raise UsageError(
+            f"ddp.torch_backend needs torch {_OLDEST_TORCH} or later, not {torch.__version__}.\n"
+            "Upgrade torch, or use ddp.DistributedDataParallel, which works with this one."
+        )
     if dist.is_initialized():
         raise UsageError(
             "torch.distributed has already been started.\n"
