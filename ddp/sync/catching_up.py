@@ -1,7 +1,7 @@
 """At the end of `join`, every rank takes the state of one that made every step."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,52 +13,57 @@ from ddp.sync.attendance import Attendance
 from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 
-# Hands out what the function returns on the rank that made every step. That rank gets nothing.
-Share = Callable[[Callable[[], list[Any]]], list[Any]]
+Key = tuple[object, ...]
 
 
 def catch_up(attendance: Attendance) -> None:
     """Collective."""
     world, root = attendance.world, attendance.working[0]
+    names = _copy_models(attendance, root)
+    stepped = {
+        _key(o, names): o for o in attendance.stepped if _is_plain(o) and any(_key(o, names)[1:])
+    }
+    state = _take_state(attendance, stepped) if world.rank == root else None
+    optimizers, rates, followers = world.broadcast_object(state, root, "state after join")
+    if world.rank == root:
+        return
+    for key, saved in optimizers:
+        for optimizer in [stepped[key]] if key in stepped else _find_unseen(key, names):
+            optimizer.load_state_dict(saved)
+    for number, options in rates.items():
+        sharded.by_number[number]._set_options(options)
+    for follower, saved in zip(attendance.followers, followers, strict=True):
+        follower.load_state_dict(saved)
 
-    def share(take: Callable[[], list[Any]]) -> list[Any]:
-        mine = tree_map_only(torch.Tensor, torch.Tensor.cpu, take()) if world.rank == root else []
-        theirs: list[Any] = world.broadcast_object(mine, root, "state after join")
-        return [] if world.rank == root else theirs
 
+def _copy_models(attendance: Attendance, root: int) -> dict[int, str]:
+    """Returns the names of their parameters, by id."""
     names: dict[int, str] = {}
     for reducer in list(Reducer.active):
         if reducer.group.name in attendance.models and (module := reducer.module) is not None:
-            replicas.copy_from(world, root, [*module.named_parameters(), *module.named_buffers()])
+            tensors = [*module.named_parameters(), *module.named_buffers()]
+            replicas.copy_from(attendance.world, root, tensors)
             names |= {id(p): f"{reducer.group.name} {n}" for n, p in module.named_parameters()}
-    _share_plain_optimizers(share, list(filter(_is_plain, attendance.stepped)), names)
+    return names
+
+
+def _take_state(attendance: Attendance, stepped: Mapping[Key, Optimizer]) -> Any:
+    optimizers = [(key, optimizer.state_dict()) for key, optimizer in stepped.items()]
     # A sharded optimizer has made every step, but a scheduler may have acted after the last.
-    stepped = [o for o in attendance.stepped if isinstance(o, ShardedOptimizer)]
-    for number, options in share(lambda: [(o._number, o._options()) for o in stepped]):
-        sharded.by_number[number]._set_options(options)
-    for place, state in share(
-        lambda: list(enumerate(f.state_dict() for f in attendance.followers))
-    ):
-        attendance.followers[place].load_state_dict(state)
+    rates = {o._number: o._options() for o in attendance.stepped if isinstance(o, ShardedOptimizer)}
+    followers = [follower.state_dict() for follower in attendance.followers]
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, (optimizers, rates, followers))
 
 
-def _share_plain_optimizers(
-    share: Share, stepped: list[Optimizer], names: Mapping[int, str]
-) -> None:
-    """Ranks know an optimizer by its class and the `names` of its parameters, which are by id."""
+def _key(optimizer: Optimizer, names: Mapping[int, str]) -> Key:
+    """Ranks know an optimizer by its class and the names of its parameters."""
+    groups = optimizer.param_groups
+    return type(optimizer).__name__, *(names.get(id(p)) for g in groups for p in g["params"])
 
-    def key(optimizer: Optimizer) -> tuple[object, ...]:
-        groups = optimizer.param_groups
-        return type(optimizer).__name__, *(names.get(id(p)) for g in groups for p in g["params"])
 
-    known = {key(optimizer): optimizer for optimizer in stepped if any(key(optimizer)[1:])}
-    for wanted, state in share(lambda: [(name, o.state_dict()) for name, o in known.items()]):
-        # A rank with no batch at all has never shown us its optimizer.
-        for optimizer in (
-            [known[wanted]] if wanted in known else filter(_is_plain, gc.get_objects())
-        ):
-            if key(optimizer) == wanted:
-                optimizer.load_state_dict(state)
+def _find_unseen(key: Key, names: Mapping[int, str]) -> list[Optimizer]:
+    """A rank with no batch at all has never shown us its optimizer."""
+    return [o for o in gc.get_objects() if _is_plain(o) and _key(o, names) == key]
 
 
 def _is_plain(thing: object) -> bool:
