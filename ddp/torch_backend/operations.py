@@ -70,10 +70,9 @@ def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root:
             f"gather got room for {output.numel():,} values from inputs of {tensor.numel():,}.\n"
             f"Give {group.size} times as much as each rank sends."
         )
-    whole = output.contiguous()
+    whole = collectives.for_mpi(output, "gather")
     gather(group, whole.view(group.size, *tensor.shape).unbind(), tensor, root)
-    if whole is not output:
-        output.copy_(whole)
+    collectives.write_back(output, whole)
 
 
 def scatter(group: Group, output: torch.Tensor, inputs: Tensors, root: int) -> None:
