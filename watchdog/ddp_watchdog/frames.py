@@ -1,14 +1,16 @@
 """Picks the line of a stack that a person should look at."""
 
+import functools
+import importlib.util
 import itertools
 import linecache
 import os
+import runpy
 import sysconfig
-from pathlib import Path
 
 from ddp_watchdog.evidence import Frame, Stack
 
-_OUR_PACKAGES = {"ddp", "ddp_launch", "ddp_watchdog"}
+_RUNPY = runpy.run_path.__code__.co_filename
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -19,7 +21,7 @@ def telling_frame(stack: Stack) -> Frame | None:
 
 def without_interception(stack: Stack) -> Stack:
     """Without the frames that `ddp.watch` puts around a program and its calls."""
-    return tuple(frame for frame in stack if not _intercepts(frame) and "runpy" not in frame.file)
+    return tuple(frame for frame in stack if not _intercepts(frame) and frame.file != _RUNPY)
 
 
 def called_back_from_mpi(stack: Stack) -> bool:
@@ -30,7 +32,18 @@ def called_back_from_mpi(stack: Stack) -> bool:
 
 
 def _intercepts(frame: Frame) -> bool:
-    return os.path.dirname(frame.file).endswith("ddp/watch")
+    return frame.file.startswith(tuple(f"{folder}watch/" for folder in _folders_of("ddp")))
+
+
+def is_ours(frame: Frame) -> bool:
+    return frame.file.startswith(_folders_of("ddp", "ddp_launch", "ddp_watchdog"))
+
+
+@functools.cache
+def _folders_of(*packages: str) -> tuple[str, ...]:
+    """Finding a top-level package does not import it."""
+    specs = filter(None, map(importlib.util.find_spec, packages))
+    return tuple(f"{folder}/" for spec in specs for folder in spec.submodule_search_locations or ())
 
 
 def place_text(frame: Frame) -> str:
@@ -42,9 +55,8 @@ def source_line(frame: Frame) -> str:
 
 
 def _remoteness(frame: Frame) -> int:
-    path = Path(frame.file)
-    if any(up.name in _OUR_PACKAGES and (up / "py.typed").exists() for up in path.parents[:2]):
+    if is_ours(frame):
         return 1
-    if {"site-packages", "dist-packages"} & set(path.parts):
+    if {"site-packages", "dist-packages"} & set(frame.file.split("/")):
         return 2
     return 3 if frame.file.startswith((_STANDARD_LIBRARY, "<frozen")) else 0
