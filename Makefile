@@ -41,7 +41,7 @@ lint: $(READY)
 
 bench: build/mpich/.ready build/impi-rt/.ready
 	"$(BIN)/pip" install --quiet -c constraints.txt matplotlib
-	PYTHONPATH=benchmarks:tests "$(BIN)/python" -m peers $(ARGS)
+	PYTHONPATH=benchmarks:tests/support "$(BIN)/python" -m peers $(ARGS)
 
 bench-watch: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" -m ddp.watch benchmarks/watch_cost.py

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable
 
-from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
-from ddp_watchdog.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.report import build_report
-from ddp_watchdog.stacks import Sample
-from ddp_watchdog.testimony import Hearing, Testimony
-from ddp_watchdog.text import render
+from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.text import render
+from ddp_watchdog.system.stacks import Sample
 
 SIZES = (1_000, 10_000, 100_000)
 ODD_RANK, GROUP = 777, 8

@@ -18,7 +18,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.bench.workload import BATCH, FEATURES, mlp
-from ddp_watchdog.spool import Spool
+from ddp_watchdog.journal.folder import Spool
 
 WORLD, ROUNDS = MPI.COMM_WORLD, 41
 VALUES, OTHERS = np.zeros(1, "f4"), np.zeros(1, "f4")

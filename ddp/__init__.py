@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ddp.checkpoint.checkpoints import Checkpoints
     from ddp.comm.communicator import Communicator
-    from ddp.comm.session import init, phase
     from ddp.data.loader import Batch, DataLoader
+    from ddp.session import init, phase
     from ddp.sync.batch_norm import SyncBatchNorm
     from ddp.sync.sharded import ShardedOptimizer
     from ddp.sync.wrapper import DistributedDataParallel
-    from ddp_watchdog.errors import DdpError, MismatchError, UsageError
+    from ddp_watchdog.model.errors import DdpError, MismatchError, UsageError
 
 __all__ = [
     "Batch",
@@ -36,17 +36,17 @@ _HOMES = {
     "Checkpoints": "ddp.checkpoint.checkpoints",
     "Communicator": "ddp.comm.communicator",
     "DataLoader": "ddp.data.loader",
-    "DdpError": "ddp_watchdog.errors",
+    "DdpError": "ddp_watchdog.model.errors",
     "DistributedDataParallel": "ddp.sync.wrapper",
-    "MismatchError": "ddp_watchdog.errors",
+    "MismatchError": "ddp_watchdog.model.errors",
     "ShardedOptimizer": "ddp.sync.sharded",
     "SyncBatchNorm": "ddp.sync.batch_norm",
-    "UsageError": "ddp_watchdog.errors",
-    "init": "ddp.comm.session",
-    "phase": "ddp.comm.session",
+    "UsageError": "ddp_watchdog.model.errors",
+    "init": "ddp.session",
+    "phase": "ddp.session",
 }
 _SUBPACKAGES = ("horovod", "torch_backend")
-_WITHOUT_MPI = ("ddp.comm.session", "ddp_watchdog.errors")
+_WITHOUT_MPI = ("ddp.session", "ddp_watchdog.model.errors")
 
 
 def __getattr__(name: str) -> Any:
@@ -55,7 +55,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ddp' has no attribute {name!r}")
     if _HOMES[name] not in _WITHOUT_MPI:
-        importlib.import_module("ddp.comm.startup").start_as_an_import_would()
+        importlib.import_module("ddp.mpi_library").start_as_an_import_would()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

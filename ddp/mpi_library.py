@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Iterator
 
-from ddp_launch.watching import settle_transport_early
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import Channel, Journal, describe
-from ddp_watchdog.journal_layout import COMPLETED, ENTERED
-from ddp_watchdog.watchdog import Watchdog
+from ddp_launch.startup import settle_transport_early
+from ddp_watchdog.journal.layout import COMPLETED, ENTERED
+from ddp_watchdog.journal.writer import Channel, Journal, describe
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.rank.watchdog import Watchdog
 
 
 def load_mpi() -> None:

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddp.comm.startup import journalled, load_mpi, start_mpi
+from ddp.mpi_library import journalled, load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
 from ddp_launch.settings import Settings, resolve_settings
-from ddp_launch.transport import unarranged
-from ddp_launch.watching import begin_attempt, connect, start_watchdog
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.network_explanation import START_UP_CHECK
-from ddp_watchdog.phrases import mpi_name
-from ddp_watchdog.watchdog import Watchdog
+from ddp_launch.startup import begin_attempt, connect, start_watchdog
+from ddp_launch.transport.arrangement import unarranged
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.report.network_explanation import START_UP_CHECK
+from ddp_watchdog.report.phrases import mpi_name
 
 if TYPE_CHECKING:
     from ddp.comm.communicator import Communicator
@@ -28,7 +28,7 @@ class Session:
         load_mpi()
         from mpi4py import MPI
 
-        from ddp.comm import proving
+        from ddp.comm import transport_check
         from ddp.comm.group import Group
         from ddp.watch.aborts import record_aborts
 
@@ -49,12 +49,14 @@ class Session:
         self.route = self.watchdog.identity.route
         outer_phase = self.journal.phase
         if self.route.networked:
-            self.journal.phase = START_UP_CHECK, proving.DEADLINE_S
+            self.journal.phase = START_UP_CHECK, transport_check.DEADLINE_S
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
         with journalled(self.journal, starting, "comm_dup"):
             self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
-        self.carriers = proving.prove_transport(self.world, self.route) if self.size > 1 else []
-        self._meet_peers(settings, proving.missed_rdma(self.route, self.carriers))
+        self.carriers = (
+            transport_check.prove_transport(self.world, self.route) if self.size > 1 else []
+        )
+        self._meet_peers(settings, transport_check.missed_rdma(self.route, self.carriers))
         self.journal.phase = outer_phase
 
     def _meet_peers(self, settings: Settings, missed_rdma: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ddp
-from ddp.comm.session import current_session
+from ddp.session import current_session
 from ddp.sync.allocator import keep_freed_memory
 
 

@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from ddp.bench.timing import Spread
-from ddp_watchdog.phrases import duration_text, size_text
+from ddp_watchdog.report.phrases import duration_text, size_text
 from peers import names
 from peers.cost_model import Cluster
 

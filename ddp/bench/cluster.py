@@ -9,10 +9,10 @@ import torch
 from ddp.bench import workload
 from ddp.bench.timing import Spread, interleave
 from ddp.comm.communicator import Communicator
-from ddp.comm.session import Session
+from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp_watchdog.phrases import counted, duration_text, size_text
+from ddp_watchdog.report.phrases import counted, duration_text, size_text
 
 FORMAT = 1
 _SIZES = (4, 1 << 10, 64 << 10, 256 << 10, *(1 << power for power in range(20, 29, 2)))

@@ -3,9 +3,9 @@
 import json
 
 from ddp.comm.agreement import AgreedError, together
-from ddp.comm.session import start_session
+from ddp.session import start_session
 from ddp_launch.settings import Settings
-from ddp_launch.watching import begin_attempt
+from ddp_launch.startup import begin_attempt
 
 
 def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as_json: bool) -> int:

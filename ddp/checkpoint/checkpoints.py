@@ -8,8 +8,8 @@ from typing import Any
 
 from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Cadence, Saver
-from ddp.comm.session import current_session
-from ddp_watchdog.errors import UsageError
+from ddp.session import current_session
+from ddp_watchdog.model.errors import UsageError
 
 
 class Checkpoints:

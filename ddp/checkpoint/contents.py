@@ -16,7 +16,7 @@ from ddp.data.loader import DataLoader
 from ddp.sync import sharded_state
 from ddp.sync.sharded import ShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 State = dict[str, Any]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ddp_launch.settings import RUN_ID
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _BEAT_S = 1.0
 _WATCH_S = 5.0

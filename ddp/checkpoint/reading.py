@@ -13,7 +13,7 @@ from ddp.checkpoint import contents, trees
 from ddp.checkpoint.contents import Saved, State
 from ddp.checkpoint.store import Store, part_name, read_manifest
 from ddp.comm.group import Group
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 Traits = Mapping[str, Mapping[str, str]]
 

@@ -22,9 +22,9 @@ from ddp.checkpoint.store import Store
 from ddp.checkpoint.writing import Commit, Write
 from ddp.comm import collectives
 from ddp.comm.agreement import together
-from ddp.comm.session import Session, phase
+from ddp.session import Session, phase
 from ddp_launch.stopping import SAVED_AND_STOPPED, announce_listening
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _WORTH_WAITING_S = 1.0  # for the write before; after that, a due checkpoint is put off instead
 _SLOW_WRITE_S = 300.0

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 FORMAT = 1
 MANIFEST, _SUMS = "checkpoint.json", "SHA256SUMS"

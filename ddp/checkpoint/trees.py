@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ddp.comm.transfers import type_name
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 Tensors = dict[str, torch.Tensor]
 

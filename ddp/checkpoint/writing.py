@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp.checkpoint.store import Store, part_name, sync, write_synced
-from ddp_watchdog.files import write_text
+from ddp_watchdog.system.files import write_text
 
 _RECEIPT = ".receipt"
 

@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 from ddp.cli import bench, doctor, report, run, sbatch, status
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def main() -> int:

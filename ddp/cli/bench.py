@@ -6,7 +6,7 @@ import sys
 
 from ddp_launch.arguments import add_device_option, add_job_options, settings_from, whole
 from ddp_launch.launcher import detect_launch, refuse
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 from ddp_launch.arguments import add_job_options, settings_from
 from ddp_launch.launcher import refuse
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ddp.doctor.examination import examine
+    from ddp.doctor.run import examine
 
     try:
         settings = settings_from(arguments)

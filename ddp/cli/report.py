@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ddp_launch.settings import resolve_settings
 from ddp_launch.slurm import find_job
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.files import write_text
-from ddp_watchdog.job_folder import LIVE
-from ddp_watchdog.page import render_html
-from ddp_watchdog.post_mortem import collect_journals, update_report
-from ddp_watchdog.report import REPORT_NAME, damaged_report, load_report
-from ddp_watchdog.text import render
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
+from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.report.build import REPORT_NAME, damaged_report, load_report
+from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.text import render
+from ddp_watchdog.system.files import write_text
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ddp_launch import slurm
 from ddp_launch.arguments import add_job_options, command_after_options, whole
-from ddp_launch.attempts import JobSpec, run_attempts
-from ddp_launch.command import BINDINGS, Layout, find_launcher, search_path
-from ddp_launch.placement import Slots, parse_hosts, read_hostfile
+from ddp_launch.run.attempts import JobSpec, run_attempts
+from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
+from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
 from ddp_launch.settings import resolve_settings
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 
 from ddp_launch.arguments import add_job_options, command_after_options, whole
-from ddp_launch.batch_script import Directive, batch_script, parse_directive, warning_seconds
-from ddp_launch.command import search_path
+from ddp_launch.run.batch_script import Directive, batch_script, parse_directive, warning_seconds
+from ddp_launch.run.command import search_path
 from ddp_launch.settings import resolve_settings
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 # Passed on to `ddp run` as they are.
 _FOR_RUN = ("max_restarts", "launcher", "run_dir", "hang_timeout", "transport", "iface")

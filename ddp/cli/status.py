@@ -4,15 +4,16 @@ import argparse
 import time
 from pathlib import Path
 
-from ddp_watchdog import live, views
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.frames import without_interception
-from ddp_watchdog.observer import Observer, jobs_on_this_host
-from ddp_watchdog.phrases import rank_ranges
-from ddp_watchdog.report import REPORT_NAME, frame_records
-from ddp_watchdog.stacks import sample_rank
-from ddp_watchdog.text import printable
+from ddp_watchdog.collect.journal_source import Observer, jobs_on_this_host
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.frames import without_interception
+from ddp_watchdog.peers import status
+from ddp_watchdog.report import views
+from ddp_watchdog.report.build import REPORT_NAME, frame_records
+from ddp_watchdog.report.phrases import rank_ranges
+from ddp_watchdog.report.text import printable
+from ddp_watchdog.system.stacks import sample_rank
 
 _MOST_ROWS_UNMERGED = 16
 _STALE_S = 90.0  # a network file system may hide a new file for a minute
@@ -27,9 +28,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     run_dir: Path = arguments.run_dir
     here = [(observer, job) for observer, job in jobs_on_this_host(run_dir) if observer.living()]
-    rows = [row for _, job in here for row in live.status_rows(job)]
+    rows = [row for _, job in here for row in status.status_rows(job)]
     notes, hosts = [], {row["host"] for row in rows}
-    statements = sorted(live.published(run_dir), key=lambda statement: statement.written)
+    statements = sorted(status.published(run_dir), key=lambda statement: statement.written)
     # An attempt that was killed leaves its statements behind.
     attempt = here[0][0].settings.attempt if here else statements and statements[-1].outline.attempt
     for statement in (s for s in statements if s.outline.attempt == attempt):
@@ -56,8 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(printable("\n\n".join(map("\n".join, sections))))
 
 
-def _table(rows: list[live.Row]) -> list[str]:
-    groups: dict[object, list[live.Row]] = {}
+def _table(rows: list[status.Row]) -> list[str]:
+    groups: dict[object, list[status.Row]] = {}
     for row in sorted(rows, key=lambda row: row["rank"]):
         alike = row["host"], row["state"], row["step"], row["phase"], row["call"]
         groups.setdefault(alike if len(rows) > _MOST_ROWS_UNMERGED else id(row), []).append(row)

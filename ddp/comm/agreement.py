@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.phrases import name_ranks
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import name_ranks
 
 if TYPE_CHECKING:
     from ddp.comm.group import Group

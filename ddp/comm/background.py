@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from ddp.comm.group import Group
-from ddp_watchdog.journal_layout import HELPER_THREAD
+from ddp_watchdog.journal.layout import HELPER_THREAD
 
 
 def threads_may_call_mpi() -> bool:

@@ -9,7 +9,7 @@ from ddp.comm import gpus, transfers
 from ddp.comm.group import Group
 from ddp.comm.staging import staging_for
 from ddp.comm.transfers import type_name
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str) -> None:

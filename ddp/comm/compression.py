@@ -8,7 +8,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm import transfers
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 WIRE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPRESSIBLE = (torch.float32, torch.float64)

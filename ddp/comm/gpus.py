@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from mpi4py import MPI
 
-from ddp.comm.session import current_session
 from ddp.comm.waiting import wait_until
+from ddp.session import current_session
 from ddp_launch.settings import switch
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def choose_device(name: str) -> torch.device:

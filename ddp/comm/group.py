@@ -13,12 +13,12 @@ from mpi4py.util import pkl5
 
 from ddp.comm.hosts import HostLayout
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch
-from ddp.comm.startup import journalled
 from ddp.comm.timeline import timeline
 from ddp.comm.waiting import wait_until
-from ddp_watchdog.errors import MismatchError, UsageError
-from ddp_watchdog.journal_layout import COMPLETED, ENTERED, HELPER_THREAD, ROLE
-from ddp_watchdog.watchdog import Watchdog
+from ddp.mpi_library import journalled
+from ddp_watchdog.journal.layout import COMPLETED, ENTERED, HELPER_THREAD, ROLE
+from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.rank.watchdog import Watchdog
 
 
 class Group:

@@ -17,10 +17,10 @@ from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.collectives import contents, for_mpi, write_back
 from ddp.comm.deferred import timed_out
 from ddp.comm.group import Group
-from ddp_watchdog.errors import MismatchError, UsageError
-from ddp_watchdog.evidence import ANY, Call, Kind
-from ddp_watchdog.journal import Entry, describe
-from ddp_watchdog.journal_layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
+from ddp_watchdog.journal.layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
+from ddp_watchdog.journal.writer import Entry, describe
+from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.model.evidence import ANY, Call, Kind
 
 _HEADER_BYTES = 64
 _NAP_S = 0.001

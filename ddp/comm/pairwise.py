@@ -12,7 +12,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm import gpus
-from ddp.comm.session import current_session
+from ddp.session import current_session
 
 _TCP_SEGMENT_BYTES = 60 << 10  # under Open MPI's limit of 64 KiB, header included
 _SEGMENT_BYTES = 1 << 30  # before MPI 4 a count must fit in 31 bits

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddp_watchdog.errors import MismatchError
-from ddp_watchdog.evidence import Call, Kind
-from ddp_watchdog.journal import describe
-from ddp_watchdog.phrases import describe_disagreement
-from ddp_watchdog.verdict import odd_ones_out
+from ddp_watchdog.journal.writer import describe
+from ddp_watchdog.model.errors import MismatchError
+from ddp_watchdog.model.evidence import Call, Kind
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import describe_disagreement
 
 _ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
 

@@ -6,11 +6,11 @@ from collections import Counter
 from mpi4py import MPI
 
 from ddp.comm.group import Group
-from ddp_watchdog import adapters
-from ddp_watchdog.errors import CorruptionError
-from ddp_watchdog.network_explanation import START_UP_CHECK
-from ddp_watchdog.phrases import size_text
-from ddp_watchdog.route import Route
+from ddp_watchdog.model.errors import CorruptionError
+from ddp_watchdog.model.route import Route
+from ddp_watchdog.report.network_explanation import START_UP_CHECK
+from ddp_watchdog.report.phrases import size_text
+from ddp_watchdog.system import adapters
 
 DEADLINE_S = 10.0
 _BUCKET_BYTES = 4 << 20

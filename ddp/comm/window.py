@@ -16,8 +16,8 @@ import torch
 
 from ddp.comm.group import Group
 from ddp.comm.hosts import HostLayout
-from ddp.comm.session import current_session
-from ddp_watchdog.phrases import size_text
+from ddp.session import current_session
+from ddp_watchdog.report.phrases import size_text
 
 SHM = Path("/dev/shm")
 _ALIGNMENT = 64

@@ -13,7 +13,6 @@ import torch.utils.data
 from torch.utils._pytree import tree_leaves
 
 from ddp.comm import collectives
-from ddp.comm.session import current_session
 from ddp.comm.window import SHM, free_shared_bytes
 from ddp.data.batches import (
     IndexedBatches,
@@ -24,8 +23,9 @@ from ddp.data.batches import (
     StreamedBatches,
     mix,
 )
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.phrases import size_text
+from ddp.session import current_session
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import size_text
 
 _BATCHES_IN_FLIGHT = 4  # for each worker: two prefetched, one being made, one in use
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ddp.doctor.facts import HostFacts, Link, RankFacts
-from ddp_watchdog.phrases import capitalised, counted, name_hosts, name_ranks, size_text
-from ddp_watchdog.route import Route
-from ddp_watchdog.verdict import odd_ones_out
+from ddp_watchdog.model.route import Route
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import capitalised, counted, name_hosts, name_ranks, size_text
 
 OK, WARNING, ERROR = "ok", "warning", "error"
 _MUST_AGREE = ("python", "mpi-ddp", "torch", "mpi4py", "MPI")

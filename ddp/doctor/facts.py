@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_launch import cores
-from ddp_launch.meeting import this_host
-from ddp_launch.selection import Host
-from ddp_watchdog import host_facts
-from ddp_watchdog.files import nearest_existing
-from ddp_watchdog.processes import Process
-from ddp_watchdog.stacks import sample_rank
+from ddp_launch.transport.rendezvous import this_host
+from ddp_launch.transport.selection import Host
+from ddp_watchdog.system import host_facts
+from ddp_watchdog.system.files import nearest_existing
+from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.stacks import sample_rank
 
 
 @dataclass(frozen=True)

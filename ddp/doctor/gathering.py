@@ -7,9 +7,9 @@ from mpi4py import MPI
 
 from ddp.doctor import links
 from ddp.doctor.facts import RankFacts
-from ddp_launch.transport import Arrangement
-from ddp_watchdog.files import decode, encode
-from ddp_watchdog.job_folder import JobFolder
+from ddp_launch.transport.arrangement import Arrangement
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.system.files import decode, encode
 
 _SHELF = "doctor"
 _FACTS_TAG, _PARTING_TAG = 2, 3

@@ -5,19 +5,19 @@ import os
 import shutil
 from dataclasses import asdict, replace
 
-from ddp.comm.startup import journalled, load_mpi, start_mpi
+from ddp.doctor.checks import ERROR, OK, WARNING, Finding, as_text, assess
 from ddp.doctor.facts import RankFacts, gather_facts
-from ddp.doctor.findings import ERROR, OK, WARNING, Finding, as_text, assess
-from ddp_launch.command import family_of, search_path
+from ddp.mpi_library import journalled, load_mpi, start_mpi
 from ddp_launch.launcher import Launch, detect_launch, launcher_mismatch
+from ddp_launch.run.command import family_of, search_path
 from ddp_launch.settings import Settings
-from ddp_launch.transport import Arrangement, apply, arrange, unarranged
-from ddp_launch.vendors import vendor_of
-from ddp_launch.watching import start_watchdog
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.phrases import counted, mpi_name, name_ranks
-from ddp_watchdog.route import Route
-from ddp_watchdog.text import printable
+from ddp_launch.startup import start_watchdog
+from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
+from ddp_launch.transport.vendors import vendor_of
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Route
+from ddp_watchdog.report.phrases import counted, mpi_name, name_ranks
+from ddp_watchdog.report.text import printable
 
 FORMAT = 1
 _PATIENCE_S = 15.0
@@ -31,7 +31,7 @@ def examine(settings: Settings, as_json: bool) -> int:
         return _conclude(launch, [_from_error("MPI", error)], [], as_json)
     from mpi4py import MPI
 
-    from ddp.doctor import consultation
+    from ddp.doctor import gathering
 
     findings, mpi = [], mpi_name(*MPI.get_vendor())
     try:
@@ -52,7 +52,7 @@ def examine(settings: Settings, as_json: bool) -> int:
         findings += [_launcher(launch, mpi, together), _transport(route, arrangement)]
     watchdog.note_mpi(mpi, launch.rank, launch.size)
     if together and launch.size > 1:
-        everyone = consultation.consult(MPI.COMM_WORLD, facts, arrangement)
+        everyone = gathering.consult(MPI.COMM_WORLD, facts, arrangement)
     if together and (silent := set(range(launch.size)) - {rank.rank for rank in everyone}):
         message = f"nothing was heard from {name_ranks(silent)}"
         findings.append(Finding("links", ERROR, message, "Check the network, or give --iface."))
@@ -62,7 +62,7 @@ def examine(settings: Settings, as_json: bool) -> int:
     if together and launch.size > 1:
         troubled = any(f.check == "links" and f.level == ERROR for f in findings)
         watchdog.close()
-        if not consultation.part(MPI.COMM_WORLD, troubled):
+        if not gathering.part(MPI.COMM_WORLD, troubled):
             os._exit(code or 1)  # MPI_Finalize could hang
     return code
 

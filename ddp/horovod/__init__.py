@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 
-from ddp.comm.startup import load_mpi
+from ddp.mpi_library import load_mpi
 
 load_mpi()  # without starting it: that is for `init`, once the transport is chosen
 

@@ -3,9 +3,9 @@
 import torch
 
 from ddp.comm.background import threads_may_call_mpi
-from ddp.comm.session import Session, current_session
 from ddp.horovod.negotiation import Negotiator
-from ddp_watchdog.errors import UsageError
+from ddp.session import Session, current_session
+from ddp_watchdog.model.errors import UsageError
 
 
 class Unsupported(UsageError, AttributeError):

@@ -16,7 +16,7 @@ from ddp.horovod.negotiation import Request
 from ddp.sync import engine, replicas
 from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 Named = list[tuple[str, nn.Parameter]]
 

@@ -19,10 +19,10 @@ from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.roll_call import Signature
-from ddp_watchdog.errors import MismatchError, UsageError
-from ddp_watchdog.journal_layout import WORKER_THREAD
-from ddp_watchdog.phrases import describe_disagreement, name_ranks
-from ddp_watchdog.verdict import odd_ones_out
+from ddp_watchdog.journal.layout import WORKER_THREAD
+from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import describe_disagreement, name_ranks
 
 JOIN = "join"
 _CALL_TAG = 1  # the data of collectives travels under 0

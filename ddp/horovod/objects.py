@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from ddp.comm.collectives import require_root
 from ddp.horovod.basics import global_process_set, negotiator, rank
 from ddp.horovod.operations import broadcast_async_, synchronize
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def broadcast_object(

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives, personal
+from ddp.comm import all_to_all, collectives
 from ddp.comm.transfers import type_name
 from ddp.horovod.basics import Unsupported, global_process_set, negotiator
 from ddp.horovod.negotiation import JOIN, Request
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _OPERATORS = {Average: "mean", Sum: "sum", Min: "min", Max: "max", Product: "prod"}
@@ -150,14 +150,16 @@ def alltoall_async(
 ) -> int:
     talks, rows = negotiator(process_set), _copy(tensor, "alltoall")
     terms, group = ["alltoall", f"({_form(rows, 'alltoall', any_rows=True)})", None], talks.group
-    sent = personal.row_counts(group, rows, [] if splits is None else list(map(int, splits)))
+    sent = all_to_all.row_counts(group, rows, [] if splits is None else list(map(int, splits)))
     label = talks.name_for("alltoall", name)
 
     def job() -> Any:
         received = torch.empty(group.size, dtype=torch.int32)
-        personal.alltoall_rows(group, received, torch.tensor(sent, dtype=torch.int32), label=label)
+        all_to_all.alltoall_rows(
+            group, received, torch.tensor(sent, dtype=torch.int32), label=label
+        )
         output = rows.new_empty(int(received.sum()), *rows.shape[1:])
-        personal.alltoall_rows(group, output, rows, received.tolist(), sent, label)
+        all_to_all.alltoall_rows(group, output, rows, received.tolist(), sent, label)
         return output if splits is None else (output, received)
 
     return _handle(talks.submit(label, terms, job, rows))

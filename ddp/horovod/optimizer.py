@@ -14,7 +14,7 @@ from ddp.horovod.basics import Unsupported, global_process_set, negotiator
 from ddp.horovod.compression import Compression
 from ddp.horovod.gradients import Gradients, Named, OutOfOrder
 from ddp.horovod.operations import Average, Sum, chosen_op
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 class BadNames(UsageError, ValueError):

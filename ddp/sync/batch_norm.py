@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ddp.comm import collectives
-from ddp.comm.session import current_session
-from ddp.sync.attendance import STATISTICS, announce
-from ddp_watchdog.errors import UsageError
+from ddp.session import current_session
+from ddp.sync.join_announcements import STATISTICS, announce
+from ddp_watchdog.model.errors import UsageError
 
 
 class SyncBatchNorm(_BatchNorm):

@@ -8,10 +8,10 @@ from torch import nn
 
 from ddp.comm import collectives
 from ddp.comm.group import Group
-from ddp.comm.session import current_session
-from ddp_watchdog.errors import DivergedError
-from ddp_watchdog.phrases import name_ranks
-from ddp_watchdog.verdict import odd_ones_out
+from ddp.session import current_session
+from ddp_watchdog.model.errors import DivergedError
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import name_ranks
 
 CHECK_EVERY_STEPS = 250
 # Relative to a parameter's largest value: what unlike CPUs can add up between two checks.

@@ -8,8 +8,8 @@ import torch
 
 from ddp.comm import collectives
 from ddp.sync import sharded
-from ddp.sync.attendance import GRADIENTS, SHARDED_STEP, STATISTICS, Attendance
-from ddp.sync.catching_up import catch_up
+from ddp.sync.join_announcements import GRADIENTS, SHARDED_STEP, STATISTICS, Attendance
+from ddp.sync.join_state_copy import catch_up
 from ddp.sync.reducer import Reducer
 
 

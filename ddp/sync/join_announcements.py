@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ddp.comm.session import current_session
-from ddp_watchdog.errors import MismatchError
-from ddp_watchdog.phrases import describe_disagreement
-from ddp_watchdog.verdict import odd_ones_out
+from ddp.session import current_session
+from ddp_watchdog.model.errors import MismatchError
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import describe_disagreement
 
 GRADIENTS, SHARDED_STEP, STATISTICS = "gradients", "sharded step", "batch norm statistics"
 

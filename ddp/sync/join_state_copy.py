@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ddp.sync import replicas, sharded
-from ddp.sync.attendance import Attendance
+from ddp.sync.join_announcements import Attendance
 from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 

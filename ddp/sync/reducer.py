@@ -17,11 +17,11 @@ from ddp.comm.averaging import Reduction
 from ddp.comm.background import Background
 from ddp.comm.group import Group
 from ddp.sync import drift, engine, in_place, replicas
-from ddp.sync.attendance import GRADIENTS, Attendance, announce
 from ddp.sync.buckets import Bucket, Layout
-from ddp.sync.closing import close_step
-from ddp.sync.roster import Roster
-from ddp_watchdog.errors import UsageError
+from ddp.sync.join_announcements import GRADIENTS, Attendance, announce
+from ddp.sync.model_fingerprint import Roster
+from ddp.sync.step_end import close_step
+from ddp_watchdog.model.errors import UsageError
 
 
 class _Claim(NamedTuple):

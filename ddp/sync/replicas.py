@@ -10,9 +10,9 @@ from torch import nn
 from ddp.comm import collectives
 from ddp.comm.group import Group
 from ddp.comm.transfers import type_name
-from ddp_watchdog.errors import MismatchError, UsageError
-from ddp_watchdog.phrases import describe_disagreement
-from ddp_watchdog.verdict import odd_ones_out
+from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import describe_disagreement
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 

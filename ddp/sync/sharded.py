@@ -10,13 +10,13 @@ import torch
 from torch import nn, optim
 
 from ddp.comm.group import Group
-from ddp.comm.session import current_session
+from ddp.session import current_session
 from ddp.sync import replicas, sharded_state
 from ddp.sync.allocator import release_freed_memory
-from ddp.sync.attendance import SHARDED_STEP, Attendance, announce
+from ddp.sync.join_announcements import SHARDED_STEP, Attendance, announce
 from ddp.sync.reducer import Reducer
 from ddp.sync.shards import Block, Piece
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 # These treat every element alone, so a slice gets the update that it would get in the whole.
 _ELEMENTWISE = (

@@ -8,7 +8,7 @@ from ddp.comm import collectives, transfers
 from ddp.comm.group import Group
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _SMALL_BYTES = 64 << 10
 

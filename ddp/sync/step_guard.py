@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ddp.sync.attendance import Attendance
+from ddp.sync.join_announcements import Attendance
 from ddp.sync.reducer import Reducer, unwrapped_parameter
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 @functools.cache

@@ -13,14 +13,14 @@ from torch.utils._pytree import tree_leaves
 from ddp.comm.averaging import Reduction
 from ddp.comm.compression import wire_type
 from ddp.comm.group import Group
-from ddp.comm.session import current_session
+from ddp.session import current_session
 from ddp.sync import engine, replicas
 from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.buckets import DEFAULT_CAP_MB
-from ddp.sync.joining import joining
+from ddp.sync.join import joining
 from ddp.sync.reducer import Reducer, unwrapped_parameter
 from ddp.sync.step_guard import guard_optimizers
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _numbers = itertools.count(1)
 

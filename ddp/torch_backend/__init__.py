@@ -10,7 +10,7 @@ def init_process_group(timeout: timedelta | None = None) -> None:
 
     `timeout` replaces the hang timeout for waits in torch.distributed's calls.
     """
-    from ddp.comm.session import current_session
+    from ddp.session import current_session
 
     session = current_session()  # before anything imports MPI
     from ddp.torch_backend.registration import start

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm import collectives, personal
+from ddp.comm import all_to_all, collectives
 from ddp.comm.group import Group
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 Tensors = Sequence[torch.Tensor]
 
@@ -59,7 +59,7 @@ def allgather(group: Group, outputs: Tensors, tensor: torch.Tensor) -> None:
 def gather(group: Group, outputs: Tensors, tensor: torch.Tensor, root: int) -> None:
     collectives.require_root(group, root, "gather")
     incoming = _one_each(group, "gather", outputs) if group.rank == root else {}
-    personal.deliver(group, "gather", "", {root: tensor}, incoming, f"(to rank {root})")
+    all_to_all.deliver(group, "gather", "", {root: tensor}, incoming, f"(to rank {root})")
 
 
 def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
@@ -78,16 +78,16 @@ def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root:
 def scatter(group: Group, output: torch.Tensor, inputs: Tensors, root: int) -> None:
     collectives.require_root(group, root, "scatter")
     outgoing = _one_each(group, "scatter", inputs) if group.rank == root else {}
-    personal.deliver(group, "scatter", "", outgoing, {root: output}, f"(from rank {root})")
+    all_to_all.deliver(group, "scatter", "", outgoing, {root: output}, f"(from rank {root})")
 
 
 def alltoall(group: Group, outputs: Tensors, inputs: Tensors, op: str = "alltoall") -> None:
-    personal.deliver(group, op, "", _one_each(group, op, inputs), _one_each(group, op, outputs))
+    all_to_all.deliver(group, op, "", _one_each(group, op, inputs), _one_each(group, op, outputs))
 
 
 def reduce_scatter(group: Group, output: torch.Tensor, inputs: Tensors, op: str) -> None:
     _one_each(group, "reduce_scatter", inputs)
-    personal.reduce_scatter(group, output, inputs, op, "")
+    all_to_all.reduce_scatter(group, output, inputs, op, "")
 
 
 def reduce_scatter_whole(group: Group, output: torch.Tensor, whole: torch.Tensor, op: str) -> None:
@@ -99,7 +99,7 @@ def reduce_scatter_whole(group: Group, output: torch.Tensor, whole: torch.Tensor
     reduce_scatter(group, output, whole.reshape(group.size, output.numel()).unbind(), op)
 
 
-def _one_each(group: Group, op: str, tensors: Tensors) -> personal.Parcels:
+def _one_each(group: Group, op: str, tensors: Tensors) -> all_to_all.Parcels:
     if len(tensors) != group.size:
         raise UsageError(f"{op} got {len(tensors)} tensors.\nGive {group.size}, one for each rank.")
     return dict(enumerate(tensors))

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddp.comm import collectives, personal
+from ddp.comm import all_to_all, collectives
 from ddp.comm.group import Group
 from ddp.comm.messages import Messages
 from ddp.torch_backend import operations
 from ddp.torch_backend.operations import operator_of
 from ddp.torch_backend.work import MessageWork, Worker
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 NAME = "mpi4py"
 
@@ -114,7 +114,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> Any:
-        return self._run(opts, personal.alltoall_rows, output, input, output_splits, input_splits)
+        return self._run(opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits)
 
     def barrier(self, opts: Any = None) -> Any:
         return self._run(opts, lambda group, _: group.barrier(), [])

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm.session import Session
+from ddp.session import Session
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 # Before it, torch lets go of a handle written in Python, and then waits for it for ever.
 _OLDEST_TORCH = "2.7"

@@ -14,7 +14,7 @@ from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.messages import Message, Messages
 from ddp.sync import engine
-from ddp_watchdog.journal_layout import WORKER_THREAD
+from ddp_watchdog.journal.layout import WORKER_THREAD
 
 
 class _Work(dist.Work):

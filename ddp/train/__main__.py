@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from ddp.checkpoint import signals
 from ddp.comm.agreement import AgreedError, together
-from ddp.comm.session import start_session
+from ddp.session import start_session
 from ddp.train.options import Options, parse_options
-from ddp.train.run_folder import require_free
+from ddp.train.output.run_folder import require_free
 from ddp_launch.arguments import settings_from
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import Settings
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def main() -> int:

@@ -4,7 +4,7 @@ import argparse
 import time
 from dataclasses import dataclass
 
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from torch import nn
 
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.replicas import require_supported
-from ddp.train import inputs, user_code
-from ddp.train.inputs import Presentation
+from ddp.train import user_code
+from ddp.train.data import inputs
+from ddp.train.data.inputs import Presentation
+from ddp.train.data.survey import Survey
 from ddp.train.models import Blueprint, BuiltIn
 from ddp.train.modes import evaluating
-from ddp.train.survey import Survey
 from ddp.train.task import labels_out_of_range
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _MOST_CLASSES = 100_000
 

@@ -12,13 +12,13 @@ from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp.train.breakdown import Breakdown
-from ddp.train.inputs import Presentation
+from ddp.train.data.inputs import Presentation
 from ddp.train.modes import evaluating
 from ddp.train.options import Options
+from ddp.train.output.breakdown import Breakdown
 from ddp.train.task import Task
-from ddp_watchdog.errors import DdpError
-from ddp_watchdog.phrases import name_ranks
+from ddp_watchdog.model.errors import DdpError
+from ddp_watchdog.report.phrases import name_ranks
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Saver
-from ddp.comm.session import Session, phase
 from ddp.data.loader import DataLoader
+from ddp.session import Session, phase
 from ddp.train.drill import Drill
 from ddp.train.learner import Learner
-from ddp.train.progress import Progress
-from ddp.train.run_folder import WEIGHTS_NAME, Metrics
+from ddp.train.output.progress import Progress
+from ddp.train.output.run_folder import WEIGHTS_NAME, Metrics
+from ddp.train.output.trace import Trace
+from ddp.train.output.weights import save_weights
 from ddp.train.schedule import Schedule
-from ddp.train.trace import Trace
-from ddp.train.weights import save_weights
-from ddp_watchdog.errors import DdpError, UsageError
+from ddp_watchdog.model.errors import DdpError, UsageError
 
 
 @dataclass(frozen=True)

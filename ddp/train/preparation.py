@@ -8,27 +8,28 @@ from torch import nn
 
 from ddp.comm.agreement import together
 from ddp.comm.gpus import choose_device
-from ddp.comm.session import Session
 from ddp.data.batches import share_of
+from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.sharded import HostShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp.train import fitting, run_folder
-from ddp.train.breakdown import Breakdown
-from ddp.train.header import header
+from ddp.train import fitting
+from ddp.train.data.sources import make_loader, open_source
+from ddp.train.data.survey import survey
 from ddp.train.learner import Learner
 from ddp.train.loop import Outputs, Training
 from ddp.train.options import BUILT_IN_MODELS, DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
-from ddp.train.progress import Progress
+from ddp.train.output import run_folder
+from ddp.train.output.breakdown import Breakdown
+from ddp.train.output.header import header
+from ddp.train.output.progress import Progress
+from ddp.train.output.trace import Trace
+from ddp.train.output.weights import initialise_from
 from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
-from ddp.train.sources import make_loader, open_source
-from ddp.train.survey import survey
-from ddp.train.trace import Trace
-from ddp.train.weights import initialise_from
 from ddp_launch.settings import is_restart
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.report import has_failed_before
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.build import has_failed_before
 
 
 def prepare(session: Session, options: Options) -> Training:

@@ -12,15 +12,15 @@ import torch
 from ddp.checkpoint.contents import first_difference
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.comm.agreement import together
-from ddp.comm.session import Session
 from ddp.data.batches import OwnRandomness
 from ddp.data.loader import DataLoader, is_stream
+from ddp.session import Session
+from ddp.train.data.sources import Arrays, Source, as_tensor
 from ddp.train.learner import Learner
 from ddp.train.options import BUILT_IN_MODELS
-from ddp.train.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
+from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
 from ddp.train.schedule import Schedule
-from ddp.train.sources import Arrays, Source, as_tensor
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _HASHED_BYTES = 64 << 20  # of each array
 _HASHED_ROWS_AT_LEAST, _CHUNKS = 16, 64

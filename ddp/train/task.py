@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 IGNORED = -100  # a position with this label does not count, as in PyTorch
 

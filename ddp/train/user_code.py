@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Frame
-from ddp_watchdog.frames import place_text, telling_frame
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.evidence import Frame
+from ddp_watchdog.model.frames import place_text, telling_frame
 
 
 def names_function(text: str) -> bool:

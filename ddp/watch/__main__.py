@@ -13,9 +13,9 @@ from importlib.machinery import SourceFileLoader
 from ddp.watch.loading import watch_mpi_when_imported
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import resolve_settings
-from ddp_launch.transport import arrange
-from ddp_launch.watching import begin_attempt, start_watchdog
-from ddp_watchdog.errors import UsageError
+from ddp_launch.startup import begin_attempt, start_watchdog
+from ddp_launch.transport.arrangement import arrange
+from ddp_watchdog.model.errors import UsageError
 
 _USAGE = """usage: mpirun -n 4 python -m ddp.watch SCRIPT [ARGS]
        mpirun -n 4 python -m ddp.watch -m MODULE [ARGS]

@@ -12,9 +12,9 @@ from ddp.watch import arguments
 from ddp.watch.opaque import opaque
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, world_ranks
-from ddp_watchdog.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
-from ddp_watchdog.journal import Entry, describe
-from ddp_watchdog.journal_layout import COMPLETED, ENTERED
+from ddp_watchdog.journal.layout import COMPLETED, ENTERED
+from ddp_watchdog.journal.writer import Entry, describe
+from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
 
 _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm)
 _COPIES = ("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info")

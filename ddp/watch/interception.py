@@ -12,8 +12,8 @@ from ddp.watch.opaque import intercept_opaque_calls
 from ddp.watch.patching import Method, patch
 from ddp.watch.requests import intercept_requests
 from ddp.watch.tracker import Tracker
-from ddp_watchdog.phrases import mpi_name
-from ddp_watchdog.watchdog import Watchdog
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.report.phrases import mpi_name
 
 
 def intercept(watchdog: Watchdog) -> None:

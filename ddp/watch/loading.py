@@ -12,12 +12,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ddp_launch.transport import apply
-from ddp_launch.vendors import Wiring, library_version
-from ddp_watchdog import journal_layout as at
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import describe
-from ddp_watchdog.watchdog import Watchdog
+from ddp_launch.transport.arrangement import apply
+from ddp_launch.transport.vendors import Wiring, library_version
+from ddp_watchdog.journal import layout as at
+from ddp_watchdog.journal.writer import describe
+from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.rank.watchdog import Watchdog
 
 _NAME = "mpi4py.MPI"
 

@@ -10,9 +10,9 @@ from mpi4py import MPI
 from ddp.watch.opaque import opaque
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, opaque_entry
-from ddp_watchdog.evidence import ANY, Kind
-from ddp_watchdog.journal import Entry, describe
-from ddp_watchdog.journal_layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
+from ddp_watchdog.journal.layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
+from ddp_watchdog.journal.writer import Entry, describe
+from ddp_watchdog.model.evidence import ANY, Kind
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 

@@ -12,8 +12,8 @@ from mpi4py import MPI
 
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import opaque_entry
-from ddp_watchdog.evidence import Kind
-from ddp_watchdog.journal import Journal
+from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.evidence import Kind
 
 _CALLS = (
     (MPI.Win, "win_", Kind.SHARED, r"Create(_dynamic)?|Allocate.*|[Ff]ree"),

@@ -11,8 +11,8 @@ from mpi4py import MPI
 
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, opaque_entry
-from ddp_watchdog.journal import Lane
-from ddp_watchdog.journal_layout import EITHER, MOST_WAITS
+from ddp_watchdog.journal.layout import EITHER, MOST_WAITS
+from ddp_watchdog.journal.writer import Lane
 
 _UNKNOWN = Pending(opaque_entry("wait"))
 _is_complete = MPI.Request.Get_status  # looks without completing; taken before it is patched

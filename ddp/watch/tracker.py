@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ddp_watchdog import journal_layout as at
-from ddp_watchdog.evidence import ANY, Kind
-from ddp_watchdog.journal import Entry, Journal, describe
+from ddp_watchdog.journal import layout as at
+from ddp_watchdog.journal.writer import Entry, Journal, describe
+from ddp_watchdog.model.evidence import ANY, Kind
 
 NO_CHANNEL = -1
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ddp_launch.settings import TRANSPORTS, Settings, resolve_settings
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 
 def add_job_options(add: Callable[..., object]) -> None:

@@ -13,9 +13,9 @@ import psutil
 
 from ddp_launch.settings import RESTARTS, RUN_ID
 from ddp_launch.slurm import counts_by_node
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.processes import Process
-from ddp_watchdog.watchdog import Watchdog
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.system.processes import Process
 
 # SLURM comes last: under mpirun, its variables describe mpirun's one daemon a node.
 _LAUNCHERS = {

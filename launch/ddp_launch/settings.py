@@ -8,8 +8,8 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.route import Choice
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Choice
 
 DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_launch.programs import output_of
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.files import write_text
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.files import write_text
 
 _COLLECT_S = 40.0
 
@@ -42,7 +42,7 @@ def has_plugin(name: str) -> bool:
 def collect_journals_on(nodes: Sequence[str], run_dir: Path) -> None:
     """SLURM may have killed the sentinels together with the ranks."""
     spread = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
-    collect = [sys.executable, "-m", "ddp_watchdog.post_mortem", str(run_dir)]
+    collect = [sys.executable, "-m", "ddp_watchdog.monitor.post_mortem", str(run_dir)]
     options = ["--overlap", "--mpi=none", "--ntasks-per-node=1", "--immediate=10"]
     output_of(["srun", *options, *spread, *collect], _COLLECT_S)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import Settings, resolve_settings
 from ddp_launch.slurm import note_run_dir
-from ddp_launch.transport import Arrangement, apply, arrange, unarranged
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.host_facts import listed_variables
-from ddp_watchdog.post_mortem import close_earlier_attempt
-from ddp_watchdog.processes import Process
-from ddp_watchdog.route import Choice, Route
-from ddp_watchdog.spool import Identity
-from ddp_watchdog.watchdog import Watchdog, is_interactive
+from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
+from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Choice, Route
+from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
+from ddp_watchdog.rank.watchdog import Watchdog, is_interactive
+from ddp_watchdog.system.host_facts import listed_variables
+from ddp_watchdog.system.processes import Process
 
 _TOO_LATE = (
     "MPI was started before ddp, so --transport, --iface and --no-shm (or their variables) could "

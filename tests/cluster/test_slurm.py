@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from cluster import Cluster
 from sample_data import OWN, metrics
+from slurm_cluster import Cluster
 from verdicts import FAULTS, running_ranks
 
 pytestmark = pytest.mark.slurm
 
-SCRIPTS = Path(__file__).parent.parent / "slurm"
+SCRIPTS = Path(__file__).parents[2] / "slurm"
 CONTAINER = {"CONTAINER": "bwrap --dev-bind / / --tmpfs /home"}
 # Each rank that imports torch costs seconds, so the scripts get fewer than they ask for.
 TWO_NODES = ["--nodes=2", "--ntasks-per-node=1"]
@@ -80,7 +80,7 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
 def test_journals_give_the_verdict_when_slurm_kills_the_sentinels(cluster, tmp_path):
     job = cluster.submit(tmp_path, "sbatch", SCRIPTS / "watch.sh", FAULTS, "healthy_until_told")
     ranks = running_ranks(job, 4)
-    sentinels = [p for p in cluster.leftovers() if "ddp_watchdog.sentinel" in p.cmdline()]
+    sentinels = [p for p in cluster.leftovers() if "ddp_watchdog.monitor.sentinel" in p.cmdline()]
     # As with proctrack/cgroup, which this SLURM cannot use.
     for sentinel in sentinels:
         sentinel.suspend()
@@ -101,7 +101,7 @@ def test_srun_without_an_mpi_plugin_is_refused(cluster, tmp_path):
 def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster, tmp_path):
     words = ["a b", "it's $HOME", "x\n#SBATCH --nodes=9"]
     program = (
-        "import ddp.comm.session as s, json, os, socket, sys; world = s.current_session().world\n"
+        "import ddp.session as s, json, os, socket, sys; world = s.current_session().world\n"
         "if socket.gethostname() == 'h2': os.kill(os.getpid(), 9)\n"
         "world.barrier(); world.rank or print(json.dumps(sys.argv[1:]))"
     )

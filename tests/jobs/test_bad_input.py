@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ddp import UsageError
-from ddp.train.array_files import locate_arrays
+from ddp.train.data.array_files import locate_arrays
 from ddp.train.options import parse_options
 from sample_data import OWN, changed, images, save_idx, save_npy, train_many
 

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 
 from cases import case_names
 from ddp.checkpoint import lock
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 from launching import PATIENCE, QUICK_START, Job
 from sample_data import OWN, images, metrics, train_many
 
-SAMPLE = Path(__file__).parent / "samples" / "format-1"
+SAMPLE = Path(__file__).parents[1] / "samples" / "format-1"
 STEADY = ["--schedule", "constant", "--warmup-steps", 0, "--batch-size", 8]
 NOISY = [*STEADY, "--model", f"{OWN}:noisy_model", "--data", f"{OWN}:NoisyPoints"]
 PLAIN = [*STEADY, "--data", "plain.npz", "--optimizer", "sgd"]

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from ddp_watchdog import native
+from ddp_watchdog.system import native
 from launching import QUICK_START
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

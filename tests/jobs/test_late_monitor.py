@@ -6,21 +6,26 @@ import time
 
 import pytest
 
-from ddp_watchdog.diagnosis import find_proved_fault
-from ddp_watchdog.observer import Observer
-from ddp_watchdog.spool import Spool
+from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.journal.folder import Spool
 
 RANK_INSIDE_A_CALL = """
 import os, pathlib, resource, sys, time
-from ddp_watchdog import evidence, journal, last_words, processes, route, spool
+from ddp_watchdog.model import evidence
+from ddp_watchdog.journal import writer
+from ddp_watchdog.journal import exit_record
+from ddp_watchdog.system import processes
+from ddp_watchdog.model import route
+from ddp_watchdog.journal import folder
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-files, me = spool.Spool(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()
-record = journal.Journal(files, 2)
-last_words.record_signals(files)
+files, me = folder.Spool(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()
+record = writer.Journal(files, 2)
+exit_record.record_signals(files)
 ticks, over_rdma = processes.Process.of(me).start_ticks, route.Route("ib")
-files.introduce(spool.Identity(int(sys.argv[2]), 2, "h", me, ticks, "", 9, route=over_rdma))
-call = journal.describe(evidence.Kind.CHECKED, "allreduce")
+files.introduce(folder.Identity(int(sys.argv[2]), 2, "h", me, ticks, "", 9, route=over_rdma))
+call = writer.describe(evidence.Kind.CHECKED, "allreduce")
 record.lane().begin(call, record.open_channel("world").index, 1)
 print(flush=True)
 time.sleep(60)

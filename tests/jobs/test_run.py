@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from ddp_launch import cores
-from ddp_launch.command import Launcher, Layout, build_command
-from ddp_launch.placement import parse_hosts, place
-from ddp_launch.restarts import RestartPolicy
+from ddp_launch.run.command import Launcher, Layout, build_command
+from ddp_launch.run.placement import parse_hosts, place
+from ddp_launch.run.restarts import RestartPolicy
 from launching import ddp_command
 from verdicts import FAULTS, running_ranks, spools_of
 

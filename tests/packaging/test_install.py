@@ -8,7 +8,7 @@ import pytest
 
 from launching import ddp_command
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.heavy
 
 

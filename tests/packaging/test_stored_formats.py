@@ -12,7 +12,7 @@ from ddp.train import load_model
 from launching import ddp_command
 from sample_data import metrics
 
-FORMAT_1 = Path(__file__).parent / "samples" / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "samples" / "format-1"
 
 
 def test_a_format_1_report_opens_whole(tmp_path):

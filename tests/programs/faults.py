@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import ddp
-from ddp.comm.session import start_session
+from ddp.session import start_session
 from ddp_launch.settings import is_restart, resolve_settings
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ddp
 from cases import run_cases
-from ddp.comm.session import current_session
+from ddp.session import current_session
 from ddp.sync import drift
 from ddp.sync.reducer import Reducer
 from twins import (

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ddp.comm.agreement import AgreedError
-from ddp.comm.session import start_session
+from ddp.session import start_session
 from ddp.train.options import parse_options
 from ddp.train.preparation import prepare
 from ddp_launch.settings import resolve_settings

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ddp
-from ddp.comm.session import current_session
+from ddp.session import current_session
 
 comm = ddp.init()
 SEEDS = range(2)

@@ -14,7 +14,7 @@ import pytest
 from lab import shell
 from launching import BIN
 
-_ROOT = Path(__file__).parent.parent
+_ROOT = Path(__file__).parents[2]
 _KERNELS = _ROOT / "build" / "kernel"
 _MODULES = "virtio_pci 9pnet_virtio 9p crc32_generic rdma_rxe rdma_ucm ib_uverbs veth"
 _INIT = """#!/bin/busybox sh

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from ddp_watchdog.evidence import Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
+from ddp_watchdog.model.evidence import Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
 
 
 def _program(generator, size):

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-PROGRAMS = Path(__file__).parent / "programs"
-EXAMPLES = Path(__file__).parent.parent / "examples"
+PROGRAMS = Path(__file__).parents[1] / "programs"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK_START = PROGRAMS / "quick_start"
 BIN = Path(sys.executable).parent
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine

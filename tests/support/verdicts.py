@@ -2,8 +2,8 @@
 
 import psutil
 
-from ddp_watchdog.spool import Spool
-from ddp_watchdog.text import printable
+from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.report.text import printable
 from launching import PROGRAMS
 
 FAULTS = PROGRAMS / "faults.py"
@@ -18,7 +18,7 @@ def spools_of(job):
 def sentinels_of(job):
     def is_sentinel(process):
         try:
-            return "ddp_watchdog.sentinel" in process.cmdline()
+            return "ddp_watchdog.monitor.sentinel" in process.cmdline()
         except psutil.Error:
             return False
 

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 _FORMATS = "a folder of IDX files, a folder of .npy files, an .npz file, or FILE.py:FUNCTION"

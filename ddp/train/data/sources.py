@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ddp.comm.agreement import together
-from ddp.comm.session import Session
 from ddp.data.loader import DataLoader, is_stream
+from ddp.session import Session
 from ddp.train import user_code
-from ddp.train.array_files import Stored, locate_arrays
-from ddp_watchdog.errors import UsageError
+from ddp.train.data.array_files import Stored, locate_arrays
+from ddp_watchdog.model.errors import UsageError
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

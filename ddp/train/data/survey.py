@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from ddp.comm.agreement import AgreedError, together
-from ddp.comm.session import Session
 from ddp.data.batches import share_of
 from ddp.data.loader import is_stream
-from ddp.train.sources import Arrays, Pair, Source, as_tensor
+from ddp.session import Session
+from ddp.train.data.sources import Arrays, Pair, Source, as_tensor
 from ddp.train.task import IGNORED, Task
 from ddp.train.user_code import blamed_on
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _EXAMPLES = 512
 _EXAMPLE_BYTES = 32 << 20

@@ -4,7 +4,7 @@ import time
 
 from ddp.comm.group import Group
 from ddp.comm.timeline import timeline
-from ddp_watchdog.phrases import duration_text
+from ddp_watchdog.report.phrases import duration_text
 
 _EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
 _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")

@@ -3,14 +3,14 @@
 import torch
 
 from ddp.checkpoint.saver import Saver
-from ddp.comm.proving import confirmation
-from ddp.comm.session import Session
+from ddp.comm.transport_check import confirmation
+from ddp.session import Session
 from ddp.sync.reducer import Reducer
+from ddp.train.data.sources import Source
+from ddp.train.data.survey import Survey
 from ddp.train.learner import Learner
 from ddp.train.schedule import Schedule
-from ddp.train.sources import Source
-from ddp.train.survey import Survey
-from ddp_watchdog.phrases import counted
+from ddp_watchdog.report.phrases import counted
 
 
 def header(

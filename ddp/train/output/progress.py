@@ -6,7 +6,7 @@ import time
 from tqdm import tqdm
 
 from ddp_launch.launcher import terminal_width
-from ddp_watchdog.journal import Journal
+from ddp_watchdog.journal.writer import Journal
 
 _LINE_EVERY_S = 10.0
 _EVALUATION_LINE_EVERY_S = 1.0

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.files import nearest_existing
-from ddp_watchdog.post_mortem import close_earlier_attempt
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
+from ddp_watchdog.system.files import nearest_existing
 
 METRICS_FORMAT = 1
 _LONGEST_ROW = 4096

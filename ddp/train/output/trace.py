@@ -6,10 +6,10 @@ from collections import deque
 from pathlib import Path
 
 from ddp.comm.agreement import together
-from ddp.comm.session import Session
 from ddp.comm.timeline import timeline
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.files import write_text
+from ddp.session import Session
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.files import write_text
 
 FORMAT = 1
 TRACE_NAME = "trace.json"

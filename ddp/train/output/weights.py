@@ -13,8 +13,8 @@ from torch import nn
 
 from ddp.checkpoint.contents import first_difference
 from ddp.train.models import Blueprint, BuiltIn
-from ddp.train.run_folder import WEIGHTS_NAME
-from ddp_watchdog.errors import UsageError
+from ddp.train.output.run_folder import WEIGHTS_NAME
+from ddp_watchdog.model.errors import UsageError
 
 FORMAT = 1
 

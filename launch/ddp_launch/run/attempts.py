@@ -12,19 +12,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddp_launch import slurm
-from ddp_launch.command import Command, Launcher, Layout, build_command
 from ddp_launch.launcher import attempt_prefix
-from ddp_launch.placement import Slots, place
-from ddp_launch.restarts import KILLED, RestartPolicy
+from ddp_launch.run.command import Command, Launcher, Layout, build_command
+from ddp_launch.run.placement import Slots, place
+from ddp_launch.run.restarts import KILLED, RestartPolicy
+from ddp_launch.run.supervisor import Supervisor
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import SAVED_AND_STOPPED, is_listening
-from ddp_launch.supervisor import Supervisor
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.job_folder import LIVE
-from ddp_watchdog.phrases import name_ranks
-from ddp_watchdog.post_mortem import collect_journals, update_report
-from ddp_watchdog.report import REPORT_NAME, Report, load_report, shelve_report
-from ddp_watchdog.text import render
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
+from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.report.build import REPORT_NAME, Report, load_report, shelve_report
+from ddp_watchdog.report.phrases import name_ranks
+from ddp_watchdog.report.text import render
 
 _START_WITHIN_S = 60.0
 

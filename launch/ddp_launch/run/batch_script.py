@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ddp_watchdog.errors import UsageError
+from ddp_watchdog.model.errors import UsageError
 
 _WARNING_S = 120
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")

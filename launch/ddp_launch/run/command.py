@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ddp_launch import cores, slurm
 from ddp_launch.programs import output_of
-from ddp_launch.vendors import vendor_of
-from ddp_watchdog.errors import UsageError
+from ddp_launch.transport.vendors import vendor_of
+from ddp_watchdog.model.errors import UsageError
 
 BINDINGS = ("auto", "none", "socket", "numa", "core")
 # Open MPI passes only its own variables to other hosts.

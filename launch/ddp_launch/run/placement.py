@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.phrases import counted
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import counted
 
 _HOST = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+slots=)([1-9]\d*))?(?:\s+\w[\w-]*=\S+)*")
 

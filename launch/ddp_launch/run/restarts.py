@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ddp_watchdog.phrases import name_hosts
-from ddp_watchdog.report import Report
-from ddp_watchdog.route import Choice
+from ddp_watchdog.model.route import Choice
+from ddp_watchdog.report.build import Report
+from ddp_watchdog.report.phrases import name_hosts
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
 KILLED = 128  # launchers exit with this plus the signal that killed a rank

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import psutil
 
-from ddp_launch.command import Command
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.processes import Process, terminate
+from ddp_launch.run.command import Command
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.processes import Process, terminate
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -97,5 +97,5 @@ def _sweep() -> None:
 def _is_sentinel(process: Process) -> bool:
     with contextlib.suppress(psutil.Error):
         runs = process.state() not in (None, "T")
-        return runs and "ddp_watchdog.sentinel" in psutil.Process(process.pid).cmdline()
+        return runs and "ddp_watchdog.monitor.sentinel" in psutil.Process(process.pid).cmdline()
     return False

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddp_launch.launcher import Refusal, detect_launch
-from ddp_launch.meeting import Plan, meet, this_host
-from ddp_launch.selection import Decision, Host, decide, route_for
 from ddp_launch.settings import Settings
-from ddp_launch.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.job_folder import JobFolder, place_for
-from ddp_watchdog.route import Choice, Route
+from ddp_launch.transport.rendezvous import Plan, meet, this_host
+from ddp_launch.transport.selection import Decision, Host, decide, route_for
+from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Choice, Route
+from ddp_watchdog.peers.job_folder import JobFolder, place_for
 
 _LET_HOSTS_READ_S = 1.0
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ddp_launch.launcher import Launch
-from ddp_launch.selection import Decision, Host
-from ddp_watchdog import adapters
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.job_folder import JobFolder
+from ddp_launch.transport.selection import Decision, Host
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.system import adapters
 
 DEADLINE_S = 15.0
 _CARDS, _PLAN = "cards", "plan"

@@ -4,9 +4,9 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ddp_watchdog.adapters import Interface, Port
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.route import Choice, Route
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Choice, Route
+from ddp_watchdog.system.adapters import Interface, Port
 
 # Bridges and tunnels that often lead nowhere, even when their addresses differ between hosts.
 _VIRTUAL = ("docker", "virbr", "br-", "lxc", "lxd", "podman", "cni", "veth", "tun", "tap", "usb")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddp_watchdog.route import Route
+from ddp_watchdog.model.route import Route
 
 Variables = Mapping[str, str]
 

@@ -6,19 +6,27 @@ import random
 
 import pytest
 
-from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
-from ddp_watchdog.evidence import Call, Counts, Failure, Frame, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.journal import Journal, describe
-from ddp_watchdog.journal_layout import ENTERED, HELPER_THREAD
-from ddp_watchdog.journal_reader import JournalReader
-from ddp_watchdog.limits import limit_s
-from ddp_watchdog.patience import Silence, Work, timeout_in_force
-from ddp_watchdog.phrases import name_ranks
-from ddp_watchdog.spool import Spool
-from ddp_watchdog.stragglers import Stragglers
-from ddp_watchdog.testimony import Hearing, Testimony
-from ddp_watchdog.verdict import odd_ones_out
-from ddp_watchdog.wait_graph import WaitGraph
+from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.limits import limit_s
+from ddp_watchdog.diagnosis.silence import Silence, Work, timeout_in_force
+from ddp_watchdog.diagnosis.stragglers import Stragglers
+from ddp_watchdog.diagnosis.wait_graph import WaitGraph
+from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.layout import ENTERED, HELPER_THREAD
+from ddp_watchdog.journal.reader import JournalReader
+from ddp_watchdog.journal.writer import Journal, describe
+from ddp_watchdog.model.evidence import (
+    Call,
+    Counts,
+    Failure,
+    Frame,
+    JobSnapshot,
+    Kind,
+    RankSnapshot,
+)
+from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.report.phrases import name_ranks
 from histories import generate
 
 CALL = Call("allreduce", 8)

@@ -5,13 +5,13 @@ from html.parser import HTMLParser
 
 import pytest
 
-from ddp_watchdog import native
-from ddp_watchdog.diagnosis import explain_silence, find_proved_fault
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.page import render_html
-from ddp_watchdog.report import build_report
-from ddp_watchdog.testimony import Hearing, Testimony
-from ddp_watchdog.text import render
+from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.text import render
+from ddp_watchdog.system import native
 from histories import generate
 from launching import ddp_command
 from verdicts import FAULTS, assert_verdict

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ddp_launch.batch_script import batch_script, warning_seconds
+from ddp_launch.run.batch_script import batch_script, warning_seconds
 from launching import ddp_command
 
-SCRIPTS = sorted((Path(__file__).parent.parent / "slurm").glob("*.sh"))
+SCRIPTS = sorted((Path(__file__).parents[3] / "slurm").glob("*.sh"))
 AWKWARD = [
     "a b",
     "it's",

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from ddp_launch.selection import Host, decide, route_for, shared_networks
 from ddp_launch.settings import resolve_settings
-from ddp_launch.vendors import Wiring, users_settings, variables_for, vendor_of
-from ddp_watchdog.adapters import Interface, read_ports
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.route import Choice, Route
+from ddp_launch.transport.selection import Host, decide, route_for, shared_networks
+from ddp_launch.transport.vendors import Wiring, users_settings, variables_for, vendor_of
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.route import Choice, Route
+from ddp_watchdog.system.adapters import Interface, read_ports
 
 AUTO, TCP, IB = Choice("auto"), Choice("tcp"), Choice("ib")
 EDR = {
@@ -175,7 +175,7 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
 
 
 CARRIERS = (
-    "from ddp.comm.session import current_session as s; s().rank or print(s().route, s().carriers)"
+    "from ddp.session import current_session as s; s().rank or print(s().route, s().carriers)"
 )
 
 

@@ -5,13 +5,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ddp_watchdog import adapters, host_facts
-from ddp_watchdog.connections import connections_of
-from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.observer import Observer
-from ddp_watchdog.patience import Activity, Silence, timeout_in_force
-from ddp_watchdog.stacks import Sample, sample_rank, with_dumped_stack
-from ddp_watchdog.testimony import NetworkState, Request, Testimony
+from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.diagnosis.silence import Activity, Silence, timeout_in_force
+from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.host_evidence import NetworkState, Request, Testimony
+from ddp_watchdog.system import adapters, host_facts
+from ddp_watchdog.system.connections import connections_of
+from ddp_watchdog.system.stacks import Sample, sample_rank, with_dumped_stack
 
 _LONGEST_TICK_S = 1.0
 _SAMPLERS = 8

@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddp_watchdog import last_words
-from ddp_watchdog.evidence import Failure, JobSnapshot, RankSnapshot, Stack
-from ddp_watchdog.exits import Exits
-from ddp_watchdog.journal_reader import JournalContents, JournalReader
-from ddp_watchdog.patience import Work
-from ddp_watchdog.processes import Process
-from ddp_watchdog.spool import Identity, RankFiles, Spool
+from ddp_watchdog.diagnosis.silence import Work
+from ddp_watchdog.journal import exit_record
+from ddp_watchdog.journal.folder import Identity, RankFiles, Spool
+from ddp_watchdog.journal.reader import JournalContents, JournalReader
+from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.system.exits import Exits
+from ddp_watchdog.system.processes import Process
 
 
 class Observer:
@@ -73,14 +73,14 @@ class Observer:
     def _sigterm_came_first(self) -> bool:
         first = self._exits.first()
         return first is not None and bool(
-            last_words.read_dump(self.spool.files(first.pid).sigterm_dump)
+            exit_record.read_dump(self.spool.files(first.pid).sigterm_dump)
         )
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
         files, process = self.spool.files(identity.pid), self.process(identity.rank)
-        failure = last_words.read_exception(files)
+        failure = exit_record.read_exception(files)
         cancelled_by = ""
         last_stack: Stack = ()
         if failure and failure.kind == "interrupt":
@@ -92,11 +92,11 @@ class Observer:
                 if self._sigterm_came_first():
                     self._swept_away.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
-            failure = failure or last_words.read_fatal_signal(files)
+            failure = failure or exit_record.read_fatal_signal(files)
             if not journal.facts["finalising"] and (
-                dump := last_words.read_dump(files.sigterm_dump)
+                dump := exit_record.read_dump(files.sigterm_dump)
             ):
-                cancelled_by, last_stack = "SIGTERM", last_words.main_stack(dump)
+                cancelled_by, last_stack = "SIGTERM", exit_record.main_stack(dump)
             elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
@@ -130,9 +130,9 @@ class Observer:
 
     def _aborted_before_any_sigterm(self, files: RankFiles) -> bool:
         """By the ranks' own records, which also tell a monitor that started too late to see it."""
-        aborted_at = last_words.dumped_at(files.fatal_dump)
+        aborted_at = exit_record.dumped_at(files.fatal_dump)
         dumps = (self.spool.files(other.pid).sigterm_dump for other in self.identities.values())
-        signalled_at = list(filter(None, map(last_words.dumped_at, dumps)))
+        signalled_at = list(filter(None, map(exit_record.dumped_at, dumps)))
         return bool(aborted_at and signalled_at and aborted_at < min(signalled_at))
 
     def _with_network_in_mind(self, rank: RankSnapshot) -> Failure | None:

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ddp_watchdog.chronology import host_that_died_first
-from ddp_watchdog.evidence import Call, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.proofs import find_early_exits, find_mismatch
-from ddp_watchdog.verdict import Cause, Verdict
-from ddp_watchdog.wait_graph import WaitGraph, has_entered, is_in_transfer
+from ddp_watchdog.diagnosis.death_order import host_that_died_first
+from ddp_watchdog.diagnosis.proofs import find_early_exits, find_mismatch
+from ddp_watchdog.diagnosis.wait_graph import WaitGraph, has_entered, is_in_transfer
+from ddp_watchdog.model.evidence import Call, JobSnapshot, Kind, RankSnapshot
+from ddp_watchdog.model.verdict import Cause, Verdict
 
 # Deaths this close together have no knowable order. Open MPI waits longer before it kills.
 SAME_MOMENT_S = 0.15

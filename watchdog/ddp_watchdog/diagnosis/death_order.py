@@ -7,7 +7,7 @@ it, so a call that two ranks shared bounds how far one's clock can be ahead of t
 import math
 from collections.abc import Sequence
 
-from ddp_watchdog.evidence import Counts, Kind, RankSnapshot
+from ddp_watchdog.model.evidence import Counts, Kind, RankSnapshot
 
 _LATEST_CALLS = 8  # over a longer time, the clocks could have drifted
 

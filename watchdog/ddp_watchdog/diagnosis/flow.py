@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from ddp_watchdog.adapters import Port
-from ddp_watchdog.connections import Connection
-from ddp_watchdog.testimony import Hearing
+from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.system.adapters import Port
+from ddp_watchdog.system.connections import Connection
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import math
 
-from ddp_watchdog.diagnosis import FINALIZE
-from ddp_watchdog.evidence import UNJOURNALLED, JobSnapshot, Kind
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.flow import measure_flow
-from ddp_watchdog.testimony import Hearing
-from ddp_watchdog.verdict import Cause, Verdict
+from ddp_watchdog.diagnosis.causes import FINALIZE
+from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.model.evidence import UNJOURNALLED, JobSnapshot, Kind
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.model.verdict import Cause, Verdict
 
 BUSY_FACTOR = 10
 _LATELY_S = 5.0

@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 
-from ddp_watchdog.evidence import (
+from ddp_watchdog.diagnosis.wait_graph import has_entered, is_answered
+from ddp_watchdog.model.evidence import (
     ANY,
     UNKNOWN_ARGUMENTS,
     Call,
@@ -12,8 +13,7 @@ from ddp_watchdog.evidence import (
     RankSnapshot,
     Traffic,
 )
-from ddp_watchdog.verdict import Cause, Verdict, odd_ones_out
-from ddp_watchdog.wait_graph import has_entered, is_answered
+from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 
 
 def find_mismatch(job: JobSnapshot) -> Verdict | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ddp_watchdog.evidence import JobSnapshot
+from ddp_watchdog.model.evidence import JobSnapshot
 
 _BUSY_CORES = 0.05
 _BUSY_BYTES_PER_S = 64 * 1024

@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 
-from ddp_watchdog.evidence import JobSnapshot
+from ddp_watchdog.model.evidence import JobSnapshot
 
 _WINDOW_S = 2.0
 _FEWEST_CALLS = 3  # in a window, so that one long pause is not taken for slowness

@@ -7,7 +7,7 @@ node, so the graph grows with the number of ranks and not with its square.
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from ddp_watchdog.evidence import ANY, Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
+from ddp_watchdog.model.evidence import ANY, Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
 
 _Node = tuple[Hashable, ...]
 

@@ -13,10 +13,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.errors import CorruptionError, DdpError, MismatchError
-from ddp_watchdog.evidence import Call, Failure, Frame, Stack
-from ddp_watchdog.files import write_json
-from ddp_watchdog.spool import RankFiles
+from ddp_watchdog.journal.folder import RankFiles
+from ddp_watchdog.model.errors import CorruptionError, DdpError, MismatchError
+from ddp_watchdog.model.evidence import Call, Failure, Frame, Stack
+from ddp_watchdog.system.files import write_json
 
 # No launcher or scheduler uses this one.
 DUMP_SIGNAL = signal.SIGRTMIN + 7

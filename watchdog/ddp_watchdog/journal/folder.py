@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_watchdog.files import decode, encode, write_json, write_text
-from ddp_watchdog.processes import Process
-from ddp_watchdog.route import Route
+from ddp_watchdog.model.route import Route
+from ddp_watchdog.system.files import decode, encode, write_json, write_text
+from ddp_watchdog.system.processes import Process
 
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
 _BASES = (Path("/dev/shm"), Path("/tmp"))

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_watchdog import journal_layout as at
-from ddp_watchdog.evidence import Call, Counts, Frame, Kind, Traffic
-from ddp_watchdog.spool import RankFiles
+from ddp_watchdog.journal import layout as at
+from ddp_watchdog.journal.folder import RankFiles
+from ddp_watchdog.model.evidence import Call, Counts, Frame, Kind, Traffic
 
 
 class _Damaged(Exception):

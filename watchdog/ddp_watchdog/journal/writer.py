@@ -17,10 +17,10 @@ from pathlib import Path
 from time import monotonic
 from types import CodeType, FrameType
 
-from ddp_watchdog import journal_layout as at
-from ddp_watchdog.evidence import ANY, NO_LIMIT, Kind
-from ddp_watchdog.journal_layout import FIRST_OPEN, RING, WAITED_S
-from ddp_watchdog.spool import RankFiles
+from ddp_watchdog.journal import layout as at
+from ddp_watchdog.journal.folder import RankFiles
+from ddp_watchdog.journal.layout import FIRST_OPEN, RING, WAITED_S
+from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
 
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ddp_watchdog.evidence import Call
+from ddp_watchdog.model.evidence import Call
 
 
 class DdpError(RuntimeError):

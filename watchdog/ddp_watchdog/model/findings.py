@@ -4,11 +4,19 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ddp_watchdog.evidence import UNJOURNALLED, Call, Frame, JobSnapshot, Kind, RankSnapshot, Stack
-from ddp_watchdog.frames import called_back_from_mpi, telling_frame, without_interception
-from ddp_watchdog.stacks import Sample
-from ddp_watchdog.testimony import Hearing
-from ddp_watchdog.verdict import Verdict
+from ddp_watchdog.model.evidence import (
+    UNJOURNALLED,
+    Call,
+    Frame,
+    JobSnapshot,
+    Kind,
+    RankSnapshot,
+    Stack,
+)
+from ddp_watchdog.model.frames import called_back_from_mpi, telling_frame, without_interception
+from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.model.verdict import Verdict
+from ddp_watchdog.system.stacks import Sample
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 import runpy
 import sysconfig
 
-from ddp_watchdog.evidence import Frame, Stack
+from ddp_watchdog.model.evidence import Frame, Stack
 
 _RUNPY = runpy.run_path.__code__.co_filename
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_watchdog.adapters import Port
-from ddp_watchdog.connections import Connection
-from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.patience import Activity
-from ddp_watchdog.route import Route
-from ddp_watchdog.stacks import Sample
+from ddp_watchdog.diagnosis.silence import Activity
+from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.route import Route
+from ddp_watchdog.system.adapters import Port
+from ddp_watchdog.system.connections import Connection
+from ddp_watchdog.system.stacks import Sample
 
 
 @dataclass(frozen=True)

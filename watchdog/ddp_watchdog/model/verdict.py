@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ddp_watchdog.evidence import Call
+from ddp_watchdog.model.evidence import Call
 
 
 class Cause(str, Enum):

@@ -4,14 +4,14 @@ import contextlib
 import shlex
 from pathlib import Path
 
-from ddp_watchdog.council import Council
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.job_folder import JobFolder
-from ddp_watchdog.post_mortem import save_testimony
-from ddp_watchdog.report import build_report, save_report
-from ddp_watchdog.spool import Identity
-from ddp_watchdog.text import render
-from ddp_watchdog.verdict import Cause
+from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.monitor.post_mortem import save_testimony
+from ddp_watchdog.peers.exchange import Council
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.report.build import build_report, save_report
+from ddp_watchdog.report.text import render
 
 _SAVE_S = 10.0
 

@@ -4,14 +4,15 @@ import math
 import time
 from collections.abc import Callable
 
-from ddp_watchdog import limits, patience
-from ddp_watchdog.diagnosis import SAME_MOMENT_S, explain_silence, find_proved_fault
-from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.explanation import warning
-from ddp_watchdog.findings import Findings, corrected_by_stacks
-from ddp_watchdog.network_explanation import START_UP_CHECK
-from ddp_watchdog.testimony import Hearing, Request
-from ddp_watchdog.verdict import Cause, Verdict
+from ddp_watchdog.diagnosis import limits
+from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.findings import Findings, corrected_by_stacks
+from ddp_watchdog.model.host_evidence import Hearing, Request
+from ddp_watchdog.model.verdict import Cause, Verdict
+from ddp_watchdog.report.explanation import warning
+from ddp_watchdog.report.network_explanation import START_UP_CHECK
 
 GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
 _UNSETTLED_GRACE_S = 10.0
@@ -87,7 +88,7 @@ class SilenceJudge:
         if not (silent_s := hearing.silent_s):
             return None
         self._silent_s = silent_s
-        timeout_s = patience.timeout_in_force(hearing.job, hearing.hang_timeout_s)
+        timeout_s = timeout_in_force(hearing.job, hearing.hang_timeout_s)
         job = hearing.with_polls_as_waits((timeout_s or 60.0) / 2)
         verdict = explain_silence(job)
         phases = (rank for rank in job.ranks.values() if rank.phase != START_UP_CHECK)

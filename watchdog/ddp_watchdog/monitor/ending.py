@@ -6,9 +6,9 @@ import time
 
 import psutil
 
-from ddp_watchdog.diagnosis import SAME_MOMENT_S
-from ddp_watchdog.observer import Observer
-from ddp_watchdog.processes import Process, terminate
+from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
+from ddp_watchdog.system.processes import Process, terminate
 
 _PATIENCE_S = 1.0
 _LAUNCHER_PATIENCE_S = 4.0

@@ -3,22 +3,29 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ddp_watchdog import patience
-from ddp_watchdog.announcing import announce, say
-from ddp_watchdog.council import Council
-from ddp_watchdog.diagnosis import SAME_MOMENT_S, find_proved_fault
-from ddp_watchdog.ending import end_job, end_launcher
-from ddp_watchdog.evidence import JobSnapshot
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.job_folder import JobFolder
-from ddp_watchdog.judge import GRACE_S, Proof, SilenceJudge, is_hurried, is_ripe, provable
-from ddp_watchdog.live import HOSTS, PUBLISH_EVERY_S, Statement
-from ddp_watchdog.observer import Observer
-from ddp_watchdog.spool import Spool
-from ddp_watchdog.stragglers import Stragglers
-from ddp_watchdog.testimony import Hearing, Request
-from ddp_watchdog.verdict import Cause, Verdict
-from ddp_watchdog.witness import Witness
+from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, find_proved_fault
+from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.diagnosis.stragglers import Stragglers
+from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import Hearing, Request
+from ddp_watchdog.model.verdict import Cause, Verdict
+from ddp_watchdog.monitor.announcing import announce, say
+from ddp_watchdog.monitor.end_policy import (
+    GRACE_S,
+    Proof,
+    SilenceJudge,
+    is_hurried,
+    is_ripe,
+    provable,
+)
+from ddp_watchdog.monitor.ending import end_job, end_launcher
+from ddp_watchdog.peers.exchange import Council
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, Statement
 
 _TICK_S, _ALERT_TICK_S = 0.5, SAME_MOMENT_S / 3
 _ALERT_FOR_S = 2.0  # after an answer, another question often follows
@@ -164,7 +171,7 @@ class Monitor:
         if self._consult_at_s is not None:
             return self._consult_at_s
         ranks = provable(local).ranks
-        timeout_s = patience.timeout_in_force(local.job, local.hang_timeout_s)
+        timeout_s = timeout_in_force(local.job, local.hang_timeout_s)
         waits = any(rank.waits or rank.finalising for rank in ranks.values())
         first_s = GRACE_S if waits else self._witness.silence.unusual_after_s
         return min(first_s, timeout_s or first_s) + (0 if 0 in ranks else _STAGGER_S)
@@ -172,7 +179,7 @@ class Monitor:
     def _plan_to_consult(self, hearing: Hearing, slack_s: float = 0.0) -> None:
         """At ever longer gaps, and at each moment when something may fall due."""
         silence = self._witness.silence
-        timeout_s = patience.timeout_in_force(hearing.job, hearing.hang_timeout_s)
+        timeout_s = timeout_in_force(hearing.job, hearing.hang_timeout_s)
         marks = silence.unusual_after_s, timeout_s, self._judge.inspect_at_s
         gaps = [mark_s - hearing.silent_s for mark_s in marks if mark_s > hearing.silent_s]
         gap_s = min(silence.seconds, timeout_s / 2 or _LONGEST_GAP_S, _LONGEST_GAP_S, *gaps)

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_watchdog.diagnosis import before_the_end, explain_silence, find_proved_fault
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.files import decode, encode, write_json, write_text
-from ddp_watchdog.findings import Findings, corrected_by_stacks
-from ddp_watchdog.job_folder import JobFolder
-from ddp_watchdog.observer import jobs_on_this_host
-from ddp_watchdog.report import (
+from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.collect.journal_source import jobs_on_this_host
+from ddp_watchdog.diagnosis.causes import before_the_end, explain_silence, find_proved_fault
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.findings import Findings, corrected_by_stacks
+from ddp_watchdog.model.host_evidence import Hearing, Request, Testimony
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.report.build import (
     REPORT_NAME,
     TESTIMONIES,
     Report,
@@ -21,8 +22,7 @@ from ddp_watchdog.report import (
     load_report,
     shelve_report,
 )
-from ddp_watchdog.testimony import Hearing, Request, Testimony
-from ddp_watchdog.witness import Witness
+from ddp_watchdog.system.files import decode, encode, write_json, write_text
 
 _FORMAT = 1
 _MONITOR_PATIENCE_S = 10.0

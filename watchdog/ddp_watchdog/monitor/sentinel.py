@@ -5,8 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
-from ddp_watchdog.monitor import Monitor
-from ddp_watchdog.spool import Spool
+from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.monitor.loop import Monitor
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ddp_watchdog.job_folder import JobFolder
-from ddp_watchdog.live import FINAL, HOSTS, PUBLISH_EVERY_S, Statement
-from ddp_watchdog.testimony import Hearing, Request, Testimony
-from ddp_watchdog.witness import Witness
+from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.model.host_evidence import Hearing, Request, Testimony
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, Statement
 
 _QUESTIONS, _CLAIMS = "questions", "claims"
 _END = "end"

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import psutil
 
-from ddp_watchdog.files import decode, encode, write_text
+from ddp_watchdog.system.files import decode, encode, write_text
 
 T = TypeVar("T")
 

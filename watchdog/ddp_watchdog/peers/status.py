@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.evidence import JobSnapshot, RankSnapshot
-from ddp_watchdog.files import decode
-from ddp_watchdog.job_folder import place_for
-from ddp_watchdog.phrases import call_text
-from ddp_watchdog.testimony import Testimony
-from ddp_watchdog.witness import Witness
+from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
+from ddp_watchdog.model.host_evidence import Testimony
+from ddp_watchdog.peers.job_folder import place_for
+from ddp_watchdog.report.phrases import call_text
+from ddp_watchdog.system.files import decode
 
 HOSTS, FINAL = "hosts", "final"
 PUBLISH_EVERY_S = 5.0

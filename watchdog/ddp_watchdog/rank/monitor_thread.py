@@ -8,8 +8,8 @@ import sys
 import threading
 from pathlib import Path
 
-from ddp_watchdog.monitor import Monitor
-from ddp_watchdog.spool import Spool
+from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.monitor.loop import Monitor
 
 _CHECK_EVERY_S = 1.0
 
@@ -54,10 +54,10 @@ class Keeper:
             self.release()
             return
         self._sentinel = None
-        search_path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")]
+        search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
         with contextlib.suppress(OSError):
             self._sentinel = subprocess.Popen(
-                [sys.executable, "-m", "ddp_watchdog.sentinel", str(self._spool.path)],
+                [sys.executable, "-m", "ddp_watchdog.monitor.sentinel", str(self._spool.path)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
                 cwd="/",  # so that no file of the user's shadows a module
                 stdin=subprocess.DEVNULL,

@@ -11,19 +11,19 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
-from ddp_watchdog import last_words
-from ddp_watchdog.council import file_last_words, final_testimonies, tidy_if_last
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.host_facts import listed_variables
-from ddp_watchdog.job_folder import JobFolder
-from ddp_watchdog.journal import Journal
-from ddp_watchdog.keeper import Keeper
-from ddp_watchdog.observer import Observer
-from ddp_watchdog.processes import Process
-from ddp_watchdog.proofs import find_mismatch
-from ddp_watchdog.spool import Identity, Spool
-from ddp_watchdog.testimony import Hearing
-from ddp_watchdog.witness import Witness
+from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.diagnosis.proofs import find_mismatch
+from ddp_watchdog.journal import exit_record
+from ddp_watchdog.journal.folder import Identity, Spool
+from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.peers.exchange import file_last_words, final_testimonies, tidy_if_last
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.rank.monitor_thread import Keeper
+from ddp_watchdog.system.host_facts import listed_variables
+from ddp_watchdog.system.processes import Process
 
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
@@ -57,7 +57,7 @@ class Watchdog:
     def _open(self, spool: Spool) -> None:
         files = spool.files(os.getpid())
         self.journal = Journal(files, self.identity.size)
-        last_words.record_signals(files)
+        exit_record.record_signals(files)
         files.introduce(self.identity)
         self._spool, self._keeper = spool, Keeper(spool)
         self._keeper.start()
@@ -89,7 +89,7 @@ class Watchdog:
         _flush_output()
         if self._spool:
             with contextlib.suppress(OSError):
-                last_words.record_exception(self._spool.files(os.getpid()), error)
+                exit_record.record_exception(self._spool.files(os.getpid()), error)
                 return True
         self._spool = None  # no report is coming
         return False
@@ -151,13 +151,13 @@ class Watchdog:
     def handle_sigterm(self, handler: Any) -> None:
         """signal.signal alone would also end the recording of that signal."""
         if self._spool and not self.forked:
-            last_words.handle_sigterm(self._spool.files(os.getpid()), handler)
+            exit_record.handle_sigterm(self._spool.files(os.getpid()), handler)
 
     def record_abort(self, code: int) -> None:
         _flush_output()
         if self._spool and not self.forked:
             with contextlib.suppress(OSError):
-                last_words.record_abort(self._spool.files(os.getpid()), code)
+                exit_record.record_abort(self._spool.files(os.getpid()), code)
 
     def _leave_after_report(self, error: BaseException | None) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""
@@ -177,7 +177,7 @@ class Watchdog:
     def _on_fork(self) -> None:
         self.forked = True
         self.journal.let_go()
-        last_words.stop_recording_signals()
+        exit_record.stop_recording_signals()
         if self._keeper:
             self._keeper.release()
         _permit_sampling()

@@ -9,15 +9,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.errors import UsageError
-from ddp_watchdog.evidence import Call, RankSnapshot, Stack
-from ddp_watchdog.explanation import explain
-from ddp_watchdog.files import write_json
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.flow import measure_flow
-from ddp_watchdog.frames import source_line, without_interception
-from ddp_watchdog.stacks import Sample
-from ddp_watchdog.wait_graph import WaitGraph
+from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.diagnosis.wait_graph import WaitGraph
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.evidence import Call, RankSnapshot, Stack
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import source_line, without_interception
+from ddp_watchdog.report.explanation import explain
+from ddp_watchdog.system.files import write_json
+from ddp_watchdog.system.stacks import Sample
 
 FORMAT = 1
 REPORT_NAME = "report.json"

@@ -4,13 +4,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ddp_watchdog import native
-from ddp_watchdog.diagnosis import FINALIZE, before_the_end, explain_silence
-from ddp_watchdog.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.frames import place_text, telling_frame, without_interception
-from ddp_watchdog.network_explanation import transport_advice, transport_evidence, transport_summary
-from ddp_watchdog.phrases import (
+from ddp_watchdog.diagnosis.causes import FINALIZE, before_the_end, explain_silence
+from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Call, Counts, Kind, Stack
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.report.network_explanation import (
+    transport_advice,
+    transport_evidence,
+    transport_summary,
+)
+from ddp_watchdog.report.phrases import (
     call_text,
     capitalised,
     describe_disagreement,
@@ -18,7 +22,7 @@ from ddp_watchdog.phrases import (
     name_ranks,
     size_text,
 )
-from ddp_watchdog.verdict import Cause
+from ddp_watchdog.system import native
 
 _MOST_WAITS = 4
 _NOTABLE_WAIT_S = 3.0

@@ -1,8 +1,8 @@
 """Words for the verdicts that concern the network."""
 
-from ddp_watchdog.findings import Findings
-from ddp_watchdog.flow import Flow, measure_flow
-from ddp_watchdog.phrases import capitalised, name_hosts, size_text
+from ddp_watchdog.diagnosis.flow import Flow, measure_flow
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.report.phrases import capitalised, name_hosts, size_text
 
 START_UP_CHECK = "transport check"
 _MOST_LINES = 3

@@ -4,9 +4,9 @@ import math
 from html import escape
 from typing import Any
 
-from ddp_watchdog import views
-from ddp_watchdog.phrases import call_text, rank_ranges
-from ddp_watchdog.report import Report
+from ddp_watchdog.report import views
+from ddp_watchdog.report.build import Report
+from ddp_watchdog.report.phrases import call_text, rank_ranges
 
 _MOST_ROWS, _MOST_CALLS, _MOST_NODES, _MOST_STACKS = 24, 7, 12, 20
 _STYLE = """

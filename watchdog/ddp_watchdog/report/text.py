@@ -2,9 +2,9 @@
 
 import re
 
-from ddp_watchdog import views
-from ddp_watchdog.phrases import rank_ranges
-from ddp_watchdog.report import Report
+from ddp_watchdog.report import views
+from ddp_watchdog.report.build import Report
+from ddp_watchdog.report.phrases import rank_ranges
 
 _MOST_STACKS = 3
 _MOST_COLUMNS, _MOST_CALLS = 3, 4

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_watchdog.phrases import capitalised, name_ranks, short_call_text, size_text
-from ddp_watchdog.report import Report
+from ddp_watchdog.report.build import Report
+from ddp_watchdog.report.phrases import capitalised, name_ranks, short_call_text, size_text
 
 _MOST_FRAMES = 10
 _MOST_HOSTS = 3

@@ -7,7 +7,7 @@ import select
 import struct
 import weakref
 
-from ddp_watchdog.processes import Process
+from ddp_watchdog.system.processes import Process
 
 _WITHOUT_PIDFD_S = 0.15
 # Linux 6.15 keeps a process's wait status for those who hold a pidfd.

@@ -12,10 +12,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_watchdog import last_words, native
-from ddp_watchdog.evidence import Frame, Stack
-from ddp_watchdog.processes import Process
-from ddp_watchdog.spool import RankFiles
+from ddp_watchdog.journal import exit_record
+from ddp_watchdog.journal.folder import RankFiles
+from ddp_watchdog.model.evidence import Frame, Stack
+from ddp_watchdog.system import native
+from ddp_watchdog.system.processes import Process
 
 _DEADLINE_S = 2.0
 _DUMP_DEADLINE_S = 1.0
@@ -129,14 +130,14 @@ def with_dumped_stack(sample: Sample, process: Process, files: RankFiles) -> Sam
     """The fallback. Its signal can cut short a system call, so it is not for a healthy job."""
     with contextlib.suppress(OSError):
         os.truncate(files.requested_dump, 0)
-    process.send(last_words.DUMP_SIGNAL)
+    process.send(exit_record.DUMP_SIGNAL)
     deadline = time.monotonic() + _DUMP_DEADLINE_S
     dump = ""
     while time.monotonic() < deadline:
         time.sleep(0.05)
-        previous, dump = dump, last_words.read_dump(files.requested_dump)
+        previous, dump = dump, exit_record.read_dump(files.requested_dump)
         if dump and dump == previous:
             break
-    stack = last_words.main_stack(dump)
+    stack = exit_record.main_stack(dump)
     outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
     return Sample(stack, f"{sample.note}; {outcome}", sample.children)

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from ddp.comm import pairwise, transfers
 from ddp.comm.collectives import contents, describe_reduction, for_mpi, write_back
 from ddp.comm.group import Group
-from ddp_watchdog.errors import MismatchError, UsageError
+from ddp_watchdog.model.errors import MismatchError, UsageError
 
 Parcels = Mapping[int, torch.Tensor]  # by peer
 

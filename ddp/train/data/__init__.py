@@ -1,0 +1,1 @@
+"""Reads the trainer's data, and checks it before training."""

@@ -1,0 +1,1 @@
+"""What the trainer prints, and what it writes to the run folder."""

@@ -1,0 +1,1 @@
+"""Launches a job, supervises it, and restarts it."""

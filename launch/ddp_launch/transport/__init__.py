@@ -1,0 +1,1 @@
+"""Chooses TCP or RDMA before MPI starts, and tells the MPI library."""

@@ -1,0 +1,1 @@
+"""Gathers the evidence about this host's ranks."""

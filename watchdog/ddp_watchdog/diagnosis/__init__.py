@@ -1,0 +1,1 @@
+"""Evidence in, verdict and deadline out. Nothing here reads a clock or a file."""

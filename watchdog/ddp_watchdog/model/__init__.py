@@ -1,0 +1,1 @@
+"""Plain values and errors, which every other folder shares."""

@@ -1,0 +1,1 @@
+"""How the hosts of one job exchange evidence."""

@@ -1,0 +1,1 @@
+"""The record of a failure, and its words, text and page."""
