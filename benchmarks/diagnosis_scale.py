@@ -6,10 +6,9 @@ from collections.abc import Callable
 from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.text import render
-from ddp_watchdog.system.stacks import Sample
 
 SIZES = (1_000, 10_000, 100_000)
 ODD_RANK, GROUP = 777, 8
@@ -49,8 +48,8 @@ def measure(scenario: Callable[[int, int], Call | None], size: int) -> str:
     verdict = find_proved_fault(job) or explain_silence(job)
     diagnosed = time.perf_counter()
     samples = {rank: stacks[rank % len(stacks)] for rank in range(size)}
-    hearing = Hearing([Testimony("n1", job, samples=samples)])
-    report = build_report(Findings(job, verdict, 300, hearing))
+    evidence = JobEvidence([HostEvidence("n1", job, samples=samples)])
+    report = build_report(Findings(job, verdict, 300, evidence))
     text = render(report)
     return (
         f"{scenario.__name__:9}{size:8,} ranks  diagnosis {diagnosed - started:6.2f} s  "

@@ -18,7 +18,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.bench.workload import BATCH, FEATURES, mlp
-from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.folder import JournalFolder
 
 WORLD, ROUNDS = MPI.COMM_WORLD, 41
 VALUES, OTHERS = np.zeros(1, "f4"), np.zeros(1, "f4")
@@ -86,7 +86,7 @@ def main() -> None:
         )
         say(f"{name:26} {1e6 * base:5.2f} us plain, {1e6 * added:5.2f} us added")
 
-    (spool,) = [s for s in Spool.on_this_host() if s.files(os.getpid()).journal.exists()]
+    (spool,) = [s for s in JournalFolder.on_this_host() if s.files(os.getpid()).journal.exists()]
     (sentinel,) = [
         p for p in psutil.process_iter(["cmdline"]) if str(spool.path) in p.info["cmdline"]
     ]

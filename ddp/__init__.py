@@ -32,18 +32,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "ddp.data.loader",
+    **dict.fromkeys(["DdpError", "MismatchError", "UsageError"], "ddp_watchdog.model.errors"),
+    **dict.fromkeys(["init", "phase"], "ddp.session"),
+    **dict.fromkeys(["Batch", "DataLoader"], "ddp.data.loader"),
     "Checkpoints": "ddp.checkpoint.checkpoints",
     "Communicator": "ddp.comm.communicator",
-    "DataLoader": "ddp.data.loader",
-    "DdpError": "ddp_watchdog.model.errors",
     "DistributedDataParallel": "ddp.sync.wrapper",
-    "MismatchError": "ddp_watchdog.model.errors",
     "ShardedOptimizer": "ddp.sync.sharded",
     "SyncBatchNorm": "ddp.sync.batch_norm",
-    "UsageError": "ddp_watchdog.model.errors",
-    "init": "ddp.session",
-    "phase": "ddp.session",
 }
 _SUBPACKAGES = ("horovod", "torch_backend")
 _WITHOUT_MPI = ("ddp.session", "ddp_watchdog.model.errors")
@@ -52,10 +48,12 @@ _WITHOUT_MPI = ("ddp.session", "ddp_watchdog.model.errors")
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"ddp.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("mpi-ddp")
     if name not in _HOMES:
         raise AttributeError(f"module 'ddp' has no attribute {name!r}")
     if _HOMES[name] not in _WITHOUT_MPI:
-        importlib.import_module("ddp.mpi_library").start_as_an_import_would()
+        importlib.import_module("ddp.session").start_as_an_import_would()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

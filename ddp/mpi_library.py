@@ -3,14 +3,9 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 
-from ddp_launch.startup import settle_transport_early
-from ddp_watchdog.journal.layout import COMPLETED, ENTERED
-from ddp_watchdog.journal.writer import Channel, Journal, describe
+from ddp_launch.startup import Startup
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.evidence import Kind
-from ddp_watchdog.rank.watchdog import Watchdog
 
 
 def load_mpi() -> None:
@@ -32,36 +27,13 @@ def load_mpi() -> None:
         ) from None
 
 
-def start_mpi() -> None:
+def start_mpi(startup: Startup | None) -> None:
+    """Under that start-up's watchdog, if there is one."""
     import mpi4py
     from mpi4py import MPI
 
-    if not MPI.Is_initialized():
-        level = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
-        level = os.environ.get("MPI4PY_RC_THREAD_LEVEL", level)
-        MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))
-
-
-def start_as_an_import_would() -> None:
-    """Importing mpi4py.MPI starts MPI. When that import is ours, the transport comes first."""
-    import mpi4py
-
-    if "mpi4py.MPI" in sys.modules or mpi4py.rc.initialize is False or Watchdog.running:
-        return
-    load_mpi()
-    from mpi4py import MPI
-
-    settle_transport_early(MPI.Get_library_version())
-    start_mpi()
-
-
-@contextlib.contextmanager
-def journalled(journal: Journal, channel: Channel, op: str) -> Iterator[None]:
-    """A collective of all ranks, from before there is a group to call the roll."""
-    channel.words[ENTERED] += 1
-    journal.lane().begin(describe(Kind.CHECKED, op), channel.index, channel.words[ENTERED])
-    try:
-        yield
-        channel.words[COMPLETED] += 1
-    finally:
-        journal.lane().end()
+    level = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
+    level = os.environ.get("MPI4PY_RC_THREAD_LEVEL", level)
+    with startup.starting_mpi(MPI.Get_library_version()) if startup else contextlib.nullcontext():
+        if not MPI.Is_initialized():
+            MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))

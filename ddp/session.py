@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddp.mpi_library import journalled, load_mpi, start_mpi
+from ddp.mpi_library import load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
 from ddp_launch.settings import Settings, resolve_settings
-from ddp_launch.startup import begin_attempt, connect, start_watchdog
+from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import unarranged
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.rank.watchdog import Watchdog
-from ddp_watchdog.report.network_explanation import START_UP_CHECK
 from ddp_watchdog.report.phrases import mpi_name
 
 if TYPE_CHECKING:
@@ -24,23 +24,20 @@ if TYPE_CHECKING:
 
 
 class Session:
+    """A running MPI under the watchdog, with a proved transport and known hosts."""
+
     def __init__(self, settings: Settings) -> None:
         load_mpi()
         from mpi4py import MPI
 
         from ddp.comm import transport_check
         from ddp.comm.group import Group
+        from ddp.comm.job_context import JobContext
         from ddp.watch.aborts import record_aborts
 
-        self._warnings: set[str] = set()
-        # Under ddp.watch, "world" is the name of the program's own COMM_WORLD.
-        name = "ddp world" if Watchdog.running else "world"
-        started_before_us = MPI.Is_initialized()
-        self.watchdog = connect(settings, MPI.Get_library_version(), started_before_us)
-        self.journal = self.watchdog.journal
-        starting = self.journal.open_channel("ddp.init")
-        with journalled(self.journal, starting, "init"):
-            start_mpi()
+        startup = Startup.begin(settings, MPI.Is_initialized())
+        self.watchdog, self.journal = startup.watchdog, startup.watchdog.journal
+        start_mpi(startup)
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         if self.size == 1 and (launch := detect_launch()).size > 1:
             raise launcher_mismatch(launch, mpi_name(*MPI.get_vendor()))
@@ -51,8 +48,10 @@ class Session:
         if self.route.networked:
             self.journal.phase = START_UP_CHECK, transport_check.DEADLINE_S
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
-        with journalled(self.journal, starting, "comm_dup"):
-            self.world = Group(MPI.COMM_WORLD.Dup(), name, self.watchdog)
+        name = "ddp world" if startup.intercepts else "world"
+        with self.journal.collective(startup.channel, "comm_dup"):
+            self.world = Group(MPI.COMM_WORLD.Dup(), name, JobContext(self.watchdog))
+        self.warn = self.world.job.warn
         self.carriers = (
             transport_check.prove_transport(self.world, self.route) if self.size > 1 else []
         )
@@ -77,8 +76,8 @@ class Session:
         self.hosts, self.world.hosts = list(by_host), list(by_host.values())
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
-        self.may_share_memory = not any(peer["no_shm"] for peer in peers)
-        self.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
+        self.world.job.may_share_memory = not any(peer["no_shm"] for peer in peers)
+        self.world.job.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()
@@ -104,11 +103,11 @@ class Session:
         if not os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(self._thread_share)
 
-    def warn(self, message: str) -> None:
-        """For what every rank knows: the job prints it once."""
-        if self.rank == 0 and message not in self._warnings:
-            self._warnings.add(message)
-            print(f"ddp: warning: {message}", file=sys.stderr, flush=True)
+    def begin_attempt(self) -> None:
+        """For every entry point but the trainer, which checks its run folder first."""
+        if self.rank == 0:
+            begin_attempt(self.run_dir)
+        self.limit_threads()
 
 
 _session: Session | None = None
@@ -125,17 +124,35 @@ def current_session() -> Session:
     """The running session. The first call starts one from the DDP_* variables."""
     if _session:
         return _session
+    with _settings_from_variables() as settings:
+        session = start_session(settings)
+    session.begin_attempt()
+    return session
+
+
+@contextlib.contextmanager
+def _settings_from_variables() -> Iterator[Settings]:
     settings = Settings()
     try:
-        settings = resolve_settings()
-        session = start_session(settings)
+        yield (settings := resolve_settings())
     except UsageError:
-        start_watchdog(settings, unarranged(settings))  # it reports this once for all ranks
+        if not Startup.current:  # its watchdog reports the error once for all ranks
+            Startup(settings, unarranged(settings))
         raise
-    if session.rank == 0:
-        begin_attempt(session.run_dir)
-    session.limit_threads()
-    return session
+
+
+def start_as_an_import_would() -> None:
+    """Importing mpi4py.MPI starts MPI. When that import is ours, the start-up comes first."""
+    import mpi4py
+
+    if "mpi4py.MPI" in sys.modules or mpi4py.rc.initialize is False or Startup.current:
+        return
+    load_mpi()
+    if detect_launch().size == 1:  # a lone process waits for nobody
+        return start_mpi(None)
+    with _settings_from_variables() as settings:
+        start_mpi(startup := Startup.begin(settings))
+    startup.watchdog.correct(hang_timeout_s=0.0)  # until `init`, we would not see its progress
 
 
 def init() -> "Communicator":

@@ -5,7 +5,6 @@ import json
 from ddp.comm.agreement import AgreedError, together
 from ddp.session import start_session
 from ddp_launch.settings import Settings
-from ddp_launch.startup import begin_attempt
 
 
 def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as_json: bool) -> int:
@@ -13,12 +12,10 @@ def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as
     from ddp.bench import cluster
     from ddp.comm.gpus import choose_device
 
-    if session.rank == 0:
-        begin_attempt(session.run_dir)
-    session.limit_threads()
+    session.begin_attempt()
     try:
         with together(session.world, "device"):
-            device = choose_device(device_name)
+            device = choose_device(device_name, session.local_rank)
     except AgreedError as error:
         return error.report(session.world)
     record = cluster.measure(session, device, rounds, most_bytes)

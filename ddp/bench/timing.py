@@ -14,6 +14,8 @@ Name = TypeVar("Name")
 
 
 class Spread(NamedTuple):
+    """The median of some measurements, with their quartiles."""
+
     median: float
     low: float  # the quartiles
     high: float

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from ddp.checkpoint import signals
+from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.session import current_session
 from ddp_watchdog.model.errors import UsageError
@@ -40,7 +41,7 @@ class Checkpoints:
     def __enter__(self) -> "Checkpoints":
         session = current_session()
         folder = Path(self._folder).absolute() if self._folder else session.run_dir / "checkpoints"
-        saver = Saver(session, self._objects, folder, self._cadence)
+        saver = Saver(session, TrainingState(self._objects), folder, self._cadence)
         try:
             if saver.resume() and session.rank == 0:
                 print(f"ddp: resuming after step {saver.step}, from {saver.latest}", flush=True)

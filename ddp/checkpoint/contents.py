@@ -1,7 +1,9 @@
-"""What goes into a checkpoint from each kind of object, and how it goes back."""
+"""A job's training state, apart from where it is stored: what it holds, and how it goes back."""
 
 import hashlib
 import itertools
+import json
+import mmap
 import random
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ddp.checkpoint import trees
+from ddp.checkpoint.snapshot import take_snapshot
 from ddp.comm.transfers import type_name
 from ddp.data.loader import DataLoader
 from ddp.sync import sharded_state
@@ -21,14 +25,69 @@ from ddp_watchdog.model.errors import UsageError
 State = dict[str, Any]
 
 
+Traits = Mapping[str, Mapping[str, str]]  # by object: what must be as it was, for a state to fit
+
+
 @dataclass(frozen=True)
 class Saved:
+    """The state of all ranks after one step."""
+
     step: int
     common: State
     own: list[State]  # for each rank that saved
 
+    @classmethod
+    def from_parts(cls, manifest: State, parts: Sequence[tuple[Any, trees.Tensors]]) -> "Saved":
+        """From each rank's outline and tensors. Sharded optimizers become plain ones."""
+        own = [trees.unflatten(*part) for part in parts]
+        common = trees.unflatten(manifest["state"], parts[0][1])
+        slices = [state.pop("slices") for state in own]
+        for name in slices[0]:
+            common[name]["state"] = sharded_state.join([by_name[name] for by_name in slices])
+        return cls(manifest["step"], common, own)
 
-def plain(objects: Mapping[str, Any]) -> dict[str, Any]:
+
+class TrainingState:
+    """The objects that a job saves and resumes. No method makes a collective."""
+
+    def __init__(self, objects: Mapping[str, Any], traits: Traits | None = None) -> None:
+        self._objects, self._more_traits = _plain(objects), traits or {}
+
+    def traits(self) -> Traits:
+        own = {name: dict(_traits(thing)) for name, thing in self._objects.items()}
+        more = self._more_traits
+        return {name: {**more.get(name, {}), **own.get(name, {})} for name in (*own, *more)}
+
+    def capture(self, step: int, rank: int, ranks: int) -> tuple[State, mmap.mmap]:
+        """A copy of this rank's part, and on rank 0 the manifest."""
+        tensors, manifest = trees.Tensors(), State()
+        outline = trees.flatten(_own_state(self._objects), "rank", tensors)
+        if rank == 0:
+            state = _common_state(self._objects)
+            named = [[name, trees.flatten(value, name, tensors)] for name, value in state.items()]
+            manifest = {"step": step, "ranks": ranks, "traits": self.traits()}
+            manifest["state"] = {"dict": named}
+        return manifest, take_snapshot(tensors, {"outline": json.dumps(outline)})
+
+    def restore(self, common: State, own: State | None) -> None:
+        for name, thing in self._objects.items():
+            state = common[name]
+            if own:
+                state.update(own["buffers"].get(name, {}))
+            if hasattr(thing, "load_state_dict"):
+                thing.load_state_dict(state)
+            else:
+                thing.update(state)
+        if own:
+            version, words, spare = own["random"]["python"]
+            random.setstate((version, tuple(words.tolist()), spare))
+            np.random.set_state(own["random"]["numpy"])
+            torch.set_rng_state(own["random"]["torch"].clone())
+            if "cuda" in own["random"] and torch.cuda.is_initialized():
+                torch.cuda.set_rng_state(own["random"]["cuda"].clone())
+
+
+def _plain(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Models without their wrappers, so that their keys are the module's own."""
     for name, thing in objects.items():
         if not isinstance(thing, MutableMapping) and not hasattr(thing, "load_state_dict"):
@@ -42,7 +101,7 @@ def plain(objects: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def common_state(objects: Mapping[str, Any]) -> State:
+def _common_state(objects: Mapping[str, Any]) -> State:
     """What all ranks agree on. Rank 0 alone takes it, so it makes no collective."""
 
     def state_of(thing: Any) -> Any:
@@ -53,7 +112,7 @@ def common_state(objects: Mapping[str, Any]) -> State:
     return {name: state_of(thing) for name, thing in objects.items()}
 
 
-def own_state(objects: Mapping[str, Any]) -> State:
+def _own_state(objects: Mapping[str, Any]) -> State:
     """What differs between ranks."""
     version, words, spare = random.getstate()
     numpy: Any = np.random.get_state()
@@ -74,39 +133,8 @@ def _buffers(module: nn.Module) -> State:
     return {name: buffer for name, buffer in module.named_buffers() if name in stored}
 
 
-def join_slices(common: State, own: Sequence[State]) -> None:
-    """Move the ranks' slices into `common`, as the plain optimizer would have them."""
-    for name in own[0]["slices"]:
-        common[name]["state"] = sharded_state.join([state["slices"][name] for state in own])
-    for state in own:
-        del state["slices"]
-
-
 def random_digest() -> str:
     return hashlib.sha256(torch.get_rng_state().numpy().data).hexdigest()
-
-
-def restore(objects: Mapping[str, Any], common: State, own: State | None) -> None:
-    for name, thing in objects.items():
-        state = common[name]
-        if own:
-            state.update(own["buffers"].get(name, {}))
-        if hasattr(thing, "load_state_dict"):
-            thing.load_state_dict(state)
-        else:
-            thing.update(state)
-    if own:
-        version, words, spare = own["random"]["python"]
-        random.setstate((version, tuple(words.tolist()), spare))
-        np.random.set_state(own["random"]["numpy"])
-        torch.set_rng_state(own["random"]["torch"].clone())
-        if "cuda" in own["random"] and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(own["random"]["cuda"].clone())
-
-
-def traits_of(objects: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """What must be as it was for the state to fit."""
-    return {name: dict(_traits(thing)) for name, thing in objects.items()}
 
 
 def _traits(thing: Any) -> Iterator[tuple[str, str]]:

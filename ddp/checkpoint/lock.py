@@ -1,6 +1,5 @@
 """Keeps two jobs out of one folder, on file systems whose locks may not reach other hosts."""
 
-import contextlib
 import errno
 import fcntl
 import json
@@ -14,6 +13,7 @@ from typing import Any, ClassVar
 
 from ddp_launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 
 _BEAT_S = 1.0
 _WATCH_S = 5.0
@@ -78,14 +78,14 @@ class Lock:
         beat = 0
         while not self._released.wait(_BEAT_S):
             beat += 1
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._write(beat)
 
     def release(self) -> None:
         self._released.set()
         self._beater.join(_WATCH_S)
         self._held.discard(self.path)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             if self.path.stat().st_ino == os.fstat(self._descriptor).st_ino:
                 self.path.unlink()
         os.close(self._descriptor)
@@ -97,7 +97,7 @@ def lock_path(folder: Path) -> Path:
 
 def read_lock(path: Path) -> dict[str, Any]:
     """Never for the holder: closing any descriptor of the file would drop its lock."""
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    with ignoring(OSError, ValueError, TypeError):
         if path.name in os.listdir(path.parent):  # NFS remembers that a name was missing
             return dict(json.loads(path.read_text()))
     return {}

@@ -1,7 +1,7 @@
 """Finds the newest good checkpoint on rank 0, and hands it to every rank."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,10 @@ import torch
 from mpi4py.util import pkl5
 
 from ddp.checkpoint import contents, trees
-from ddp.checkpoint.contents import Saved, State
+from ddp.checkpoint.contents import Saved, State, Traits
 from ddp.checkpoint.store import Store, part_name, read_manifest
 from ddp.comm.group import Group
 from ddp_watchdog.model.errors import UsageError
-
-Traits = Mapping[str, Mapping[str, str]]
 
 
 def newest_good(store: Store, warn: Callable[[str], None]) -> Path | None:
@@ -40,17 +38,13 @@ def require_fit(checkpoint: Path, here: Traits) -> None:
 
 
 def read(checkpoint: Path) -> Saved:
-    manifest, own, common = read_manifest(checkpoint), [], {}
+    manifest, parts = read_manifest(checkpoint), []
     for rank in range(manifest["ranks"]):
         with safetensors.safe_open(checkpoint / part_name(rank), "pt") as file:
             names, outline = file.keys(), json.loads(file.metadata()["outline"])
             # Copies, or the state would keep a pruned checkpoint's file mapped.
-            tensors = {name: file.get_tensor(name).clone() for name in names}
-        own.append(trees.unflatten(outline, tensors))
-        if rank == 0:
-            common = trees.unflatten(manifest["state"], tensors)
-    contents.join_slices(common, own)
-    return Saved(manifest["step"], common, own)
+            parts.append((outline, {name: file.get_tensor(name).clone() for name in names}))
+    return Saved.from_parts(manifest, parts)
 
 
 def hand_out(world: Group, saved: Saved | None) -> tuple[State, State | None]:

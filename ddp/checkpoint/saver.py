@@ -1,13 +1,12 @@
 """Decides with the other ranks when to save, and resumes. Every method is collective."""
 
-import json
 import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.checkpoint import contents, reading, signals, trees
+from ddp.checkpoint import reading, signals
+from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
-from ddp.checkpoint.snapshot import take_snapshot
 from ddp.checkpoint.store import Store
 from ddp.checkpoint.writing import Commit, Write
 from ddp.comm import collectives
@@ -33,24 +32,26 @@ _LOCK_S = 300.0  # taking over a lock means watching it, however short the hang 
 
 @dataclass(frozen=True)
 class Cadence:
+    """How often to save, and how many checkpoints to keep."""
+
     steps: int | None
     minutes: float  # 0 for never
     keep: int
 
 
 class Saver:
+    """Saves a training state to a folder of checkpoints, and resumes it from there."""
+
     def __init__(
         self,
         session: Session,
-        objects: Mapping[str, Any],
+        state: TrainingState,
         folder: Path,
         cadence: Cadence,
-        traits: reading.Traits | None = None,
         companions: Sequence[Path] = (),
     ) -> None:
-        """Takes the folder's lock. `traits` adds to what a checkpoint must agree on."""
-        self._session, self._world = session, session.world
-        self._objects, self._traits = contents.plain(objects), traits or {}
+        """Takes the folder's lock."""
+        self._session, self._world, self._state = session, session.world, state
         self._store, self._cadence, self._companions = Store(folder), cadence, companions
         self._lock: Lock | None = None
         self._write: Write | None = None
@@ -68,13 +69,6 @@ class Saver:
         sees = session.rank == 0 or read_lock(lock_path(folder)).get("token") == self._token
         self._folder_is_shared = all(self._world.exchange(sees, "checkpoint folder"))
 
-    def _all_traits(self) -> dict[str, dict[str, str]]:
-        own = contents.traits_of(self._objects)
-        return {
-            name: {**self._traits.get(name, {}), **own.get(name, {})}
-            for name in (*own, *self._traits)
-        }
-
     def resume(self) -> bool:
         """Load the newest good checkpoint. False if there is none."""
         saved = None
@@ -83,11 +77,11 @@ class Saver:
                 if self._session.rank == 0:
                     self.latest = reading.newest_good(self._store, self._session.warn)
                 if self.latest:
-                    reading.require_fit(self.latest, self._all_traits())
+                    reading.require_fit(self.latest, self._state.traits())
                     saved = reading.read(self.latest)
             step = self._world.exchange(saved and saved.step, "checkpoint step")[0]
             if step is not None:
-                contents.restore(self._objects, *reading.hand_out(self._world, saved))
+                self._state.restore(*reading.hand_out(self._world, saved))
                 self.step = self.saved_step = step
         return step is not None
 
@@ -123,19 +117,10 @@ class Saver:
     def save(self) -> None:
         """Returns once the state is copied. A write that is still under way is waited for first."""
         self.settle()
-        rank, tensors, manifest = self._session.rank, trees.Tensors(), {}
+        rank = self._session.rank
         with phase("checkpoint"), together(self._world, "checkpoint"):
-            outline = trees.flatten(contents.own_state(self._objects), "rank", tensors)
-            if rank == 0:
-                state = contents.common_state(self._objects)
-                named = [[n, trees.flatten(value, n, tensors)] for n, value in state.items()]
-                manifest = {
-                    "step": self.step,
-                    "ranks": self._session.size,
-                    "traits": self._all_traits(),
-                    "state": {"dict": named},
-                }
-            parts: dict[int, Any] = {rank: take_snapshot(tensors, {"outline": json.dumps(outline)})}
+            manifest, part = self._state.capture(self.step, rank, self._session.size)
+        parts: dict[int, Any] = {rank: part}
         if not self._folder_is_shared:
             gathered = self._world.gather_objects(np.frombuffer(parts[rank], "u1"), "checkpoint")
             parts = dict(enumerate(gathered))

@@ -3,12 +3,13 @@
 The library's own writer would copy them again, and hold the GIL while training should go on.
 """
 
-import contextlib
 import json
 import mmap
 from collections.abc import Mapping
 
 import torch
+
+from ddp_watchdog.model.log import ignoring
 
 _TYPE_NAMES = {
     torch.float64: "F64",
@@ -44,7 +45,7 @@ def take_snapshot(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, st
     opening = len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
     memory = mmap.mmap(-1, len(opening) + size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy
     memory[: len(opening)] = opening
     for name, start in zip(ordered, starts, strict=True):

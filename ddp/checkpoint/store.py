@@ -1,6 +1,5 @@
 """The folder of checkpoints. Each is a folder that is whole or absent, and lists its checksums."""
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 
 FORMAT = 1
 MANIFEST, _SUMS = "checkpoint.json", "SHA256SUMS"
@@ -34,7 +34,7 @@ def write_synced(path: Path, content: Any) -> str:
 
 
 def sync(path: Path) -> None:
-    with contextlib.suppress(OSError):  # not every file system can sync a folder
+    with ignoring(OSError):  # not every file system can sync a folder
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -90,7 +90,7 @@ class Store:
             return
         good = [checkpoint for checkpoint in everything if not self.damage(checkpoint)]
         for checkpoint in good[keep:]:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 shutil.rmtree(checkpoint.rename(self.folder / f".{uuid.uuid4().hex}.partial"))
 
 

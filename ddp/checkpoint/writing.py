@@ -30,6 +30,8 @@ class Commit:
 
 
 class Write:
+    """One checkpoint on its way to the disk."""
+
     def __init__(self, partial: Path, parts: Mapping[int, Any], commit: Commit | None) -> None:
         """`parts` has the content of each rank's file that this rank is to write."""
         self.partial, self._parts, self._commit = partial, dict(parts), commit

@@ -2,8 +2,8 @@
 
 import argparse
 import sys
-from importlib.metadata import version
 
+import ddp
 from ddp.cli import bench, doctor, report, run, sbatch, status
 from ddp_watchdog.model.errors import UsageError
 
@@ -12,7 +12,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="ddp", description="Tools for mpi-ddp jobs. To train: mpirun -n 4 python -m ddp.train"
     )
-    parser.add_argument("--version", action="version", version=f"mpi-ddp {version('mpi-ddp')}")
+    parser.add_argument("--version", action="version", version=f"mpi-ddp {ddp.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     report.register(commands.add_parser("report", help="show why a job failed"))
     status.register(

@@ -15,10 +15,10 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ddp.doctor.run import examine
+    from ddp.doctor.run import run_doctor
 
     try:
         settings = settings_from(arguments)
     except UsageError as error:
         return refuse(error)
-    return examine(settings, arguments.json)
+    return run_doctor(settings, arguments.json)

@@ -1,7 +1,6 @@
 """`ddp report`: the post-mortem of a run."""
 
 import argparse
-import json
 import shlex
 from pathlib import Path
 
@@ -10,10 +9,10 @@ from ddp_launch.slurm import find_job
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.peers.job_folder import LIVE
-from ddp_watchdog.report.build import REPORT_NAME, damaged_report, load_report
 from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.storage import REPORT_NAME, load_report
 from ddp_watchdog.report.text import render
-from ddp_watchdog.system.files import write_text
+from ddp_watchdog.system.files import encode, write_text
 
 
 def register(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
                 "Give the job's --run-dir or DDP_RUN_DIR. By default it is a folder under runs/."
             )
         run_dir = next((folder for folder in run_dirs if (folder / REPORT_NAME).exists()), run_dir)
-        report = None if running else update_report(run_dirs)
-        report = report or (load_report(run_dir) if (run_dir / REPORT_NAME).exists() else None)
+        late = None if running else update_report(run_dirs)
+        report = late or (load_report(run_dir) if (run_dir / REPORT_NAME).exists() else None)
     except OSError as error:
         raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
     if report is None:
@@ -60,15 +59,12 @@ def run(arguments: argparse.Namespace) -> None:
                 f"srun --nodelist={shlex.quote(nodes)} ddp report --job {arguments.job}"
             )
         return
-    try:
-        text = json.dumps(report, indent=1) if arguments.json else render(report)
-        page = render_html(report) if arguments.html else ""
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise damaged_report(run_dir) from None
-    print(text)
-    if page:
+    # The stored file may hold fields that a later release added.
+    stored = None if late else (run_dir / REPORT_NAME).read_text().rstrip()
+    print(stored or encode(report, indent=1) if arguments.json else render(report))
+    if arguments.html:
         try:
-            write_text(arguments.html, page, shared=resolve_settings().share_evidence)
+            write_text(arguments.html, render_html(report), resolve_settings().share_evidence)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", "not a file name")
             raise UsageError(

@@ -4,16 +4,16 @@ import argparse
 import time
 from pathlib import Path
 
-from ddp_watchdog.collect.journal_source import Observer, jobs_on_this_host
+from ddp_watchdog.collect.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import JobSnapshot
-from ddp_watchdog.model.frames import without_interception
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import views
-from ddp_watchdog.report.build import REPORT_NAME, frame_records
+from ddp_watchdog.report.build import frame_records
 from ddp_watchdog.report.phrases import rank_ranges
+from ddp_watchdog.report.record import RankRecord
+from ddp_watchdog.report.storage import REPORT_NAME
 from ddp_watchdog.report.text import printable
-from ddp_watchdog.system.stacks import sample_rank
 
 _MOST_ROWS_UNMERGED = 16
 _STALE_S = 90.0  # a network file system may hide a new file for a minute
@@ -27,16 +27,16 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     run_dir: Path = arguments.run_dir
-    here = [(observer, job) for observer, job in jobs_on_this_host(run_dir) if observer.living()]
+    here = [(source, job) for source, job in jobs_on_this_host(run_dir) if source.living()]
     rows = [row for _, job in here for row in status.status_rows(job)]
     notes, hosts = [], {row["host"] for row in rows}
-    statements = sorted(status.published(run_dir), key=lambda statement: statement.written)
-    # An attempt that was killed leaves its statements behind.
-    attempt = here[0][0].settings.attempt if here else statements and statements[-1].outline.attempt
-    for statement in (s for s in statements if s.outline.attempt == attempt):
-        if elsewhere := [row for row in statement.rows if row["host"] not in hosts]:
+    published = sorted(status.published(run_dir), key=lambda host: host.written)
+    # An attempt that was killed leaves its records behind.
+    attempt = here[0][0].settings.attempt if here else published and published[-1].outline.attempt
+    for host in (s for s in published if s.outline.attempt == attempt):
+        if elsewhere := [row for row in host.rows if row["host"] not in hosts]:
             rows += elsewhere
-            age_s = max(time.time() - statement.written, 0)
+            age_s = max(time.time() - host.written, 0)
             doubt = " The job may have been killed." if age_s > _STALE_S else ""
             notes.append(f"Host {elsewhere[0]['host']} wrote this {age_s:.0f} s ago.{doubt}")
     if not rows:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     sections = [[*_table(rows), *notes]]
     if arguments.stacks:
-        sections += [lines for observer, job in here for lines in _stacks(observer, job)]
+        sections += [lines for source, job in here for lines in _stacks(source, job)]
         if notes:
             sections.append(["For the stacks of another host's ranks, run this command there."])
     print(printable("\n\n".join(map("\n".join, sections))))
@@ -79,11 +79,11 @@ def _table(rows: list[status.Row]) -> list[str]:
     return views.aligned(table)
 
 
-def _stacks(observer: Observer, job: JobSnapshot) -> list[list[str]]:
+def _stacks(source: JournalSource, job: JobSnapshot) -> list[list[str]]:
     """Without pausing or signalling any rank."""
     records = []
     for rank in (rank for rank in job.ranks.values() if rank.alive):
-        sample = sample_rank(observer.process(rank.rank))
-        stack = frame_records(without_interception(sample.stack))
-        records.append({"rank": rank.rank, "stack": stack, "stack_note": sample.note})
-    return views.stack_sections({"ranks": records, "culprits": list(job.ranks)})
+        sample = source.sample(rank.rank, native_samples=0)
+        stack = frame_records(sample.stack, in_a_call=bool(rank.waits))
+        records.append(RankRecord(rank.rank, stack=stack, stack_note=sample.note))
+    return views.stack_sections(records, job.ranks)

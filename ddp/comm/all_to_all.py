@@ -2,21 +2,20 @@
 
 import zlib
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from mpi4py import MPI
 
-from ddp.comm import pairwise, transfers
+from ddp.comm import transfers
 from ddp.comm.collectives import contents, describe_reduction, for_mpi, write_back
 from ddp.comm.group import Group
+from ddp.comm.transfers import ByPeer
 from ddp_watchdog.model.errors import MismatchError, UsageError
-
-Parcels = Mapping[int, torch.Tensor]  # by peer
 
 
 def deliver(
-    group: Group, op: str, label: str, outgoing: Parcels, incoming: Parcels, arguments: str = ""
+    group: Group, op: str, label: str, outgoing: ByPeer, incoming: ByPeer, arguments: str = ""
 ) -> None:
     """Fill `incoming`. This is alltoall, of which gather and scatter are special cases."""
     sent = {peer: for_mpi(tensor, op) for peer, tensor in outgoing.items()}
@@ -28,7 +27,7 @@ def deliver(
     }
     with group.call(op, label, arguments):
         _require_fit(group, op, sent, wanted)
-        pairwise.swap(group.mpi, sent, wanted)
+        group.job.path_over(group.mpi).swap(sent, wanted)
     for peer, tensor in incoming.items():
         write_back(tensor, wanted[peer])
 
@@ -68,7 +67,7 @@ def reduce_scatter(
     output.detach().copy_(transfers.fold_rows(rows, op))
 
 
-def _require_fit(group: Group, op: str, sent: Parcels, wanted: Parcels) -> None:
+def _require_fit(group: Group, op: str, sent: ByPeer, wanted: ByPeer) -> None:
     """Raises on every rank, unless each is sent just what it expects."""
     offers, needs = (
         [contents(side[peer]) if peer in side else "nothing" for peer in range(group.size)]

@@ -15,6 +15,8 @@ _BLOCK_BYTES = 256 * 1024
 
 @dataclass(frozen=True)
 class Reduction:
+    """How gradients are combined over the ranks."""
+
     mean: bool = True  # or the sum
     wire: torch.dtype | None = None  # what MPI carries in place of full precision
 
@@ -25,13 +27,13 @@ class Reduction:
         return self.wire if flat.dtype in compression.COMPRESSIBLE else None
 
 
-def average_by_mpi(group: Group, flat: torch.Tensor, reduction: Reduction) -> None:
+def average_without_window(group: Group, flat: torch.Tensor, reduction: Reduction) -> None:
     if group.size == 1:
         return
     if wire := reduction.wire_for(flat):
-        compression.scaled_sum(group.mpi, flat, reduction.scale(group), wire)
+        compression.scaled_sum(group.path, flat, reduction.scale(group), wire)
     else:
-        transfers.allreduce(group.mpi, flat, "mean" if reduction.mean else "sum")
+        group.path.allreduce(flat, "mean" if reduction.mean else "sum")
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -44,6 +46,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 class AveragingBuffer:
+    """A flat buffer in host memory, which `average` replaces by the ranks' mean."""
+
     def __init__(
         self,
         group: Group,
@@ -62,7 +66,7 @@ class AveragingBuffer:
         self._blocks: list[tuple[torch.Tensor, ...]] = []
         self._low = self._high = 0
         self._uncopied: dict[int, torch.Tensor] = {}  # by block
-        self._across = window.layout.across if window else None
+        self._across = window.across if window else None
         if window and (place := window.layout.local_rank) < window.layout.slices:
             self._low, self._high = split_evenly(count, window.layout.slices)[place : place + 2]
             mine_first = [*window.regions[place:], *window.regions[:place]]
@@ -97,9 +101,9 @@ class AveragingBuffer:
                     self._average_across_hosts()
                 else:
                     self._average_my_slice()
-                group.meet()
+                group.layout().meet()
             else:
-                average_by_mpi(group, self.flat, self._reduction)
+                average_without_window(group, self.flat, self._reduction)
 
     def seal(self) -> None:
         """All values have been supplied. Only a GPU's buffer needs to know."""
@@ -142,7 +146,7 @@ class AveragingBuffer:
         if wire := self._reduction.wire_for(home):
             compression.scaled_sum(self._across, totals, scale, wire)
         else:
-            transfers.allreduce(self._across, totals, "sum")
+            self._across.allreduce(totals, "sum")
         factor = torch.tensor(scale, dtype=totals.dtype)
         for total, regions in blocks:
             if not wire:

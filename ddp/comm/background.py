@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mpi4py import MPI
 
 from ddp.comm.group import Group
-from ddp_watchdog.journal.layout import HELPER_THREAD
+from ddp_watchdog.journal.writer import Role
 
 
 def threads_may_call_mpi() -> bool:
@@ -68,7 +68,7 @@ class Background:
     def _work(self) -> None:
         while job := self._jobs.get():
             try:
-                self._group.journal.lane(HELPER_THREAD)
+                self._group.journal.lane(Role.HELPER)
                 if self._error is None:
                     job()
             except BaseException as error:

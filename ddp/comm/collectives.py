@@ -17,10 +17,7 @@ def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str) -> None:
     size, arguments = values.nbytes, describe_reduction(op, values.dtype, values.numel())
     window = staging_for(group, ("allreduce", label, arguments, size)) if values.is_cpu else None
     with group.call("allreduce", label, arguments, size):
-        if window:
-            window.allreduce(group, values, op)
-        else:
-            transfers.allreduce(group.mpi, values, op)
+        (window or group.path).allreduce(values, op)
     write_back(tensor, values)
 
 
@@ -47,7 +44,7 @@ def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None
     values = for_mpi(tensor, "broadcast")
     require_root(group, root, "broadcast")
     with group.call("bcast", label, f"({contents(values)} from rank {root})", values.nbytes):
-        transfers.broadcast(group.mpi, values, root)
+        group.path.broadcast(values, root)
     write_back(tensor, values)
 
 
@@ -70,7 +67,7 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
     bounds = [rank * count for rank in range(group.size + 1)]
     with group.call("allgather", label, f"({contents(values)})", values.nbytes):
         whole.view(group.size, count)[group.rank] = values.view(-1)
-        transfers.gather_in_place(group.mpi, whole.view(-1), bounds)
+        group.path.allgather(whole.view(-1), bounds)
     write_back(output, whole)
 
 
@@ -83,7 +80,7 @@ def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
     whole[bounds[group.rank] : bounds[group.rank + 1]] = values
     width = rows.shape[1:].numel()
     with group.call("allgatherv", label, f"({contents(whole)})", whole.nbytes):
-        transfers.gather_in_place(group.mpi, whole.view(-1), [bound * width for bound in bounds])
+        group.path.allgather(whole.view(-1), [bound * width for bound in bounds])
     return whole.to(rows.device)
 
 

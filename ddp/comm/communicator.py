@@ -24,7 +24,7 @@ class Communicator:
     @functools.cached_property
     def device(self) -> torch.device:
         """This rank's GPU, which becomes the current one; or the CPU, if there is none."""
-        return gpus.choose_device("auto")
+        return gpus.choose_device("auto", self.local_rank)
 
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""

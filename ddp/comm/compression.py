@@ -5,7 +5,6 @@ ranks: on its way to the rank that sums it, and on the way back.
 """
 
 import torch
-from mpi4py import MPI
 
 from ddp.comm import transfers
 from ddp_watchdog.model.errors import UsageError
@@ -21,16 +20,18 @@ def wire_type(name: str | None) -> torch.dtype | None:
     return WIRE_TYPES[name] if name else None
 
 
-def scaled_sum(comm: MPI.Intracomm, flat: torch.Tensor, scale: float, wire: torch.dtype) -> None:
-    ranks, rank = comm.Get_size(), comm.Get_rank()
+def scaled_sum(
+    path: transfers.DataPath, flat: torch.Tensor, scale: float, wire: torch.dtype
+) -> None:
+    ranks, rank = path.size, path.rank
     for piece in flat.split(min(ranks * _ROW_COUNT, _LARGEST_PIECE_COUNT)):
         outgoing = piece.new_empty(ranks, -(-len(piece) // ranks), dtype=wire)
         outgoing.view(-1)[: len(piece)] = piece
         outgoing.view(-1)[len(piece) :] = 0
         incoming = torch.empty_like(outgoing)
-        transfers.alltoall(comm, outgoing, incoming)
+        path.alltoall(outgoing, incoming)
         total = transfers.fold_rows(incoming, "sum")
         outgoing[rank] = total.mul_(scale)
         bounds = [row * len(total) for row in range(ranks + 1)]
-        transfers.gather_in_place(comm, outgoing.view(-1), bounds)
+        path.allgather(outgoing.view(-1), bounds)
         piece.copy_(outgoing.view(-1)[: len(piece)])

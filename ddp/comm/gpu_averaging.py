@@ -3,7 +3,7 @@
 import torch
 
 from ddp.comm import gpus
-from ddp.comm.averaging import AveragingBuffer, Reduction, average_by_mpi
+from ddp.comm.averaging import AveragingBuffer, Reduction, average_without_window
 from ddp.comm.group import Group
 
 
@@ -47,5 +47,5 @@ class GpuBuffer:
                 self.flat.copy_(self._host.flat, non_blocking=True)
             else:
                 with self._group.call("allreduce", label, arguments, self.flat.nbytes):
-                    average_by_mpi(self._group, self.flat, self._reduction)
+                    average_without_window(self._group, self.flat, self._reduction)
             gpus.settle(self.flat)

@@ -9,12 +9,12 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm.waiting import wait_until
-from ddp.session import current_session
 from ddp_launch.settings import switch
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.watchdog import Watchdog
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int) -> torch.device:
     """`name` is auto, cpu or cuda. A host's ranks take its GPUs in turn."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
             f"The device is cuda, but torch {torch.__version__} cannot use one: {reason}.\n"
             "Ask the scheduler for GPUs and install a CUDA build of torch, or choose cpu."
         )
-    device = torch.device("cuda", current_session().local_rank % torch.cuda.device_count())
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
@@ -47,7 +47,8 @@ def mark(device: torch.device) -> Any:
 def wait_for(event: Any) -> None:
     """CUDA's own wait would spin, and a rank that is stuck in it would pass for a busy one."""
     if not event.query():
-        with current_session().journal.waiting_for_gpu():
+        assert Watchdog.running
+        with Watchdog.running.journal.waiting_for_gpu():
             wait_until(event.query)
 
 

@@ -1,32 +1,36 @@
 """An MPI communicator whose collectives are journalled and checked."""
 
 import contextlib
+import functools
 import json
 from array import array
 from collections.abc import Sequence
 from time import monotonic
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from ddp.comm.hosts import HostLayout
+from ddp.comm.job_context import JobContext
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch
 from ddp.comm.timeline import timeline
 from ddp.comm.waiting import wait_until
-from ddp.mpi_library import journalled
-from ddp_watchdog.journal.layout import COMPLETED, ENTERED, HELPER_THREAD, ROLE
 from ddp_watchdog.model.errors import MismatchError, UsageError
-from ddp_watchdog.rank.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ddp.comm.transfers import DataPath
 
 
 class Group:
+    """Some ranks, with an MPI communicator and a channel in the journal of their own."""
+
     def __init__(
         self,
         mpi: MPI.Intracomm,
         name: str,
-        watchdog: Watchdog,
+        job: JobContext,
         members: Sequence[int] | None = None,
         hosts: Sequence[Sequence[int]] = (),
     ) -> None:
@@ -34,11 +38,10 @@ class Group:
         self.mpi, self.name, self.hosts = mpi, name, hosts
         self.rank, self.size = mpi.Get_rank(), mpi.Get_size()
         self.members = range(self.size) if members is None else members
-        self._watchdog, self.journal = watchdog, watchdog.journal
+        self.job, self._watchdog, self.journal = job, job.watchdog, job.watchdog.journal
         self.channel = self.journal.open_channel(name, members)
         self.joined_at: float | None = None  # since when the program waits for a helper's calls
         self.checks_steps = True  # off where a call may be made after its step has passed
-        self._seq = 0
         self._layout: HostLayout | None = None
         # MPI does not keep the buffer of a non-blocking call alive.
         self._header = array("q", [0] * 4)
@@ -59,6 +62,10 @@ class Group:
         """
         return _Call(self, (op, label, arguments, size), on_behalf_of)
 
+    @functools.cached_property
+    def path(self) -> "DataPath":
+        return self.job.path_over(self.mpi)
+
     @property
     def is_forked(self) -> bool:
         return self._watchdog.forked
@@ -77,13 +84,6 @@ class Group:
             with self.call("comm_split", "hosts") if several else contextlib.nullcontext():
                 self._layout = HostLayout(self.mpi, self.hosts)
         return self._layout
-
-    def meet(self) -> None:
-        """A barrier of this host's ranks inside a call. It also orders accesses to shared memory.
-
-        MPI's own hand-over of a message has the release and acquire fences that this takes.
-        """
-        wait_until((self._layout.within if self._layout else self.mpi).Ibarrier().Test)
 
     def barrier(self, label: str = "") -> None:
         with self.call("barrier", label):
@@ -119,7 +119,7 @@ class Group:
     def duplicate(self, name: str) -> "Group":
         members = None if isinstance(self.members, range) else self.members
         with self.call("comm_dup", name):
-            return Group(self.mpi.Dup(), name, self._watchdog, members, self.hosts)
+            return Group(self.mpi.Dup(), name, self.job, members, self.hosts)
 
     def subgroup(self, name: str, ranks: Sequence[int]) -> "Group":
         """Collective among `ranks` alone. No other group of the job may have that name."""
@@ -131,9 +131,9 @@ class Group:
             cleanup.callback(self.journal.close_channel, channel)
             cleanup.callback((everyone := self.mpi.Get_group()).Free)
             cleanup.callback((chosen := everyone.Incl(ranks)).Free)
-            with journalled(self.journal, channel, "comm_create_group"):
+            with self.journal.collective(channel, "comm_create_group"):
                 mpi = self.mpi.Create_group(chosen)
-        return Group(mpi, name, self._watchdog, members, sorted(filter(None, hosts)))
+        return Group(mpi, name, self.job, members, sorted(filter(None, hosts)))
 
     def free(self) -> None:
         self.journal.close_channel(self.channel)
@@ -143,6 +143,8 @@ class Group:
 
 
 class _Call:
+    """One collective: entering it journals the call and makes the roll call."""
+
     __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_started")
 
     def __init__(
@@ -157,16 +159,16 @@ class _Call:
         header, description = answer_to_roll(op, label, arguments, step, size)
         if self._shown:
             description = answer_to_roll(*self._shown)[1]
-        group._seq = group.channel.words[ENTERED] = group._seq + 1
+        seq = group.channel.enter()
         lane = self._lane = group.journal.lane()
-        lane.begin(description, group.channel.index, group._seq)
+        lane.begin(description, group.channel.index, seq)
         self._started = self._arrived = monotonic()
         try:
             answers = group._header
             answers[:] = header
             wait_until(group.mpi.Iallreduce(MPI.IN_PLACE, group._header_message, MPI.MAX).Test)
             self._arrived = arrived = monotonic()
-            if lane.words[ROLE] < HELPER_THREAD:
+            if not lane.is_ours:
                 timeline.late_s += arrived - self._started
             elif joined_at := group.joined_at:
                 timeline.late_s += arrived - max(self._started, joined_at)
@@ -174,7 +176,7 @@ class _Call:
                 everyones = group.allgather_json(Signature(op, label, arguments, step, size))
                 signatures = [Signature(*fields) for fields in everyones]
                 by_rank = dict(zip(group.members, signatures, strict=True))
-                raise describe_mismatch(by_rank, group.name, group._seq)
+                raise describe_mismatch(by_rank, group.name, seq)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -188,11 +190,11 @@ class _Call:
         group, lane = self._group, self._lane
         # All raise a mismatch. After any other error, the others are still in the call.
         if error is None or isinstance(error, MismatchError):
-            group.channel.words[COMPLETED] = group._seq
-        lane.end(lane.words[ROLE] < HELPER_THREAD)
+            group.channel.complete(group.channel.entered)
+        lane.end(not lane.is_ours)
         if timeline.spans is not None:
             op, label, _, size = self._fields
-            where = {"comm": group.name, "seq": group._seq, "step": group.journal.step}
+            where = {"comm": group.name, "seq": group.channel.entered, "step": group.journal.step}
             timeline.record(
                 f"{op} {label}".strip(), self._started, monotonic(), bytes=size, **where
             )

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
+from ddp.comm.waiting import wait_until
+
 
 class HostLayout:
+    """The communicators within each host and across hosts, for one group."""
+
     def __init__(self, mpi: MPI.Intracomm, hosts: Sequence[Sequence[int]]) -> None:
         """Collective. `hosts` lists each host's ranks."""
         rank = mpi.Get_rank()
@@ -27,6 +31,13 @@ class HostLayout:
     def in_blocks(self) -> bool:
         """Whether each host has consecutive ranks."""
         return all(ranks[-1] - ranks[0] == len(ranks) - 1 for ranks in self.hosts)
+
+    def meet(self) -> None:
+        """A barrier of this host's ranks inside a call. It also orders accesses to shared memory.
+
+        MPI's own hand-over of a message has the release and acquire fences that this takes.
+        """
+        wait_until(self.within.Ibarrier().Test)
 
     def free(self) -> None:
         if len(self.hosts) > 1:

@@ -12,12 +12,11 @@ from collections.abc import Callable
 import torch
 from mpi4py import MPI
 
-from ddp.comm import pairwise, waiting
+from ddp.comm import waiting
 from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.collectives import contents, for_mpi, write_back
 from ddp.comm.deferred import timed_out
 from ddp.comm.group import Group
-from ddp_watchdog.journal.layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.evidence import ANY, Call, Kind
@@ -27,6 +26,8 @@ _NAP_S = 0.001
 
 
 class Message:
+    """One send or receive that has been posted."""
+
     def __init__(self, entry: Entry, tensor: torch.Tensor, values: torch.Tensor) -> None:
         self.entry, self.tensor, self.values = entry, tensor, values
         self.header = bytearray(_HEADER_BYTES)
@@ -38,18 +39,20 @@ class Message:
 
 
 class Messages:
+    """Posts a group's messages, and keeps them moving until they are done."""
+
     def __init__(self, group: Group) -> None:
         """Collective."""
-        self._group, self._peers = group, group.journal.peers
+        self._group = group
         with group.call("comm_dup", "messages"):
-            self._headers, self._data = group.mpi.Dup(), group.mpi.Dup()
+            self._headers, self._data = group.mpi.Dup(), group.job.path_over(group.mpi.Dup())
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials = itertools.count()
         self._pending: list[Message] = []
         self._lock = threading.Lock()
         self._mover: threading.Thread | None = None
         if not threads_may_call_mpi():
-            waiting.errands.append(self.move)
+            waiting.background_work.append(self.move)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
         with self._lock:
@@ -58,7 +61,7 @@ class Messages:
             message.header[:] = f"{serial} {contents(tensor)}".ljust(_HEADER_BYTES).encode()
             message.sending = True
             message.requests = [self._headers.Isend(message.header, peer, tag)]
-            message.requests += pairwise.send(self._data, message.values, peer, serial)
+            message.requests += self._data.send(message.values, peer, serial)
         return message
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
@@ -79,17 +82,13 @@ class Messages:
                 f"Give a peer from 0 to {group.size - 1}, and a tag from 0 to {self._tags}."
             )
         other = ANY if peer is None else group.members[peer]
-        seq = self._count(other, SENT if kind is Kind.SEND else RECEIVES_POSTED)
+        seq = group.journal.post_message(kind is Kind.SEND, other)
         entry = describe(kind, op, values.nbytes), group.channel.index, seq, 0, other, tag
         self._pending.append(message := Message(entry, tensor, values))
         if not self._mover and threads_may_call_mpi():
             self._mover = threading.Thread(target=self._keep_moving, name="ddp-send", daemon=True)
             self._mover.start()
         return message
-
-    def _count(self, peer: int, column: int) -> int:
-        self._peers[index := (peer + 1) * PEER_WORDS + column] += 1
-        return self._peers[index]
 
     def wait(self, message: Message, timeout_s: float | None = None) -> None:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
@@ -144,8 +143,7 @@ class Messages:
             message.awaits_header, message.source = False, status.Get_source()
             serial, _, offered = message.header.decode().strip().partition(" ")
             if offered == contents(message.values):
-                arguments = self._data, message.values, message.source, int(serial)
-                message.requests = pairwise.receive(*arguments)
+                message.requests = self._data.receive(message.values, message.source, int(serial))
             else:
                 message.error = self._mismatch(message, offered)
         if not MPI.Request.Testall(message.requests):
@@ -153,7 +151,7 @@ class Messages:
         if not (message.sending or message.error):
             with torch.inference_mode(message.tensor.is_inference()):
                 write_back(message.tensor, message.values)
-            self._count(message.entry[4], RECEIVED)
+            self._group.journal.note_received(message.entry[4])
         message.done = True
         return True
 
@@ -181,7 +179,7 @@ class Messages:
                 self._pending.remove(message)
         if mover:
             mover.join()
-        if self.move in waiting.errands:
-            waiting.errands.remove(self.move)
+        if self.move in waiting.background_work:
+            waiting.background_work.remove(self.move)
         self._headers.Free()
-        self._data.Free()
+        self._data.comm.Free()

@@ -17,6 +17,8 @@ _ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
 
 
 class Signature(NamedTuple):
+    """What all ranks must agree on in one collective."""
+
     op: str
     label: str
     arguments: str

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.comm import pairwise, transfers
+from ddp.comm import transfers
 from ddp.comm.group import Group
 from ddp.comm.waiting import wait_until
 from ddp.comm.window import Window, open_window, split_evenly
@@ -26,10 +26,10 @@ _LARGEST_CHUNK_BYTES = 4 << 20  # also the chunk across hosts, where every messa
 # Elsewhere a store may overtake an earlier one, and only MPI's barrier has the fences.
 _STORES_ARE_ORDERED = platform.machine() == "x86_64"
 
-_opened: "weakref.WeakKeyDictionary[Group, Staging | None]" = weakref.WeakKeyDictionary()
+_opened: "weakref.WeakKeyDictionary[Group, WindowPath | None]" = weakref.WeakKeyDictionary()
 
 
-def staging_for(group: Group, roll_call: tuple[str, str, str, int]) -> "Staging | None":
+def staging_for(group: Group, roll_call: tuple[str, str, str, int]) -> "WindowPath | None":
     """Collective the first time that it is worth having, once the ranks agree on that call."""
     size = roll_call[-1]
     if size < 2 * _SMALLEST_BLOCK_BYTES or group.size == len(group.hosts):
@@ -44,7 +44,7 @@ def staging_for(group: Group, roll_call: tuple[str, str, str, int]) -> "Staging 
             chunk_bytes = min(chunk_bytes, group.size * _BLOCK_BYTES)
         region_bytes = chunk_bytes + mmap.PAGESIZE
         window = open_window(group, region_bytes, each_rank=True, purpose="large allreduces")
-        _opened[group] = Staging(window, chunk_bytes) if window else None
+        _opened[group] = WindowPath(group, window, chunk_bytes) if window else None
     return _opened[group]
 
 
@@ -58,9 +58,12 @@ class _Plan:
     operands: list[Any]  # the same, as arrays or tensors
 
 
-class Staging:
-    def __init__(self, window: Window, chunk_bytes: int) -> None:
-        self._layout, self._chunk_bytes = window.layout, chunk_bytes
+class WindowPath(transfers.MpiPath):
+    """The `DataPath` that reduces through the host's shared window."""
+
+    def __init__(self, group: Group, window: Window, chunk_bytes: int) -> None:
+        super().__init__(group.mpi)
+        self._layout, self._across, self._chunk_bytes = window.layout, window.across, chunk_bytes
         self._outboxes = [region.view(0, chunk_bytes) for region in window.regions]
         self._arrivals = [region.view(chunk_bytes, 8).cast("q") for region in window.regions]
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
@@ -77,8 +80,8 @@ class Staging:
         outbox = [(part, self._outboxes[place][part]) for part in rest]
         return _Plan(slice(low, high), outbox, offered, [_typed(o, dtype) for o in offered])
 
-    def allreduce(self, group: Group, tensor: torch.Tensor, op: str) -> None:
-        memory: Any = pairwise.buffer(tensor)
+    def allreduce(self, tensor: torch.Tensor, op: str) -> None:
+        memory: Any = transfers.buffer(tensor)
         whole, dtype = memoryview(memory), tensor.dtype
         with np.errstate(all="ignore"):
             for start in range(0, len(whole), self._chunk_bytes):
@@ -86,30 +89,30 @@ class Staging:
                 plan = self._plan(len(chunk), dtype)
                 for part, place in plan.outbox:
                     place[:] = chunk[part]
-                self._meet(group)
+                self._meet()
                 if mine := chunk[plan.mine]:
-                    self._reduce(group, _typed(mine, dtype), plan.operands, op)
+                    self._reduce_block(_typed(mine, dtype), plan.operands, op)
                     for place in plan.offered:
                         place[:] = mine
-                self._meet(group)
+                self._meet()
                 for part, place in plan.outbox:
                     chunk[part] = place
 
-    def _reduce(self, group: Group, mine: Any, others: list[Any], op: str) -> None:
+    def _reduce_block(self, mine: Any, others: list[Any], op: str) -> None:
         narrow = isinstance(mine, torch.Tensor)
         total = _widened(mine) if narrow else mine
         for other in others:
             transfers.OPERATORS[op].numpy(total, _widened(other) if narrow else other, out=total)
-        if across := self._layout.across:
-            transfers.allreduce(across, torch.from_numpy(total), "sum" if op == "mean" else op)
+        if self._across:
+            self._across.allreduce(torch.from_numpy(total), "sum" if op == "mean" else op)
         if op == "mean":
-            total /= group.size
+            total /= self.size
         if narrow:
             mine.copy_(torch.from_numpy(total))
 
-    def _meet(self, group: Group) -> None:
+    def _meet(self) -> None:
         if not _STORES_ARE_ORDERED:
-            return group.meet()
+            return self._layout.meet()
         mine = self._arrivals[self._layout.local_rank]
         count = mine[0] = mine[0] + 1
         for theirs in self._arrivals:

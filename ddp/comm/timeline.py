@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
+    """One stretch of time in a trace."""
+
     name: str
     started: float  # on the host's monotonic clock
     ended: float
@@ -14,6 +16,8 @@ class Span(NamedTuple):
 
 
 class Timeline:
+    """This rank's time spent waiting for late ranks, and the spans of its trace."""
+
     def __init__(self) -> None:
         self.late_s = 0.0  # for which the program's own code has waited for other ranks to arrive
         self.spans: deque[Span] | None = None  # while a trace is being taken

@@ -1,21 +1,24 @@
-"""Moves contiguous tensors with plain MPI. Callers have made the roll call."""
+"""The ways that contiguous tensors move between ranks, and the one over plain MPI."""
 
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from mpi4py import MPI
 
-from ddp.comm import pairwise
-from ddp.comm.pairwise import buffer
+from ddp.comm import gpus
 
 # Before MPI 4 a count must fit in 31 bits. Pieces also bound MPI's scratch memory and ours.
 _PIECE_BYTES = 1 << 26
 
+ByPeer = Mapping[int, torch.Tensor]
+
 
 class Operator(NamedTuple):
+    """One reduction, as MPI, NumPy and torch each name it."""
+
     mpi: MPI.Op
     numpy: np.ufunc
     torch: Callable[..., object]
@@ -61,30 +64,6 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def allreduce(comm: MPI.Intracomm, tensor: torch.Tensor, op: str) -> None:
-    if tensor.nbytes > _PIECE_BYTES:
-        for piece in _pieces(tensor):
-            allreduce(comm, piece, op)
-    elif mpi_type := _MPI_TYPES.get(tensor.dtype):
-        if pairwise.beats_mpi(comm, tensor):
-            pairwise.allreduce(comm, tensor, OPERATORS[op].torch)
-        else:
-            comm.Allreduce(MPI.IN_PLACE, (buffer(tensor), mpi_type), OPERATORS[op].mpi)
-        if op == "mean":
-            tensor.div_(comm.Get_size())
-    else:
-        wide = tensor.to(WIDER[tensor.dtype])
-        allreduce(comm, wide, op)
-        tensor.copy_(wide)
-
-
-def alltoall(comm: MPI.Intracomm, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
-    """Each has a row for each rank."""
-    if not pairwise.beats_mpi(comm, outgoing):
-        return comm.Alltoall([buffer(outgoing), MPI.BYTE], [buffer(incoming), MPI.BYTE])
-    pairwise.alltoall(comm, outgoing, incoming)
-
-
 def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
     """Reduce along the first dimension. The result has the wide type, and may be the first row."""
     wide_type = WIDER.get(rows.dtype, rows.dtype)
@@ -94,21 +73,87 @@ def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
     return total.div_(len(rows)) if op == "mean" else total
 
 
-def broadcast(comm: MPI.Intracomm, flat: torch.Tensor, root: int) -> None:
-    for piece in _pieces(flat):
-        comm.Bcast([buffer(piece), MPI.BYTE], root)
+def buffer(tensor: torch.Tensor) -> MPI.buffer:
+    if tensor.is_cuda:  # MPI knows nothing of streams
+        gpus.settle(tensor)
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
 
-def gather_in_place(comm: MPI.Intracomm, flat: torch.Tensor, bounds: list[int]) -> None:
-    """Give every rank all of `flat`, of which rank r holds `bounds[r]:bounds[r + 1]`."""
-    if pairwise.beats_mpi(comm, flat):
-        return pairwise.allgather(comm, [flat[a:b] for a, b in itertools.pairwise(bounds)])
-    step = _PIECE_BYTES // flat.itemsize
-    for start in range(0, flat.numel(), step):
-        piece = flat[start : start + step]
-        edges = [min(max(bound - start, 0), len(piece)) * flat.itemsize for bound in bounds]
-        counts = [high - low for low, high in itertools.pairwise(edges)]
-        comm.Allgatherv(MPI.IN_PLACE, [buffer(piece), counts, edges[:-1], MPI.BYTE])
+class DataPath(Protocol):
+    """Moves the data of a collective, in place, once the roll call has passed.
+
+    When a method returns, the result is there for whatever this thread does next.
+    """
+
+    rank: int
+    size: int
+
+    def allreduce(self, tensor: torch.Tensor, op: str) -> None: ...
+
+    def broadcast(self, flat: torch.Tensor, root: int) -> None: ...
+
+    def allgather(self, flat: torch.Tensor, bounds: list[int]) -> None:
+        """Give every rank all of `flat`, of which rank r holds `bounds[r]:bounds[r + 1]`."""
+
+    def alltoall(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        """Each has a row for each rank."""
+
+
+class MpiPath:
+    """The `DataPath` of MPI's own collectives. It also carries messages between two ranks."""
+
+    segment_bytes = 1 << 30  # before MPI 4 a count must fit in 31 bits
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+
+    def allreduce(self, tensor: torch.Tensor, op: str) -> None:
+        if tensor.nbytes > _PIECE_BYTES:
+            for piece in _pieces(tensor):
+                self.allreduce(piece, op)
+        elif tensor.dtype in _MPI_TYPES:
+            self._reduce(tensor, op)
+            if op == "mean":
+                tensor.div_(self.size)
+        else:
+            self.allreduce(wide := tensor.to(WIDER[tensor.dtype]), op)
+            tensor.copy_(wide)
+
+    def _reduce(self, tensor: torch.Tensor, op: str) -> None:
+        message = buffer(tensor), _MPI_TYPES[tensor.dtype]
+        self.comm.Allreduce(MPI.IN_PLACE, message, OPERATORS[op].mpi)
+
+    def broadcast(self, flat: torch.Tensor, root: int) -> None:
+        for piece in _pieces(flat):
+            self.comm.Bcast([buffer(piece), MPI.BYTE], root)
+
+    def allgather(self, flat: torch.Tensor, bounds: list[int]) -> None:
+        step = _PIECE_BYTES // flat.itemsize
+        for start in range(0, flat.numel(), step):
+            piece = flat[start : start + step]
+            edges = [min(max(bound - start, 0), len(piece)) * flat.itemsize for bound in bounds]
+            counts = [high - low for low, high in itertools.pairwise(edges)]
+            self.comm.Allgatherv(MPI.IN_PLACE, [buffer(piece), counts, edges[:-1], MPI.BYTE])
+
+    def alltoall(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        self.comm.Alltoall([buffer(outgoing), MPI.BYTE], [buffer(incoming), MPI.BYTE])
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
+        return [self.comm.Isend(segment, peer, tag) for segment in self._segments(tensor)]
+
+    def receive(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> list[MPI.Request]:
+        return [self.comm.Irecv(segment, peer, tag) for segment in self._segments(tensor)]
+
+    def _segments(self, tensor: torch.Tensor) -> list[Any]:
+        memory, each = buffer(tensor), self.segment_bytes
+        return [(memory[start : start + each], MPI.BYTE) for start in range(0, len(memory), each)]
+
+    def swap(self, outgoing: ByPeer, incoming: ByPeer) -> None:
+        """Send and receive a tensor for each of some peers, among which this rank may be."""
+        # Where segments need grants, sending first gets ours granted before the peer's data flows.
+        requests = [r for peer, tensor in outgoing.items() for r in self.send(tensor, peer)]
+        requests += [r for peer, tensor in incoming.items() for r in self.receive(tensor, peer)]
+        MPI.Request.Waitall(requests)
 
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

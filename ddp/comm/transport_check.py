@@ -7,8 +7,8 @@ from mpi4py import MPI
 
 from ddp.comm.group import Group
 from ddp_watchdog.model.errors import CorruptionError
+from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.report.network_explanation import START_UP_CHECK
 from ddp_watchdog.report.phrases import size_text
 from ddp_watchdog.system import adapters
 

@@ -8,7 +8,7 @@ _SPIN_S = 0.002
 _LONGEST_NAP_S = 0.01
 
 # Work that every wait must push on, because MPI allows no thread to do it.
-errands: list[Callable[[], object]] = []
+background_work: list[Callable[[], object]] = []
 
 
 def wait_until(is_done: Callable[[], object]) -> None:
@@ -16,8 +16,8 @@ def wait_until(is_done: Callable[[], object]) -> None:
         return
     started = time.perf_counter()
     while not is_done():
-        for errand in errands:
-            errand()
+        for work in background_work:
+            work()
         waited_s = time.perf_counter() - started
         if waited_s < _SPIN_S:
             os.sched_yield()

@@ -16,7 +16,8 @@ import torch
 
 from ddp.comm.group import Group
 from ddp.comm.hosts import HostLayout
-from ddp.session import current_session
+from ddp.comm.transfers import DataPath
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.report.phrases import size_text
 
 SHM = Path("/dev/shm")
@@ -64,14 +65,16 @@ def free_shared_bytes() -> int:
 
 @dataclass(frozen=True)
 class Window:
+    """Memory that the ranks of a host share, in regions."""
+
     regions: list[Arena]  # the same for the ranks of a host
     layout: HostLayout
+    across: DataPath | None  # to the ranks that own our slice on the other hosts
 
 
 def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) -> Window | None:
     """Collective. Every host gets a region, or one for each rank. Or every rank gets None."""
-    session = current_session()
-    if group.size == len(group.hosts) or not region_bytes or not session.may_share_memory:
+    if group.size == len(group.hosts) or not region_bytes or not group.job.may_share_memory:
         return None
     layout = group.layout()
     local = layout.local_ranks
@@ -85,10 +88,11 @@ def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) 
     else:
         try:
             memory = _map_together(group, layout, SHM / f"ddp-window-{offers[local[0]][0]}", total)
-            return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout)
+            across = group.job.path_over(layout.across) if layout.across else None
+            return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
         except OSError as error:
             problem = f"could not get {size_text(total)} of {SHM} ({error})"
-    session.warn(
+    group.job.warn(
         f"the shared window for {purpose} {problem}. Using plain MPI, which is slower. "
         f"Enlarge {SHM} (docker run --shm-size), or set DDP_NO_SHM=1 to silence this."
     )
@@ -113,7 +117,7 @@ def _map_together(group: Group, layout: HostLayout, path: Path, size: int) -> mm
             agree(problem)
         finally:
             # Nameless before it holds any memory, so that a killed job leaks none.
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 path.unlink()
         # Ranks in separate containers can share a host name and yet not a /dev/shm.
         status = os.fstat(descriptor)

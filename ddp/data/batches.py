@@ -13,6 +13,8 @@ from torch.utils.data import Dataset, IterableDataset
 
 
 class Share(NamedTuple):
+    """This rank's part of one global batch."""
+
     data: Any
     size: int
     global_size: int
@@ -27,6 +29,8 @@ def share_of(count: int, part: int, parts: int) -> slice:
 
 @dataclass(frozen=True)
 class Splitter:
+    """Cuts this rank's share out of a global batch, and collates it."""
+
     batch_size: int
     rank: int
     ranks: int

@@ -18,6 +18,8 @@ _SLOW_FACTOR = 4
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with its fix if it failed."""
+
     check: str
     level: str
     message: str

@@ -18,6 +18,8 @@ from ddp_watchdog.system.stacks import sample_rank
 
 @dataclass(frozen=True)
 class HostFacts:
+    """What the doctor learns about one host."""
+
     host: Host
     versions: dict[str, str]
     locked_bytes: int | None  # None for no limit
@@ -39,6 +41,8 @@ class Link:
 
 @dataclass(frozen=True)
 class RankFacts:
+    """What one rank sends to rank 0."""
+
     rank: int
     host: str
     cores: list[str]

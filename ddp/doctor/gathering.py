@@ -11,24 +11,24 @@ from ddp_launch.transport.arrangement import Arrangement
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.system.files import decode, encode
 
-_SHELF = "doctor"
+_TOPIC = "doctor"
 _FACTS_TAG, _PARTING_TAG = 2, 3
-_PATIENCE_S = 15.0
-_LONGEST_S = links.MOST_ROUNDS * links.ROUND_S + 6 * _PATIENCE_S
+_DEADLINE_S = 15.0
+_LONGEST_S = links.MOST_ROUNDS * links.ROUND_S + 6 * _DEADLINE_S
 _NAP_S = 0.02  # ranks that wait must not take a core from those that measure
 _NAME_BYTES = 64
 
 
-def consult(comm: MPI.Intracomm, facts: RankFacts, arrangement: Arrangement) -> list[RankFacts]:
+def gather(comm: MPI.Intracomm, facts: RankFacts, arrangement: Arrangement) -> list[RankFacts]:
     """Collective. Only rank 0 gets more than its own."""
     hosts = dict(arrangement.hosts) or _first_ranks(comm, facts.host)
     if len(hosts) > 1 and comm.rank in hosts:
         facts = replace(facts, links=links.measure_links(comm, list(hosts), list(hosts.values())))
     folder = JobFolder(arrangement.job_folder) if len(arrangement.hosts) > 1 else None
     measuring_s = len(list(links.rounds(len(hosts)))) * links.ROUND_S
-    deadline = time.monotonic() + measuring_s + _PATIENCE_S + (folder.lag_s if folder else 0)
+    deadline = time.monotonic() + measuring_s + _DEADLINE_S + (folder.lag_s if folder else 0)
     if comm.rank:
-        if not (folder and folder.write(_SHELF, str(comm.rank), facts)):
+        if not (folder and folder.write(_TOPIC, str(comm.rank), facts)):
             text = encode(facts).encode()
             links.finish([comm.Isend(text, 0, _FACTS_TAG)], deadline, nap_s=_NAP_S)
         return [facts]
@@ -36,8 +36,8 @@ def consult(comm: MPI.Intracomm, facts: RankFacts, arrangement: Arrangement) -> 
     while len(found) < comm.size and time.monotonic() < deadline:
         arrived = [_receive(comm, deadline)]
         if folder:
-            unread = (name for name in folder.names(_SHELF) if int(name) not in found)
-            arrived += [folder.read(_SHELF, name, RankFacts) for name in unread]
+            unread = (name for name in folder.names(_TOPIC) if int(name) not in found)
+            arrived += [folder.read(_TOPIC, name, RankFacts) for name in unread]
         found |= {theirs.rank: theirs for theirs in arrived if theirs}
         time.sleep(0 if any(arrived) else _NAP_S)
     return [found[rank] for rank in sorted(found)]
@@ -46,7 +46,7 @@ def consult(comm: MPI.Intracomm, facts: RankFacts, arrangement: Arrangement) -> 
 def _first_ranks(comm: MPI.Intracomm, host: str) -> dict[int, str]:
     mine, names = host.encode().ljust(_NAME_BYTES)[:_NAME_BYTES], bytearray(_NAME_BYTES * comm.size)
     if not links.finish(
-        [comm.Iallgather(mine, names)], time.monotonic() + _PATIENCE_S, nap_s=_NAP_S
+        [comm.Iallgather(mine, names)], time.monotonic() + _DEADLINE_S, nap_s=_NAP_S
     ):
         links.abandoned.append((mine, names))
         return {}

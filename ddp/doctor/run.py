@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 
 from ddp.doctor.checks import ERROR, OK, WARNING, Finding, as_text, assess
 from ddp.doctor.facts import RankFacts, gather_facts
-from ddp.mpi_library import journalled, load_mpi, start_mpi
+from ddp.mpi_library import load_mpi, start_mpi
 from ddp_launch.launcher import Launch, detect_launch, launcher_mismatch
 from ddp_launch.run.command import family_of, search_path
 from ddp_launch.settings import Settings
-from ddp_launch.startup import start_watchdog
-from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
+from ddp_launch.startup import Startup
+from ddp_launch.transport.arrangement import Arrangement, unarranged
 from ddp_launch.transport.vendors import vendor_of
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Route
@@ -20,10 +20,10 @@ from ddp_watchdog.report.phrases import counted, mpi_name, name_ranks
 from ddp_watchdog.report.text import printable
 
 FORMAT = 1
-_PATIENCE_S = 15.0
+_DEADLINE_S = 15.0
 
 
-def examine(settings: Settings, as_json: bool) -> int:
+def run_doctor(settings: Settings, as_json: bool) -> int:
     launch = detect_launch()
     try:
         load_mpi()
@@ -34,25 +34,26 @@ def examine(settings: Settings, as_json: bool) -> int:
     from ddp.doctor import gathering
 
     findings, mpi = [], mpi_name(*MPI.get_vendor())
+    # MPI_Init is the one call that can block, and the watchdog reports it if it does.
+    settings, route = replace(settings, hang_timeout_s=_DEADLINE_S), Route()
     try:
-        arrangement = arrange(settings)
-        route = apply(arrangement.wiring, MPI.Get_library_version())
+        startup = Startup.begin(settings)
+        startup.apply_transport(MPI.Get_library_version())
+        route = startup.watchdog.identity.route
     except UsageError as error:
         findings.append(_from_error("transport", error))
-        arrangement, route = unarranged(settings), Route()
-    # MPI_Init is the one call that can block, and the watchdog reports it if it does.
-    watchdog = start_watchdog(replace(settings, hang_timeout_s=_PATIENCE_S), arrangement)
+        startup = Startup.current or Startup(settings, unarranged(settings))
+    watchdog, arrangement = startup.watchdog, startup.arrangement
     facts = gather_facts(launch.rank, launch.local_rank == 0, mpi, arrangement.run_dir)
     everyone, together = [facts], False
     if not findings:
-        with journalled(watchdog.journal, watchdog.journal.open_channel("ddp.init"), "init"):
-            start_mpi()
+        start_mpi(startup)
         watchdog.journal.phase = "doctor", 0
         together = MPI.COMM_WORLD.size == launch.size
         findings += [_launcher(launch, mpi, together), _transport(route, arrangement)]
     watchdog.note_mpi(mpi, launch.rank, launch.size)
     if together and launch.size > 1:
-        everyone = gathering.consult(MPI.COMM_WORLD, facts, arrangement)
+        everyone = gathering.gather(MPI.COMM_WORLD, facts, arrangement)
     if together and (silent := set(range(launch.size)) - {rank.rank for rank in everyone}):
         message = f"nothing was heard from {name_ranks(silent)}"
         findings.append(Finding("links", ERROR, message, "Check the network, or give --iface."))

@@ -4,6 +4,8 @@ import torch
 
 
 class _Unchanged:
+    """Sends a tensor as it is."""
+
     wire: torch.dtype | None = None
 
     @classmethod
@@ -17,9 +19,13 @@ class _Unchanged:
 
 
 class _Half(_Unchanged):
+    """Sends floats as float16."""
+
     wire = torch.float16
 
 
 class Compression:
+    """The values of Horovod's `compression` argument."""
+
     none = _Unchanged
     fp16 = _Half

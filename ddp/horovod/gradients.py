@@ -29,6 +29,8 @@ class OutOfOrder(UsageError, AssertionError):
 
 
 class Gradients:
+    """Sends one optimizer's buckets as backward fills them."""
+
     def __init__(self, named: Named, reduction: Reduction, passes: int, densify: bool) -> None:
         """Collective."""
         self._talks, self._name = negotiator(), f"optimizer {next(_numbers)}"

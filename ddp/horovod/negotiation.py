@@ -19,7 +19,7 @@ from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.roll_call import Signature
-from ddp_watchdog.journal.layout import WORKER_THREAD
+from ddp_watchdog.journal.writer import Role
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import describe_disagreement, name_ranks
@@ -34,12 +34,16 @@ Terms = list[Any]
 
 
 class Request(Outcome):
+    """A named call that waits until every rank has made it."""
+
     def __init__(self, group: Group, name: str, terms: Terms, job: Callable[[], Any]) -> None:
         super().__init__(group)
         self.name, self.terms, self.job = name, terms, job
 
 
 class Negotiator:
+    """Holds the rounds in which ranks match their requests, and carries those out."""
+
     def __init__(self, world: Group) -> None:
         """Collective."""
         number = next(_numbers)
@@ -96,7 +100,7 @@ class Negotiator:
         return request.done.is_set()
 
     def _work(self) -> None:
-        self.group.journal.lane(WORKER_THREAD)
+        self.group.journal.lane(Role.WORKER)
         while True:
             with self._changed:
                 while not (self._news or self._blocked_by() or (self._mine and self._is_called())):

@@ -33,19 +33,6 @@ def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
 class Slot:
     """One parameter's place in a bucket."""
 
-    __slots__ = (
-        "_address",
-        "_alias",
-        "_start",
-        "bucket",
-        "filled",
-        "graph",
-        "large",
-        "parameter",
-        "placed",
-        "view",
-    )
-
     def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
         self.bucket, self.parameter = bucket, parameter
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
@@ -80,6 +67,8 @@ class Slot:
 
 
 class Bucket:
+    """Gradients that lie in one buffer, and are averaged in one collective."""
+
     def __init__(self, index: int, buffer: Buffer, members: list[nn.Parameter], key: str) -> None:
         self.buffer = buffer
         self.label = f"bucket {index}"

@@ -8,7 +8,7 @@ import torch
 
 from ddp.comm import collectives
 from ddp.sync import sharded
-from ddp.sync.join_announcements import GRADIENTS, SHARDED_STEP, STATISTICS, Attendance
+from ddp.sync.join_announcements import GRADIENTS, SHARDED_STEP, STATISTICS, JoinState
 from ddp.sync.join_state_copy import catch_up
 from ddp.sync.reducer import Reducer
 
@@ -17,26 +17,26 @@ from ddp.sync.reducer import Reducer
 def joining(
     reducers: list[Reducer], followers: Sequence[Any], divide_by_all: bool
 ) -> Iterator[None]:
-    outer = Attendance.current  # it already stands in for every model
-    attendance = Attendance.current = outer or Attendance(divide_by_all)
-    attendance.followers += [f for f in followers if not isinstance(f, torch.optim.Optimizer)]
-    attendance.models.update(reducer.group.name for reducer in reducers)
+    outer = JoinState.current  # it already stands in for every model
+    join_state = JoinState.current = outer or JoinState(divide_by_all)
+    join_state.followers += [f for f in followers if not isinstance(f, torch.optim.Optimizer)]
+    join_state.models.update(reducer.group.name for reducer in reducers)
     try:
         yield
         if not outer:
-            while announcement := attendance.listen():
-                _stand_in(attendance, *announcement)
+            while announcement := join_state.listen():
+                _stand_in(join_state, *announcement)
     finally:
-        Attendance.current = outer
-    if not outer and not attendance.is_full:
-        catch_up(attendance)
+        JoinState.current = outer
+    if not outer and not join_state.is_full:
+        catch_up(join_state)
 
 
-def _stand_in(attendance: Attendance, kind: str, detail: Any) -> None:
+def _stand_in(join_state: JoinState, kind: str, detail: Any) -> None:
     if kind == GRADIENTS:
-        next(r for r in Reducer.active if r.group.name == detail).stand_in(attendance)
+        next(r for r in Reducer.active if r.group.name == detail).stand_in(join_state)
     elif kind == SHARDED_STEP:
-        sharded.by_number[detail]._step_without_data(attendance)
+        sharded.by_number[detail]._step_without_data(join_state)
     else:
         zeros = torch.zeros(detail, dtype=torch.float64)
-        collectives.allreduce(attendance.world, zeros, "sum", STATISTICS)
+        collectives.allreduce(join_state.world, zeros, "sum", STATISTICS)

@@ -12,8 +12,10 @@ from ddp_watchdog.report.phrases import describe_disagreement
 GRADIENTS, SHARDED_STEP, STATISTICS = "gradients", "sharded step", "batch norm statistics"
 
 
-class Attendance:
-    current: "Attendance | None" = None
+class JoinState:
+    """Which ranks still have data inside `join`, and what the others must copy at its end."""
+
+    current: "JoinState | None" = None
 
     def __init__(self, divide_by_all: bool) -> None:
         self.divide_by_all = divide_by_all
@@ -43,8 +45,8 @@ class Attendance:
         return next(iter(views.values()), None)
 
 
-def announce(kind: str, detail: Any) -> Attendance | None:
-    """Returns the attendance if some ranks have run out of data."""
-    if attendance := Attendance.current:
-        attendance.listen((kind, detail))
-    return attendance if attendance and not attendance.is_full else None
+def announce(kind: str, detail: Any) -> JoinState | None:
+    """Returns the join_state if some ranks have run out of data."""
+    if join_state := JoinState.current:
+        join_state.listen((kind, detail))
+    return join_state if join_state and not join_state.is_full else None

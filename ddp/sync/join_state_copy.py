@@ -9,21 +9,21 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from ddp.sync import replicas, sharded
-from ddp.sync.join_announcements import Attendance
+from ddp.sync.join_announcements import JoinState
 from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 
 Key = tuple[object, ...]
 
 
-def catch_up(attendance: Attendance) -> None:
+def catch_up(join_state: JoinState) -> None:
     """Collective."""
-    world, root = attendance.world, attendance.working[0]
-    names = _copy_models(attendance, root)
+    world, root = join_state.world, join_state.working[0]
+    names = _copy_models(join_state, root)
     stepped = {
-        _key(o, names): o for o in attendance.stepped if _is_plain(o) and any(_key(o, names)[1:])
+        _key(o, names): o for o in join_state.stepped if _is_plain(o) and any(_key(o, names)[1:])
     }
-    state = _take_state(attendance, stepped) if world.rank == root else None
+    state = _take_state(join_state, stepped) if world.rank == root else None
     optimizers, rates, followers = world.broadcast_object(state, root, "state after join")
     if world.rank == root:
         return
@@ -32,26 +32,26 @@ def catch_up(attendance: Attendance) -> None:
             optimizer.load_state_dict(saved)
     for number, options in rates.items():
         sharded.by_number[number]._set_options(options)
-    for follower, saved in zip(attendance.followers, followers, strict=True):
+    for follower, saved in zip(join_state.followers, followers, strict=True):
         follower.load_state_dict(saved)
 
 
-def _copy_models(attendance: Attendance, root: int) -> dict[int, str]:
+def _copy_models(join_state: JoinState, root: int) -> dict[int, str]:
     """Returns the names of their parameters, by id."""
     names: dict[int, str] = {}
     for reducer in list(Reducer.active):
-        if reducer.group.name in attendance.models and (module := reducer.module) is not None:
+        if reducer.group.name in join_state.models and (module := reducer.module) is not None:
             tensors = [*module.named_parameters(), *module.named_buffers()]
-            replicas.copy_from(attendance.world, root, tensors)
+            replicas.copy_from(join_state.world, root, tensors)
             names |= {id(p): f"{reducer.group.name} {n}" for n, p in module.named_parameters()}
     return names
 
 
-def _take_state(attendance: Attendance, stepped: Mapping[Key, Optimizer]) -> Any:
+def _take_state(join_state: JoinState, stepped: Mapping[Key, Optimizer]) -> Any:
     optimizers = [(key, optimizer.state_dict()) for key, optimizer in stepped.items()]
     # A sharded optimizer has made every step, but a scheduler may have acted after the last.
-    rates = {o._number: o._options() for o in attendance.stepped if isinstance(o, ShardedOptimizer)}
-    followers = [follower.state_dict() for follower in attendance.followers]
+    rates = {o._number: o._options() for o in join_state.stepped if isinstance(o, ShardedOptimizer)}
+    followers = [follower.state_dict() for follower in join_state.followers]
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, (optimizers, rates, followers))
 
 

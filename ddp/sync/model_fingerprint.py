@@ -19,7 +19,9 @@ _FIELDS = ("requires_grad", "dtype", "shape", "is_cpu", "grad_dtype", engine.IDE
 _FORM = attrgetter(*(name for name in _FIELDS if hasattr(torch.Tensor, name)))
 
 
-class Roster:
+class ModelFingerprint:
+    """A model's parameters and their forms at one moment."""
+
     def __init__(self, module: nn.Module) -> None:
         # Weakly, since a layer may refer to the model, whose death we wait for.
         self._layers = [weakref.ref(layer) for layer in module.modules()]

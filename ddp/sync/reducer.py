@@ -18,13 +18,15 @@ from ddp.comm.background import Background
 from ddp.comm.group import Group
 from ddp.sync import drift, engine, in_place, replicas
 from ddp.sync.buckets import Bucket, Layout
-from ddp.sync.join_announcements import GRADIENTS, Attendance, announce
-from ddp.sync.model_fingerprint import Roster
+from ddp.sync.join_announcements import GRADIENTS, JoinState, announce
+from ddp.sync.model_fingerprint import ModelFingerprint
 from ddp.sync.step_end import close_step
 from ddp_watchdog.model.errors import UsageError
 
 
 class _Claim(NamedTuple):
+    """The reducer that averages a parameter's gradient, and the hook that tells it."""
+
     reducer: "Reducer"
     parameter: nn.Parameter
     identity: int
@@ -32,9 +34,9 @@ class _Claim(NamedTuple):
 
 
 class _Survey(NamedTuple):
-    """What follows from the state of the model, for as long as `roster` is current."""
+    """What follows from the state of the model, for as long as `fingerprint` is current."""
 
-    roster: Roster
+    fingerprint: ModelFingerprint
     named: list[tuple[str, nn.Parameter]]
     fits: bool  # the layout
     trains: bool  # any parameter at all
@@ -45,6 +47,8 @@ class _Survey(NamedTuple):
 
 
 class Reducer:
+    """Averages the gradients of one wrapped module."""
+
     active: ClassVar[list["Reducer"]] = []  # oldest first, on every rank
     retired_groups: ClassVar[list[Group]] = []
     # By id of the parameter. One that is wrapped twice belongs to the later wrapper.
@@ -56,7 +60,7 @@ class Reducer:
     ) -> None:
         """Collective."""
         self.group = group
-        self.syncing = True
+        self.syncing = self.writes_in_place = True
         self.unsynced = False  # some `.grad` may hold this rank's gradient alone
         self._module = weakref.ref(module)
         self._cap_bytes, self._reduction = cap_bytes, reduction
@@ -127,7 +131,7 @@ class Reducer:
 
     def _survey(self) -> _Survey:
         """Our parameters as they are now. Frozen ones keep their slots, for a GAN thaws them."""
-        if self._surveyed and self._surveyed.roster.is_current():
+        if self._surveyed and self._surveyed.fingerprint.is_current():
             return self._surveyed
         module = self.module if self.module is not None else nn.Module()
         named = []
@@ -140,7 +144,7 @@ class Reducer:
         fits = self.layout.fits(named)
         slots = [s for s in self.layout.slots.values() if fits and s.parameter.requires_grad]
         self._surveyed = _Survey(
-            Roster(module),
+            ModelFingerprint(module),
             named,
             fits,
             any(parameter.requires_grad for _, parameter in named),
@@ -157,7 +161,7 @@ class Reducer:
             return
         if (survey := self._survey()).trains and self.syncing:
             self._open_step(survey)
-            if survey.matrices and (node := engine.current_node()):
+            if self.writes_in_place and survey.matrices and (node := engine.current_node()):
                 in_place.redirect_gradients(node, survey.matrices, self._lend)
 
     def _lend(self, parameter: torch.Tensor) -> torch.Tensor | None:
@@ -219,20 +223,20 @@ class Reducer:
         self._overlapping = False
         self._close(announce(GRADIENTS, self.group.name))
 
-    def stand_in(self, attendance: Attendance) -> None:
+    def stand_in(self, join_state: JoinState) -> None:
         """The same again, for a rank without data. What it last accumulated is not lost."""
         self.drop_abandoned_step()
         self._overlapping = False
         if not self.unsynced:
             self._drop_gradients()
-        self._close(attendance)
+        self._close(join_state)
         self._drop_gradients()
 
     def _drop_gradients(self) -> None:
         for _, parameter in self.layout.named:
             parameter.grad = None
 
-    def _close(self, partial: Attendance | None) -> None:
+    def _close(self, partial: JoinState | None) -> None:
         sent, filled = self._sent, self._filled
         self._closer, self._sent, self._filled = None, 0, []
         if not self._overlapping and not (survey := self._survey()).fits:
@@ -253,10 +257,10 @@ class Reducer:
         elif self._steps % drift.CHECK_EVERY_STEPS == 0 and self.group.size > 1:
             drift.check_replicas(self.group, self.layout.named, self._steps)
 
-    def _make_up_for_absentees(self, attendance: Attendance) -> None:
-        for _, parameter in () if attendance.divide_by_all else self.layout.named:
+    def _make_up_for_absentees(self, join_state: JoinState) -> None:
+        for _, parameter in () if join_state.divide_by_all else self.layout.named:
             if parameter.grad is not None:
-                parameter.grad.mul_(self.group.size / len(attendance.working))
+                parameter.grad.mul_(self.group.size / len(join_state.working))
 
 
 def _close_open_steps() -> None:

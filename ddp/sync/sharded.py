@@ -13,7 +13,7 @@ from ddp.comm.group import Group
 from ddp.session import current_session
 from ddp.sync import replicas, sharded_state
 from ddp.sync.allocator import release_freed_memory
-from ddp.sync.join_announcements import SHARDED_STEP, Attendance, announce
+from ddp.sync.join_announcements import SHARDED_STEP, JoinState, announce
 from ddp.sync.reducer import Reducer
 from ddp.sync.shards import Block, Piece
 from ddp_watchdog.model.errors import UsageError
@@ -128,11 +128,11 @@ class ShardedOptimizer(optim.Optimizer):
         self._step(announce(SHARDED_STEP, self._number))
         return loss
 
-    def _step_without_data(self, attendance: Attendance) -> None:
-        self._step(attendance)
+    def _step_without_data(self, join_state: JoinState) -> None:
+        self._step(join_state)
         self.zero_grad()
 
-    def _step(self, partial: Attendance | None) -> None:
+    def _step(self, partial: JoinState | None) -> None:
         if partial:
             self._hand_over(partial.working[0])
         blocks = [b for b in self._blocks if any(p.parameter.grad is not None for p in b.pieces)]

@@ -113,8 +113,8 @@ class Block:
         values = collectives.for_mpi(self._flat, "allgatherv")
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
             if not layout:
-                transfers.gather_in_place(self._group.mpi, values, self._bounds)
+                self._group.path.allgather(values, self._bounds)
             elif layout.across and layout.local_rank == 0:
                 bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]
-                transfers.gather_in_place(layout.across, values, bounds)
+                self._group.job.path_over(layout.across).allgather(values, bounds)
         collectives.write_back(self._flat, values)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ddp.sync.join_announcements import Attendance
+from ddp.sync.join_announcements import JoinState
 from ddp.sync.reducer import Reducer, unwrapped_parameter
 from ddp_watchdog.model.errors import UsageError
 
@@ -19,8 +19,8 @@ def guard_optimizers() -> None:
 def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    if attendance := Attendance.current:
-        attendance.stepped[optimizer] = None
+    if join_state := JoinState.current:
+        join_state.stepped[optimizer] = None
     if not any(reducer.unsynced for reducer in Reducer.active) and all(
         Reducer.claims_all(group["params"]) for group in optimizer.param_groups
     ):

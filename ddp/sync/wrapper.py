@@ -37,6 +37,7 @@ class DistributedDataParallel(nn.Module):
         *,
         bucket_cap_mb: float = DEFAULT_CAP_MB,
         compress: str | None = None,
+        gradients_in_place: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -53,6 +54,7 @@ class DistributedDataParallel(nn.Module):
         group = world.duplicate(f"model {next(_numbers)}")
         cap_bytes = int(bucket_cap_mb * 2**20)
         self._own_reducer: Reducer | None = Reducer(module, group, cap_bytes, reduction)
+        self._own_reducer.writes_in_place = gradients_in_place
         guard_optimizers()
         keep_freed_memory()
 

@@ -99,7 +99,7 @@ def reduce_scatter_whole(group: Group, output: torch.Tensor, whole: torch.Tensor
     reduce_scatter(group, output, whole.reshape(group.size, output.numel()).unbind(), op)
 
 
-def _one_each(group: Group, op: str, tensors: Tensors) -> all_to_all.Parcels:
+def _one_each(group: Group, op: str, tensors: Tensors) -> dict[int, torch.Tensor]:
     if len(tensors) != group.size:
         raise UsageError(f"{op} got {len(tensors)} tensors.\nGive {group.size}, one for each rank.")
     return dict(enumerate(tensors))

@@ -33,6 +33,8 @@ def _unsupported(name: str, instead: str) -> Callable[..., NoReturn]:
 
 
 class MpiProcessGroup(_Base):  # type: ignore[misc]
+    """One torch.distributed group, on a communicator of its own."""
+
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         super().__init__(group.rank, group.size)
         group.checks_steps = False

@@ -25,26 +25,10 @@ class LazyFileStore(Store):
     def clone(self) -> "LazyFileStore":
         return self
 
-    def set(self, *arguments: Any) -> Any:
-        return self._file.set(*arguments)
 
-    def get(self, key: str) -> Any:
-        return self._file.get(key)
+def _passed_to_the_file(name: str) -> Any:
+    return lambda store, *arguments: getattr(store._file, name)(*arguments)
 
-    def add(self, *arguments: Any) -> Any:
-        return self._file.add(*arguments)
 
-    def compare_set(self, *arguments: Any) -> Any:
-        return self._file.compare_set(*arguments)
-
-    def check(self, keys: list[str]) -> Any:
-        return self._file.check(keys)
-
-    def wait(self, *arguments: Any) -> Any:
-        return self._file.wait(*arguments)
-
-    def delete_key(self, key: str) -> Any:
-        return self._file.delete_key(key)
-
-    def num_keys(self) -> Any:
-        return self._file.num_keys()
+for _name in ("set", "get", "add", "compare_set", "check", "wait", "delete_key", "num_keys"):
+    setattr(LazyFileStore, _name, _passed_to_the_file(_name))

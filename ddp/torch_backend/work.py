@@ -14,10 +14,12 @@ from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.messages import Message, Messages
 from ddp.sync import engine
-from ddp_watchdog.journal.layout import WORKER_THREAD
+from ddp_watchdog.journal.writer import Role
 
 
 class _Work(dist.Work):
+    """A handle whose future is made only when somebody asks for it."""
+
     def __init__(self, outputs: list[torch.Tensor]) -> None:
         super().__init__()
         self._outputs = outputs
@@ -56,6 +58,8 @@ class _Work(dist.Work):
 
 
 class CollectiveWork(_Work):
+    """The handle of a collective."""
+
     def __init__(self, group: Group, outputs: list[torch.Tensor]) -> None:
         super().__init__(outputs)
         self.outcome = Outcome(group)
@@ -82,6 +86,8 @@ class CollectiveWork(_Work):
 
 
 class MessageWork(_Work):
+    """The handle of a send or a receive."""
+
     def __init__(self, messages: Messages, message: Message) -> None:
         super().__init__([message.tensor])
         self._messages, self._message = messages, message
@@ -142,7 +148,7 @@ class Worker:
             wait_for_helper(self._group, self._jobs.join)
 
     def _work(self) -> None:
-        self._group.journal.lane(WORKER_THREAD)
+        self._group.journal.lane(Role.WORKER)
         while item := self._jobs.get():
             item[0].outcome.produce(item[1])
             item[0].announce()

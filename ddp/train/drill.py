@@ -9,6 +9,8 @@ from ddp_watchdog.model.errors import UsageError
 
 @dataclass(frozen=True)
 class Drill:
+    """A stall or a crash on one rank at one step."""
+
     kind: str
     rank: int
     step: int

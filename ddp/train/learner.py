@@ -23,6 +23,8 @@ from ddp_watchdog.report.phrases import name_ranks
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The figures of one pass over a held-out set."""
+
     loss: float
     accuracy: float | None
     samples: int
@@ -34,6 +36,8 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Learner:
+    """Trains and evaluates a wrapped model on batches."""
+
     world: Group
     model: DistributedDataParallel
     optimizer: torch.optim.Optimizer

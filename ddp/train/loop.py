@@ -20,12 +20,16 @@ from ddp_watchdog.model.errors import DdpError, UsageError
 
 @dataclass(frozen=True)
 class Outputs:
+    """Where rank 0 logs each step."""
+
     metrics: Metrics
     progress: Progress
 
 
 @dataclass(frozen=True)
 class Training:
+    """One run of the trainer, ready to start."""
+
     session: Session
     learner: Learner
     schedule: Schedule

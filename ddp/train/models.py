@@ -105,6 +105,8 @@ def _normed_convolution(before: int, after: int, kernel: int, stride: int) -> nn
 
 
 class _Residual(nn.Module):
+    """Two convolutions, with a shortcut round them."""
+
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         stride = after // before

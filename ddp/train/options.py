@@ -18,6 +18,8 @@ DEFAULT_WEIGHT_DECAY = {"adamw": 0.01, "sgd": 0.0}
 
 @dataclass
 class Options:
+    """The trainer's options, with their defaults."""
+
     model: str = "mlp"
     data: str | None = None
     workers: int = 0
@@ -63,6 +65,8 @@ class Options:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises where argparse would print and exit, so that one rank can say it for all."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}.\nSee python -m ddp.train --help.")
 

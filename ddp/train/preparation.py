@@ -16,12 +16,12 @@ from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train import fitting
 from ddp.train.data.sources import make_loader, open_source
 from ddp.train.data.survey import survey
+from ddp.train.header import header
 from ddp.train.learner import Learner
 from ddp.train.loop import Outputs, Training
 from ddp.train.options import BUILT_IN_MODELS, DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
 from ddp.train.output import run_folder
 from ddp.train.output.breakdown import Breakdown
-from ddp.train.output.header import header
 from ddp.train.output.progress import Progress
 from ddp.train.output.trace import Trace
 from ddp.train.output.weights import initialise_from
@@ -29,14 +29,14 @@ from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
 from ddp_launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.report.build import has_failed_before
+from ddp_watchdog.report.storage import has_failed_before
 
 
 def prepare(session: Session, options: Options) -> Training:
     world, built_in = session.world, options.model in BUILT_IN_MODELS
     session.limit_threads()
     with together(world, "run folder"):
-        device = choose_device(options.device)
+        device = choose_device(options.device, session.local_rank)
         if session.rank == 0:
             run_folder.require_usable(session.run_dir, options.resumes)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.checkpoint.contents import first_difference
+from ddp.checkpoint.contents import TrainingState, first_difference
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.comm.agreement import together
 from ddp.data.batches import OwnRandomness
@@ -36,23 +36,11 @@ def open_run(
     planned = asdict(schedule) | {"weight_decay": decay}
     stored = dict(planned)
     kind = options.model if options.model in BUILT_IN_MODELS else "your own"
-    saver = Saver(
-        session,
-        {
-            "model": learner.model,
-            "optimizer": optimizer,
-            "dataset": loader,
-            "schedule": stored,
-            "metrics": metrics,
-        },
-        run_dir / CHECKPOINTS_NAME,
-        Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints),
-        {
-            "model": {"the kind": kind},
-            "training set": _digests(source.train, session.rank),
-        },
-        companions=[run_dir / METRICS_NAME],
-    )
+    objects = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
+    traits = {"model": {"the kind": kind}, "training set": _digests(source.train, session.rank)}
+    state = TrainingState(objects | {"schedule": stored, "metrics": metrics}, traits)
+    every = Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints)
+    saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, every, [run_dir / METRICS_NAME])
     try:
         resumed = options.resumes and saver.resume()
         with together(session.world, "claim run folder"):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
+    """A linear warm-up, and then a cosine or a constant rate."""
+
     peak: float
     steps: int
     warmup_steps: int

@@ -12,6 +12,8 @@ IGNORED = -100  # a position with this label does not count, as in PyTorch
 
 @dataclass(frozen=True)
 class Task:
+    """What the targets mean, and how outputs are scored against them."""
+
     classes: int  # 0 for regression
     shape: tuple[int, ...]  # of one sample's labels or values
     one_hot: bool = False

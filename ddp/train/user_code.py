@@ -4,15 +4,13 @@ import contextlib
 import functools
 import importlib.util
 import sys
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.evidence import Frame
-from ddp_watchdog.model.frames import place_text, telling_frame
+from ddp_watchdog.model.frames import is_ours, place_text, stack_of, telling_frame
 
 
 def names_function(text: str) -> bool:
@@ -52,11 +50,8 @@ def blamed_on(subject: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    walked = traceback.extract_tb(error.__traceback__)
-    frames = [Frame(f.filename, f.lineno or 0, f.name) for f in reversed(walked)]
-    frame = telling_frame(tuple(frames))
-    ours = frame is None or Path(frame.file).parent == Path(__file__).parent
-    place = f" at {place_text(frame)}" if frame and not ours else ""
+    frame = telling_frame(stack_of(error))
+    place = f" at {place_text(frame)}" if frame and not is_ours(frame) else ""
     return f"{type(error).__name__}{place}: {error}"
 
 

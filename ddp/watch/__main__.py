@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from ddp.watch.loading import watch_mpi_when_imported
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import resolve_settings
-from ddp_launch.startup import begin_attempt, start_watchdog
+from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import arrange
 from ddp_watchdog.model.errors import UsageError
 
@@ -21,7 +21,7 @@ _USAGE = """usage: mpirun -n 4 python -m ddp.watch SCRIPT [ARGS]
        mpirun -n 4 python -m ddp.watch -m MODULE [ARGS]
 
 Runs an unedited mpi4py program, and says why if it hangs or crashes.
-DDP_RUN_DIR sets where the report goes, and DDP_HANG_TIMEOUT the patience in seconds (300)."""
+DDP_RUN_DIR sets where the report goes, and DDP_HANG_TIMEOUT the timeout in seconds (300)."""
 
 
 def main() -> None:
@@ -38,10 +38,10 @@ def main() -> None:
         sys.exit(refuse(error))
     if detect_launch().rank == 0:
         begin_attempt(settings.run_dir)
-    watchdog = start_watchdog(settings, arrangement)
-    if watchdog.problem and detect_launch().rank == 0:
-        print(f"ddp: warning: the watchdog is off: {watchdog.problem}.", file=sys.stderr)
-    watch_mpi_when_imported(watchdog, arrangement.wiring)
+    startup = Startup(settings, arrangement)
+    if (problem := startup.watchdog.problem) and detect_launch().rank == 0:
+        print(f"ddp: warning: the watchdog is off: {problem}.", file=sys.stderr)
+    watch_mpi_when_imported(startup)
 
     if arguments[0] == "-m":
         sys.argv = ["-m", *arguments[2:]]

@@ -15,21 +15,7 @@ Key = tuple[int | None, Any, int | None, Any]
 _SEQUENCES = (list, tuple)
 _IN_PLACE = MPI.IN_PLACE
 _OPERATORS = {
-    getattr(MPI, name.upper()).handle: name
-    for name in [
-        "sum",
-        "prod",
-        "min",
-        "max",
-        "minloc",
-        "maxloc",
-        "land",
-        "lor",
-        "lxor",
-        "band",
-        "bor",
-        "bxor",
-    ]
+    op.handle: name.lower() for name, op in vars(MPI).items() if isinstance(op, MPI.Op) and op
 }
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _NOTHING: Key = (None, None, None, None)
@@ -145,11 +131,8 @@ BUFFER_COLLECTIVES: dict[str, Callable[..., Key]] = {
     "Reduce_scatter": nothing,
     "Scan": _allreduce,
     "Exscan": _allreduce,
-    "Neighbor_allgather": nothing,
-    "Neighbor_allgatherv": nothing,
-    "Neighbor_alltoall": nothing,
-    "Neighbor_alltoallv": nothing,
-    "Neighbor_alltoallw": nothing,
+    **{f"Neighbor_all{name}": nothing for name in ("gather", "gatherv")},
+    **{f"Neighbor_alltoall{suffix}": nothing for suffix in ("", "v", "w")},
 }
 
 OBJECT_COLLECTIVES: dict[str, Callable[..., Key]] = {

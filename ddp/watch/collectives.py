@@ -12,7 +12,6 @@ from ddp.watch import arguments
 from ddp.watch.opaque import opaque
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, world_ranks
-from ddp_watchdog.journal.layout import COMPLETED, ENTERED
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
 
@@ -94,8 +93,7 @@ def _collective(
             description, digest = descriptions.get(key) or describe_new(key)
         except Exception:  # whatever is wrong with the arguments, it is for mpi4py to say
             description, digest = unknown
-        words = comm.words
-        words[ENTERED] = seq = comm.seq = comm.seq + 1
+        seq = comm.channel.enter()
         history = comm.history = digest and comm.history and hash((comm.history, digest))
         lane = journal.local.lane or journal.lane()
         if outermost := not lane.open:
@@ -107,7 +105,7 @@ def _collective(
             raise
         finally:
             if blocking:
-                words[COMPLETED] = seq
+                comm.channel.complete(seq)
             if outermost:
                 lane.end(True)
         if afterwards and outermost:

@@ -6,32 +6,29 @@ The program may set `mpi4py.rc` first, and the import itself usually runs MPI_In
 import contextlib
 import functools
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ddp_launch.transport.arrangement import apply
-from ddp_launch.transport.vendors import Wiring, library_version
-from ddp_watchdog.journal import layout as at
-from ddp_watchdog.journal.writer import describe
-from ddp_watchdog.model.evidence import Kind
-from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_launch.startup import Startup
+from ddp_launch.transport.vendors import library_version
 
 _NAME = "mpi4py.MPI"
 
 
-def watch_mpi_when_imported(watchdog: Watchdog, wiring: Wiring) -> None:
-    sys.meta_path.insert(0, _Importer(watchdog, wiring))
+def watch_mpi_when_imported(startup: Startup) -> None:
+    startup.intercepts = True
+    sys.meta_path.insert(0, _Importer(startup))
 
 
 class _Importer:
     """A finder and loader that hands the real work to the usual ones."""
 
-    def __init__(self, watchdog: Watchdog, wiring: Wiring) -> None:
-        self._watchdog, self._wiring = watchdog, wiring
-        self._startup = watchdog.journal.open_channel("startup")
+    def __init__(self, startup: Startup) -> None:
+        self._startup, self._watchdog = startup, startup.watchdog
         self._searching = False
         self._loader: Any = None
 
@@ -58,30 +55,19 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         module.__spec__.loader = module.__loader__ = self._loader
-        if self._wiring.route.networked:
-            library = library_version(module.__spec__.origin or "")
-            self._watchdog.correct(route=apply(self._wiring, library))
-        with self._starting(module):
+        self._library = library_version(module.__spec__.origin or "")
+        # The variable overrules the attribute, and mpi4py alone knows how to read it.
+        starts = sys.modules["mpi4py"].rc.initialize or "MPI4PY_RC_INITIALIZE" in os.environ
+        with self._startup.starting_mpi(self._library) if starts else contextlib.nullcontext():
             self._loader.exec_module(module)
+        self._intercept_if_started(module)
         sys.meta_path.remove(self)
         for name in ("Init", "Init_thread"):
             setattr(module, name, self._watch_init(module, getattr(module, name)))
         setattr(module, "Finalize", self._watch_finalize(module.Finalize))  # noqa: B010
 
-    @contextlib.contextmanager
-    def _starting(self, mpi: ModuleType) -> Iterator[None]:
-        lane, words = self._watchdog.journal.lane(), self._startup.words
-        nested, already = lane.open, words[at.COMPLETED]
-        if not nested and not already:
-            words[at.ENTERED] = 1
-            lane.begin(describe(Kind.CHECKED, "init"), self._startup.index, 1)
-        try:
-            yield
-        finally:
-            if not nested and not already:
-                lane.end()
-        words[at.ENTERED] = words[at.COMPLETED] = mpi.Is_initialized()
-        if mpi.Is_initialized() and not already:
+    def _intercept_if_started(self, mpi: ModuleType) -> None:
+        if mpi.Is_initialized():
             from ddp.watch.interception import intercept
 
             intercept(self._watchdog)
@@ -89,8 +75,10 @@ class _Importer:
     def _watch_init(self, mpi: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def init(*args: Any, **kwargs: Any) -> Any:
-            with self._starting(mpi):
-                return original(*args, **kwargs)
+            with self._startup.starting_mpi(self._library):
+                result = original(*args, **kwargs)
+            self._intercept_if_started(mpi)
+            return result
 
         return init
 

@@ -10,7 +10,6 @@ from mpi4py import MPI
 from ddp.watch.opaque import opaque
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, opaque_entry
-from ddp_watchdog.journal.layout import PEER_WORDS, RECEIVED, RECEIVES_POSTED, SENT
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 
@@ -50,9 +49,9 @@ def intercept_messages(tracker: Tracker) -> None:
 
 def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Post:
     kind, position, peer_name, tag_name = side
-    description, peers = describe(kind, op), tracker.journal.peers
+    description, post_message = describe(kind, op), tracker.journal.post_message
     sending = kind is Kind.SEND
-    column, default_tag = (SENT, 0) if sending else (RECEIVES_POSTED, _ANY_TAG)
+    default_tag = 0 if sending else _ANY_TAG
 
     def post(comm: Watched, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry | None:
         given = len(args)
@@ -66,25 +65,18 @@ def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Po
             else:
                 return None
             tag = tag.__index__() if 0 <= tag < 2**31 else ANY
-            index = (peer + 1) * PEER_WORDS + column
-            seq = peers[index] + 1
+            seq = post_message(sending, peer, counted)
         except (TypeError, ValueError, AttributeError, IndexError):  # for mpi4py to complain about
             return None
-        if counted:
-            peers[index] = seq
         return description, comm.index, seq, 0, peer, tag
 
     return post
 
 
-def _received_at(entry: Entry) -> int:
-    return (entry[4] + 1) * PEER_WORDS + RECEIVED
-
-
 def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: Method) -> Method:
     journal, comms, post = tracker.journal, tracker.comms, _poster(tracker, op, side, counted)
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
-    receives, peers = counted and side[0] is Kind.RECEIVE, journal.peers
+    receives = counted and side[0] is Kind.RECEIVE
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         if (comm := comms.get(self.handle)) is None:
@@ -99,14 +91,14 @@ def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: M
         finally:
             lane.end()
         if receives:
-            peers[(peer + 1) * PEER_WORDS + RECEIVED] += 1
+            journal.note_received(peer)
         return result
 
     return call
 
 
 def _pending(entry: Entry, side: _Side) -> Pending:
-    return Pending(entry, None, _received_at(entry) if side[0] is Kind.RECEIVE else None)
+    return Pending(entry, None, side[0] is Kind.RECEIVE)
 
 
 def _immediate(tracker: Tracker, op: str, side: _Side, original: Method) -> Method:
@@ -156,7 +148,8 @@ def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> 
             elif consumes:  # merely seeing a message again is no progress
                 lane.begin(*entry, _getframe(1))
                 lane.end()
-                journal.peers[_received_at(entry)] += comm is not None
+                if comm:
+                    journal.note_received(entry[4])
         return result
 
     return call
@@ -183,7 +176,7 @@ def _exchange(
         finally:
             lane.end()
         if wanted:
-            journal.peers[_received_at(wanted)] += 1
+            journal.note_received(wanted[4])
         return result
 
     return call

@@ -1,6 +1,5 @@
 """Journals waits and tests, under the name of the call that made each request."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from sys import _getframe
@@ -11,8 +10,8 @@ from mpi4py import MPI
 
 from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, opaque_entry
-from ddp_watchdog.journal.layout import EITHER, MOST_WAITS
-from ddp_watchdog.journal.writer import Lane
+from ddp_watchdog.journal.writer import MOST_WAITS, Lane
+from ddp_watchdog.model.log import ignoring
 
 _UNKNOWN = Pending(opaque_entry("wait"))
 _is_complete = MPI.Request.Get_status  # looks without completing; taken before it is patched
@@ -104,7 +103,7 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
         if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
         try:
-            with contextlib.suppress(MPI.Exception, NotImplementedError):  # the real call will say
+            with ignoring(MPI.Exception, NotImplementedError):  # the real call will say
                 for start in range(0, len(active), MOST_WAITS):
                     waiting = unfinished(active[start : start + MOST_WAITS])
                     while count := len(waiting):
@@ -127,7 +126,7 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
         lane = tracker.journal.lane()
         if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
-        lane.words[EITHER] = True
+        lane.wait_for_any(True)
         if len(active) > MOST_WAITS:  # too many to list: anyone might be the one
             lane.begin(*_UNKNOWN.entry, _getframe(1))
         else:
@@ -136,7 +135,7 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
             return original(cls, *args, **kwargs)
         finally:
             lane.end()
-            lane.words[EITHER] = False
+            lane.wait_for_any(False)
             _settle(tracker, active)
 
     return call

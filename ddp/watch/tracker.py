@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.writer import Entry, Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 
@@ -17,20 +16,18 @@ NO_CHANNEL = -1
 class Watched:
     """One intracommunicator. `members` maps its ranks to those of the world."""
 
-    __slots__ = ("channel", "groups_made", "history", "index", "members", "seq", "size", "words")
+    __slots__ = ("channel", "groups_made", "history", "index", "members", "size")
 
     def __init__(self, journal: Journal, name: str, members: Sequence[int], whole: bool) -> None:
         self.channel = journal.open_channel(name, None if whole else members)
-        self.index, self.words = self.channel.index, self.channel.words
+        self.index = self.channel.index
         self.members, self.size = members, len(members)
-        self.seq = 0
         self.history = 1
         self.groups_made: Counter[object] = Counter()
 
     def distrust(self, error: BaseException) -> None:
         """Only an error from MPI itself shows that the call got that far."""
-        limit = self.seq if isinstance(error, MPI.Exception) else self.seq - 1
-        self.words[at.TRUSTED_UNTIL] = min(self.words[at.TRUSTED_UNTIL], limit)
+        self.channel.trust_until(self.channel.entered - (not isinstance(error, MPI.Exception)))
 
 
 class Pending(NamedTuple):
@@ -38,7 +35,7 @@ class Pending(NamedTuple):
 
     entry: Entry
     comm: Watched | None = None  # for a collective
-    received_at: int | None = None  # for a receive: an index into the journal's peers
+    receives: bool = False
 
 
 def opaque_entry(op: str, kind: Kind = Kind.SHARED) -> Entry:
@@ -46,6 +43,8 @@ def opaque_entry(op: str, kind: Kind = Kind.SHARED) -> Entry:
 
 
 class Tracker:
+    """Maps mpi4py's handles to what the journal knows about them."""
+
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.comms: dict[int, Watched] = {}  # by handle, so that every alias finds it
@@ -72,10 +71,9 @@ class Tracker:
 
     def complete(self, pending: Pending) -> None:
         if pending.comm:
-            words = pending.comm.words
-            words[at.COMPLETED] = max(words[at.COMPLETED], pending.entry[2])
-        elif pending.received_at is not None:
-            self.journal.peers[pending.received_at] += 1
+            pending.comm.channel.complete(pending.entry[2])
+        elif pending.receives:
+            self.journal.note_received(pending.entry[4])
 
 
 def world_ranks(comm: MPI.Comm) -> list[int]:

@@ -1,12 +1,13 @@
 """How many threads a rank can run without crowding its neighbours."""
 
-import contextlib
 import math
 import os
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+
+from ddp_watchdog.model.log import ignoring
 
 
 def usable_cores() -> list[str]:
@@ -23,7 +24,7 @@ def usable_cores() -> list[str]:
 
 def cpu_quota() -> float:
     """The number of cores that the container may keep busy."""
-    with contextlib.suppress(OSError, ValueError):
+    with ignoring(OSError, ValueError):
         allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return int(allowed) / int(period)
     return math.inf
@@ -41,7 +42,7 @@ def usable_domains(kind: str) -> int:
     domains = set()
     for cpu in os.sched_getaffinity(0):
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             if kind == "numa":
                 domains |= {node.name for node in folder.glob("node[0-9]*")}
             else:

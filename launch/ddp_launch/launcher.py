@@ -1,6 +1,5 @@
 """What mpirun or srun tells a rank before MPI has started."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ import psutil
 from ddp_launch.settings import RESTARTS, RUN_ID
 from ddp_launch.slurm import counts_by_node
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
@@ -44,6 +44,8 @@ class Refusal(UsageError):
 
 @dataclass(frozen=True)
 class Launch:
+    """This rank's place in the job, as its launcher's variables give it."""
+
     rank: int
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
@@ -64,7 +66,7 @@ class Launch:
         facts = [os.environ.get(name) for name in _ATTEMPT_VARIABLES[self.launcher]]
         if self.launcher == "hydra" and self.parent:
             # Hydra names no job, but all its proxies report to one address.
-            with contextlib.suppress(psutil.Error):
+            with ignoring(psutil.Error):
                 command = " ".join(self.parent.cmdline())
                 facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
         return attempt_prefix(os.environ) + _digest([*facts, self.size])
@@ -72,7 +74,7 @@ class Launch:
     @property
     def own_daemon(self) -> Process | None:
         """The launcher's process here, unless it may serve other jobs too."""
-        with contextlib.suppress(psutil.Error):
+        with ignoring(psutil.Error):
             if self.parent and self.parent.name().startswith(_SERVING_ONE_JOB):
                 lasting = os.environ.get("PMIX_NAMESPACE", "").startswith("prte-")
                 return None if lasting else Process.of(self.parent.pid)
@@ -157,7 +159,7 @@ def _launcher_process(rank_variable: str) -> psutil.Process | None:
     mine = [os.environ.get(name) for name in (rank_variable, *_JOB_VARIABLES)]
     for ancestor in psutil.Process().parents():
         theirs: dict[str, str] = {}
-        with contextlib.suppress(psutil.Error):
+        with ignoring(psutil.Error):
             theirs = ancestor.environ()
         if [theirs.get(name) for name in (rank_variable, *_JOB_VARIABLES)] != mine:
             return ancestor

@@ -25,6 +25,8 @@ def _fresh_run_dir() -> Path:
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of one job, with flags and variables resolved."""
+
     run_dir: Path = field(default_factory=_fresh_run_dir)
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     no_shm: bool = False

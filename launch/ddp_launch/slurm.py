@@ -1,6 +1,5 @@
 """What a job needs from the SLURM allocation that it runs in."""
 
-import contextlib
 import os
 import re
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from ddp_launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.files import write_text
 
 _COLLECT_S = 40.0
@@ -67,7 +67,7 @@ def _note_path(job: str) -> Path:
 def note_run_dir(run_dir: Path) -> None:
     """For `ddp report --job`."""
     if job_id().isdecimal():
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             _note_path(job_id()).parent.mkdir(parents=True, exist_ok=True)
             write_text(
                 _note_path(job_id()), f"{os.environ.get('SLURM_JOB_NODELIST', '')}\n{run_dir}"
@@ -76,7 +76,7 @@ def note_run_dir(run_dir: Path) -> None:
 
 def find_job(job: str) -> tuple[Path, str]:
     """A job's run folder, and its nodes if they are known."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if job.isdecimal():
             nodes, _, run_dir = _note_path(job).read_text().partition("\n")
             return Path(run_dir), nodes

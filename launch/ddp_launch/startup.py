@@ -1,18 +1,21 @@
-"""Starts the watchdog for whichever entry point comes first."""
+"""A rank's way from the launcher to a running MPI, which every entry point takes."""
 
 import contextlib
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from ddp_launch.launcher import detect_launch
-from ddp_launch.settings import Settings, resolve_settings
+from ddp_launch.settings import Settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
+from ddp_launch.transport.vendors import Wiring
 from ddp_watchdog.journal.folder import Identity
-from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.route import Choice, Route
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.route import Choice
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.rank.watchdog import Watchdog, is_interactive
 from ddp_watchdog.system.host_facts import listed_variables
@@ -24,66 +27,78 @@ _TOO_LATE = (
 )
 
 
-_settled: Route | UsageError | None = None
+class Startup:
+    """The hosts agree on a transport, the watchdog starts, and only then does MPI."""
+
+    current: ClassVar["Startup | None"] = None
+
+    def __init__(self, settings: Settings, arrangement: Arrangement) -> None:
+        Startup.current, self.arrangement = self, arrangement
+        self._wiring: Wiring | None = arrangement.wiring  # until MPI has been told of it
+        self.intercepts = False  # the program's own calls of mpi4py are journalled
+        launch, me = detect_launch(), Process.of(os.getpid())
+        if launch.rank == 0:
+            note_run_dir(arrangement.run_dir)
+        identity = Identity(
+            launch.rank,
+            launch.size,
+            socket.gethostname(),
+            me.pid,
+            me.start_ticks,
+            str(arrangement.run_dir),
+            _timeout_s(settings),
+            settings.share_evidence,
+            variables=listed_variables(),
+            attempt=launch.attempt,
+            job_folder=str(arrangement.job_folder),
+            route=arrangement.wiring.route,
+            launcher=launch.own_daemon,
+            launcher_kills_at_once=launch.launcher == "hydra",
+        )
+        self.watchdog = Watchdog(launch.job, identity)
+        self.channel = self.watchdog.journal.open_channel("startup")
+
+    @classmethod
+    def begin(cls, settings: Settings, mpi_has_started: bool = False) -> "Startup":
+        """Or take up the one that an import, or `ddp.watch`, has begun."""
+        launch = detect_launch()
+        if self := cls.current:
+            self.watchdog.correct(hang_timeout_s=_timeout_s(settings))
+            if settings.run_dir_named and not self.intercepts:  # it may have been named since
+                plain = unarranged(settings)
+                self.watchdog.correct(run_dir=str(plain.run_dir), job_folder=str(plain.job_folder))
+            if self.watchdog.identity.route.networked:
+                return self
+            self._wiring = None if mpi_has_started else arrange(settings).wiring
+        else:
+            self = cls(settings, unarranged(settings) if mpi_has_started else arrange(settings))
+        wanted = launch.spans_hosts or (settings.choice != Choice("auto") and launch.size > 1)
+        if mpi_has_started and wanted and launch.rank == 0:
+            print(f"ddp: warning: {_TOO_LATE}", file=sys.stderr, flush=True)
+        return self
+
+    def apply_transport(self, library: str) -> None:
+        """Set the variables of the MPI library that has this version text."""
+        wiring, self._wiring = self._wiring, None
+        if wiring:
+            self.watchdog.correct(route=apply(wiring, library), variables=listed_variables())
+
+    @contextlib.contextmanager
+    def starting_mpi(self, library: str) -> Iterator[None]:
+        """Around whatever runs MPI_Init, which waits for every rank."""
+        self.apply_transport(library)
+        with self.watchdog.journal.collective(self.channel, "init"):
+            yield
 
 
-def settle_transport_early(library: str) -> None:
-    """For when MPI is about to start without a session. `connect` raises any refusal."""
-    global _settled
-    try:
-        _settled = apply(arrange(resolve_settings()).wiring, library)
-    except UsageError as error:
-        _settled = error
-
-
-def connect(settings: Settings, library: str, mpi_has_started: bool) -> Watchdog:
-    """Settle the transport, if it is not too late for that, and start the watchdog."""
-    if isinstance(_settled, UsageError):
-        raise _settled
-    if Watchdog.running and Watchdog.running.identity.route.networked:
-        return start_watchdog(settings, unarranged(settings))  # ddp.watch has seen to it
-    arrangement = unarranged(settings) if mpi_has_started else arrange(settings)
-    route = _settled or apply(arrangement.wiring, library)
-    wanted = route.networked or settings.choice != Choice("auto")
-    if mpi_has_started and not _settled and wanted and detect_launch().rank == 0:
-        print(f"ddp: warning: {_TOO_LATE}", file=sys.stderr, flush=True)
-    watchdog = start_watchdog(settings, arrangement)
-    watchdog.correct(route=route)
-    return watchdog
-
-
-def start_watchdog(settings: Settings, arrangement: Arrangement) -> Watchdog:
+def _timeout_s(settings: Settings) -> float:
     # Someone who is thinking at a prompt has not hung.
-    at_prompt = is_interactive() or "ipykernel" in sys.modules
-    timeout_s = 0.0 if at_prompt else settings.hang_timeout_s
-    if Watchdog.running:  # the library, used by a program under ddp.watch
-        Watchdog.running.correct(hang_timeout_s=timeout_s)
-        return Watchdog.running
-    launch, me = detect_launch(), Process.of(os.getpid())
-    if launch.rank == 0:
-        note_run_dir(arrangement.run_dir)
-    identity = Identity(
-        launch.rank,
-        launch.size,
-        socket.gethostname(),
-        me.pid,
-        me.start_ticks,
-        str(arrangement.run_dir),
-        timeout_s,
-        settings.share_evidence,
-        variables=listed_variables(),
-        attempt=launch.attempt,
-        job_folder=str(arrangement.job_folder),
-        route=arrangement.wiring.route,
-        launcher=launch.own_daemon,
-        launcher_kills_at_once=launch.launcher == "hydra",
-    )
-    return Watchdog(launch.job, identity)
+    return 0.0 if is_interactive() or "ipykernel" in sys.modules else settings.hang_timeout_s
 
 
 def begin_attempt(run_dir: Path) -> None:
     """For rank 0. A folder that the user named is made now, so that `ddp status` can use it."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         if os.environ.get("DDP_RUN_DIR"):
             run_dir.mkdir(parents=True, exist_ok=True)
         close_earlier_attempt(run_dir)

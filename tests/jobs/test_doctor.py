@@ -9,8 +9,8 @@ import pytest
 from ddp.doctor.checks import assess
 from ddp.doctor.facts import HostFacts, RankFacts
 from ddp_launch.transport.selection import Host
+from ddp_watchdog.model.network import Port
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.system.adapters import Port
 
 VERSIONS = dict.fromkeys(
     ["python", "mpi-ddp", "torch", "mpi4py", "MPI", "firmware of mlx5_0"], "1.2"

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import find_proved_fault
-from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.folder import JournalFolder
 
 RANK_INSIDE_A_CALL = """
 import os, pathlib, resource, sys, time
@@ -20,11 +20,11 @@ from ddp_watchdog.model import route
 from ddp_watchdog.journal import folder
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-files, me = folder.Spool(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()
+files, me = folder.JournalFolder(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()
 record = writer.Journal(files, 2)
 exit_record.record_signals(files)
 ticks, over_rdma = processes.Process.of(me).start_ticks, route.Route("ib")
-files.introduce(folder.Identity(int(sys.argv[2]), 2, "h", me, ticks, "", 9, route=over_rdma))
+files.save_identity(folder.Identity(int(sys.argv[2]), 2, "h", me, ticks, "", 9, route=over_rdma))
 call = writer.describe(evidence.Kind.CHECKED, "allreduce")
 record.lane().begin(call, record.open_channel("world").index, 1)
 print(flush=True)
@@ -43,4 +43,4 @@ def test_an_abort_inside_mpi_counts_only_if_it_came_before_the_sigterm(tmp_path,
         rank.send_signal(signal)
         rank.wait(30)
         time.sleep(0.05)  # a file's time is as coarse as the kernel's tick
-    assert find_proved_fault(Observer(Spool(tmp_path)).look()).cause == cause
+    assert find_proved_fault(JournalSource(JournalFolder(tmp_path)).look()).cause == cause

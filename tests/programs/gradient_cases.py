@@ -55,7 +55,7 @@ def routed(model, x, route):
 def case_plain_network():
     wrapped = train_both(mlp())
     buffer = wrapped._own_reducer.layout.buckets[0].buffer
-    assert buffer.shared == (comm.size > 1 and current_session().may_share_memory)
+    assert buffer.shared == (comm.size > 1 and current_session().world.job.may_share_memory)
 
 
 def case_tensors_of_many_blocks():

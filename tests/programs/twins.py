@@ -18,7 +18,7 @@ _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 5e-3, t
 def on_both_paths():
     def path(shared):
         def run(case):
-            current_session().may_share_memory = shared
+            current_session().world.job.may_share_memory = shared
             for seed in SEEDS:
                 random.seed(seed)
                 torch.manual_seed(seed)

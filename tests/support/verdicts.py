@@ -2,7 +2,7 @@
 
 import psutil
 
-from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.report.text import printable
 from launching import PROGRAMS
 
@@ -12,7 +12,9 @@ SHORT, NEVER = {"DDP_HANG_TIMEOUT": "1.5"}, {"DDP_HANG_TIMEOUT": "600"}
 
 def spools_of(job):
     mine = str(job.run_dir)
-    return [s for s in Spool.on_this_host() if any(i.run_dir == mine for i in s.identities())]
+    return [
+        s for s in JournalFolder.on_this_host() if any(i.run_dir == mine for i in s.identities())
+    ]
 
 
 def sentinels_of(job):

@@ -9,6 +9,8 @@ _MOST_CHANNELS = 4
 
 @dataclass(frozen=True)
 class Presentation:
+    """Turns saved inputs into the layout and dtype that a model takes."""
+
     layout: str  # "saved", "channels first", "one channel" or "flat"
     dtype: torch.dtype  # int64 for token ids
 

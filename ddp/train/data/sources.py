@@ -18,6 +18,7 @@ from ddp.session import Session
 from ddp.train import user_code
 from ddp.train.data.array_files import Stored, locate_arrays
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -64,6 +65,8 @@ def make_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
 
 @dataclass(frozen=True)
 class Source:
+    """The datasets that --data names."""
+
     name: str
     train: Any
     test: Any | None
@@ -148,6 +151,6 @@ def _is_dataset(candidate: Any) -> bool:
 
 def _as_arrays(dataset: Any) -> Any:
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
-        with contextlib.suppress(TypeError):  # a dtype that NumPy lacks
+        with ignoring(TypeError):  # a dtype that NumPy lacks
             return Arrays(*(tensor.detach().numpy() for tensor in dataset.tensors))
     return dataset

@@ -55,6 +55,8 @@ class _Tally:
 
 @dataclass(frozen=True)
 class Survey:
+    """What reading the data showed."""
+
     task: Task
     examples: Pair  # the same training samples at any rank count
     train_size: int | None  # None for a stream that was not read to its end

@@ -11,6 +11,8 @@ _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and
 
 
 class Breakdown:
+    """Adds up the time of each part of a step."""
+
     def __init__(self, world: Group) -> None:
         self._world = world
         self._seconds = dict.fromkeys(_PARTS, 0.0)

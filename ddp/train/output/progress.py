@@ -14,6 +14,8 @@ _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
 class Progress:
+    """Shows the step, the loss, the speed and the time left."""
+
     def __init__(self, first_step: int, total_steps: int, journal: Journal) -> None:
         self._journal = journal
         self._total = total_steps

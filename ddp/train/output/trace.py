@@ -17,6 +17,8 @@ _MOST_SPANS = 500_000  # for the whole job; each rank keeps its latest
 
 
 class Trace:
+    """Records spans from its creation until `write`."""
+
     def __init__(self, session: Session) -> None:
         """Collective."""
         self._session, world = session, session.world

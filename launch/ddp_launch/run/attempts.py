@@ -1,6 +1,5 @@
 """Launches a job, and launches it again for as long as that can help."""
 
-import contextlib
 import itertools
 import shlex
 import shutil
@@ -20,10 +19,12 @@ from ddp_launch.run.supervisor import Supervisor
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import SAVED_AND_STOPPED, is_listening
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.peers.job_folder import LIVE
-from ddp_watchdog.report.build import REPORT_NAME, Report, load_report, shelve_report
 from ddp_watchdog.report.phrases import name_ranks
+from ddp_watchdog.report.record import Report
+from ddp_watchdog.report.storage import REPORT_NAME, load_report, shelve_report
 from ddp_watchdog.report.text import render
 
 _START_WITHIN_S = 60.0
@@ -31,6 +32,8 @@ _START_WITHIN_S = 60.0
 
 @dataclass(frozen=True)
 class JobSpec:
+    """All that `ddp run` needs to build the command of each attempt."""
+
     launcher: Launcher
     layout: Layout  # without hosts
     hosts: list[Slots]
@@ -75,7 +78,7 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
         if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
             code = status = SAVED_AND_STOPPED  # the launcher killed some as they were leaving
         # After SIGTERM the ranks save too, and then end as cancelled.
-        preempted = report and report["cause"] == "cancelled" and attempt.listens()
+        preempted = report and report.cause == "cancelled" and attempt.listens()
         if requeue and (code == SAVED_AND_STOPPED or preempted):
             _requeue()
         if supervisor.ended_by:
@@ -88,7 +91,7 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
             _say_failed(job.run_dir, report, f" No restart: {reason}." if max_restarts else "")
             break
         _say(f"ddp run: restart {restarts + 1} of {max_restarts}: {outlook.reason}.")
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             shelve_report(job.run_dir)
     return status or 1
 
@@ -102,14 +105,16 @@ def _requeue() -> None:
 
 def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
     if report:
-        blamed = f", {name_ranks(report['culprits'])}" if report["culprits"] else ""
+        blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
         where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-        _say(f"ddp run: the job failed ({report['cause']}{blamed}).{refusal} {where}")
+        _say(f"ddp run: the job failed ({report.cause.value}{blamed}).{refusal} {where}")
     elif refusal:
         _say(f"ddp run: the job failed.{refusal}")
 
 
 class _Attempt:
+    """One launch of a job, as its run folder shows it."""
+
     def __init__(self, job: JobSpec, prefix: str) -> None:
         self._job, self._run_dir = job, job.run_dir
         self._prefix = prefix
@@ -140,7 +145,7 @@ class _Attempt:
 
     def _report(self) -> Report | None:
         report = _stored_report(self._run_dir)
-        return report if report and report.get("attempt", "").startswith(self._prefix) else None
+        return report if report and report.attempt.startswith(self._prefix) else None
 
     def has_failed(self) -> bool:
         return bool(self._report())
@@ -148,26 +153,26 @@ class _Attempt:
     def conclude(self, failed: bool, skip: Collection[str]) -> Report | None:
         """Its report, made now if the monitors could not make it."""
         run_dir, report = self._run_dir, self._report()
-        if report and report["cause"] == "unreachable":
-            skip = [*skip, *(r["host"] for r in report["ranks"] if r["rank"] in report["culprits"])]
+        if report and report.cause == "unreachable":
+            skip = [*skip, *(rank.host for rank in report.blamed)]
         nodes = [s.host for s in self._job.hosts if _short(s.host) not in map(_short, skip)]
         if failed and nodes and slurm.job_id():
             slurm.collect_journals_on(nodes, run_dir)
-        with contextlib.suppress(OSError, UsageError):
+        with ignoring(OSError, UsageError):
             collect_journals(run_dir)
             if failed and (late := update_report([run_dir])):
                 _say(f"\n{render(late)}\n")
         # The job's folder was kept for hosts that never left. Only a frozen one may yet need it.
         report = self._report()
-        if report and report["cause"] != "unreachable" and report["attempt"].isalnum():
-            shutil.rmtree(run_dir / LIVE / report["attempt"], ignore_errors=True)
-            with contextlib.suppress(OSError):
+        if report and report.cause != "unreachable" and report.attempt.isalnum():
+            shutil.rmtree(run_dir / LIVE / report.attempt, ignore_errors=True)
+            with ignoring(OSError):
                 (run_dir / LIVE).rmdir()
         return report
 
 
 def _stored_report(run_dir: Path) -> Report | None:
-    with contextlib.suppress(OSError, UsageError):
+    with ignoring(OSError, UsageError):
         # Listed first, because NFS remembers that a name was missing.
         if any(path.name == REPORT_NAME for path in run_dir.iterdir()):
             return load_report(run_dir)

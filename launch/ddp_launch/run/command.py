@@ -28,6 +28,8 @@ _SRUN_BINDINGS = {"none": "none", "socket": "sockets", "numa": "ldoms", "core": 
 
 @dataclass(frozen=True)
 class Launcher:
+    """An mpirun, mpiexec or srun that fits the MPI library."""
+
     path: str
     family: str  # "openmpi", "hydra" or "srun"
     vendor: str = ""  # of the MPI library
@@ -35,6 +37,8 @@ class Launcher:
 
 @dataclass(frozen=True)
 class Layout:
+    """How many ranks go where, and how they are bound to cores."""
+
     ranks: int
     hosts: Mapping[str, int] = field(default_factory=dict)  # empty for this host alone
     bind: str = "auto"
@@ -44,6 +48,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Command:
+    """A command line, with the variables to set for it."""
+
     arguments: list[str]
     variables: dict[str, str]
 

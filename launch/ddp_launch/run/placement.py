@@ -13,6 +13,8 @@ _HOST = re.compile(r"(\w[\w.@-]*)(?:(?::|\s+slots=)([1-9]\d*))?(?:\s+\w[\w-]*=\S
 
 @dataclass(frozen=True)
 class Slots:
+    """A host, and the most ranks that it may get."""
+
     host: str
     count: int | None = None  # None for no limit
 

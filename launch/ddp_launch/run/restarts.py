@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ddp_watchdog.model.route import Choice
-from ddp_watchdog.report.build import Report
+from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.report.phrases import name_hosts
+from ddp_watchdog.report.record import Report
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
 KILLED = 128  # launchers exit with this plus the signal that killed a rank
@@ -14,11 +14,15 @@ KILLED = 128  # launchers exit with this plus the signal that killed a rank
 
 @dataclass(frozen=True)
 class Outlook:
+    """Whether to restart, and the reason to print either way."""
+
     restart: bool
     reason: str
 
 
 class RestartPolicy:
+    """Remembers a job's failures, to choose the hosts and network of its next attempt."""
+
     def __init__(self, fits_without: Callable[[Collection[str]], bool]) -> None:
         self._fits_without = fits_without
         self.choice: Choice | None = None  # to replace the user's
@@ -32,33 +36,31 @@ class RestartPolicy:
             if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
                 return Outlook(True, "the job was killed")
             return Outlook(False, "it left no report, so its options or input are at fault")
-        cause = report["cause"]
+        cause = report.cause.value
         if cause in _IN_THE_PROGRAM:
             return Outlook(False, f"the program would fail in the same way ({cause})")
         if cause == "cancelled":
-            if len(report["hosts"]) < report["transport"]["hosts"]:
+            if len(report.hosts) < report.transport.hosts:
                 return Outlook(True, "the launcher ended the job, and a host was not heard from")
             return Outlook(False, "the job was cancelled")
         if cause == "transport":
-            return self._reroute(report["transport"])
-        blamed = set(report["culprits"])
-        culprits = [rank for rank in report["ranks"] if rank["rank"] in blamed]
-        for rank in culprits[:1]:
-            if rank.get("failure") == "refusal":
+            return self._reroute(report.transport)
+        for rank in report.blamed[:1]:
+            if rank.failure == "refusal":
                 return Outlook(False, "its input or settings must change first")
-            if rank.get("failure") == "exception":
-                kind = rank["traceback"].strip().rpartition("\n")[2].partition(":")[0]
-                signature = kind, rank["step"], str(rank["stack"][:1])
+            if rank.failure == "exception":
+                kind = rank.traceback.strip().rpartition("\n")[2].partition(":")[0]
+                signature = kind, rank.step, rank.stack[:1]
                 if signature in self._exceptions:
                     return Outlook(False, "the same exception came at the same step")
                 self._exceptions.add(signature)
-        return self._avoid({rank["host"] for rank in culprits}, cause)
+        return self._avoid({rank.host for rank in report.blamed}, cause)
 
-    def _reroute(self, route: Report) -> Outlook:
+    def _reroute(self, route: Route) -> Outlook:
         if self._untried is None:
-            self._untried = [Choice(**choice) for choice in route["alternatives"]]
-        if route["overruled_by"]:
-            return Outlook(False, f"your own {route['overruled_by'][0]} fixes the transport")
+            self._untried = list(route.alternatives)
+        if route.overruled_by:
+            return Outlook(False, f"your own {route.overruled_by[0]} fixes the transport")
         if not self._untried:
             return Outlook(False, "there is no other network that all hosts share")
         self.choice = self._untried.pop(0)

@@ -13,6 +13,7 @@ import psutil
 
 from ddp_launch.run.command import Command
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process, terminate
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -24,6 +25,8 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 class Attempt(Protocol):
+    """What the supervisor asks about the launch that it runs."""
+
     def has_failed(self) -> bool: ...
 
     def listens(self) -> bool: ...
@@ -95,7 +98,7 @@ def _sweep() -> None:
 
 
 def _is_sentinel(process: Process) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with ignoring(psutil.Error):
         runs = process.state() not in (None, "T")
         return runs and "ddp_watchdog.monitor.sentinel" in psutil.Process(process.pid).cmdline()
     return False

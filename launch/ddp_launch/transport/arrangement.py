@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddp_launch.launcher import Refusal, detect_launch
 from ddp_launch.settings import Settings
-from ddp_launch.transport.rendezvous import Plan, meet, this_host
+from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
 from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
 from ddp_watchdog.model.errors import UsageError
@@ -44,7 +44,7 @@ def arrange(settings: Settings) -> Arrangement:
     host = this_host()
     if launch.spans_hosts:
         folder = JobFolder(place, settings.share_evidence)
-        plan = meet(folder, launch, host, str(run_dir), lambda hosts: decide(asked, hosts))
+        plan = rendezvous(folder, launch, host, str(run_dir), lambda hosts: decide(asked, hosts))
         if plan.refusal and launch.rank == 0:
             time.sleep(_LET_HOSTS_READ_S)
             folder.remove()

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.network import Interface, Port
 from ddp_watchdog.model.route import Choice, Route
-from ddp_watchdog.system.adapters import Interface, Port
 
 # Bridges and tunnels that often lead nowhere, even when their addresses differ between hosts.
 _VIRTUAL = ("docker", "virbr", "br-", "lxc", "lxd", "podman", "cni", "veth", "tun", "tap", "usb")
@@ -14,6 +14,8 @@ _VIRTUAL = ("docker", "virbr", "br-", "lxc", "lxd", "podman", "cni", "veth", "tu
 
 @dataclass(frozen=True)
 class Host:
+    """The network hardware of one host."""
+
     name: str
     interfaces: tuple[Interface, ...] = ()
     ports: tuple[Port, ...] = ()

@@ -8,13 +8,12 @@ import pytest
 
 from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
 from ddp_watchdog.diagnosis.limits import limit_s
-from ddp_watchdog.diagnosis.silence import Silence, Work, timeout_in_force
+from ddp_watchdog.diagnosis.silence import SilenceTimer, Work, timeout_in_force
 from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
-from ddp_watchdog.journal.folder import Spool
-from ddp_watchdog.journal.layout import ENTERED, HELPER_THREAD
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.journal.reader import JournalReader
-from ddp_watchdog.journal.writer import Journal, describe
+from ddp_watchdog.journal.writer import Journal, Role, describe
 from ddp_watchdog.model.evidence import (
     Call,
     Counts,
@@ -24,7 +23,7 @@ from ddp_watchdog.model.evidence import (
     Kind,
     RankSnapshot,
 )
-from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import name_ranks
 from histories import generate
@@ -188,15 +187,15 @@ def test_the_minority_is_odd_and_a_tie_is_everyone():
     ("cores", "bytes_per_s", "limit"), [(0.01, 100, 10), (0.1, 0, 100), (0, 100_000, 100)]
 )
 def test_a_busy_rank_gets_ten_times_the_timeout(cores, bytes_per_s, limit):
-    job, silence = job_of(waiting(0), late(1)), Silence()
+    job, silence = job_of(waiting(0), late(1)), SilenceTimer()
     for second in range(12):
         silence.advance(job, 1.0)
         silence.add_work_sample({1: Work(cores * second, bytes_per_s * second)}, 10)
     verdict = explain_silence(job)
-    hearing = Hearing([Testimony("", job, activity={1: silence.activity(1)})])
-    assert limit_s(job, verdict, hearing, 10) == limit
+    evidence = JobEvidence([HostEvidence("", job, activity={1: silence.activity(1)})])
+    assert limit_s(job, verdict, evidence, 10) == limit
     nobody_waits = dataclasses.replace(verdict, waiting=())
-    assert limit_s(job, nobody_waits, hearing, 10) == (10 if limit == 10 else math.inf)
+    assert limit_s(job, nobody_waits, evidence, 10) == (10 if limit == 10 else math.inf)
 
 
 def test_the_late_ranks_phase_sets_the_timeout():
@@ -225,15 +224,15 @@ def test_only_a_rank_that_is_always_last_is_called_slow():
 
 @pytest.fixture
 def files(tmp_path):
-    return Spool(tmp_path).files(1)
+    return JournalFolder(tmp_path).files(1)
 
 
 def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
     journal, reader = Journal(files, 2), JournalReader(files)
     channel = journal.open_channel("model 1")
-    channel.words[ENTERED] = 1
+    channel.enter()
     description = describe(Kind.CHECKED, "allreduce", 64, label="bücket", step=5)
-    journal.lane(HELPER_THREAD).begin(description, channel.index, 1)
+    journal.lane(Role.HELPER).begin(description, channel.index, 1)
     waits = [reader.read().facts["waits"]]
     journal.join(lambda: waits.append(reader.read().facts["waits"]))
     assert waits[0] == ()
@@ -241,7 +240,7 @@ def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
 
 
 def test_a_damaged_journal_is_not_believed(files, tmp_path):
-    journal, damaged = Journal(files, 2), Spool(tmp_path).files(2)
+    journal, damaged = Journal(files, 2), JournalFolder(tmp_path).files(2)
     journal.lane().begin(describe(Kind.CHECKED, "barrier"), journal.open_channel("world").index, 1)
     content = files.journal.read_bytes()
     record_end = content.index(b"barrier") + 131

@@ -36,7 +36,8 @@ def test_a_flag_beats_its_variable(monkeypatch):
 
 def test_importing_loads_neither_torch_nor_mpi():
     program = (
-        "import sys, ddp, ddp.cli, ddp.train, ddp_watchdog.monitor.sentinel; ddp.init, ddp.UsageError;"
+        "import sys, ddp, ddp.cli, ddp.train, ddp_watchdog.monitor.sentinel;"
+        "ddp.init, ddp.UsageError;"
         "print(sorted({'torch', 'mpi4py', 'numpy'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

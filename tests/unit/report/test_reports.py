@@ -7,7 +7,7 @@ import pytest
 
 from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.host_evidence import Hearing, Testimony
+from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.page import render_html
 from ddp_watchdog.report.text import render
@@ -21,7 +21,7 @@ def report_of(fault, seed=0, **facts):
     job, culprit = generate(random.Random(seed), fault)
     verdict = find_proved_fault(job) or explain_silence(job)
     return build_report(
-        Findings(job, verdict, hearing=Hearing([Testimony("", job, **facts)]))
+        Findings(job, verdict, evidence=JobEvidence([HostEvidence("", job, **facts)]))
     ), culprit
 
 

@@ -8,8 +8,9 @@ from ddp_launch.settings import resolve_settings
 from ddp_launch.transport.selection import Host, decide, route_for, shared_networks
 from ddp_launch.transport.vendors import Wiring, users_settings, variables_for, vendor_of
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.network import Interface
 from ddp_watchdog.model.route import Choice, Route
-from ddp_watchdog.system.adapters import Interface, read_ports
+from ddp_watchdog.system.adapters import read_ports
 
 AUTO, TCP, IB = Choice("auto"), Choice("tcp"), Choice("ib")
 EDR = {

@@ -1,41 +1,59 @@
-"""Turns a host's spool and process table into snapshots."""
+"""Turns a host's journals and process table into snapshots."""
 
-import contextlib
 import dataclasses
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal import exit_record
-from ddp_watchdog.journal.folder import Identity, RankFiles, Spool
+from ddp_watchdog.journal.folder import Identity, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
 from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.model.host_evidence import Sample
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.exits import Exits
 from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.stacks import sample_rank
+
+_DUMP_DEADLINE_S = 1.0
 
 
-class Observer:
-    def __init__(self, spool: Spool, monitors: bool = False) -> None:
-        self.spool, self._monitors = spool, monitors
+class JournalSource:
+    """The `EvidenceSource` for ranks that keep a journal."""
+
+    def __init__(self, folder: JournalFolder, monitors: bool = False) -> None:
+        self.folder, self._monitors = folder, monitors
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
         self._alive_at: dict[int, float] = {}
-        self._looked_at = 0.0
+        self._looked_at, self._noted_s = 0.0, 0
+        self._ranks: dict[int, RankSnapshot] = {}
         self._exits = Exits()
-        self._swept_away: set[int] = set()
+        self._killed_after_sigterm: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
 
     @property
     def settings(self) -> Identity:
-        """The lowest rank speaks for the job."""
-        return self.identities[min(self.identities)]
+        """Those of the lowest rank, but with the most patient rank's timeout."""
+        timeouts = [identity.hang_timeout_s for identity in self.identities.values()]
+        lowest = self.identities[min(self.identities)]
+        return dataclasses.replace(lowest, hang_timeout_s=max(timeouts) * all(timeouts))
 
     @property
-    def hang_timeout_s(self) -> float:
-        timeouts = [identity.hang_timeout_s for identity in self.identities.values()]
-        return max(timeouts) if all(timeouts) else 0.0
+    def silent_before_end_s(self) -> float:
+        with ignoring(OSError, ValueError):
+            return float(self.folder.silence_note.read_text())
+        return 0.0
+
+    def note_silence(self, seconds: float) -> None:
+        """In the folder, so that a job that is killed with its monitor is known to have hung."""
+        if round(seconds) != self._noted_s and all(rank.alive for rank in self._ranks.values()):
+            self._noted_s = round(seconds)
+            with ignoring(OSError):
+                self.folder.silence_note.write_text(str(self._noted_s))
 
     def process(self, rank: int) -> Process:
         identity = self.identities[rank]
@@ -54,9 +72,39 @@ class Observer:
         spinning_s = process.thread_cpu_s(rank.waiting_threads)
         return Work(cpu_s - spinning_s - polling_s, io_bytes, polling_s, rank.polls)
 
+    def sample(self, rank: int, native_samples: int) -> Sample:
+        return sample_rank(self.process(rank), native_samples)
+
+    def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
+        with ignoring(OSError):
+            self.folder.ending_mark.touch()
+        with ThreadPoolExecutor() as pool:
+            samples = dict(zip(samples, pool.map(self._dump, samples.items()), strict=True))
+        if any(sample.at_debugger_prompt for sample in samples.values()):
+            self.folder.ending_mark.unlink(missing_ok=True)  # somebody is at work on the job
+        return samples
+
+    def _dump(self, sampled: tuple[int, Sample]) -> Sample:
+        """Get a missing stack from faulthandler. Its signal can cut short a system call."""
+        rank, sample = self._ranks.get(sampled[0]), sampled[1]
+        # A finalising Python has taken its signal handlers down, and would die of the signal.
+        if sample.stack or not rank or rank.finalising or not rank.alive:
+            return sample
+        path = self.folder.files(rank.pid).requested_dump
+        with ignoring(OSError):
+            os.truncate(path, 0)
+        self.process(rank.rank).send(exit_record.DUMP_SIGNAL)
+        deadline, dump, previous = time.monotonic() + _DUMP_DEADLINE_S, "", ""
+        while time.monotonic() < deadline and not (dump and dump == previous):
+            time.sleep(0.05)
+            previous, dump = dump, exit_record.read_dump(path)
+        stack = exit_record.main_stack(dump)
+        outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
+        return Sample(stack, f"{sample.note}; {outcome}", sample.children)
+
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
-        if not (identities := self.spool.identities()):
+        if not (identities := self.folder.identities()):
             return None
         self.identities = {identity.rank: identity for identity in identities}
         ranks, groups, self._looked_at = {}, {}, time.monotonic()
@@ -64,22 +112,23 @@ class Observer:
             # State first: a rank that finishes and exits between the reads must not seem killed.
             state = self.process(rank).state()
             if identity.pid not in self._readers:
-                self._readers[identity.pid] = JournalReader(self.spool.files(identity.pid))
+                self._readers[identity.pid] = JournalReader(self.folder.files(identity.pid))
             if journal := self._readers[identity.pid].read():
                 groups.update(journal.groups)
                 ranks[rank] = self._snapshot(identity, state, journal)
+        self._ranks = ranks
         return JobSnapshot(self.settings.size, ranks, groups)
 
     def _sigterm_came_first(self) -> bool:
         first = self._exits.first()
         return first is not None and bool(
-            exit_record.read_dump(self.spool.files(first.pid).sigterm_dump)
+            exit_record.read_dump(self.folder.files(first.pid).sigterm_dump)
         )
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
-        files, process = self.spool.files(identity.pid), self.process(identity.rank)
+        files, process = self.folder.files(identity.pid), self.process(identity.rank)
         failure = exit_record.read_exception(files)
         cancelled_by = ""
         last_stack: Stack = ()
@@ -90,19 +139,21 @@ class Observer:
                 self._died_at[identity.pid] = self._looked_at  # one look gives deaths no order
                 # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
                 if self._sigterm_came_first():
-                    self._swept_away.add(identity.pid)
+                    self._killed_after_sigterm.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or exit_record.read_fatal_signal(files)
             if not journal.facts["finalising"] and (
                 dump := exit_record.read_dump(files.sigterm_dump)
             ):
                 cancelled_by, last_stack = "SIGTERM", exit_record.main_stack(dump)
-            elif identity.pid in self._swept_away and not (failure or journal.facts["finalising"]):
+            elif identity.pid in self._killed_after_sigterm and not (
+                failure or journal.facts["finalising"]
+            ):
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
             self._alive_at[identity.pid] = self._looked_at
             if self._exits.follow(process) and self._monitors:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     files.followed.touch()
         snapshot = RankSnapshot(
             rank=identity.rank,
@@ -131,7 +182,7 @@ class Observer:
     def _aborted_before_any_sigterm(self, files: RankFiles) -> bool:
         """By the ranks' own records, which also tell a monitor that started too late to see it."""
         aborted_at = exit_record.dumped_at(files.fatal_dump)
-        dumps = (self.spool.files(other.pid).sigterm_dump for other in self.identities.values())
+        dumps = (self.folder.files(other.pid).sigterm_dump for other in self.identities.values())
         signalled_at = list(filter(None, map(exit_record.dumped_at, dumps)))
         return bool(aborted_at and signalled_at and aborted_at < min(signalled_at))
 
@@ -152,9 +203,9 @@ class Observer:
         return failure
 
 
-def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[Observer, JobSnapshot]]:
+def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[JournalSource, JobSnapshot]]:
     """This user's jobs, alive or dead, that have that run folder."""
-    for observer in map(Observer, Spool.on_this_host()):
-        job = observer.look()
-        if job and Path(observer.settings.run_dir).resolve() == run_dir.resolve():
-            yield observer, job
+    for source in map(JournalSource, JournalFolder.on_this_host()):
+        job = source.look()
+        if job and Path(source.settings.run_dir).resolve() == run_dir.resolve():
+            yield source, job

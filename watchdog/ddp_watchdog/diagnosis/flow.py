@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from ddp_watchdog.model.host_evidence import Hearing
-from ddp_watchdog.system.adapters import Port
-from ddp_watchdog.system.connections import Connection
+from ddp_watchdog.model.host_evidence import JobEvidence
+from ddp_watchdog.model.network import Connection, Port
 
 
 @dataclass(frozen=True)
 class Blockage:
+    """A TCP connection between ranks whose data is not acknowledged."""
+
     sender: str
     receiver: str  # a host of the job, or a bare address
     connection: Connection
@@ -18,6 +19,8 @@ class Blockage:
 
 @dataclass(frozen=True)
 class Flow:
+    """When data last crossed the network, and what blocks it."""
+
     tcp_idle_s: float | None = None  # since data last passed between two ranks; None if unknown
     rdma_idle_s: float | None = None  # a port's counters cover other jobs too
     blockages: tuple[Blockage, ...] = ()
@@ -35,8 +38,8 @@ class Flow:
         return next(iter(receivers)) if len(receivers) == 1 and len(pairs) > 1 else None
 
 
-def measure_flow(hearing: Hearing) -> Flow:
-    networks = {testimony.host: testimony.network for testimony in hearing.testimonies}
+def measure_flow(evidence: JobEvidence) -> Flow:
+    networks = {seen.host: seen.network for seen in evidence.hosts}
     owners = {address: host for host, net in networks.items() for address in net.addresses}
     seen = [(host, c) for host, net in networks.items() for c in net.connections or ()]
     ends = {(c.local, c.remote) for _, c in seen}

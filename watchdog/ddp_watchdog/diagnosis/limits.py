@@ -6,53 +6,53 @@ from ddp_watchdog.diagnosis.causes import FINALIZE
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.model.evidence import UNJOURNALLED, JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 
 BUSY_FACTOR = 10
 _LATELY_S = 5.0
 
 
-def limit_s(job: JobSnapshot, verdict: Verdict, hearing: Hearing, timeout_s: float) -> float:
+def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s: float) -> float:
     if not timeout_s:
         return math.inf
     if verdict.cause is Cause.UNREACHABLE:
         return timeout_s
     if not verdict.culprits:
-        return _blameless_limit_s(job, verdict, hearing, timeout_s)
-    if any_busy(verdict, hearing):
+        return _blameless_limit_s(job, verdict, evidence, timeout_s)
+    if any_busy(verdict, evidence):
         return BUSY_FACTOR * timeout_s if _delays_somebody(job, verdict) else math.inf
     return timeout_s
 
 
 def _blameless_limit_s(
-    job: JobSnapshot, verdict: Verdict, hearing: Hearing, timeout_s: float
+    job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s: float
 ) -> float:
-    flow = measure_flow(hearing)
+    flow = measure_flow(evidence)
     # While bytes pass between ranks, the call is only slow. The wait counts from the last ones.
-    moved_s = 0.0 if flow.tcp_idle_s is None else max(hearing.silent_s - flow.tcp_idle_s, 0.0)
+    moved_s = 0.0 if flow.tcp_idle_s is None else max(evidence.silent_s - flow.tcp_idle_s, 0.0)
     calls = [call for rank in verdict.waiting for call in job.ranks[rank].waits]
     if verdict.cause is Cause.TRANSPORT:
         if flow.broken:
             return moved_s + timeout_s
         # The library's own calls do little but move data. Another program's may compute.
-        only_moves = all(call.kind is Kind.CHECKED for call in calls) and hearing.route.hosts != 1
+        only_moves = all(call.kind is Kind.CHECKED for call in calls) and evidence.route.hosts != 1
         # MPI starts through the launcher, whose traffic we cannot see.
         started = all(call.op != "init" for call in calls)
         if started and flow.rdma_idle_s is not None:
-            port_moved_s = max(hearing.silent_s - flow.rdma_idle_s, 0.0)
+            port_moved_s = max(evidence.silent_s - flow.rdma_idle_s, 0.0)
             return moved_s + min(port_moved_s + timeout_s, BUSY_FACTOR * timeout_s)
         if started and only_moves and flow.tcp_idle_s is not None:
             return moved_s + timeout_s
     # A long call and a hung one look alike, unless the ranks are reading or writing.
-    working = any(seen is None or seen.busy for seen in map(hearing.activity, verdict.waiting))
+    working = any(seen is None or seen.busy for seen in map(evidence.activity, verdict.waiting))
     journalled = any(call.op != UNJOURNALLED for call in calls)
     return moved_s + BUSY_FACTOR * timeout_s if journalled and not working else math.inf
 
 
 def is_moving(findings: Findings) -> bool:
     """Whether a call that nobody holds up is merely slow."""
-    flow = measure_flow(findings.hearing)
+    flow = measure_flow(findings.evidence)
     idle = [idle_s for idle_s in (flow.tcp_idle_s, flow.rdma_idle_s) if idle_s is not None]
     return not findings.verdict.culprits and min(idle, default=math.inf) < _LATELY_S
 
@@ -65,6 +65,6 @@ def _delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
     return any(call.op != UNJOURNALLED and (call.main or call.collective) for call in waits)
 
 
-def any_busy(verdict: Verdict, hearing: Hearing) -> bool:
+def any_busy(verdict: Verdict, evidence: JobEvidence) -> bool:
     """A rank that has not been measured gets the benefit of the doubt."""
-    return any(seen is None or seen.busy for seen in map(hearing.activity, verdict.culprits))
+    return any(seen is None or seen.busy for seen in map(evidence.activity, verdict.culprits))

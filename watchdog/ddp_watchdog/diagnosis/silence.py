@@ -4,13 +4,11 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.host_evidence import Activity
 
-_BUSY_CORES = 0.05
-_BUSY_BYTES_PER_S = 64 * 1024
 # A thread that only polls, spinning or sleeping, stays under one or the other.
 _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _WARN_AFTER_S = 15.0
@@ -27,22 +25,7 @@ class Work(NamedTuple):
     polls: int = 0
 
 
-@dataclass(frozen=True)
-class Activity:
-    cores: float
-    bytes_per_s: float
-    only_polls: bool = False
-
-    @property
-    def moves_data(self) -> bool:
-        return self.bytes_per_s > _BUSY_BYTES_PER_S
-
-    @property
-    def busy(self) -> bool:
-        return self.cores > _BUSY_CORES or self.moves_data
-
-
-class Silence:
+class SilenceTimer:
     """How long the job has made no progress, and what its ranks have done meanwhile."""
 
     def __init__(self) -> None:

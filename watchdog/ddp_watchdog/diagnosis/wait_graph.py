@@ -44,6 +44,8 @@ def is_in_transfer(job: JobSnapshot, rank: int, call: Call) -> bool:
 
 
 class WaitGraph:
+    """The waits of one snapshot, and the roots and cycles among them."""
+
     def __init__(self, job: JobSnapshot) -> None:
         self._job = job
         self._needs: dict[_Node, list[int]] = {}

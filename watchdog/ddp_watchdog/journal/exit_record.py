@@ -2,21 +2,22 @@
 
 import faulthandler
 import functools
-import json
+import itertools
 import os
 import re
 import signal
 import sys
 import time
 import traceback
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.model.errors import CorruptionError, DdpError, MismatchError
-from ddp_watchdog.model.evidence import Call, Failure, Frame, Stack
-from ddp_watchdog.system.files import write_json
+from ddp_watchdog.model.evidence import Failure, Frame, Stack
+from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.files import decode, write_json
 
 # No launcher or scheduler uses this one.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
@@ -53,18 +54,12 @@ def stop_recording_signals() -> None:
 
 
 def record_abort(files: RankFiles, code: int) -> None:
-    frames = tuple(
-        Frame(f.filename, f.lineno or 0, f.name) for f in traceback.extract_stack()[::-1]
-    )
-    ours = os.path.dirname(__file__)
-    stack = tuple(frame for frame in frames if os.path.dirname(frame.file) != ours)
+    stack = tuple(itertools.dropwhile(is_ours, as_stack(traceback.walk_stack(None))))
     failure = Failure("exception", f"it called MPI_Abort({code})", stack, at=time.monotonic())
-    write_json(files.exception, asdict(failure))
+    write_json(files.exception, failure)
 
 
 def record_exception(files: RankFiles, error: BaseException) -> None:
-    walked = traceback.walk_tb(error.__traceback__)
-    frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
     kind, message = "exception", traceback.format_exception_only(error)[-1].strip()
     if isinstance(error, KeyboardInterrupt):
         kind = "interrupt"
@@ -75,13 +70,13 @@ def record_exception(files: RankFiles, error: BaseException) -> None:
     failure = Failure(
         kind,
         message,
-        stack=tuple(reversed(frames)),
+        stack=stack_of(error),
         traceback="".join(traceback.format_exception(error)),
         at=time.monotonic(),
         blames=error.culprits if isinstance(error, MismatchError) else (),
         call=error.call if isinstance(error, MismatchError) else None,
     )
-    write_json(files.exception, asdict(failure))
+    write_json(files.exception, failure)
 
 
 def _is_network_error(error: BaseException) -> bool:
@@ -96,14 +91,9 @@ def _is_network_error(error: BaseException) -> bool:
 
 
 def read_exception(files: RankFiles) -> Failure | None:
-    try:
-        fields = json.loads(files.exception.read_text())
-        fields["stack"] = tuple(Frame(**frame) for frame in fields["stack"])
-        fields["blames"] = tuple(fields["blames"])
-        fields["call"] = fields["call"] and Call(*fields["call"][:6])
-        return Failure(**fields)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    with ignoring(ValueError):
+        return decode(text, Failure) if (text := read_dump(files.exception)) else None
+    return None
 
 
 def read_fatal_signal(files: RankFiles) -> Failure | None:

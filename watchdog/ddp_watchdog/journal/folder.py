@@ -9,9 +9,10 @@ import shutil
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.system.files import decode, encode, write_json, write_text
 from ddp_watchdog.system.processes import Process
@@ -44,6 +45,8 @@ class Identity:
 
 @dataclass(frozen=True)
 class RankFiles:
+    """The paths of one rank's files. Each has its field's name as its extension."""
+
     identity: Path
     journal: Path
     exception: Path
@@ -53,7 +56,7 @@ class RankFiles:
     sites: Path
     followed: Path  # exists once the monitor would notice when this rank exits
 
-    def introduce(self, identity: Identity) -> None:
+    def save_identity(self, identity: Identity) -> None:
         write_text(self.identity, encode(identity))
 
     def save_group(self, members: Sequence[int]) -> int:
@@ -69,15 +72,17 @@ class RankFiles:
 
 
 @dataclass(frozen=True)
-class Spool:
+class JournalFolder:
+    """Holds the files of one job's ranks on this host, and the monitor's lock."""
+
     path: Path
 
     @classmethod
-    def for_job(cls, job: str) -> "Spool":
-        """Join the job's spool, or make it. Raises OSError where there is no place for one."""
+    def for_job(cls, job: str) -> "JournalFolder":
+        """Join the job's folder, or make it. Raises OSError where there is no place for one."""
         places = [base / f"{_prefix()}{job}" for base in _BASES]
         for place in sorted(places, key=lambda place: not place.exists()):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if place.exists() or shutil.disk_usage(place.parent).free >= _ROOM_BYTES:
                     place.mkdir(mode=0o700, exist_ok=True)
                     if _is_private(place):
@@ -85,7 +90,7 @@ class Spool:
         raise OSError(f"no room for a private folder in {' or '.join(map(str, _BASES))}")
 
     @classmethod
-    def on_this_host(cls) -> Iterator["Spool"]:
+    def on_this_host(cls) -> Iterator["JournalFolder"]:
         for base in _BASES:
             yield from (cls(place) for place in base.glob(f"{_prefix()}*") if _is_private(place))
 
@@ -94,17 +99,17 @@ class Spool:
         return self.path / "monitor.lock"
 
     @property
-    def condemned_mark(self) -> Path:
-        return self.path / "condemned"
+    def ending_mark(self) -> Path:
+        return self.path / "ending"
 
     @property
     def silence_note(self) -> Path:
         return self.path / "silence"
 
-    def outlives_its_monitor(self, patience_s: float) -> bool:
-        """Wait for a monitor that is still reporting. It removes the spool when it has."""
-        deadline = time.monotonic() + patience_s
-        with contextlib.suppress(OSError), self.monitor_lock.open() as lock:
+    def outlives_its_monitor(self, deadline_s: float) -> bool:
+        """Wait for a monitor that is still reporting. It removes the folder when it has."""
+        deadline = time.monotonic() + deadline_s
+        with ignoring(OSError), self.monitor_lock.open() as lock:
             while time.monotonic() < deadline and self.path.exists():
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -113,23 +118,13 @@ class Spool:
         return self.path.exists()
 
     def files(self, pid: int) -> RankFiles:
-        kinds = (
-            "identity",
-            "journal",
-            "exception",
-            "fatal",
-            "sigterm",
-            "requested",
-            "sites",
-            "followed",
-        )
-        return RankFiles(*(self.path / f"{pid}.{kind}" for kind in kinds))
+        return RankFiles(*(self.path / f"{pid}.{kind.name}" for kind in fields(RankFiles)))
 
     def identities(self) -> list[Identity]:
         found = []
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             for path in self.path.glob("*.identity"):
-                with contextlib.suppress(OSError, ValueError):
+                with ignoring(OSError, ValueError):
                     found.append(decode(path.read_text(), Identity))
         return sorted(found, key=lambda identity: identity.rank)
 

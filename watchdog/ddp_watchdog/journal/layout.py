@@ -1,29 +1,24 @@
-"""Where things lie in a journal: a header, communicators, a lane for each thread, then peers.
+"""The byte layout of a journal. Only the writer and the reader may import it.
 
-Counters are aligned words, so a reader never sees half of one. A record begins and ends with its
-number, so a reader can tell one that is being written.
+In order: a header, a channel for each communicator, a lane for each thread, and the counts of
+messages for each peer. A word is a signed 64-bit integer in the host's byte order, and text is
+UTF-8 padded with zeros.
+
+A writer takes no lock, so it keeps three rules. Every counter is an aligned word, which a reader
+never sees half of. A record begins and ends with its number, which shows one that is half written.
+FIRST_OPEN is set only after the record that it names.
 """
 
 import struct
+from enum import IntEnum
 
 WORD = 8
 MAGIC = int.from_bytes(b"ddpjrnl3", "little")
 NONE = -1
 
 # The header's words.
-(
-    MAGIC_AT,
-    FINALISING,
-    STEP,
-    LATEST_STEP,
-    JOINING,
-    PHASE_MS,
-    FORGOT,
-    WAITED_S,
-    CHANNELS_USED,
-    LANES_USED,
-    GPU_WAITS,
-) = range(11)
+MAGIC_AT, FINALISING, STEP, LATEST_STEP, JOINING, PHASE_MS = range(6)
+FORGOT, WAITED_S, CHANNELS_USED, LANES_USED, GPU_WAITS = range(6, 11)
 PHASE_NAME = slice(128, 192)
 HEADER_BYTES = 192
 
@@ -42,12 +37,19 @@ MOST_WAITS = 16
 
 # A lane's words. Its ring follows them, and then the records of its latest failed test.
 FIRST_OPEN, EITHER, POLLS, POLLED, THREAD, ROLE = range(6)
-# A helper's calls are waits only while the program joins it. A worker's always are, since the
-# program may wait for them unseen, but hold up the main thread only then.
-MAIN_THREAD, OTHER_THREAD, HELPER_THREAD, WORKER_THREAD = range(4)
 LANE_HEADER_BYTES = 8 * WORD
 LANE_BYTES = LANE_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size
 LANES = 16
+
+
+class Role(IntEnum):
+    """What a thread is to the program, which decides when its calls count as the rank's waits."""
+
+    MAIN = 0
+    OTHER = 1  # a thread of the program's own
+    HELPER = 2  # ours; its calls are waits only while the program waits for it
+    WORKER = 3  # ours; its calls are always waits, since the program may wait for them unseen
+
 
 LANES_START = HEADER_BYTES + (CHANNELS + 1) * CHANNEL.size
 PEERS_START = LANES_START + (LANES + 1) * LANE_BYTES

@@ -1,6 +1,5 @@
 """Reads a journal from outside its rank."""
 
-import contextlib
 import functools
 import json
 import os
@@ -12,19 +11,26 @@ from typing import Any
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.model.evidence import Call, Counts, Frame, Kind, Traffic
+from ddp_watchdog.model.log import ignoring
 
 
 class _Damaged(Exception):
+    """The bytes are not a whole journal, perhaps only for a moment."""
+
     pass
 
 
 @dataclass
 class JournalContents:
+    """What one reading of a journal gave, with its communicators' members."""
+
     facts: dict[str, Any]  # fields of a RankSnapshot
     groups: dict[str, Sequence[int]] = field(default_factory=dict)
 
 
 class JournalReader:
+    """Reads one rank's journal again and again, remembering what cannot change."""
+
     def __init__(self, files: RankFiles) -> None:
         self._files = files
         self._functions: dict[int, list[Any]] = {}  # file, name, and where lines start
@@ -34,9 +40,7 @@ class JournalReader:
     def read(self) -> JournalContents | None:
         """Return None for a file that is missing or damaged."""
         for _ in range(3):  # a rank may be in the middle of a record
-            with contextlib.suppress(
-                OSError, ValueError, TypeError, LookupError, struct.error, _Damaged
-            ):
+            with ignoring(OSError, ValueError, TypeError, LookupError, struct.error, _Damaged):
                 return self._decode(*self._fetch())
         return None
 
@@ -101,7 +105,7 @@ class JournalReader:
             lane = memoryview(lanes)[start : start + at.LANE_BYTES]
             words, records = lane.cast("q"), lane[at.LANE_HEADER_BYTES :]
             first_open, role = words[at.FIRST_OPEN], words[at.ROLE]
-            main = joining if role == at.WORKER_THREAD else role != at.OTHER_THREAD
+            main = joining if role == at.Role.WORKER else role != at.Role.OTHER
             ring = dict(self._calls(records[: at.RING * at.RECORD.size], names, main))
             recent += ring.values()
             progress.append((first_open, max(ring, default=0), words[at.POLLS] > 0))
@@ -109,7 +113,7 @@ class JournalReader:
                 waiting_threads.append(words[at.THREAD])
                 if first_open not in ring:
                     raise _Damaged
-                if joining or role != at.HELPER_THREAD:
+                if joining or role != at.Role.HELPER:
                     either = bool(words[at.EITHER])
                     waits += [
                         c._replace(either=either)
@@ -153,7 +157,7 @@ class JournalReader:
     def _site(self, site: int, instruction: int) -> Frame | None:
         if (site, instruction) not in self._sites:
             if site not in self._functions:
-                with contextlib.suppress(OSError, ValueError), self._files.sites.open() as file:
+                with ignoring(OSError, ValueError), self._files.sites.open() as file:
                     self._functions.update((row[0], row[1:]) for row in map(json.loads, file))
             frame = None
             if site in self._functions:

@@ -19,9 +19,11 @@ from types import CodeType, FrameType
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
-from ddp_watchdog.journal.layout import FIRST_OPEN, RING, WAITED_S
+from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, RING, WAITED_S
 from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
+from ddp_watchdog.model.log import ignoring
 
+Role, MOST_WAITS = at.Role, at.MOST_WAITS
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
@@ -48,7 +50,7 @@ class Lane:
         start = at.LANES_START + index * at.LANE_BYTES
         self._journal, self._memory = journal, journal.memory
         self._ring = start + at.LANE_HEADER_BYTES
-        self.words = memoryview(self._memory)[start : self._ring].cast("q")
+        self._words = memoryview(self._memory)[start : self._ring].cast("q")
         self._times = memoryview(self._memory).cast("d")
         offsets = (self._ring + place * at.RECORD.size for place in range(RING))
         self._places = [(offset, offset // at.WORD + at.ENDED) for offset in offsets]
@@ -57,6 +59,16 @@ class Lane:
         self._polling = False
         self._started = 0.0
         self.open = False
+        self.is_ours = False  # its thread is ours, not the program's
+
+    def assign(self, role: at.Role) -> None:
+        """Give the lane to the current thread."""
+        self._words[at.THREAD], self._words[at.POLLS] = threading.get_native_id(), 0
+        self._words[at.ROLE], self.is_ours = role, role >= Role.HELPER
+
+    def wait_for_any(self, either: bool) -> None:
+        """Whether one of the calls begun next would end the wait, as in MPI_Waitany."""
+        self._words[at.EITHER] = either
 
     def begin(
         self,
@@ -84,17 +96,17 @@ class Lane:
         # fmt: on
         if not self.open:
             self.open = True
-            self.words[FIRST_OPEN] = number
+            self._words[FIRST_OPEN] = number
 
     def end(self, counts_as_waiting: bool = False) -> None:
         self._times[self._ended_at] = now = monotonic()
         if counts_as_waiting:
             self._times[WAITED_S] += now - self._started
-        self.words[FIRST_OPEN] = 0
+        self._words[FIRST_OPEN] = 0
         self.open = False
         if self._polling:
             self._polling = False
-            self.words[at.POLLS] = 0
+            self._words[at.POLLS] = 0
 
     def fail_poll(self, entries: Sequence[Entry]) -> None:
         """A test that found nothing. It stays out of the ring, and is no progress."""
@@ -104,27 +116,42 @@ class Lane:
             fields = seq, history, channel, peer, tag, 0, 0, description
             _pack_record(self._memory, offset, 1, 0.0, 0.0, *fields, 1)
         self._polling = True
-        self.words[at.POLLED] = len(entries)
-        self.words[at.POLLS] += 1
+        self._words[at.POLLED] = len(entries)
+        self._words[at.POLLS] += 1
 
 
 class Channel:
-    """One communicator's counts. `words` is indexed by the layout's ENTERED and its like."""
+    """One communicator's counts of the collectives that this rank has entered and completed."""
 
-    __slots__ = ("index", "name", "words")
+    __slots__ = ("_words", "entered", "index", "name")
 
     def __init__(self, memory: mmap.mmap, index: int, name: str, group: int) -> None:
         start = at.HEADER_BYTES + index * at.CHANNEL.size
         at.CHANNEL.pack_into(memory, start, 0, 0, NO_LIMIT, group, 0, name.encode())
-        self.index, self.name = index, name
-        self.words = memoryview(memory)[start : start + at.CHANNEL.size].cast("q")
+        self.index, self.name, self.entered = index, name, 0
+        self._words = memoryview(memory)[start : start + at.CHANNEL.size].cast("q")
+
+    def enter(self) -> int:
+        """Returns the number of the new collective."""
+        self._words[ENTERED] = seq = self.entered = self.entered + 1
+        return seq
+
+    def complete(self, seq: int) -> None:
+        if seq > self._words[COMPLETED]:  # requests may be waited for in any order
+            self._words[COMPLETED] = seq
+
+    def trust_until(self, seq: int) -> None:
+        """Later numbers may be out of step with the other ranks', and so prove nothing."""
+        self._words[at.TRUSTED_UNTIL] = min(self._words[at.TRUSTED_UNTIL], seq)
 
     def set_timeout(self, timeout_s: float | None) -> None:
         """In place of the hang timeout, for waits on this communicator."""
-        self.words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
+        self._words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
 
 
 class _ThreadsLane(threading.local):
+    """The lane of the current thread, once it has made a call."""
+
     lane: Lane | None = None
     token: object = None
 
@@ -137,7 +164,7 @@ class Journal:
         size = at.journal_bytes(ranks)
         self.memory = _map_file(files.journal, size) if files else _private(size)
         self._words = memoryview(self.memory).cast("q")
-        self.peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
+        self._peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
         self.local = _ThreadsLane()
         self.sites: dict[int, int] = {}
         self._site_codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
@@ -150,9 +177,9 @@ class Journal:
 
     def let_go(self) -> None:
         """In a forked child: write no more to the file, which is the parent's."""
-        self.__init__(None, len(self.peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
+        self.__init__(None, len(self._peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
 
-    def lane(self, role: int | None = None) -> Lane:
+    def lane(self, role: at.Role | None = None) -> Lane:
         """This thread's lane. A thread of our own gives its `role` the first time."""
         if lane := self.local.lane:
             return lane
@@ -164,8 +191,7 @@ class Journal:
                 lane = Lane(self, index)
                 self._words[at.LANES_USED] = min(index + 1, at.LANES)
         main = threading.current_thread() is threading.main_thread()
-        lane.words[at.THREAD], lane.words[at.POLLS] = threading.get_native_id(), 0
-        lane.words[at.ROLE] = role or (at.MAIN_THREAD if main else at.OTHER_THREAD)
+        lane.assign(role or (Role.MAIN if main else Role.OTHER))
         self.local.lane, self.local.token = lane, _Token()
         weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
         return lane
@@ -174,7 +200,7 @@ class Journal:
         """`members` are ranks of the world; None means all of them."""
         group = 0
         if members is not None and self._files:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 group = self._files.save_group(members)
             group = group or at.NONE
         with self._lock:
@@ -191,13 +217,37 @@ class Journal:
         if channel.index < at.CHANNELS:
             self._closed_channels.append(channel.index)
 
+    @contextlib.contextmanager
+    def collective(self, channel: Channel, op: str) -> Iterator[None]:
+        """For one that has no roll call, such as MPI_Init. Inside another call it is left out."""
+        if (lane := self.lane()).open:
+            yield
+            return
+        lane.begin(describe(Kind.CHECKED, op), channel.index, seq := channel.enter())
+        try:
+            yield
+            channel.complete(seq)
+        finally:
+            lane.end()
+
+    def post_message(self, sending: bool, peer: int, counted: bool = True) -> int:
+        """Returns its number among those for that rank of the world. A probe is not `counted`."""
+        index = (peer + 1) * at.PEER_WORDS + (at.SENT if sending else at.RECEIVES_POSTED)
+        seq = self._peers[index] + 1
+        if counted:
+            self._peers[index] = seq
+        return seq
+
+    def note_received(self, peer: int) -> None:
+        self._peers[(peer + 1) * at.PEER_WORDS + at.RECEIVED] += 1
+
     def add_site(self, code: CodeType) -> int:
         with self._lock:
             if not self._files or len(self._site_codes) >= _MOST_SITES:
                 return 0
             self._site_codes.append(code)
             site = self.sites[id(code)] = len(self._site_codes)
-            with contextlib.suppress(OSError), self._files.sites.open("a") as file:
+            with ignoring(OSError), self._files.sites.open("a") as file:
                 lines = [(start, line or 0) for start, _, line in code.co_lines()]
                 file.write(f"{json.dumps([site, code.co_filename, code.co_name, lines])}\n")
             return site

@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 ANY = -1  # as a peer or a tag
 UNKNOWN_ARGUMENTS = "?"
 UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows it
+START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
 NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a stack."""
+
     file: str
     line: int
     function: str
@@ -22,6 +25,8 @@ Stack = tuple[Frame, ...]  # innermost first
 
 
 class Kind(IntEnum):
+    """What a call needs from other ranks in order to finish."""
+
     CHECKED = 0  # a collective of the library, whose roll call finds mismatches itself
     COLLECTIVE = 1  # a collective of a watched program
     SEND = 2
@@ -53,19 +58,6 @@ class Call(NamedTuple):
     @property
     def collective(self) -> bool:
         return self.kind <= Kind.COLLECTIVE
-
-    def as_json(self) -> dict[str, Any]:
-        fields = dict(zip(self._fields[:6], self, strict=False))
-        if self.kind in (Kind.SEND, Kind.RECEIVE):
-            fields["to" if self.kind is Kind.SEND else "from"] = (
-                None if self.peer == ANY else self.peer
-            )
-            fields["tag"] = None if self.tag == ANY else self.tag
-        if self.arguments not in ("", UNKNOWN_ARGUMENTS):
-            fields["arguments"] = self.arguments
-        if self.site:
-            fields["file"], fields["line"] = self.site.file, self.site.line
-        return fields
 
 
 class Counts(NamedTuple):
@@ -103,6 +95,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class RankSnapshot:
+    """One rank at one moment: the state of its process, and what its journal says."""
+
     rank: int
     host: str = ""
     pid: int = 0

@@ -14,24 +14,25 @@ from ddp_watchdog.model.evidence import (
     Stack,
 )
 from ddp_watchdog.model.frames import called_back_from_mpi, telling_frame, without_interception
-from ddp_watchdog.model.host_evidence import Hearing
+from ddp_watchdog.model.host_evidence import JobEvidence, Sample
 from ddp_watchdog.model.verdict import Verdict
-from ddp_watchdog.system.stacks import Sample
 
 
 @dataclass(frozen=True)
 class Findings:
+    """A verdict, with the snapshot and the evidence that it rests on."""
+
     job: JobSnapshot
     verdict: Verdict
     waited_s: float = 0.0
-    hearing: Hearing = field(default_factory=Hearing)
+    evidence: JobEvidence = field(default_factory=JobEvidence)
 
     def rank(self, number: int) -> RankSnapshot:
         return self.job.ranks.get(number) or self.job.mute[number]
 
     def stack(self, rank: int) -> Stack:
         """Where the rank is. For a mismatch that it has left behind, where it made that call."""
-        seen, sample = self.rank(rank), self.hearing.samples.get(rank)
+        seen, sample = self.rank(rank), self.evidence.samples.get(rank)
         stack = seen.failure.stack if seen.failure else (sample and sample.stack) or seen.last_stack
         stack = without_interception(stack)
         in_call = not stack and rank in self.job.ranks and next(iter(seen.waits), None)
@@ -39,14 +40,14 @@ class Findings:
         return (call.site,) if call and call.site and call.site not in stack else stack
 
     @property
-    def chief(self) -> RankSnapshot:
+    def culprit(self) -> RankSnapshot:
         """The culprit whose details stand for all of them."""
         known = (r for r in self.verdict.culprits if r in self.job.ranks or r in self.job.mute)
         return self.rank(next(known))
 
     @property
     def line(self) -> Frame | None:
-        return telling_frame(self.stack(self.chief.rank))
+        return telling_frame(self.stack(self.culprit.rank))
 
 
 def _inside_another_backend(stack: Stack) -> str | None:

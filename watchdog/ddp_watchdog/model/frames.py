@@ -7,6 +7,9 @@ import linecache
 import os
 import runpy
 import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
 
 from ddp_watchdog.model.evidence import Frame, Stack
 
@@ -17,6 +20,14 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 def telling_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's code; failing that, of ours; then of any package."""
     return min(stack, key=_remoteness, default=None)
+
+
+def as_stack(walked: Iterable[tuple[FrameType, int]]) -> Stack:
+    return tuple(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked)
+
+
+def stack_of(error: BaseException) -> Stack:
+    return as_stack(traceback.walk_tb(error.__traceback__))[::-1]
 
 
 def without_interception(stack: Stack) -> Stack:

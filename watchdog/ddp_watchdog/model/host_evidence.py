@@ -1,39 +1,73 @@
-"""What one host says about its ranks, and what the hosts' statements add up to."""
+"""What one host says about its ranks, and what all hosts say together."""
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from ddp_watchdog.diagnosis.silence import Activity
-from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.evidence import JobSnapshot, Stack
+from ddp_watchdog.model.network import NetworkState
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.system.adapters import Port
-from ddp_watchdog.system.connections import Connection
-from ddp_watchdog.system.stacks import Sample
+
+_BUSY_CORES, _BUSY_BYTES_PER_S = 0.05, 64 * 1024
 
 
 @dataclass(frozen=True)
-class Request:
+class EvidenceRequest:
     """What a host is asked to add to the state of its ranks."""
 
     stacks: bool = False
     natively: tuple[int, ...] = ()  # the ranks whose native frames matter
-    condemned: bool = False  # the job is sure to end, so ranks may be disturbed
+    ending: bool = False  # the job is sure to end, so ranks may be disturbed
 
 
 @dataclass(frozen=True)
-class NetworkState:
-    addresses: tuple[str, ...] = ()
-    connections: tuple[Connection, ...] | None = None  # None if they cannot be seen
-    ports: tuple[Port, ...] = ()  # those that the job uses
-    ports_idle_s: float | None = None  # since they last received much; None if unknown
+class Sample:
+    """The stacks of one rank and of its children, taken from outside."""
+
+    stack: Stack = ()
+    note: str = ""  # why the stack is missing, or came from the fallback
+    children: dict[int, Stack] = field(default_factory=dict)
+    native: tuple[str, ...] = ()  # the symbols inside the innermost Python frame
+    inside_mpi: str | None = None  # the MPI function, if every native sample was in it
+    transports: tuple[str, ...] = ()
+
+    @property
+    def at_debugger_prompt(self) -> bool:
+        return any(os.path.basename(frame.file) in ("bdb.py", "pdb.py") for frame in self.stack)
 
 
 @dataclass(frozen=True)
-class Testimony:
-    """Times in `job` are on that host's clock, and mean nothing beside another's."""
+class Activity:
+    """How much CPU and I/O a rank has used lately, children included."""
+
+    cores: float
+    bytes_per_s: float
+    only_polls: bool = False
+
+    @property
+    def busy(self) -> bool:
+        return self.cores > _BUSY_CORES or self.bytes_per_s > _BUSY_BYTES_PER_S
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    """A host's load and software. The name is empty where they were not asked for."""
+
+    name: str = ""
+    cores: int | None = None
+    load: float = 0.0
+    memory_bytes: int = 0
+    memory_available_bytes: int = 0
+    mpi: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class HostEvidence:
+    """What one host knows. Its times are on its own clock, and mean nothing beside another's."""
 
     host: str
     job: JobSnapshot
@@ -48,7 +82,7 @@ class Testimony:
     # The rest is gathered only on request.
     samples: Mapping[int, Sample] = field(default_factory=dict)
     network: NetworkState = field(default_factory=NetworkState)
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: HostFacts = field(default_factory=HostFacts)
     silent_before_end_s: float = 0.0  # when all its ranks were last alive
     out_of_memory: bool = False  # the out-of-memory killer struck during the job
 
@@ -60,43 +94,43 @@ class Testimony:
 
 
 @dataclass(frozen=True)
-class Hearing:
-    """The first testimony is our own. `mute` has the last words of hosts that give no answer."""
+class JobEvidence:
+    """All hosts' evidence, our own first. `mute` is the latest from hosts that do not answer."""
 
-    testimonies: Sequence[Testimony] = ()
-    mute: Sequence[Testimony] = ()
+    hosts: Sequence[HostEvidence] = ()
+    mute: Sequence[HostEvidence] = ()
 
     @functools.cached_property
     def job(self) -> JobSnapshot:
-        jobs = [testimony.job for testimony in self.testimonies]
+        jobs = [seen.job for seen in self.hosts]
         return JobSnapshot(
             jobs[0].size,
             {number: rank for job in jobs for number, rank in job.ranks.items()},
             {name: members for job in jobs for name, members in job.groups.items()},
             {number: rank for t in self.mute for number, rank in t.job.ranks.items()},
-            frozenset(t.host for t in self.testimonies if t.out_of_memory),
+            frozenset(t.host for t in self.hosts if t.out_of_memory),
         )
 
     @property
     def silent_s(self) -> float:
-        return min((t.silent_s for t in self.testimonies if t.runs), default=0.0)
+        return min((t.silent_s for t in self.hosts if t.runs), default=0.0)
 
     @property
     def hang_timeout_s(self) -> float:
-        timeouts = [testimony.hang_timeout_s for testimony in (*self.testimonies, *self.mute)]
+        timeouts = [seen.hang_timeout_s for seen in (*self.hosts, *self.mute)]
         return max(timeouts) if all(timeouts) else 0.0
 
     @property
     def route(self) -> Route:
-        return self.testimonies[0].route if self.testimonies else Route()
+        return self.hosts[0].route if self.hosts else Route()
 
     @functools.cached_property
     def samples(self) -> dict[int, Sample]:
-        return {rank: sample for t in self.testimonies for rank, sample in t.samples.items()}
+        return {rank: sample for t in self.hosts for rank, sample in t.samples.items()}
 
     @functools.cached_property
     def _activity(self) -> dict[int, Activity | None]:
-        return {rank: seen for t in self.testimonies for rank, seen in t.activity.items()}
+        return {rank: rate for seen in self.hosts for rank, rate in seen.activity.items()}
 
     def activity(self, rank: int) -> Activity | None:
         return self._activity.get(rank)
@@ -104,8 +138,8 @@ class Hearing:
     def with_polls_as_waits(self, within_s: float, collectives_only: bool = False) -> JobSnapshot:
         """A rank that has tested again within that time, and does nothing else, is waiting."""
         ranks = dict(self.job.ranks)
-        for testimony in self.testimonies:
-            for number, ago_s in testimony.polled_ago_s.items():
+        for seen in self.hosts:
+            for number, ago_s in seen.polled_ago_s.items():
                 rank = ranks[number]
                 counts = not collectives_only or all(call.collective for call in rank.polled)
                 if counts and ago_s <= within_s:

@@ -25,6 +25,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Route:
+    """The transport in force on one host, and what to try if it fails."""
+
     transport: str = ""  # "tcp" or "ib"; empty where MPI chooses for itself
     iface: str = ""  # as --iface would name the network
     devices: tuple[str, ...] = ()  # this host's interfaces or RDMA ports

@@ -9,6 +9,8 @@ from ddp_watchdog.model.evidence import Call
 
 
 class Cause(str, Enum):
+    """Why a job failed. docs/troubleshooting.md explains each."""
+
     STALLED = "stalled"
     STOPPED = "stopped"
     CRASHED = "crashed"
@@ -24,6 +26,8 @@ class Cause(str, Enum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The cause, the ranks to blame, and the call that the others wait in."""
+
     cause: Cause
     culprits: tuple[int, ...] = ()
     waiting: tuple[int, ...] = ()

@@ -1,44 +1,77 @@
-"""Decides, from what the hosts say, when a job gets a warning and when it is over."""
+"""Decides when a job is to be ended. It only asks and warns: the monitor acts."""
 
-import math
-import time
 from collections.abc import Callable
+from dataclasses import replace
 
-from ddp_watchdog.diagnosis import limits
-from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, explain_silence, find_proved_fault
+from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, find_proved_fault
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import JobSnapshot
-from ddp_watchdog.model.findings import Findings, corrected_by_stacks
-from ddp_watchdog.model.host_evidence import Hearing, Request
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
-from ddp_watchdog.report.explanation import warning
-from ddp_watchdog.report.network_explanation import START_UP_CHECK
+from ddp_watchdog.monitor.hang_policy import HangPolicy
+from ddp_watchdog.peers.exchange import EvidenceExchange
+from ddp_watchdog.peers.status import PUBLISH_EVERY_S
 
-GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
+_GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
 _UNSETTLED_GRACE_S = 10.0
 _POLL_GAP_S = 1.5  # while proving an exit: a rank that tests this often is still testing
 
-Hear = Callable[[Request], Hearing | None]
+_URGENT_S = PUBLISH_EVERY_S + 1  # for other hosts to answer once a fault is proved
+_DEFER_S = 2 * _URGENT_S  # for a host that has asked urgently to report
+_STAGGER_S = 1.5  # so that one host asks, not all
+_LONGEST_GAP_S = 30.0
 
 
-def provable(hearing: Hearing) -> JobSnapshot:
+def _provable(evidence: JobEvidence) -> JobSnapshot:
     # A test for a message can be given up, so only one for a collective proves anything.
-    return hearing.with_polls_as_waits(_POLL_GAP_S, collectives_only=True)
+    return evidence.with_polls_as_waits(_POLL_GAP_S, collectives_only=True)
 
 
-class Proof:
-    """The fault that one host's journals prove, followed from look to look."""
+def _is_ready(job: JobSnapshot, verdict: Verdict, age_s: float) -> bool:
+    """Whether a proved fault has stood for long enough to be reported."""
+    living = [rank for rank in job.ranks.values() if rank.alive]
+    at_rest = all(rank.waits or rank.finalising for rank in living)
+    if verdict.cause is Cause.CANCELLED:
+        # Ranks that handle the signal may be saving their work.
+        return not living or (at_rest and age_s >= _GRACE_S)
+    if verdict.cause is Cause.EXITED:
+        return age_s >= _GRACE_S
+    grace_s = _GRACE_S if verdict.settled else _UNSETTLED_GRACE_S
+    complete = at_rest and verdict.settled and not job.unseen
+    return not living or age_s >= (SAME_MOMENT_S if complete else grace_s)
 
-    def __init__(self) -> None:
-        self.verdict: Verdict | None = None
-        self._since = 0.0
 
-    @property
-    def age_s(self) -> float:
-        return time.monotonic() - self._since
+def _is_hurried(job: JobSnapshot) -> bool:
+    """After a death the launcher is already ending the job, and will not wait for py-spy."""
+    return any(not (rank.alive or rank.finalising) for rank in job.ranks.values())
 
-    def update(self, job: JobSnapshot) -> None:
-        verdict, earlier = find_proved_fault(job), self.verdict
+
+class EndPolicy:
+    """A proved fault ends the job after a short grace, and anything else only after the timeout."""
+
+    def __init__(self, collector: HostCollector, say: Callable[[str], None]) -> None:
+        self._collector, self._say = collector, say
+        self.exchange: EvidenceExchange | None = None  # if the job has other hosts
+        self.proved: Verdict | None = None  # by this host's journals alone
+        self._proved_at = 0.0
+        self._hang = HangPolicy(self._ask, self._warn)
+        self._ask_at_s: float | None = None  # the length of silence at which to ask other hosts
+        self._warned_about: set[object] = set()
+
+    def decide(self) -> Findings | None:
+        """Call it after each look. Returns findings only if they end the job."""
+        local = JobEvidence([self._collector.evidence()])
+        self._follow_proof(_provable(local))
+        if self.exchange and self.exchange.serve(alert=bool(self.proved)):
+            self._plan_to_ask(JobEvidence([self._collector.evidence()]), _STAGGER_S)
+        if self.exchange and self.exchange.ended:
+            return None
+        return self._after_proof(local, self.proved) if self.proved else self._after_silence(local)
+
+    def _follow_proof(self, job: JobSnapshot) -> None:
+        verdict, earlier = find_proved_fault(job), self.proved
         # A mismatch that MPI lets pass scrolls out of the journals. Keep the fullest sighting.
         if earlier and earlier.versions and earlier.call:
             same = verdict and verdict.call and verdict.call.seq == earlier.call.seq
@@ -48,94 +81,87 @@ class Proof:
         if not earlier or (
             verdict and verdict.cause is Cause.EXITED and earlier.call != verdict.call
         ):
-            self._since = time.monotonic()
-        self.verdict = verdict
+            self._proved_at = self._collector.clock.monotonic()
+        self.proved = verdict
 
+    def _ask(self, request: EvidenceRequest, urgent_s: float | None = None) -> JobEvidence | None:
+        collector = self._collector
+        if not self.exchange:
+            return JobEvidence([collector.evidence(request)])
 
-def is_ripe(job: JobSnapshot, verdict: Verdict, age_s: float) -> bool:
-    """Whether a proved fault has stood for long enough to be reported."""
-    living = [rank for rank in job.ranks.values() if rank.alive]
-    at_rest = all(rank.waits or rank.finalising for rank in living)
-    if verdict.cause is Cause.CANCELLED:
-        # Ranks that handle the signal may be saving their work.
-        return not living or (at_rest and age_s >= GRACE_S)
-    if verdict.cause is Cause.EXITED:
-        return age_s >= GRACE_S
-    grace_s = GRACE_S if verdict.settled else _UNSETTLED_GRACE_S
-    complete = at_rest and verdict.settled and not job.unseen
-    return not living or age_s >= (SAME_MOMENT_S if complete else grace_s)
+        def interrupted() -> bool:
+            over = not collector.silence.seconds or find_proved_fault(collector.job)
+            return urgent_s is None and bool(over)
 
+        return self.exchange.ask(request, urgent_s, interrupted)
 
-def is_hurried(job: JobSnapshot) -> bool:
-    """After a death the launcher is already ending the job, and will not wait for py-spy."""
-    return any(not (rank.alive or rank.finalising) for rank in job.ranks.values())
-
-
-class SilenceJudge:
-    def __init__(self, hear: Hear, warn: Callable[[object, str], None]) -> None:
-        self._hear, self._warn = hear, warn
-        self._silent_s = 0.0
-        self._warned = False
-        self.inspect_at_s = 0.0  # the length of silence at which to sample again
-
-    def reset(self) -> None:
-        self._silent_s, self._warned, self.inspect_at_s = 0.0, False, 0.0
-
-    def weigh(self, hearing: Hearing, unusual_after_s: float) -> Findings | None:
-        """Return findings only if they end the job."""
-        if hearing.silent_s < self._silent_s:
-            self.reset()
-        if not (silent_s := hearing.silent_s):
+    def _after_proof(self, local: JobEvidence, verdict: Verdict) -> Findings | None:
+        job, exchange = _provable(local), self.exchange
+        age_s = self._collector.clock.monotonic() - self._proved_at
+        if not _is_ready(job, replace(verdict, settled=True) if exchange else verdict, age_s):
             return None
-        self._silent_s = silent_s
-        timeout_s = timeout_in_force(hearing.job, hearing.hang_timeout_s)
-        job = hearing.with_polls_as_waits((timeout_s or 60.0) / 2)
-        verdict = explain_silence(job)
-        phases = (rank for rank in job.ranks.values() if rank.phase != START_UP_CHECK)
-        expected = any(rank.phase_timeout_s is not None for rank in phases)
-        warn = silent_s >= unusual_after_s and not expected and not self._warned
-        if warn and not verdict.waiting and limits.any_busy(verdict, hearing):
-            warn = False  # nobody is kept waiting, and there is work going on
-        due = silent_s >= limits.limit_s(job, verdict, hearing, timeout_s)
-        # Once past the timeout, look anyway: a rank that seems busy may be spinning inside MPI.
-        overdue = 0 < timeout_s <= silent_s and (verdict.waiting or _some_idle(verdict, hearing))
-        if not (warn or ((due or overdue) and silent_s >= self.inspect_at_s)):
+        if not exchange:
+            return self._conclude(job, verdict)
+        if self._collector.clock_s - exchange.answered_urgently_at_s < _DEFER_S:
             return None
+        if not (evidence := self._ask(EvidenceRequest(), _URGENT_S)):
+            return None
+        if whole := find_proved_fault(_provable(evidence)):
+            job, verdict = _provable(evidence), whole
+        # Other hosts' ranks may yet change the majority, or be saving their work.
+        open_ended = not verdict.settled or verdict.cause is Cause.CANCELLED
+        if open_ended and not _is_ready(job, verdict, age_s):
+            return None
+        return self._conclude(job, verdict, evidence)
 
-        busy = [r for r in verdict.culprits if (seen := hearing.activity(r)) and seen.busy]
-        natively = (*busy, *verdict.culprits[:1], *verdict.waiting[:1])
-        inspected = self._hear(Request(stacks=True, natively=natively))
-        if not inspected or inspected.silent_s < silent_s:
+    def _conclude(
+        self, job: JobSnapshot, verdict: Verdict, evidence: JobEvidence | None = None
+    ) -> Findings | None:
+        if not (evidence and _is_hurried(job)):
+            evidence = self._ask(EvidenceRequest(not _is_hurried(job), ending=True), _URGENT_S)
+        return Findings(job, verdict, evidence=evidence) if evidence else None
+
+    def _after_silence(self, local: JobEvidence) -> Findings | None:
+        silence = self._collector.silence
+        if not silence.seconds:
+            self._hang.reset()
+            self._ask_at_s = None
             return None
-        job = inspected.with_polls_as_waits((timeout_s or 60.0) / 2)
-        job = corrected_by_stacks(job, inspected.samples)
-        findings = Findings(job, explain_silence(job), silent_s, inspected)
-        limit_s = limits.limit_s(job, findings.verdict, inspected, timeout_s)
-        if inspected.silent_s >= limit_s:
-            return self._condemn(findings)
-        if due or overdue:
-            self.inspect_at_s = min(inspected.silent_s + timeout_s / 2, limit_s)
-        if warn:
-            self._give_warning(findings, limit_s)
+        if not self.exchange:
+            return self._hang.decide(local, silence.unusual_after_s)
+        if silence.seconds < self._time_to_ask_s(local):
+            return None
+        if not (evidence := self._ask(EvidenceRequest())):
+            return None
+        if verdict := find_proved_fault(job := _provable(evidence)):
+            # A cancelled job is left to the hosts whose ranks were signalled.
+            if verdict.cause is not Cause.CANCELLED and _is_ready(job, verdict, silence.seconds):
+                return self._conclude(job, verdict, evidence)
+        elif findings := self._hang.decide(evidence, silence.unusual_after_s):
+            return findings
+        self._plan_to_ask(evidence)
         return None
 
-    def _condemn(self, findings: Findings) -> Findings | None:
-        if all(sample.stack for sample in findings.hearing.samples.values()):
-            return findings
-        # The fallback for missing stacks may yet show a debugger's prompt.
-        final = self._hear(Request(condemned=True))
-        if not final or any(sample.at_debugger_prompt for sample in final.samples.values()):
-            return None
-        return Findings(findings.job, findings.verdict, findings.waited_s, final)
+    def _time_to_ask_s(self, local: JobEvidence) -> float:
+        if self._ask_at_s is not None:
+            return self._ask_at_s
+        ranks = _provable(local).ranks
+        timeout_s = timeout_in_force(local.job, local.hang_timeout_s)
+        waits = any(rank.waits or rank.finalising for rank in ranks.values())
+        first_s = _GRACE_S if waits else self._collector.silence.unusual_after_s
+        return min(first_s, timeout_s or first_s) + (0 if 0 in ranks else _STAGGER_S)
 
-    def _give_warning(self, findings: Findings, limit_s: float) -> None:
-        self._warned, verdict = True, findings.verdict
-        if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
-            subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
-            outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
-            self._warn(subject, f"{warning(findings)}{outlook}")
+    def _plan_to_ask(self, evidence: JobEvidence, slack_s: float = 0.0) -> None:
+        """At ever longer gaps, and at each moment when something may fall due."""
+        silence = self._collector.silence
+        timeout_s = timeout_in_force(evidence.job, evidence.hang_timeout_s)
+        marks = silence.unusual_after_s, timeout_s, self._hang.inspect_at_s
+        gaps = [mark_s - evidence.silent_s for mark_s in marks if mark_s > evidence.silent_s]
+        gap_s = min(silence.seconds, timeout_s / 2 or _LONGEST_GAP_S, _LONGEST_GAP_S, *gaps)
+        self._ask_at_s = silence.seconds + gap_s + slack_s
 
-
-def _some_idle(verdict: Verdict, hearing: Hearing) -> bool:
-    """The busy ranks might then be waiting for those."""
-    return any(seen and not seen.busy for seen in map(hearing.activity, verdict.culprits))
+    def _warn(self, subject: object, text: str) -> None:
+        if subject not in self._warned_about:
+            self._warned_about.add(subject)
+            if not self.exchange or self.exchange.claim(subject):
+                self._say(f"ddp: warning: {text}")

@@ -6,47 +6,47 @@ import time
 
 import psutil
 
-from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
 from ddp_watchdog.system.processes import Process, terminate
 
-_PATIENCE_S = 1.0
-_LAUNCHER_PATIENCE_S = 4.0
+_GRACE_S = 1.0
+_LAUNCHER_GRACE_S = 4.0
 
 
-def end_job(observer: Observer, culprits: tuple[int, ...]) -> None:
-    ranks = {rank: observer.process(rank) for rank in observer.identities}
+def end_job(source: JournalSource, culprits: tuple[int, ...]) -> None:
+    ranks = {rank: source.process(rank) for rank in source.identities}
     children = {child for process in ranks.values() for child in process.descendants()}
-    if observer.settings.size > 1:  # without a launcher, the group may be the user's pipeline
+    if source.settings.size > 1:  # without a launcher, the group may be the user's pipeline
         children.update(*(process.orphans() for process in ranks.values() if not process.state()))
     others = {rank: process for rank, process in ranks.items() if process.pid != os.getpid()}
     # Tidy up first: a scheduler may kill us the moment that a rank dies.
     for process in ranks.values():
         process.unlink_mpi_segments()
-    observer.spool.remove()  # ranks that raised take this as the sign to exit
+    source.folder.remove()  # ranks that raised take this as the sign to exit
     time.sleep(SAME_MOMENT_S)
     # The launcher names the first rank to die, so let that be a culprit.
-    terminate((others[rank] for rank in culprits if rank in others), _PATIENCE_S)
+    terminate((others[rank] for rank in culprits if rank in others), _GRACE_S)
     if any(process.state() for process in others.values()):
         time.sleep(SAME_MOMENT_S)
-    terminate([*others.values(), *children], _PATIENCE_S)
+    terminate([*others.values(), *children], _GRACE_S)
     if len(others) < len(ranks):  # the monitor runs in a rank's own thread
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def end_launcher(observer: Observer) -> None:
+def end_launcher(source: JournalSource) -> None:
     """A launcher waits for ever to hear from a frozen host."""
-    if not (launcher := observer.settings.launcher):
+    if not (launcher := source.settings.launcher):
         return
     # It also waits for the output of the rank whose stderr we hold.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     # mpirun goes before its daemons, or it could take their loss for a reason to exit with 0.
-    deadline = time.monotonic() + _LAUNCHER_PATIENCE_S * (1 if _is_mpirun(launcher) else 2)
+    deadline = time.monotonic() + _LAUNCHER_GRACE_S * (1 if _is_mpirun(launcher) else 2)
     while launcher.state() and time.monotonic() < deadline:
         time.sleep(0.05)
     descendants = launcher.descendants()
     launcher.send(signal.SIGKILL)
-    terminate(descendants, _PATIENCE_S)
+    terminate(descendants, _GRACE_S)
 
 
 def _is_mpirun(launcher: Process) -> bool:

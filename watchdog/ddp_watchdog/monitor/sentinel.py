@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.monitor.loop import Monitor
 
 
@@ -16,7 +16,7 @@ def main() -> None:
     # Become nobody's child, or the rank that started us would count our work as its own.
     if os.fork():
         os._exit(0)
-    Monitor(Spool(Path(sys.argv[1]))).run()
+    Monitor(JournalFolder(Path(sys.argv[1]))).run()
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 It may be on a network file system, which can hang, and can hide a new file for a minute.
 """
 
-import contextlib
 import os
 import shutil
 import threading
@@ -14,6 +13,7 @@ from typing import TypeVar
 
 import psutil
 
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.files import decode, encode, write_text
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def place_for(run_dir: Path, job: str, named: bool) -> Path:
 
 
 class JobFolder:
-    """No method raises, or takes more than a few seconds. One that fails returns nothing."""
+    """The `Mailbox` on a shared file system: a folder for each topic, a file for each record."""
 
     def __init__(self, path: Path, shared: bool = False) -> None:
         self.path, self._shared = path, shared
@@ -45,7 +45,7 @@ class JobFolder:
 
         def run() -> None:
             try:
-                with contextlib.suppress(OSError, ValueError):
+                with ignoring(OSError, ValueError):
                     results.append(action())
             finally:
                 self._idle.set()
@@ -67,18 +67,16 @@ class JobFolder:
         caches = (self.attempt(kind) or "").startswith(_CACHING_FILE_SYSTEMS)
         return _LONGEST_CACHING_S if caches else 0.0
 
-    def write(self, shelf: str, name: str, record: object) -> bool:
+    def write(self, topic: str, name: str, record: object) -> bool:
         def write() -> bool:
-            write_text(self._made(shelf) / name, encode(record), self._shared)
+            write_text(self._made(topic) / name, encode(record), self._shared)
             return True
 
         return bool(self.attempt(write))
 
-    def claim(self, shelf: str, name: str, record: object = None) -> bool | None:
-        """Write a file unless it exists. Of all hosts, one gets True. None if we cannot tell."""
-
+    def claim(self, topic: str, name: str, record: object = None) -> bool | None:
         def claim() -> bool:
-            path = self._made(shelf) / name
+            path = self._made(topic) / name
             aside = path.with_name(f".{uuid.uuid4().hex}")
             write_text(aside, encode(record), self._shared)
             try:
@@ -95,16 +93,16 @@ class JobFolder:
 
         return self.attempt(claim)
 
-    def names(self, shelf: str) -> list[str]:
-        """Ask this before reading: NFS remembers that a name was missing, but lists afresh."""
-        names = self.attempt(lambda: os.listdir(self.path / shelf)) or []
+    def names(self, topic: str) -> list[str]:
+        # NFS remembers that a name was missing, but lists a folder afresh.
+        names = self.attempt(lambda: os.listdir(self.path / topic)) or []
         return sorted(name for name in names if not name.startswith("."))
 
-    def read(self, shelf: str, name: str, kind: type[T]) -> T | None:
-        return self.attempt(lambda: decode((self.path / shelf / name).read_text(), kind))
+    def read(self, topic: str, name: str, kind: type[T]) -> T | None:
+        return self.attempt(lambda: decode((self.path / topic / name).read_text(), kind))
 
-    def delete(self, shelf: str, name: str) -> None:
-        self.attempt((self.path / shelf / name).unlink)
+    def delete(self, topic: str, name: str) -> None:
+        self.attempt((self.path / topic / name).unlink)
 
     def remove(self) -> None:
         def remove() -> None:
@@ -113,9 +111,9 @@ class JobFolder:
 
         self.attempt(remove)
 
-    def _made(self, shelf: str) -> Path:
+    def _made(self, topic: str) -> Path:
         # What is read here can end the job, so nobody else may write to it.
         mode = 0o755 if self._shared else 0o700
         self.path.mkdir(mode, parents=True, exist_ok=True)
-        (self.path / shelf).mkdir(mode, exist_ok=True)
-        return self.path / shelf
+        (self.path / topic).mkdir(mode, exist_ok=True)
+        return self.path / topic

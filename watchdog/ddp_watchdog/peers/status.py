@@ -1,17 +1,18 @@
 """What each host publishes about its ranks while a job runs."""
 
-import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.collect.collector import Witness
+from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
-from ddp_watchdog.model.host_evidence import Testimony
+from ddp_watchdog.model.host_evidence import HostEvidence
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.job_folder import place_for
 from ddp_watchdog.report.phrases import call_text
+from ddp_watchdog.report.record import CallRecord
 from ddp_watchdog.system.files import decode
 
 HOSTS, FINAL = "hosts", "final"
@@ -21,19 +22,21 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Statement:
+class HostStatus:
+    """The record that a host keeps in the mailbox, with its latest answer."""
+
     run_dir: str
     written: float  # by that host's clock
     rows: list[Row]  # for `ddp status`
-    outline: Testimony  # who its ranks are, should the host fall silent
-    answer: Testimony | None = None
+    outline: HostEvidence  # who its ranks are, should the host fall silent
+    answer: HostEvidence | None = None
     answers: tuple[str, ...] = ()  # the questions that `answer` is newer than
 
     @classmethod
-    def of(cls, witness: Witness) -> "Statement":
-        job, settings = witness.job, witness.observer.settings
+    def of(cls, collector: HostCollector) -> "HostStatus":
+        job, settings = collector.job, collector.source.settings
         ranks = {number: replace(rank, recent=(), traffic={}) for number, rank in job.ranks.items()}
-        outline = replace(witness.testify(), job=JobSnapshot(job.size, ranks))
+        outline = replace(collector.evidence(), job=JobSnapshot(job.size, ranks))
         return cls(settings.run_dir, time.time(), status_rows(job), outline)
 
 
@@ -63,17 +66,17 @@ def _row(rank: RankSnapshot, now: float) -> Row:
         "step": rank.step,
         "phase": rank.phase,
         "seconds": round(max(now - since, 0), 1) if since else None,
-        "call": call_text(call.as_json()) if call else "",
+        "call": call_text(CallRecord.of(call)) if call else "",
     }
 
 
-def published(run_dir: Path) -> Iterator[Statement]:
-    """The statements of hosts that have not left. Damaged files are passed over."""
+def published(run_dir: Path) -> Iterator[HostStatus]:
+    """The status records of hosts that have not left. Damaged files are passed over."""
     blank = _row(RankSnapshot(0), 0.0)
     for named in (True, False):
         for path in sorted(place_for(run_dir.resolve(), "", named).glob(f"*/{HOSTS}/[!.]*")):
-            with contextlib.suppress(OSError, ValueError):
-                statement = decode(path.read_text(), Statement)
-                ours = named or Path(statement.run_dir).name == run_dir.resolve().name
+            with ignoring(OSError, ValueError):
+                status = decode(path.read_text(), HostStatus)
+                ours = named or Path(status.run_dir).name == run_dir.resolve().name
                 if ours and not (path.parent.parent / FINAL / path.name).exists():
-                    yield replace(statement, rows=[blank | row for row in statement.rows])
+                    yield replace(status, rows=[blank | row for row in status.rows])

@@ -1,6 +1,5 @@
 """The watchdog thread of a rank: it sees to it that the host always has one monitor."""
 
-import contextlib
 import fcntl
 import os
 import subprocess
@@ -8,17 +7,18 @@ import sys
 import threading
 from pathlib import Path
 
-from ddp_watchdog.journal.folder import Spool
+from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.loop import Monitor
 
 _CHECK_EVERY_S = 1.0
 
 
-class Keeper:
-    """Whoever holds the spool's lock is the monitor. A sentinel inherits it from its starter."""
+class MonitorThread:
+    """Whoever holds the journal folder's lock is the monitor. A sentinel inherits the lock."""
 
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+    def __init__(self, journals: JournalFolder) -> None:
+        self._folder = journals
         self._stopping = threading.Event()
         self._lock: int | None = None
         self._sentinel: subprocess.Popen[bytes] | None = None
@@ -39,7 +39,7 @@ class Keeper:
         while True:
             if self._lock is not None:
                 if self._sentinel is None or self._sentinel.wait() != 0:
-                    Monitor(self._spool).run()
+                    Monitor(self._folder).run()
                 self.release()
             if self._stopping.wait(_CHECK_EVERY_S):
                 return
@@ -48,16 +48,16 @@ class Keeper:
     def _claim(self) -> None:
         """If the host has no monitor, take the lock and try to start a sentinel with it."""
         try:
-            self._lock = os.open(self._spool.monitor_lock, os.O_RDWR | os.O_CREAT, 0o600)
+            self._lock = os.open(self._folder.monitor_lock, os.O_RDWR | os.O_CREAT, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             self.release()
             return
         self._sentinel = None
         search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self._sentinel = subprocess.Popen(
-                [sys.executable, "-m", "ddp_watchdog.monitor.sentinel", str(self._spool.path)],
+                [sys.executable, "-m", "ddp_watchdog.monitor.sentinel", str(self._folder.path)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
                 cwd="/",  # so that no file of the user's shadows a module
                 stdin=subprocess.DEVNULL,

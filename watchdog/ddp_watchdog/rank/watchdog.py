@@ -11,17 +11,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
-from ddp_watchdog.collect.collector import Witness
-from ddp_watchdog.collect.journal_source import Observer
+from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal import exit_record
-from ddp_watchdog.journal.folder import Identity, Spool
+from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.host_evidence import Hearing
-from ddp_watchdog.peers.exchange import file_last_words, final_testimonies, tidy_if_last
+from ddp_watchdog.model.host_evidence import JobEvidence
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
 from ddp_watchdog.peers.job_folder import JobFolder
-from ddp_watchdog.rank.monitor_thread import Keeper
+from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
@@ -42,11 +43,11 @@ class Watchdog:
         self.forked = False
         self.problem = ""
         self._mpi_started = False
-        self._spool: Spool | None = None
-        self._keeper: Keeper | None = None
+        self._folder: JournalFolder | None = None
+        self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
         try:
-            self._open(Spool.for_job(job))
+            self._open(JournalFolder.for_job(job))
         except OSError as error:
             self.journal, self.problem = Journal(None, identity.size), str(error)
         _permit_sampling()
@@ -54,25 +55,25 @@ class Watchdog:
         atexit.register(self._on_exit)
         os.register_at_fork(after_in_child=self._on_fork)
 
-    def _open(self, spool: Spool) -> None:
-        files = spool.files(os.getpid())
+    def _open(self, journals: JournalFolder) -> None:
+        files = journals.files(os.getpid())
         self.journal = Journal(files, self.identity.size)
         exit_record.record_signals(files)
-        files.introduce(self.identity)
-        self._spool, self._keeper = spool, Keeper(spool)
-        self._keeper.start()
+        files.save_identity(self.identity)
+        self._folder, self._monitor = journals, MonitorThread(journals)
+        self._monitor.start()
 
     @property
     def scratch(self) -> Path:
         """A folder for this host's ranks, which goes when the job ends."""
-        return self._spool.path if self._spool else Path(self.identity.job_folder)
+        return self._folder.path if self._folder else Path(self.identity.job_folder)
 
     def correct(self, **facts: Any) -> None:
         """Replace what was guessed before MPI started: fields of `Identity`."""
         self.identity = dataclasses.replace(self.identity, **facts)
-        if self._spool:
-            with contextlib.suppress(OSError):
-                self._spool.files(os.getpid()).introduce(self.identity)
+        if self._folder:
+            with ignoring(OSError):
+                self._folder.files(os.getpid()).save_identity(self.identity)
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -87,11 +88,11 @@ class Watchdog:
     def _record(self, error: BaseException) -> bool:
         self._error = error
         _flush_output()
-        if self._spool:
-            with contextlib.suppress(OSError):
-                exit_record.record_exception(self._spool.files(os.getpid()), error)
+        if self._folder:
+            with ignoring(OSError):
+                exit_record.record_exception(self._folder.files(os.getpid()), error)
                 return True
-        self._spool = None  # no report is coming
+        self._folder = None  # no report is coming
         return False
 
     def _on_exit(self) -> None:
@@ -107,42 +108,44 @@ class Watchdog:
         self.journal.mark_finalising()
         if self.identity.size == 1:
             Process.of(os.getpid()).unlink_mpi_segments()
-        if self._error or (self._spool and self._spool.condemned_mark.exists()):
+        if self._error or (self._folder and self._folder.ending_mark.exists()):
             self._leave_after_report(self._error)
-        if self._spool:
-            self._close_if_last(self._spool)
-        if self._keeper:
-            self._keeper.stop()
+        if self._folder:
+            self._close_if_last(self._folder)
+        if self._monitor:
+            self._monitor.stop()
 
-    def _close_if_last(self, spool: Spool) -> None:
+    def _close_if_last(self, journals: JournalFolder) -> None:
         """A scheduler may kill the sentinel with the host's last rank, so that rank tidies up."""
-        witness = Witness(Observer(spool))
-        if not witness.look() or any(
-            not r.finalising or r.failure for r in witness.job.ranks.values()
+        collector = HostCollector(JournalSource(journals))
+        if not collector.look() or any(
+            not r.finalising or r.failure for r in collector.job.ranks.values()
         ):
             return
-        complete = not witness.job.unseen or self._mpi_started
+        complete = not collector.job.unseen or self._mpi_started
         folder, hosts = JobFolder(Path(self.identity.job_folder)), self.identity.route.hosts
-        testimonies = [witness.testify()]
+        evidence = [collector.evidence()]
         if hosts != 1 and complete:
-            file_last_words(folder, spool.path.name, testimonies[0])
-            testimonies = final_testimonies(folder, hosts) or testimonies
+            post_final_evidence(folder, journals.path.name, evidence[0])
+            evidence = final_evidence(folder, hosts) or evidence
         # MPI lets some mismatches pass, but the job must not.
-        if find_mismatch(Hearing(testimonies).job):
+        if find_mismatch(JobEvidence(evidence).job):
             self._leave_after_report(None)
         if complete:
-            spool.remove()
-            if len(testimonies) >= hosts:  # or the last host has yet to compare them
+            journals.remove()
+            if len(evidence) >= hosts:  # or the last host has yet to compare them
                 tidy_if_last(folder, hosts)
 
     def note_mpi(self, mpi: str, rank: int, size: int) -> None:
-        """MPI has started, so every rank of this host has joined the spool."""
+        """MPI has started, so every rank of this host has its journal."""
         self._mpi_started = True
         self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
-        if self._spool and (self.identity.launcher_kills_at_once or self.identity.route.hosts != 1):
+        if self._folder and (
+            self.identity.launcher_kills_at_once or self.identity.route.hosts != 1
+        ):
             # Only the times of exits may then tell who died first, so the monitor must be watching.
             followed, deadline = (
-                self._spool.files(os.getpid()).followed,
+                self._folder.files(os.getpid()).followed,
                 time.monotonic() + _FOLLOW_S,
             )
             while not followed.exists() and time.monotonic() < deadline:
@@ -150,24 +153,24 @@ class Watchdog:
 
     def handle_sigterm(self, handler: Any) -> None:
         """signal.signal alone would also end the recording of that signal."""
-        if self._spool and not self.forked:
-            exit_record.handle_sigterm(self._spool.files(os.getpid()), handler)
+        if self._folder and not self.forked:
+            exit_record.handle_sigterm(self._folder.files(os.getpid()), handler)
 
     def record_abort(self, code: int) -> None:
         _flush_output()
-        if self._spool and not self.forked:
-            with contextlib.suppress(OSError):
-                exit_record.record_abort(self._spool.files(os.getpid()), code)
+        if self._folder and not self.forked:
+            with ignoring(OSError):
+                exit_record.record_abort(self._folder.files(os.getpid()), code)
 
     def _leave_after_report(self, error: BaseException | None) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""
         _flush_output()
-        if spool := self._spool:  # the monitor removes it once the report is out
+        if journals := self._folder:  # the monitor removes it once the report is out
             deadline = time.monotonic() + _REPORT_DEADLINE_S
             with contextlib.suppress(KeyboardInterrupt):
-                while spool.path.exists() and time.monotonic() < deadline:
+                while journals.path.exists() and time.monotonic() < deadline:
                     time.sleep(0.02)
-            if error and spool.path.exists():
+            if error and journals.path.exists():
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 _flush_output()
         if isinstance(error, KeyboardInterrupt):
@@ -178,8 +181,8 @@ class Watchdog:
         self.forked = True
         self.journal.let_go()
         exit_record.stop_recording_signals()
-        if self._keeper:
-            self._keeper.release()
+        if self._monitor:
+            self._monitor.release()
         _permit_sampling()
 
 
@@ -194,5 +197,5 @@ def _permit_sampling() -> None:
 
 def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
+        with ignoring(OSError, ValueError, AttributeError):
             stream.flush()

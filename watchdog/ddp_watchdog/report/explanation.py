@@ -22,6 +22,7 @@ from ddp_watchdog.report.phrases import (
     name_ranks,
     size_text,
 )
+from ddp_watchdog.report.record import CallRecord
 from ddp_watchdog.system import native
 
 _MOST_WAITS = 4
@@ -30,6 +31,8 @@ _NOTABLE_WAIT_S = 3.0
 
 @dataclass(frozen=True)
 class Explanation:
+    """The words of a report."""
+
     summary: str
     evidence: list[str]
     advice: list[str]
@@ -51,17 +54,17 @@ def warning(findings: Findings) -> str:
 
 
 def _happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
-    culprits, chief = findings.verdict.culprits, findings.chief
+    culprits, culprit = findings.verdict.culprits, findings.culprit
     several = len(culprits) > 1
     details = [
-        "" if chief.step is None else f"at step {chief.step}",
-        f'in phase "{chief.phase}"' if chief.phase else "",
+        "" if culprit.step is None else f"at step {culprit.step}",
+        f'in phase "{culprit.phase}"' if culprit.phase else "",
         f"at {place_text(findings.line)}" if findings.line else "",
-        f"on host {chief.host}",
+        f"on host {culprit.host}",
     ]
     where = ", ".join(filter(None, details))
     if several:
-        return f"{name_ranks(culprits)} {plural_verb or verb}; rank {chief.rank} {where}"
+        return f"{name_ranks(culprits)} {plural_verb or verb}; rank {culprit.rank} {where}"
     return f"{name_ranks(culprits)} {verb} {where}"
 
 
@@ -78,7 +81,7 @@ def _waiters(findings: Findings) -> list[str]:
     ordered = sorted(groups, key=lambda key: (key != named, -len(groups[key][1])))
     time = f" {findings.waited_s:.0f} s" if findings.waited_s >= 1 else ""
     lines = [
-        f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(call.as_json())}."
+        f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(CallRecord.of(call))}."
         for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
     ]
     more = len(ordered) - _MOST_WAITS
@@ -96,26 +99,26 @@ def _line_or(findings: Findings, otherwise: str) -> str:
 
 def _stalled(findings: Findings) -> Explanation:
     evidence = _waiters(findings) or [f"No rank made a call for {findings.waited_s:.0f} s."]
-    chief = findings.chief
-    activity = findings.hearing.activity(chief.rank)
+    culprit = findings.culprit
+    activity = findings.evidence.activity(culprit.rank)
     if activity:
         evidence.append(
-            f"Rank {chief.rank} (pid {chief.pid}) was alive and "
+            f"Rank {culprit.rank} (pid {culprit.pid}) was alive and "
             f"{'busy' if activity.busy else 'idle'}: {activity.cores:.0%} of a core and "
             f"{size_text(round(activity.bytes_per_s))}/s of I/O, children included."
         )
-    line = _line_or(findings, f"rank {chief.rank}")
+    line = _line_or(findings, f"rank {culprit.rank}")
     advice = [
         f"Check whether the work at {line} can loop for ever."
         if activity and activity.busy
-        else f"Find what {line} is waiting for on {chief.host}.",
+        else f"Find what {line} is waiting for on {culprit.host}.",
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
-    sample = findings.hearing.samples.get(chief.rank)
-    if chief.waits_for_gpu or (sample and native.waits_for_gpu(sample.native)):
+    sample = findings.evidence.samples.get(culprit.rank)
+    if culprit.waits_for_gpu or (sample and native.waits_for_gpu(sample.native)):
         advice[0] = (
-            f"Check `nvidia-smi` and `dmesg` on {chief.host}. To find a kernel that never ends, "
+            f"Check `nvidia-smi` and `dmesg` on {culprit.host}. To find a kernel that never ends, "
             "run with CUDA_LAUNCH_BLOCKING=1."
         )
         stuck = _happened(findings, "stalled waiting for its GPU", "stalled")
@@ -139,29 +142,29 @@ def _waits_for_a_child(stack: Stack) -> bool:
 
 def _stopped(findings: Findings) -> Explanation:
     summary = f"{_happened(findings, 'was stopped', 'were stopped')}."
-    advice = f"Find what sent SIGSTOP or SIGTSTP to pid {findings.chief.pid}."
-    if findings.chief.in_kernel:
+    advice = f"Find what sent SIGSTOP or SIGTSTP to pid {findings.culprit.pid}."
+    if findings.culprit.in_kernel:
         summary = f"{_happened(findings, 'was stuck in the kernel', 'were stuck in the kernel')}."
-        advice = f"Check the file systems and drivers of {findings.chief.host}, and its `dmesg`."
+        advice = f"Check the file systems and drivers of {findings.culprit.host}, and its `dmesg`."
     return Explanation(summary, _waiters(findings), [advice])
 
 
 def _crashed(findings: Findings) -> Explanation:
-    chief, opening = findings.chief, _happened(findings, "crashed")
-    if chief.failure is None:
+    culprit, opening = findings.culprit, _happened(findings, "crashed")
+    if culprit.failure is None:
         silent = (
-            f"Rank {chief.rank} (pid {chief.pid}) ended with no exception and no signal that it "
-            "could record: SIGKILL, or a direct exit such as os._exit or MPI_Abort."
+            f"Rank {culprit.rank} (pid {culprit.pid}) ended with no exception and no signal "
+            "that it could record: SIGKILL, or a direct exit such as os._exit or MPI_Abort."
         )
-        advice = f"Look for the out-of-memory killer in `dmesg` on {chief.host}."
-        if any(t.out_of_memory and t.host == chief.host for t in findings.hearing.testimonies):
-            silent = f"The out-of-memory killer struck on {chief.host} during the job."
+        advice = f"Look for the out-of-memory killer in `dmesg` on {culprit.host}."
+        if any(t.out_of_memory and t.host == culprit.host for t in findings.evidence.hosts):
+            silent = f"The out-of-memory killer struck on {culprit.host} during the job."
             advice = "Ask for more memory, or lower the batch size or the ranks on each host."
         return Explanation(f"{opening}.", [*_waiters(findings), silent], [advice])
-    headline, *rest = chief.failure.message.splitlines() or [""]
-    if chief.failure.kind == "refusal" and rest:
+    headline, *rest = culprit.failure.message.splitlines() or [""]
+    if culprit.failure.kind == "refusal" and rest:
         return Explanation(f"{opening}: {headline}", _waiters(findings), rest)
-    if chief.failure.kind == "signal":
+    if culprit.failure.kind == "signal":
         advice = f"Look at the native code that {_line_or(findings, 'the rank')} calls."
     else:
         advice = f"Fix the error at {_line_or(findings, 'the end of the traceback')}."
@@ -171,16 +174,16 @@ def _crashed(findings: Findings) -> Explanation:
 def _exited(findings: Findings) -> Explanation:
     culprits = findings.verdict.culprits
     hosts = name_hosts(findings.rank(rank).host for rank in culprits)
-    where = f", on {hosts}" if findings.hearing.route.hosts != 1 else ""
+    where = f", on {hosts}" if findings.evidence.route.hosts != 1 else ""
     summary = f"{name_ranks(culprits)} exited while other ranks still had calls{where}."
     advice = [
         "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
         "Decide an early stop together: reduce the flag before any rank leaves the loop.",
     ]
-    evidence, call, chief = _waiters(findings), findings.verdict.call, findings.chief
+    evidence, call, culprit = _waiters(findings), findings.verdict.call, findings.culprit
     if call and call.collective:
-        made = chief.counts.get(call.comm, Counts()).entered
-        evidence.append(f"Rank {chief.rank} made {made} collectives there; this is #{call.seq}.")
+        made = culprit.counts.get(call.comm, Counts()).entered
+        evidence.append(f"Rank {culprit.rank} made {made} collectives there; this is #{call.seq}.")
     elif call and call.kind in (Kind.SEND, Kind.RECEIVE):
         advice = ["Give every send a receive with the same tag, before either rank finishes."]
     return Explanation(summary, evidence, advice)
@@ -202,7 +205,7 @@ def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
         )
     site = findings.line
     evidence = f"That was {place}" + (
-        f"; rank {findings.chief.rank} made it at {place_text(site)}." if site else "."
+        f"; rank {findings.culprit.rank} made it at {place_text(site)}." if site else "."
     )
     if len({c.op for c in versions.values()}) > 1:
         advice = "Make every rank call the same collectives. Look for one under `if rank == 0`."
@@ -234,7 +237,7 @@ def _deadlock(findings: Findings) -> Explanation:
     if call and call.kind in (Kind.SEND, Kind.RECEIVE):
         advice = "Use Sendrecv, or Isend and Irecv. Check that each message's tags and peers match."
     if len(findings.verdict.culprits) == 1:
-        summary = f"deadlock: rank {findings.chief.rank} waits for itself."
+        summary = f"deadlock: rank {findings.culprit.rank} waits for itself."
     return Explanation(summary, _waiters(findings), [advice])
 
 
@@ -256,11 +259,11 @@ def _unreachable(findings: Findings) -> Explanation:
 
 def _held_up_at_the_end(findings: Findings) -> list[str]:
     """For a job ended from outside. It is no verdict: the wait had not yet reached its limit."""
-    silent_s = min((t.silent_before_end_s for t in findings.hearing.testimonies), default=0.0)
+    silent_s = min((t.silent_before_end_s for t in findings.evidence.hosts), default=0.0)
     job = before_the_end(findings.job)
     if silent_s < _NOTABLE_WAIT_S or (verdict := explain_silence(job)).cause is not Cause.STALLED:
         return []
-    late = _happened(Findings(job, verdict, silent_s, findings.hearing), "was late", "were late")
+    late = _happened(Findings(job, verdict, silent_s, findings.evidence), "was late", "were late")
     return [f"No call had completed for {silent_s:.0f} s, and {late}."]
 
 

@@ -1,15 +1,15 @@
 """Words for the verdicts that concern the network."""
 
 from ddp_watchdog.diagnosis.flow import Flow, measure_flow
+from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.phrases import capitalised, name_hosts, size_text
 
-START_UP_CHECK = "transport check"
 _MOST_LINES = 3
 
 
 def transport_summary(findings: Findings) -> str:
-    route, call = findings.hearing.route, findings.verdict.call
+    route, call = findings.evidence.route, findings.verdict.call
     over = f" over {route}" if route.networked else ""
     what = f"{call.op} of {size_text(call.bytes)}" if call and call.bytes else "call"
     when = "the start-up " if call and call.label == START_UP_CHECK else "the "
@@ -24,7 +24,7 @@ def transport_summary(findings: Findings) -> str:
 
 
 def transport_evidence(findings: Findings) -> list[str]:
-    flow, call = measure_flow(findings.hearing), findings.verdict.call
+    flow, call = measure_flow(findings.evidence), findings.verdict.call
     failures = [r.failure for r in findings.job.ranks.values() if r.network_failed and r.failure]
     lines = [f"{capitalised(failure.message.splitlines()[0])}." for failure in failures[:1]]
     if call and call.label == START_UP_CHECK and call.seq > 1:
@@ -63,7 +63,7 @@ def _ports(flow: Flow) -> list[str]:
 
 
 def transport_advice(findings: Findings) -> list[str]:
-    route, flow = findings.hearing.route, measure_flow(findings.hearing)
+    route, flow = findings.evidence.route, measure_flow(findings.evidence)
     advice = [
         f"Run again with {choice.options} (or {choice.variables})."
         for choice in route.alternatives[:2]

@@ -2,7 +2,10 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+
+from msgspec import UNSET
+
+from ddp_watchdog.report.record import CallRecord
 
 _MOST_LISTED = 6
 _MOST_SIDES = 4
@@ -61,26 +64,22 @@ def size_text(size: float) -> str:
     return f"{size:,.1f} GiB"
 
 
-def short_call_text(call: Mapping[str, Any]) -> str:
-    """`call` is as the report's JSON has it."""
-    for direction in ("to", "from"):
-        if direction in call:
-            peer = "any rank" if call[direction] is None else f"rank {call[direction]}"
-            return f"{call['op']} {direction} {peer}"
-    return f"{call['op']} #{call['seq']}" if call["seq"] else str(call["op"])
+def short_call_text(call: CallRecord) -> str:
+    for direction, peer in (("to", call.to), ("from", call.from_)):
+        if peer is not UNSET:
+            return f"{call.op} {direction} {'any rank' if peer is None else f'rank {peer}'}"
+    return f"{call.op} #{call.seq}" if call.seq else call.op
 
 
-def call_text(call: Mapping[str, Any]) -> str:
+def call_text(call: CallRecord) -> str:
     details = [
-        f'"{call["label"]}"' if call["label"] else "",
-        "" if call.get("tag") is None else f"tag {call['tag']}",
-        "" if call["step"] is None else f"step {call['step']}",
-        size_text(call["bytes"]) if call["bytes"] else "",
-        f"communicator {call['comm']}" if call["comm"] else "",
+        f'"{call.label}"' if call.label else "",
+        f"tag {call.tag}" if isinstance(call.tag, int) else "",
+        "" if call.step is None else f"step {call.step}",
+        size_text(call.bytes) if call.bytes else "",
+        f"communicator {call.comm}" if call.comm else "",
     ]
-    return short_call_text(call) + (
-        f" ({', '.join(filter(None, details))})" if any(details) else ""
-    )
+    return short_call_text(call) + f" ({', '.join(filter(None, details))})" * any(details)
 
 
 def describe_disagreement(views: Mapping[int, str], verb: str) -> str:

@@ -3,8 +3,8 @@
 import re
 
 from ddp_watchdog.report import views
-from ddp_watchdog.report.build import Report
 from ddp_watchdog.report.phrases import rank_ranges
+from ddp_watchdog.report.record import Report
 
 _MOST_STACKS = 3
 _MOST_COLUMNS, _MOST_CALLS = 3, 4
@@ -12,14 +12,14 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render(report: Report) -> str:
-    evidence, advice = report.get("evidence", []), report["advice"]
-    stacks = views.stack_sections(report)
+    evidence, advice = report.evidence, report.advice
+    stacks = views.stack_sections(report.ranks, report.culprits)
     if len(stacks) > _MOST_STACKS:
         stacks[_MOST_STACKS:] = [
             [f"{len(stacks) - _MOST_STACKS:,} other stacks are in report.json."]
         ]
     sections = [
-        [f"ddp: {report['summary']}", *evidence[:1], *(f"Try: {line}" for line in advice[:1])],
+        [f"ddp: {report.summary}", *evidence[:1], *(f"Try: {line}" for line in advice[:1])],
         [*evidence[1:], *advice[1:]],
         *stacks,
         _last_calls(report),

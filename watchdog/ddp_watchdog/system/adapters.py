@@ -2,14 +2,13 @@
 
 import ipaddress
 import socket
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from ddp_watchdog.model.network import Interface, Port
+
 SYSFS = Path("/sys")
-# Fabrics that MPI drives by other means than verbs, and that we leave to it.
-_OTHER_FABRICS = ("efa", "rdmap", "hfi1", "qib", "usnic")
 _ERROR_COUNTERS = (
     "counters/symbol_error",
     "counters/link_downed",
@@ -18,49 +17,6 @@ _ERROR_COUNTERS = (
     "hw_counters/local_ack_timeout_err",
     "hw_counters/retry_exceeded_err",
 )
-
-
-@dataclass(frozen=True)
-class Interface:
-    name: str
-    address: str  # IPv4, with its prefix length
-    up: bool = True
-    megabits: int = 0  # 0 if unknown
-
-    @property
-    def ip(self) -> ipaddress.IPv4Interface:
-        return ipaddress.IPv4Interface(self.address)
-
-    def __str__(self) -> str:
-        return f"{self.name} ({self.address}{'' if self.up else ', down'})"
-
-
-@dataclass(frozen=True)
-class Port:
-    name: str  # as UCX has it: mlx5_0:1
-    state: str
-    link_layer: str
-    gigabits: float = 0.0
-    firmware: str = ""
-    driver: str = ""
-    interfaces: tuple[str, ...] = ()  # for RoCE or IP over InfiniBand
-    received: int | None = None  # in bytes, or in packets if not `counts_bytes`
-    counts_bytes: bool = True
-    errors: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def active(self) -> bool:
-        return self.state == "ACTIVE"
-
-    @property
-    def speaks_verbs(self) -> bool:
-        return self.link_layer in ("InfiniBand", "Ethernet") and not any(
-            name.startswith(_OTHER_FABRICS) for name in (self.name, self.driver)
-        )
-
-    def __str__(self) -> str:
-        kind = "RoCE" if self.link_layer == "Ethernet" else self.link_layer
-        return f"{self.name} ({', '.join(filter(None, [kind, self.state, *self.interfaces]))})"
 
 
 def read_interfaces() -> list[Interface]:

@@ -3,13 +3,14 @@
 An interface's counters creep up with retransmissions. Only a socket shows whether data arrives.
 """
 
-import contextlib
 import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.network import Connection
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INET_DIAG_INFO = 2
@@ -20,20 +21,6 @@ _REQUEST = struct.Struct("=BBBxI48x")
 _SOCKET = struct.Struct("=xB2x2s2s16s16s20xI4xI")
 # Of tcp_info: the timeouts in a row, and the milliseconds since data last arrived.
 _INFO = struct.Struct("=2xB49xI")
-_FEWEST_TIMEOUTS = 2
-
-
-@dataclass(frozen=True)
-class Connection:
-    local: str  # address:port
-    remote: str
-    idle_s: float  # since data last arrived
-    unsent_bytes: int = 0
-    timeouts: int = 0  # retransmissions in a row that got no answer
-
-    @property
-    def stuck(self) -> bool:
-        return self.timeouts >= _FEWEST_TIMEOUTS
 
 
 def connections_of(pids: Iterable[int]) -> list[Connection] | None:
@@ -54,9 +41,9 @@ def connections_of(pids: Iterable[int]) -> list[Connection] | None:
 
 
 def _socket_inodes(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 if (target := os.readlink(link)).startswith("socket:["):
                     yield int(target[8:-1])
 

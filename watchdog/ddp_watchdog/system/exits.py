@@ -1,12 +1,12 @@
 """When and how processes that are not our children exit."""
 
-import contextlib
 import fcntl
 import os
 import select
 import struct
 import weakref
 
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process
 
 _WITHOUT_PIDFD_S = 0.15
@@ -28,7 +28,7 @@ class Exits:
         """Returns whether it is new."""
         if new := process not in self._descriptors:
             self._descriptors[process] = None
-            with contextlib.suppress(OSError, AttributeError):  # the kernel may have no pidfd
+            with ignoring(OSError, AttributeError):  # the kernel may have no pidfd
                 descriptor = self._descriptors[process] = os.pidfd_open(process.pid)
                 weakref.finalize(self, os.close, descriptor)
                 self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
@@ -54,7 +54,7 @@ class Exits:
         """The wait status of one that is dead. An older kernel shows it only for a moment."""
         status = self._statuses.get(process, process.status_if_unreaped())
         if status is None and (descriptor := self._descriptors.get(process)):
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 asked = _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)
                 known, code = _PIDFD_INFO.unpack(fcntl.ioctl(descriptor, _PIDFD_GET_INFO, asked))
                 status = code if known & _PIDFD_INFO_EXIT else None

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -25,8 +25,8 @@ def write_text(path: Path, text: str, shared: bool = False) -> None:
         aside.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: Any, shared: bool = False) -> None:
-    write_text(path, f"{json.dumps(content, indent=1)}\n", shared)
+def write_json(path: Path, record: object, shared: bool = False) -> None:
+    write_text(path, f"{encode(record, indent=1)}\n", shared)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -34,9 +34,9 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.path.lexists(place))
 
 
-def encode(record: object) -> str:
+def encode(record: object, indent: int | None = None) -> str:
     # The standard library writes the text, since it copes with undecodable file names.
-    return json.dumps(msgspec.to_builtins(record, str_keys=True))
+    return json.dumps(msgspec.to_builtins(record, str_keys=True), indent=indent)
 
 
 def decode(text: str, kind: type[T]) -> T:

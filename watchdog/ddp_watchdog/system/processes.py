@@ -1,6 +1,5 @@
 """What the kernel says about a rank's process, and how to end it."""
 
-import contextlib
 import os
 import re
 import signal
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from ddp_watchdog.model.log import ignoring
 
 _PF_EXITING = 0x4
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
@@ -45,7 +46,7 @@ class Process:
         return int(fields[49]) if exiting else None
 
     def descendants(self) -> list["Process"]:
-        with contextlib.suppress(psutil.Error):
+        with ignoring(psutil.Error):
             if self.state():
                 children = psutil.Process(self.pid).children(recursive=True)
                 return [Process.of(child.pid) for child in children]
@@ -57,19 +58,19 @@ class Process:
         # Its pid names no other group for as long as no other process has that pid.
         if Process.of(self.pid).start_ticks in (0, self.start_ticks):
             for pid in psutil.pids():
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     if pid != self.pid and os.getpgid(pid) == self.pid:
                         found.append(Process.of(pid))
         return found
 
     def send(self, number: int) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             if self.state():
                 os.kill(self.pid, number)
 
     def unlink_mpi_segments(self) -> None:
         """Open MPI leaves its files in /dev/shm for mpirun to remove, and there may be none."""
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
             for path in set(_MPI_SEGMENT.findall(maps)):
                 Path(path).unlink(missing_ok=True)
@@ -85,7 +86,7 @@ class Process:
         """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""
         cpu_s, io_bytes = 0.0, 0
         for member in [self, *self.descendants()]:
-            with contextlib.suppress(psutil.Error, AttributeError):  # not every kernel counts I/O
+            with ignoring(psutil.Error, AttributeError):  # not every kernel counts I/O
                 process = psutil.Process(member.pid)
                 cpu_s += sum(process.cpu_times()[:4])
                 io = process.io_counters()
@@ -93,19 +94,19 @@ class Process:
                 io_bytes += max(io.read_chars + io.write_chars, io.read_bytes + io.write_bytes)
         if self.pid == os.getpid():  # the monitor is a thread of this rank, and does not count
             cpu_s -= time.thread_time()
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 counters = Path("/proc/thread-self/io").read_text().split()
                 io_bytes -= int(counters[1]) + int(counters[3])
         return cpu_s, io_bytes
 
 
-def terminate(processes: Iterable[Process], patience_s: float) -> None:
+def terminate(processes: Iterable[Process], deadline_s: float) -> None:
     """Ask them to end, then kill those that remain."""
     remaining = list(processes)
     for process in remaining:
         process.send(signal.SIGTERM)
         process.send(signal.SIGCONT)
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + deadline_s
     while any(process.state() for process in remaining) and time.monotonic() < deadline:
         time.sleep(0.02)
     for process in remaining:

@@ -1,6 +1,5 @@
 """Samples the stacks of ranks and their children from outside."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -8,36 +7,19 @@ import signal
 import subprocess
 import sys
 import sysconfig
-import time
-from dataclasses import dataclass, field
-from pathlib import Path
 
-from ddp_watchdog.journal import exit_record
-from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.model.evidence import Frame, Stack
+from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.system import native
 from ddp_watchdog.system.processes import Process
 
 _DEADLINE_S = 2.0
-_DUMP_DEADLINE_S = 1.0
 _MOST_CHILDREN = 16
 
 
-@dataclass(frozen=True)
-class Sample:
-    stack: Stack = ()
-    note: str = ""  # why the stack is missing, or came from the fallback
-    children: dict[int, Stack] = field(default_factory=dict)
-    native: tuple[str, ...] = ()  # the symbols inside the innermost Python frame
-    inside_mpi: str | None = None  # the MPI function, if every native sample was in it
-    transports: tuple[str, ...] = ()
-
-    @property
-    def at_debugger_prompt(self) -> bool:
-        return any(Path(frame.file).name in ("bdb.py", "pdb.py") for frame in self.stack)
-
-
 class _NoStack(Exception):
+    """py-spy gave no stack. The message says why."""
+
     pass
 
 
@@ -124,20 +106,3 @@ def _main_thread(output: bytes, pid: int) -> Stack:
         return tuple(Frame(f["filename"], f["line"], f["name"]) for f in frames)
     except (ValueError, LookupError, TypeError):
         return ()
-
-
-def with_dumped_stack(sample: Sample, process: Process, files: RankFiles) -> Sample:
-    """The fallback. Its signal can cut short a system call, so it is not for a healthy job."""
-    with contextlib.suppress(OSError):
-        os.truncate(files.requested_dump, 0)
-    process.send(exit_record.DUMP_SIGNAL)
-    deadline = time.monotonic() + _DUMP_DEADLINE_S
-    dump = ""
-    while time.monotonic() < deadline:
-        time.sleep(0.05)
-        previous, dump = dump, exit_record.read_dump(files.requested_dump)
-        if dump and dump == previous:
-            break
-    stack = exit_record.main_stack(dump)
-    outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
-    return Sample(stack, f"{sample.note}; {outcome}", sample.children)

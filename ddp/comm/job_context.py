@@ -1,0 +1,31 @@
+"""What all groups of one job share."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from mpi4py import MPI
+
+from ddp_watchdog.rank.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ddp.comm.transfers import MpiPath
+
+
+class JobContext:
+    """The rank's watchdog, and what the ranks agreed at start-up."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.watchdog = watchdog
+        self.may_share_memory = self.spans_tcp = False
+        self._warnings: set[str] = set()
+
+    def path_over(self, comm: MPI.Intracomm) -> "MpiPath":
+        from ddp.comm import tcp_ring, transfers  # they import torch, which start-up does without
+
+        return tcp_ring.RingPath(comm) if self.spans_tcp else transfers.MpiPath(comm)
+
+    def warn(self, message: str) -> None:
+        """For what every rank knows: the job prints it once."""
+        if self.watchdog.identity.rank == 0 and message not in self._warnings:
+            self._warnings.add(message)
+            print(f"ddp: warning: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,31 @@
+"""What a source of evidence must give, whether it reads journals or only looks from outside."""
+
+from typing import Protocol
+
+from ddp_watchdog.diagnosis.silence import Work
+from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
+from ddp_watchdog.model.host_evidence import Sample
+
+
+class EvidenceSource(Protocol):
+    """One job's ranks on this host. Only `prepare_end` may disturb them."""
+
+    @property
+    def settings(self) -> Identity: ...
+
+    @property
+    def silent_before_end_s(self) -> float:
+        """How long the job had made no progress, when all its ranks were last alive."""
+
+    def look(self) -> JobSnapshot | None:
+        """A snapshot of each rank, or None once there is no job to see."""
+
+    def wait_for_a_death(self, timeout_s: float) -> None: ...
+
+    def work(self, rank: RankSnapshot) -> Work: ...
+
+    def sample(self, rank: int, native_samples: int) -> Sample: ...
+
+    def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
+        """The job is about to be ended. Returns `samples`, with any stacks that were missing."""

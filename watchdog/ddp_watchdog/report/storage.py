@@ -1,0 +1,55 @@
+"""A report's place in the run folder."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.report.record import FORMAT, Report
+from ddp_watchdog.system.files import decode, write_json
+
+REPORT_NAME = "report.json"
+TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
+
+
+def save_report(report: Report, run_dir: Path, shared: bool) -> None:
+    run_dir.mkdir(parents=True, exist_ok=True)
+    path = run_dir / REPORT_NAME
+    # To the other hosts, a job that failed on one host looks cancelled. Keep the real verdict.
+    if report.cause not in (Cause.CANCELLED, Cause.UNDECIDED) or not path.exists():
+        write_json(path, report, shared)
+
+
+def load_report(run_dir: Path) -> Report:
+    path = run_dir / REPORT_NAME
+    try:
+        text = path.read_text()
+        if (version := int(json.loads(text)["format"])) <= FORMAT:
+            return decode(text, Report)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(
+            f"{path} is damaged, or is not a report of mpi-ddp.\n"
+            "The job's own output holds the report as text."
+        ) from None
+    raise UsageError(
+        f"{path} has format {version}, and this mpi-ddp reads up to {FORMAT}.\nUpgrade mpi-ddp."
+    )
+
+
+def has_failed_before(run_dir: Path) -> bool:
+    return any(run_dir.glob(f"attempts/*/{REPORT_NAME}"))
+
+
+def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
+    """Begin an attempt: move the previous one's report and evidence to attempts/N/."""
+    names = REPORT_NAME, TESTIMONIES, *also
+    if paths := [path for name in names if (path := run_dir / name).exists()]:
+        shelves = (run_dir / "attempts" / str(number) for number in itertools.count(1))
+        shelf = next(shelf for shelf in shelves if not shelf.exists())
+        shelf.mkdir(parents=True)
+        for path in paths:
+            path.rename(shelf / path.name)
