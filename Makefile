@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 RANKS ?= 4
+# Tests run side by side, since most of them wait for a timeout.
+JOBS ?= 3
 BIN := $(VENV)/bin
+PYTEST := "$(BIN)/python" -m pytest -n $(JOBS)
 READY := $(VENV)/.ready
 # "system" is the MPI that the operating system has. Any other name is a wheel.
 OTHER_MPIS ?= system mpich
@@ -11,7 +14,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
-.PHONY: train setup test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
+.PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
 .PHONY: setup-examples lint bench bench-watch bench-restart
 
 train: $(READY)
@@ -21,17 +24,20 @@ setup: $(READY)
 
 setup-examples: $(VENV)/.examples
 
+unit: $(READY)
+	"$(BIN)/python" -m pytest tests/unit $(ARGS)
+
 test: $(READY)
-	"$(BIN)/python" -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
-	"$(BIN)/python" -m pytest -m $(@:test-%=%) $(ARGS)
+	$(PYTEST) -m $(@:test-%=%) $(ARGS)
 
 test-examples: $(VENV)/.examples
-	"$(BIN)/python" -m pytest -m examples $(ARGS)
+	$(PYTEST) -m examples $(ARGS)
 
 test-mpis: $(OTHER_MPIS:%=build/%/.ready)
-	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -m core $(ARGS) || exit; done
+	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -n $(JOBS) -m core $(ARGS) || exit; done
 
 lint: $(READY)
 	"$(BIN)/ruff" check .

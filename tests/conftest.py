@@ -1,5 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
+import ddp.cli
 from lab import Lab
 from launching import CaseRuns, Job
 
@@ -33,3 +37,30 @@ def lab(namespaces):
 @pytest.fixture(scope="session")
 def case_runs(tmp_path_factory):
     return CaseRuns(tmp_path_factory)
+
+
+@pytest.fixture
+def ddp_main(monkeypatch, capsys):
+    """Runs the `ddp` command in this process."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ddp", *map(str, arguments)])
+        try:
+            code = ddp.cli.main()
+        except SystemExit as leaving:
+            code = leaving.code
+        return subprocess.CompletedProcess(arguments, code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a launched job must run on the same worker, or each would launch it."""
+    for item in items:
+        definitions = [found[-1] for found in item._fixtureinfo.name2fixturedefs.values()]
+        if "case_runs" in item.fixturenames:
+            ranks = item.callspec.params.get("ranks", "")
+            item.add_marker(pytest.mark.xdist_group(f"{item.originalname}{ranks}"))
+        elif any(definition.scope == "module" for definition in definitions):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -1,7 +1,6 @@
 """A job's training state, apart from where it is stored: what it holds, and how it goes back."""
 
 import hashlib
-import itertools
 import json
 import mmap
 import random
@@ -151,10 +150,3 @@ def _traits(thing: Any) -> Iterator[tuple[str, str]]:
 def tensor_traits(state: Mapping[str, Any]) -> dict[str, str]:
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     return {name: f"{type_name(t.dtype)} {list(t.shape)}" for name, t in tensors.items()}
-
-
-def first_difference(there: Mapping[str, str], here: Mapping[str, str]) -> str:
-    for key in itertools.chain(here, there):
-        if there.get(key) != here.get(key):
-            return f"{key} is {there.get(key, 'absent')} there and {here.get(key, 'absent')} here"
-    return ""

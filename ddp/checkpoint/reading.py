@@ -14,6 +14,7 @@ from ddp.checkpoint.contents import Saved, State, Traits
 from ddp.checkpoint.store import Store, part_name, read_manifest
 from ddp.comm.group import Group
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_difference
 
 
 def newest_good(store: Store, warn: Callable[[str], None]) -> Path | None:
@@ -29,7 +30,7 @@ def require_fit(checkpoint: Path, here: Traits) -> None:
     for name in here:
         if name not in there:
             difference = f"it holds only {', '.join(there)}"
-        elif not (difference := contents.first_difference(there[name], here[name])):
+        elif not (difference := first_difference(there[name], here[name])):
             continue
         raise UsageError(
             f"The checkpoint {checkpoint} is of a different {name}: {difference}.\n"

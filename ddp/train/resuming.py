@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.checkpoint.contents import TrainingState, first_difference
+from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.comm.agreement import together
 from ddp.data.batches import OwnRandomness
@@ -21,6 +21,7 @@ from ddp.train.options import BUILT_IN_MODELS
 from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
 from ddp.train.schedule import Schedule
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_difference
 
 _HASHED_BYTES = 64 << 20  # of each array
 _HASHED_ROWS_AT_LEAST, _CHUNKS = 16, 64

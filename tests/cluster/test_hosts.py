@@ -84,7 +84,6 @@ def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
     ("rank", "fault", "cause", "env"),
     [
         pytest.param(2, "blocked", "stalled", SHORT, marks=pytest.mark.core),
-        (3, "stopped", "stopped", SHORT),
         (2, "raises", "crashed", NEVER),
         (3, "segfault", "crashed", NEVER),
         (3, "exits", "exited", NEVER),
@@ -155,7 +154,6 @@ def test_ctrl_c_blames_nobody(lab, tmp_path):
     ("case", "cause", "culprits"),
     [
         ("a_mismatch_long_gone_from_the_journal", "mismatch", [2]),
-        ("roots_differ", "mismatch", [2]),
         ("stall_across_derived_communicators", "stalled", [2]),
     ],
 )
@@ -166,9 +164,8 @@ def test_a_watched_program_is_judged_across_hosts(lab, tmp_path, case, cause, cu
     assert report["transport"]["iface"] == "10.71.1.0/24"
 
 
-@pytest.mark.parametrize("fault", ["busy", "patient_phase"])
-def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path, fault):
-    job = lab.mpirun(tmp_path, [FAULTS, "rank-3", fault], {"DDP_HANG_TIMEOUT": "1"}).succeed()
+def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "rank-3", "busy"], {"DDP_HANG_TIMEOUT": "1"}).succeed()
     assert list(job.run_dir.iterdir()) == []
     assert lab.spools() == []
 

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from ddp import UsageError
 from ddp.train.data.array_files import locate_arrays
-from ddp.train.options import parse_options
 from sample_data import OWN, changed, images, save_idx, save_npy, train_many
 
 GOOD = ["--data", "good.npz"]
@@ -102,29 +100,6 @@ def test_refusals_touch_nothing(folder, refusals):
     assert (folder / "taken" / "metrics.jsonl").read_text() == "precious"
     assert not (folder / "unpickled").exists()
     assert not (folder / "2-ranks").exists()
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "--batch-size 0",
-        "--epochs -1",
-        "--steps many",
-        "--accumulate 0",
-        "--lr nan",
-        "--lr 0",
-        "--seed -1",
-        "--hang-timeout -5",
-        "--model vgg",
-        "--precision fp16",
-        "--inject stall:rank=2",
-        "--inject melt:rank=0,step=1",
-        "--batch 8",
-    ],
-)
-def test_a_bad_option_is_named(arguments):
-    with pytest.raises(UsageError, match=arguments.split()[0]):
-        parse_options(arguments.split(), show_help=True)
 
 
 def test_uncompressed_arrays_are_mapped_where_they_lie(folder, tmp_path):

@@ -5,10 +5,8 @@ import re
 
 import pytest
 
-from launching import QUICK_START
+from launching import QUICK
 from sample_data import OWN
-
-QUICK = {"PYTHONPATH": str(QUICK_START)}
 
 
 @pytest.mark.heavy

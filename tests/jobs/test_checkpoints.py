@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from cases import case_names
 from ddp.checkpoint import lock
 from ddp_watchdog.model.errors import UsageError
-from launching import PATIENCE, QUICK_START, Job
+from launching import PATIENCE, QUICK, Job
 from sample_data import OWN, images, metrics, train_many
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format-1"
@@ -97,6 +97,7 @@ def folder(tmp_path_factory):
     for path in (folder / "all lost").glob("checkpoints/*/SHA256SUMS"):
         path.unlink()
     shutil.copytree(SAMPLE / "checkpointed", folder / "format 1")
+    shutil.copytree(SAMPLE / "restarted", folder / "whole folder")
     return folder
 
 
@@ -110,6 +111,7 @@ def refusals(folder):
     runs["tuned"] = resumed("tuned", [*PLAIN, "--init-from", "base", "--lr", 1e-12], 1)
     sample = ["--data", SAMPLE / "data.npz", "--model", f"{OWN}:small", *STEADY]
     runs["format 1"], runs["format 1 whole"] = (resumed(n, sample) for n in ("format 1", "fresh"))
+    runs["whole folder"] = resumed("whole folder", sample)
     refusals = train_many(folder, runs, ranks=3)
     assert contents(folder / "base") == before
     return refusals
@@ -164,6 +166,13 @@ def test_init_from_starts_from_those_weights(folder, refusals):
 def test_a_format_1_checkpoint_resumes(folder, refusals):
     assert_same(folder / "format 1", folder / "fresh", tolerance=1e-5)
     assert metrics(folder / "format 1", "train")[0] == metrics(SAMPLE / "checkpointed", "train")[0]
+
+
+def test_a_format_1_run_folder_goes_on_and_keeps_its_history(folder, refusals):
+    assert_same(folder / "whole folder", folder / "fresh", tolerance=1e-5)
+    for name in ("attempts/1/report.json", "trace.json"):
+        kept, stored = folder / "whole folder" / name, SAMPLE / "restarted" / name
+        assert kept.read_bytes() == stored.read_bytes()
 
 
 @pytest.mark.heavy
@@ -244,8 +253,13 @@ def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_good(start, tmp
 def test_ddp_run_finishes_a_drill_with_the_same_weights(start, tmp_path):
     train = ["python", "-m", "ddp.train", "--resume", "--checkpoint-every", 10, "--steps", 40]
     drill = ["--inject", "stall:rank=2,step=25", "--hang-timeout", 3, "--run-dir", "drill"]
-    start(["run", "-n", 4, "--", *train], ranks=0, program="ddp").succeed()
-    job = start(["run", "-n", 4, "--max-restarts", 1, "--", *train, *drill], ranks=0, program="ddp")
+    start(["run", "-n", 3, "--", *train], ranks=0, program="ddp", env=QUICK).succeed()
+    job = start(
+        ["run", "-n", 3, "--max-restarts", 1, "--", *train, *drill],
+        ranks=0,
+        program="ddp",
+        env=QUICK,
+    )
     assert "after step 20" in job.succeed().output
     assert_same(tmp_path / "drill", tmp_path / "run")
     assert json.loads((tmp_path / "drill/attempts/1/report.json").read_text())["culprits"] == [2]
@@ -258,7 +272,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
     options = [*NOISY, "--workers", 1, "--checkpoint-every", 2, "--steps", steps]
     train = ["-m", "ddp.train", *options, "--resume", "--run-dir", run_dir]
     for number in range(20):
-        job = start(train, ranks=2, env={"PYTHONPATH": str(QUICK_START)})
+        job = start(train, ranks=2, env=QUICK)
         job.wait_until(lambda job=job: "run folder" in job.output)
         victims, goal = job.processes(), steps_so_far(run_dir) + chance.randint(0, 5)
         deadline = time.monotonic() + 60 * PATIENCE

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from ddp_watchdog.system import native
 from launching import QUICK_START
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -34,9 +33,3 @@ def test_asking_for_a_gpu_that_is_not_there_gets_one_message(start):
     env = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(QUICK_START)}
     job = start(["-m", "ddp.train", "--device", "cuda"], ranks=2, env=env).finish()
     assert (job.returncode, job.output.count("cannot use one")) == (2, 1), job.output
-
-
-def test_a_wait_for_the_gpu_survives_the_trimming_of_a_native_stack():
-    stack = [*(f"driver_{n}" for n in range(9)), "cudaStreamSynchronize", "at::native::item"]
-    assert native.waits_for_gpu(native.frames_that_matter(stack))
-    assert not native.waits_for_gpu(native.frames_that_matter(["cudaLaunchKernel", "sched_yield"]))

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from launching import EXAMPLES, QUICK_START
+from launching import EXAMPLES, QUICK
 
 pytestmark = pytest.mark.examples
-
-QUICK = {"PYTHONPATH": str(QUICK_START)}
 
 
 def losses(job, pattern=r"loss (\S+)"):

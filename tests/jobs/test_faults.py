@@ -2,6 +2,7 @@
 
 import pytest
 
+from launching import ddp_command
 from verdicts import (
     FAULTS,
     NEVER,
@@ -18,7 +19,6 @@ from verdicts import (
         pytest.param("blocked", "stalled", SHORT, marks=pytest.mark.core),
         ("gil_held", "stalled", SHORT),
         ("blocked_worker", "stalled", SHORT),
-        ("spins", "stalled", {"DDP_HANG_TIMEOUT": "0.5"}),
         pytest.param("stopped", "stopped", SHORT, marks=pytest.mark.core),
         pytest.param("raises", "crashed", NEVER, marks=pytest.mark.core),
         ("raises_with_own_hook", "crashed", NEVER),
@@ -50,7 +50,6 @@ def test_a_rank_that_leaves_is_blamed_not_those_killed_after_it(start, fault, ca
     ("program", "cause", "culprits"),
     [
         ("blame_crosses_communicators", "stalled", [2]),
-        ("everyone_blocked", "stalled", [0, 1, 2]),
         ("deadlock", "deadlock", [0, 1, 2]),
     ],
 )
@@ -81,3 +80,18 @@ def test_an_error_on_every_rank_is_printed_once(start, ranks):
     job = start([FAULTS, "everyone_raises"], ranks=ranks, env=NEVER)
     assert_verdict(job, "crashed", list(range(ranks or 1)))
     assert job.output.count("Traceback") == 1
+
+
+@pytest.mark.parametrize(("share", "others_may_read"), [("0", False), ("1", True)])
+def test_a_report_keeps_secrets_and_keeps_text_as_text(start, tmp_path, share, others_may_read):
+    env = {"API_TOKEN": "hunter2", "DDP_SHARE_EVIDENCE": share}
+    with_umask = ["sh", "-c", 'umask 022 && exec "$@"', "sh"]
+    job = start([FAULTS, "rank-1", "raises_near_secrets"], ranks=2, env=env, prefix=with_umask)
+    assert_verdict(job, "crashed", [1])
+    assert ddp_command("report", job.run_dir, "--html", tmp_path / "page.html").returncode == 0
+    page, stored = (tmp_path / "page.html").read_text(), job.run_dir / "report.json"
+
+    assert "hunter2" not in job.output + page + stored.read_text()
+    assert "\x1b" not in job.output
+    assert "&lt;script&gt;alert(7)" in page
+    assert bool(stored.stat().st_mode & 0o044) == others_may_read

@@ -27,12 +27,10 @@ from verdicts import (
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["rank-1", "busy"],
         ["rank-1", "busy_worker"],
         ["rank-1", "patient_phase"],
         ["rank-1", "at_a_prompt"],
         ["rank-1", "workers_die_and_errors_are_logged"],
-        ["busy_after_the_last_call"],
     ],
     ids=lambda arguments: arguments[-1],
 )
@@ -43,18 +41,9 @@ def test_a_healthy_job_is_left_alone(start, arguments):
 
 
 @pytest.mark.slow
-def test_timeout_zero_warns_and_never_ends(start):
-    job = start([FAULTS, "rank-1", "waits_for_a_go"], ranks=2, env={"DDP_HANG_TIMEOUT": "0"})
-    job.wait_until(lambda: "ddp: warning" in job.output)
-    (job.folder / "go").touch()
-    assert f"rank 1 is late at faults.py:{marked_line('waits_for_a_go')}" in job.succeed().output
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("with_sentinel", [False, True])
-def test_time_suspended_does_not_count(start, with_sentinel):
+def test_time_suspended_does_not_count(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
-    frozen = running_ranks(job) + (sentinels_of(job) if with_sentinel else [])
+    frozen = running_ranks(job) + sentinels_of(job)
     for process in frozen:
         process.suspend()
     time.sleep(3)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cases import case_names
-from launching import EXAMPLES, PROGRAMS
+from launching import EXAMPLES, PROGRAMS, QUICK
 from verdicts import NEVER, assert_verdict
 
 FAULTS = PROGRAMS / "interface_faults.py"
@@ -38,7 +38,7 @@ def test_without_threads_in_mpi(start, program):
         "MPI4PY_RC_THREAD_LEVEL": "serialized",
         "ONLY_CASE": case,
     }
-    job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env).succeed()
+    job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env | QUICK).succeed()
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
     assert outcomes == [{case: "passed"}] * 2
 
@@ -47,12 +47,12 @@ def test_without_threads_in_mpi(start, program):
     ("fault", "env", "op"),
     [
         ("stall_under_torch", NEVER | {"TIMEOUT_S": "2"}, "allreduce"),
-        ("stall_under_horovod", SHORT, "allreduce"),
+        pytest.param("stall_under_horovod", SHORT, "allreduce", marks=pytest.mark.slow),
         pytest.param("stall_behind_gloo", SHORT, "barrier", marks=pytest.mark.slow),
     ],
 )
 def test_a_stalled_rank_is_named(start, fault, env, op):
-    report = assert_verdict(start([FAULTS, fault], ranks=3, env=env), "stalled", [1])
+    report = assert_verdict(start([FAULTS, fault], ranks=3, env=env | QUICK), "stalled", [1])
     assert (report["waiting"], report["collective"]["op"]) == ([0, 2], op)
     assert "in stall," in report["summary"]
 

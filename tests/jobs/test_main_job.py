@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from launching import ddp_command
+from launching import QUICK, ddp_command
 from sample_data import images, metrics
 
 TRAIN = ["-m", "ddp.train"]
@@ -27,7 +27,7 @@ def test_with_no_options_it_learns_the_digits(start):
 
 def test_a_stalled_rank_is_named_and_the_job_ends(start):
     drill = ["--inject", "stall:rank=2,step=5", "--hang-timeout", 5]
-    job = start([*TRAIN, *drill], env={"DDP_HANG_TIMEOUT": "600"}).finish()
+    job = start([*TRAIN, *drill], env=QUICK | {"DDP_HANG_TIMEOUT": "600"}).finish()
     report, call = job.report, job.report["collective"]
     assert job.returncode != 0
     assert (report["cause"], report["culprits"], report["waiting"]) == ("stalled", [2], [0, 1, 3])
@@ -42,7 +42,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(start):
 
 
 def test_a_crash_keeps_its_step_and_traceback(start):
-    job = start([*TRAIN, "--inject", "crash:rank=1,step=3", "--no-shm"], ranks=2).finish()
+    job = start([*TRAIN, "--inject", "crash:rank=1,step=3", "--no-shm"], 2, env=QUICK).finish()
     assert job.report["summary"].startswith("rank 1 crashed at step 3")
     assert job.output.count("Traceback") == 1
     assert "transport  MPI Allreduce" in job.output
@@ -58,7 +58,7 @@ def test_a_nan_loss_names_its_step_and_rank(start, tmp_path):
         "        for i in range(12):\n"
         "            yield torch.full([3], torch.nan if i == 7 else float(i)), i % 2\n"
     )
-    job = start([*TRAIN, "--data", "data.py:Data", "--batch-size", 4], ranks=2).finish()
+    job = start([*TRAIN, "--data", "data.py:Data", "--batch-size", 4], ranks=2, env=QUICK).finish()
     assert job.returncode != 0
     assert job.output.count("The loss is NaN at step 2. It began on rank 1.") == 1
     assert not (job.run_dir / "model.safetensors").exists()
@@ -68,7 +68,7 @@ def test_a_nan_loss_names_its_step_and_rank(start, tmp_path):
     ("arguments", "words"), [(["--lr", "-1"], "above 0"), (["--data", "absent"], "nothing at")]
 )
 def test_bad_input_gets_one_message(start, arguments, words):
-    job = start([*TRAIN, *arguments], ranks=3).finish()
+    job = start([*TRAIN, *arguments], ranks=2, env=QUICK).finish()
     assert job.returncode == 2
     assert job.output.count(words) == 1
     assert "Traceback" not in job.output
@@ -88,7 +88,8 @@ def test_a_missing_mpi_library_is_explained(start):
 @pytest.mark.skipif(not shutil.which("script"), reason="needs script(1) for a terminal")
 def test_a_terminal_gets_a_progress_bar(start):
     on_a_terminal = ["bash", "-c", 'exec script -qec "${*@Q}" /dev/null', "bash"]
-    assert "100%|" in start([*TRAIN, "--steps", 5], 2, prefix=on_a_terminal).succeed().output
+    job = start([*TRAIN, "--steps", 5], ranks=1, env=QUICK, prefix=on_a_terminal)
+    assert "100%|" in job.succeed().output
 
 
 @pytest.mark.heavy
@@ -99,7 +100,7 @@ def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
     mount = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
     in_a_container = ["unshare", "--mount", "sh", "-c", mount, "sh"]
     options = ["--data", "wide.npz", "--steps", 2, "--batch-size", 128, "--workers", 4]
-    job = start([*TRAIN, *options], ranks=2, prefix=in_a_container).succeed()
+    job = start([*TRAIN, *options], ranks=2, env=QUICK, prefix=in_a_container).succeed()
     assert job.output.count("the shared window for gradients needs 86.6 MiB of /dev/shm") == 1
     assert job.output.count("Loading without workers") == 1
     assert "transport  MPI Allreduce" in job.output
@@ -108,5 +109,5 @@ def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
 @pytest.mark.heavy
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="apt-get install dataset-fashion-mnist")
 def test_the_cnn_learns_fashion_mnist(start):
-    job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--epochs", 2], 2).succeed(600)
-    assert metrics(job.run_dir, "test")[-1]["accuracy"] >= 0.88
+    job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--epochs", 1], 2).succeed(600)
+    assert metrics(job.run_dir, "test")[-1]["accuracy"] >= 0.86

@@ -42,7 +42,9 @@ def test_the_verdict_is_right(start, name):
         return
     culprits, op = list(map(int, expected[0].split(","))), expected[1]
     report = assert_verdict(job, cause, culprits)
-    assert op == "-" or op in report["collective"]["op"], job.output
+    assert op in ("-", report["collective"] and report["collective"]["op"].replace(" ", "_")), (
+        job.output
+    )
     lines = enumerate(SOURCE.splitlines()[case.lineno : case.end_lineno], case.lineno + 1)
     for marked in (number for number, line in lines if line.endswith("# here")):
         for culprit in culprits:

@@ -9,24 +9,46 @@ import pytest
 import torch
 
 from ddp.train import load_model
-from launching import ddp_command
+from ddp_watchdog.report.storage import load_report
+from ddp_watchdog.system.files import encode
 from sample_data import metrics
 
 FORMAT_1 = Path(__file__).parents[1] / "samples" / "format-1"
 
 
-def test_a_format_1_report_opens_whole(tmp_path):
+def test_a_format_1_report_opens_whole(ddp_main, tmp_path):
     stored = json.loads((FORMAT_1 / "report.json").read_text())
-    text = ddp_command("report", FORMAT_1, "--html", tmp_path / "page.html").stdout
+    text = ddp_main("report", FORMAT_1, "--html", tmp_path / "page.html").stdout
     assert "never entered" in (tmp_path / "page.html").read_text()
     assert text.startswith("ddp: rank 2 stalled at step 5, at drill.py:40")
     assert all(line in text for line in [*stored["evidence"], *stored["advice"], "time.sleep"])
-    assert json.loads(ddp_command("report", FORMAT_1, "--json").stdout) == stored
+    assert json.loads(ddp_main("report", FORMAT_1, "--json").stdout) == stored
 
 
-def test_format_1_testimonies_give_their_verdict(tmp_path):
+@pytest.mark.parametrize("name", ["", "deadlock", "mismatch", "restarted/attempts/1"])
+def test_every_field_of_a_format_1_report_is_kept(ddp_main, tmp_path, name):
+    stored = json.loads((FORMAT_1 / name / "report.json").read_text())
+    kept = json.loads(encode(load_report(FORMAT_1 / name)))
+    assert_within(stored, kept)
+    text = ddp_main("report", FORMAT_1 / name, "--html", tmp_path / "page.html").stdout
+    assert text.startswith(f"ddp: {stored['summary']}")
+    assert "Who waits for whom" in (tmp_path / "page.html").read_text()
+
+
+def assert_within(stored, kept):
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_within(value, kept[key])
+    elif isinstance(stored, list):
+        for pair in zip(stored, kept, strict=True):
+            assert_within(*pair)
+    else:
+        assert stored == kept
+
+
+def test_format_1_testimonies_give_their_verdict(ddp_main, tmp_path):
     shutil.copytree(FORMAT_1 / "unshared", tmp_path / "run")
-    report = json.loads(ddp_command("report", tmp_path / "run", "--json").stdout)
+    report = json.loads(ddp_main("report", tmp_path / "run", "--json").stdout)
     assert (report["cause"], report["culprits"], report["waiting"]) == ("stalled", [2], [0, 1, 3])
     assert [host["name"] for host in report["hosts"]] == ["h1", "h2", "h3"]
 
@@ -47,14 +69,14 @@ def test_format_1_weights_give_their_logged_loss():
         ('{"format": 99}', "Upgrade"),
     ],
 )
-def test_an_unreadable_report_gets_a_message(tmp_path, content, words):
+def test_an_unreadable_report_gets_a_message(ddp_main, tmp_path, content, words):
     (tmp_path / "report.json").write_text(content)
-    result = ddp_command("report", tmp_path)
+    result = ddp_main("report", tmp_path)
     assert result.returncode == 2
     assert words in result.stderr
 
 
-def test_a_missing_run_folder_gets_a_message(tmp_path):
-    result = ddp_command("report", tmp_path / "absent")
+def test_a_missing_run_folder_gets_a_message(ddp_main, tmp_path):
+    result = ddp_main("report", tmp_path / "absent")
     assert result.returncode == 2
     assert "no run folder" in result.stderr

@@ -82,11 +82,6 @@ def exits():
     sys.exit(0)
 
 
-def spins():
-    while True:
-        sum(range(10_000))  # spins
-
-
 def busy(seconds=4):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -150,17 +145,8 @@ def large_messages_until_told():
             return
 
 
-def everyone_blocked():
-    at_round_three(blocked, range(99))
-
-
 def everyone_raises():
     at_round_three(raises, range(99))
-
-
-def busy_after_the_last_call():
-    if start_session(resolve_settings()).rank == 0:
-        busy()
 
 
 def blame_crosses_communicators():

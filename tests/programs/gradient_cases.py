@@ -81,6 +81,9 @@ def case_large_gradients_are_written_in_place():
         backward_both(plain, wrapped, [x.requires_grad_() for x in batch])
         assert_same_gradients(plain, wrapped)
     assert not copied
+    by_copy = ddp.DistributedDataParallel(copy.deepcopy(plain), gradients_in_place=False)
+    by_copy._own_reducer._lend = lambda _: pytest.fail("it was written in place")
+    train_both(copy.deepcopy(plain), by_copy, wide)
     train_both(plain, wrapped, wide)
     for loss in (lambda m, x, _: m(x).sum(), lambda m, x, _: m(x).t().contiguous().square().mean()):
         train_both(nn.Sequential(large_square(), large_square()), None, wide, loss, steps=1)
@@ -365,11 +368,11 @@ def case_accumulation_with_no_sync():
         return lambda model, x, rank: model(x, [layer]).square().mean()
 
     for set_to_none in (True, False, True):
-        calls = wrapped._own_reducer.group._seq
+        calls = wrapped._own_reducer.group.channel.entered
         with wrapped.no_sync():
             backward_both(plain, wrapped, shares(), through(0))
             backward_both(plain, wrapped, shares(), through(1))
-        assert wrapped._own_reducer.group._seq == calls
+        assert wrapped._own_reducer.group.channel.entered == calls
         backward_both(plain, wrapped, shares(), through(1))
         assert_same_gradients(plain, wrapped)
         plain.zero_grad(set_to_none)

@@ -142,7 +142,7 @@ def case_stall_while_others_wait_in_threads():
 
 
 def case_stall_before_a_fence():
-    """stalled 2 fence"""
+    """stalled 2 win_fence"""
     window = MPI.Win.Allocate(8, comm=world)
     if rank == 2:
         time.sleep(600)  # here
@@ -158,7 +158,7 @@ def case_a_rank_inside_mpi_from_c_is_innocent():
 
 
 def case_everyone_else_is_inside_mpi_from_c():
-    """stalled 0 unjournalled"""
+    """stalled 0 an_unjournalled_call"""
     if rank == 0:
         time.sleep(600)  # here
     barrier_from_c()

@@ -122,7 +122,6 @@ class Lab:
             "PRTE_MCA_prte_if_include": "eth2",
             "OMPI_MCA_plm_rsh_agent": str(self.ssh),
             "OMPI_MCA_oob_tcp_if_include": "eth2",
-            "OMPI_MCA_mpi_yield_when_idle": "1",
             "HYDRA_LAUNCHER": "ssh",
             "HYDRA_LAUNCHER_EXEC": str(self.ssh),
         }

@@ -15,12 +15,14 @@ import pytest
 PROGRAMS = Path(__file__).parents[1] / "programs"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK_START = PROGRAMS / "quick_start"
+QUICK = {"PYTHONPATH": str(QUICK_START)}
 BIN = Path(sys.executable).parent
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine
 _SMALL_MACHINE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 
@@ -115,7 +117,8 @@ class CaseRuns:
 
     def check(self, program, ranks, case):
         if (program, ranks) not in self._jobs:
-            job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks)
+            env = {} if program in ("parallelism_cases", "gradient_cases") else QUICK
+            job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks, env)
             self._jobs[program, ranks] = job
             job.finish(deadline_s=300)
         job = self._jobs[program, ranks]
@@ -124,6 +127,7 @@ class CaseRuns:
             outcomes = json.loads(path.read_text()) if path.exists() else {}
             assert case in outcomes, f"rank {rank} did not finish it:\n{job.output}"
             assert outcomes[case] == "passed", f"rank {rank}:\n{outcomes[case]}"
+        assert job.returncode == 0, job.output
 
 
 def ddp_command(*arguments, bin_dir=BIN):

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-from launching import PROGRAMS, Job
+from launching import PROGRAMS, QUICK, Job
 
 OWN = PROGRAMS / "own_code.py"
 IDX_NAMES = {
@@ -50,7 +50,7 @@ def save_idx(folder, arrays, rename=lambda name: name):
 def train_many(folder, runs, ranks):
     """Return the message of each run that was refused."""
     (folder / "runs.json").write_text(json.dumps({k: list(map(str, v)) for k, v in runs.items()}))
-    Job(folder, [PROGRAMS / "train_many.py"], ranks).succeed(deadline_s=240)
+    Job(folder, [PROGRAMS / "train_many.py"], ranks, QUICK).succeed(deadline_s=240)
     return json.loads((folder / f"refusals-{ranks}.json").read_text())
 
 

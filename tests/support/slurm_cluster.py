@@ -46,7 +46,6 @@ class Cluster:
         self.env = job_environment() | {
             "SLURM_CONF": str(self.state / "slurm.conf"),
             "XDG_STATE_HOME": str(self.state / "notes"),
-            "OMPI_MCA_mpi_yield_when_idle": "1",
             "PRTE_MCA_prte_if_include": "eth2",
         }
         self._daemons = []

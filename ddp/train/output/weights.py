@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ddp.checkpoint.contents import first_difference
 from ddp.train.models import Blueprint, BuiltIn
 from ddp.train.output.run_folder import WEIGHTS_NAME
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_difference
 
 FORMAT = 1
 

@@ -1,4 +1,4 @@
-"""The rules that turn snapshots into verdicts, and the journal that supplies them."""
+"""The rules that turn snapshots into verdicts."""
 
 import dataclasses
 import math
@@ -11,41 +11,18 @@ from ddp_watchdog.diagnosis.limits import limit_s
 from ddp_watchdog.diagnosis.silence import SilenceTimer, Work, timeout_in_force
 from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
-from ddp_watchdog.journal.folder import JournalFolder
-from ddp_watchdog.journal.reader import JournalReader
-from ddp_watchdog.journal.writer import Journal, Role, describe
 from ddp_watchdog.model.evidence import (
     Call,
     Counts,
     Failure,
     Frame,
-    JobSnapshot,
     Kind,
     RankSnapshot,
 )
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
 from ddp_watchdog.model.verdict import odd_ones_out
-from ddp_watchdog.report.phrases import name_ranks
 from histories import generate
-
-CALL = Call("allreduce", 8)
-
-
-def waiting(rank, **fields):
-    return RankSnapshot(rank, counts={"world": Counts(8, 7)}, waits=(CALL,), **fields)
-
-
-def late(rank, **fields):
-    return RankSnapshot(rank, counts={"world": Counts(7, 7)}, **fields)
-
-
-def job_of(*ranks, size=None):
-    return JobSnapshot(size or len(ranks), {rank.rank: rank for rank in ranks})
-
-
-def outcome(verdict):
-    return verdict and (verdict.cause.value, list(verdict.culprits))
-
+from simulation import job_of, late, outcome, waiting
 
 seeds = pytest.mark.parametrize("seed", range(0, 400, 100))
 
@@ -220,37 +197,3 @@ def test_only_a_rank_that_is_always_last_is_called_slow():
         "rank 1 on host n1 is slow: it cost the others 3.0 s of 6 s so far.",
         "rank 1 on host n1 was slow: it cost the others 11.0 s of 22 s in all.",
     ]
-
-
-@pytest.fixture
-def files(tmp_path):
-    return JournalFolder(tmp_path).files(1)
-
-
-def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
-    journal, reader = Journal(files, 2), JournalReader(files)
-    channel = journal.open_channel("model 1")
-    channel.enter()
-    description = describe(Kind.CHECKED, "allreduce", 64, label="bücket", step=5)
-    journal.lane(Role.HELPER).begin(description, channel.index, 1)
-    waits = [reader.read().facts["waits"]]
-    journal.join(lambda: waits.append(reader.read().facts["waits"]))
-    assert waits[0] == ()
-    assert [call[:6] for call in waits[1]] == [("allreduce", 1, "bücket", 5, "model 1", 64)]
-
-
-def test_a_damaged_journal_is_not_believed(files, tmp_path):
-    journal, damaged = Journal(files, 2), JournalFolder(tmp_path).files(2)
-    journal.lane().begin(describe(Kind.CHECKED, "barrier"), journal.open_channel("world").index, 1)
-    content = files.journal.read_bytes()
-    record_end = content.index(b"barrier") + 131
-    torn = content[:record_end] + bytes(8) + content[record_end + 8 :]
-    noise = content[:192] + random.Random(0).randbytes(len(content) - 192)
-    for variant in (content[:5000], torn, noise, bytes(len(content)), b""):
-        damaged.journal.write_bytes(variant)
-        assert JournalReader(damaged).read() is None
-
-
-def test_many_ranks_are_named_in_ranges():
-    assert name_ranks([3, 0, 1]) == "ranks 0, 1 and 3"
-    assert name_ranks(set(range(512)) - {2}) == "ranks 0-1,3-511"

@@ -1,11 +1,14 @@
 """What a rank works out about its host, and what importing the packages costs."""
 
 import math
+import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
+import ddp
 from ddp_launch.cores import thread_share
 from ddp_launch.settings import resolve_settings
 
@@ -41,3 +44,17 @@ def test_importing_loads_neither_torch_nor_mpi():
         "print(sorted({'torch', 'mpi4py', 'numpy'} & sys.modules.keys()))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_the_version_is_the_packages(ddp_main):
+    assert ddp.__version__ == metadata.version("mpi-ddp")
+    assert ddp_main("--version").stdout == f"mpi-ddp {ddp.__version__}\n"
+
+
+@pytest.mark.parametrize(("level", "shown"), [("debug", 1), ("", 0)])
+def test_the_debug_log_says_once_why_evidence_is_missing(level, shown):
+    program = "from ddp_watchdog.peers.job_folder import *\n"
+    program += "for _ in 'ab': JobFolder(Path('/absent')).names('hosts')"
+    env = os.environ | {"DDP_LOG": level}
+    log = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert (log.returncode, log.stderr.count("ignored FileNotFoundError")) == (0, shown)

@@ -2,19 +2,24 @@
 
 import random
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
+import ddp
 from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.model.evidence import Failure, Frame
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
+from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.phrases import name_ranks
+from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.text import render
 from ddp_watchdog.system import native
+from ddp_watchdog.system.files import decode, encode
 from histories import generate
-from launching import ddp_command
-from verdicts import FAULTS, assert_verdict
+from simulation import USERS_LINE, job_of, late, waiting
 
 
 def report_of(fault, seed=0, **facts):
@@ -38,7 +43,7 @@ def test_three_lines_give_the_verdict_the_evidence_and_what_to_try(fault):
         report, culprit = report_of(fault, seed)
         verdict, evidence, advice = render(report).splitlines()[:3]
         assert f"rank {culprit} " in verdict
-        assert evidence == report["evidence"][0]
+        assert evidence == report.evidence[0]
         assert advice.startswith("Try: ")
         assert "svg" in tags_in(render_html(report))
 
@@ -51,8 +56,8 @@ def test_the_first_difference_is_marked():
 
 
 def test_the_out_of_memory_killer_changes_the_advice():
-    assert "more memory" in report_of("crashed", out_of_memory=True)[0]["advice"][0]
-    assert "more memory" not in report_of("crashed")[0]["advice"][0]
+    assert "more memory" in report_of("crashed", out_of_memory=True)[0].advice[0]
+    assert "more memory" not in report_of("crashed")[0].advice[0]
 
 
 def test_a_native_stack_is_cut_down_and_names_its_transport():
@@ -71,17 +76,43 @@ def test_a_native_stack_is_cut_down_and_names_its_transport():
     assert native.mpi_entry(["clock_nanosleep", "time_sleep"]) is None
 
 
-@pytest.mark.parametrize(("share", "others_may_read"), [("0", False), ("1", True)])
-def test_a_report_keeps_secrets_and_keeps_text_as_text(start, tmp_path, share, others_may_read):
-    env = {"API_TOKEN": "hunter2", "DDP_SHARE_EVIDENCE": share}
-    with_umask = ["sh", "-c", 'umask 022 && exec "$@"', "sh"]
-    job = start([FAULTS, "rank-1", "raises_near_secrets"], ranks=2, env=env, prefix=with_umask)
-    assert_verdict(job, "crashed", [1])
-    assert ddp_command("report", job.run_dir, "--html", tmp_path / "page.html").returncode == 0
-    page, stored = (tmp_path / "page.html").read_text(), job.run_dir / "report.json"
+def test_many_ranks_are_named_in_ranges():
+    assert name_ranks([3, 0, 1]) == "ranks 0, 1 and 3"
+    assert name_ranks(set(range(512)) - {2}) == "ranks 0-1,3-511"
 
-    assert "hunter2" not in job.output + page + stored.read_text()
-    assert "\x1b" not in job.output
-    assert "&lt;script&gt;alert(7)" in page
+
+def test_a_wait_for_the_gpu_survives_the_trimming_of_a_native_stack():
+    stack = [*(f"driver_{n}" for n in range(9)), "cudaStreamSynchronize", "at::native::item"]
+    assert native.waits_for_gpu(native.frames_that_matter(stack))
+    assert not native.waits_for_gpu(native.frames_that_matter(["cudaLaunchKernel", "sched_yield"]))
+
+
+def test_a_users_text_stays_text_on_the_page():
+    text = '"><script>alert(1)</script><img src=x>'
+    frames = (Frame(text, 1, text),)
+    job = job_of(waiting(0), late(1, host=text, failure=Failure("exception", text, frames, text)))
+    page = render_html(build_report(Findings(job, find_proved_fault(job))))
+    assert "&lt;script&gt;alert(1)" in page
     assert not tags_in(page) & {"script", "link", "img"}
-    assert bool(stored.stat().st_mode & 0o044) == others_may_read
+
+
+def test_our_frames_are_folded_and_ranks_merged_by_what_is_left():
+    def inside(*places):
+        ours = [Frame(str(Path(ddp.__file__).parent / file), *rest) for file, *rest in places]
+        return Sample((*ours, Frame("/project/train.py", 41, "main")))
+
+    entry = ("comm/communicator.py", 31, "allreduce")
+    samples = {
+        0: inside(("comm/waiting.py", 20, "wait_until"), entry),
+        1: inside(("comm/waiting.py", 24, "wait_until"), ("comm/group.py", 9, "call"), entry),
+        2: Sample((USERS_LINE,)),
+    }
+    job = job_of(waiting(0), waiting(1), late(2))
+    evidence = JobEvidence([HostEvidence("", job, samples=samples)])
+    report = build_report(Findings(job, explain_silence(job), evidence=evidence))
+    folded = (
+        "Ranks 0 and 1, innermost call first:\n    [mpi-ddp]    allreduce\n    train.py:41  main"
+    )
+    assert folded in render(report)
+    assert folded in render_html(report)
+    assert [len(rank.stack) for rank in decode(encode(report), Report).ranks] == [3, 4, 1]

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from ddp_launch.run.batch_script import batch_script, warning_seconds
-from launching import ddp_command
 
 SCRIPTS = sorted((Path(__file__).parents[3] / "slurm").glob("*.sh"))
 AWKWARD = [
@@ -30,9 +29,9 @@ def test_arguments_reach_the_program_unchanged_and_cannot_become_directives():
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="apt-get install shellcheck")
-def test_every_script_passes_shellcheck(tmp_path):
+def test_every_script_passes_shellcheck(ddp_main, tmp_path):
     options = ["-N", "2", "-t", "1:00:00", "--setup", "module load mpi", "--directive", "mem=8G"]
-    script = ddp_command("sbatch", *options, "--", "python", "-m", "ddp.train", "a b").stdout
+    script = ddp_main("sbatch", *options, "--", "python", "-m", "ddp.train", "a b").stdout
     assert {"#SBATCH --mem=8G", "#SBATCH --time=1:00:00", "module load mpi"} <= set(
         script.split("\n")
     )
@@ -50,8 +49,8 @@ def test_every_script_passes_shellcheck(tmp_path):
         ["-t", "soon"],
     ],
 )
-def test_a_bad_directive_is_refused(options):
-    result = ddp_command("sbatch", *options, "--", "true")
+def test_a_bad_directive_is_refused(ddp_main, options):
+    result = ddp_main("sbatch", *options, "--", "true")
     assert (result.returncode, result.stdout) == (2, "")
 
 

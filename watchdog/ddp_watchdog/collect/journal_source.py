@@ -25,7 +25,7 @@ class JournalSource:
     """The `EvidenceSource` for ranks that keep a journal."""
 
     def __init__(self, folder: JournalFolder, monitors: bool = False) -> None:
-        self.folder, self._monitors = folder, monitors
+        self.folder, self.name, self._monitors = folder, folder.path.name, monitors
         self.identities: dict[int, Identity] = {}
         self._died_at: dict[int, float] = {}
         self._alive_at: dict[int, float] = {}

@@ -11,6 +11,8 @@ from ddp_watchdog.model.host_evidence import Sample
 class EvidenceSource(Protocol):
     """One job's ranks on this host. Only `prepare_end` may disturb them."""
 
+    name: str  # of this host's part of the job
+
     @property
     def settings(self) -> Identity: ...
 
@@ -20,6 +22,8 @@ class EvidenceSource(Protocol):
 
     def look(self) -> JobSnapshot | None:
         """A snapshot of each rank, or None once there is no job to see."""
+
+    def note_silence(self, seconds: float) -> None: ...
 
     def wait_for_a_death(self, timeout_s: float) -> None: ...
 

@@ -9,17 +9,17 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.monitor.post_mortem import save_evidence
 from ddp_watchdog.peers.exchange import EvidenceExchange
-from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.storage import save_report
 from ddp_watchdog.report.text import render
+from ddp_watchdog.system.files import GuardedIO
 
 _SAVE_S = 10.0
 
 
 def announce(findings: Findings, settings: Identity, exchange: EvidenceExchange | None) -> None:
     run_dir, shared = Path(settings.run_dir), settings.share_evidence
-    files, unsaved = JobFolder(run_dir), ["the file system does not answer"]
+    files, unsaved = GuardedIO(), ["the file system does not answer"]
     partial = bool(exchange) and len(findings.job.unseen) > len(findings.job.mute)
     if partial:  # for `ddp report` to put together with what the other hosts knew
         own = findings.evidence.hosts[0]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from ddp_watchdog.journal.folder import JournalFolder
-from ddp_watchdog.monitor.loop import Monitor
+from ddp_watchdog.monitor.loop import run_monitor
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     # Become nobody's child, or the rank that started us would count our work as its own.
     if os.fork():
         os._exit(0)
-    Monitor(JournalFolder(Path(sys.argv[1]))).run()
+    run_monitor(JournalFolder(Path(sys.argv[1])))
 
 
 if __name__ == "__main__":

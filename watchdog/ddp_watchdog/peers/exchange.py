@@ -41,13 +41,13 @@ class Question:
 class EvidenceExchange:
     """This host's side of the exchange: it answers questions, and asks its own."""
 
-    def __init__(self, mailbox: Mailbox, collector: HostCollector, name: str) -> None:
+    def __init__(self, mailbox: Mailbox, collector: HostCollector) -> None:
         self.mailbox, self._collector = mailbox, collector
-        self._name = name  # of this host's record
+        self._name = collector.source.name
         self._answered: deque[str] = deque(maxlen=_REMEMBERED_QUESTIONS)
         self._answer: HostEvidence | None = None
         self._published_at_s = self._listened_at_s = -PUBLISH_EVERY_S
-        self._mute_since_s: dict[str, float] = {}
+        self._mute: dict[str, HostStatus | None] = {}
         self._lag_s: float | None = None
         self.ended = False  # another host has reported, and the job is to end
         self.answered_at_s = self.answered_urgently_at_s = -1e9
@@ -68,7 +68,7 @@ class EvidenceExchange:
         """Keep our record fresh, and answer new questions. Returns the most pressing one."""
         collector = self._collector
         if not collector.silence.seconds:
-            self._mute_since_s.clear()
+            self._mute = {}
         suspicious = alert or collector.silence.seconds >= _LISTEN_AFTER_S
         highest = None
         if suspicious or collector.clock_s - self._listened_at_s >= self._beat_s:
@@ -145,18 +145,11 @@ class EvidenceExchange:
         while True:
             pending = self._read_answers(question, answers)
             now_s = collector.clock_s
-            for name in pending:
-                self._mute_since_s.setdefault(name, asked_s)
             if urgent_s is None:
-                # One that was already found mute is not given the time for sampling again.
-                mute = {
-                    name: latest
-                    for name, latest in pending.items()
-                    if asked_s - self._mute_since_s[name] >= self.deadline_s
-                    or now_s - self._mute_since_s[name] >= deadline_s
-                }
-                if len(mute) == len(pending):
-                    return JobEvidence([own, *answers.values()], self._lost(question, mute))
+                # A host that was found mute, and has written nothing since, is not waited for.
+                if now_s - asked_s >= deadline_s or pending.items() <= self._mute.items():
+                    self._mute = pending
+                    return JobEvidence([own, *answers.values()], self._lost(question, pending))
             elif not pending or now_s - asked_s >= urgent_s:
                 # So short a silence tells only if other sentinels have outlived their ranks.
                 scheduled = "SLURM_JOB_ID" in collector.source.settings.variables
@@ -170,14 +163,14 @@ class EvidenceExchange:
             if self.ended or (rival and rival.precedence > question.precedence):
                 return None
 
-    def _lost(self, question: Question, mute: dict[str, HostEvidence | None]) -> list[HostEvidence]:
+    def _lost(self, question: Question, mute: dict[str, HostStatus | None]) -> list[HostEvidence]:
         """None, unless our own question, read back, shows that the mailbox itself works."""
         works = self.mailbox.read(_QUESTIONS, question.id, Question) == question
-        return [latest for latest in mute.values() if latest and works]
+        return [status.outline for status in mute.values() if status and works]
 
     def _read_answers(
         self, question: Question, answers: dict[str, HostEvidence]
-    ) -> dict[str, HostEvidence | None]:
+    ) -> dict[str, HostStatus | None]:
         """Add to `answers`. Returns the hosts still to answer, with what they last published."""
         pending = {}
         for name in set(self.mailbox.names(FINAL)) - answers.keys() - {self._name}:
@@ -188,11 +181,9 @@ class EvidenceExchange:
             if status and status.answer and question.id in status.answers:
                 answers[name] = status.answer
             else:
-                pending[name] = status.outline if status else None
+                pending[name] = status
         unheard_of = self._collector.source.settings.route.hosts - 1 - len(answers) - len(pending)
         pending |= dict.fromkeys(f"host {number}" for number in range(unheard_of))
-        for name in answers:
-            self._mute_since_s.pop(name, None)
         return pending
 
     def claim(self, subject: object) -> bool:

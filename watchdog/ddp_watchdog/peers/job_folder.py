@@ -5,21 +5,17 @@ It may be on a network file system, which can hang, and can hide a new file for 
 
 import os
 import shutil
-import threading
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
-from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.system.files import decode, encode, write_text
+from ddp_watchdog.system.files import GuardedIO, decode, encode, write_text
 
 T = TypeVar("T")
 
 LIVE = "live"
-_DEADLINE_S = 3.0
 _CACHING_FILE_SYSTEMS = ("nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "afs", "beegfs")
 _LONGEST_CACHING_S = 65.0
 
@@ -34,26 +30,7 @@ class JobFolder:
 
     def __init__(self, path: Path, shared: bool = False) -> None:
         self.path, self._shared = path, shared
-        self._idle = threading.Event()
-        self._idle.set()
-
-    def attempt(self, action: Callable[[], T], deadline_s: float = _DEADLINE_S) -> T | None:
-        """Run `action` in another thread. None if it fails, hangs, or an earlier one still does."""
-        if not self._idle.is_set():
-            return None
-        results: list[T] = []
-
-        def run() -> None:
-            try:
-                with ignoring(OSError, ValueError):
-                    results.append(action())
-            finally:
-                self._idle.set()
-
-        self._idle.clear()
-        threading.Thread(target=run, name="ddp-files", daemon=True).start()
-        self._idle.wait(deadline_s)
-        return next(iter(results), None)
+        self._attempt = GuardedIO().attempt
 
     @property
     def lag_s(self) -> float:
@@ -64,7 +41,7 @@ class JobFolder:
             mounts = [m for m in psutil.disk_partitions(True) if place.is_relative_to(m.mountpoint)]
             return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
 
-        caches = (self.attempt(kind) or "").startswith(_CACHING_FILE_SYSTEMS)
+        caches = (self._attempt(kind) or "").startswith(_CACHING_FILE_SYSTEMS)
         return _LONGEST_CACHING_S if caches else 0.0
 
     def write(self, topic: str, name: str, record: object) -> bool:
@@ -72,7 +49,7 @@ class JobFolder:
             write_text(self._made(topic) / name, encode(record), self._shared)
             return True
 
-        return bool(self.attempt(write))
+        return bool(self._attempt(write))
 
     def claim(self, topic: str, name: str, record: object = None) -> bool | None:
         def claim() -> bool:
@@ -91,25 +68,25 @@ class JobFolder:
                 aside.unlink(missing_ok=True)
             return True
 
-        return self.attempt(claim)
+        return self._attempt(claim)
 
     def names(self, topic: str) -> list[str]:
         # NFS remembers that a name was missing, but lists a folder afresh.
-        names = self.attempt(lambda: os.listdir(self.path / topic)) or []
+        names = self._attempt(lambda: os.listdir(self.path / topic)) or []
         return sorted(name for name in names if not name.startswith("."))
 
     def read(self, topic: str, name: str, kind: type[T]) -> T | None:
-        return self.attempt(lambda: decode((self.path / topic / name).read_text(), kind))
+        return self._attempt(lambda: decode((self.path / topic / name).read_text(), kind))
 
     def delete(self, topic: str, name: str) -> None:
-        self.attempt((self.path / topic / name).unlink)
+        self._attempt((self.path / topic / name).unlink)
 
     def remove(self) -> None:
         def remove() -> None:
             shutil.rmtree(self.path, ignore_errors=True)
             self.path.parent.rmdir()
 
-        self.attempt(remove)
+        self._attempt(remove)
 
     def _made(self, topic: str) -> Path:
         # What is read here can end the job, so nobody else may write to it.

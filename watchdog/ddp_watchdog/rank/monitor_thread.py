@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.monitor.loop import Monitor
+from ddp_watchdog.monitor.loop import run_monitor
 
 _CHECK_EVERY_S = 1.0
 
@@ -39,7 +39,7 @@ class MonitorThread:
         while True:
             if self._lock is not None:
                 if self._sentinel is None or self._sentinel.wait() != 0:
-                    Monitor(self._folder).run()
+                    run_monitor(self._folder)
                 self.release()
             if self._stopping.wait(_CHECK_EVERY_S):
                 return

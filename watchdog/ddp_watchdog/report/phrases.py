@@ -91,3 +91,10 @@ def describe_disagreement(views: Mapping[int, str], verb: str) -> str:
     if len(ordered) > _MOST_SIDES:
         del ordered[_MOST_SIDES - 1 : -1]
     return "; ".join(f"{name_ranks(ranks)} {verb} {view}" for view, ranks in ordered)
+
+
+def first_difference(there: Mapping[str, str], here: Mapping[str, str]) -> str:
+    for key in itertools.chain(here, there):
+        if there.get(key) != here.get(key):
+            return f"{key} is {there.get(key, 'absent')} there and {here.get(key, 'absent')} here"
+    return ""

@@ -63,7 +63,8 @@ def _folded(frames: Sequence[FrameRecord]) -> tuple[tuple[str, str, str], ...]:
     shown = (frame for frame in frames if not frame.file.startswith("<frozen"))
     for internal, run in itertools.groupby(shown, key=lambda frame: frame.internal):
         if internal:
-            rows.append(("[mpi-ddp]", list(run)[-1].function, ""))
+            entry = list(run)[-1].function
+            rows.append(("[mpi-ddp]", "" if entry.startswith(("_", "<")) else entry, ""))
         else:
             rows += [(f"{f.file}:{f.line}", f.function, (f.source or "")[:100]) for f in run]
     return tuple(rows)

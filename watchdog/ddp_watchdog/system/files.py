@@ -2,11 +2,15 @@
 
 import json
 import os
+import threading
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+
+from ddp_watchdog.model.log import ignoring
 
 T = TypeVar("T")
 
@@ -45,3 +49,29 @@ def decode(text: str, kind: type[T]) -> T:
         return msgspec.convert(json.loads(text), kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise ValueError(str(error)) from None
+
+
+class GuardedIO:
+    """Runs file operations under a deadline, since a network file system can hang."""
+
+    def __init__(self) -> None:
+        self._idle = threading.Event()
+        self._idle.set()
+
+    def attempt(self, action: Callable[[], T], deadline_s: float = 3.0) -> T | None:
+        """Run `action` in another thread. None if it fails, hangs, or an earlier one still does."""
+        if not self._idle.is_set():
+            return None
+        results: list[T] = []
+
+        def run() -> None:
+            try:
+                with ignoring(OSError, ValueError):
+                    results.append(action())
+            finally:
+                self._idle.set()
+
+        self._idle.clear()
+        threading.Thread(target=run, name="ddp-files", daemon=True).start()
+        self._idle.wait(deadline_s)
+        return next(iter(results), None)

@@ -1,0 +1,127 @@
+"""When the monitor of a single host warns, when it ends the job, and when it must not."""
+
+import pytest
+
+from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind
+from simulation import Host, late, simulate, waiting
+
+
+def one_is_late(**fields):
+    return lambda _: [waiting(0), late(1, **fields)]
+
+
+def test_an_idle_rank_is_blamed_at_the_timeout():
+    host = simulate(Host(one_is_late()))
+    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(10, abs=0.6))
+
+
+def test_a_busy_rank_gets_ten_times_as_long_and_one_warning():
+    host = simulate(Host(one_is_late(), busy=[1]), until_s=200)
+    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(100, abs=0.6))
+    (warning,) = host.said
+    assert "rank 1 is late at data.py:88 in load" in warning
+    assert "The limit is 100 s." in warning
+
+
+@pytest.mark.parametrize(
+    ("host", "timeout_s"),
+    [
+        (Host(lambda now: [waiting(0), late(1, progress=now // 9)]), 10),
+        (Host(lambda now: [waiting(0), late(1, step=now // 9)]), 10),
+        (Host(one_is_late()), 0),
+        (Host(one_is_late(phase="download", phase_timeout_s=500)), 10),
+        (Host(one_is_late(phase="download", phase_timeout_s=0)), 10),
+        (Host(one_is_late(debugged=True)), 10),
+        (Host(one_is_late(), stack=(Frame("/lib/pdb.py", 1, "cmdloop"),)), 10),
+        (Host(lambda _: [late(0), late(1)], busy=[0]), 10),
+        (Host(lambda _: [late(0, finalising=True), late(1)], busy=[1]), 10),
+        (Host(lambda _: [waiting(0, stopped=True), late(1, stopped=True)]), 10),
+        (Host(lambda now: [waiting(0), late(1, progress=now > 125 and now)], frozen=(3, 123)), 10),
+    ],
+    ids=[
+        "slow progress",
+        "slow steps",
+        "no timeout",
+        "a long phase",
+        "a phase without limit",
+        "held by a debugger",
+        "at a prompt",
+        "work that delays nobody",
+        "work that delays only finalize",
+        "the ranks are suspended",
+        "the monitor was suspended too",
+    ],
+)
+def test_a_healthy_job_is_neither_ended_nor_disturbed(host, timeout_s):
+    simulate(host, timeout_s=timeout_s, until_s=130)
+    assert (host.findings, host.disturbed) == (None, False)
+
+
+def test_without_a_timeout_it_still_warns_once():
+    (warning,) = simulate(Host(one_is_late()), timeout_s=0, until_s=100).said
+    assert warning.startswith("ddp: warning: rank 1 is late")
+
+
+def test_a_phase_can_shorten_the_timeout():
+    assert simulate(Host(one_is_late(phase_timeout_s=3)), timeout_s=300).ended_at < 4
+
+
+def test_ranks_that_are_all_idle_outside_mpi_are_all_blamed():
+    assert simulate(Host(lambda _: [late(0), late(1)])).verdict == ("stalled", [0, 1])
+
+
+def test_a_hang_with_nobody_to_blame_gets_ten_times_the_timeout():
+    host = simulate(Host(lambda _: [waiting(0), waiting(1)]), timeout_s=3)
+    assert (host.verdict, host.ended_at) == (("transport", []), pytest.approx(30, abs=0.6))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"alive": False}, "crashed"),
+        ({"failure": Failure("exception", "ValueError")}, "crashed"),
+        ({"finalising": True}, "exited"),
+    ],
+)
+def test_a_proved_fault_does_not_wait_for_the_timeout(fields, cause):
+    host = simulate(Host(one_is_late(**fields)), timeout_s=600)
+    assert host.verdict == (cause, [1])
+    assert host.ended_at < 2.5
+
+
+def test_a_last_message_in_flight_is_not_an_early_exit():
+    def script(now):
+        call = Call("recv", 1 + int(now), kind=Kind.RECEIVE, peer=1)
+        return [waiting(0, call, progress=int(now)), late(1, finalising=True)]
+
+    assert simulate(Host(script)).findings is None
+
+
+def collective(rank, op):
+    return waiting(rank, Call(op, 8, kind=Kind.COLLECTIVE))
+
+
+def test_a_tie_waits_for_the_rank_that_can_break_it():
+    def script(now):
+        third = collective(2, "allreduce") if now > 5 else late(2)
+        return [collective(0, "bcast"), collective(1, "allreduce"), third]
+
+    assert simulate(Host(script), timeout_s=600).verdict == ("mismatch", [0])
+
+
+def test_a_mismatch_that_scrolls_out_of_the_journals_is_remembered():
+    def script(now):
+        if now < 0.1:
+            return [*map(collective, range(2), ["allreduce"] * 2), collective(2, "bcast")]
+        return [late(rank, counts={"world": Counts(99, 99)}, progress=now) for rank in range(3)]
+
+    assert simulate(Host(script), timeout_s=600).verdict == ("mismatch", [2])
+
+
+def test_ranks_that_save_after_a_signal_are_left_to_finish():
+    def script(now):
+        told = {"alive": False, "cancelled_by": "SIGTERM"}
+        return [late(0, **told), late(1, **told) if now > 20 else late(1)]
+
+    host = simulate(Host(script))
+    assert (host.verdict, host.ended_at) == (("cancelled", []), pytest.approx(20, abs=0.6))

@@ -1,0 +1,69 @@
+"""The command that `ddp run` builds."""
+
+import shlex
+
+import pytest
+
+from ddp_launch import cores
+from ddp_launch.run import command
+from ddp_launch.run.command import Launcher, Layout, build_command
+from ddp_launch.run.placement import parse_hosts, place
+
+
+@pytest.mark.parametrize(
+    ("launcher", "expected"),
+    [
+        (Launcher("mpirun", "openmpi"), "--map-by ppr:1:socket --bind-to socket"),
+        (Launcher("mpiexec", "hydra", "MPICH"), "-hosts a,b -ppn 2 -bind-to socket"),
+        (Launcher("mpiexec", "hydra", "Intel MPI"), "I_MPI_PIN_DOMAIN=socket"),
+        (
+            Launcher("srun", "srun", "Open MPI"),
+            "--mpi=pmix --kill-on-bad-exit=1 --cpu-bind=sockets",
+        ),
+    ],
+)
+def test_ranks_that_share_out_the_sockets_are_bound_to_them(monkeypatch, launcher, expected):
+    monkeypatch.setattr(cores, "usable_domains", lambda kind: 2)
+    assert expected in str(build_command(launcher, Layout(4, {"a": 2, "b": 2}), {}, ["x"]))
+    assert "socket" not in str(build_command(launcher, Layout(2, {"a": 1, "b": 1}), {}, ["x"]))
+
+
+def test_ranks_fill_hosts_or_spread_over_them():
+    hosts = parse_hosts(["a slots=4 max_slots=8", "b:4  # spare", "", "c", "c"], "file")
+    assert place(7, hosts, None) == {"a": 3, "b": 2, "c": 2}
+    assert place(4, hosts, 2) == {"a": 2, "b": 2}
+    assert place(4, hosts, 2, left_out=["a"]) == {"b": 2, "c": 2}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("-n 2", "Name the command"),
+        ("-- true", "number of ranks"),
+        ("-n 2 -- absent.py", "python absent.py"),
+        ("-n 5 -H a:2,b:2 -- true", "room for 4 ranks"),
+        ("-n 2 --hosts=-oProxy -- true", "NAME:RANKS"),
+        ("-n 2 --launcher true -- true", "does not belong"),
+        ("-n 2 -x NOT_SET_ANYWHERE -- true", "NAME=VALUE"),
+        ("-n 2 --requeue -- true", "SLURM job"),
+    ],
+)
+def test_bad_input_gets_a_message(ddp_main, arguments, words):
+    result = ddp_main("run", "--dry-run", *arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+
+
+def test_a_dry_run_prints_a_command_that_a_shell_reads_back(ddp_main, tmp_path):
+    options = ["-n", "5", "-H", "a,b:2", "--threads", "3", "-x", "NOTE=a b", "--run-dir", tmp_path]
+    words = shlex.split(ddp_main("run", *options, "--dry-run", "--", "echo", "$x y").stdout)
+    assert {"OMP_NUM_THREADS=3", "NOTE=a b", f"DDP_RUN_DIR={tmp_path}", "a:3,b:2"} <= set(words)
+    assert {"NOTE", "DDP_RUN_DIR", "OMP_NUM_THREADS"} <= set(words)
+    assert words[-1] == "$x y"
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.fixture(autouse=True)
+def open_mpi(monkeypatch):
+    answers = {"-c": "Open MPI v5.0.11", "--version": "mpirun (Open MPI) 5.0.11"}
+    monkeypatch.setattr(command, "output_of", lambda c: "" if "true" in c[0] else answers[c[1]])

@@ -1,0 +1,49 @@
+"""What `ddp run` does after each kind of failure."""
+
+import pytest
+
+from ddp_launch.run.restarts import RestartPolicy
+from ddp_watchdog.model.route import Choice
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.report.record import RankRecord, Report, TransportRecord
+
+
+def report(cause, rank=None, **route):
+    words = {"waiting": [], "collective": None, "summary": "", "advice": []}
+    ranks, transport = [rank or RankRecord(0, "a")], TransportRecord(**route)
+    return Report(cause=Cause(cause), culprits=[0], ranks=ranks, transport=transport, **words)
+
+
+def test_each_network_is_tried_once():
+    policy = RestartPolicy(lambda hosts: True)
+    failure = report("transport", alternatives=[Choice("tcp", n) for n in "xy"])
+    tried = [policy.after(failure, 1).restart and policy.choice.iface for _ in range(3)]
+    assert tried == ["x", "y", False]
+
+
+@pytest.mark.parametrize("enough", [True, False])
+def test_a_host_blamed_twice_is_left_out_where_enough_remain(enough):
+    policy = RestartPolicy(lambda hosts: enough)
+    assert policy.after(report("stalled"), 1).restart
+    assert policy.left_out == []
+    assert policy.after(report("crashed"), 137).restart
+    assert policy.left_out == ["a"] * enough
+    assert policy.after(report("unreachable"), 1).restart == enough
+
+
+@pytest.mark.parametrize("cause", ["mismatch", "deadlock", "exited", "diverged"])
+def test_a_fault_of_the_program_is_not_retried(cause):
+    assert not RestartPolicy(bool).after(report(cause), 1).restart
+
+
+def test_an_exception_is_retried_until_it_comes_again_at_the_same_step():
+    def raised(step):
+        return report("crashed", RankRecord(0, step=step, failure="exception", traceback="E: x"))
+
+    policy = RestartPolicy(lambda hosts: False)
+    assert [policy.after(raised(step), 1).restart for step in (3, 4, 4)] == [True, True, False]
+
+
+@pytest.mark.parametrize(("code", "restart"), [(-9, True), (137, True), (2, False)])
+def test_without_a_report_only_a_kill_is_retried(code, restart):
+    assert RestartPolicy(bool).after(None, code).restart == restart
