@@ -8,6 +8,8 @@ PYTEST := "$(BIN)/python" -m pytest -n $(JOBS)
 READY := $(VENV)/.ready
 # "system" is the MPI that the operating system has. Any other name is a wheel.
 OTHER_MPIS ?= system mpich
+# PYTHON-TORCH: the oldest that we support, and the newest that conda-forge has for the CPU.
+VERSIONS ?= 3.10-2.6 3.13-2
 
 # Open MPI otherwise refuses root, and more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
@@ -15,7 +17,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
 .PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
-.PHONY: setup-examples lint bench bench-watch bench-restart
+.PHONY: test-versions setup-examples lint bench bench-watch bench-restart
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -38,6 +40,11 @@ test-examples: $(VENV)/.examples
 
 test-mpis: $(OTHER_MPIS:%=build/%/.ready)
 	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -n $(JOBS) -m core $(ARGS) || exit; done
+
+test-versions: $(VERSIONS:%=build/conda-%/.ready)
+	for versions in $(VERSIONS); do \
+		"build/conda-$$versions/bin/python" -m pytest -n $(JOBS) -m versions $(ARGS) || exit; \
+	done
 
 lint: $(READY)
 	"$(BIN)/ruff" check .
@@ -64,6 +71,13 @@ build/%/.ready: $(READY)
 	[ $* = system ] || "build/$*/bin/pip" install --quiet -c constraints.txt $*
 	"$(BIN)/python" -c "import site; print(site.getsitepackages()[0])" \
 		> "$$(echo "build/$*"/lib/python*/site-packages)/main.pth"
+	touch "$@"
+
+# PyPI's torch would bring gigabytes of CUDA.
+build/conda-%/.ready: pyproject.toml
+	micromamba create --quiet --yes -p "$(abspath $(@D))" -c conda-forge pip \
+		"python=$(word 1,$(subst -, ,$*))" "pytorch=$(word 2,$(subst -, ,$*)).*=cpu*"
+	"$(@D)/bin/python" -m pip install --quiet -e ".[openmpi]" pytest pytest-xdist
 	touch "$@"
 
 $(VENV)/.examples: $(READY)

@@ -86,13 +86,13 @@ def main() -> None:
         )
         say(f"{name:26} {1e6 * base:5.2f} us plain, {1e6 * added:5.2f} us added")
 
-    (spool,) = [s for s in JournalFolder.on_this_host() if s.files(os.getpid()).journal.exists()]
+    (journals,) = [s for s in JournalFolder.on_this_host() if s.files(os.getpid()).journal.exists()]
     (sentinel,) = [
-        p for p in psutil.process_iter(["cmdline"]) if str(spool.path) in p.info["cmdline"]
+        p for p in psutil.process_iter(["cmdline"]) if str(journals.path) in p.info["cmdline"]
     ]
 
     def usage() -> tuple[float, float, int]:
-        evidence = sum(file.stat().st_size for file in spool.path.iterdir())
+        evidence = sum(file.stat().st_size for file in journals.path.iterdir())
         return time.perf_counter(), sum(sentinel.cpu_times()[:4]), evidence
 
     model = mlp()

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from launching import PROGRAMS, ddp_command
+from launching import PROGRAMS, QUICK, QUICK_START, ddp_command
 from verdicts import FAULTS, NEVER, assert_verdict, lines_of, marked_line, running_ranks
 
 pytestmark = pytest.mark.hosts
@@ -23,19 +23,19 @@ WATCH = ["-m", "ddp.watch", PROGRAMS / "plain_mpi.py"]
 
 def verdict(lab, job, cause, culprits):
     report = assert_verdict(job, cause, culprits)
-    assert lab.spools() == []
+    assert lab.journal_folders() == []
     return report
 
 
 def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, start, tmp_path):
-    start(TRAIN, ranks=0).succeed()
-    job = lab.mpirun(tmp_path, TRAIN, {"DDP_RUN_DIR": None}).succeed()
+    start(TRAIN, ranks=0, env=QUICK).succeed()
+    job = lab.mpirun(tmp_path, TRAIN, QUICK | {"DDP_RUN_DIR": None}).succeed()
     (run_dir,) = (tmp_path / "runs").iterdir()
     weights = [load_file(folder / "model.safetensors") for folder in (run_dir, tmp_path / "run")]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
     assert "TCP on eth1 (10.71.1.0/24), confirmed by its counters; shared window" in job.output
     assert "warning" not in job.output
-    assert lab.spools() == []
+    assert lab.journal_folders() == []
     # Every host holds the optimizer's whole state, and the checkpoint holds it once.
     torch.testing.assert_close(*map(saved_momentum, (run_dir, tmp_path / "run")), rtol=0, atol=1e-5)
 
@@ -49,7 +49,7 @@ def saved_momentum(run_dir):
 @pytest.mark.parametrize(("program", "only"), [("comm_cases", "allreduce"), ("horovod_cases", "")])
 def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, program, only):
     script = f"import ddp, runpy; ddp.init(); runpy.run_module({program!r}, run_name='__main__')"
-    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_CASE": only or None}
+    env = {"PYTHONPATH": f"{PROGRAMS}:{QUICK_START}", "ONLY_CASE": only or None}
     job = lab.mpirun(tmp_path, ["-c", script], env).succeed(300)
     expected = {case: "passed" for case in case_names(program) if only in case}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
@@ -58,14 +58,15 @@ def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, progra
 
 @pytest.mark.parametrize(
     ("program", "hosts"),
-    [("gradient_cases", "h1:2,h2:3"), ("sharded_cases", "h1:1,h2:2")],
+    [("gradient_cases", "h1:1,h2:2"), ("sharded_cases", "h1:2,h2:3")],
 )
 def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
     # Naming a class starts MPI before ddp.init does, and must still pass over the decoy.
     script = (
         f"from ddp import Batch; import runpy; runpy.run_module({program!r}, run_name='__main__')"
     )
-    env = {"PYTHONPATH": str(PROGRAMS), "ONLY_VARIANT": "-window"}
+    search_path = f"{PROGRAMS}:{QUICK_START}" if program == "sharded_cases" else str(PROGRAMS)
+    env = {"PYTHONPATH": search_path, "ONLY_VARIANT": "-window"}
     job = lab.mpirun(tmp_path, ["-c", script], env, hosts).succeed(300)
     expected = {f"{case}-window": "passed" for case in case_names(program)}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
@@ -73,7 +74,7 @@ def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
 
 
 def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
-    job = lab.mpirun(tmp_path, [PROGRAMS / "wire_bytes.py"], hosts="h1:2,h2:2").succeed()
+    job = lab.mpirun(tmp_path, [PROGRAMS / "wire_bytes.py"], QUICK, hosts="h1:2,h2:2").succeed()
     plain, compressed, trainers = map(float, job.output.split()[-3:])
     assert 1 <= plain < 1.1
     assert 0.5 <= compressed < 0.55
@@ -167,7 +168,7 @@ def test_a_watched_program_is_judged_across_hosts(lab, tmp_path, case, cause, cu
 def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "rank-3", "busy"], {"DDP_HANG_TIMEOUT": "1"}).succeed()
     assert list(job.run_dir.iterdir()) == []
-    assert lab.spools() == []
+    assert lab.journal_folders() == []
 
 
 def test_a_slow_link_is_not_a_hang(lab, tmp_path):
@@ -180,7 +181,7 @@ def test_a_slow_link_is_not_a_hang(lab, tmp_path):
 def test_dropped_large_packets_fail_the_start_up_check_and_ddp_run_moves_on(lab, tmp_path):
     lab.drop_large_packets("h3")
     run = ["run", "-n", 4, "-H", "h1:2,h2,h3", "--max-restarts", 1, "--", "python", *TRAIN]
-    job = lab.ddp(tmp_path, run)
+    job = lab.ddp(tmp_path, run, QUICK)
     job.wait_until(lambda: "ddp: transport" in job.output, 30)
     report = json.loads((job.succeed().run_dir / "attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("transport", [])
@@ -258,7 +259,7 @@ def doctor(lab, folder):
 
 
 def test_the_doctor_names_a_slow_pair_and_an_odd_host(lab, tmp_path):
-    lab.slow_down("h3", "20mbit")
+    lab.slow_down("h3", "2mbit")
     odd = tmp_path / "odd" / "torch-2.6.0.dist-info"
     odd.mkdir(parents=True)
     (odd / "METADATA").write_text("Name: torch\nVersion: 2.6.0\n")
@@ -279,4 +280,4 @@ def test_the_doctor_names_a_dead_pair(lab, tmp_path):
     assert [text for text in problems if "slow" not in text] == [
         "the link between h2 and h3 is dead"
     ]
-    assert lab.spools() == []
+    assert lab.journal_folders() == []

@@ -55,7 +55,7 @@ def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
         "metrics.jsonl",
         "model.safetensors",
     ]
-    assert cluster.lab.spools() == []
+    assert cluster.lab.journal_folders() == []
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
     assert job.output.count(report["summary"]) == 1, job.output
     assert "on host h2" in report["summary"]
     assert f"the job failed ({cause}, rank 2)" in job.output.splitlines()[-1]
-    assert cluster.lab.spools() == []
+    assert cluster.lab.journal_folders() == []
 
 
 def test_journals_give_the_verdict_when_slurm_kills_the_sentinels(cluster, tmp_path):
@@ -89,7 +89,7 @@ def test_journals_give_the_verdict_when_slurm_kills_the_sentinels(cluster, tmp_p
     for sentinel in sentinels:
         sentinel.kill()
     assert "ddp: rank 3 crashed on host h2" in job.finish("FAILED").output
-    assert cluster.lab.spools() == []
+    assert cluster.lab.journal_folders() == []
 
 
 def test_srun_without_an_mpi_plugin_is_refused(cluster, tmp_path):
@@ -153,4 +153,4 @@ def test_scancel_leaves_nothing_and_the_report_says_who_was_late(cluster, tmp_pa
     assert (report["cause"], report["culprits"]) == ("cancelled", []), job.output
     assert "rank 2 was late" in " ".join(report["evidence"])
     assert job.field("Restarts") == "0"
-    assert cluster.lab.spools() == []
+    assert cluster.lab.journal_folders() == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from launching import ddp_command
+from launching import QUICK, ddp_command
 from verdicts import (
     FAULTS,
     NEVER,
@@ -64,14 +64,16 @@ def test_a_stall_inside_backward_is_named(start):
 
 
 def test_a_mismatch_names_the_minority_at_once(start):
-    report = assert_verdict(start([FAULTS, "mismatch"], ranks=3, env=NEVER), "mismatch", [0])
+    report = assert_verdict(
+        start([FAULTS, "mismatch"], ranks=3, env=NEVER | QUICK), "mismatch", [0]
+    )
     assert (report["collective"]["op"], report["collective"]["label"]) == ("allreduce", "loss")
     assert marked_line("mismatch") in lines_of(report["ranks"][0])
 
 
 @pytest.mark.slow
 def test_replicas_that_drift_are_reported(start):
-    job = start([FAULTS, "learning_rates_differ"], ranks=3, env=NEVER)
+    job = start([FAULTS, "learning_rates_differ"], ranks=3, env=NEVER | QUICK)
     assert "bias differs" in assert_verdict(job, "diverged", [2])["summary"]
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from launching import BIN, PROGRAMS, Job, ddp_command
+from launching import BIN, PROGRAMS, QUICK, Job, ddp_command
 from verdicts import (
     FAULTS,
     NEVER,
     SHORT,
     assert_verdict,
+    journal_folders_of,
     lines_of,
     marked_line,
     running_ranks,
     sentinels_of,
-    spools_of,
 )
 
 
@@ -36,7 +36,7 @@ from verdicts import (
 )
 def test_a_healthy_job_is_left_alone(start, arguments):
     job = start([FAULTS, *arguments], ranks=2, env=SHORT).succeed()
-    assert spools_of(job) == []
+    assert journal_folders_of(job) == []
     assert list(job.run_dir.glob("*")) == []
 
 
@@ -62,6 +62,7 @@ def test_a_killed_sentinel_is_replaced(start):
     assert_verdict(job, "stopped", [2])
 
 
+@pytest.mark.slow
 def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.executable = '/nonexistent'")
     job = start([FAULTS, "rank-1", "blocked"], ranks=3, env=SHORT | {"PYTHONPATH": str(tmp_path)})
@@ -92,6 +93,7 @@ def test_ctrl_c_blames_nobody(start):
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
+@pytest.mark.slow
 def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
     ranks = running_ranks(job)
@@ -118,7 +120,7 @@ def test_journals_give_the_verdict_when_the_monitor_died_too(start):
 
     report = json.loads(ddp_command("report", job.run_dir, "--json").stdout)
     assert (report["cause"], report["culprits"]) == ("crashed", [1])
-    assert spools_of(job) == []
+    assert journal_folders_of(job) == []
 
 
 @pytest.mark.slow
@@ -128,7 +130,7 @@ def test_journals_of_a_killed_attempt_do_not_pass_for_the_next_ones(start):
     for process in job.processes():
         process.suspend()
     job.kill()
-    start(["-c", "import ddp; ddp.init()"], ranks=0).succeed()
+    start(["-c", "import ddp; ddp.init()"], ranks=0, env=QUICK).succeed()
     assert "no failure" in ddp_command("report", job.run_dir).stdout
     assert (job.run_dir / "attempts/1/report.json").exists()
 
@@ -143,7 +145,7 @@ def test_the_report_is_printed_even_if_it_cannot_be_saved(start, tmp_path):
 def test_a_new_attempt_shelves_the_old_report(start, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "report.json").write_text("{}")
-    start(["-c", "import ddp; ddp.init()"], ranks=0).succeed()
+    start(["-c", "import ddp; ddp.init()"], ranks=0, env=QUICK).succeed()
     assert (tmp_path / "run" / "attempts" / "1" / "report.json").read_text() == "{}"
 
 
@@ -153,20 +155,22 @@ def test_a_bad_variable_gets_one_message(start):
     assert job.output.count("DDP_HANG_TIMEOUT is 'soon'") == 1
 
 
+@pytest.mark.slow
 def test_damaged_evidence_ends_no_job_and_blames_nobody(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env={"DDP_HANG_TIMEOUT": "0.5"})
     pids = [rank.pid for rank in running_ranks(job)]
-    (spool,) = spools_of(job)
-    with spool.files(pids[0]).journal.open("r+b") as journal:
+    (journals,) = journal_folders_of(job)
+    with journals.files(pids[0]).journal.open("r+b") as journal:
         journal.write(b"garbage!")
-    spool.files(pids[1]).identity.write_text('{"rank": ')
-    spool.files(pids[2]).exception.write_text("[1, 2")
+    journals.files(pids[1]).identity.write_text('{"rank": ')
+    journals.files(pids[2]).exception.write_text("[1, 2")
     time.sleep(3)
     (job.folder / "go").touch()
     assert "ddp:" not in job.succeed().output
-    assert not spool.path.exists()
+    assert not journals.path.exists()
 
 
+@pytest.mark.slow
 def test_two_jobs_on_one_host_are_judged_apart(start, tmp_path):
     healthy = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
     running_ranks(healthy)
@@ -176,6 +180,7 @@ def test_two_jobs_on_one_host_are_judged_apart(start, tmp_path):
     healthy.succeed()
 
 
+@pytest.mark.slow
 def test_with_no_py_spy_at_all_the_verdict_stands(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import shutil; shutil.which = lambda *a, **k: None")
     job = start([FAULTS, "rank-1", "gil_held"], ranks=2, env=SHORT | {"PYTHONPATH": str(tmp_path)})
@@ -200,6 +205,7 @@ def test_a_full_or_read_only_run_folder_costs_only_the_file(start, tmp_path, mou
 
 
 @needs_root
+@pytest.mark.slow
 def test_it_works_for_an_ordinary_user():
     as_nobody = ["unshare", "--mount", sys.executable, PROGRAMS / "as_nobody.py"]
     with tempfile.TemporaryDirectory() as name:

@@ -4,17 +4,22 @@ import json
 import re
 
 import pytest
+import torch
 
 from cases import case_names
 from launching import EXAMPLES, PROGRAMS, QUICK
 from verdicts import NEVER, assert_verdict
 
 FAULTS = PROGRAMS / "interface_faults.py"
+ELSEWHERE_TOO, HEAVY = [pytest.mark.core, pytest.mark.versions], pytest.mark.heavy
 SHORT = {"DDP_HANG_TIMEOUT": "2"}
 
 
 @pytest.mark.parametrize("case", case_names("backend_cases"))
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=[pytest.mark.core, pytest.mark.heavy]), 4])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(2, marks=ELSEWHERE_TOO), pytest.param(4, marks=HEAVY)]
+)
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the backend refuses this torch")
 def test_the_backend(case_runs, ranks, case):
     case_runs.check("backend_cases", ranks, case)
 
@@ -43,16 +48,17 @@ def test_without_threads_in_mpi(start, program):
     assert outcomes == [{case: "passed"}] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "env", "op"),
     [
         ("stall_under_torch", NEVER | {"TIMEOUT_S": "2"}, "allreduce"),
-        pytest.param("stall_under_horovod", SHORT, "allreduce", marks=pytest.mark.slow),
-        pytest.param("stall_behind_gloo", SHORT, "barrier", marks=pytest.mark.slow),
+        ("stall_under_horovod", SHORT, "allreduce"),
+        ("stall_behind_gloo", SHORT | QUICK, "barrier"),
     ],
 )
 def test_a_stalled_rank_is_named(start, fault, env, op):
-    report = assert_verdict(start([FAULTS, fault], ranks=3, env=env | QUICK), "stalled", [1])
+    report = assert_verdict(start([FAULTS, fault], ranks=3, env=env), "stalled", [1])
     assert (report["waiting"], report["collective"]["op"]) == ([0, 2], op)
     assert "in stall," in report["summary"]
 
@@ -69,14 +75,14 @@ import ddp, torch
 torch.__version__ = type(torch.__version__)("2.6.0+cpu")
 ddp.torch_backend.init_process_group()
 """
-    job = start(["-c", program], ranks=2).finish()
+    job = start(["-c", program], ranks=2, env=QUICK).finish()
     assert job.returncode != 0
     assert job.output.count("needs torch 2.7 or later, not 2.6.0") == 1, job.output
 
 
 @pytest.mark.slow
 def test_a_groups_own_timeout_spares_a_slow_rank(start):
-    start([FAULTS, "slow_within_a_groups_timeout"], ranks=2, env=SHORT).succeed()
+    start([FAULTS, "slow_within_a_groups_timeout"], ranks=2, env=SHORT | QUICK).succeed()
 
 
 @pytest.mark.slow

@@ -12,12 +12,9 @@ from ddp_watchdog.journal.folder import JournalFolder
 
 RANK_INSIDE_A_CALL = """
 import os, pathlib, resource, sys, time
-from ddp_watchdog.model import evidence
-from ddp_watchdog.journal import writer
-from ddp_watchdog.journal import exit_record
+from ddp_watchdog.journal import exit_record, folder, writer
+from ddp_watchdog.model import evidence, route
 from ddp_watchdog.system import processes
-from ddp_watchdog.model import route
-from ddp_watchdog.journal import folder
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 files, me = folder.JournalFolder(pathlib.Path(sys.argv[1])).files(os.getpid()), os.getpid()

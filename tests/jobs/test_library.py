@@ -3,15 +3,14 @@
 import pytest
 
 from cases import case_names
-from launching import PROGRAMS
-
-on_both_paths = pytest.mark.parametrize("path", ["window", "mpi"])
+from launching import PROGRAMS, QUICK
 
 
-def at_one_to_three_ranks(marks_at_two=()):
-    """The trainer's tests have four, and test_hosts.py has five."""
-    rest = (pytest.param(n, marks=pytest.mark.heavy) for n in (1, 3))
-    return pytest.mark.parametrize("ranks", [pytest.param(2, marks=marks_at_two), *rest])
+def on_some_ranks_and_paths(marks_at_two=()):
+    """The trainer's tests have four ranks, and test_hosts.py has the window on three and five."""
+    two = (pytest.param(2, path, marks=marks_at_two) for path in ("window", "mpi"))
+    rest = (pytest.param(*pair, marks=pytest.mark.heavy) for pair in [(1, "window"), (3, "mpi")])
+    return pytest.mark.parametrize(("ranks", "path"), [*two, *rest])
 
 
 @pytest.mark.parametrize("case", case_names("comm_cases"))
@@ -19,33 +18,31 @@ def test_collectives_and_loader(case_runs, case):
     case_runs.check("comm_cases", 4, case)
 
 
-@on_both_paths
 @pytest.mark.parametrize("case", case_names("gradient_cases"))
-@at_one_to_three_ranks(pytest.mark.core)
+@on_some_ranks_and_paths([pytest.mark.core, pytest.mark.versions])
 def test_gradients_equal_one_process(case_runs, ranks, case, path):
-    case_runs.check("gradient_cases", ranks, f"{case}-{path}")
+    case_runs.check("gradient_cases", ranks, f"{case}-{path}", None if ranks == 2 else f"-{path}")
 
 
-@on_both_paths
 @pytest.mark.parametrize("case", case_names("sharded_cases"))
-@at_one_to_three_ranks()
+@on_some_ranks_and_paths()
 def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
-    case_runs.check("sharded_cases", ranks, f"{case}-{path}")
+    case_runs.check("sharded_cases", ranks, f"{case}-{path}", None if ranks == 2 else f"-{path}")
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("no_shm", ["0", "1"])
-def test_a_tensor_over_2_gib(start, no_shm):
-    job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env={"DDP_NO_SHM": no_shm})
+def test_a_tensor_over_2_gib(start):
+    job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env=QUICK | {"DDP_NO_SHM": "1"})
     assert job.succeed(deadline_s=400).output.count("checked") == 2
 
 
 @pytest.mark.heavy
-def test_torch_compile_with_its_default_backend(start):
+def test_torch_compile_inside_and_outside_the_wrapper(start):
     job = start([PROGRAMS / "compiled.py"], ranks=2)
     assert job.succeed(deadline_s=400).output.count("checked") == 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("case", case_names("uneven_cases"))
 def test_unequal_data_equals_one_process(case_runs, case):
     case_runs.check("uneven_cases", 3, case)

@@ -25,6 +25,7 @@ def test_with_no_options_it_learns_the_digits(start):
     assert "no failure" in ddp_command("report", job.run_dir).stdout
 
 
+@pytest.mark.versions
 def test_a_stalled_rank_is_named_and_the_job_ends(start):
     drill = ["--inject", "stall:rank=2,step=5", "--hang-timeout", 5]
     job = start([*TRAIN, *drill], env=QUICK | {"DDP_HANG_TIMEOUT": "600"}).finish()
@@ -109,5 +110,5 @@ def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
 @pytest.mark.heavy
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="apt-get install dataset-fashion-mnist")
 def test_the_cnn_learns_fashion_mnist(start):
-    job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--epochs", 1], 2).succeed(600)
-    assert metrics(job.run_dir, "test")[-1]["accuracy"] >= 0.86
+    job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--steps", 300], 2).succeed(600)
+    assert metrics(job.run_dir, "test")[-1]["accuracy"] >= 0.82

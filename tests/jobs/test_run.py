@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from verdicts import FAULTS, running_ranks, spools_of
+from verdicts import FAULTS, journal_folders_of, running_ranks
 
 
 def ddp_run(start, *arguments, restarts=2):
@@ -25,7 +25,7 @@ def causes(job):
 def test_it_restarts_after_a_stall_or_a_kill(start, fault, cause):
     job = ddp_run(start, FAULTS, "rank-1", fault).succeed()
     assert causes(job) == [cause]
-    assert spools_of(job) == []
+    assert journal_folders_of(job) == []
 
 
 @pytest.mark.slow
@@ -51,4 +51,4 @@ def test_a_signal_ends_the_job_and_leaves_nothing(start, number):
     job.process.send_signal(number)
     assert job.finish().returncode != 0
     assert "restart" not in job.output
-    assert spools_of(job) == []
+    assert journal_folders_of(job) == []

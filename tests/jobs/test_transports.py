@@ -3,7 +3,8 @@
 import pytest
 
 CARRIERS = (
-    "from ddp.session import current_session as s; s().rank or print(s().route, s().carriers)"
+    "from ddp.session import start_session; from ddp_launch.settings import resolve_settings;"
+    "s = start_session(resolve_settings()); s.rank or print(s.route, s.carriers)"
 )
 
 

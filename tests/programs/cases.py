@@ -1,6 +1,7 @@
 """Lets one MPI job run many test cases, each on every rank."""
 
 import ast
+import gc
 import json
 import os
 import traceback
@@ -19,6 +20,7 @@ def run_cases(namespace, variants=None):
     import ddp
 
     comm, outcomes = ddp.init(), {}
+    gc.freeze()  # or each collection would go through all of torch
     for name in case_names(Path(namespace["__file__"]).stem):
         if os.environ.get("ONLY_CASE", name) not in name:
             continue

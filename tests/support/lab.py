@@ -193,7 +193,7 @@ class Lab:
     def sent_bytes(self, host, interface):
         return int(self.run(host, f"cat /sys/class/net/{interface}/statistics/tx_bytes"))
 
-    def spools(self):
+    def journal_folders(self):
         return sorted(self.memory.glob("*/ddp-*"))
 
     def mend(self):

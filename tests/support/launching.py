@@ -115,9 +115,10 @@ class CaseRuns:
         self._make_folder = tmp_path_factory.mktemp
         self._jobs = {}
 
-    def check(self, program, ranks, case):
+    def check(self, program, ranks, case, only_variant=None):
         if (program, ranks) not in self._jobs:
             env = {} if program in ("parallelism_cases", "gradient_cases") else QUICK
+            env = env | {"ONLY_VARIANT": only_variant}
             job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks, env)
             self._jobs[program, ranks] = job
             job.finish(deadline_s=300)

@@ -19,7 +19,7 @@ AuthInfo=socket={state}/munge.socket,cred_expire=5
 StateSaveLocation={state}/controller
 SlurmctldPidFile={state}/controller.pid
 SlurmctldLogFile={state}/controller.log
-SlurmdSpoolDir={state}/%n/spool
+SlurmdSpoolDir={state}/%n/journals
 SlurmdPidFile={state}/%n/pid
 SlurmdLogFile={state}/%n/log
 TmpFS={state}/%n/tmp
@@ -54,7 +54,7 @@ class Cluster:
         state = self.state
         for name in (
             "controller",
-            *(f"{host}/{kind}" for host in HOSTS for kind in ("spool", "tmp")),
+            *(f"{host}/{kind}" for host in HOSTS for kind in ("journals", "tmp")),
         ):
             (state / name).mkdir(parents=True)
         (state / "slurm.conf").write_text(_CONFIGURATION.format(state=state))

@@ -10,7 +10,7 @@ FAULTS = PROGRAMS / "faults.py"
 SHORT, NEVER = {"DDP_HANG_TIMEOUT": "1.5"}, {"DDP_HANG_TIMEOUT": "600"}
 
 
-def spools_of(job):
+def journal_folders_of(job):
     mine = str(job.run_dir)
     return [
         s for s in JournalFolder.on_this_host() if any(i.run_dir == mine for i in s.identities())
@@ -38,7 +38,7 @@ def assert_verdict(job, cause, culprits):
     assert (report["cause"], report["culprits"]) == (cause, culprits), job.output
     assert job.returncode != 0
     assert job.output.count(printable(report["summary"])) == 1, job.output
-    assert spools_of(job) == []
+    assert journal_folders_of(job) == []
     assert not (job.run_dir / "live").exists()
     return report
 

@@ -197,3 +197,16 @@ def test_only_a_rank_that_is_always_last_is_called_slow():
         "rank 1 on host n1 is slow: it cost the others 3.0 s of 6 s so far.",
         "rank 1 on host n1 was slow: it cost the others 11.0 s of 22 s in all.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("cores", "polls_per_s", "works"),
+    [(1.0, 500_000, False), (0.06, 1000, False), (1.0, 500, True), (0.1, 50, True)],
+    ids=["spins", "naps", "computes", "computes on a crowded host"],
+)
+def test_work_between_polls_is_told_from_mere_polling(cores, polls_per_s, works):
+    silence = SilenceTimer()
+    for second in range(4):
+        silence.advance(job_of(late(0)), 1.0)
+        silence.add_work_sample({0: Work(0, 0, cores * second, polls_per_s * second)}, 10)
+    assert (silence.activity(0).busy, silence.activity(0).only_polls) == (works, not works)

@@ -11,6 +11,7 @@ from ddp_watchdog.model.host_evidence import Activity
 
 # A thread that only polls, spinning or sleeping, stays under one or the other.
 _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
+_CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host
 _WARN_AFTER_S = 15.0
 _WARN_FACTOR = 10
 _SAMPLES_PER_WINDOW = 60
@@ -94,6 +95,7 @@ class SilenceTimer:
         )
         cores, bytes_per_s, polling_cores, polls_per_s = changes
         works = polling_cores > max(_WORKING_POLLER_CORES, polls_per_s * _WORK_BETWEEN_POLLS_S)
+        works |= polling_cores > max(_CROWDED_CORES, polls_per_s * _LONG_WORK_S)
         only_polls = polls_per_s > 0 and not works
         return Activity(cores + (0 if only_polls else polling_cores), bytes_per_s, only_polls)
 
