@@ -4,8 +4,11 @@ import contextlib
 import os
 import sys
 
+from ddp_launch.launcher import detect_launch
 from ddp_launch.startup import Startup
 from ddp_watchdog.model.errors import UsageError
+
+_OWNER = "DDP_RANK_PID"
 
 
 def load_mpi() -> None:
@@ -37,3 +40,22 @@ def start_mpi(startup: Startup | None) -> None:
     with startup.starting_mpi(MPI.Get_library_version()) if startup else contextlib.nullcontext():
         if not MPI.Is_initialized():
             MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))
+    if startup and detect_launch().launcher:
+        os.environ[_OWNER] = str(os.getpid())
+
+
+def is_child_of_a_rank() -> bool:
+    """Whether `multiprocessing` started this process from one that has used up the rank's place."""
+    module = sys.modules.get("multiprocessing.process")
+    if not module or os.environ.get(_OWNER) in (None, str(os.getpid())):
+        return False
+    # While it imports the script, a spawned process does not know its parent yet.
+    return bool(module.parent_process() or getattr(module.current_process(), "_inheriting", False))
+
+
+def in_a_child() -> UsageError:
+    return UsageError(
+        "A spawned process, such as a loader worker, tried to communicate. Only a rank can.\n"
+        "It runs the script again, so put the training under `if __name__ == '__main__':`, "
+        "or give the loader multiprocessing_context='fork'."
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ddp.mpi_library import load_mpi, start_mpi
+from ddp.mpi_library import in_a_child, is_child_of_a_rank, load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
 from ddp_launch.settings import Settings, resolve_settings
@@ -56,6 +56,9 @@ class Session:
             transport_check.prove_transport(self.world, self.route) if self.size > 1 else []
         )
         self._meet_peers(settings, transport_check.missed_rdma(self.route, self.carriers))
+        if self.size > 1:
+            self.world.job.late_checks.prepare_end(self.world)
+            self.watchdog.at_finish = self.world.job.late_checks.finish
         self.journal.phase = outer_phase
 
     def _meet_peers(self, settings: Settings, missed_rdma: bool) -> None:
@@ -65,6 +68,7 @@ class Session:
             "cores": cores.usable_cores(),
             "folders": [identity.run_dir, identity.job_folder],
             "no_shm": settings.no_shm,
+            "check_replicas": settings.check_replicas,
             "problem": self.watchdog.problem,
             "missed_rdma": missed_rdma,
             "tcp": self.route.transport == "tcp",
@@ -77,6 +81,7 @@ class Session:
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
         self.world.job.may_share_memory = not any(peer["no_shm"] for peer in peers)
+        self.world.job.checks_replicas = all(peer["check_replicas"] for peer in peers)
         self.world.job.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
         self._thread_share = cores.thread_share(
@@ -124,6 +129,9 @@ def current_session() -> Session:
     """The running session. The first call starts one from the DDP_* variables."""
     if _session:
         return _session
+    if is_child_of_a_rank():
+        load_mpi()
+        raise in_a_child()
     with _settings_from_variables() as settings:
         session = start_session(settings)
     session.begin_attempt()
@@ -148,6 +156,8 @@ def start_as_an_import_would() -> None:
     if "mpi4py.MPI" in sys.modules or mpi4py.rc.initialize is False or Startup.current:
         return
     load_mpi()
+    if is_child_of_a_rank():
+        return None
     if detect_launch().size == 1:  # a lone process waits for nobody
         return start_mpi(None)
     with _settings_from_variables() as settings:
@@ -161,7 +171,13 @@ def init() -> "Communicator":
     Every rank must call it. Later calls return the same object.
     """
     global _communicator
-    if _communicator is None:
+    if _communicator is None and not _session and is_child_of_a_rank():
+        load_mpi()
+        from ddp.comm.communicator import ChildCommunicator
+
+        launch = detect_launch()
+        _communicator = ChildCommunicator(launch.rank, launch.size, launch.local_rank)
+    elif _communicator is None:
         session = current_session()
         from ddp.comm.communicator import Communicator
 
@@ -174,6 +190,9 @@ def phase(name: str, timeout_s: float | None = None) -> Iterator[None]:
     """Name a stretch of this rank's work, and give it its own hang timeout (0: no limit)."""
     if timeout_s is not None and not timeout_s >= 0:
         raise UsageError(f"ddp.phase got timeout_s={timeout_s}.\nGive seconds, or 0 for no limit.")
+    if not Watchdog.running and is_child_of_a_rank():
+        yield
+        return
     journal = (Watchdog.running or current_session().watchdog).journal
     outer = journal.phase
     journal.phase = (name, outer[1] if timeout_s is None else timeout_s)

@@ -58,6 +58,9 @@ def ddp_main(monkeypatch, capsys):
 def pytest_collection_modifyitems(items):
     """Tests that share a launched job must run on the same worker, or each would launch it."""
     for item in items:
+        if "unit" in item.path.parts:
+            item.add_marker(pytest.mark.pythons)
+            item.add_marker(pytest.mark.versions)
         definitions = [found[-1] for found in item._fixtureinfo.name2fixturedefs.values()]
         if "case_runs" in item.fixturenames:
             ranks = item.callspec.params.get("ranks", "")

@@ -52,6 +52,10 @@ class TrainingState:
     def __init__(self, objects: Mapping[str, Any], traits: Traits | None = None) -> None:
         self._objects, self._more_traits = _plain(objects), traits or {}
 
+    @property
+    def models(self) -> dict[str, nn.Module]:
+        return {n: thing for n, thing in self._objects.items() if isinstance(thing, nn.Module)}
+
     def traits(self) -> Traits:
         own = {name: dict(_traits(thing)) for name, thing in self._objects.items()}
         more = self._more_traits

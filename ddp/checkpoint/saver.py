@@ -22,8 +22,9 @@ from ddp.checkpoint.writing import Commit, Write
 from ddp.comm import collectives
 from ddp.comm.agreement import together
 from ddp.session import Session, phase
-from ddp_launch.stopping import SAVED_AND_STOPPED, announce_listening
-from ddp_watchdog.model.errors import UsageError
+from ddp.sync.drift.check import compare_before_saving
+from ddp_launch.stopping import announce_listening
+from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 
 _WORTH_WAITING_S = 1.0  # for the write before; after that, a due checkpoint is put off instead
 _SLOW_WRITE_S = 300.0
@@ -118,8 +119,10 @@ class Saver:
         """Returns once the state is copied. A write that is still under way is waited for first."""
         self.settle()
         rank = self._session.rank
-        with phase("checkpoint"), together(self._world, "checkpoint"):
-            manifest, part = self._state.capture(self.step, rank, self._session.size)
+        with phase("checkpoint"):
+            compare_before_saving(self._world, self._state.models)
+            with together(self._world, "checkpoint"):
+                manifest, part = self._state.capture(self.step, rank, self._session.size)
         parts: dict[int, Any] = {rank: part}
         if not self._folder_is_shared:
             gathered = self._world.gather_objects(np.frombuffer(parts[rank], "u1"), "checkpoint")

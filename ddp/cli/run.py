@@ -117,5 +117,6 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
         name, equals, value = text.partition("=")
         if not re.fullmatch(r"[A-Za-z_]\w*", name) or not (equals or name in os.environ):
             raise UsageError(f"-x {text} names no variable that is set.\nWrite -x NAME=VALUE.")
-        wanted[name] = value if equals else None
+        if wanted.get(name) is None or (equals and name == "PATH"):  # a flag beats its variable
+            wanted[name] = value if equals else None
     return {name: str(value) for name, value in wanted.items() if value is not None}

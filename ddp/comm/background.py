@@ -15,11 +15,11 @@ def threads_may_call_mpi() -> bool:
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
-def wait_for_helper(group: Group, wait: Callable[[], object]) -> None:
+def wait_for_helper(group: Group, wait: Callable[[], object], may_give_up: bool = False) -> None:
     """Run `wait`. Meanwhile the calls that a helper thread makes on `group` count as our waits."""
     group.joined_at = time.monotonic()
     try:
-        group.journal.join(wait)
+        group.journal.join(wait, may_give_up)
     finally:
         group.joined_at = None
 

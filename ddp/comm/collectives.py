@@ -10,13 +10,14 @@ from ddp.comm.group import Group
 from ddp.comm.staging import staging_for
 from ddp.comm.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import Site
 
 
-def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str) -> None:
+def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Site = ()) -> None:
     values = for_mpi(tensor, "allreduce")
     size, arguments = values.nbytes, describe_reduction(op, values.dtype, values.numel())
     window = staging_for(group, ("allreduce", label, arguments, size)) if values.is_cpu else None
-    with group.call("allreduce", label, arguments, size):
+    with group.call("allreduce", label, arguments, size, None, site):
         (window or group.path).allreduce(values, op)
     write_back(tensor, values)
 

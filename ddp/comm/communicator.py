@@ -1,11 +1,14 @@
 """The public face of the collectives."""
 
 import functools
+from typing import Any
 
 import torch
 
 from ddp.comm import collectives, gpus
 from ddp.comm.group import Group
+from ddp.mpi_library import in_a_child
+from ddp_watchdog.model.frames import users_lines
 
 
 class Communicator:
@@ -28,7 +31,7 @@ class Communicator:
 
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""
-        collectives.allreduce(self._group, t, op, label)
+        collectives.allreduce(self._group, t, op, label, () if label else users_lines())
         return t
 
     def broadcast(self, t: torch.Tensor, root: int = 0, label: str = "") -> torch.Tensor:
@@ -37,9 +40,44 @@ class Communicator:
         return t
 
     def allgather(self, t: torch.Tensor, label: str = "") -> torch.Tensor:
-        """Return every rank's `t`, stacked along a new first dimension."""
-        return collectives.allgather(self._group, t, label)
+        """Return every rank's `t`, stacked along a new first dimension.
+
+        Gradients flow back to every rank's `t`, so a backward through it is collective too.
+        """
+        collectives.require_dense(t, "allgather")
+        rows: torch.Tensor = _Allgather.apply(t, self._group, label)  # type: ignore[no-untyped-call]
+        return rows
+
+    def any(self, flag: object, label: str = "") -> bool:
+        """Whether `flag` is true on some rank. With it, all can skip a batch or stop together."""
+        return bool(self.allreduce(torch.tensor(int(bool(flag))), "max", label))
 
     def barrier(self, label: str = "") -> None:
         """Wait until every rank has arrived."""
         self._group.barrier(label)
+
+
+class _Allgather(torch.autograd.Function):
+    """Each rank's loss may depend on every row, so a row's gradient is the sum over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: Group, label: str) -> torch.Tensor:
+        ctx.group, ctx.label = group, f"gradient of {label or 'allgather'}"
+        return collectives.allgather(group, tensor, label)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        collectives.allreduce(ctx.group, total, "sum", ctx.label)
+        return total[ctx.group.rank], None, None
+
+
+class ChildCommunicator(Communicator):
+    """What a spawned loader worker gets when it runs the script again. It only knows its rank."""
+
+    def __init__(self, rank: int, size: int, local_rank: int) -> None:
+        self.rank, self.size, self.local_rank = rank, size, local_rank
+
+    def __getattr__(self, name: str) -> Any:
+        raise in_a_child() if name == "_group" else AttributeError(name)

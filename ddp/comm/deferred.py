@@ -35,7 +35,7 @@ class Outcome:
 
     def result(self, timeout_s: float | None = None) -> Any:
         if not self.done.is_set():
-            wait_for_helper(self._group, lambda: self.done.wait(timeout_s))
+            wait_for_helper(self._group, lambda: self.done.wait(timeout_s), timeout_s is not None)
         if not self.done.is_set():
             raise timed_out(timeout_s)
         if self.error:

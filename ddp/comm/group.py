@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
+from ddp.comm.call_order import CallOrder
 from ddp.comm.hosts import HostLayout
 from ddp.comm.job_context import JobContext
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch
 from ddp.comm.timeline import timeline
 from ddp.comm.waiting import wait_until
 from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.model.frames import Site, site_text
 
 if TYPE_CHECKING:
     from ddp.comm.transfers import DataPath
@@ -44,8 +46,9 @@ class Group:
         self.checks_steps = True  # off where a call may be made after its step has passed
         self._layout: HostLayout | None = None
         # MPI does not keep the buffer of a non-blocking call alive.
-        self._header = array("q", [0] * 4)
-        self._header_message = [MPI.buffer(self._header), 4, MPI.INT64_T]
+        self._header = array("q", [0] * 6)
+        self._header_message = [MPI.buffer(self._header), 6, MPI.INT64_T]
+        self._order = CallOrder()
 
     def call(
         self,
@@ -54,13 +57,14 @@ class Group:
         arguments: str = "",
         size: int = 0,
         on_behalf_of: Signature | None = None,
+        site: Site = (),
     ) -> "_Call":
         """A context for one collective. On entry, every rank is known to be making the same one.
 
         `arguments` spells out whatever else must agree; `size` is in bytes. Reports show the
-        call `on_behalf_of` which this one is made.
+        call `on_behalf_of` which this one is made. `site` is where the program made it.
         """
-        return _Call(self, (op, label, arguments, size), on_behalf_of)
+        return _Call(self, (op, label, arguments, size), on_behalf_of, site)
 
     @functools.cached_property
     def path(self) -> "DataPath":
@@ -69,6 +73,10 @@ class Group:
     @property
     def is_forked(self) -> bool:
         return self._watchdog.forked
+
+    def warn(self, message: str) -> None:
+        """For what every member knows."""
+        self.job.warn(message, self.members[0])
 
     def refuse_if_forked(self, op: str) -> None:
         if self._watchdog.forked:
@@ -145,12 +153,12 @@ class Group:
 class _Call:
     """One collective: entering it journals the call and makes the roll call."""
 
-    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_started")
+    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_site", "_started")
 
     def __init__(
-        self, group: Group, fields: tuple[str, str, str, int], shown: Signature | None
+        self, group: Group, fields: tuple[str, str, str, int], shown: Signature | None, site: Site
     ) -> None:
-        self._group, self._fields, self._shown = group, fields, shown
+        self._group, self._fields, self._shown, self._site = group, fields, shown, site
 
     def __enter__(self) -> None:
         group, (op, label, arguments, size) = self._group, self._fields
@@ -166,6 +174,9 @@ class _Call:
         try:
             answers = group._header
             answers[:] = header
+            if site := self._site:
+                answers[4] = lines = site[0][1] << 24 | site[-1][1]
+                answers[5] = -lines
             wait_until(group.mpi.Iallreduce(MPI.IN_PLACE, group._header_message, MPI.MAX).Test)
             self._arrived = arrived = monotonic()
             if not lane.is_ours:
@@ -177,6 +188,10 @@ class _Call:
                 signatures = [Signature(*fields) for fields in everyones]
                 by_rank = dict(zip(group.members, signatures, strict=True))
                 raise describe_mismatch(by_rank, group.name, seq)
+            if answers[4] > -answers[5] and group._order.is_curious:
+                sites = zip(group.members, group.allgather_json(site_text(site)), strict=True)
+                if warning := group._order.note(seq, dict(sites)):
+                    group.warn(warning)
         except BaseException as error:
             self.__exit__(None, error, None)
             raise

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mpi4py import MPI
 
+from ddp.comm.late_checks import LateChecks
 from ddp_watchdog.rank.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -17,6 +18,8 @@ class JobContext:
     def __init__(self, watchdog: Watchdog) -> None:
         self.watchdog = watchdog
         self.may_share_memory = self.spans_tcp = False
+        self.checks_replicas = True
+        self.late_checks = LateChecks(self.warn)
         self._warnings: set[str] = set()
 
     def path_over(self, comm: MPI.Intracomm) -> "MpiPath":
@@ -24,8 +27,8 @@ class JobContext:
 
         return tcp_ring.RingPath(comm) if self.spans_tcp else transfers.MpiPath(comm)
 
-    def warn(self, message: str) -> None:
+    def warn(self, message: str, speaker: int = 0) -> None:
         """For what every rank knows: the job prints it once."""
-        if self.watchdog.identity.rank == 0 and message not in self._warnings:
+        if self.watchdog.identity.rank == speaker and message not in self._warnings:
             self._warnings.add(message)
             print(f"ddp: warning: {message}", file=sys.stderr, flush=True)

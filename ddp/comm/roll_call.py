@@ -13,7 +13,7 @@ from ddp_watchdog.model.evidence import Call, Kind
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import describe_disagreement
 
-_ANY_STEP = -(2**62)  # a rank outside a loader's loop agrees with every step
+_ANY = -(2**62)  # agrees with every number, as a rank outside a loader's loop does with a step
 
 
 class Signature(NamedTuple):
@@ -40,8 +40,9 @@ def answer_to_roll(
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7)
     number = int.from_bytes(digest.digest(), "little")
     # The maximum of x and of -x gives the largest and the smallest x in one reduction.
-    steps = (_ANY_STEP, _ANY_STEP) if step is None else (step, -step)
-    return array("q", (number, -number, *steps)), describe(Kind.CHECKED, op, size, "", label, step)
+    steps = (_ANY, _ANY) if step is None else (step, -step)
+    header = array("q", (number, -number, *steps, _ANY, _ANY))  # the last two are for its line
+    return header, describe(Kind.CHECKED, op, size, "", label, step)
 
 
 def describe_mismatch(by_rank: Mapping[int, Signature], comm: str, seq: int) -> MismatchError:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class IndexedBatches(Dataset[Share]):
         size = self._splitter.batch_size
         return self._splitter.take(self._order[index * size : (index + 1) * size], self._fetch)
 
+    def first_indices(self, batch: int, count: int) -> list[int]:
+        start = batch * self._splitter.batch_size
+        indices: list[int] = self._order[start : start + self._splitter.batch_size].tolist()
+        return indices[:count]
+
     def _fetch(self, indices: Any) -> list[Any]:
         if fetch_many := getattr(self._dataset, "__getitems__", None):
             samples: list[Any] = fetch_many(indices.tolist())
@@ -68,7 +74,7 @@ class IndexedBatches(Dataset[Share]):
 
 
 class SeededBatches(Dataset[Share]):
-    """For workers. A batch's random numbers depend on its place alone, so a resume repeats them."""
+    """A batch's random numbers depend on its place alone, so a resume repeats them."""
 
     def __init__(self, batches: IndexedBatches, seed: int) -> None:
         self._batches, self._seed = batches, seed
@@ -79,6 +85,16 @@ class SeededBatches(Dataset[Share]):
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         return self._batches[index]
+
+    def in_this_process(self, index: int) -> Share:
+        """The program's own random numbers go on as they were."""
+        if threading.current_thread() is not threading.main_thread():
+            return self._batches[index]  # the main thread may be drawing some just now
+        state = _random_state()
+        try:
+            return self[index]
+        finally:
+            _set_random_state(state)
 
 
 def mix(*numbers: int) -> int:
@@ -124,11 +140,18 @@ class OwnRandomness:
             self._swap()
 
     def _swap(self) -> None:
-        python, numpy, pytorch = self._state
-        self._state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(pytorch)
+        state, self._state = self._state, _random_state()
+        _set_random_state(state)
+
+
+def _random_state() -> Any:
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def _set_random_state(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
 
 
 def _emptied(batch: Any) -> Any:

@@ -1,8 +1,10 @@
 """A loader that gives each rank its share of every global batch."""
 
+import itertools
 import os
 import signal
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from ddp.comm import collectives
 from ddp.comm.window import SHM, free_shared_bytes
+from ddp.data import order
 from ddp.data.batches import (
     IndexedBatches,
     OwnRandomness,
@@ -25,9 +28,14 @@ from ddp.data.batches import (
 )
 from ddp.session import current_session
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import site_text, users_lines
+from ddp_watchdog.model.log import probe
 from ddp_watchdog.report.phrases import size_text
 
 _BATCHES_IN_FLIGHT = 4  # for each worker: two prefetched, one being made, one in use
+_WITHOUT_RANDOMNESS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.TensorDataset)
+
+_numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # of loaders, by line
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,13 @@ class DataLoader:
         self._epoch = self._step = 0
         self._taken: int | None = None  # batches so far, while an epoch is under way
         self._resuming = False
+        # With one seed on all ranks, the global generators would augment every share alike.
+        self._own_randomness = session.size > 1 and not (
+            type(dataset) in _WITHOUT_RANDOMNESS and collate_fn is None
+        )
+        self._order_is_noted = session.size == 1 or not session.world.job.checks_replicas
+        self._line = site_text(users_lines())
+        self._topic = f"loader {next(_numbers[self._line])} at {self._line}"
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -140,19 +155,38 @@ class DataLoader:
         common_seed = mix(self._seed, epoch)
         own_seed = mix(common_seed, self._session.rank)
         if self._streamed:
+            self._note_order(None, [])
             stream = StreamedBatches(self._dataset, self._splitter, common_seed, skip)
             return self._from_workers(stream, None, own_seed) if self._workers else iter(stream)
         batches = IndexedBatches(
             self._dataset, self._splitter, common_seed if self._shuffle else None
         )
         places = range(skip, len(batches))
+        self._note_order(len(self._dataset), batches.first_indices(skip, 4))
         if self._workers and places and not self._fitted:
             self._fitted = True
             with OwnRandomness(own_seed).in_force():
                 self._fit_workers(batches[0])
-        if not self._workers:
-            return map(batches.__getitem__, places)
-        return self._from_workers(SeededBatches(batches, own_seed), places, own_seed)
+        seeded = SeededBatches(batches, own_seed)
+        if self._workers:
+            return self._from_workers(seeded, places, own_seed)
+        return map(seeded.in_this_process if self._own_randomness else batches.__getitem__, places)
+
+    def _note_order(self, length: int | None, first: list[int]) -> None:
+        if self._order_is_noted:
+            return
+        self._order_is_noted = True
+        lists = probe(lambda: order.describe_lists(self._dataset), list[object]())
+        # With workers, reading here could open a file that they must each open for themselves.
+        if not lists and not self._workers:
+            lists = order.describe_samples(self._dataset, first)
+        self._session.world.job.late_checks.expect_same(
+            self._topic,
+            order.digest((length, lists)),
+            f"the dataset of the loader made at {self._line} has other samples, or another order, "
+            "on RANKS. So some samples are dropped and others repeated. Give every rank the whole "
+            "dataset: sort lists of files, and seed random splits.",
+        )
 
     def _from_workers(self, batches: Any, places: range | None, seed: int) -> Iterator[Share]:
         # A scheduler signals every process. A rank that handles that needs its workers to save.

@@ -1,6 +1,7 @@
 """Latency and bandwidth between hosts. Every wait has a deadline, since a link may be dead."""
 
 import os
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 
@@ -45,21 +46,23 @@ def measure_links(comm: MPI.Intracomm, leaders: Sequence[int], names: Sequence[s
 def _probe(comm: MPI.Intracomm, peer: int, hosts: tuple[str, str], deadline: float) -> Link:
     latency_us = megabits = None
     for size in _SIZES:
-        out, back, best_s = bytearray(size), bytearray(size), ROUND_S
+        out, back, times = bytearray(size), bytearray(size), []
         for _ in range(_REPEATS):
             started = time.perf_counter()
             requests = [comm.Irecv(back, peer, _TAG), comm.Isend(out, peer, _TAG)]
             if not finish(requests, deadline):
                 abandoned.append((out, back))
                 return Link(hosts, latency_us, megabits, lost_bytes=size)
-            best_s = min(best_s, time.perf_counter() - started)
-            if size > _SIZES[0] and best_s > 2 * _LONG_ENOUGH_S:
+            times.append(time.perf_counter() - started)
+            if size > _SIZES[0] and min(times) > 2 * _LONG_ENOUGH_S:
                 break
         if latency_us is None:
-            latency_us = round(best_s / 2 * 1e6, 1)
+            latency_us = round(min(times) / 2 * 1e6, 1)
         else:
-            megabits = round(2 * size * 8 / best_s / 1e6, 1)
-            if best_s > _LONG_ENOUGH_S:
+            # Not the best time: a link with a rate limit lets the first burst through at once.
+            usual_s = statistics.median(times)
+            megabits = round(2 * size * 8 / usual_s / 1e6, 1)
+            if usual_s > _LONG_ENOUGH_S:
                 break
     finish([comm.Isend(b"", peer, _TAG)], deadline)
     return Link(hosts, latency_us, megabits)

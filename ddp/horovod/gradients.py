@@ -16,6 +16,7 @@ from ddp.horovod.negotiation import Request
 from ddp.sync import engine, replicas
 from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout
+from ddp.sync.drift.check import ReplicaCheck
 from ddp_watchdog.model.errors import UsageError
 
 Named = list[tuple[str, nn.Parameter]]
@@ -38,12 +39,19 @@ class Gradients:
         self.seen: Counter[int] = Counter()  # backward passes, by id of the parameter
         self._requests: dict[Bucket, Request] = {}
         self._sent: dict[int, tuple[torch.Tensor | None, int]] = {}  # with their versions
+        self.check = ReplicaCheck(self._talks.group, f"{self._talks.group.name} {self._name}")
+        self.check.advice = (
+            "Start every rank from the same weights: "
+            "hvd.broadcast_parameters(model.state_dict(), root_rank=0)."
+        )
+        weakref.finalize(self, self.check.close).atexit = False
         self._lay_out([(name, p) for name, p in named if p.requires_grad])
         keep_freed_memory()
 
     def _lay_out(self, named: Named) -> None:
         talks, cap_bytes = self._talks, DEFAULT_CAP_MB << 20
         replicas.require_supported(named)
+        self.check.cover(dict(named))
         job = functools.partial(Layout, talks.group, named, set(), cap_bytes, self._reduction)
         self._layout: Layout = talks.wait(talks.submit(self._name, ["allgather", "", None], job))
         for bucket in self._layout.buckets:
@@ -103,6 +111,13 @@ class Gradients:
                 parameter.grad = average.to_sparse(grad.sparse_dim())
             elif grad is not None or parameter.requires_grad:
                 parameter.grad = average.detach()
+        if self.check.count_pass() and not self._talks.stood_in:
+            terms = ["allgather", "", None]
+            self._talks.wait(
+                self._talks.submit(f"check of {self._name}", terms, self.check.compare)
+            )
+        elif self._talks.stood_in:  # ranks that had joined missed updates, as they do in Horovod
+            self.check.enabled = False
 
     def _finish(self) -> dict[int, tuple[torch.Tensor | None, int]]:
         for bucket in self._layout.buckets:

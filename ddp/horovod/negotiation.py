@@ -57,6 +57,7 @@ class Negotiator:
         self._awaited: Request | None = None
         self._table: dict[str, dict[int, Terms]] = {}  # the same on all ranks
         self._round = 0
+        self.stood_in = False  # a rank that had joined has answered a bucket with zeros
         self._threaded = world.size > 1 and threads_may_call_mpi()
         if self._threaded:
             threading.Thread(target=self._work, name="ddp-horovod", daemon=True).start()
@@ -182,6 +183,9 @@ class Negotiator:
                 f"{key} cannot go on, because {name_ranks(absent)} called hvd.join().\n"
                 f"Ranks that have joined take part only in allreduce. Make the {op} after the join."
             )
+        self.stood_in |= (
+            len(makers) < self.group.size and len(recipe or ()) == 1 and op != "barrier"
+        )
         if self.group.rank in makers:
             request = self._take(key)
             request.fail(error) if error else request.produce(request.job)

@@ -11,6 +11,7 @@ from ddp.comm.transfers import type_name
 from ddp.horovod.basics import Unsupported, global_process_set, negotiator
 from ddp.horovod.negotiation import JOIN, Request
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import users_lines
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 _OPERATORS = {Average: "mean", Sum: "sum", Min: "min", Max: "max", Product: "prod"}
@@ -80,11 +81,12 @@ def allreduce_async_(
     operator = "sum" if whole and wanted == "mean" else wanted
     collectives.describe_reduction(operator, tensor.dtype, tensor.numel())
     label, values = talks.name_for("allreduce", name), tensor.data
+    site = users_lines() if name is None else ()
 
     def job() -> torch.Tensor:
         if prescale_factor != 1:
             values.copy_(values * prescale_factor)
-        collectives.allreduce(talks.group, values, operator, label)
+        collectives.allreduce(talks.group, values, operator, label, site)
         if operator != wanted:
             values.floor_divide_(talks.group.size)
         if postscale_factor != 1:

@@ -15,6 +15,7 @@ from ddp.horovod.compression import Compression
 from ddp.horovod.gradients import Gradients, Named, OutOfOrder
 from ddp.horovod.operations import Average, Sum, chosen_op
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import users_lines
 
 
 class BadNames(UsageError, ValueError):
@@ -82,6 +83,8 @@ class _Distributed(torch.optim.Optimizer):
                 "averaged.\nCall optimizer.step() or optimizer.synchronize() before it."
             )
         self._synchronized = False
+        self._gradients.check.begun += 1
+        self._gradients.check.site = users_lines()
         super().zero_grad(set_to_none)
 
 

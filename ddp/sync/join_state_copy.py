@@ -43,6 +43,7 @@ def _copy_models(join_state: JoinState, root: int) -> dict[int, str]:
         if reducer.group.name in join_state.models and (module := reducer.module) is not None:
             tensors = [*module.named_parameters(), *module.named_buffers()]
             replicas.copy_from(join_state.world, root, tensors)
+            reducer.check.postpone()
             names |= {id(p): f"{reducer.group.name} {n}" for n, p in module.named_parameters()}
     return names
 

@@ -16,8 +16,9 @@ from torch.utils.hooks import RemovableHandle
 from ddp.comm.averaging import Reduction
 from ddp.comm.background import Background
 from ddp.comm.group import Group
-from ddp.sync import drift, engine, in_place, replicas
+from ddp.sync import engine, in_place, replicas
 from ddp.sync.buckets import Bucket, Layout
+from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.join_announcements import GRADIENTS, JoinState, announce
 from ddp.sync.model_fingerprint import ModelFingerprint
 from ddp.sync.step_end import close_step
@@ -56,7 +57,7 @@ class Reducer:
     _claimed: ClassVar[set[tuple[int, int]]] = set()  # ids with their identities
 
     def __init__(
-        self, module: nn.Module, group: Group, cap_bytes: int, reduction: Reduction
+        self, module: nn.Module, group: Group, cap_bytes: int, reduction: Reduction, checked: bool
     ) -> None:
         """Collective."""
         self.group = group
@@ -70,7 +71,10 @@ class Reducer:
         self._background = Background(group)
         self._closer: Callable[[], object] | None = None  # set while a step is open
         self._overlapping = False
-        self._sent = self._steps = 0
+        self._sent = 0
+        self.check = ReplicaCheck(group, group.name, checked)
+        self.check.module = self._module
+        self.unfinished = 0  # forward passes since the last averaging whose backward has not come
         self._owned: set[int] = set()
         self.layout = self._lay_out(
             [(n, p) for n, p in module.named_parameters() if p.requires_grad]
@@ -118,6 +122,7 @@ class Reducer:
             for key in list(self._owned):
                 self._release(key)
             self._background.stop()
+            self.check.close()
             del self.layout
             self._awaited, self._filled, self._closer = {}, [], None
             Reducer.retired_groups.append(self.group)
@@ -127,6 +132,7 @@ class Reducer:
         layers = self.module.modules() if self.module is not None else ()
         embeddings = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(embedding.weight) for embedding in embeddings if embedding.sparse}
+        self.check.cover(dict(named))
         return Layout(self.group, named, sparse, self._cap_bytes, self._reduction)
 
     def _survey(self) -> _Survey:
@@ -220,7 +226,7 @@ class Reducer:
     def sync_now(self) -> None:
         """Outside backward: the same calls that a backward makes."""
         self.drop_abandoned_step()
-        self._overlapping = False
+        self._overlapping, self.unfinished = False, 0
         self._close(announce(GRADIENTS, self.group.name))
 
     def stand_in(self, join_state: JoinState) -> None:
@@ -247,15 +253,21 @@ class Reducer:
         self._background.join()
         for bucket in unsent:
             bucket.average()
-        close_step(self.group, self.layout)
+        unfinished, self.unfinished = self.unfinished, 0
+        ranks_agree = close_step(self.group, self.layout, unfinished)
         if not self.layout.is_ordered:
             self.layout.learn_order(self.group, filled)
         self.unsynced = False
-        self._steps += 1
+        is_due = self.check.count_pass()
         if partial:  # some replicas are behind, and will catch up
             self._make_up_for_absentees(partial)
-        elif self._steps % drift.CHECK_EVERY_STEPS == 0 and self.group.size > 1:
-            drift.check_replicas(self.group, self.layout.named, self._steps)
+            self.check.postpone()
+            return
+        if not ranks_agree and self.check.enabled:
+            views = self.group.exchange([unfinished, self.check.line], "skipped passes")
+            self.check.warn_of_skips(dict(enumerate(views)))
+        if is_due:
+            self.check.compare()
 
     def _make_up_for_absentees(self, join_state: JoinState) -> None:
         for _, parameter in () if join_state.divide_by_all else self.layout.named:

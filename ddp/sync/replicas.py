@@ -43,7 +43,7 @@ def describe(name: str, tensor: torch.Tensor) -> str:
     return f"{'' if tensor.requires_grad else 'frozen '}parameter {text}{strides}"
 
 
-def digest(descriptions: list[str]) -> str:
+def digest(descriptions: object) -> str:
     return hashlib.blake2b(repr(descriptions).encode(), digest_size=6).hexdigest()
 
 

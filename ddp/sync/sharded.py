@@ -2,8 +2,7 @@
 
 import itertools
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ddp.sync import replicas, sharded_state
 from ddp.sync.allocator import release_freed_memory
 from ddp.sync.join_announcements import SHARDED_STEP, JoinState, announce
 from ddp.sync.reducer import Reducer
+from ddp.sync.sharded_view import StateView
 from ddp.sync.shards import Block, Piece
 from ddp_watchdog.model.errors import UsageError
 
@@ -77,6 +77,16 @@ class ShardedOptimizer(optim.Optimizer):
         # Made again with its groups, because some optimizers prepare their state only then.
         self._inner = make(self._inner.param_groups, **defaults)
 
+    @property
+    def state(self) -> Any:
+        return StateView(self._inner, self._pieces)
+
+    @state.setter
+    def state(self, state: Mapping[torch.Tensor, Any]) -> None:
+        entries = {parameter: dict(entry) for parameter, entry in state.items()}
+        (view := self.state).clear()
+        view.update(entries)
+
     def _find_sharers(self) -> Group:
         """The ranks that divide one copy of the work between them."""
         return self._world
@@ -133,6 +143,7 @@ class ShardedOptimizer(optim.Optimizer):
         self.zero_grad()
 
     def _step(self, partial: JoinState | None) -> None:
+        self._require_same_parameters()
         if partial:
             self._hand_over(partial.working[0])
         blocks = [b for b in self._blocks if any(p.parameter.grad is not None for p in b.pieces)]
@@ -146,6 +157,15 @@ class ShardedOptimizer(optim.Optimizer):
             block.gather()
         if shared:
             self._sharers.barrier("after the update")
+
+    def _require_same_parameters(self) -> None:
+        ours = [[id(piece.parameter) for piece in group] for group in self._pieces]
+        if ours != [list(map(id, group["params"])) for group in self.param_groups]:
+            raise UsageError(
+                "The parameters in a ShardedOptimizer's param_groups were edited, and its slices "
+                "cannot follow.\nAdd parameters with add_param_group, freeze them with "
+                "requires_grad_(False), or make a new optimizer."
+            )
 
     def _hand_over(self, root: int) -> None:
         """Ranks without data still update their slices, but ran no scheduler and no clipping."""
@@ -198,7 +218,7 @@ class ShardedOptimizer(optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state from the plain optimizer, or from this one at any rank count."""
         super().load_state_dict(state_dict)
-        state, self.state = self.state, defaultdict(dict)
+        state = vars(self).pop("state")  # PyTorch put it there, past our property
         for piece in (piece for group in self._pieces for piece in group):
             sharded_state.keep_slice(self._inner, piece, state.get(piece.parameter))
 

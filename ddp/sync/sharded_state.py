@@ -18,6 +18,10 @@ def options(param_group: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in param_group.items() if k not in ("params", "param_names")}
 
 
+def is_sliced(key: str, value: object) -> bool:
+    return isinstance(value, torch.Tensor) and key not in _PER_PARAMETER
+
+
 def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> dict[int, Any]:
     states = [inner.state.get(piece.weights, {}) for piece in pieces]
     outline = [

@@ -17,11 +17,14 @@ from ddp.sync.buckets import Layout, Slot, gradient_type
 _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 
 
-def close_step(group: Group, layout: Layout) -> None:
+def close_step(group: Group, layout: Layout, count: int) -> bool:
+    """Returns whether all ranks gave the same `count`, which travels with the flags."""
     flags = array("i", [_IN_BUCKET if s and s.placed else _flags(p, s) for p, s in layout.places])
+    flags.append(1 << min(max(count, 0), 30))
     arguments = f"(gradient layout {layout.key})"
     with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
         group.mpi.Allreduce(MPI.IN_PLACE, [flags, MPI.INT], MPI.BOR)
+    counts = flags.pop()
 
     for (parameter, slot), flag, (name, _) in zip(layout.places, flags, layout.named, strict=True):
         if flag == _IN_BUCKET and slot and slot.graph is None:
@@ -29,6 +32,7 @@ def close_step(group: Group, layout: Layout) -> None:
                 parameter.grad = slot.alias()
         elif flag:
             _assemble(group, name, parameter, slot, flag)
+    return counts.bit_count() == 1
 
 
 def _assemble(

@@ -1,6 +1,7 @@
 """The module that keeps a model's replicas equal."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from ddp.sync.join import joining
 from ddp.sync.reducer import Reducer, unwrapped_parameter
 from ddp.sync.step_guard import guard_optimizers
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import users_lines
 
 _numbers = itertools.count(1)
 
@@ -38,6 +40,7 @@ class DistributedDataParallel(nn.Module):
         bucket_cap_mb: float = DEFAULT_CAP_MB,
         compress: str | None = None,
         gradients_in_place: bool = True,
+        check_replicas: bool = True,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
@@ -48,12 +51,15 @@ class DistributedDataParallel(nn.Module):
         world = current_session().world
         state = [*module.named_parameters(), *module.named_buffers()]
         replicas.require_supported(state)
-        replicas.require_same(world, [replicas.describe(*entry) for entry in state], "models")
+        parts = [f"check_replicas={check_replicas}", *(replicas.describe(*each) for each in state)]
+        replicas.require_same(world, parts, "models")
         replicas.copy_from(world, 0, state)
         _free_retired_groups(world)
         group = world.duplicate(f"model {next(_numbers)}")
         cap_bytes = int(bucket_cap_mb * 2**20)
-        self._own_reducer: Reducer | None = Reducer(module, group, cap_bytes, reduction)
+        self._own_reducer: Reducer | None = Reducer(
+            module, group, cap_bytes, reduction, check_replicas
+        )
         self._own_reducer.writes_in_place = gradients_in_place
         guard_optimizers()
         keep_freed_memory()
@@ -61,18 +67,30 @@ class DistributedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
-        if self._own_reducer and not engine.inside_backward():
-            self._own_reducer.drop_abandoned_step()
-        output = self.module(*args, **kwargs)
+        reducer = None if engine.inside_backward() else self._own_reducer
+        if reducer:
+            reducer.drop_abandoned_step()
+            reducer.check.before_forward()
+        if reducer and reducer.check.suspects.untried and self.training:
+            with reducer.check.suspects.tracing(self.module):
+                output = self.module(*args, **kwargs)
+        else:
+            output = self.module(*args, **kwargs)
         if isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf:
             output = output.view_as(output)  # a hook on a leaf would outlive this step
-        for tensor in tree_leaves(output):
-            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
-                tensor.register_hook(self._on_output_gradient)
+        ends = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.grad_fn]
+        unfinished = [reducer] if reducer and ends and self.module.training else []
+        for waiting in unfinished:
+            waiting.unfinished += 1
+            waiting.check.site = users_lines()
+        for tensor in ends:
+            tensor.register_hook(functools.partial(self._on_output_gradient, unfinished))
         return output
 
-    def _on_output_gradient(self, _: torch.Tensor) -> None:
+    def _on_output_gradient(self, unfinished: list[Reducer], _: torch.Tensor) -> None:
         """Join the step even if none of this rank's parameters is going to get a gradient."""
+        if unfinished:
+            unfinished.pop().unfinished -= 1
         if not engine.accumulates_everywhere():
             return
         if self._own_reducer in Reducer.active:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ddp.comm import all_to_all, collectives
 from ddp.comm.group import Group
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import Site
 
 Tensors = Sequence[torch.Tensor]
 
@@ -36,20 +37,20 @@ def operator_of(options: Any) -> str:
     return _OPERATORS[name]
 
 
-def allreduce(group: Group, tensors: Tensors, op: str) -> None:
+def allreduce(group: Group, tensors: Tensors, op: str, site: Site) -> None:
     for tensor in tensors:
         if not tensor.is_sparse:
-            collectives.allreduce(group, tensor, op, "")
+            collectives.allreduce(group, tensor, op, "", site)
         elif op == "sum":
             tensor.copy_(collectives.sum_sparse(group, tensor, ""))
         else:
             raise UsageError(f"allreduce cannot take the {op} of sparse tensors.\nUse the sum.")
 
 
-def reduce(group: Group, tensor: torch.Tensor, op: str, root: int) -> None:
+def reduce(group: Group, tensor: torch.Tensor, op: str, root: int, site: Site) -> None:
     collectives.require_root(group, root, "reduce")
     total = tensor if group.rank == root else tensor.clone()
-    collectives.allreduce(group, total, op, f"reduce to rank {group.members[root]}")
+    collectives.allreduce(group, total, op, f"reduce to rank {group.members[root]}", site)
 
 
 def allgather(group: Group, outputs: Tensors, tensor: torch.Tensor) -> None:

@@ -14,10 +14,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ddp.comm import all_to_all, collectives
 from ddp.comm.group import Group
 from ddp.comm.messages import Messages
+from ddp.sync import engine
+from ddp.sync.drift.check import is_checked
 from ddp.torch_backend import operations
 from ddp.torch_backend.operations import operator_of
+from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.frames import users_lines
 
 NAME = "mpi4py"
 
@@ -42,6 +46,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self._group, self._worker, self._messages = group, Worker(group), Messages(group)
         self._name = self._description = ""
         self._open = True
+        self.replicas = Replicas(group, self._worker) if is_checked(group) else None
         atexit.register(self._finish_at_exit)
 
     def _run(self, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any) -> Any:
@@ -52,13 +57,18 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         return self._worker.run(job, tree_leaves(outputs), getattr(options, "asyncOp", True))
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
-        return self._run(opts, operations.allreduce, [_only(tensors)], operator_of(opts))
+        work = self.allreduce_coalesced([_only(tensors)], opts)
+        if self.replicas and engine.inside_backward():
+            self.replicas.on_bucket()
+        return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
-        return self._run(opts, operations.allreduce, tensors, operator_of(opts))
+        reduce = functools.partial(operations.allreduce, op=operator_of(opts), site=users_lines())
+        return self._run(opts, reduce, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
-        return self._run(opts, operations.reduce, _only(tensors), operator_of(opts), opts.rootRank)
+        reduce = functools.partial(operations.reduce, site=users_lines())
+        return self._run(opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
 
     def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = 0) -> Any:
         root = getattr(opts, "rootRank", opts)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.rank.watchdog import Watchdog
 
 

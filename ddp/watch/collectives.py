@@ -10,10 +10,10 @@ from mpi4py import MPI
 
 from ddp.watch import arguments
 from ddp.watch.opaque import opaque
-from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, world_ranks
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
+from ddp_watchdog.rank.patching import Method, patch
 
 _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm, MPI.Cartcomm)
 _COPIES = ("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info")

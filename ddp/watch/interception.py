@@ -9,9 +9,9 @@ from ddp.watch.aborts import record_aborts
 from ddp.watch.collectives import intercept_collectives
 from ddp.watch.messages import intercept_messages
 from ddp.watch.opaque import intercept_opaque_calls
-from ddp.watch.patching import Method, patch
 from ddp.watch.requests import intercept_requests
 from ddp.watch.tracker import Tracker
+from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.report.phrases import mpi_name
 

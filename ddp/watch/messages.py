@@ -8,10 +8,10 @@ from typing import Any
 from mpi4py import MPI
 
 from ddp.watch.opaque import opaque
-from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, Watched, opaque_entry
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
+from ddp_watchdog.rank.patching import Method, patch
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 

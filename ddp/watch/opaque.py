@@ -10,10 +10,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import opaque_entry
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.rank.patching import Method, patch
 
 _CALLS = (
     (MPI.Win, "win_", Kind.SHARED, r"Create(_dynamic)?|Allocate.*|[Ff]ree"),

@@ -8,10 +8,10 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.patching import Method, patch
 from ddp.watch.tracker import Pending, Tracker, opaque_entry
 from ddp_watchdog.journal.writer import MOST_WAITS, Lane
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank.patching import Method, patch
 
 _UNKNOWN = Pending(opaque_entry("wait"))
 _is_complete = MPI.Request.Get_status  # looks without completing; taken before it is patched

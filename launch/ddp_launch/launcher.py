@@ -8,12 +8,9 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import psutil
-
 from ddp_launch.settings import RESTARTS, RUN_ID
 from ddp_launch.slurm import counts_by_node
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
@@ -49,7 +46,7 @@ class Launch:
     rank: int
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
-    parent: psutil.Process | None  # the launcher's process on this host
+    parent: Process | None  # the launcher's process on this host
     launcher: str = ""  # a key of _LAUNCHERS
     local_rank: int = 0
     local_size: int = 1
@@ -66,19 +63,22 @@ class Launch:
         facts = [os.environ.get(name) for name in _ATTEMPT_VARIABLES[self.launcher]]
         if self.launcher == "hydra" and self.parent:
             # Hydra names no job, but all its proxies report to one address.
-            with ignoring(psutil.Error):
-                command = " ".join(self.parent.cmdline())
-                facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
+            command = " ".join(self.parent.command())
+            facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
         return attempt_prefix(os.environ) + _digest([*facts, self.size])
 
     @property
     def own_daemon(self) -> Process | None:
         """The launcher's process here, unless it may serve other jobs too."""
-        with ignoring(psutil.Error):
-            if self.parent and self.parent.name().startswith(_SERVING_ONE_JOB):
-                lasting = os.environ.get("PMIX_NAMESPACE", "").startswith("prte-")
-                return None if lasting else Process.of(self.parent.pid)
-        return None
+        lasting = os.environ.get("PMIX_NAMESPACE", "").startswith("prte-")
+        own = self.parent and self.parent.name.startswith(_SERVING_ONE_JOB) and not lasting
+        return self.parent if own else None
+
+    @property
+    def is_beside_mpirun(self) -> bool:
+        """Whether Open MPI's launcher itself runs on this host, and not only its daemon."""
+        daemon = self.own_daemon
+        return self.launcher == "openmpi" and bool(daemon and not daemon.name.endswith("rted"))
 
 
 def detect_launch() -> Launch:
@@ -139,8 +139,8 @@ def terminal_width() -> int | None:
     Open MPI gives every rank a pseudo-terminal, so it is the launcher's output that counts.
     """
     try:
-        process = detect_launch().parent or psutil.Process()
-        if process.name() == "hydra_pmi_proxy":
+        process = detect_launch().parent or Process.of(os.getpid())
+        if process.name == "hydra_pmi_proxy":
             process = process.parent() or process
         path = os.readlink(f"/proc/{process.pid}/fd/1")
         if not path.startswith(("/dev/pts/", "/dev/tty")):
@@ -150,20 +150,16 @@ def terminal_width() -> int | None:
             return os.get_terminal_size(descriptor).columns or 80
         finally:
             os.close(descriptor)
-    except (OSError, psutil.Error):
+    except OSError:
         return None
 
 
-def _launcher_process(rank_variable: str) -> psutil.Process | None:
+def _launcher_process(rank_variable: str) -> Process | None:
     """The nearest ancestor that is no part of this rank, passing over wrapper scripts."""
-    mine = [os.environ.get(name) for name in (rank_variable, *_JOB_VARIABLES)]
-    for ancestor in psutil.Process().parents():
-        theirs: dict[str, str] = {}
-        with ignoring(psutil.Error):
-            theirs = ancestor.environ()
-        if [theirs.get(name) for name in (rank_variable, *_JOB_VARIABLES)] != mine:
-            return ancestor
-    return None
+    names, process = (rank_variable, *_JOB_VARIABLES), Process.of(os.getpid()).parent()
+    while process and all(process.environment().get(n) == os.environ.get(n) for n in names):
+        process = process.parent()
+    return process
 
 
 def _job_name(anchor_pid: int) -> str:

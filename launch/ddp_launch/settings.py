@@ -31,6 +31,7 @@ class Settings:
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
     no_shm: bool = False
     share_evidence: bool = False
+    check_replicas: bool = True
     run_dir_named: bool = False
     choice: Choice = field(default_factory=lambda: Choice("auto"))
 
@@ -49,6 +50,7 @@ def resolve_settings(
         hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
         no_shm=no_shm or switch("DDP_NO_SHM"),
         share_evidence=switch("DDP_SHARE_EVIDENCE"),
+        check_replicas=switch("DDP_CHECK_REPLICAS", default="1"),
         run_dir_named=bool(run_dir),
         choice=_choice(transport, iface),
     )
@@ -96,8 +98,8 @@ def _hang_timeout() -> float:
     return seconds
 
 
-def switch(name: str) -> bool:
-    text = os.environ.get(name, "")
+def switch(name: str, default: str = "") -> bool:
+    text = os.environ.get(name) or default
     if text.strip().lower() not in _YES + _NO:
         raise UsageError(f"{name} is {text!r}.\nSet it to 1 or 0.")
     return text.strip().lower() in _YES

@@ -19,6 +19,7 @@ from ddp_watchdog.model.route import Choice
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.rank.watchdog import Watchdog, is_interactive
 from ddp_watchdog.system.host_facts import listed_variables
+from ddp_watchdog.system.memory import KillCounter
 from ddp_watchdog.system.processes import Process
 
 _TOO_LATE = (
@@ -54,6 +55,8 @@ class Startup:
             route=arrangement.wiring.route,
             launcher=launch.own_daemon,
             launcher_kills_at_once=launch.launcher == "hydra",
+            launcher_is_mpirun=launch.is_beside_mpirun,
+            memory_kills=KillCounter.of_this_process(),
         )
         self.watchdog = Watchdog(launch.job, identity)
         self.channel = self.watchdog.journal.open_channel("startup")
@@ -93,7 +96,7 @@ class Startup:
 
 def _timeout_s(settings: Settings) -> float:
     # Someone who is thinking at a prompt has not hung.
-    return 0.0 if is_interactive() or "ipykernel" in sys.modules else settings.hang_timeout_s
+    return 0.0 if is_interactive() else settings.hang_timeout_s
 
 
 def begin_attempt(run_dir: Path) -> None:

@@ -7,7 +7,6 @@ from ddp_launch.settings import RUN_ID
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.peers.job_folder import LIVE, JobFolder
 
-SAVED_AND_STOPPED = 75  # the exit code, which is EX_TEMPFAIL
 _LISTENING = "listening"
 
 

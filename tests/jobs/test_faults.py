@@ -12,17 +12,19 @@ from verdicts import (
     marked_line,
 )
 
+OTHER_PYTHONS = [pytest.mark.pythons, pytest.mark.versions]
+
 
 @pytest.mark.parametrize(
     ("fault", "cause", "env"),
     [
-        pytest.param("blocked", "stalled", SHORT, marks=pytest.mark.core),
+        pytest.param("blocked", "stalled", SHORT, marks=[pytest.mark.core, *OTHER_PYTHONS]),
         ("gil_held", "stalled", SHORT),
         ("blocked_worker", "stalled", SHORT),
         pytest.param("stopped", "stopped", SHORT, marks=pytest.mark.core),
         pytest.param("raises", "crashed", NEVER, marks=pytest.mark.core),
         ("raises_with_own_hook", "crashed", NEVER),
-        ("segfault", "crashed", NEVER),
+        pytest.param("segfault", "crashed", NEVER, marks=OTHER_PYTHONS),
     ],
 )
 def test_the_rank_the_line_and_the_cause_are_named(start, fault, cause, env):
@@ -46,15 +48,49 @@ def test_a_rank_that_leaves_is_blamed_not_those_killed_after_it(start, fault, ca
     assert_verdict(start([FAULTS, "rank-1", fault], ranks=3, env=NEVER), cause, [1])
 
 
+def test_waits_are_followed_to_their_root(start):
+    job = start([FAULTS, "blame_crosses_communicators"], ranks=3, env=SHORT)
+    assert_verdict(job, "stalled", [2])
+
+
+@pytest.mark.pythons
+def test_a_healthy_job_ends_in_silence(start):
+    assert start([FAULTS, "rank-9", "blocked"], ranks=2).succeed().output == ""
+
+
 @pytest.mark.parametrize(
-    ("program", "cause", "culprits"),
+    ("program", "cause", "culprit", "words"),
     [
-        ("blame_crosses_communicators", "stalled", [2]),
-        ("deadlock", "deadlock", [0, 1, 2]),
+        (["lone_call"], "mismatch", 0, f"at faults.py:{marked_line('lone_call')} "),
+        (["raises_before_a_last_barrier"], "crashed", 1, "ValueError: unreadable sample"),
+        pytest.param(["exits_with_an_error"], "exited", 1, "with code 3", marks=OTHER_PYTHONS),
     ],
 )
-def test_waits_are_followed_to_their_root(start, program, cause, culprits):
-    assert_verdict(start([FAULTS, program], ranks=3, env=SHORT), cause, culprits)
+def test_what_is_proved_is_named_with_no_timeout(start, program, cause, culprit, words):
+    job = start([FAULTS, *program], ranks=3, env=NEVER)
+    assert words in assert_verdict(job, cause, [culprit])["summary"]
+
+
+@pytest.mark.slow
+def test_an_error_that_ended_a_thread_is_the_cause(start):
+    job = start([FAULTS, "rank-1", "thread_raises"], ranks=2, env=SHORT)
+    assert "ValueError: unreadable sample" in assert_verdict(job, "crashed", [1])["summary"]
+
+
+@pytest.mark.slow
+def test_to_have_imported_a_notebooks_kernel_spares_no_job(start):
+    assert_verdict(start([FAULTS, "looks_like_a_notebook"], ranks=2, env=SHORT), "stalled", [1])
+
+
+@pytest.mark.heavy
+def test_spawned_workers_may_run_init_again(start):
+    start([FAULTS, "spawned_workers"], ranks=2, env=QUICK).succeed()
+
+
+@pytest.mark.slow
+def test_rank_zero_may_edit_its_model_after_training_and_finalise_alone(start):
+    job = start([FAULTS, "rank_zero_edits_after_training"], ranks=2, env=QUICK).succeed()
+    assert "warning" not in job.output
 
 
 @pytest.mark.slow
@@ -72,8 +108,8 @@ def test_a_mismatch_names_the_minority_at_once(start):
 
 
 @pytest.mark.slow
-def test_replicas_that_drift_are_reported(start):
-    job = start([FAULTS, "learning_rates_differ"], ranks=3, env=NEVER | QUICK)
+def test_replicas_that_part_in_the_last_update_are_reported(start):
+    job = start([FAULTS, "last_update_differs"], ranks=3, env=NEVER | QUICK)
     assert "bias differs" in assert_verdict(job, "diverged", [2])["summary"]
 
 

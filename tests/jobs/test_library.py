@@ -30,6 +30,11 @@ def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("sharded_cases", ranks, f"{case}-{path}", None if ranks == 2 else f"-{path}")
 
 
+@pytest.mark.parametrize("case", case_names("drift_cases"))
+def test_silent_mistakes_are_named_and_their_look_alikes_spared(case_runs, case):
+    case_runs.check("drift_cases", 3, case)
+
+
 @pytest.mark.heavy
 def test_a_tensor_over_2_gib(start):
     job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env=QUICK | {"DDP_NO_SHM": "1"})

@@ -15,8 +15,8 @@ from ddp.session import start_session
 from ddp_launch.settings import is_restart, resolve_settings
 
 
-def at_round_three(fault, ranks):
-    world = start_session(resolve_settings()).world
+def at_round_three(fault, ranks, world=None):
+    world = world or start_session(resolve_settings()).world
     for number in range(6):
         if number == 3 and world.rank in ranks:
             fault()
@@ -157,10 +157,73 @@ def blame_crosses_communicators():
     (other if world.rank else world).barrier()
 
 
-def deadlock():
+def lone_call():
     world = start_session(resolve_settings()).world
     other = world.duplicate("other")
-    (other if world.rank else world).barrier()
+    (other if world.rank else world).barrier()  # lone_call
+
+
+def raises_before_a_last_barrier():
+    world = start_session(resolve_settings()).world
+    try:
+        at_round_three(raises, [1], world)
+    finally:
+        world.barrier("cleanup")
+
+
+def thread_raises():
+    threading.Thread(target=raises).start()
+    blocked()
+
+
+def exits_with_an_error():
+    world = start_session(resolve_settings()).world
+    if world.rank == 1:
+        sys.exit(3)  # exits_with_an_error
+    busy(600)
+
+
+def looks_like_a_notebook():
+    sys.modules["ipykernel"] = sys
+    at_round_three(blocked, [1])
+
+
+def spawned_workers():
+    """As a script does that calls ddp.init() outside its guard."""
+    import torch
+
+    comm = ddp.init()
+    for method in ("spawn", "forkserver"):
+        data = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context=method)
+        assert comm.allreduce(sum(data)) == 6 * comm.size
+
+
+def last_update_differs():
+    import torch
+
+    comm = ddp.init()
+    model = ddp.DistributedDataParallel(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(5):
+        model(torch.ones(1, 2)).sum().backward()
+        optimizer.param_groups[0]["lr"] = 0.2 if (comm.rank, step) == (2, 4) else 0.1
+        optimizer.step()
+
+
+def rank_zero_edits_after_training():
+    import torch
+
+    comm = ddp.init()
+    from mpi4py import MPI
+
+    for edit in (lambda p: p.data.zero_(), torch.nn.init.zeros_):
+        model = ddp.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model(torch.ones(1, 2)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        if comm.rank == 0:
+            edit(model.module.bias)
+    if comm.rank == 0:
+        MPI.Finalize()
 
 
 def mismatch():
@@ -170,17 +233,6 @@ def mismatch():
     if comm.rank == 0:
         comm.broadcast(torch.zeros(3))  # mismatch
     comm.allreduce(torch.zeros(3), label="loss")
-
-
-def learning_rates_differ():
-    import torch
-
-    comm = ddp.init()
-    model = ddp.DistributedDataParallel(torch.nn.Linear(2, 2))
-    for _ in range(1000):
-        model.zero_grad()
-        model(torch.ones(1, 2)).square().sum().backward()
-        model.module.bias.data -= (0.001 if comm.rank == 2 else 0.002) * model.module.bias.grad
 
 
 def stall_inside_backward():
@@ -194,6 +246,8 @@ def stall_inside_backward():
     model(torch.ones(1, 2)).sum().backward()
 
 
+if __name__ == "__mp_main__":
+    assert ddp.init().size > 1
 if __name__ == "__main__":
     *how, name = sys.argv[1:]
     if how:  # rank-N

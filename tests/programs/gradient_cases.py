@@ -14,12 +14,10 @@ from torch.utils.checkpoint import checkpoint
 import ddp
 from cases import run_cases
 from ddp.session import current_session
-from ddp.sync import drift
 from ddp.sync.reducer import Reducer
 from twins import (
     assert_close,
     assert_same_gradients,
-    assert_same_on_all_ranks,
     backward_both,
     comm,
     mlp,
@@ -511,22 +509,6 @@ def case_models_that_differ_are_refused():
         ddp.DistributedDataParallel(mlp(6, 5, 3 if comm.rank == odd else 2, 2))
     assert info.value.culprits == ((0, 1) if comm.size == 2 else (odd,))
     assert "4.weight" not in str(info.value)
-
-
-def case_replicas_that_drift_are_mended_or_refused():
-    if comm.size == 1:
-        return  # one rank cannot drift
-    wrapped, odd = wrap(mlp(6, 5, 2)), comm.size - 1
-    weight = wrapped.module[2].weight
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(drift, "CHECK_EVERY_STEPS", 1)
-        weight.data.mul_(1 + 3e-7 * (comm.rank == odd))
-        wrapped(torch.ones(1, 6)).sum().backward()
-        assert_same_on_all_ranks(weight)
-        weight.data[1, 1] += 0.01 * (comm.rank == odd)
-        with pytest.raises(ddp.MismatchError, match=r"2\.weight differs") as info:
-            wrapped(torch.ones(1, 6)).sum().backward()
-    assert info.value.culprits == ((0, 1) if comm.size == 2 else (odd,))
 
 
 def case_dead_models_give_everything_back():

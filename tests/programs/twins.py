@@ -11,7 +11,6 @@ import ddp
 from ddp.session import current_session
 
 comm = ddp.init()
-SEEDS = range(2)
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
@@ -19,10 +18,10 @@ def on_both_paths():
     def path(shared):
         def run(case):
             current_session().world.job.may_share_memory = shared
-            for seed in SEEDS:
-                random.seed(seed)
-                torch.manual_seed(seed)
-                case()
+            seed = 2 * comm.size + shared  # so that each job tries other models
+            random.seed(seed)
+            torch.manual_seed(seed)
+            case()
 
         return run
 

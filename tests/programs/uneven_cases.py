@@ -10,7 +10,6 @@ from torch import nn
 
 import ddp
 from cases import run_cases
-from ddp.sync import drift
 from twins import assert_close, assert_same_gradients, assert_same_weights, comm, mlp, wrap
 
 
@@ -103,9 +102,7 @@ def case_join_with_a_plain_optimizer():
         plain = mlp().double()
         wrapped = wrap(plain)
         optimizer = torch.optim.Adam(wrapped.parameters(), eps=0.1)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(drift, "CHECK_EVERY_STEPS", 1)
-            train_unevenly(plain, wrapped, optimizer, lengths, by_all)
+        train_unevenly(plain, wrapped, optimizer, lengths, by_all)
 
 
 def case_join_with_a_sharded_optimizer():

@@ -117,7 +117,7 @@ class CaseRuns:
 
     def check(self, program, ranks, case, only_variant=None):
         if (program, ranks) not in self._jobs:
-            env = {} if program in ("parallelism_cases", "gradient_cases") else QUICK
+            env = {} if program in ("parallelism_cases", "gradient_cases", "drift_cases") else QUICK
             env = env | {"ONLY_VARIANT": only_variant}
             job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks, env)
             self._jobs[program, ranks] = job

@@ -140,10 +140,10 @@ class Host:
         return outcome(self.findings and self.findings.verdict)
 
 
-def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True):
+def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport=""):
     """Run a monitor on each host until it ends the job. Returns the first host to have findings."""
     clock, records = Clock(len(hosts)), {}
-    size, route = sum(len(host.script(0)) for host in hosts), Route(hosts=len(hosts))
+    size, route = sum(len(host.script(0)) for host in hosts), Route(transport, hosts=len(hosts))
 
     def run(number, host):
         name, lowest = f"n{number}", host.script(0)[0].rank

@@ -60,7 +60,9 @@ def _collate(samples: Any) -> Pair:
 
 
 def make_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
-    return DataLoader(dataset, batch_size, collate_fn=_collate, **options)
+    loader = DataLoader(dataset, batch_size, collate_fn=_collate, **options)
+    loader._own_randomness = False  # the trainer seeds each rank apart
+    return loader
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from ddp_launch.run.placement import Slots, place
 from ddp_launch.run.restarts import KILLED, RestartPolicy
 from ddp_launch.run.supervisor import Supervisor
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
-from ddp_launch.stopping import SAVED_AND_STOPPED, is_listening
-from ddp_watchdog.model.errors import UsageError
+from ddp_launch.stopping import is_listening
+from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.peers.job_folder import LIVE

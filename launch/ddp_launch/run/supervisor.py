@@ -9,11 +9,8 @@ import time
 from types import FrameType
 from typing import Protocol
 
-import psutil
-
 from ddp_launch.run.command import Command
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process, terminate
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -98,7 +95,5 @@ def _sweep() -> None:
 
 
 def _is_sentinel(process: Process) -> bool:
-    with ignoring(psutil.Error):
-        runs = process.state() not in (None, "T")
-        return runs and "ddp_watchdog.monitor.sentinel" in psutil.Process(process.pid).cmdline()
-    return False
+    runs = process.state() not in (None, "T")
+    return runs and "ddp_watchdog.monitor.sentinel" in process.command()

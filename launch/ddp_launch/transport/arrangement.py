@@ -8,12 +8,14 @@ from pathlib import Path
 
 from ddp_launch.launcher import Refusal, detect_launch
 from ddp_launch.settings import Settings
+from ddp_launch.transport import vendors
 from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
 from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.peers.job_folder import JobFolder, place_for
+from ddp_watchdog.system import adapters
 
 _LET_HOSTS_READ_S = 1.0
 
@@ -108,6 +110,11 @@ def apply(wiring: Wiring, library: str) -> Route:
             )
         return Route(hosts=route.hosts)
     variables, overruling = variables_for(vendor, wiring, users_settings(os.environ))
+    if vendors.INCLUDE in variables and (excluded := vendors.sites_exclusion(os.environ)):
+        tcp = wiring.fallback if wiring.fallback and route.transport == "ib" else route
+        interfaces = adapters.read_interfaces()
+        variables, sites = vendors.beside_exclusion(variables, excluded, tcp.devices[0], interfaces)
+        overruling += sites
     os.environ.update(variables)
     if overruling:  # we no longer know what is used, and another choice would change nothing
         return Route(hosts=route.hosts, overruled_by=tuple(overruling))

@@ -1,15 +1,19 @@
 """The variables through which each MPI library is told what transport to use."""
 
 import ctypes
+import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.network import Interface
 from ddp_watchdog.model.route import Route
 
 Variables = Mapping[str, str]
+INCLUDE, EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ VENDORS = (
         launcher="openmpi",
         # UCX ignores `btl`, so `pml` is what forces TCP.
         tcp={"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "tcp,{vader}self"},
-        tcp_interface={"OMPI_MCA_btl_tcp_if_include": "{network}"},
+        tcp_interface={INCLUDE: "{network}"},
         rdma={
             "OMPI_MCA_pml": "ucx",
             # Otherwise Open MPI takes UCX only for Mellanox adapters.
@@ -50,7 +54,7 @@ VENDORS = (
         rdma_if_it_works={"OMPI_MCA_pml": ""},
         no_shm={},
         other_transport=("OMPI_MCA_mtl",),
-        other_interface=("OMPI_MCA_btl_tcp_if_exclude",),
+        other_interface=(EXCLUDE,),
     ),
     Vendor(
         "Intel MPI",
@@ -115,16 +119,49 @@ def vendor_of(version_text: str) -> Vendor | None:
 
 def users_settings(environment: Variables) -> dict[str, str]:
     """The environment, over Open MPI's file of personal settings, which it would override."""
+    return _read_settings(Path(os.path.expanduser("~/.openmpi/mca-params.conf"))) | dict(
+        environment
+    )
+
+
+def sites_exclusion(environment: Variables) -> list[str]:
+    """The interfaces and subnets that the loaded Open MPI's site-wide file keeps TCP from."""
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    prefixes = [Path(path) for path in re.findall(r" (/.*)/lib[^/]*/(?:.*-gnu/)?libmpi\.so", maps)]
+    folders = [Path("/etc/openmpi") if p == Path("/usr") else p / "etc" for p in prefixes[:1]]
+    if named := environment.get("OPAL_SYSCONFDIR"):
+        folders = [Path(named)]
+    files = [folder / "openmpi-mca-params.conf" for folder in folders]
+    if listed := environment.get("OMPI_MCA_mca_base_param_files"):
+        files = list(map(Path, re.split("[,:]", listed)))
+    values = (_read_settings(file).get(EXCLUDE, "") for file in files)
+    return next(filter(None, values), "").replace(",", " ").split()
+
+
+def _read_settings(path: Path) -> dict[str, str]:
     settings = {}
-    try:
-        text = Path(os.path.expanduser("~/.openmpi/mca-params.conf")).read_text(errors="replace")
-    except OSError:
-        text = ""
-    for line in text.splitlines():
-        name, equals, value = line.partition("#")[0].partition("=")
-        if equals:
-            settings[f"OMPI_MCA_{name.strip()}"] = value.strip()
-    return settings | dict(environment)
+    with ignoring(OSError):
+        for line in path.read_text(errors="replace").splitlines():
+            name, equals, value = line.partition("#")[0].partition("=")
+            if equals:
+                settings[f"OMPI_MCA_{name.strip()}"] = value.strip().strip('"')
+    return settings
+
+
+def beside_exclusion(
+    variables: Variables, excluded: Sequence[str], chosen: str, interfaces: Sequence[Interface]
+) -> tuple[dict[str, str], list[str]]:
+    """Open MPI drops TCP if it gets both lists, so exclude all but the chosen interface instead.
+
+    Returns the variables, and the site's setting if that rules the chosen one out.
+    """
+    rest = {name: value for name, value in variables.items() if name != INCLUDE}
+    subnets = [ipaddress.ip_network(text, strict=False) for text in excluded if "/" in text]
+    addresses = [found.ip.ip for found in interfaces if found.name == chosen]
+    if chosen in excluded or any(address in net for address in addresses for net in subnets):
+        return rest, [f"{EXCLUDE}={','.join(excluded)}"]
+    others = [found.name for found in interfaces if found.name != chosen]
+    return rest | {EXCLUDE: ",".join(dict.fromkeys([*excluded, *others]))}, []
 
 
 def variables_for(

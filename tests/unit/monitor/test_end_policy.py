@@ -32,7 +32,7 @@ def test_a_busy_rank_gets_ten_times_as_long_and_one_warning():
         (Host(one_is_late(phase="download", phase_timeout_s=500)), 10),
         (Host(one_is_late(phase="download", phase_timeout_s=0)), 10),
         (Host(one_is_late(debugged=True)), 10),
-        (Host(one_is_late(), stack=(Frame("/lib/pdb.py", 1, "cmdloop"),)), 10),
+        (Host(one_is_late(), stack=(Frame("/lib/pdb.py", 1, "interaction"),)), 10),
         (Host(lambda _: [late(0), late(1)], busy=[0]), 10),
         (Host(lambda _: [late(0, finalising=True), late(1)], busy=[1]), 10),
         (Host(lambda _: [waiting(0, stopped=True), late(1, stopped=True)]), 10),
@@ -125,3 +125,34 @@ def test_ranks_that_save_after_a_signal_are_left_to_finish():
 
     host = simulate(Host(script))
     assert (host.verdict, host.ended_at) == (("cancelled", []), pytest.approx(20, abs=0.6))
+
+
+def in_barrier(rank, comm, **fields):
+    counts = {name: Counts(7 + (name == comm), 7) for name in ("world", "other")}
+    return waiting(rank, Call("barrier", 8, comm=comm), counts=counts, **fields)
+
+
+@pytest.mark.parametrize(("may_move_on", "ends_at"), [(False, 2), (True, 10)])
+def test_a_lone_call_is_the_lone_ranks_mismatch(may_move_on, ends_at):
+    ranks = [in_barrier(r, "world" if r else "other", may_move_on=may_move_on) for r in range(3)]
+    host = simulate(Host(lambda _: ranks))
+    assert (host.verdict, host.ended_at) == (("mismatch", [0]), pytest.approx(ends_at, abs=0.6))
+
+
+def test_a_cycle_with_no_majority_is_a_deadlock():
+    ranks = [in_barrier(0, "other"), in_barrier(1, "world")]
+    assert simulate(Host(lambda _: ranks)).verdict == ("deadlock", [0, 1])
+
+
+def test_an_exit_with_an_error_ends_ranks_that_are_still_at_work():
+    gone = late(1, finalising=True, noted=Failure("exit", "code 3"))
+    host = simulate(Host(lambda now: [late(0, progress=now), gone], busy=[0]), timeout_s=600)
+    assert host.verdict == ("exited", [1])
+
+
+@pytest.mark.parametrize("handlers", [[1], [0, 1, 2]])
+def test_an_error_being_handled_is_the_cause_unless_all_ranks_handle_it(handlers):
+    notes = dict.fromkeys(handlers, Failure("handling", "ValueError: bad sample"))
+    ranks = [in_barrier(r, "world" if r else "other", noted=notes.get(r)) for r in range(3)]
+    expected = ("crashed", [1]) if handlers == [1] else ("mismatch", [0])
+    assert simulate(Host(lambda _: ranks)).verdict == expected

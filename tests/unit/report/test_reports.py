@@ -24,10 +24,9 @@ from simulation import USERS_LINE, job_of, late, waiting
 
 def report_of(fault, seed=0, **facts):
     job, culprit = generate(random.Random(seed), fault)
+    evidence = JobEvidence([HostEvidence("", job, **facts)])
     verdict = find_proved_fault(job) or explain_silence(job)
-    return build_report(
-        Findings(job, verdict, evidence=JobEvidence([HostEvidence("", job, **facts)]))
-    ), culprit
+    return build_report(Findings(evidence.job, verdict, evidence=evidence)), culprit
 
 
 def tags_in(page):

@@ -8,7 +8,14 @@ from typing import Protocol
 from ddp_watchdog.collect.source import EvidenceSource
 from ddp_watchdog.diagnosis.silence import SilenceTimer, timeout_in_force
 from ddp_watchdog.model.evidence import JobSnapshot
-from ddp_watchdog.model.host_evidence import Activity, EvidenceRequest, HostEvidence, Sample
+from ddp_watchdog.model.host_evidence import (
+    Activity,
+    EvidenceRequest,
+    HostEvidence,
+    HostFacts,
+    Sample,
+)
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.network import NetworkState, Port
 from ddp_watchdog.system import adapters, host_facts
 from ddp_watchdog.system.connections import connections_of
@@ -16,6 +23,7 @@ from ddp_watchdog.system.connections import connections_of
 _LONGEST_TICK_S = 1.0
 _SAMPLERS = 8
 _NATIVE_SAMPLES = 2
+_FAILED_SAMPLE = Sample(note="sampling failed; DDP_LOG=debug says why")
 # Between two looks. Less is management traffic, or the retries of a dead connection.
 _PORT_NOISE_BYTES, _PORT_NOISE_PACKETS = 16 * 1024, 16
 
@@ -37,7 +45,6 @@ class HostCollector:
         self.job = JobSnapshot(0, {})
         self.clock_s = 0.0  # leaves out any time for which we were suspended
         self._looked = self.clock.monotonic()
-        self._kills_before = host_facts.out_of_memory_kills()
         self._received: dict[str, int | None] = {}
         self._ports_moved_at_s = 0.0  # into the silence
         self._samples: dict[int, Sample] = {}
@@ -55,7 +62,10 @@ class HostCollector:
         self.silence.advance(job, elapsed_s)
         window_s = timeout_in_force(job, self.source.settings.hang_timeout_s) or 60.0
         if self.silence.wants_work_sample(window_s):
-            work = {number: self.source.work(rank) for number, rank in job.ranks.items()}
+            work = {}
+            for number, rank in job.ranks.items():
+                with ignoring(Exception):
+                    work[number] = self.source.work(rank)
             self.silence.add_work_sample(work, window_s)
         self._follow_ports()
         return True
@@ -74,7 +84,7 @@ class HostCollector:
         route = self.source.settings.route
         if not route.networked or route.transport == "tcp":
             return ()
-        ports = adapters.read_ports()
+        ports = probe(adapters.read_ports, list[Port]())
         return tuple(p for p in ports if (p.name in route.devices if route.transport else p.active))
 
     def evidence(self, request: EvidenceRequest | None = None) -> HostEvidence:
@@ -83,20 +93,21 @@ class HostCollector:
             return self._from_latest_look()
         samples = self._sample(request) if request.stacks else {}
         if request.ending:
-            samples = self.source.prepare_end(samples or self._samples)
+            samples = samples or self._samples
+            samples = probe(lambda: self.source.prepare_end(samples), samples)
         elif request.stacks:
             self.look()  # sampling takes time, in which the job may have come back to life
         self._samples = samples
         if any(sample.at_debugger_prompt for sample in samples.values()):
             self.silence.restart()
         settings = self.source.settings
+        about_host = settings.host, settings.mpi, settings.variables
         return replace(
             self._from_latest_look(),
             samples={rank: sample for rank, sample in samples.items() if rank in self.job.ranks},
             network=self._network() if settings.route.networked else NetworkState(),
-            facts=host_facts.host_facts(settings.host, settings.mpi, settings.variables),
+            facts=probe(lambda: host_facts.host_facts(*about_host), HostFacts(settings.host)),
             silent_before_end_s=self.source.silent_before_end_s,
-            out_of_memory=host_facts.out_of_memory_kills() > self._kills_before,
         )
 
     def _from_latest_look(self) -> HostEvidence:
@@ -113,12 +124,15 @@ class HostCollector:
             },
             self.silence.polled_ago_s(self.job),
             settings.route,
+            out_of_memory=any(rank.out_of_memory for rank in ranks.values()),
+            runs_mpirun=settings.launcher_is_mpirun,
         )
 
     def _network(self) -> NetworkState:
-        connections = connections_of(rank.pid for rank in self.job.ranks.values() if rank.alive)
+        pids = [rank.pid for rank in self.job.ranks.values() if rank.alive]
+        connections = probe(lambda: connections_of(pids), None)
         return NetworkState(
-            tuple(str(interface.ip.ip) for interface in adapters.read_interfaces()),
+            probe(adapters.read_addresses, ()),
             None if connections is None else tuple(connections),
             self._ports(),
             self.silence.seconds - self._ports_moved_at_s,
@@ -127,7 +141,7 @@ class HostCollector:
     def _sample(self, request: EvidenceRequest) -> dict[int, Sample]:
         def sample(rank: int) -> Sample:
             natively = _NATIVE_SAMPLES * (rank in request.natively)
-            return self.source.sample(rank, natively)
+            return probe(lambda: self.source.sample(rank, natively), _FAILED_SAMPLE)
 
         working = (r for r in self.job.ranks.values() if r.waits or not r.finalising)
         ranks = [rank.rank for rank in working if rank.alive and not rank.failure]

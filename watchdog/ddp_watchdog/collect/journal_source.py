@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,14 @@ from ddp_watchdog.journal.folder import Identity, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
 from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.host_evidence import Sample
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.system.exits import Exits
+from ddp_watchdog.system.memory import kernel_killed
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import sample_rank
 
 _DUMP_DEADLINE_S = 1.0
+_HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
 
 
 class JournalSource:
@@ -32,6 +35,7 @@ class JournalSource:
         self._looked_at, self._noted_s = 0.0, 0
         self._ranks: dict[int, RankSnapshot] = {}
         self._exits = Exits()
+        self._out_of_memory: dict[int, bool] = {}
         self._killed_after_sigterm: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
 
@@ -129,7 +133,7 @@ class JournalSource:
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
         files, process = self.folder.files(identity.pid), self.process(identity.rank)
-        failure = exit_record.read_exception(files)
+        failure = exit_record.read_failure(files.exception)
         cancelled_by = ""
         last_stack: Stack = ()
         if failure and failure.kind == "interrupt":
@@ -164,6 +168,8 @@ class JournalSource:
             in_kernel=state == "D",
             debugged=state == "t",
             failure=failure,
+            noted=exit_record.read_failure(files.noted),
+            exit_status=None if state else self._exits.status(process),
             cancelled_by=cancelled_by,
             last_stack=last_stack,
             died_at=self._died_at.get(identity.pid),
@@ -173,11 +179,25 @@ class JournalSource:
             and self._exits.first() == process,
             **journal.facts,
         )
+        if snapshot.died_silently and self._was_killed_for_memory(identity, snapshot.exit_status):
+            return dataclasses.replace(snapshot, out_of_memory=True)
         snapshot = dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
         if snapshot.network_failed:  # one look may find it dead together with those killed after it
             first = self._exits.first() == process or self._aborted_before_any_sigterm(files)
             return dataclasses.replace(snapshot, died_first=first)
         return snapshot
+
+    def _was_killed_for_memory(self, identity: Identity, status: int | None) -> bool:
+        def ask() -> bool:
+            by_the_log = kernel_killed(self.process(identity.rank))
+            # The log has the host's pids, which mean nothing in a container.
+            trusted = by_the_log is not None and os.readlink("/proc/self/ns/pid") == _HOSTS_PIDS
+            return bool(by_the_log) if trusted else identity.memory_kills.has_risen()
+
+        if identity.pid not in self._out_of_memory:
+            killed = status in (None, signal.SIGKILL)
+            self._out_of_memory[identity.pid] = killed and probe(ask, False)
+        return self._out_of_memory[identity.pid]
 
     def _aborted_before_any_sigterm(self, files: RankFiles) -> bool:
         """By the ranks' own records, which also tell a monitor that started too late to see it."""
@@ -197,7 +217,7 @@ class JournalSource:
             if route.transport != "tcp":
                 return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
         elif rank.died_silently:
-            status = self._exits.status(self.process(rank.rank))
+            status = rank.exit_status
             if status and os.WIFEXITED(status):
                 return Failure("network", f"MPI ended it with exit code {os.WEXITSTATUS(status)}")
         return failure

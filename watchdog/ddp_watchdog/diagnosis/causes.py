@@ -5,9 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ddp_watchdog.diagnosis.death_order import host_that_died_first
-from ddp_watchdog.diagnosis.proofs import find_early_exits, find_mismatch
+from ddp_watchdog.diagnosis.proofs import (
+    few_in_other_collectives,
+    find_early_exits,
+    find_failed_exits,
+    find_mismatch,
+    is_unbreakable,
+)
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph, has_entered, is_in_transfer
 from ddp_watchdog.model.evidence import Call, JobSnapshot, Kind, RankSnapshot
+from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
 # Deaths this close together have no knowable order. Open MPI waits longer before it kills.
@@ -18,7 +25,10 @@ FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
-    if verdict := find_mismatch(job) or _first_end(job):
+    verdict = find_mismatch(job) or _first_end(job)
+    if (not verdict or verdict.cause is Cause.CANCELLED) and (failed := find_failed_exits(job)):
+        return _verdict(Cause.EXITED, failed, job)
+    if verdict:
         # A launcher that loses a host ends the ranks of the others.
         lost = job.mute and verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
         return _verdict(Cause.UNREACHABLE, job.mute, job) if lost else verdict
@@ -41,7 +51,9 @@ def explain_silence(job: JobSnapshot) -> Verdict:
         return _blame_roots(roots, job)
     cycle = graph.cycle_members()
     if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
-        return _verdict(Cause.DEADLOCK, cycle, job)
+        few = few_in_other_collectives(job, cycle)
+        verdict = _verdict(Cause.MISMATCH if few else Cause.DEADLOCK, few or cycle, job)
+        return replace(verdict, unbreakable=is_unbreakable(job, cycle))
     if job.unseen:
         return _verdict(Cause.UNREACHABLE if job.mute else Cause.UNDECIDED, job.mute, job)
     waits = [(rank, call) for rank, seen in graph.waiters.items() for call in seen.waits]
@@ -56,6 +68,33 @@ def explain_silence(job: JobSnapshot) -> Verdict:
         alike = (call for _, call in waits if call.collective and call.comm == verdict.call.comm)
         return replace(verdict, call=min(alike, key=lambda call: call.seq, default=verdict.call))
     return verdict
+
+
+def with_hidden_error(findings: Findings) -> Findings:
+    """An error that no traceback has shown yet may be why a rank made the wrong call, or none."""
+    job, verdict = findings.job, findings.verdict
+    noted = {number: rank.noted for number, rank in job.ranks.items() if rank.noted}
+    if verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
+        hidden = {number: note for number, note in noted.items() if note.kind == "handling"}
+        if len(hidden) == len(job.ranks) and len({note.message for note in hidden.values()}) == 1:
+            return findings  # the whole program runs inside an except block
+    elif verdict.cause in (Cause.STALLED, Cause.EXITED):
+        hidden = {
+            number: note
+            for number, note in noted.items()
+            if note.kind == "thread" and number in verdict.culprits
+            if all(call.started < (note.at or 0) for call in job.ranks[number].recent)
+        }
+    else:
+        return findings
+    if not hidden:
+        return findings
+    failed = {
+        number: replace(job.ranks[number], failure=replace(note, kind="exception"))
+        for number, note in hidden.items()
+    }
+    job = replace(job, ranks={**job.ranks, **failed})
+    return replace(findings, job=job, verdict=_verdict(Cause.CRASHED, hidden, job))
 
 
 def before_the_end(job: JobSnapshot) -> JobSnapshot:
@@ -120,6 +159,7 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
             return _verdict(Cause.UNDECIDED, [], job)
         by_host = [list(first)]
     dead = [rank for on_host in by_host for rank in on_host]
+    dead = [rank for rank in dead if rank.out_of_memory] or dead
     if not job.unseen:  # or this host's first to die may follow another's
         dead = [rank for rank in dead if rank.died_first] or dead
     if job.size > 1 and len(dead) == len(job.ranks):

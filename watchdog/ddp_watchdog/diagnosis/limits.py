@@ -11,11 +11,14 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 BUSY_FACTOR = 10
 _LATELY_S = 5.0
+_UNBREAKABLE_S = 2.0  # long enough for each rank to have said which threads it has
 
 
 def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s: float) -> float:
     if not timeout_s:
         return math.inf
+    if verdict.unbreakable:
+        return min(timeout_s, _UNBREAKABLE_S)
     if verdict.cause is Cause.UNREACHABLE:
         return timeout_s
     if not verdict.culprits:

@@ -1,7 +1,8 @@
 """Faults that the journals alone prove: ranks made different calls, or one left too early."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from ddp_watchdog.diagnosis.wait_graph import has_entered, is_answered
 from ddp_watchdog.model.evidence import (
@@ -14,6 +15,9 @@ from ddp_watchdog.model.evidence import (
     Traffic,
 )
 from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
+
+# No rank can finish one of these before every rank has entered it.
+_SYNCHRONISING = re.compile(r"i?(barrier|allreduce|allgather|alltoall|reduce_scatter.*|split|dup)")
 
 
 def find_mismatch(job: JobSnapshot) -> Verdict | None:
@@ -56,6 +60,42 @@ def _mismatch(
     waiting = sorted(r.rank for r in job.ranks.values() if r.waits and r.rank not in blamed)
     settled = not absent or most > next_most + absent
     return Verdict(Cause.MISMATCH, tuple(sorted(blamed)), tuple(waiting), call, versions, settled)
+
+
+def few_in_other_collectives(job: JobSnapshot, cycle: Sequence[int]) -> list[int]:
+    """Of a cycle of collectives, the ranks outside the one that most wait in. None on a tie."""
+    places = {
+        number: frozenset((c.comm, c.seq) if c.collective else None for c in rank.waits if c.main)
+        for number, rank in job.ranks.items()
+        if rank.waits
+    }
+    if any(not places[number] or None in places[number] for number in cycle):
+        return []
+    in_cycle = {places[number] for number in cycle}
+    odd = odd_ones_out({number: place for number, place in places.items() if place in in_cycle})
+    return odd if set(cycle) - set(odd) else []
+
+
+def is_unbreakable(job: JobSnapshot, cycle: Sequence[int]) -> bool:
+    """Whether every member is sure to stay in a collective until another member joins it."""
+
+    def is_held(rank: RankSnapshot) -> bool:
+        return not rank.may_move_on and all(
+            call.main
+            and not call.either
+            and call.collective
+            and (call.kind is Kind.CHECKED or _SYNCHRONISING.fullmatch(call.op))
+            for call in rank.waits
+        )
+
+    return not job.unseen and all(is_held(job.ranks[number]) for number in cycle)
+
+
+def find_failed_exits(job: JobSnapshot) -> list[int]:
+    """Ranks that left with an error code while others had not finished."""
+    failed = {r.rank for r in job.ranks.values() if r.noted and r.noted.kind == "exit"}
+    unfinished = any(not r.finalising and r.rank not in failed for r in job.ranks.values())
+    return sorted(failed) if unfinished else []
 
 
 def find_early_exits(job: JobSnapshot) -> set[int]:

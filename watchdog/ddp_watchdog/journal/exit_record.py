@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ddp_watchdog.model.errors import CorruptionError, DdpError, MismatchError
 from ddp_watchdog.model.evidence import Failure, Frame, Stack
 from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.system.files import decode, write_json
+from ddp_watchdog.system.files import decode, encode, write_json
 
 # No launcher or scheduler uses this one.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
@@ -60,39 +61,49 @@ def record_abort(files: RankFiles, code: int) -> None:
 
 
 def record_exception(files: RankFiles, error: BaseException) -> None:
-    kind, message = "exception", traceback.format_exception_only(error)[-1].strip()
+    if _is_mpi_error(error, "ERR_TRUNCATE"):
+        # Open MPI may have written past the buffer, and the next large allocation then aborts.
+        brief = Failure("exception", str(error), stack_of(error), at=time.monotonic())
+        os.write(_sink(files.exception), encode(brief).encode())
+    failure = describe_error("exception", error)
     if isinstance(error, KeyboardInterrupt):
-        kind = "interrupt"
+        failure = replace(failure, kind="interrupt")
     elif _is_network_error(error):
-        kind = "network"
+        failure = replace(failure, kind="network")
+    elif isinstance(error, MismatchError) and error.culprits:
+        blame: Any = {"blames": error.culprits, "call": error.call}
+        failure = replace(failure, kind=error._cause, message=str(error), **blame)
     elif isinstance(error, DdpError):
-        kind, message = error._cause if isinstance(error, MismatchError) else "refusal", str(error)
-    failure = Failure(
-        kind,
-        message,
-        stack=stack_of(error),
-        traceback="".join(traceback.format_exception(error)),
-        at=time.monotonic(),
-        blames=error.culprits if isinstance(error, MismatchError) else (),
-        call=error.call if isinstance(error, MismatchError) else None,
-    )
+        failure = replace(failure, kind="refusal", message=str(error))
     write_json(files.exception, failure)
+
+
+def describe_error(kind: str, error: BaseException) -> Failure:
+    # Notes come after the line with the type and the message, and a SyntaxError's source before.
+    lines = traceback.format_exception_only(error)
+    message = next(line for line in lines if not line.startswith(" ")).strip()
+    if "\nOriginal Traceback" in message:  # torch wraps the error of a loader worker in this way
+        message = f"{message.splitlines()[-1]} (in a loader worker)"
+    whole = "".join(traceback.format_exception(error))
+    return Failure(kind, message, stack_of(error), whole, time.monotonic())
 
 
 def _is_network_error(error: BaseException) -> bool:
     """The classes of MPI error that no argument of the caller's explains."""
+    classes = ("ERR_OTHER", "ERR_INTERN", "ERR_UNKNOWN", "ERR_PROC_FAILED", "ERR_PROC_ABORTED")
+    return isinstance(error, CorruptionError) or _is_mpi_error(error, *classes)
+
+
+def _is_mpi_error(error: Any, *classes: str) -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
-    if isinstance(error, CorruptionError):
-        return True
     if mpi is None or not isinstance(error, mpi.Exception):
         return False
-    classes = ("ERR_OTHER", "ERR_INTERN", "ERR_UNKNOWN", "ERR_PROC_FAILED", "ERR_PROC_ABORTED")
     return error.error_class in [getattr(mpi, name) for name in classes]
 
 
-def read_exception(files: RankFiles) -> Failure | None:
+def read_failure(path: Path) -> Failure | None:
     with ignoring(ValueError):
-        return decode(text, Failure) if (text := read_dump(files.exception)) else None
+        return decode(text, Failure) if (text := read_dump(path)) else None
     return None
 
 
@@ -121,6 +132,7 @@ def dumped_at(path: Path) -> int | None:
 
 def main_stack(dump: str) -> Stack:
     """The main thread's frames in faulthandler's latest dump, which lists that thread last."""
-    last_thread = dump.rpartition("(most recent call first):")[2]
+    threads = dump.partition("Current thread's C stack trace")[0]  # which Python 3.14 adds
+    last_thread = threads.rpartition("(most recent call first):")[2]
     found = _DUMPED_FRAME.findall(last_thread)
     return tuple(Frame(file, int(line), function) for file, line, function in found)

@@ -15,6 +15,7 @@ from pathlib import Path
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.system.files import decode, encode, write_json, write_text
+from ddp_watchdog.system.memory import KillCounter
 from ddp_watchdog.system.processes import Process
 
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
@@ -41,6 +42,8 @@ class Identity:
     route: Route = field(default_factory=Route)
     launcher: Process | None = None  # its process on this host, if it serves this job alone
     launcher_kills_at_once: bool = False
+    launcher_is_mpirun: bool = False  # and not its daemon for another host
+    memory_kills: KillCounter = field(default_factory=KillCounter)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class RankFiles:
     identity: Path
     journal: Path
     exception: Path
+    noted: Path  # an error that has not ended the process
     fatal_dump: Path
     sigterm_dump: Path
     requested_dump: Path

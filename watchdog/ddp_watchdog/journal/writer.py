@@ -282,10 +282,10 @@ class Journal:
         """The time for which the program's own code has waited in collectives."""
         return float(struct.unpack_from("d", self.memory, at.WAITED_S * at.WORD)[0])
 
-    def join(self, wait: Callable[[], object]) -> None:
+    def join(self, wait: Callable[[], object], may_give_up: bool = False) -> None:
         """Run `wait`, in which the program's own code waits for a helper thread's calls."""
         started = monotonic()
-        self._words[at.JOINING] = True
+        self._words[at.JOINING] = at.WITH_TIMEOUT if may_give_up else at.WITHOUT_TIMEOUT
         try:
             wait()
         finally:
@@ -301,6 +301,10 @@ class Journal:
         finally:
             with self._lock:
                 self._words[at.GPU_WAITS] -= 1
+
+    def note_threads(self, only_main: bool) -> None:
+        """Whether the main thread is the program's only one that might make a call."""
+        self._words[at.ONE_THREAD] = only_main
 
     def mark_finalising(self) -> None:
         self._words[at.FINALISING] = True

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from ddp_watchdog.model.evidence import Call
 
+SAVED_AND_STOPPED = 75  # the exit code of a job that may be resumed, which is EX_TEMPFAIL
+
 
 class DdpError(RuntimeError):
     """Base class. The message names the cause and the fix."""

@@ -83,7 +83,8 @@ class Failure:
     """How a rank failed, as the rank itself recorded it."""
 
     # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt", "signal",
-    # or "network": MPI itself gave up, as it also does when a peer has died
+    # or "network": MPI itself gave up, as it also does when a peer has died. One that is only
+    # `noted` is "handling" (in an except or finally block), "thread" (it ended one), or "exit".
     kind: str
     message: str
     stack: Stack = ()
@@ -126,6 +127,10 @@ class RankSnapshot:
     died_first: bool = False  # on its host, by the order of exits, where that tells anything
     seen_alive_at: float | None = None  # the last time, if it is dead
     waits_for_gpu: bool = False
+    noted: Failure | None = None  # an error that has not ended the process
+    may_move_on: bool = True  # another thread, or a timeout, could yet get it past its wait
+    exit_status: int | None = None  # as `wait` gives it, if it is dead and that is known
+    out_of_memory: bool = False  # it was killed for lack of memory
 
     @property
     def died_silently(self) -> bool:
@@ -150,6 +155,10 @@ class JobSnapshot:
     @property
     def unseen(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self.ranks]
+
+    @property
+    def has_a_death(self) -> bool:
+        return any(not (rank.alive or rank.finalising) for rank in self.ranks.values())
 
     def members(self, comm: str) -> Sequence[int]:
         return self.groups.get(comm, range(self.size))

@@ -5,25 +5,61 @@ import importlib.util
 import itertools
 import linecache
 import os
+import re
 import runpy
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from pathlib import Path
+from types import CodeType, FrameType
 
 from ddp_watchdog.model.evidence import Frame, Stack
+from ddp_watchdog.model.log import ignoring
 
 _RUNPY = runpy.run_path.__code__.co_filename
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PYTHONS_OWN = (sysconfig.get_path("stdlib"), f"{sysconfig.get_path('scripts')}/", "<frozen")
+_USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
+
+Site = tuple[tuple[CodeType, int], ...]
 
 
 def telling_frame(stack: Stack) -> Frame | None:
     """The innermost frame of the user's code; failing that, of ours; then of any package."""
-    return min(stack, key=_remoteness, default=None)
+    # A project that was installed with pip is known by the program having started in it.
+    outermost = next((frame for frame in reversed(stack) if _remoteness(frame) < _PYTHONS), None)
+    project = outermost and not is_ours(outermost) and _package_of(outermost.file)
+
+    def remoteness(frame: Frame) -> float:
+        in_project = project and _package_of(frame.file) == project
+        return min(_remoteness(frame), _USERS + 0.5) if in_project else _remoteness(frame)
+
+    return min(stack, key=remoteness, default=None)
 
 
 def as_stack(walked: Iterable[tuple[FrameType, int]]) -> Stack:
     return tuple(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked)
+
+
+def users_lines() -> Site:
+    """The two innermost lines of the user's code that led here. Quick enough for every call."""
+    found: Site = ()
+    frame: FrameType | None = sys._getframe(1)
+    while frame and len(found) < 2:
+        if _is_users(frame.f_code.co_filename):
+            found += ((frame.f_code, frame.f_lineno),)
+        frame = frame.f_back
+    return found
+
+
+def site_text(site: Site) -> str:
+    lines = (f"{os.path.basename(code.co_filename)}:{line}" for code, line in site)
+    return ", called from ".join(lines) or "an unknown line"
+
+
+@functools.cache
+def _is_users(file: str) -> bool:
+    return _remoteness(Frame(file, 0, "")) == _USERS
 
 
 def stack_of(error: BaseException) -> Stack:
@@ -39,7 +75,7 @@ def called_back_from_mpi(stack: Stack) -> bool:
     """Whether the program's own code runs inside a call, as a reduction or a __reduce__ does."""
     inner = itertools.takewhile(lambda frame: not _intercepts(frame), stack)
     wrapped = any(_intercepts(frame) and not frame.file.endswith("__main__.py") for frame in stack)
-    return wrapped and any(_remoteness(frame) == 0 for frame in inner)
+    return wrapped and any(_remoteness(frame) == _USERS for frame in inner)
 
 
 def _intercepts(frame: Frame) -> bool:
@@ -67,7 +103,30 @@ def source_line(frame: Frame) -> str:
 
 def _remoteness(frame: Frame) -> int:
     if is_ours(frame):
-        return 1
-    if {"site-packages", "dist-packages"} & set(frame.file.split("/")):
-        return 2
-    return 3 if frame.file.startswith((_STANDARD_LIBRARY, "<frozen")) else 0
+        return _OURS
+    if package := _package_of(frame.file):
+        return _USERS if _was_installed_from_source(package) else _A_LIBRARYS
+    return _PYTHONS if frame.file.startswith(_PYTHONS_OWN) else _USERS
+
+
+def _package_of(file: str) -> str:
+    """The path of the installed package that holds this file, if one does."""
+    match = re.match(r".*/(site|dist)-packages/[^/]+", file)
+    return match[0] if match else ""
+
+
+@functools.cache
+def _was_installed_from_source(package: str) -> bool:
+    """pip records the folder or repository of what did not come from an index (PEP 610)."""
+    packages, name = os.path.split(package)
+    for origin in Path(packages).glob("*.dist-info/direct_url.json"):
+        with ignoring(OSError):
+            by_hand = "archive_info" not in origin.read_text()
+            by_hand &= origin.with_name("INSTALLER").read_text().strip() != "conda"
+            if (
+                by_hand
+                and f"\n{name}{'/' * (not name.endswith('.py'))}"
+                in f"\n{origin.with_name('RECORD').read_text()}"
+            ):
+                return True
+    return False

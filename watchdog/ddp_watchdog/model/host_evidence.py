@@ -11,6 +11,8 @@ from ddp_watchdog.model.network import NetworkState
 from ddp_watchdog.model.route import Route
 
 _BUSY_CORES, _BUSY_BYTES_PER_S = 0.05, 64 * 1024
+# A debugger that has merely started the program is on its stack too, in other functions.
+_PROMPTS = {("pdb.py", "interaction"), ("pydevd.py", "do_wait_suspend")}
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Sample:
 
     @property
     def at_debugger_prompt(self) -> bool:
-        return any(os.path.basename(frame.file) in ("bdb.py", "pdb.py") for frame in self.stack)
+        return any((os.path.basename(f.file), f.function) in _PROMPTS for f in self.stack)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class HostEvidence:
     network: NetworkState = field(default_factory=NetworkState)
     facts: HostFacts = field(default_factory=HostFacts)
     silent_before_end_s: float = 0.0  # when all its ranks were last alive
-    out_of_memory: bool = False  # the out-of-memory killer struck during the job
+    out_of_memory: bool = False  # one of its ranks was killed for lack of memory
+    runs_mpirun: bool = False  # so it can print even after the launcher has stopped listening
 
     @property
     def runs(self) -> bool:

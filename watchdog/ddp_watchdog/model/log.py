@@ -4,7 +4,10 @@ import contextlib
 import functools
 import logging
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("ddp")
 log.setLevel(logging.WARNING)
@@ -17,10 +20,12 @@ if os.environ.get("DDP_LOG", "").strip().lower() == "debug":
 
 
 class ignoring(contextlib.suppress):
-    """`contextlib.suppress` that logs each error, and where it was ignored."""
+    """`contextlib.suppress` that logs each error, and where it was raised."""
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
         if (ignored := bool(super().__exit__(kind, error, trace))) and log.level == logging.DEBUG:
+            while trace.tb_next:
+                trace = trace.tb_next
             _log_once(trace.tb_frame.f_code.co_filename, trace.tb_lineno, kind, str(error))
         return ignored
 
@@ -28,3 +33,10 @@ class ignoring(contextlib.suppress):
 @functools.lru_cache(maxsize=1024)  # the monitor meets the same error at every look
 def _log_once(file: str, line: int, kind: type, message: str) -> None:
     log.debug("%s:%d ignored %s: %s", os.path.basename(file), line, kind.__name__, message)
+
+
+def probe(read: Callable[[], T], otherwise: T) -> T:
+    """For a detail of the evidence. Whatever goes wrong in getting it costs only that detail."""
+    with ignoring(Exception):
+        return read()
+    return otherwise

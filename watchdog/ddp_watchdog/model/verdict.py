@@ -35,6 +35,7 @@ class Verdict:
     # For a mismatch found in journals: each rank's version of the call.
     versions: Mapping[int, Call] = field(default_factory=dict)
     settled: bool = True  # false while ranks yet to arrive could change the majority
+    unbreakable: bool = False  # a cycle of waits that nothing can end
 
 
 def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:

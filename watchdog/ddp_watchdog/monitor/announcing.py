@@ -5,19 +5,43 @@ from pathlib import Path
 
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.monitor.post_mortem import save_evidence
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.storage import save_report
-from ddp_watchdog.report.text import render
+from ddp_watchdog.report.text import printable, render
 from ddp_watchdog.system.files import GuardedIO
+from ddp_watchdog.system.launcher_output import LauncherOutput
 
 _SAVE_S = 10.0
 
 
-def announce(findings: Findings, settings: Identity, exchange: EvidenceExchange | None) -> None:
+def announce(
+    findings: Findings | None,
+    settings: Identity,
+    exchange: EvidenceExchange | None,
+    mpirun: LauncherOutput | None,
+) -> None:
+    """Without findings, another host has ended the job."""
+    text, tentative = _save(findings, settings, exchange) if findings else ("", False)
+    # After a death mpirun no longer passes on the ranks' output, so only its own host can print.
+    unheard = not findings or findings.job.has_a_death
+    hosts = findings.evidence.hosts[1:] if findings else ()
+    handed_over = unheard and not tentative and any(h.runs_mpirun and not h.final for h in hosts)
+    if exchange and text and not tentative:
+        exchange.announce_end(text * handed_over)
+    elif exchange and mpirun and not (text or tentative):
+        text, unheard = exchange.await_end(), True
+    if text and not handed_over and not (unheard and mpirun and mpirun.write(text)):
+        say(text)
+
+
+def _save(
+    findings: Findings, settings: Identity, exchange: EvidenceExchange | None
+) -> tuple[str, bool]:
+    """Returns the text to print, unless another host has reported, and whether it is tentative."""
     run_dir, shared = Path(settings.run_dir), settings.share_evidence
     files, unsaved = GuardedIO(), ["the file system does not answer"]
     partial = bool(exchange) and len(findings.job.unseen) > len(findings.job.mute)
@@ -27,7 +51,7 @@ def announce(findings: Findings, settings: Identity, exchange: EvidenceExchange 
     # To the other hosts, a job that failed on one looks cancelled. They must not win.
     tentative = partial and findings.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
     if exchange and not exchange.claim("tentative verdict" if tentative else "verdict"):
-        return
+        return "", tentative
     report = build_report(findings)
 
     def save() -> None:
@@ -41,9 +65,8 @@ def announce(findings: Findings, settings: Identity, exchange: EvidenceExchange 
     footer = f"Full report: ddp report {shlex.quote(str(run_dir))}"
     if unsaved:
         footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
-    say(f"\n{render(report)}\n\nThe job was ended. {footer}")
-    if exchange and not tentative:
-        exchange.announce_end()
+    text = probe(lambda: render(report), f"ddp: {printable(report.summary)}")
+    return f"\n{text}\n\nThe job was ended. {footer}", tentative
 
 
 def say(text: str) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, find_proved_fault
+from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, find_proved_fault, with_hidden_error
+from ddp_watchdog.diagnosis.proofs import find_failed_exits
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.findings import Findings
@@ -16,6 +17,7 @@ from ddp_watchdog.peers.status import PUBLISH_EVERY_S
 
 _GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
 _UNSETTLED_GRACE_S = 10.0
+_TO_NOTE_AN_ERROR_S = 1.2
 _POLL_GAP_S = 1.5  # while proving an exit: a rank that tests this often is still testing
 
 _URGENT_S = PUBLISH_EVERY_S + 1  # for other hosts to answer once a fault is proved
@@ -40,12 +42,9 @@ def _is_ready(job: JobSnapshot, verdict: Verdict, age_s: float) -> bool:
         return age_s >= _GRACE_S
     grace_s = _GRACE_S if verdict.settled else _UNSETTLED_GRACE_S
     complete = at_rest and verdict.settled and not job.unseen
-    return not living or age_s >= (SAME_MOMENT_S if complete else grace_s)
-
-
-def _is_hurried(job: JobSnapshot) -> bool:
-    """After a death the launcher is already ending the job, and will not wait for py-spy."""
-    return any(not (rank.alive or rank.finalising) for rank in job.ranks.values())
+    # A rank that waits in the wrong call needs a moment to say that it is handling an error.
+    at_least_s = _TO_NOTE_AN_ERROR_S if verdict.versions else SAME_MOMENT_S
+    return not living or age_s >= (at_least_s if complete else grace_s)
 
 
 class EndPolicy:
@@ -68,7 +67,8 @@ class EndPolicy:
             self._plan_to_ask(JobEvidence([self._collector.evidence()]), _STAGGER_S)
         if self.exchange and self.exchange.ended:
             return None
-        return self._after_proof(local, self.proved) if self.proved else self._after_silence(local)
+        found = self._after_proof(local, self.proved) if self.proved else self._after_silence(local)
+        return found and with_hidden_error(found)
 
     def _follow_proof(self, job: JobSnapshot) -> None:
         verdict, earlier = find_proved_fault(job), self.proved
@@ -78,9 +78,8 @@ class EndPolicy:
             fuller = verdict and same and len(verdict.versions) >= len(earlier.versions)
             verdict = verdict if fuller else earlier
         # A message may be in flight, so an exit must hold up one and the same call throughout.
-        if not earlier or (
-            verdict and verdict.cause is Cause.EXITED and earlier.call != verdict.call
-        ):
+        in_doubt = verdict and verdict.cause is Cause.EXITED and not find_failed_exits(job)
+        if not earlier or (verdict and in_doubt and earlier.call != verdict.call):
             self._proved_at = self._collector.clock.monotonic()
         self.proved = verdict
 
@@ -117,8 +116,9 @@ class EndPolicy:
     def _conclude(
         self, job: JobSnapshot, verdict: Verdict, evidence: JobEvidence | None = None
     ) -> Findings | None:
-        if not (evidence and _is_hurried(job)):
-            evidence = self._ask(EvidenceRequest(not _is_hurried(job), ending=True), _URGENT_S)
+        # After a death the launcher is already ending the job, and will not wait for py-spy.
+        if not (evidence and job.has_a_death):
+            evidence = self._ask(EvidenceRequest(not job.has_a_death, ending=True), _URGENT_S)
         return Findings(job, verdict, evidence=evidence) if evidence else None
 
     def _after_silence(self, local: JobEvidence) -> Findings | None:

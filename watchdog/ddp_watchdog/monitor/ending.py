@@ -4,11 +4,9 @@ import os
 import signal
 import time
 
-import psutil
-
 from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
-from ddp_watchdog.system.processes import Process, terminate
+from ddp_watchdog.system.processes import terminate
 
 _GRACE_S = 1.0
 _LAUNCHER_GRACE_S = 4.0
@@ -41,16 +39,11 @@ def end_launcher(source: JournalSource) -> None:
     # It also waits for the output of the rank whose stderr we hold.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     # mpirun goes before its daemons, or it could take their loss for a reason to exit with 0.
-    deadline = time.monotonic() + _LAUNCHER_GRACE_S * (1 if _is_mpirun(launcher) else 2)
+    deadline = time.monotonic() + _LAUNCHER_GRACE_S * (
+        1 if launcher.name.startswith(("mpi", "prterun", "orterun")) else 2
+    )
     while launcher.state() and time.monotonic() < deadline:
         time.sleep(0.05)
     descendants = launcher.descendants()
     launcher.send(signal.SIGKILL)
     terminate(descendants, _GRACE_S)
-
-
-def _is_mpirun(launcher: Process) -> bool:
-    try:
-        return psutil.Process(launcher.pid).name().startswith(("mpi", "prterun", "orterun"))
-    except psutil.Error:
-        return False

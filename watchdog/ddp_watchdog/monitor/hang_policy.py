@@ -9,8 +9,9 @@ from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
+from ddp_watchdog.model.log import probe
 from ddp_watchdog.model.verdict import Verdict
-from ddp_watchdog.report.explanation import warning
+from ddp_watchdog.report.explain.causes import warning
 
 Ask = Callable[[EvidenceRequest], JobEvidence | None]
 
@@ -79,7 +80,9 @@ class HangPolicy:
         if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
             subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
             outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
-            self._warn(subject, f"{warning(findings)}{outlook}")
+            self._warn(
+                subject, probe(lambda: warning(findings), "the job makes no progress.") + outlook
+            )
 
 
 def _some_idle(verdict: Verdict, evidence: JobEvidence) -> bool:

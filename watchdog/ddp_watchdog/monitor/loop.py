@@ -9,6 +9,7 @@ from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
 from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.monitor.announcing import announce, say
 from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
@@ -16,7 +17,9 @@ from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, HostStatus
+from ddp_watchdog.system import host_facts
 from ddp_watchdog.system.files import GuardedIO
+from ddp_watchdog.system.launcher_output import LauncherOutput
 
 _TICK_S, _ALERT_TICK_S = 0.5, SAME_MOMENT_S / 3
 _ALERT_FOR_S = 2.0  # after an answer, another question often follows
@@ -28,11 +31,15 @@ def run_monitor(folder: JournalFolder) -> None:
     """Return once the job has ended, by itself or by our hand."""
     source = JournalSource(folder, monitors=True)
     monitor = Monitor(collector := HostCollector(source), JobFolder, say)
+    mpirun = None
+    if source.look() and source.settings.launcher and source.settings.launcher_is_mpirun:
+        mpirun = LauncherOutput(source.settings.launcher)
+    probe(host_facts.versions, None)  # now, since after a death the launcher leaves us no time
     findings, exchange = monitor.watch(), monitor.policy.exchange
     failed = findings or (exchange and exchange.ended)
     try:
-        if findings:
-            announce(findings, source.settings, exchange)
+        if failed:
+            announce(findings, source.settings, exchange, mpirun)
         if exchange:
             exchange.leave(collector.evidence() if folder.path.exists() else None)
         elif monitor.mailbox:
@@ -59,10 +66,11 @@ class Monitor:
     def watch(self) -> Findings | None:
         collector, policy, stragglers, findings = self._collector, self.policy, Stragglers(), None
         while collector.look():
-            collector.source.note_silence(collector.silence.seconds)
             self._use_mailbox()
-            if sentence := stragglers.observe(collector.job, collector.clock_s):
-                self._say(f"ddp: warning: {sentence}")
+            with ignoring(Exception):
+                collector.source.note_silence(collector.silence.seconds)
+                if sentence := stragglers.observe(collector.job, collector.clock_s):
+                    self._say(f"ddp: warning: {sentence}")
             alive = any(rank.alive for rank in collector.job.ranks.values())
             findings, exchange = policy.decide(), policy.exchange
             if findings or (exchange and exchange.ended) or not (policy.proved or alive):
@@ -85,4 +93,5 @@ class Monitor:
         elif collector.clock_s >= self._publish_at_s:
             self._publish_at_s = collector.clock_s + PUBLISH_EVERY_S
             if self._files.attempt(Path(settings.run_dir).is_dir):  # or nobody wants one
-                self.mailbox.write(HOSTS, collector.source.name, HostStatus.of(collector))
+                with ignoring(Exception):
+                    self.mailbox.write(HOSTS, collector.source.name, HostStatus.of(collector))

@@ -8,7 +8,12 @@ from pathlib import Path
 
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import jobs_on_this_host
-from ddp_watchdog.diagnosis.causes import before_the_end, explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import (
+    before_the_end,
+    explain_silence,
+    find_proved_fault,
+    with_hidden_error,
+)
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
@@ -83,7 +88,7 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
         return None
     if not (findings := _diagnose(evidence)):
         return None
-    report = build_report(findings)
+    report = build_report(with_hidden_error(findings))
     if len(run_dirs) == 1:
         with ignoring(OSError):  # the reader may not be the folder's owner
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())

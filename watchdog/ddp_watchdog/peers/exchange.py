@@ -191,8 +191,17 @@ class EvidenceExchange:
         name = hashlib.blake2b(repr(subject).encode(), digest_size=8).hexdigest()
         return self.mailbox.claim(_CLAIMS, name) is not False
 
-    def announce_end(self) -> None:
-        self.mailbox.claim(_QUESTIONS, _END)
+    def announce_end(self, to_print: str = "") -> None:
+        """`to_print` is for the host of the launcher."""
+        self.mailbox.claim(_QUESTIONS, _END, to_print)
+
+    def await_end(self) -> str:
+        """What the host that reported has left for us to print."""
+        clock = self._collector.clock
+        deadline = clock.monotonic() + self.deadline_s
+        while _END not in self.mailbox.names(_QUESTIONS) and clock.monotonic() < deadline:
+            clock.sleep(_POLL_S)
+        return self.mailbox.read(_QUESTIONS, _END, str) or ""
 
     def leave(self, final: HostEvidence | None) -> None:
         """Without evidence if this host's last rank has already posted it."""

@@ -9,7 +9,7 @@ from typing import Any
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import HostEvidence
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.peers.job_folder import place_for
 from ddp_watchdog.report.phrases import call_text
 from ddp_watchdog.report.record import CallRecord
@@ -37,7 +37,9 @@ class HostStatus:
         job, settings = collector.job, collector.source.settings
         ranks = {number: replace(rank, recent=(), traffic={}) for number, rank in job.ranks.items()}
         outline = replace(collector.evidence(), job=JobSnapshot(job.size, ranks))
-        return cls(settings.run_dir, time.time(), status_rows(job), outline)
+        return cls(
+            settings.run_dir, time.time(), probe(lambda: status_rows(job), list[Row]()), outline
+        )
 
 
 def status_rows(job: JobSnapshot) -> list[Row]:

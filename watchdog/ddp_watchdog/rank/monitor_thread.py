@@ -5,20 +5,22 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.loop import run_monitor
 
-_CHECK_EVERY_S = 1.0
+_CHECK_EVERY_S = 0.5
 
 
 class MonitorThread:
     """Whoever holds the journal folder's lock is the monitor. A sentinel inherits the lock."""
 
-    def __init__(self, journals: JournalFolder) -> None:
-        self._folder = journals
+    def __init__(self, journals: JournalFolder, look_inside: Callable[[], None]) -> None:
+        """`look_inside` notes what cannot be seen from outside the process."""
+        self._folder, self._look_inside = journals, look_inside
         self._stopping = threading.Event()
         self._lock: int | None = None
         self._sentinel: subprocess.Popen[bytes] | None = None
@@ -39,10 +41,13 @@ class MonitorThread:
         while True:
             if self._lock is not None:
                 if self._sentinel is None or self._sentinel.wait() != 0:
-                    run_monitor(self._folder)
+                    with ignoring(Exception):  # the next turn tries again
+                        run_monitor(self._folder)
                 self.release()
             if self._stopping.wait(_CHECK_EVERY_S):
                 return
+            with ignoring(Exception):
+                self._look_inside()
             self._claim()
 
     def _claim(self) -> None:

@@ -6,7 +6,9 @@ import ctypes
 import dataclasses
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
@@ -17,11 +19,12 @@ from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
-from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.errors import DdpError, UsageError
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
 from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.rank.error_notes import ErrorNotes
 from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
@@ -30,6 +33,8 @@ _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
 _REPORT_DEADLINE_S = 15.0
 _FOLLOW_S = 5.0
+# Libraries whose threads feed, log or draw, and never call another rank.
+_QUIET_THREADS = ("ddp", "tqdm", "multiprocessing", "torch.utils.data", "tensorboard", "wandb")
 
 
 class Watchdog:
@@ -46,6 +51,8 @@ class Watchdog:
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
+        # A last collective, for which the ranks may wait as they would in MPI_Finalize.
+        self.at_finish: Callable[[], None] | None = None
         try:
             self._open(JournalFolder.for_job(job))
         except OSError as error:
@@ -59,9 +66,18 @@ class Watchdog:
         files = journals.files(os.getpid())
         self.journal = Journal(files, self.identity.size)
         exit_record.record_signals(files)
+        self._notes = ErrorNotes(files.noted)
         files.save_identity(self.identity)
-        self._folder, self._monitor = journals, MonitorThread(journals)
+        self._folder, self._monitor = journals, MonitorThread(journals, self._look_inside)
         self._monitor.start()
+
+    def _look_inside(self) -> None:
+        self._notes.look()
+        others = (
+            thread for thread in threading.enumerate() if thread is not threading.main_thread()
+        )
+        homes = (getattr(getattr(t, "_target", None), "__module__", t.__module__) for t in others)
+        self.journal.note_threads(all(str(home).startswith(_QUIET_THREADS) for home in homes))
 
     @property
     def scratch(self) -> Path:
@@ -90,6 +106,7 @@ class Watchdog:
         _flush_output()
         if self._folder:
             with ignoring(OSError):
+                self._notes.close(error)
                 exit_record.record_exception(self._folder.files(os.getpid()), error)
                 return True
         self._folder = None  # no report is coming
@@ -106,6 +123,11 @@ class Watchdog:
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""
         self.journal.mark_finalising()
+        if self.at_finish and not self._error:
+            try:
+                self.at_finish()
+            except DdpError as error:
+                self._record(error)
         if self.identity.size == 1:
             Process.of(os.getpid()).unlink_mpi_segments()
         if self._error or (self._folder and self._folder.ending_mark.exists()):
@@ -187,7 +209,10 @@ class Watchdog:
 
 
 def is_interactive() -> bool:
-    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+    """Whether a prompt or a notebook runs this process. To have imported one is not enough."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    at_prompt = hasattr(sys, "ps1") and not hasattr(sys.modules["__main__"], "__file__")
+    return at_prompt or bool(sys.flags.inspect) or hasattr(shell, "kernel")
 
 
 def _permit_sampling() -> None:

@@ -1,8 +1,8 @@
 """Makes the report from a verdict and the evidence behind it."""
 
-import functools
 from collections import defaultdict
 from dataclasses import asdict
+from functools import lru_cache, partial
 
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
@@ -10,8 +10,9 @@ from ddp_watchdog.model.evidence import Call, RankSnapshot, Stack
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_ours, source_line, telling_frame, without_interception
 from ddp_watchdog.model.host_evidence import Sample
+from ddp_watchdog.model.log import probe
 from ddp_watchdog.report import record
-from ddp_watchdog.report.explanation import explain
+from ddp_watchdog.report.explain.causes import bare_explanation, explain
 
 _RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
 _NO_SAMPLE = Sample()
@@ -28,7 +29,7 @@ def build_report(findings: Findings) -> record.Report:
         culprits=list(verdict.culprits),
         waiting=list(verdict.waiting),
         collective=record.CallRecord.of(verdict.call) if verdict.call else None,
-        **asdict(explain(findings)),
+        **asdict(probe(lambda: explain(findings), bare_explanation(verdict))),
         waited_s=round(findings.waited_s, 1),
         wait_for=[record.WaitRecord(*edge) for edge in WaitGraph(job).edges()],
         attempt=hosts[0].attempt if hosts else "",
@@ -84,12 +85,18 @@ def _call_record(call: Call, seen: RankSnapshot, now: float) -> record.CallRecor
     return made
 
 
-@functools.lru_cache(maxsize=256)  # most ranks have the same stack
+@lru_cache(maxsize=256)  # most ranks have the same stack
 def frame_records(stack: Stack, in_a_call: bool = False) -> tuple[record.FrameRecord, ...]:
     """Our frames are internal, but for one that a verdict would name, as in the trainer."""
     stack = without_interception(stack)
     named = None if in_a_call else telling_frame(stack)
     return tuple(
-        record.FrameRecord(f.file, f.line, f.function, source_line(f), is_ours(f) and f != named)
+        record.FrameRecord(
+            f.file,
+            f.line,
+            f.function,
+            probe(partial(source_line, f), ""),
+            is_ours(f) and f != named,
+        )
         for f in stack
     )

@@ -58,7 +58,7 @@ def duration_text(seconds: float) -> str:
 
 def size_text(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1024
     return f"{size:,.1f} GiB"

@@ -34,6 +34,13 @@ def read_interfaces() -> list[Interface]:
     ]
 
 
+def read_addresses() -> tuple[str, ...]:
+    """Of IPv4 and IPv6."""
+    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    families = socket.AF_INET, socket.AF_INET6
+    return tuple(entry.address.partition("%")[0] for entry in entries if entry.family in families)
+
+
 def received_by_interface() -> dict[str, int]:
     counters = psutil.net_io_counters(pernic=True, nowrap=False)
     return {name: counter.bytes_recv for name, counter in counters.items()}

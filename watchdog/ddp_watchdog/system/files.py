@@ -72,6 +72,9 @@ class GuardedIO:
                 self._idle.set()
 
         self._idle.clear()
-        threading.Thread(target=run, name="ddp-files", daemon=True).start()
+        try:
+            threading.Thread(target=run, name="ddp-files", daemon=True).start()
+        except RuntimeError:  # Python 3.12 starts no thread once it has begun to exit
+            run()
         self._idle.wait(deadline_s)
         return next(iter(results), None)

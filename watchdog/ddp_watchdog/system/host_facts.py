@@ -3,12 +3,11 @@
 import functools
 import os
 import platform
-from pathlib import Path
 
 import psutil
 
 from ddp_watchdog.model.host_evidence import HostFacts
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import ignoring, probe
 
 _PACKAGES = ("mpi-ddp", "torch", "mpi4py")
 _VARIABLES = (
@@ -22,16 +21,9 @@ def listed_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
-def out_of_memory_kills() -> int:
-    with ignoring(OSError, ValueError):
-        words = Path("/proc/vmstat").read_text().split()
-        return int(words[words.index("oom_kill") + 1])
-    return 0
-
-
 @functools.cache
 def versions() -> dict[str, str]:
-    from importlib import metadata  # costs megabytes, which only a failing job need pay
+    from importlib import metadata  # which a rank need not load
 
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
@@ -41,7 +33,7 @@ def versions() -> dict[str, str]:
 
 
 def host_facts(name: str, mpi: str, variables: dict[str, str]) -> HostFacts:
-    memory, load = psutil.virtual_memory(), round(os.getloadavg()[0], 2)
+    memory, load = psutil.virtual_memory(), probe(lambda: round(os.getloadavg()[0], 2), 0.0)
     return HostFacts(
         name, os.cpu_count(), load, memory.total, memory.available, mpi, versions(), variables
     )

@@ -45,12 +45,37 @@ class Process:
         exiting = fields and int(fields[19]) == self.start_ticks and int(fields[6]) & _PF_EXITING
         return int(fields[49]) if exiting else None
 
-    def descendants(self) -> list["Process"]:
+    @property
+    def name(self) -> str:
+        with ignoring(OSError):
+            return Path(f"/proc/{self.pid}/comm").read_text(errors="replace").strip()
+        return ""
+
+    def parent(self) -> "Process | None":
+        fields = _stat_fields(self.pid)
+        return Process.of(int(fields[1])) if fields and fields[1] != "0" else None
+
+    def environment(self) -> dict[str, str]:
+        """As it was at the start of its program. Empty where we may not read it."""
         with ignoring(psutil.Error):
-            if self.state():
-                children = psutil.Process(self.pid).children(recursive=True)
-                return [Process.of(child.pid) for child in children]
+            return psutil.Process(self.pid).environ()
+        return {}
+
+    def command(self) -> list[str]:
+        with ignoring(psutil.Error):
+            return psutil.Process(self.pid).cmdline()
         return []
+
+    def descendants(self) -> list["Process"]:
+        """Not by psutil, which gives up at the first process that /proc hides."""
+        children: dict[int, list[Process]] = {}
+        for pid in psutil.pids() if self.state() else ():
+            if fields := _stat_fields(pid):
+                children.setdefault(int(fields[1]), []).append(Process(pid, int(fields[19])))
+        found = children.pop(self.pid, [])
+        for process in found:
+            found += children.pop(process.pid, [])
+        return found
 
     def orphans(self) -> list["Process"]:
         """What a dead rank left in its process group. They hold the launcher's pipes open."""
@@ -116,6 +141,6 @@ def terminate(processes: Iterable[Process], deadline_s: float) -> None:
 def _stat_fields(pid: int | str) -> list[str]:
     try:
         text = Path(f"/proc/{pid}/stat").read_text(errors="replace")
-    except (FileNotFoundError, ProcessLookupError):
+    except OSError:  # it has gone, or /proc hides it from us
         return []
     return text.rpartition(")")[2].split()

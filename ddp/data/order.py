@@ -1,0 +1,77 @@
+"""Describes a dataset's order briefly, so that ranks can tell whether they have the same."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from ddp.data.batches import OwnRandomness
+
+_LOOKS = 32
+_DEEPEST = 6
+
+
+def describe_lists(dataset: Any, depth: int = 0) -> list[object]:
+    """From the lists that it keeps, of files, labels or indices. No sample is read."""
+    if isinstance(dataset, list | tuple | range | np.ndarray | torch.Tensor):
+        return [_outline(dataset, 1)]
+    length = len(dataset) if hasattr(dataset, "__len__") else None
+    found: list[object] = []
+    for value in getattr(dataset, "__dict__", {}).values() if depth < _DEEPEST else ():
+        for part in value if isinstance(value, tuple) and len(value) < _LOOKS else [value]:
+            if isinstance(part, Dataset):
+                found += describe_lists(part, depth + 1)
+            elif _lists_samples(part, length):
+                found.append(_outline(part, 1))
+    return found
+
+
+def _lists_samples(value: Any, length: int | None) -> bool:
+    """A list of objects that we cannot compare is left out: it may be a cache, or a transform."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.shape[:1] == (length,)
+    if not isinstance(value, list | range) or len(value) < 2:
+        return False
+    names = isinstance(value[0], str | os.PathLike | Dataset)
+    return names or (len(value) == length and _outline(value[0], 0) is not None)
+
+
+def describe_samples(dataset: Any, indices: Sequence[int]) -> list[object]:
+    """By reading them, twice. Empty if they are random in a way that no seed of ours controls."""
+    readings = []
+    for _ in range(2):
+        with OwnRandomness(0).in_force():
+            readings.append([_outline(dataset[index], 1) for index in indices])
+    return readings[0] if repr(readings[0]) == repr(readings[1]) else []
+
+
+def digest(description: object) -> str:
+    return hashlib.blake2b(repr(description).encode(), digest_size=8).hexdigest()
+
+
+def _outline(value: Any, depth: int) -> object:
+    if isinstance(value, str | os.PathLike):
+        return os.path.basename(value)  # each host may keep its copy in another folder
+    if isinstance(value, int | np.integer | bytes):
+        return value
+    if isinstance(value, float | np.floating):
+        return f"{value:.3g}"  # unlike CPUs may round differently
+    if depth >= _DEEPEST:
+        return None
+    if isinstance(value, Dataset):
+        return describe_lists(value, depth + 1)
+    if isinstance(value, Mapping):
+        return [_outline(value[key], depth + 1) for key in sorted(value, key=str)[:_LOOKS]]
+    if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.is_meta):
+        return None
+    if isinstance(value, np.ndarray | torch.Tensor) and not value.ndim:
+        return _outline(value.item(), depth + 1)
+    if isinstance(value, list | tuple | range | np.ndarray | torch.Tensor):
+        looks = min(len(value), _LOOKS if depth < 2 else 3)
+        places = ((2 * look + 1) * len(value) // (2 * looks) for look in range(looks))
+        return len(value), [_outline(value[place], depth + 1) for place in places]
+    return None

@@ -1,0 +1,1 @@
+"""Notices replicas that drift apart, behind every interface."""

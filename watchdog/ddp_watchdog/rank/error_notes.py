@@ -1,0 +1,116 @@
+"""Notes the errors that Python has not printed as fatal, since they may be why a job then hangs.
+
+They are an exception that the main thread is handling, one that ended another thread, and a
+`sys.exit` with an error code, after which MPI_Finalize would wait for the other ranks.
+"""
+
+import functools
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ddp_watchdog.journal.exit_record import describe_error
+from ddp_watchdog.model.errors import SAVED_AND_STOPPED, MismatchError
+from ddp_watchdog.model.evidence import Failure
+from ddp_watchdog.model.frames import is_ours
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank.patching import replace_attribute
+from ddp_watchdog.system.files import write_json
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class ErrorNotes:
+    """Keeps one note in a file: the exit, else the error being handled, else a thread's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._pid, self._lock = path, os.getpid(), threading.Lock()
+        self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
+        self._handled_id = id(None)  # not the error itself, whose frames may hold much memory
+        self._closed = False
+        self._previous_hook, threading.excepthook = threading.excepthook, self._on_thread_error
+        self._watch_exit_code()
+
+    def look(self) -> None:
+        """For another thread to call now and then."""
+        state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        error = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
+        if id(error) != self._handled_id and not self._closed:
+            self._handled_id = id(error)
+            self._note("handling", _behind_any_mismatch(error))
+
+    def close(self, fatal: BaseException) -> None:
+        """A mismatch that was raised in a finally block must not hide what led there."""
+        self._closed = True
+        self._note("handling", _behind_any_mismatch(fatal) if _is_mismatch(fatal) else None)
+
+    def _on_thread_error(self, arguments: Any) -> None:
+        self._note("thread", _behind_any_mismatch(arguments.exc_value))
+        self._previous_hook(arguments)
+
+    def _watch_exit_code(self) -> None:
+        """No exit handler is told the code. But to exit, Python reads it from the exception."""
+        slot: Any = vars(SystemExit)["code"]
+
+        def read(error: SystemExit) -> Any:
+            if sys._getframe().f_back is None:  # it is the interpreter that asks
+                with ignoring(Exception):
+                    self._on_exit(error, slot.__get__(error))
+            return slot.__get__(error)
+
+        replace_attribute(SystemExit, "code", property(read, slot.__set__, slot.__delete__))
+        if sys.version_info < (3, 12):  # where sys.exit makes no exception object
+
+            @functools.wraps(sys.exit)
+            def exit_with(status: object = None, /) -> None:
+                raise SystemExit() if status is None else SystemExit(status)
+
+            sys.exit = exit_with  # type: ignore[assignment]
+
+    def _on_exit(self, error: SystemExit, code: object) -> None:
+        if code in (None, 0, SAVED_AND_STOPPED) or _answers_a_signal(error):
+            return
+        failure = describe_error("exit", error)
+        stack = failure.stack[1:] if failure.stack and is_ours(failure.stack[0]) else failure.stack
+        message = f"code {code}" if isinstance(code, int) else f'the message "{code}"'
+        self._save("exit", replace(failure, message=message, stack=stack))
+
+    def _note(self, kind: str, error: BaseException | None) -> None:
+        self._save(kind, describe_error(kind, error) if error else None)
+
+    def _save(self, kind: str, failure: Failure | None) -> None:
+        if os.getpid() != self._pid or failure == self._notes[kind]:
+            return
+        with self._lock, ignoring(OSError):
+            self._notes[kind] = failure
+            if first := next(filter(None, self._notes.values()), None):
+                write_json(self._path, first)
+            else:
+                self._path.unlink()
+
+
+def _is_mismatch(error: BaseException | None) -> bool:
+    return isinstance(error, MismatchError) and bool(error.culprits)
+
+
+def _behind_any_mismatch(error: BaseException | None) -> BaseException | None:
+    """None also for exceptions that are no errors, such as the end of an iterator."""
+    while error and _is_mismatch(error):
+        error = error.__context__
+    if isinstance(error, SystemExit):
+        return error if error.code else None
+    is_error = isinstance(error, Exception) and not isinstance(error, StopIteration)
+    return error if is_error else None
+
+
+def _answers_a_signal(error: SystemExit) -> bool:
+    """A job that is cancelled may leave by sys.exit, in a handler or after Ctrl-C."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in _STOP_SIGNALS}
+    in_handler = any(f.f_code in handlers for f, _ in traceback.walk_tb(error.__traceback__))
+    by_code = error.args[:1] in [(128 + number,) for number in _STOP_SIGNALS]
+    return in_handler or by_code or isinstance(error.__context__, KeyboardInterrupt)

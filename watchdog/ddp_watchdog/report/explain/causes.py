@@ -1,0 +1,51 @@
+"""Chooses the explanation for each cause."""
+
+from collections.abc import Callable
+
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.verdict import Cause, Verdict
+from ddp_watchdog.report.explain import endings, hangs, mismatches
+from ddp_watchdog.report.explain.common import (
+    Explanation,
+    happened,
+    waiters,
+)
+from ddp_watchdog.report.phrases import (
+    name_ranks,
+)
+
+
+def explain(findings: Findings) -> Explanation:
+    return _EXPLAINERS[findings.verdict.cause](findings)
+
+
+def bare_explanation(verdict: Verdict) -> Explanation:
+    """For when `explain` itself fails."""
+    blamed = f": {name_ranks(verdict.culprits)}" if verdict.culprits else ""
+    return Explanation(f"{verdict.cause.value}{blamed}.", [], ["Compare the stacks below."])
+
+
+def warning(findings: Findings) -> str:
+    """One line about a job that may yet recover."""
+    verdict = findings.verdict
+    if verdict.cause is Cause.STALLED:
+        opening = f"{happened(findings, 'is late', 'are late')}."
+    else:
+        opening = explain(findings).summary
+    quiet = f"No call has completed for {findings.waited_s:.0f} s."
+    return " ".join([opening, *(waiters(findings) or [quiet])])
+
+
+_EXPLAINERS: dict[Cause, Callable[[Findings], Explanation]] = {
+    Cause.STALLED: hangs.stalled,
+    Cause.STOPPED: hangs.stopped,
+    Cause.CRASHED: endings.crashed,
+    Cause.EXITED: endings.exited,
+    Cause.MISMATCH: mismatches.disagreement,
+    Cause.DIVERGED: mismatches.disagreement,
+    Cause.TRANSPORT: hangs.transport,
+    Cause.UNREACHABLE: hangs.unreachable,
+    Cause.DEADLOCK: hangs.deadlock,
+    Cause.CANCELLED: endings.cancelled,
+    Cause.UNDECIDED: endings.undecided,
+}

@@ -1,0 +1,92 @@
+"""The sentences that the explanations of several causes share."""
+
+import os
+from dataclasses import dataclass
+
+from ddp_watchdog.diagnosis.causes import FINALIZE
+from ddp_watchdog.model.evidence import (
+    Call,
+    Frame,
+    RankSnapshot,
+)
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.report.phrases import (
+    call_text,
+    capitalised,
+    name_ranks,
+)
+from ddp_watchdog.report.record import CallRecord
+
+_MOST_WAITS = 4
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The words of a report."""
+
+    summary: str
+    evidence: list[str]
+    advice: list[str]
+
+
+def happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
+    culprits, culprit = findings.verdict.culprits, findings.culprit
+    several = len(culprits) > 1
+    details = [
+        "" if culprit.step is None else f"at step {culprit.step}",
+        f'in phase "{culprit.phase}"' if culprit.phase else "",
+        f"at {place_text(findings.line)}" if findings.line else "",
+        f"on host {culprit.host}",
+    ]
+    where = ", ".join(filter(None, details))
+    if several:
+        return f"{name_ranks(culprits)} {plural_verb or verb}; rank {culprit.rank} {where}"
+    return f"{name_ranks(culprits)} {verb} {where}"
+
+
+def waiters(findings: Findings) -> list[str]:
+    """A line for each call that ranks wait in. The verdict's own call comes first."""
+    verdict, ranks = findings.verdict, findings.job.ranks
+    if verdict.call is FINALIZE:
+        return [f"{capitalised(name_ranks(verdict.waiting))} had finished, and waited in finalize."]
+    groups: dict[object, tuple[Call, list[int]]] = {}
+    for rank in verdict.waiting:
+        for call in ranks[rank].waits if rank in ranks else ():
+            groups.setdefault(_identity(call), (call, []))[1].append(rank)
+    named = verdict.call and _identity(verdict.call)
+    ordered = sorted(groups, key=lambda key: (key != named, -len(groups[key][1])))
+    time = f" {findings.waited_s:.0f} s" if findings.waited_s >= 1 else ""
+    lines = [
+        f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(CallRecord.of(call))}."
+        for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
+    ]
+    more = len(ordered) - _MOST_WAITS
+    return lines + [f"Ranks waited in {more:,} other calls too."] * (more > 0)
+
+
+def _identity(call: Call) -> object:
+    return call.op, call.comm, call.label, call.peer, call.tag, call.collective and call.seq
+
+
+def line_or(findings: Findings, otherwise: str) -> str:
+    line = findings.line
+    return f"{os.path.basename(line.file)}:{line.line}" if line else otherwise
+
+
+def noted(rank: RankSnapshot) -> str:
+    """Words that go on from a sentence about the rank."""
+    if not rank.noted or rank.noted.kind == "exit":
+        return ""
+    when = "after a thread of its own died of" if rank.noted.kind == "thread" else "while handling"
+    line = telling_frame(rank.noted.stack)
+    return f", {when} {rank.noted.message.splitlines()[0]}" + (
+        f" (raised at {place_text(line)})" if line else ""
+    )
+
+
+def waiting_line(findings: Findings, rank: int) -> Frame | None:
+    """Where a rank made the call that it waits in."""
+    sample, sites = findings.evidence.samples.get(rank), (c.site for c in findings.rank(rank).waits)
+    stack = without_interception(sample.stack) if sample else ()
+    return telling_frame(stack) or next(sites, None)

@@ -1,0 +1,157 @@
+"""Explains a job in which a rank ended."""
+
+import os
+import signal
+
+from ddp_watchdog.diagnosis.causes import before_the_end, explain_silence
+from ddp_watchdog.model.evidence import (
+    Call,
+    Counts,
+    Kind,
+)
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import place_text
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.report.explain.common import (
+    Explanation,
+    happened,
+    line_or,
+    noted,
+    waiters,
+    waiting_line,
+)
+from ddp_watchdog.report.phrases import (
+    capitalised,
+    name_hosts,
+    name_ranks,
+)
+
+_NOTABLE_WAIT_S = 3.0
+
+
+def crashed(findings: Findings) -> Explanation:
+    culprit, opening = findings.culprit, happened(findings, "crashed")
+    if culprit.failure is None:
+        return _died_silently(findings, opening)
+    headline, *rest = culprit.failure.message.splitlines() or [""]
+    evidence = waiters(findings)
+    if culprit.noted and culprit.noted.stack == culprit.failure.stack:
+        line = waiting_line(findings, culprit.rank)
+        evidence.append(
+            "That error ended one of its threads, and the rank made no call afterwards."
+            if culprit.noted.kind == "thread"
+            else "It went on to an except or finally block, and made a call there that the other "
+            f"ranks did not make{f', at {place_text(line)}' if line else ''}."
+        )
+    if culprit.failure.kind == "refusal" and rest:
+        return Explanation(f"{opening}: {headline}", evidence, rest)
+    advice = [f"Fix the error at {line_or(findings, 'the end of the traceback')}."]
+    if culprit.failure.kind == "signal":
+        advice = [f"Look at the native code that {line_or(findings, 'the rank')} calls."]
+        if any(call.kind is Kind.RECEIVE for call in (*culprit.waits, *culprit.recent[-1:])):
+            advice.append(
+                "Its last call was a receive. MPI may write past a buffer that is too small for "
+                "the message, and irecv's own holds 32 KiB: give a larger one, or use recv."
+            )
+    elif "truncat" in headline.lower() and "MPI" in headline:
+        advice = [
+            f"The message was larger than the buffer at {line_or(findings, 'the receive')}. Give "
+            "a larger one. For a Python object, use recv in place of irecv, which holds 32 KiB."
+        ]
+    elif "DataLoader worker" in headline and "exited unexpectedly" in headline:
+        advice.append(
+            "A worker that is spawned, not forked, runs the script again. Put the training under "
+            "`if __name__ == '__main__':`."
+        )
+    return Explanation(f"{opening}: {headline}", evidence, advice)
+
+
+def _died_silently(findings: Findings, opening: str) -> Explanation:
+    rank, status = findings.culprit, findings.culprit.exit_status
+    how = "by SIGKILL, or by a direct exit such as os._exit or MPI_Abort"
+    advice = f"Look for the out-of-memory killer in `dmesg` on {rank.host}."
+    if rank.out_of_memory or rank.host in findings.job.out_of_memory:
+        how = f"by the out-of-memory killer on {rank.host}"
+        advice = "Ask for more memory, or lower the batch size or the ranks on each host."
+    elif status is not None and os.WIFEXITED(status):
+        how = f"by a direct exit with code {os.WEXITSTATUS(status)}, such as os._exit or MPI_Abort"
+        advice = "Read the rank's last output, and look for such a call in what it ran."
+    elif status is not None:
+        how = f"by signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
+    silent = f"Rank {rank.rank} (pid {rank.pid}) raised no exception. It was ended {how}."
+    return Explanation(f"{opening}.", [*waiters(findings), silent], [advice])
+
+
+def exited(findings: Findings) -> Explanation:
+    verdict, culprit, evidence = findings.verdict, findings.culprit, waiters(findings)
+    if culprit.noted and culprit.noted.kind == "exit":
+        summary = f"{happened(findings, 'exited')}, with {culprit.noted.message}."
+        advice = [f"Find what led to the exit at {line_or(findings, 'its end')}."]
+        return Explanation(summary, evidence or ["The other ranks had not finished."], advice)
+    hosts = name_hosts(findings.rank(rank).host for rank in verdict.culprits)
+    where = f", on {hosts}" if findings.evidence.route.hosts != 1 else ""
+    summary = f"{name_ranks(verdict.culprits)} exited while other ranks still had calls{where}"
+    advice = [
+        "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
+        "Decide an early stop together: reduce the flag before any rank leaves the loop.",
+    ]
+    if (call := verdict.call) and call.collective:
+        made = culprit.counts.get(call.comm, Counts()).entered
+        evidence.append(f"Rank {culprit.rank} made {made} collectives there; this is #{call.seq}.")
+        # A call that is no part of the loop was never meant for the ranks that have left.
+        repeats = any(_kind_of(c) == _kind_of(call) for c in culprit.recent)
+        few = len(verdict.waiting) <= len(verdict.culprits)
+        if few and not repeats and (line := waiting_line(findings, verdict.waiting[0])):
+            advice[0] = (
+                f"Only {name_ranks(verdict.waiting)} made the call at {place_text(line)}. Every "
+                "rank must make it: look for `if rank == 0` around it."
+            )
+    elif call and call.kind in (Kind.SEND, Kind.RECEIVE):
+        advice = ["Give every send a receive with the same tag, before either rank finishes."]
+    return Explanation(f"{summary}{noted(culprit)}.", evidence, advice)
+
+
+def _kind_of(call: Call) -> object:
+    return call.op, call.comm, call.label, call.site
+
+
+def _held_up_at_the_end(findings: Findings) -> list[str]:
+    """For a job ended from outside. It is no verdict: the wait had not yet reached its limit."""
+    silent_s = min((t.silent_before_end_s for t in findings.evidence.hosts), default=0.0)
+    job = before_the_end(findings.job)
+    if silent_s < _NOTABLE_WAIT_S or (verdict := explain_silence(job)).cause is not Cause.STALLED:
+        return []
+    late = happened(Findings(job, verdict, silent_s, findings.evidence), "was late", "were late")
+    return [f"No call had completed for {silent_s:.0f} s, and {late}."]
+
+
+def cancelled(findings: Findings) -> Explanation:
+    told = [rank for rank in findings.job.ranks.values() if rank.cancelled_by]
+    evidence = f"{capitalised(name_ranks(r.rank for r in told))} got {told[0].cancelled_by}."
+    if unseen := findings.job.unseen:
+        evidence += f" Nothing was heard of {name_ranks(unseen)}, where it may have failed first."
+    advice = "If you did not cancel it, check the job's time limit and the launcher's output."
+    return Explanation(
+        "the job was cancelled from outside.", [evidence, *_held_up_at_the_end(findings)], [advice]
+    )
+
+
+def undecided(findings: Findings) -> Explanation:
+    job, evidence = findings.job, waiters(findings)
+    if dead := [rank for rank in job.ranks.values() if rank.died_silently]:
+        evidence.append(
+            f"{capitalised(name_ranks(r.rank for r in dead))} died on "
+            f"{name_hosts(r.host for r in dead)}, in no known order, and none recorded why."
+        )
+        evidence += _held_up_at_the_end(findings)
+        advice = "Check the launcher's output, the scheduler's log and `dmesg`."
+    elif job.unseen:
+        evidence.append(
+            f"There is no journal here for {name_ranks(job.unseen)}: "
+            "not yet started, or on a host that does not share the run folder."
+        )
+        advice = "Copy the run folder of each host to one place, and give them all to `ddp report`."
+    else:
+        evidence.append("Some ranks are in calls whose partners are not recorded.")
+        advice = "Compare the stacks below: every rank must reach the same fence or file call."
+    return Explanation("undecided: the evidence singles out no rank.", evidence, [advice])

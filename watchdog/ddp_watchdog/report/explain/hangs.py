@@ -1,0 +1,108 @@
+"""Explains a job whose ranks are alive and make no progress."""
+
+from ddp_watchdog.model.evidence import (
+    Kind,
+    Stack,
+)
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.report.explain.common import (
+    Explanation,
+    happened,
+    line_or,
+    noted,
+    waiters,
+)
+from ddp_watchdog.report.explain.network import (
+    transport_advice,
+    transport_evidence,
+    transport_summary,
+)
+from ddp_watchdog.report.phrases import (
+    name_hosts,
+    name_ranks,
+    size_text,
+)
+from ddp_watchdog.system import native
+
+
+def stalled(findings: Findings) -> Explanation:
+    evidence = waiters(findings) or [f"No rank made a call for {findings.waited_s:.0f} s."]
+    culprit = findings.culprit
+    activity = findings.evidence.activity(culprit.rank)
+    if activity:
+        evidence.append(
+            f"Rank {culprit.rank} (pid {culprit.pid}) was alive and "
+            f"{'busy' if activity.busy else 'idle'}: {activity.cores:.0%} of a core and "
+            f"{size_text(round(activity.bytes_per_s))}/s of I/O, children included."
+        )
+    line = line_or(findings, f"rank {culprit.rank}")
+    advice = [
+        f"Check whether the work at {line} can loop for ever."
+        if activity and activity.busy
+        else f"Find what {line} is waiting for on {culprit.host}.",
+        'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
+        "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
+    ]
+    sample = findings.evidence.samples.get(culprit.rank)
+    if culprit.waits_for_gpu or (sample and native.waits_for_gpu(sample.native)):
+        advice[0] = (
+            f"Check `nvidia-smi` and `dmesg` on {culprit.host}. To find a kernel that never ends, "
+            "run with CUDA_LAUNCH_BLOCKING=1."
+        )
+        stuck = happened(findings, "stalled waiting for its GPU", "stalled")
+        return Explanation(f"{stuck}.", evidence, advice)
+    if sample and not (activity and activity.busy) and _waits_for_a_child(sample.stack):
+        stacks = ((pid, without_interception(stack)) for pid, stack in sample.children.items())
+        # Idle workers wait for work in a queue; the blocked one is in the dataset's code.
+        for pid, stack in stacks:
+            if (frame := telling_frame(stack)) and frame not in sample.stack:
+                advice[0] = (
+                    f"Its worker (pid {pid}) is blocked at {place_text(frame)}. "
+                    "Find what that waits for, or try again with no loader workers."
+                )
+                break
+    return Explanation(f"{happened(findings, 'stalled')}{noted(culprit)}.", evidence, advice)
+
+
+def _waits_for_a_child(stack: Stack) -> bool:
+    return any("/multiprocessing/" in f.file or "/utils/data/" in f.file for f in stack)
+
+
+def stopped(findings: Findings) -> Explanation:
+    summary = f"{happened(findings, 'was stopped', 'were stopped')}."
+    advice = f"Find what sent SIGSTOP or SIGTSTP to pid {findings.culprit.pid}."
+    if findings.culprit.in_kernel:
+        summary = f"{happened(findings, 'was stuck in the kernel', 'were stuck in the kernel')}."
+        advice = f"Check the file systems and drivers of {findings.culprit.host}, and its `dmesg`."
+    return Explanation(summary, waiters(findings), [advice])
+
+
+def deadlock(findings: Findings) -> Explanation:
+    summary = f"deadlock: {name_ranks(findings.verdict.culprits)} wait for each other."
+    advice = (
+        "Make every rank call the same collectives and backward passes in the same order. "
+        "Look for one under `if rank == 0`."
+    )
+    call = findings.verdict.call
+    if call and call.kind in (Kind.SEND, Kind.RECEIVE):
+        advice = "Use Sendrecv, or Isend and Irecv. Check that each message's tags and peers match."
+    if len(findings.verdict.culprits) == 1:
+        summary = f"deadlock: rank {findings.culprit.rank} waits for itself."
+    return Explanation(summary, waiters(findings), [advice])
+
+
+def transport(findings: Findings) -> Explanation:
+    evidence = [*waiters(findings), *transport_evidence(findings)]
+    return Explanation(transport_summary(findings), evidence, transport_advice(findings))
+
+
+def unreachable(findings: Findings) -> Explanation:
+    culprits = findings.verdict.culprits
+    hosts = name_hosts(findings.rank(rank).host for rank in culprits)
+    evidence = "No evidence has come from there, although the run folder works."
+    advice = f"Check that {hosts} is up, and can reach the run folder. Leave it out if not."
+    if hosts.startswith("hosts"):
+        advice = "Check that they are up, and can reach the run folder. Leave them out if not."
+    summary = f"unreachable: {hosts}, with {name_ranks(culprits)}, stopped answering."
+    return Explanation(summary, [*waiters(findings), evidence], [advice])
