@@ -11,6 +11,13 @@ from launching import EXAMPLES, QUICK
 pytestmark = pytest.mark.examples
 
 
+@pytest.fixture(autouse=True)
+def no_warnings(tmp_path):
+    yield
+    for log in tmp_path.glob("output-*.txt"):
+        assert not re.search("ddp: warning: (?!.*(is late|is slow|are slow))", log.read_text())
+
+
 def losses(job, pattern=r"loss (\S+)"):
     return [float(loss) for loss in re.findall(pattern, job.succeed().output)]
 

@@ -6,7 +6,15 @@ import pytest
 
 from ddp_launch.settings import resolve_settings
 from ddp_launch.transport.selection import Host, decide, route_for, shared_networks
-from ddp_launch.transport.vendors import Wiring, users_settings, variables_for, vendor_of
+from ddp_launch.transport.vendors import (
+    EXCLUDE,
+    INCLUDE,
+    Wiring,
+    beside_exclusion,
+    users_settings,
+    variables_for,
+    vendor_of,
+)
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.network import Interface
 from ddp_watchdog.model.route import Choice, Route
@@ -173,3 +181,13 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=name):
         resolve_settings()
+
+
+@pytest.mark.parametrize(
+    ("excluded", "ours"), [(["lo", "docker0"], "lo,docker0,eth0"), (["10.1.0.0/16"], None)]
+)
+def test_a_sites_excluded_interfaces_combine_with_our_choice(excluded, ours):
+    interfaces = [Interface("eth0", "10.0.0.2/24"), Interface("eth1", "10.1.0.2/24")]
+    variables, overruling = beside_exclusion({INCLUDE: "10.1.0.0/24"}, excluded, "eth1", interfaces)
+    assert variables == ({EXCLUDE: ours} if ours else {})
+    assert bool(overruling) == (ours is None)

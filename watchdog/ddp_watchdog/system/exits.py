@@ -28,8 +28,8 @@ class Exits:
         """Returns whether it is new."""
         if new := process not in self._descriptors:
             self._descriptors[process] = None
-            with ignoring(OSError, AttributeError):  # the kernel may have no pidfd
-                descriptor = self._descriptors[process] = os.pidfd_open(process.pid)
+            with ignoring(OSError):  # the kernel may have no pidfd
+                descriptor = self._descriptors[process] = process.open_pidfd()
                 weakref.finalize(self, os.close, descriptor)
                 self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
         return new

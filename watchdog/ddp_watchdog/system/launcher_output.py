@@ -18,8 +18,8 @@ class LauncherOutput:
 
     def __init__(self, launcher: Process) -> None:
         self._launcher, self._descriptor, self._would_be_overwritten = launcher, -1, False
-        with ignoring(OSError, AttributeError):
-            pidfd = os.pidfd_open(launcher.pid)
+        with ignoring(OSError):
+            pidfd = launcher.open_pidfd()
             self._descriptor = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, pidfd, 2, 0)
             os.close(pidfd)
         if self._descriptor < 0:  # that takes the right to trace it, and this does not
@@ -32,9 +32,11 @@ class LauncherOutput:
                 self._would_be_overwritten = is_file and not theirs & os.O_APPEND
 
     def write(self, text: str) -> bool:
-        deadline = time.monotonic() + _UNTIL_IT_EXITS_S * self._would_be_overwritten
-        while self._launcher.state() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        if self._would_be_overwritten:  # so write last
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # it waits for the rank's pipe to close
+            deadline = time.monotonic() + _UNTIL_IT_EXITS_S
+            while self._launcher.state() and time.monotonic() < deadline:
+                time.sleep(0.001)
         with (
             ignoring(OSError, ValueError),
             open(self._descriptor, "wb", 0, closefd=False) as output,

@@ -1,5 +1,6 @@
 """What the kernel says about a rank's process, and how to end it."""
 
+import ctypes
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import psutil
 
 from ddp_watchdog.model.log import ignoring
 
+_SYS_PIDFD_OPEN = 434
 _PF_EXITING = 0x4
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
 
@@ -50,6 +52,13 @@ class Process:
         with ignoring(OSError):
             return Path(f"/proc/{self.pid}/comm").read_text(errors="replace").strip()
         return ""
+
+    def open_pidfd(self) -> int:
+        """Raises OSError where the kernel has none. Conda's Python lacks `os.pidfd_open`."""
+        descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(_SYS_PIDFD_OPEN, self.pid, 0)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), "no pidfd")
+        return descriptor
 
     def parent(self) -> "Process | None":
         fields = _stat_fields(self.pid)
