@@ -47,6 +47,8 @@ class Job:
         self._log = folder / f"output-{self._mark}.txt"
         launcher = ["mpirun", "-n", str(ranks)] if ranks else []
         ours = {"TEST_JOB": self._mark, "DDP_RUN_DIR": str(self.run_dir)}
+        # An mpirun that was killed leaves a folder in /tmp, which stops the next one with its pid.
+        ours["PRTE_MCA_prte_tmpdir_base"] = str(folder / f"mpirun-{self._mark[:8]}")
         env = job_environment(bin_dir) | ours | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
