@@ -33,7 +33,7 @@ class Session:
         from ddp.comm import transport_check
         from ddp.comm.group import Group
         from ddp.comm.job_context import JobContext
-        from ddp.watch.aborts import record_aborts
+        from ddp_recorders.mpi.aborts import record_aborts
 
         startup = Startup.begin(settings, MPI.Is_initialized())
         self.watchdog, self.journal = startup.watchdog, startup.watchdog.journal

@@ -10,11 +10,11 @@ import types
 import zipfile
 from importlib.machinery import SourceFileLoader
 
-from ddp.watch.loading import watch_mpi_when_imported
 from ddp_launch.launcher import detect_launch, refuse
 from ddp_launch.settings import resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import arrange
+from ddp_recorders.mpi.loading import watch_mpi_when_imported
 from ddp_watchdog.model.errors import UsageError
 
 _USAGE = """usage: mpirun -n 4 python -m ddp.watch SCRIPT [ARGS]

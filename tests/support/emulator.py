@@ -76,7 +76,7 @@ def run_in_guest(folder, script, deadline_s):
     if not shutil.which("qemu-system-x86_64"):
         pytest.skip("needs QEMU: see docs/development.md")
     image, version = _kernel()
-    for package in ("ddp", "launch", "watchdog"):  # the guest could not keep what it compiles
+    for package in ("ddp", "launch", "recorders", "watchdog"):  # the guest keeps nothing
         compileall.compile_dir(_ROOT / package, quiet=1)
     results = folder / "results"
     results.mkdir()

@@ -8,9 +8,9 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch import arguments
-from ddp.watch.opaque import opaque
-from ddp.watch.tracker import Pending, Tracker, Watched, world_ranks
+from ddp_recorders.mpi import arguments
+from ddp_recorders.mpi.opaque import opaque
+from ddp_recorders.mpi.tracker import Pending, Tracker, Watched, world_ranks
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
 from ddp_watchdog.rank.patching import Method, patch

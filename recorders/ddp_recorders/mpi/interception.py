@@ -5,12 +5,12 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.aborts import record_aborts
-from ddp.watch.collectives import intercept_collectives
-from ddp.watch.messages import intercept_messages
-from ddp.watch.opaque import intercept_opaque_calls
-from ddp.watch.requests import intercept_requests
-from ddp.watch.tracker import Tracker
+from ddp_recorders.mpi.aborts import record_aborts
+from ddp_recorders.mpi.collectives import intercept_collectives
+from ddp_recorders.mpi.messages import intercept_messages
+from ddp_recorders.mpi.opaque import intercept_opaque_calls
+from ddp_recorders.mpi.requests import intercept_requests
+from ddp_recorders.mpi.tracker import Tracker
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.report.phrases import mpi_name

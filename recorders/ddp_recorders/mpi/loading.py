@@ -68,7 +68,7 @@ class _Importer:
 
     def _intercept_if_started(self, mpi: ModuleType) -> None:
         if mpi.Is_initialized():
-            from ddp.watch.interception import intercept
+            from ddp_recorders.mpi.interception import intercept
 
             intercept(self._watchdog)
 

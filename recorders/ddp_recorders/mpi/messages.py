@@ -7,8 +7,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.opaque import opaque
-from ddp.watch.tracker import Pending, Tracker, Watched, opaque_entry
+from ddp_recorders.mpi.opaque import opaque
+from ddp_recorders.mpi.tracker import Pending, Tracker, Watched, opaque_entry
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 from ddp_watchdog.rank.patching import Method, patch

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.tracker import opaque_entry
+from ddp_recorders.mpi.tracker import opaque_entry
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.evidence import Kind
 from ddp_watchdog.rank.patching import Method, patch

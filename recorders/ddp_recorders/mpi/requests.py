@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp.watch.tracker import Pending, Tracker, opaque_entry
+from ddp_recorders.mpi.tracker import Pending, Tracker, opaque_entry
 from ddp_watchdog.journal.writer import MOST_WAITS, Lane
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import Method, patch

@@ -79,11 +79,12 @@ def called_back_from_mpi(stack: Stack) -> bool:
 
 
 def _intercepts(frame: Frame) -> bool:
-    return frame.file.startswith(tuple(f"{folder}watch/" for folder in _folders_of("ddp")))
+    runner = (f"{folder}watch/" for folder in _folders_of("ddp"))
+    return frame.file.startswith((*runner, *_folders_of("ddp_recorders")))
 
 
 def is_ours(frame: Frame) -> bool:
-    return frame.file.startswith(_folders_of("ddp", "ddp_launch", "ddp_watchdog"))
+    return frame.file.startswith(_folders_of("ddp", "ddp_recorders", "ddp_launch", "ddp_watchdog"))
 
 
 @functools.cache

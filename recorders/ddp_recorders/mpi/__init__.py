@@ -1,0 +1,1 @@
+"""Journals the calls of mpi4py."""
