@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-from ddp_launch.launcher import detect_launch
+from ddp_launch.launcher import Launch, detect_launch
 from ddp_launch.settings import Settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
@@ -33,31 +33,16 @@ class Startup:
 
     current: ClassVar["Startup | None"] = None
 
-    def __init__(self, settings: Settings, arrangement: Arrangement) -> None:
+    def __init__(
+        self, settings: Settings, arrangement: Arrangement, launch: Launch | None = None
+    ) -> None:
         Startup.current, self.arrangement = self, arrangement
         self._wiring: Wiring | None = arrangement.wiring  # until MPI has been told of it
         self.intercepts = False  # the program's own calls of mpi4py are journalled
-        launch, me = detect_launch(), Process.of(os.getpid())
+        launch = launch or detect_launch()
         if launch.rank == 0:
             note_run_dir(arrangement.run_dir)
-        identity = Identity(
-            launch.rank,
-            launch.size,
-            socket.gethostname(),
-            me.pid,
-            me.start_ticks,
-            str(arrangement.run_dir),
-            _timeout_s(settings),
-            settings.share_evidence,
-            variables=listed_variables(),
-            attempt=launch.attempt,
-            job_folder=str(arrangement.job_folder),
-            route=arrangement.wiring.route,
-            launcher=launch.own_daemon,
-            launcher_kills_at_once=launch.launcher == "hydra",
-            launcher_is_mpirun=launch.is_beside_mpirun,
-            memory_kills=KillCounter.of_this_process(),
-        )
+        identity = identify(Process.of(os.getpid()), launch, settings, arrangement)
         self.watchdog = Watchdog(launch.job, identity)
         self.channel = self.watchdog.journal.open_channel("startup")
 
@@ -92,6 +77,29 @@ class Startup:
         self.apply_transport(library)
         with self.watchdog.journal.collective(self.channel, "init"):
             yield
+
+
+def identify(
+    process: Process, launch: Launch, settings: Settings, arrangement: Arrangement
+) -> Identity:
+    return Identity(
+        launch.rank,
+        launch.size,
+        socket.gethostname(),
+        process.pid,
+        process.start_ticks,
+        str(arrangement.run_dir),
+        _timeout_s(settings),
+        settings.share_evidence,
+        variables=listed_variables(),
+        attempt=launch.attempt,
+        job_folder=str(arrangement.job_folder),
+        route=arrangement.wiring.route,
+        launcher=launch.own_daemon,
+        launcher_kills_at_once=launch.launcher == "hydra",
+        launcher_is_mpirun=launch.is_beside_mpirun,
+        memory_kills=KillCounter.of_this_process(),
+    )
 
 
 def _timeout_s(settings: Settings) -> float:

@@ -74,7 +74,8 @@ def without_interception(stack: Stack) -> Stack:
 def called_back_from_mpi(stack: Stack) -> bool:
     """Whether the program's own code runs inside a call, as a reduction or a __reduce__ does."""
     inner = itertools.takewhile(lambda frame: not _intercepts(frame), stack)
-    wrapped = any(_intercepts(frame) and not frame.file.endswith("__main__.py") for frame in stack)
+    wrappers = tuple(f"{folder}mpi/" for folder in _folders_of("ddp_recorders"))
+    wrapped = any(frame.file.startswith(wrappers) for frame in stack)
     return wrapped and any(_remoteness(frame) == _USERS for frame in inner)
 
 
