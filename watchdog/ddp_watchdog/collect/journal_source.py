@@ -95,6 +95,9 @@ class JournalSource:
         if sample.stack or not rank or rank.finalising or not rank.alive:
             return sample
         path = self.folder.files(rank.pid).requested_dump
+        # So would a rank that never set the handler, as a compiled one has not.
+        if not (path.exists() and self.process(rank.rank).catches(exit_record.DUMP_SIGNAL)):
+            return sample
         with ignoring(OSError):
             os.truncate(path, 0)
         self.process(rank.rank).send(exit_record.DUMP_SIGNAL)
@@ -104,7 +107,7 @@ class JournalSource:
             previous, dump = dump, exit_record.read_dump(path)
         stack = exit_record.main_stack(dump)
         outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
-        return Sample(stack, f"{sample.note}; {outcome}", sample.children)
+        return dataclasses.replace(sample, stack=stack, note=f"{sample.note}; {outcome}")
 
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""

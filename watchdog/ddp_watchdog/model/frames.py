@@ -19,6 +19,8 @@ from ddp_watchdog.model.log import ignoring
 
 _RUNPY = runpy.run_path.__code__.co_filename
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), f"{sysconfig.get_path('scripts')}/", "<frozen")
+# A library with no lines, or a header of the system or the compiler that was inlined.
+_COMPILED_LIBRARY = re.compile(r"\.so(\.\d+)*$|^/usr/(local/)?include/|/include/c\+\+/|/lib/gcc/")
 _USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
 
 Site = tuple[tuple[CodeType, int], ...]
@@ -95,17 +97,24 @@ def _folders_of(*packages: str) -> tuple[str, ...]:
     return tuple(f"{folder}/" for spec in specs for folder in spec.submodule_search_locations or ())
 
 
+def line_text(frame: Frame) -> str:
+    """Compiled code without debug symbols has only the name of its program or library."""
+    return os.path.basename(frame.file) + f":{frame.line}" * bool(frame.line)
+
+
 def place_text(frame: Frame) -> str:
-    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}"
+    return f"{line_text(frame)} in {frame.function}"
 
 
 def source_line(frame: Frame) -> str:
-    return linecache.getline(frame.file, frame.line).strip()
+    return linecache.getline(frame.file, frame.line).strip() if frame.line else ""
 
 
 def _remoteness(frame: Frame) -> int:
     if is_ours(frame):
         return _OURS
+    if _COMPILED_LIBRARY.search(frame.file):
+        return _A_LIBRARYS
     if package := _package_of(frame.file):
         return _USERS if _was_installed_from_source(package) else _A_LIBRARYS
     return _PYTHONS if frame.file.startswith(_PYTHONS_OWN) else _USERS

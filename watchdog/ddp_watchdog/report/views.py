@@ -66,7 +66,10 @@ def _folded(frames: Sequence[FrameRecord]) -> tuple[tuple[str, str, str], ...]:
             entry = list(run)[-1].function
             rows.append(("[mpi-ddp]", "" if entry.startswith(("_", "<")) else entry, ""))
         else:
-            rows += [(f"{f.file}:{f.line}", f.function, (f.source or "")[:100]) for f in run]
+            rows += [
+                (f.file + f":{f.line}" * bool(f.line), f.function, (f.source or "")[:100])
+                for f in run
+            ]
     return tuple(rows)
 
 

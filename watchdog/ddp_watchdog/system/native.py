@@ -37,7 +37,9 @@ def _is_way_in(symbol: str) -> bool:
 
 def frames_that_matter(symbols: Sequence[str]) -> list[str]:
     """The innermost named frames, and the way into MPI or CUDA."""
-    named = [s for s in dict.fromkeys(symbols) if not s.startswith(("0x", "__pyx", "_Py", "Py"))]
+    named = [
+        s for s in dict.fromkeys(symbols) if not s.startswith(("0x", "??", "__pyx", "_Py", "Py"))
+    ]
     entries = [index for index, symbol in enumerate(named) if _is_way_in(symbol)]
     if not entries:
         return named[:_MOST_FRAMES]

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -16,6 +17,15 @@ from ddp_watchdog.model.log import ignoring
 _SYS_PIDFD_OPEN = 434
 _PF_EXITING = 0x4
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
+
+
+class Mapped(NamedTuple):
+    """One range of a process's memory."""
+
+    start: int
+    end: int
+    permissions: str  # as in rw-s, where s is shared
+    path: str
 
 
 @dataclass(frozen=True)
@@ -49,9 +59,50 @@ class Process:
 
     @property
     def name(self) -> str:
+        return self.read("comm").strip()
+
+    @property
+    def program(self) -> str:
+        """The path of its executable. Empty where we may not read it."""
         with ignoring(OSError):
-            return Path(f"/proc/{self.pid}/comm").read_text(errors="replace").strip()
+            return os.readlink(f"/proc/{self.pid}/exe")
         return ""
+
+    def read(self, name: str) -> str:
+        """One of its files in /proc. Empty where we may not read it."""
+        with ignoring(OSError):
+            return Path(f"/proc/{self.pid}/{name}").read_text(errors="replace")
+        return ""
+
+    def status(self, field: str, thread: int | None = None) -> str:
+        text = self.read(f"task/{thread or self.pid}/status")
+        return "".join(re.findall(rf"^{field}:\s*(\S+)", text, re.MULTILINE))
+
+    def threads(self) -> list[int]:
+        with ignoring(OSError):
+            return sorted(map(int, os.listdir(f"/proc/{self.pid}/task")))
+        return []
+
+    def thread_state(self, thread: int) -> str:
+        return "".join(_stat_fields(f"{self.pid}/task/{thread}")[:1])
+
+    def mappings(self) -> list[Mapped]:
+        rows = (line.split(maxsplit=5) for line in self.read("maps").splitlines())
+        return [
+            Mapped(int(start, 16), int(end, 16), row[1], "".join(row[5:]))
+            for row in rows
+            for start, end in [row[0].split("-")]
+        ]
+
+    def catches(self, number: int) -> bool:
+        """Whether it has a handler for that signal."""
+        return bool(int(self.status("SigCgt") or "0", 16) >> number - 1 & 1)
+
+    def is_being_paused_by(self, tracer: int) -> bool:
+        return any(
+            self.status("TracerPid", thread) == str(tracer) and self.thread_state(thread) != "t"
+            for thread in self.threads()
+        )
 
     def open_pidfd(self) -> int:
         """Raises OSError where the kernel has none. Conda's Python lacks `os.pidfd_open`."""

@@ -1,6 +1,5 @@
 """The sentences that the explanations of several causes share."""
 
-import os
 from dataclasses import dataclass
 
 from ddp_watchdog.diagnosis.causes import FINALIZE
@@ -10,7 +9,7 @@ from ddp_watchdog.model.evidence import (
     RankSnapshot,
 )
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.model.frames import line_text, place_text, telling_frame, without_interception
 from ddp_watchdog.report.phrases import (
     call_text,
     capitalised,
@@ -71,7 +70,7 @@ def _identity(call: Call) -> object:
 
 def line_or(findings: Findings, otherwise: str) -> str:
     line = findings.line
-    return f"{os.path.basename(line.file)}:{line.line}" if line else otherwise
+    return (line_text if line.line else place_text)(line) if line else otherwise
 
 
 def noted(rank: RankSnapshot) -> str:

@@ -1,0 +1,162 @@
+"""The stacks of compiled code, from `eu-stack` or `gdb`. Either pauses the process for a moment."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ddp_watchdog.model.evidence import Frame, Stack
+from ddp_watchdog.system import native
+from ddp_watchdog.system.processes import Process
+
+_DEADLINE_S = 6.0
+_MOST_FRAMES = 128
+# Without these, gdb would run scripts that it finds, and wait for symbols from the network.
+_GDB_SETTINGS = (
+    *("auto-load off", "debuginfod enabled off", "width 0", "filename-display absolute"),
+    *("print frame-arguments none", "print frame-info location-and-address"),
+)
+_THREAD = re.compile(r"TID (\d+):|Thread \d+ .*?(?:LWP|process) (\d+)")
+_EU_FRAME = re.compile(r"#\d+ +0x\w+ ?(?P<function>.*?) ?(?:- (?P<module>[/\[].*))?")
+_EU_SOURCE = re.compile(r" {4}(?P<file>.+?):(?P<line>\d+)(?::\d+)?")
+_GDB_FRAME = re.compile(
+    r"#\d+ +(?:(?P<address>0x\w+) in )?(?P<function>.+?) \([^()]*\)"
+    r"(?: at (?P<file>.+):(?P<line>\d+)| from .*)?"
+)
+# These may come with line numbers too, but a fault is not to be looked for in them.
+_RUNTIME = re.compile(
+    r"^(/usr)?/lib\w*/|^\[|/mpi-ddp/[^.]*\.so|/(ld-|mca_|lib(c|m|pthread|stdc\+\+|gcc_s|[gi]?omp\d*"
+    r"|gfortran|mpi\w*|open-\w+|pmix|uc[mpst]|fabric|event\w*|cuda\w*|nccl)[.-])[^/]*$"
+)
+
+
+class NoStack(Exception):
+    """A stack could not be read. The message says why."""
+
+
+class NativeFrame(NamedTuple):
+    """One frame of compiled code. Without debug symbols it has no file and no line."""
+
+    function: str
+    module: str = ""  # the path of the program or library
+    file: str = ""
+    line: int = 0
+
+
+def unwind(
+    process: Process, all_threads: bool = False, lines: bool = True
+) -> dict[int, list[NativeFrame]]:
+    """Each thread's frames, innermost first. The main thread's id is the pid."""
+    # A thread in the kernel would not pause, and one that is traced has a debugger already.
+    threads = process.threads() if all_threads else [process.pid]
+    if {process.thread_state(thread) for thread in threads} & {"D", "t"} or not process.state():
+        raise NoStack("it cannot be paused to read its stack")
+    if program := shutil.which("eu-stack"):
+        options = ["-m", f"-n{_MOST_FRAMES}", *["-1"] * (not all_threads), *["-s", "-i"] * lines]
+        output, complaint = _run([program, *options, "-p", str(process.pid)], process)
+        stacks = parse_eu_stack(output)
+    elif program := shutil.which("gdb"):
+        options = ["-nx", "-batch", *["-readnever"] * (not lines)]
+        options += [word for setting in _GDB_SETTINGS for word in ("-iex", f"set {setting}")]
+        options += ["-ex", f"thread apply {'all' if all_threads else 1} bt {_MOST_FRAMES}"]
+        output, complaint = _run([program, *options, "-p", str(process.pid)], process)
+        stacks = parse_gdb(output, [(m.start, m.end, m.path) for m in process.mappings()])
+    else:
+        raise NoStack("neither eu-stack (of elfutils) nor gdb is installed")
+    if not stacks.get(process.pid):
+        raise NoStack(f"{os.path.basename(program)} failed ({complaint or 'no frames'})")
+    return stacks
+
+
+def program_stack(frames: Sequence[NativeFrame], process: Process) -> Stack:
+    """From the program's innermost frame to `main`. A frame with no line names its module."""
+    entries = [index for index, frame in enumerate(frames) if native.mpi_entry([frame.function])]
+    outside = frames[entries[-1] + 1 :] if entries else frames
+    own = [
+        index
+        for index, frame in enumerate(outside)
+        if frame.module and not _RUNTIME.search(frame.module) and frame.function != "_start"
+    ]
+    return tuple(
+        Frame(_located(frame.file, frame.module, process), frame.line, frame.function)
+        if frame.line and not _RUNTIME.search(frame.module)
+        else Frame(frame.module, 0, frame.function)
+        for frame in (outside[own[0] : own[-1] + 1] if own else outside)
+    )
+
+
+def _located(file: str, module: str, process: Process) -> str:
+    """A relative path starts at the folder of the build, which eu-stack does not give."""
+    folders = [*Path(module).parents, Path(os.path.realpath(f"/proc/{process.pid}/cwd"))]
+    paths = (os.path.normpath(folder / file) for folder in folders)
+    return next(filter(os.path.isfile, paths), file)
+
+
+def parse_eu_stack(output: str) -> dict[int, list[NativeFrame]]:
+    stacks: dict[int, list[NativeFrame]] = {}
+    frames: list[NativeFrame] = []
+    for text in output.splitlines():
+        if thread := _THREAD.match(text):
+            frames = stacks[int(thread[1])] = []
+        elif frame := _EU_FRAME.fullmatch(text):
+            frames.append(NativeFrame(_bare_name(frame["function"]), frame["module"] or ""))
+        elif frames and (source := _EU_SOURCE.fullmatch(text)):
+            frames[-1] = frames[-1]._replace(file=source["file"], line=int(source["line"]))
+    return stacks
+
+
+def parse_gdb(output: str, modules: Sequence[tuple[int, int, str]]) -> dict[int, list[NativeFrame]]:
+    """`modules` has the start, the end and the path of each mapping."""
+    stacks: dict[int, list[NativeFrame]] = {}
+    frames: list[NativeFrame] = []
+    module = ""
+    for text in output.splitlines():
+        if thread := _THREAD.match(text):
+            frames, module = stacks.setdefault(int(thread[2]), []), ""
+        elif frame := _GDB_FRAME.fullmatch(text):
+            if frame["address"]:  # a frame with none had the one before it inlined into it
+                address = int(frame["address"], 16)
+                module = next((path for start, end, path in modules if start <= address < end), "")
+            source = frame["file"] or "", int(frame["line"] or 0)
+            frames.append(NativeFrame(_bare_name(frame["function"]), module, *source))
+    return stacks
+
+
+def _bare_name(symbol: str) -> str:
+    """Without a version, and without C++'s template arguments, parameters and return type."""
+    name, count = symbol.partition("@")[0].replace("(anonymous namespace)::", ""), 1
+    while count:
+        name, count = re.subn(r"<[^<>]*>|\([^()]*\)( const)?| ?\[[^][]*\]", "", name)
+    return name.rpartition(" ")[2] or "??"
+
+
+def _run(command: list[str], process: Process) -> tuple[str, str]:
+    """The output, and the first complaint that concerns the process."""
+    name, pipe = os.path.basename(command[0]), subprocess.PIPE
+    variables = {k: v for k, v in os.environ.items() if k not in ("DEBUGINFOD_URLS", "LD_PRELOAD")}
+    try:
+        tool = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            env=variables | {"LC_ALL": "C"},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise NoStack(f"{name} did not start ({error.strerror})") from None
+    try:
+        output, errors = tool.communicate(timeout=_DEADLINE_S)
+    except subprocess.TimeoutExpired:
+        # To kill it while it waits for a thread to pause would leave that thread to stop for good.
+        if not process.is_being_paused_by(tool.pid):
+            os.killpg(tool.pid, signal.SIGKILL)
+            tool.communicate()
+        raise NoStack(f"{name} gave no answer in {_DEADLINE_S:g} s") from None
+    complaints = errors.decode(errors="replace").splitlines()
+    complaints.sort(key=lambda line: not re.search("not permitted|denied", line))
+    return output.decode(errors="replace"), "".join(complaints[:1]).removeprefix(f"{command[0]}: ")
