@@ -34,7 +34,10 @@ def test_the_rank_the_line_and_the_cause_are_named(start, fault, cause, env):
     if fault != "segfault":  # the launcher may end the others before they reach the call
         assert report["waiting"] == [0, 2]
         assert report["collective"]["label"] == "round 3"
+    kinds = {"blocked": "futex", "gil_held": "sleep", "blocked_worker": "child"}
+    assert (report["ranks"][1]["waits_on"] or {}).get("kind") == kinds.get(fault)
     if fault == "blocked_worker":
+        assert report["ranks"][1]["children"][0]["waits_on"]["kind"] == "futex"
         assert marked_line("blocked") in lines_of(report["ranks"][1]["children"][0])
         assert f"is blocked at faults.py:{marked_line('blocked')}" in report["advice"][0]
 

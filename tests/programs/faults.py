@@ -198,6 +198,21 @@ def spawned_workers():
         assert comm.allreduce(sum(data)) == 6 * comm.size
 
 
+def loader_reads_a_file():
+    import torch
+
+    class Files:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return Path(f"data/{index}.npy").read_bytes() if (comm.rank, index) == (1, 2) else b""
+
+    comm = ddp.init()
+    list(torch.utils.data.DataLoader(Files(), num_workers=3))
+    comm.barrier()
+
+
 def last_update_differs():
     import torch
 

@@ -77,7 +77,8 @@ class JournalSource:
         return Work(cpu_s - spinning_s - polling_s, io_bytes, polling_s, rank.polls)
 
     def sample(self, rank: int, native_samples: int) -> Sample:
-        return sample_rank(self.process(rank), native_samples)
+        late = rank in self._ranks and not any(call.main for call in self._ranks[rank].waits)
+        return sample_rank(self.process(rank), native_samples, late)
 
     def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
         with ignoring(OSError):

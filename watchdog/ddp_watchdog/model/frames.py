@@ -39,6 +39,11 @@ def telling_frame(stack: Stack) -> Frame | None:
     return min(stack, key=remoteness, default=None)
 
 
+def below_users_code(stack: Stack) -> Stack:
+    """The frames of the libraries that the user's innermost line has called."""
+    return tuple(itertools.takewhile(lambda frame: _remoteness(frame) != _USERS, stack))
+
+
 def as_stack(walked: Iterable[tuple[FrameType, int]]) -> Stack:
     return tuple(Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walked)
 

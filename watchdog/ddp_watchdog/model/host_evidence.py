@@ -13,6 +13,16 @@ from ddp_watchdog.model.route import Route
 _BUSY_CORES, _BUSY_BYTES_PER_S = 0.05, 64 * 1024
 # A debugger that has merely started the program is on its stack too, in other functions.
 _PROMPTS = {("pdb.py", "interaction"), ("pydevd.py", "do_wait_suspend")}
+_WAIT_PHRASES = {
+    "socket": "a socket ({})",
+    "pipe": "a pipe ({})",
+    "lock": "a file lock ({})",
+    "file": "the file {}",
+    "child": "its {}",
+    "futex": "{}",
+    "sleep": "a sleep",
+    "gpu": "its GPU",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,18 @@ class EvidenceRequest:
 
 
 @dataclass(frozen=True)
+class Wait:
+    """What a process that is outside MPI is blocked on."""
+
+    kind: str  # a key of _WAIT_PHRASES
+    detail: str
+    pid: int = 0  # the process that could end the wait, if one on this host is known
+
+    def __str__(self) -> str:
+        return _WAIT_PHRASES.get(self.kind, "{}").format(self.detail)
+
+
+@dataclass(frozen=True)
 class Sample:
     """The stacks of one rank and of its children, taken from outside."""
 
@@ -34,6 +56,8 @@ class Sample:
     native: tuple[str, ...] = ()  # the symbols inside the innermost Python frame
     inside_mpi: str | None = None  # the MPI function, if every native sample was in it
     transports: tuple[str, ...] = ()
+    waits_on: Wait | None = None
+    children_wait_on: dict[int, Wait] = field(default_factory=dict)
 
     @property
     def at_debugger_prompt(self) -> bool:

@@ -13,6 +13,7 @@ from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import probe
 from ddp_watchdog.report import record
 from ddp_watchdog.report.explain.causes import bare_explanation, explain
+from ddp_watchdog.report.explain.waits import wait_of_rank
 
 _RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
 _NO_SAMPLE = Sample()
@@ -72,8 +73,14 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
         sample.transports,
         seen.failure.kind if seen.failure else None,
         seen.failure.traceback if seen.failure and unexpected else "",
-        tuple(record.ChildRecord(pid, frame_records(s)) for pid, s in sample.children.items()),
+        tuple(
+            record.ChildRecord(
+                pid, frame_records(stack), record.WaitsOn.of(sample.children_wait_on.get(pid))
+            )
+            for pid, stack in sample.children.items()
+        ),
         tuple(_call_record(call, seen, now) for call in calls),
+        record.WaitsOn.of(wait_of_rank(findings, rank)),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import UNSET, Struct, UnsetType, field
 
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Call, Kind
-from ddp_watchdog.model.host_evidence import HostFacts
+from ddp_watchdog.model.host_evidence import HostFacts, Wait
 from ddp_watchdog.model.network import Port
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.model.verdict import Cause
@@ -59,11 +59,23 @@ class CallRecord(Struct):
         return self.to is not UNSET or self.from_ is not UNSET
 
 
+class WaitsOn(Struct):
+    """What a process is blocked on. docs/troubleshooting.md lists the kinds."""
+
+    kind: str
+    detail: str
+
+    @classmethod
+    def of(cls, wait: Wait | None) -> "WaitsOn | None":
+        return cls(wait.kind, wait.detail) if wait else None
+
+
 class ChildRecord(Struct):
     """A process that a rank started, such as a loader worker."""
 
     pid: int
     stack: tuple[FrameRecord, ...]
+    waits_on: WaitsOn | None = None
 
 
 class RankRecord(Struct):
@@ -81,6 +93,7 @@ class RankRecord(Struct):
     traceback: str = ""
     children: tuple[ChildRecord, ...] = ()
     calls: tuple[CallRecord, ...] = ()
+    waits_on: WaitsOn | None = None
 
 
 class WaitRecord(Struct):

@@ -8,10 +8,11 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from sys import byteorder
 
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.network import Connection
+from ddp_watchdog.system.processes import Process
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INET_DIAG_INFO = 2
@@ -23,6 +24,9 @@ _REQUEST = struct.Struct("=BBBxI48x")
 _SOCKET = struct.Struct("=BB2x2s2s16s16s20xI4xI")
 # Of tcp_info: the timeouts in a row, and the milliseconds since data last arrived.
 _INFO = struct.Struct("=2xB49xI")
+# Of unix_diag_req: the family, the states and what to show. Of unix_diag_msg: the inode.
+_UNIX_REQUEST, _UNIX_SOCKET = struct.Struct("=B3xI4xI8x"), struct.Struct("=4xI8x")
+_ALL_STATES, _UNIX_NAME_AND_PEER = 0xFFFFFFFF, 0x5
 
 
 def connections_of(pids: Iterable[int]) -> list[Connection] | None:
@@ -47,17 +51,48 @@ def connections_of(pids: Iterable[int]) -> list[Connection] | None:
     return found
 
 
+def internet_peer(process: Process, inode: int) -> str:
+    """The other end of a TCP or UDP socket. Empty for a socket of another kind."""
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        for row in map(str.split, process.read(f"net/{table}").splitlines()[1:]):
+            if row[9] == str(inode):
+                near, far = map(_end_from_table, row[1:3])
+                return f"listening on {near}" if far.endswith(":0") else far
+    return ""
+
+
+def local_peer(inode: int) -> tuple[str, int]:
+    """Of a Unix socket: the path that it is connected to or listens on, and its peer's inode."""
+    sockets = {}
+    with ignoring(OSError, struct.error):
+        for message in _ask(_UNIX_REQUEST.pack(socket.AF_UNIX, _ALL_STATES, _UNIX_NAME_AND_PEER)):
+            name, peer = (_attribute(message[_UNIX_SOCKET.size :], kind) for kind in (0, 2))
+            path = os.fsdecode(name).rstrip("\0").replace("\0", "@")
+            sockets[_UNIX_SOCKET.unpack_from(message)[0]] = path, int.from_bytes(peer, byteorder)
+    own_path, peer_inode = sockets.get(inode, ("", 0))
+    return sockets.get(peer_inode, ("", 0))[0] or own_path, peer_inode
+
+
+def _end_from_table(text: str) -> str:
+    """/proc writes an address as words of 32 bits in the host's byte order."""
+    address, port = text.split(":")
+    words = (int(address[start : start + 8], 16) for start in range(0, len(address), 8))
+    packed = b"".join(word.to_bytes(4, byteorder) for word in words)
+    family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
+    return _end(family, packed, bytes.fromhex(port))
+
+
 def _socket_inodes(pid: int) -> Iterator[int]:
-    with ignoring(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
-            with ignoring(OSError):
-                if (target := os.readlink(link)).startswith("socket:["):
-                    yield int(target[8:-1])
+    targets = Process.of(pid).descriptors().values()
+    return (int(target[8:-1]) for target in targets if target.startswith("socket:["))
 
 
 def _dump(family: int) -> Iterator[bytes]:
     states = 1 << _ESTABLISHED | 1 << _SYN_SENT
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, states)
+    return _ask(_REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, states))
+
+
+def _ask(request: bytes) -> Iterator[bytes]:
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 1, 0)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(2)

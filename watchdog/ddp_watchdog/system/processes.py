@@ -1,5 +1,6 @@
 """What the kernel says about a rank's process, and how to end it."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -93,6 +94,21 @@ class Process:
             for row in rows
             for start, end in [row[0].split("-")]
         ]
+
+    def memory(self, address: int, size: int) -> bytes:
+        """Empty where we may not trace it. This does not pause it."""
+        with ignoring(OSError, OverflowError), open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
+            return os.pread(memory.fileno(), size, address)
+        return b""
+
+    def descriptors(self) -> dict[int, str]:
+        """Each open file's path, or a name such as `pipe:[815]`."""
+        found = {}
+        with contextlib.suppress(OSError):  # most processes are other users'
+            for name in os.listdir(f"/proc/{self.pid}/fd"):
+                with contextlib.suppress(OSError):
+                    found[int(name)] = os.readlink(f"/proc/{self.pid}/fd/{name}")
+        return found
 
     def catches(self, number: int) -> bool:
         """Whether it has a handler for that signal."""

@@ -2,10 +2,8 @@
 
 from ddp_watchdog.model.evidence import (
     Kind,
-    Stack,
 )
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
 from ddp_watchdog.report.explain.common import (
     Explanation,
     happened,
@@ -18,12 +16,12 @@ from ddp_watchdog.report.explain.network import (
     transport_evidence,
     transport_summary,
 )
+from ddp_watchdog.report.explain.waits import wait_advice, wait_of_rank, wait_sentence
 from ddp_watchdog.report.phrases import (
     name_hosts,
     name_ranks,
     size_text,
 )
-from ddp_watchdog.system import native
 
 
 def stalled(findings: Findings) -> Explanation:
@@ -40,33 +38,19 @@ def stalled(findings: Findings) -> Explanation:
     advice = [
         f"Check whether the work at {line} can loop for ever."
         if activity and activity.busy
-        else f"Find what {line} is waiting for on {culprit.host}.",
+        else wait_advice(findings),
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
-    sample = findings.evidence.samples.get(culprit.rank)
-    if culprit.waits_for_gpu or (sample and native.waits_for_gpu(sample.native)):
+    if (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "gpu":
         advice[0] = (
             f"Check `nvidia-smi` and `dmesg` on {culprit.host}. To find a kernel that never ends, "
             "run with CUDA_LAUNCH_BLOCKING=1."
         )
         stuck = happened(findings, "stalled waiting for its GPU", "stalled")
         return Explanation(f"{stuck}.", evidence, advice)
-    if sample and not (activity and activity.busy) and _waits_for_a_child(sample.stack):
-        stacks = ((pid, without_interception(stack)) for pid, stack in sample.children.items())
-        # Idle workers wait for work in a queue; the blocked one is in the dataset's code.
-        for pid, stack in stacks:
-            if (frame := telling_frame(stack)) and frame not in sample.stack:
-                advice[0] = (
-                    f"Its worker (pid {pid}) is blocked at {place_text(frame)}. "
-                    "Find what that waits for, or try again with no loader workers."
-                )
-                break
-    return Explanation(f"{happened(findings, 'stalled')}{noted(culprit)}.", evidence, advice)
-
-
-def _waits_for_a_child(stack: Stack) -> bool:
-    return any("/multiprocessing/" in f.file or "/utils/data/" in f.file for f in stack)
+    summary = f"{happened(findings, 'stalled')}{noted(culprit)}.{wait_sentence(findings)}"
+    return Explanation(summary, evidence, advice)
 
 
 def stopped(findings: Findings) -> Explanation:
@@ -75,6 +59,8 @@ def stopped(findings: Findings) -> Explanation:
     if findings.culprit.in_kernel:
         summary = f"{happened(findings, 'was stuck in the kernel', 'were stuck in the kernel')}."
         advice = f"Check the file systems and drivers of {findings.culprit.host}, and its `dmesg`."
+        if sentence := wait_sentence(findings):
+            summary, advice = summary + sentence, wait_advice(findings)
     return Explanation(summary, waiters(findings), [advice])
 
 

@@ -1,0 +1,76 @@
+"""What a blocked process waits for, read from the kernel."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.stacks import sample_rank
+from launching import PATIENCE, PROGRAMS, QUICK
+from verdicts import FAULTS, SHORT, assert_verdict
+
+WAYS = (
+    *("socket_read", "socket_with_a_timeout", "socket_in_an_event_loop", "local_socket"),
+    *("pipe", "own_pipe", "named_pipe", "flock", "record_lock", "thread_at_a_lock"),
+    *("child", "pool", "event", "sleep", "polling_loop"),
+)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_wait_is_named_also_after_a_pause_has_interrupted_it(tmp_path, way):
+    command = [sys.executable, PROGRAMS / "waits.py", way]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, cwd=tmp_path, **options) as child:
+        try:
+            kind, words = child.stdout.readline().rstrip("\n").split("\t")
+            for native_samples in (1, 0):
+                deadline = time.monotonic() + 10 * PATIENCE
+                while True:  # it takes a moment to get from its message to the wait
+                    wait = sample_rank(Process.of(child.pid), native_samples, late=True).waits_on
+                    if wait and wait.kind == kind and words in wait.detail:
+                        break
+                    assert time.monotonic() < deadline, wait
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def frozen_file_system(folder):
+    """A file system in user space, whose server stops answering as a dead NFS server would."""
+    if os.geteuid() != 0 or not shutil.which("bindfs"):
+        pytest.skip("needs root and bindfs")
+    for name in ("disk", "mounted"):
+        (folder / name).mkdir()
+    (folder / "data").symlink_to("mounted")
+    with subprocess.Popen(["bindfs", "-f", folder / "disk", folder / "mounted"]) as server:
+        try:
+            while not os.path.ismount(folder / "mounted"):
+                assert server.poll() is None
+                time.sleep(0.02)
+            server.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            server.kill()
+            subprocess.run(
+                ["umount", "--lazy", "--no-canonicalize", folder / "mounted"], check=False
+            )
+
+
+@pytest.mark.slow
+def test_the_chain_leads_through_the_loader_worker_to_the_file(start, tmp_path):
+    with frozen_file_system(tmp_path):
+        job = start([FAULTS, "loader_reads_a_file"], ranks=2, env=SHORT | QUICK)
+        report = assert_verdict(job, "stalled", [1])
+    rank = report["ranks"][1]
+    (worker,) = (child for child in rank["children"] if child["waits_on"]["kind"] == "file")
+    assert rank["waits_on"] == {"kind": "child", "detail": f"loader worker 2 (pid {worker['pid']})"}
+    file = f"the file {tmp_path}/data/2.npy on fuse"
+    assert f"its loader worker 2 (pid {worker['pid']}), which waits for {file}" in report["summary"]
+    assert file in report["advice"][0]
+    assert report["ranks"][0]["waits_on"] is None
