@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ddp.mpi_library import in_a_child, is_child_of_a_rank, load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
-from ddp_launch.settings import Settings, resolve_settings
+from ddp_launch.settings import WATCH, Settings, resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import unarranged
 from ddp_watchdog.model.errors import UsageError
@@ -190,7 +190,9 @@ def phase(name: str, timeout_s: float | None = None) -> Iterator[None]:
     """Name a stretch of this rank's work, and give it its own hang timeout (0: no limit)."""
     if timeout_s is not None and not timeout_s >= 0:
         raise UsageError(f"ddp.phase got timeout_s={timeout_s}.\nGive seconds, or 0 for no limit.")
-    if not Watchdog.running and is_child_of_a_rank():
+    # Under `ddp watch`, a process with no MPI launcher may be a rank of torch.distributed to be.
+    no_mpi = WATCH in os.environ and not detect_launch().launcher
+    if not Watchdog.running and (no_mpi or is_child_of_a_rank()):
         yield
         return
     journal = (Watchdog.running or current_session().watchdog).journal

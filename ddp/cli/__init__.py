@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import ddp
-from ddp.cli import bench, doctor, report, run, sbatch, status
+from ddp.cli import bench, doctor, report, run, sbatch, status, watch
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -14,6 +14,7 @@ def main() -> int:
     )
     parser.add_argument("--version", action="version", version=f"mpi-ddp {ddp.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    watch.register(commands.add_parser("watch", help="run any launch command under the watchdog"))
     report.register(commands.add_parser("report", help="show why a job failed"))
     status.register(
         commands.add_parser("status", help="show what each rank of a live job is doing")

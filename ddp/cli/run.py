@@ -3,11 +3,10 @@
 import argparse
 import os
 import re
-import shutil
 from pathlib import Path
 
 from ddp_launch import slurm
-from ddp_launch.arguments import add_job_options, command_after_options, whole
+from ddp_launch.arguments import add_job_options, command_after_options, find_program, whole
 from ddp_launch.run.attempts import JobSpec, run_attempts
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
@@ -83,11 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _program(words: list[str]) -> list[str]:
-    if not (path := shutil.which(words[0], path=search_path())):
-        hint = (
-            f"Write: python {words[0]}" if words[0].endswith(".py") else "Check its name and PATH."
-        )
-        raise UsageError(f"{words[0]} is not a program that can be run.\n{hint}")
+    path = find_program(words[0], search_path())
     if ":" in words:
         raise UsageError(
             "mpirun would take the argument ':' to start a second program.\nRemove it."

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ddp.session import Session
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
+from ddp_recorders.torch_distributed.recorder import Recorder
 from ddp_watchdog.model.errors import UsageError
 
 # Before it, torch lets go of a handle written in Python, and then waits for it for ever.
@@ -48,6 +49,7 @@ def start(session: Session, timeout: timedelta | None) -> None:
         return MpiProcessGroup(group, own.total_seconds() if own else None)
 
     _describe_job(session)
+    Recorder.of(watchdog).groups.begin_anew()  # for any groups on Gloo or NCCL
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     folder = watchdog.scratch if len(session.hosts) == 1 else watchdog.identity.job_folder
     folder = world.exchange(str(folder), "store")[0]

@@ -29,7 +29,7 @@ from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
 from ddp_launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.report.storage import has_failed_before
+from ddp_watchdog.report.storage import shelved_reports
 
 
 def prepare(session: Session, options: Options) -> Training:
@@ -85,7 +85,9 @@ def prepare(session: Session, options: Options) -> Training:
     if facts.whole_floats:
         session.warn("the targets are whole floats. For classification, save them as integers.")
     drill = options.inject
-    if drill and (is_restart() or world.exchange(has_failed_before(session.run_dir), "drill")[0]):
+    if drill and (
+        is_restart() or world.exchange(bool(shelved_reports(session.run_dir)), "drill")[0]
+    ):
         drill = None
     return Training(
         session,

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ from ddp_launch.settings import TRANSPORTS, Settings, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 
-def add_job_options(add: Callable[..., object]) -> None:
-    """The flags that stand for DDP_* variables. `add` is a parser's add_argument."""
+def add_watch_options(add: Callable[..., object]) -> None:
+    """`add` is a parser's add_argument."""
     add("--run-dir", metavar="DIR", help="(DDP_RUN_DIR, or a new folder under runs/)")
     add(
         "--hang-timeout",
@@ -18,6 +19,11 @@ def add_job_options(add: Callable[..., object]) -> None:
         metavar="SECONDS",
         help="end a hung job after this long; 0 only warns (DDP_HANG_TIMEOUT, or 300)",
     )
+
+
+def add_job_options(add: Callable[..., object]) -> None:
+    """The flags that stand for DDP_* variables."""
+    add_watch_options(add)
     add("--transport", choices=TRANSPORTS, help="ib is InfiniBand or RoCE (DDP_TRANSPORT, or auto)")
     add("--iface", metavar="NAME|CIDR", help="the interface, port or subnet to use (DDP_IFACE)")
     add(
@@ -38,11 +44,20 @@ def add_device_option(add: Callable[..., object]) -> None:
     add("--device", choices=["auto", "cpu", "cuda"], help="auto takes a GPU if there is one (auto)")
 
 
-def command_after_options(words: list[str], example: str) -> list[str]:
+def command_after_options(
+    words: list[str], example: str, program: str = "python -m ddp.train"
+) -> list[str]:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
-        raise UsageError(f"Name the command to run.\nFor example: {example} -- python -m ddp.train")
+        raise UsageError(f"Name the command to run.\nFor example: {example} -- {program}")
     return words
+
+
+def find_program(name: str, path: str | None = None) -> str:
+    if not (found := shutil.which(name, path=path)):
+        hint = f"Write: python {name}" if name.endswith(".py") else "Check its name and PATH."
+        raise UsageError(f"{name} is not a program that can be run.\n{hint}")
+    return found
 
 
 def whole(least: int, most: int = 2**40) -> Callable[[str], int]:

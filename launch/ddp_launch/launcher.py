@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ddp_launch.settings import RESTARTS, RUN_ID
 from ddp_launch.slurm import counts_by_node
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
@@ -47,13 +48,19 @@ class Launch:
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
     parent: Process | None  # the launcher's process on this host
-    launcher: str = ""  # a key of _LAUNCHERS
+    launcher: str = ""  # a key of _LAUNCHERS, or "torchrun"
     local_rank: int = 0
     local_size: int = 1
 
     @property
     def spans_hosts(self) -> bool:
         return self.local_size < self.size
+
+    @property
+    def rank_variable(self) -> str:
+        if self.launcher == "torchrun":
+            return "RANK"
+        return _LAUNCHERS[self.launcher][0] if self.launcher else ""
 
     @property
     def attempt(self) -> str:
@@ -95,6 +102,19 @@ def detect_launch() -> Launch:
             local = map(int, (local_rank, local_size) if known else (rank, size))
             return Launch(int(rank), int(size), _job_name(anchor), parent, launcher, *local)
     return Launch(0, 1, _job_name(os.getpid()), None)
+
+
+def launch_of_store(rank: int, size: int, store: str) -> Launch:
+    """For a rank of torch.distributed, which may have no launcher. No two jobs share a store."""
+    facts = [store, size, os.uname().nodename]
+    facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    launcher, parent = "", Process.of(os.getpid()).parent()
+    if os.environ.get("RANK") == str(rank) and "TORCHELASTIC_RUN_ID" in os.environ:
+        launcher, parent = "torchrun", _launcher_process("TORCHELASTIC_RUN_ID")
+        facts += [parent, os.environ.get("TORCHELASTIC_RESTART_COUNT")]
+    return Launch(
+        rank, size, JournalFolder.name_for(_digest(facts), rank), parent, launcher, 0, size
+    )
 
 
 def attempt_prefix(variables: Mapping[str, str]) -> str:

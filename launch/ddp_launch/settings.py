@@ -15,12 +15,15 @@ DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")
 # What `ddp run` tells its ranks.
 REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
+WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
+WATCHED_PID = "DDP_WATCHED_PID"  # set by a rank of torch.distributed, so its children are no ranks
 _RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 def _fresh_run_dir() -> Path:
-    return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    return Path(os.environ.get(WATCH) or Path("runs", name))
 
 
 @dataclass(frozen=True)

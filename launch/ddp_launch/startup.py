@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ddp_launch.launcher import Launch, detect_launch
-from ddp_launch.settings import Settings
+from ddp_launch.settings import WATCH, Settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
 from ddp_launch.transport.vendors import Wiring
@@ -43,7 +43,12 @@ class Startup:
         if launch.rank == 0:
             note_run_dir(arrangement.run_dir)
         identity = identify(Process.of(os.getpid()), launch, settings, arrangement)
-        self.watchdog = Watchdog(launch.job, identity)
+        running = Watchdog.running
+        if running and running.job == launch.job and not running.forked:  # for torch.distributed
+            running.correct(**vars(identity))
+            self.watchdog = running
+        else:
+            self.watchdog = Watchdog(launch.job, identity)
         self.channel = self.watchdog.journal.open_channel("startup")
 
     @classmethod
@@ -99,6 +104,8 @@ def identify(
         launcher_kills_at_once=launch.launcher == "hydra",
         launcher_is_mpirun=launch.is_beside_mpirun,
         memory_kills=KillCounter.of_this_process(),
+        parent=launch.parent if WATCH in os.environ else None,
+        rank_variable=launch.rank_variable,
     )
 
 

@@ -43,8 +43,8 @@ def assert_verdict(job, cause, culprits):
     return report
 
 
-def marked_line(name):
-    lines = FAULTS.read_text().splitlines()
+def marked_line(name, program=FAULTS):
+    lines = program.read_text().splitlines()
     return 1 + next(i for i, line in enumerate(lines) if line.endswith(f"# {name}"))
 
 

@@ -1,9 +1,6 @@
 """Launches a job, and launches it again for as long as that can help."""
 
 import itertools
-import shlex
-import shutil
-import sys
 import time
 import uuid
 from collections.abc import Collection, Sequence
@@ -13,6 +10,7 @@ from pathlib import Path
 from ddp_launch import slurm
 from ddp_launch.launcher import attempt_prefix
 from ddp_launch.run.command import Command, Launcher, Layout, build_command
+from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
 from ddp_launch.run.placement import Slots, place
 from ddp_launch.run.restarts import KILLED, RestartPolicy
 from ddp_launch.run.supervisor import Supervisor
@@ -20,12 +18,9 @@ from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import is_listening
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.peers.job_folder import LIVE
-from ddp_watchdog.report.phrases import name_ranks
 from ddp_watchdog.report.record import Report
-from ddp_watchdog.report.storage import REPORT_NAME, load_report, shelve_report
-from ddp_watchdog.report.text import render
+from ddp_watchdog.report.storage import shelve_report
 
 _START_WITHIN_S = 60.0
 
@@ -90,7 +85,7 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
             reason = f"all {max_restarts} allowed are used" if outlook.restart else outlook.reason
             _say_failed(job.run_dir, report, f" No restart: {reason}." if max_restarts else "")
             break
-        _say(f"ddp run: restart {restarts + 1} of {max_restarts}: {outlook.reason}.")
+        say(f"ddp run: restart {restarts + 1} of {max_restarts}: {outlook.reason}.")
         with ignoring(OSError):
             shelve_report(job.run_dir)
     return status or 1
@@ -98,18 +93,16 @@ def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
 
 def _requeue() -> None:
     if slurm.is_running():
-        _say(f"ddp run: requeueing job {slurm.job_id()}, to resume from its checkpoint.")
+        say(f"ddp run: requeueing job {slurm.job_id()}, to resume from its checkpoint.")
         if problem := slurm.requeue():
-            _say(f"ddp run: SLURM refused ({problem}). Submit it again, with the same run folder.")
+            say(f"ddp run: SLURM refused ({problem}). Submit it again, with the same run folder.")
 
 
 def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
     if report:
-        blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
-        where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-        _say(f"ddp run: the job failed ({report.cause.value}{blamed}).{refusal} {where}")
+        say(f"ddp run: {failure_text(run_dir, report, refusal)}")
     elif refusal:
-        _say(f"ddp run: the job failed.{refusal}")
+        say(f"ddp run: the job failed.{refusal}")
 
 
 class _Attempt:
@@ -131,7 +124,7 @@ class _Attempt:
             self._warn_at = None
         elif time.monotonic() > self._warn_at:
             self._warn_at = None
-            _say(
+            say(
                 f"ddp run: warning: after {_START_WITHIN_S:g} s, no rank has shown itself in "
                 f"{self._run_dir}, so nothing watches this job yet.\n"
                 "The launcher may be waiting for a host: see that each answers it, and that no "
@@ -143,41 +136,12 @@ class _Attempt:
         self._listened = self._listened or is_listening(self._run_dir, self._prefix)
         return self._listened
 
-    def _report(self) -> Report | None:
-        report = _stored_report(self._run_dir)
-        return report if report and report.attempt.startswith(self._prefix) else None
-
     def has_failed(self) -> bool:
-        return bool(self._report())
+        return bool(stored_report(self._run_dir, self._prefix))
 
     def conclude(self, failed: bool, skip: Collection[str]) -> Report | None:
-        """Its report, made now if the monitors could not make it."""
-        run_dir, report = self._run_dir, self._report()
+        report = stored_report(self._run_dir, self._prefix)
         if report and report.cause == "unreachable":
             skip = [*skip, *(rank.host for rank in report.blamed)]
         nodes = [s.host for s in self._job.hosts if _short(s.host) not in map(_short, skip)]
-        if failed and nodes and slurm.job_id():
-            slurm.collect_journals_on(nodes, run_dir)
-        with ignoring(OSError, UsageError):
-            collect_journals(run_dir)
-            if failed and (late := update_report([run_dir])):
-                _say(f"\n{render(late)}\n")
-        # The job's folder was kept for hosts that never left. Only a frozen one may yet need it.
-        report = self._report()
-        if report and report.cause != "unreachable" and report.attempt.isalnum():
-            shutil.rmtree(run_dir / LIVE / report.attempt, ignore_errors=True)
-            with ignoring(OSError):
-                (run_dir / LIVE).rmdir()
-        return report
-
-
-def _stored_report(run_dir: Path) -> Report | None:
-    with ignoring(OSError, UsageError):
-        # Listed first, because NFS remembers that a name was missing.
-        if any(path.name == REPORT_NAME for path in run_dir.iterdir()):
-            return load_report(run_dir)
-    return None
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        return conclude(self._run_dir, failed, nodes, self._prefix)

@@ -118,6 +118,19 @@ def build_command(
     return Command([*arguments, *program], variables)
 
 
+def with_forwarding(command: Command) -> Command:
+    """Tell Open MPI's mpirun to take our variables to other hosts, as other launchers do."""
+    program, *arguments = command.arguments
+    is_mpirun = Path(program).name.startswith(("mpirun", "mpiexec", "prterun", "orterun"))
+    if not (is_mpirun and family_of(program) == "openmpi"):
+        return command
+    names = {*command.variables, *(name for name in os.environ if name.startswith("DDP_"))}
+    options = [word for name in sorted(names) for word in ("-x", name)]
+    # A colon begins another program, with options of its own.
+    rest = [word for given in arguments for word in (given, *options * (given == ":"))]
+    return Command([program, *options, *rest], command.variables)
+
+
 def _binding(layout: Layout) -> str:
     """Ranks that share out the sockets evenly get one each. Open MPI's default is a single core."""
     if layout.bind != "auto":

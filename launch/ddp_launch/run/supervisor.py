@@ -34,7 +34,9 @@ class Attempt(Protocol):
 class Supervisor:
     """In a batch job, a signal first asks the ranks to save, as soon as they listen for that."""
 
-    def __init__(self, in_batch_job: bool) -> None:
+    def __init__(self, in_batch_job: bool, signals_group: bool = False) -> None:
+        """`signals_group` is for a command that may be a shell, which passes on no signal."""
+        self._signals_group = signals_group
         self.ended_by: int | None = None
         self.asked_to_save = False
         self._in_batch_job = in_batch_job
@@ -51,7 +53,9 @@ class Supervisor:
         if self._in_batch_job and number in (signal.SIGUSR1, signal.SIGTERM):
             self.asked_to_save = True
         elif self._child and self._child.returncode is None:
-            os.kill(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
+            send = os.killpg if self._signals_group and number in _ENDING else os.kill
+            with contextlib.suppress(ProcessLookupError):
+                send(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
 
     def run(self, command: Command, attempt: Attempt) -> int:
         try:
@@ -60,6 +64,7 @@ class Supervisor:
                 command.arguments,
                 env=os.environ | command.variables,
                 start_new_session=True,
+                close_fds=False,  # the user's shell or launcher may have opened some for it
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
             )
         except OSError as error:
@@ -79,7 +84,9 @@ class Supervisor:
             elif deadline is None and attempt.has_failed():
                 deadline = time.monotonic() + _LINGER_S
             elif deadline and time.monotonic() > deadline:
-                terminate([Process.of(child.pid)], 2.0)
+                if self.ended_by or attempt.has_failed():  # or it has started its ranks again
+                    terminate([Process.of(child.pid)], 2.0)
+                deadline = None
         _sweep()
         return child.returncode
 

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddp_launch.launcher import Refusal, detect_launch
+from ddp_launch.launcher import Launch, Refusal, detect_launch
 from ddp_launch.settings import Settings
 from ddp_launch.transport import vendors
 from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
@@ -31,9 +31,9 @@ class Arrangement:
     hosts: tuple[tuple[int, str], ...] = ()  # the first rank and the name of each, if they met
 
 
-def unarranged(settings: Settings) -> Arrangement:
+def unarranged(settings: Settings, launch: Launch | None = None) -> Arrangement:
     """Everything is left to MPI."""
-    launch, run_dir = detect_launch(), settings.run_dir.absolute()
+    launch, run_dir = launch or detect_launch(), settings.run_dir.absolute()
     place = place_for(run_dir, launch.attempt, settings.run_dir_named)
     return Arrangement(run_dir, place, Wiring(Route(hosts=0 if launch.spans_hosts else 1)))
 

@@ -11,4 +11,5 @@ compiler = sys.modules["torch._dynamo"] = types.ModuleType("torch._dynamo")
 compiler.disable = lambda function=None, *_, **__: function or (lambda function: function)
 compiler.graph_break = lambda: None
 compiler.trace_rules = types.SimpleNamespace(clear_lru_cache=lambda: None)
+compiler.utils = types.SimpleNamespace(get_optimize_ddp_mode=lambda: "no_optimization")
 gc.set_threshold(50_000)  # importing torch makes that many lasting objects, again and again

@@ -7,12 +7,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from ddp_watchdog.collect.absent_ranks import find_absent
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal import exit_record
-from ddp_watchdog.journal.folder import Identity, JournalFolder, RankFiles
+from ddp_watchdog.journal.folder import Identity, Joined, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
-from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.model.evidence import GAVE_UP, Counts, Failure, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.system.exits import Exits
@@ -21,6 +23,7 @@ from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import sample_rank
 
 _DUMP_DEADLINE_S = 1.0
+_SHORTEST_TIMEOUT_S = 3.0
 _HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
 
 
@@ -30,6 +33,7 @@ class JournalSource:
     def __init__(self, folder: JournalFolder, monitors: bool = False) -> None:
         self.folder, self.name, self._monitors = folder, folder.path.name, monitors
         self.identities: dict[int, Identity] = {}
+        self.joined: Joined | None = None
         self._died_at: dict[int, float] = {}
         self._alive_at: dict[int, float] = {}
         self._looked_at, self._noted_s = 0.0, 0
@@ -44,6 +48,9 @@ class JournalSource:
         """Those of the lowest rank, but with the most patient rank's timeout."""
         timeouts = [identity.hang_timeout_s for identity in self.identities.values()]
         lowest = self.identities[min(self.identities)]
+        if lowest.finds_peers and len(self.identities) == lowest.size:
+            lowest = dataclasses.replace(lowest, route=dataclasses.replace(lowest.route, hosts=1))
+        lowest = self.joined.apply(lowest) if self.joined else lowest
         return dataclasses.replace(lowest, hang_timeout_s=max(timeouts) * all(timeouts))
 
     @property
@@ -71,7 +78,8 @@ class JournalSource:
 
     def work(self, rank: RankSnapshot) -> Work:
         process = self.process(rank.rank)
-        cpu_s, io_bytes = process.work_done()
+        # Lightning's rank 0 is the parent of the other ranks.
+        cpu_s, io_bytes = process.work_done(apart_from=list(map(self.process, self.identities)))
         polling_s = process.thread_cpu_s(rank.polling_threads)
         spinning_s = process.thread_cpu_s(rank.waiting_threads)
         return Work(cpu_s - spinning_s - polling_s, io_bytes, polling_s, rank.polls)
@@ -125,7 +133,21 @@ class JournalSource:
                 groups.update(journal.groups)
                 ranks[rank] = self._snapshot(identity, state, journal)
         self._ranks = ranks
-        return JobSnapshot(self.settings.size, ranks, groups)
+        if identities[0].finds_peers:
+            self.joined = self.joined or self.folder.load_joined()
+        job = JobSnapshot(self.settings.size, ranks, groups)
+        if any(call.op == "init" for rank in ranks.values() for call in rank.waits):
+            job = dataclasses.replace(job, ranks=ranks | dict(self._absent_ranks(job)))
+        return job
+
+    def _absent_ranks(self, job: JobSnapshot) -> Iterator[tuple[int, RankSnapshot]]:
+        like = self.identities[min(self.identities)]
+        absent = [rank for rank in job.unseen if rank not in self.identities]
+        known = [identity.pid for identity in self.identities.values()]
+        for rank, process in find_absent(like, absent, known).items() if absent else ():
+            if state := process.state():
+                self.identities[rank] = dataclasses.replace(like, rank=rank, **vars(process))
+                yield rank, RankSnapshot(rank, like.host, process.pid, **_flags(state))
 
     def _sigterm_came_first(self) -> bool:
         first = self._exits.first()
@@ -167,10 +189,6 @@ class JournalSource:
             rank=identity.rank,
             host=identity.host,
             pid=identity.pid,
-            alive=state is not None,
-            stopped=state == "T",
-            in_kernel=state == "D",
-            debugged=state == "t",
             failure=failure,
             noted=exit_record.read_failure(files.noted),
             exit_status=None if state else self._exits.status(process),
@@ -181,11 +199,14 @@ class JournalSource:
             # A failure of MPI_Init has the launcher kill all, in no telling order.
             died_first=bool(identity.mpi and identity.launcher_kills_at_once)
             and self._exits.first() == process,
+            **_flags(state),
             **journal.facts,
         )
         if snapshot.died_silently and self._was_killed_for_memory(identity, snapshot.exit_status):
             return dataclasses.replace(snapshot, out_of_memory=True)
         snapshot = dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
+        if snapshot.failure and snapshot.failure.kind in GAVE_UP:
+            snapshot = _still_waiting(snapshot, snapshot.failure)
         if snapshot.network_failed:  # one look may find it dead together with those killed after it
             first = self._exits.first() == process or self._aborted_before_any_sigterm(files)
             return dataclasses.replace(snapshot, died_first=first)
@@ -215,9 +236,15 @@ class JournalSource:
         failure, route = rank.failure, self.identities[rank.rank].route
         if failure and failure.kind == "network" and not route.networked:
             return dataclasses.replace(failure, kind="exception")
+        aborted = failure and (failure.kind, failure.message) == ("signal", "Aborted")
+        if route.library:  # NCCL's own watchdog aborts a rank whose call has outlasted its timeout
+            waited = (rank.polled or rank.waits) and self.silent_before_end_s >= _SHORTEST_TIMEOUT_S
+            if failure and aborted and waited and route.library == "NCCL":
+                return dataclasses.replace(failure, kind="timeout", message="NCCL aborted it")
+            return failure
         if not (route.networked and rank.waiting_threads):
             return failure
-        if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
+        if failure and aborted:
             if route.transport != "tcp":
                 return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
         elif rank.died_silently:
@@ -225,6 +252,27 @@ class JournalSource:
             if status and os.WIFEXITED(status):
                 return Failure("network", f"MPI ended it with exit code {os.WEXITSTATUS(status)}")
         return failure
+
+
+def _flags(state: str | None) -> dict[str, Any]:
+    """The fields of a snapshot that the kernel's letter for a process gives."""
+    letters = {"stopped": "T", "in_kernel": "D", "debugged": "t"}
+    return {"alive": state is not None} | {name: state == it for name, it in letters.items()}
+
+
+def _still_waiting(rank: RankSnapshot, failure: Failure) -> RankSnapshot:
+    """An error has thrown it out of a call, but that call is what it waited for."""
+    calls = [
+        call
+        for call in rank.recent
+        if call.collective and call.seq > rank.counts.get(call.comm, Counts()).completed
+    ]
+    if rank.recent and not rank.recent[-1].collective:
+        calls = [rank.recent[-1]]
+    if not calls and failure.kind == "timeout":  # the program's own use of the store, perhaps
+        return dataclasses.replace(rank, failure=dataclasses.replace(failure, kind="exception"))
+    waits = tuple(call._replace(main=True, either=False) for call in calls[:1])
+    return dataclasses.replace(rank, waits=waits, polled=(), finalising=False)
 
 
 def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[JournalSource, JobSnapshot]]:

@@ -24,6 +24,7 @@ FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 
 def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
+    job = _if_they_may_join_again(job)
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
     verdict = find_mismatch(job) or _first_end(job)
     if (not verdict or verdict.cause is Cause.CANCELLED) and (failed := find_failed_exits(job)):
@@ -38,7 +39,7 @@ def find_proved_fault(job: JobSnapshot) -> Verdict | None:
 
 def explain_silence(job: JobSnapshot) -> Verdict:
     """Who holds the job up, supposing that it is hung."""
-    graph = WaitGraph(job)
+    graph = WaitGraph(job := _if_they_may_join_again(job))
     if not graph.waiters:
         # Ranks may be idle on behalf of others that cannot be seen.
         working = [r.rank for r in job.ranks.values() if r.alive and not r.finalising]
@@ -70,6 +71,16 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     return verdict
 
 
+def _if_they_may_join_again(job: JobSnapshot) -> JobSnapshot:
+    """A living rank that has left its process group is only late for the next."""
+    if not any(call.op == "init" for rank in job.ranks.values() for call in rank.waits):
+        return job
+    late = {
+        n: replace(r, finalising=False) for n, r in job.ranks.items() if r.alive and r.finalising
+    }
+    return replace(job, ranks={**job.ranks, **late})
+
+
 def with_hidden_error(findings: Findings) -> Findings:
     """An error that no traceback has shown yet may be why a rank made the wrong call, or none."""
     job, verdict = findings.job, findings.verdict
@@ -82,7 +93,9 @@ def with_hidden_error(findings: Findings) -> Findings:
         hidden = {
             number: note
             for number, note in noted.items()
-            if note.kind == "thread" and number in verdict.culprits
+            if number in verdict.culprits
+            # One that has left its process group and is still handling an error left because of it.
+            if note.kind == "thread" or (note.kind == "handling" and job.ranks[number].finalising)
             if all(call.started < (note.at or 0) for call in job.ranks[number].recent)
         }
     else:
@@ -136,6 +149,7 @@ def _first_end(job: JobSnapshot) -> Verdict | None:
     # MPI also gives up when its peers are cancelled. That would have reached this host too.
     if any(
         rank.died_first
+        or rank.timed_out
         or all(
             other.network_failed or _end_time(rank) < _end_time(other)
             for other in by_host.get(rank.host, ())
@@ -168,11 +182,25 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
 
 
 def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
-    if gone := find_early_exits(job):
+    if gone := find_early_exits(before_the_end(job)):
         return _verdict(Cause.EXITED, gone, job)
+    if any(rank.timed_out for rank in noticed):
+        return _after_timeouts(job, noticed)
     verdict = _verdict(Cause.UNDECIDED if job.unseen else Cause.TRANSPORT, [], job)
     last_calls = (call for rank in noticed for call in rank.waits or rank.recent[-1:])
     return replace(verdict, call=next(last_calls, verdict.call))
+
+
+def _after_timeouts(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
+    """The program's own timeout has ended a hang, and the ranks that raised were its victims."""
+    verdict = explain_silence(before_the_end(job))
+    waited_s = {rank.rank: rank.waited_until_failure_s for rank in noticed}
+    # A rank that arrives after the others have given up fails at once.
+    brief_s = max(waited_s.values()) / 10
+    late = [r.rank for r in noticed if not r.timed_out and waited_s[r.rank] < brief_s]
+    return (
+        _verdict(Cause.STALLED, late, job) if late and verdict.cause is Cause.TRANSPORT else verdict
+    )
 
 
 def _end_time(rank: RankSnapshot) -> float:

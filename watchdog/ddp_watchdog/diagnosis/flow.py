@@ -45,6 +45,9 @@ def measure_flow(evidence: JobEvidence) -> Flow:
     ends = {(c.local, c.remote) for _, c in seen}
     # Ranks have other connections too, to a logging service say, which prove nothing.
     paired = [c for _, c in seen if (c.remote, c.local) in ends]
+    # NCCL asks the store for news every second, even when it hangs.
+    store_port = f":{evidence.route.store.rpartition(':')[2]}"
+    paired = [c for c in paired if not any(end.endswith(store_port) for end in (c.local, c.remote))]
     blockages = []
     for host, connection in seen:
         address = connection.remote.rpartition(":")[0]

@@ -23,7 +23,9 @@ def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s
         return timeout_s
     if not verdict.culprits:
         return _blameless_limit_s(job, verdict, evidence, timeout_s)
-    if any_busy(verdict, evidence):
+    # A rank that waits for NCCL spins, and those of a cycle all wait.
+    spins = evidence.route.library == "NCCL" and verdict.cause in (Cause.DEADLOCK, Cause.MISMATCH)
+    if any_busy(verdict, evidence) and not spins:
         return BUSY_FACTOR * timeout_s if _delays_somebody(job, verdict) else math.inf
     return timeout_s
 
@@ -40,6 +42,7 @@ def _blameless_limit_s(
             return moved_s + timeout_s
         # The library's own calls do little but move data. Another program's may compute.
         only_moves = all(call.kind is Kind.CHECKED for call in calls) and evidence.route.hosts != 1
+        only_moves |= bool(evidence.route.library)
         # MPI starts through the launcher, whose traffic we cannot see.
         started = all(call.op != "init" for call in calls)
         if started and flow.rdma_idle_s is not None:

@@ -106,6 +106,8 @@ def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     Otherwise it is the shortest timeout of the communicators that ranks wait on.
     """
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
+    if not any(rank.counts for rank in job.ranks.values()):
+        return 0.0  # torchrun has started them, and they may never form a process group
     late = [rank for rank in living if not any(call.main for call in rank.waits)]
     waited_on = (rank.counts.get(call.comm) for rank in living for call in rank.waits)
     own = [(counts and counts.timeout_s) or hang_timeout_s for counts in waited_on]

@@ -23,6 +23,15 @@ from ddp_watchdog.system.files import decode, encode, write_json
 # No launcher or scheduler uses this one.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _DUMPED_FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_FROM_GLOO = re.compile(r"gloo/|^Gloo |monitoredBarrier|^Application timeout|^Operation timed out")
+_GAVE_UP = {
+    "connection": re.compile(
+        r"connection (was likely )?(closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
+        r"|failed to recv|pair closure|read error|remote process exited",
+        re.IGNORECASE,
+    ),
+    "timeout": re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE),
+}
 
 
 def record_signals(files: RankFiles) -> None:
@@ -70,6 +79,8 @@ def record_exception(files: RankFiles, error: BaseException) -> None:
         failure = replace(failure, kind="interrupt")
     elif _is_network_error(error):
         failure = replace(failure, kind="network")
+    elif kind := how_torch_gave_up(error):
+        failure = replace(failure, kind=kind)
     elif isinstance(error, MismatchError) and error.culprits:
         blame: Any = {"blames": error.culprits, "call": error.call}
         failure = replace(failure, kind=error._cause, message=str(error), **blame)
@@ -92,6 +103,19 @@ def _is_network_error(error: BaseException) -> bool:
     """The classes of MPI error that no argument of the caller's explains."""
     classes = ("ERR_OTHER", "ERR_INTERN", "ERR_UNKNOWN", "ERR_PROC_FAILED", "ERR_PROC_ABORTED")
     return isinstance(error, CorruptionError) or _is_mpi_error(error, *classes)
+
+
+def how_torch_gave_up(error: BaseException | None) -> str:
+    """One of GAVE_UP, if that or what caused it is torch.distributed's error for an absent peer."""
+    while error:
+        # Gloo's errors are plain RuntimeErrors, which only their words tell from others.
+        from_torch = type(error).__module__.startswith("torch.distributed")
+        if isinstance(error, RuntimeError) and (from_torch or _FROM_GLOO.search(str(error))):
+            for kind, pattern in _GAVE_UP.items():
+                if pattern.search(str(error)):
+                    return kind
+        error = error.__cause__
+    return ""
 
 
 def _is_mpi_error(error: Any, *classes: str) -> bool:

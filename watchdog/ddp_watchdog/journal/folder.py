@@ -3,13 +3,14 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from ddp_watchdog.model.log import ignoring
@@ -44,6 +45,28 @@ class Identity:
     launcher_kills_at_once: bool = False
     launcher_is_mpirun: bool = False  # and not its daemon for another host
     memory_kills: KillCounter = field(default_factory=KillCounter)
+    # Under `ddp watch`: what started the rank, and how it tells each process which rank it is.
+    parent: Process | None = None
+    rank_variable: str = ""
+    finds_peers: bool = False  # `attempt` is its own, until rank 0's host has given the job's
+
+
+@dataclass(frozen=True)
+class Joined:
+    """What a host that had to find its peers takes over from rank 0's host."""
+
+    attempt: str
+    run_dir_name: str
+
+    def apply(self, identity: Identity) -> Identity:
+        """Hosts may mount the folders at different paths, so only their names are taken."""
+        run_dir, job_folder = Path(identity.run_dir), Path(identity.job_folder)
+        if not job_folder.is_relative_to(run_dir):  # the user named none
+            run_dir = run_dir.with_name(self.run_dir_name)
+        job_folder = job_folder.with_name(self.attempt)
+        return replace(
+            identity, attempt=self.attempt, run_dir=str(run_dir), job_folder=str(job_folder)
+        )
 
 
 @dataclass(frozen=True)
@@ -94,6 +117,20 @@ class JournalFolder:
         raise OSError(f"no room for a private folder in {' or '.join(map(str, _BASES))}")
 
     @classmethod
+    def name_for(cls, job: str, rank: int) -> str:
+        """For a job whose name an earlier one may have had: that name, with a number added."""
+        taken = {
+            folder.path.name.removeprefix(_prefix()): folder.identities()
+            for folder in cls.on_this_host()
+            if folder.path.name.startswith(f"{_prefix()}{job}")
+        }
+        for name, identities in sorted(taken.items()):
+            others = [identity for identity in identities if identity.pid != os.getpid()]
+            if all(i.rank != rank and Process(i.pid, i.start_ticks).state() for i in others):
+                return name
+        return next(name for n in itertools.count() if (name := f"{job}{n}") not in taken)
+
+    @classmethod
     def on_this_host(cls) -> Iterator["JournalFolder"]:
         for base in _BASES:
             yield from (cls(place) for place in base.glob(f"{_prefix()}*") if _is_private(place))
@@ -109,6 +146,14 @@ class JournalFolder:
     @property
     def silence_note(self) -> Path:
         return self.path / "silence"
+
+    def save_joined(self, joined: Joined) -> None:
+        write_json(self.path / "joined", joined)
+
+    def load_joined(self) -> Joined | None:
+        with contextlib.suppress(OSError, ValueError):
+            return decode((self.path / "joined").read_text(), Joined)
+        return None
 
     def outlives_its_monitor(self, deadline_s: float) -> bool:
         """Wait for a monitor that is still reporting. It removes the folder when it has."""

@@ -126,6 +126,9 @@ class JournalReader:
                 polls += words[at.POLLS]
                 area = records[at.RING * at.RECORD.size :][: words[at.POLLED] * at.RECORD.size]
                 polled += [call._replace(either=True) for _, call in self._calls(area, names, main)]
+        # A test's record has no line, but the call that it tests for may still be in a ring.
+        made = {(c.comm, c.op, c.seq, c.peer): c.site for c in recent if polled}
+        polled = [c._replace(site=made.get((c.comm, c.op, c.seq, c.peer))) for c in polled]
         return {
             "recent": tuple(sorted(recent, key=lambda call: call.started)),
             "waits": tuple(waits),

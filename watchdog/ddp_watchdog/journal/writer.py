@@ -98,6 +98,16 @@ class Lane:
             self.open = True
             self._words[FIRST_OPEN] = number
 
+    @property
+    def number(self) -> int:
+        """Of its latest record."""
+        return self._number
+
+    def resume(self) -> None:
+        """Open the latest record again, for the wait that follows a call's issue."""
+        self._times[self._ended_at] = 0.0
+        self.open, self._words[FIRST_OPEN] = True, self._number
+
     def end(self, counts_as_waiting: bool = False) -> None:
         self._times[self._ended_at] = now = monotonic()
         if counts_as_waiting:
@@ -135,6 +145,10 @@ class Channel:
         """Returns the number of the new collective."""
         self._words[ENTERED] = seq = self.entered = self.entered + 1
         return seq
+
+    @property
+    def completed(self) -> int:
+        return self._words[COMPLETED]
 
     def complete(self, seq: int) -> None:
         if seq > self._words[COMPLETED]:  # requests may be waited for in any order
@@ -218,12 +232,12 @@ class Journal:
             self._closed_channels.append(channel.index)
 
     @contextlib.contextmanager
-    def collective(self, channel: Channel, op: str) -> Iterator[None]:
+    def collective(self, channel: Channel, op: str, kind: Kind = Kind.CHECKED) -> Iterator[None]:
         """For one that has no roll call, such as MPI_Init. Inside another call it is left out."""
         if (lane := self.lane()).open:
             yield
             return
-        lane.begin(describe(Kind.CHECKED, op), channel.index, seq := channel.enter())
+        lane.begin(describe(kind, op), channel.index, seq := channel.enter())
         try:
             yield
             channel.complete(seq)
@@ -306,8 +320,9 @@ class Journal:
         """Whether the main thread is the program's only one that might make a call."""
         self._words[at.ONE_THREAD] = only_main
 
-    def mark_finalising(self) -> None:
-        self._words[at.FINALISING] = True
+    def mark_finalising(self, finalising: bool = True) -> None:
+        """A rank of torch.distributed can take it back, by joining a new default group."""
+        self._words[at.FINALISING] = finalising
 
 
 class _Token:

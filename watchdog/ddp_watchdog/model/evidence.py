@@ -10,6 +10,7 @@ UNKNOWN_ARGUMENTS = "?"
 UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows it
 START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
 NO_LIMIT = 2**62
+GAVE_UP = ("connection", "timeout")  # the kinds of failure in which Gloo or NCCL ends a wait
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Failure:
     """How a rank failed, as the rank itself recorded it."""
 
     # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt", "signal",
-    # or "network": MPI itself gave up, as it also does when a peer has died. One that is only
+    # or "network": MPI itself gave up, as it also does when a peer has died. Gloo and NCCL give up
+    # with "connection", or with "timeout" when the program's own has run out. One that is only
     # `noted` is "handling" (in an except or finally block), "thread" (it ended one), or "exit".
     kind: str
     message: str
@@ -138,7 +140,16 @@ class RankSnapshot:
 
     @property
     def network_failed(self) -> bool:
-        return self.failure is not None and self.failure.kind == "network"
+        return self.failure is not None and self.failure.kind in ("network", *GAVE_UP)
+
+    @property
+    def waited_until_failure_s(self) -> float:
+        failed_at = self.failure and self.failure.at
+        return max((failed_at - call.started for call in self.waits if failed_at), default=0.0)
+
+    @property
+    def timed_out(self) -> bool:
+        return self.failure is not None and self.failure.kind == "timeout"
 
 
 @dataclass(frozen=True)

@@ -33,12 +33,16 @@ class Route:
     hosts: int = 1  # 0 for several, of unknown number
     alternatives: tuple[Choice, ...] = ()  # best first
     overruled_by: tuple[str, ...] = ()  # the user's own settings, as NAME=value
+    library: str = ""  # "Gloo" or "NCCL"; empty for MPI
+    store: str = ""  # where the ranks of torch.distributed met: ADDRESS:PORT, or a file
 
     @property
     def networked(self) -> bool:
-        return self.hosts != 1 or bool(self.transport or self.overruled_by)
+        return self.hosts != 1 or bool(self.transport or self.overruled_by or self.library)
 
     def __str__(self) -> str:
+        if self.library:
+            return self.library
         if self.overruled_by:
             return f"your own settings ({' '.join(self.overruled_by)})"
         if not self.transport:

@@ -40,6 +40,7 @@ class HangPolicy:
         verdict = explain_silence(job)
         phases = (rank for rank in job.ranks.values() if rank.phase != START_UP_CHECK)
         expected = any(rank.phase_timeout_s is not None for rank in phases)
+        expected |= not any(rank.counts for rank in job.ranks.values())  # they have yet to meet
         warn = silent_s >= unusual_after_s and not expected and not self._warned
         if warn and not verdict.waiting and limits.any_busy(verdict, evidence):
             warn = False  # nobody is kept waiting, and there is work going on

@@ -13,6 +13,7 @@ from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.monitor.announcing import announce, say
 from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
+from ddp_watchdog.monitor.finding_peers import finding_peers
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.peers.mailbox import Mailbox
@@ -35,7 +36,8 @@ def run_monitor(folder: JournalFolder) -> None:
     if source.look() and source.settings.launcher and source.settings.launcher_is_mpirun:
         mpirun = LauncherOutput(source.settings.launcher)
     probe(host_facts.versions, None)  # now, since after a death the launcher leaves us no time
-    findings, exchange = monitor.watch(), monitor.policy.exchange
+    with finding_peers(folder):
+        findings, exchange = monitor.watch(), monitor.policy.exchange
     failed = findings or (exchange and exchange.ended)
     try:
         if failed:
@@ -83,8 +85,9 @@ class Monitor:
 
     def _use_mailbox(self) -> None:
         collector, policy, settings = self._collector, self.policy, self._collector.source.settings
-        if not self.mailbox or self._job_folder != settings.job_folder:
-            if self.mailbox:  # MPI has started, and rank 0 had another run folder
+        alone_after_all = policy.exchange and settings.route.hosts == 1
+        if not self.mailbox or self._job_folder != settings.job_folder or alone_after_all:
+            if self.mailbox:  # the ranks have met, and know better now
                 self.mailbox.remove()
             self.mailbox = self._open_mailbox(Path(settings.job_folder), settings.share_evidence)
             self._job_folder, policy.exchange = settings.job_folder, None

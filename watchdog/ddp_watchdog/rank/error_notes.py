@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.journal.exit_record import describe_error
+from ddp_watchdog.journal.exit_record import describe_error, how_torch_gave_up
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, MismatchError
 from ddp_watchdog.model.evidence import Failure
 from ddp_watchdog.model.frames import is_ours
@@ -33,6 +33,7 @@ class ErrorNotes:
         self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
         self._handled_id = id(None)  # not the error itself, whose frames may hold much memory
         self._closed = False
+        self.gave_up: BaseException | None = None  # a lost peer's error, which led to an exit
         self._previous_hook, threading.excepthook = threading.excepthook, self._on_thread_error
         self._watch_exit_code()
 
@@ -60,7 +61,7 @@ class ErrorNotes:
         def read(error: SystemExit) -> Any:
             if sys._getframe().f_back is None:  # it is the interpreter that asks
                 with ignoring(Exception):
-                    self._on_exit(error, slot.__get__(error))
+                    self.note_exit(error, slot.__get__(error))
             return slot.__get__(error)
 
         replace_attribute(SystemExit, "code", property(read, slot.__set__, slot.__delete__))
@@ -72,8 +73,11 @@ class ErrorNotes:
 
             sys.exit = exit_with  # type: ignore[assignment]
 
-    def _on_exit(self, error: SystemExit, code: object) -> None:
+    def note_exit(self, error: SystemExit, code: object) -> None:
         if code in (None, 0, SAVED_AND_STOPPED) or _answers_a_signal(error):
+            return
+        if how_torch_gave_up(error.__context__):
+            self.gave_up = error.__context__
             return
         failure = describe_error("exit", error)
         stack = failure.stack[1:] if failure.stack and is_ours(failure.stack[0]) else failure.stack

@@ -20,6 +20,7 @@ from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import DdpError, UsageError
+from ddp_watchdog.model.frames import stack_of
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
@@ -44,15 +45,16 @@ class Watchdog:
 
     def __init__(self, job: str, identity: Identity) -> None:
         Watchdog.running = self
-        self.identity = identity
+        self.job, self.identity = job, identity
         self.forked = False
         self.problem = ""
-        self._mpi_started = False
+        self._started = False
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
         # A last collective, for which the ranks may wait as they would in MPI_Finalize.
         self.at_finish: Callable[[], None] | None = None
+        self.before_close: list[Callable[[], None]] = []
         try:
             self._open(JournalFolder.for_job(job))
         except OSError as error:
@@ -120,8 +122,25 @@ class Watchdog:
             self._record(error)
         self.close()
 
+    def end_child(self, error: BaseException | None) -> None:
+        """For a rank that `multiprocessing` started, in place of the two hooks above."""
+        if isinstance(error, SystemExit):
+            # torch's `spawn` exits in this way once it has saved the traceback for its parent.
+            if error.code and error.__context__ and _raised_by_spawn(error):
+                self._record(error.__context__)
+            elif self._folder:
+                self._notes.note_exit(error, error.code)
+        elif error:
+            self._record(error)
+        atexit.unregister(self._on_exit)
+        self.close()
+
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""
+        for action in self.before_close:
+            action()
+        if self._folder and self._notes.gave_up and not self._error:
+            self._record(self._notes.gave_up)
         self.journal.mark_finalising()
         if self.at_finish and not self._error:
             try:
@@ -144,8 +163,9 @@ class Watchdog:
             not r.finalising or r.failure for r in collector.job.ranks.values()
         ):
             return
-        complete = not collector.job.unseen or self._mpi_started
-        folder, hosts = JobFolder(Path(self.identity.job_folder)), self.identity.route.hosts
+        complete = not collector.job.unseen or self._started
+        settings = collector.source.settings
+        folder, hosts = JobFolder(Path(settings.job_folder)), settings.route.hosts
         evidence = [collector.evidence()]
         if hosts != 1 and complete:
             post_final_evidence(folder, journals.path.name, evidence[0])
@@ -159,9 +179,13 @@ class Watchdog:
                 tidy_if_last(folder, hosts)
 
     def note_mpi(self, mpi: str, rank: int, size: int) -> None:
-        """MPI has started, so every rank of this host has its journal."""
-        self._mpi_started = True
-        self.correct(mpi=mpi, rank=rank, size=size, variables=listed_variables())
+        self.correct(mpi=mpi, rank=rank, size=size)
+        self.note_start()
+
+    def note_start(self) -> None:
+        """The ranks have met, so every rank of this host has its journal."""
+        self._started = True
+        self.correct(variables=listed_variables())
         if self._folder and (
             self.identity.launcher_kills_at_once or self.identity.route.hosts != 1
         ):
@@ -206,6 +230,10 @@ class Watchdog:
         if self._monitor:
             self._monitor.release()
         _permit_sampling()
+
+
+def _raised_by_spawn(error: BaseException) -> bool:
+    return any(f.file.endswith("torch/multiprocessing/spawn.py") for f in stack_of(error)[:2])
 
 
 def is_interactive() -> bool:

@@ -40,8 +40,8 @@ def load_report(run_dir: Path) -> Report:
     )
 
 
-def has_failed_before(run_dir: Path) -> bool:
-    return any(run_dir.glob(f"attempts/*/{REPORT_NAME}"))
+def shelved_reports(run_dir: Path) -> set[Path]:
+    return set(run_dir.glob(f"attempts/*/{REPORT_NAME}"))
 
 
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:

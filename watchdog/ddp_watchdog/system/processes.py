@@ -183,10 +183,13 @@ class Process:
                 ticks += int(fields[11]) + int(fields[12])
         return ticks / os.sysconf("SC_CLK_TCK")
 
-    def work_done(self) -> tuple[float, int]:
+    def work_done(self, apart_from: Iterable["Process"] = ()) -> tuple[float, int]:
         """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""
         cpu_s, io_bytes = 0.0, 0
-        for member in [self, *self.descendants()]:
+        members = set(self.descendants())
+        for other in members.intersection(apart_from):
+            members -= {other, *other.descendants()}
+        for member in [self, *members]:
             with ignoring(psutil.Error, AttributeError):  # not every kernel counts I/O
                 process = psutil.Process(member.pid)
                 cpu_s += sum(process.cpu_times()[:4])

@@ -16,7 +16,13 @@ from ddp_watchdog.report.phrases import (
 
 
 def explain(findings: Findings) -> Explanation:
-    return _EXPLAINERS[findings.verdict.cause](findings)
+    words = _EXPLAINERS[findings.verdict.cause](findings)
+    if timed_out := [rank for rank in findings.job.ranks.values() if rank.timed_out]:
+        waited_s = max(rank.waited_until_failure_s for rank in timed_out)
+        after = f" after {waited_s:.0f} s" if waited_s else ""
+        ranks = name_ranks(rank.rank for rank in timed_out)
+        words.evidence.append(f"The program's own timeout ran out{after}, on {ranks}.")
+    return words
 
 
 def bare_explanation(verdict: Verdict) -> Explanation:

@@ -14,7 +14,7 @@ def transport_summary(findings: Findings) -> str:
     what = f"{call.op} of {size_text(call.bytes)}" if call and call.bytes else "call"
     when = "the start-up " if call and call.label == START_UP_CHECK else "the "
     noticed = [rank for rank in findings.job.ranks.values() if rank.network_failed]
-    if noticed:
+    if noticed and not any(rank.timed_out for rank in noticed):
         rank = noticed[0]
         return (
             f"transport: the network library failed in {when}{what}{over}. "
@@ -25,7 +25,8 @@ def transport_summary(findings: Findings) -> str:
 
 def transport_evidence(findings: Findings) -> list[str]:
     flow, call = measure_flow(findings.evidence), findings.verdict.call
-    failures = [r.failure for r in findings.job.ranks.values() if r.network_failed and r.failure]
+    noticed = [r for r in findings.job.ranks.values() if r.network_failed]
+    failures = [r.failure for r in noticed if r.failure and not any(r.timed_out for r in noticed)]
     lines = [f"{capitalised(failure.message.splitlines()[0])}." for failure in failures[:1]]
     if call and call.label == START_UP_CHECK and call.seq > 1:
         lines.append("A small allreduce had just passed, so it is large messages that fail.")
@@ -70,10 +71,15 @@ def transport_advice(findings: Findings) -> list[str]:
     ]
     if route.overruled_by:
         advice.insert(0, f"Change or unset your own {' '.join(route.overruled_by)}.")
+    if route.library:
+        variable = f"{route.library.upper()}_SOCKET_IFNAME"
+        advice = [f"Run again on another network, by setting {variable} to its interface."]
+        advice += ["NCCL_DEBUG=INFO shows which one NCCL chose."] * (route.library == "NCCL")
     if not route.networked:
         return ["Run again with --transport tcp --no-shm (or DDP_TRANSPORT=tcp DDP_NO_SHM=1)."]
     down = sorted({host for host, port in flow.ports if not port.active})
     suspects = down or sorted({blockage.receiver for blockage in flow.blockages})
     where = f" of {name_hosts(suspects)}" if suspects else ""
     checks = "link, cable and `ibstat`" if flow.ports else "MTU and firewall"
-    return [*advice, f"Check the {checks}{where}. `ddp doctor` under the launcher tests each pair."]
+    doctor = "" if route.library else " `ddp doctor` under the launcher tests each pair."
+    return [*advice, f"Check the {checks}{where}.{doctor}"]

@@ -1,0 +1,45 @@
+"""`ddp watch`: run any launch command under the watchdog."""
+
+import argparse
+import os
+from pathlib import Path
+
+import ddp_recorders
+from ddp_launch.arguments import add_watch_options, command_after_options, find_program
+from ddp_launch.run.command import Command, with_forwarding
+from ddp_launch.run.watching import run_watched
+from ddp_launch.settings import WATCH, resolve_settings
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.files import nearest_existing
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ddp watch [--run-dir DIR] [--hang-timeout SECONDS] -- COMMAND"
+    parser.allow_abbrev = False
+    add_watch_options(parser.add_argument)
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="torchrun, mpirun, srun, ..."
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = command_after_options(arguments.command, "ddp watch", "torchrun train.py")
+    find_program(words[0])
+    settings = resolve_settings(arguments.run_dir, arguments.hang_timeout)
+    run_dir = settings.run_dir.absolute()
+    place = nearest_existing(run_dir)
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise UsageError(
+            f"A report could not be saved in {run_dir}: {place} is no folder that you can write "
+            "to.\nGive another --run-dir."
+        )
+    python_path = [str(Path(ddp_recorders.__file__).with_name("site")), os.getenv("PYTHONPATH")]
+    variables = {
+        WATCH: str(run_dir),
+        "DDP_HANG_TIMEOUT": f"{settings.hang_timeout_s:.15g}",
+        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+    }
+    if settings.run_dir_named:
+        variables["DDP_RUN_DIR"] = str(run_dir)
+    return run_watched(with_forwarding(Command(words, variables)), run_dir)

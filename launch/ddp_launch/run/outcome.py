@@ -1,0 +1,52 @@
+"""What a launch has left in its run folder, and how its end is told."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ddp_launch import slurm
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
+from ddp_watchdog.peers.job_folder import JobFolder, place_for
+from ddp_watchdog.report.phrases import name_ranks
+from ddp_watchdog.report.record import Report
+from ddp_watchdog.report.storage import REPORT_NAME, load_report
+from ddp_watchdog.report.text import render
+
+
+def stored_report(run_dir: Path, prefix: str = "") -> Report | None:
+    """Unless it is of a launch whose id does not begin with `prefix`."""
+    with ignoring(OSError, UsageError):
+        # Listed first, because NFS remembers that a name was missing.
+        if any(path.name == REPORT_NAME for path in run_dir.iterdir()):
+            report = load_report(run_dir)
+            return report if report.attempt.startswith(prefix) else None
+    return None
+
+
+def conclude(run_dir: Path, failed: bool, nodes: Sequence[str], prefix: str = "") -> Report | None:
+    """The launch's report, made now if the monitors could not make it."""
+    if failed and nodes and slurm.job_id():
+        slurm.collect_journals_on(nodes, run_dir)
+    with ignoring(OSError, UsageError):
+        collect_journals(run_dir)
+        if failed and (late := update_report([run_dir])):
+            say(f"\n{render(late)}\n")
+    # The job's folder was kept for hosts that never left. Only a frozen one may yet need it.
+    report = stored_report(run_dir, prefix)
+    if report and report.cause != "unreachable" and report.attempt.isalnum():
+        for named in (True, False):
+            JobFolder(place_for(run_dir, report.attempt, named)).remove()
+    return report
+
+
+def failure_text(run_dir: Path, report: Report, remark: str = "") -> str:
+    blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
+    where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
+    return f"the job failed ({report.cause.value}{blamed}).{remark} {where}"
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

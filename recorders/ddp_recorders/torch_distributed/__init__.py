@@ -1,0 +1,1 @@
+"""Journals the calls of torch.distributed on Gloo and NCCL."""

@@ -1,0 +1,69 @@
+"""Ties one rank's process groups, operators and unfinished calls to its journal."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from ddp_recorders.torch_distributed import groups, operators
+from ddp_recorders.torch_distributed.groups import Groups
+from ddp_recorders.torch_distributed.pending import PendingCalls
+from ddp_watchdog.rank.watchdog import Watchdog
+
+
+class Recorder:
+    """A process has at most one in use. torch keeps our hooks for good, so they ask which."""
+
+    current: ClassVar["Recorder | None"] = None
+    _latest: ClassVar["Recorder | None"] = None
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self.journal = watchdog, watchdog.journal
+        self.groups = Groups(self.journal, watchdog.identity.size, self._note_nccl)
+        self.pending = PendingCalls(self.journal)
+        self._joins = self.journal.open_channel("process groups")
+        watchdog.before_close.append(self.pending.close)
+
+    @classmethod
+    def of(cls, watchdog: Watchdog) -> "Recorder":
+        """From now on, the calls of Gloo's and NCCL's groups go to that watchdog's journal."""
+        if cls._latest is None:
+            groups.watch_creation(lambda: cls.current.groups if cls.current else None)
+            operators.intercept(lambda: cls.current)
+            os.register_at_fork(after_in_child=lambda: setattr(cls, "current", None))
+        if cls._latest is None or cls._latest._watchdog is not watchdog:
+            cls._latest = cls(watchdog)
+        cls.current = cls._latest
+        return cls.current
+
+    @classmethod
+    def stand_aside(cls, watchdog: Watchdog) -> None:
+        """The process joins a group in which its rank is not the one that the watchdog knows."""
+        cls.current = None
+        if _started_for_torch(watchdog):  # which would now see no progress
+            watchdog.correct(hang_timeout_s=0.0)
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Around `init_process_group`."""
+        self.groups.begin_anew()
+        self.journal.mark_finalising(False)
+        with self.journal.collective(self._joins, "init"):
+            yield
+        self._watchdog.note_start()
+
+    def leave(self) -> None:
+        """Before the default group is destroyed."""
+        self.pending.let_go()
+        if _started_for_torch(self._watchdog):  # or it may go on to call MPI
+            self.journal.mark_finalising()
+
+    def _note_nccl(self) -> None:
+        route = self._watchdog.identity.route
+        if route.library == "Gloo":
+            self._watchdog.correct(route=replace(route, transport="", library="NCCL"))
+
+
+def _started_for_torch(watchdog: Watchdog) -> bool:
+    return bool(watchdog.identity.route.library) and not watchdog.identity.mpi

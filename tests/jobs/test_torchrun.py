@@ -1,0 +1,72 @@
+"""`ddp watch` around torch.distributed on Gloo."""
+
+import json
+import signal
+
+import pytest
+
+from torch_jobs import EXPECTED, assert_diagnosed, free_port, watch
+from verdicts import assert_verdict, journal_folders_of, running_ranks
+
+_QUICK = ("blocked",)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in _QUICK else pytest.mark.slow) for n in EXPECTED]
+)
+def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
+    job = watch(start, name)
+    report = assert_diagnosed(job, name)
+    assert f"ddp watch: the job failed ({report['cause']}" in job.output
+    assert "ddp: warning" not in job.output
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", ["raises", "loader_worker", "own_timeout"])
+def test_a_fault_in_ranks_that_the_program_forked(start, name):
+    assert_diagnosed(watch(start, name, "fork"), name)
+
+
+@pytest.mark.slow
+def test_a_crash_under_spawn_names_the_error_and_not_the_exit(start):
+    report = assert_diagnosed(watch(start, "raises", "spawn"), "raises")
+    assert "ValueError: an unreadable sample" in report["summary"]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        pytest.param("fork", marks=pytest.mark.versions),
+        pytest.param("torchrun", marks=pytest.mark.slow),
+    ],
+)
+def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how):
+    job = watch(start, "healthy", how, env={"DDP_HANG_TIMEOUT": "1.5"}).succeed()
+    assert "ddp:" not in job.output
+    assert journal_folders_of(job) == []
+    assert list(job.run_dir.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_torchruns_restart_goes_on_after_a_verdict(start):
+    options = [
+        "--max-restarts=1",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+    ]
+    options += ["--local-addr=127.0.0.1"]
+    # With a shared store, the new ranks may read the addresses that the old ones left there.
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    job = watch(start, "fails_at_first", options=options, env=env).succeed()
+    report = json.loads((job.run_dir / "attempts/1/report.json").read_text())
+    assert (report["cause"], report["culprits"]) == ("stalled", [1])
+    assert "1 earlier attempt failed" in job.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_job_that_is_cancelled_blames_nobody(start, number):
+    job = watch(start, "runs_until_told")
+    running_ranks(job)
+    job.process.send_signal(number)
+    assert_verdict(job, "cancelled", [])

@@ -1,0 +1,72 @@
+"""Starts the programs of torch_faults.py under `ddp watch`, and knows what each report must say."""
+
+import socket
+
+from launching import PROGRAMS, QUICK
+from verdicts import NEVER, assert_verdict, lines_of, marked_line
+
+TORCH_FAULTS = PROGRAMS / "torch_faults.py"
+SHORT = {"DDP_HANG_TIMEOUT": "2"}
+
+# The cause, the culprits, the call that is waited for, and whether the timeout has a part in it.
+EXPECTED = {
+    "blocked": ("stalled", [2], "allreduce", SHORT),
+    "blocked_before_init": ("stalled", [1], "init", SHORT),
+    "holds_the_gil": ("stalled", [1], "allreduce", SHORT),
+    "stopped": ("stopped", [2], "allreduce", SHORT),
+    "killed": ("crashed", [2], None, NEVER),
+    "segfault": ("crashed", [2], None, NEVER),
+    "raises": ("crashed", [2], None, NEVER),
+    "leaves_early": ("exited", [0], "allreduce", NEVER),
+    "extra_batch": ("exited", [0, 2], "allreduce", NEVER),
+    "other_call": ("mismatch", [0], "allreduce", NEVER),
+    "other_size": ("mismatch", [2], "allreduce", NEVER),
+    "other_dtype": ("mismatch", [1], "allreduce", NEVER),
+    "all_send_first": ("deadlock", [0, 1, 2], "send", SHORT),
+    "groups_in_a_circle": ("deadlock", [0, 1, 2], "allreduce", NEVER),
+    "behind_a_subgroup": ("stalled", [2], "allreduce", SHORT),
+    "loader_worker": ("stalled", [1], "allreduce", SHORT),
+    "waits_later": ("stalled", [2], "allreduce", SHORT),
+    "own_timeout": ("stalled", [2], "allreduce", NEVER),
+    "compiled": ("stalled", [1], "allreduce", SHORT),
+    "fsdp": ("stalled", [2], "reduce_scatter", SHORT),
+}
+_WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def variables_for(name, interface="lo"):
+    quick = {} if name in ("compiled", "fsdp") else QUICK
+    return quick | EXPECTED.get(name, [SHORT])[-1] | {"GLOO_SOCKET_IFNAME": interface}
+
+
+def watch(start, name, how="torchrun", options=(), env=None):
+    """Three ranks on this host."""
+    env = variables_for(name) | (env or {})
+    if how == "torchrun":
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command = ["torchrun", "--nproc-per-node=3", *(options or place), TORCH_FAULTS, name]
+    else:
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        command = ["python", TORCH_FAULTS, name, how]
+    return start(["watch", "--", *command], ranks=0, env=env, program="ddp")
+
+
+def assert_expected(report, name):
+    cause, culprits, op, _ = EXPECTED[name]
+    assert (report["cause"], report["culprits"]) == (cause, culprits)
+    assert op is None or report["collective"]["op"] == op
+    for culprit in () if name in _WITHOUT_A_LINE else culprits:
+        rank = report["ranks"][culprit]
+        lines = [line for holder in (rank, *rank["children"]) for line in lines_of(holder)]
+        assert marked_line(name, TORCH_FAULTS) in lines
+
+
+def assert_diagnosed(job, name):
+    report = assert_verdict(job, *EXPECTED[name][:2])
+    assert_expected(report, name)
+    return report
