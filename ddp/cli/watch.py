@@ -7,8 +7,10 @@ from pathlib import Path
 import ddp_recorders
 from ddp_launch.arguments import add_watch_options, command_after_options, find_program
 from ddp_launch.run.command import Command, with_forwarding
+from ddp_launch.run.outcome import say
 from ddp_launch.run.watching import run_watched
 from ddp_launch.settings import WATCH, resolve_settings
+from ddp_recorders.native.building import preload_variables
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import nearest_existing
 
@@ -42,4 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
     }
     if settings.run_dir_named:
         variables["DDP_RUN_DIR"] = str(run_dir)
+    variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
     return run_watched(with_forwarding(Command(words, variables)), run_dir)
+
+
+def _may_use_mpi(words: list[str]) -> bool:
+    """Whether the user would miss the recorder for compiled code. It is preloaded either way."""
+    names = [os.path.basename(word) for word in words]
+    if any(name.startswith(("mpirun", "mpiexec", "prterun", "orterun", "--mpi")) for name in names):
+        return True
+    in_python = any(name.startswith(("python", "torchrun", "accelerate")) for name in names)
+    return "srun" in names and not in_python

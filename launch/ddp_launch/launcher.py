@@ -26,6 +26,7 @@ _LAUNCHERS = {
     "hydra": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 }
+RANK_VARIABLES = tuple(variables[0] for variables in _LAUNCHERS.values())
 _SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted", "hydra_pmi_proxy")
 _LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")

@@ -9,6 +9,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ddp_recorders.mpi.digests import call_digest
+from ddp_watchdog.model.evidence import comparable_op, takes_raw_bytes
+
 # bytes, type, operator's handle, root; each None if it need not agree
 Key = tuple[int | None, Any, int | None, Any]
 
@@ -18,7 +21,7 @@ _OPERATORS = {
     op.handle: name.lower() for name, op in vars(MPI).items() if isinstance(op, MPI.Op) and op
 }
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
-_NOTHING: Key = (None, None, None, None)
+NOTHING: Key = (None, None, None, None)
 
 
 def _measure(spec: Any, blocks: int = 1) -> tuple[int, Any]:
@@ -62,7 +65,7 @@ def _reduce(
 
 
 def _bcast(size: int, buf: Any, root: int = 0, info: Any = None) -> Key:
-    return _measure(buf)[0], None, None, root
+    return *_measure(buf), None, root
 
 
 def _gather(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
@@ -86,10 +89,22 @@ def _root_of_two(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any
     return None, None, None, root
 
 
-def _operator_of_two(
+def _reduce_scatter(
+    size: int,
+    sendbuf: Any,
+    recvbuf: Any,
+    recvcounts: Any = None,
+    op: Any = MPI.SUM,
+    info: Any = None,
+) -> Key:
+    return _allreduce(size, sendbuf, recvbuf, op)
+
+
+def _reduce_scatter_block(
     size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, info: Any = None
 ) -> Key:
-    return None, None, op.handle, None
+    in_place = sendbuf is _IN_PLACE or sendbuf is None
+    return *_measure(recvbuf, size if in_place else 1), op.handle, None
 
 
 def _object_bcast(size: int, obj: Any, root: int = 0) -> Key:
@@ -109,7 +124,7 @@ def _object_allreduce(size: int, sendobj: Any, op: Any = MPI.SUM) -> Key:
 
 
 def nothing(*args: Any, **kwargs: Any) -> Key:
-    return _NOTHING
+    return NOTHING
 
 
 # Each has a non-blocking and a persistent form too.
@@ -127,8 +142,8 @@ BUFFER_COLLECTIVES: dict[str, Callable[..., Key]] = {
     "Alltoallw": nothing,
     "Reduce": _reduce,
     "Allreduce": _allreduce,
-    "Reduce_scatter_block": _operator_of_two,
-    "Reduce_scatter": nothing,
+    "Reduce_scatter_block": _reduce_scatter_block,
+    "Reduce_scatter": _reduce_scatter,
     "Scan": _allreduce,
     "Exscan": _allreduce,
     **{f"Neighbor_all{name}": nothing for name in ("gather", "gatherv")},
@@ -151,28 +166,38 @@ OBJECT_COLLECTIVES: dict[str, Callable[..., Key]] = {
 }
 
 
-def spell_out(key: Key, pickled: bool) -> str:
-    """Raises if the key has a part that cannot be compared between processes."""
+def spell_out(op: str, key: Key, pickled: bool) -> tuple[str, int]:
+    """The text and the digest. Raises if a part of the key cannot be compared between processes."""
     size, dtype, operator, root = key
-    words = [] if operator is None else [f"{_OPERATORS.get(operator, 'own op')} of"]
+    operation = "" if operator is None else _OPERATORS.get(operator, "own op")
+    words, name, raw = [f"{operation} of"] * bool(operation), "bytes", False
     if pickled:
-        words.append("objects")
+        words.append(name := "objects")
     elif size is not None:
-        name, itemsize = ("bytes", 1) if dtype is None else _type_name(dtype)
+        itemsize = 1
+        if dtype is not None:
+            if named := _type_name(dtype) if size or operation else None:
+                name, itemsize = named
+            raw = name == "bytes" and takes_raw_bytes(operation)
+            if not (named or raw):
+                raise ValueError(dtype)
         words.append(f"{size // itemsize:,} {name}")
-    elif words:
-        words.append("blocks")
-    return " ".join(words if root is None else [*words, f"root {root.__index__()}"])
+    size, root = (-1 if number is None else number.__index__() for number in (size, root))
+    words += [f"root {root}"] * (root != -1)
+    return " ".join(words), call_digest(f"{comparable_op(op)} {operation} {size} {root}", name, raw)
 
 
-def _type_name(dtype: Any) -> tuple[str, int]:
-    """One name for a NumPy or PyTorch dtype, and for the type string of an MPI datatype."""
+def _type_name(dtype: Any) -> tuple[str, int] | None:
+    """One name for a NumPy or PyTorch dtype, and for the type string of an MPI datatype.
+
+    None for a type that is not a plain number.
+    """
     if isinstance(dtype, str):
-        itemsize = int(dtype[1:])
-        return ("bytes", 1) if itemsize == 1 else (f"{_KINDS[dtype[0]]}{8 * itemsize}", itemsize)
-    if dtype.itemsize == 1:
+        itemsize = int(dtype[1:] or 0)
+        name = f"{_KINDS.get(dtype[:1], '')}{8 * itemsize}"
+    else:
+        itemsize = dtype.itemsize
+        name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+    if itemsize == 1:
         return "bytes", 1
-    name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
-    if name.rstrip("0123456789") not in _KINDS.values():
-        raise ValueError(name)
-    return name, dtype.itemsize
+    return (name, itemsize) if name.rstrip("0123456789") in _KINDS.values() else None

@@ -11,6 +11,7 @@ from ddp_recorders.mpi.messages import intercept_messages
 from ddp_recorders.mpi.opaque import intercept_opaque_calls
 from ddp_recorders.mpi.requests import intercept_requests
 from ddp_recorders.mpi.tracker import Tracker
+from ddp_recorders.native.sharing import CompiledRecorder
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.report.phrases import mpi_name
@@ -18,7 +19,7 @@ from ddp_watchdog.report.phrases import mpi_name
 
 def intercept(watchdog: Watchdog) -> None:
     watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
-    tracker = Tracker(watchdog.journal)
+    tracker = Tracker(watchdog.journal, CompiledRecorder.join(watchdog.journal, watchdog.scratch))
     intercept_collectives(tracker)
     intercept_messages(tracker)
     intercept_requests(tracker)

@@ -8,7 +8,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ddp_recorders.mpi.opaque import opaque
-from ddp_recorders.mpi.tracker import Pending, Tracker, Watched, opaque_entry
+from ddp_recorders.mpi.tracker import Pending, Persistent, Tracker, Watched, opaque_entry
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 from ddp_watchdog.rank.patching import Method, patch
@@ -59,7 +59,7 @@ def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Po
             peer = args[position] if given > position else kwargs.get(peer_name, _ANY_SOURCE)
             tag = args[position + 1] if given > position + 1 else kwargs.get(tag_name, default_tag)
             if 0 <= peer < comm.size:
-                peer = comm.members[peer]
+                peer = comm.peers[peer]
             elif peer == _ANY_SOURCE and not sending:
                 peer = ANY
             else:
@@ -79,7 +79,7 @@ def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: M
     receives = counted and side[0] is Kind.RECEIVE
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-        if (comm := comms.get(self.handle)) is None:
+        if (comm := comms[self.handle]) is None:
             return unknown_comm(self, *args, **kwargs)
         lane = journal.local.lane or journal.lane()
         if (entry := post(comm, args, kwargs)) is None or lane.open:
@@ -107,7 +107,7 @@ def _immediate(tracker: Tracker, op: str, side: _Side, original: Method) -> Meth
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = original(self, *args, **kwargs)
-        if (comm := comms.get(self.handle)) and (entry := post(comm, args, kwargs)):
+        if (comm := comms[self.handle]) and (entry := post(comm, args, kwargs)):
             tracker.pending[request.handle] = _pending(entry, side)
         return request
 
@@ -119,7 +119,7 @@ def _persistent(tracker: Tracker, op: str, side: _Side, original: Method) -> Met
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = original(self, *args, **kwargs)
-        if comm := tracker.comms.get(self.handle):
+        if comm := tracker.comms[self.handle]:
             # Without the buffer, which we must not keep alive.
             args, kwargs = (None, *args[1:]), kwargs | {"buf": None}
 
@@ -127,7 +127,7 @@ def _persistent(tracker: Tracker, op: str, side: _Side, original: Method) -> Met
                 entry = post(comm, args, kwargs)
                 return entry and _pending(entry, side)
 
-            tracker.persistent[request.handle] = start
+            tracker.persistent[request.handle] = Persistent(start)
         return request
 
     return call
@@ -139,7 +139,7 @@ def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> 
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        lane, comm = journal.local.lane or journal.lane(), tracker.comms.get(self.handle)
+        lane, comm = journal.local.lane or journal.lane(), tracker.comms[self.handle]
         found = result is not None and result is not False
         entry = (take if found and consumes else look)(comm, args, kwargs) if comm else unknown
         if entry and not lane.open:
@@ -163,7 +163,7 @@ def _exchange(
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-        if (comm := tracker.comms.get(self.handle)) is None:
+        if (comm := tracker.comms[self.handle]) is None:
             return unknown_comm(self, *args, **kwargs)
         lane = journal.lane()
         sent, wanted = send(comm, args, kwargs), receive(comm, args, kwargs)

@@ -1,4 +1,4 @@
-"""Journals calls whose partners are unknown: one-sided, MPI-IO, and other communicators'.
+"""Journals calls whose partners are unknown: locks, one rank's transfers, and the like.
 
 The record says only that the rank is inside MPI and, when the call returns, that the job lives.
 """
@@ -16,17 +16,15 @@ from ddp_watchdog.model.evidence import Kind
 from ddp_watchdog.rank.patching import Method, patch
 
 _CALLS = (
-    (MPI.Win, "win_", Kind.SHARED, r"Create(_dynamic)?|Allocate.*|[Ff]ree"),
-    (MPI.Win, "win_", Kind.SHARED, r"Fence|Start|Complete|Wait|(Unl|L)ock.*"),
+    (MPI.Win, "win_", Kind.SHARED, r"Start|Complete|Wait|(Unl|L)ock.*"),
     (MPI.Win, "win_", Kind.LOCAL, r"R?([Pp]ut|[Gg]et|[Aa]ccumulate|[Gg]et_accumulate)"),
     (MPI.Win, "win_", Kind.LOCAL, r"Flush.*|Fetch_and_op|Compare_and_swap"),
-    (MPI.File, "file_", Kind.SHARED, r"Open|Close|Sync|Set_(view|size)|Preallocate"),
-    (MPI.File, "file_", Kind.SHARED, r"(Read|Write).*_(all|ordered).*"),
+    (MPI.File, "file_", Kind.SHARED, r"(Read|Write).*_(all|ordered)_end"),
     (MPI.File, "file_", Kind.LOCAL, r"(Read|Write)(_at|_shared)?"),
     (MPI.Message, "m", Kind.SHARED, r"[Pp]robe"),
     (MPI.Message, "m", Kind.LOCAL, r"[Rr]ecv"),
-    (MPI.Intracomm, "", Kind.SHARED, r"Create_(intercomm|from_group)"),
-    (MPI.Intercomm, "", Kind.SHARED, r"Merge|Create_from_groups"),
+    (MPI.Intracomm, "", Kind.SHARED, r"Create_from_group"),
+    (MPI.Intercomm, "", Kind.SHARED, r"Create_from_groups"),
     (MPI.Comm, "", Kind.SHARED, r"Agree|Shrink"),
 )
 

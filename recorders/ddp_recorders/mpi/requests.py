@@ -86,7 +86,7 @@ def _wait_one(tracker: Tracker, original: Method) -> Method:
             return original(self, *args, **kwargs)
         finally:
             tracker.complete(pending)
-            lane.end(pending.comm is not None)
+            lane.end(pending.channel is not None)
 
     return call
 
@@ -103,6 +103,9 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
         if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
         try:
+            if not all(pending.can_be_polled for _, _, pending in active):
+                lane.begin(*_UNKNOWN.entry, _getframe(1))
+                return original(cls, *args, **kwargs)
             with ignoring(MPI.Exception, NotImplementedError):  # the real call will say
                 for start in range(0, len(active), MOST_WAITS):
                     waiting = unfinished(active[start : start + MOST_WAITS])
@@ -166,8 +169,9 @@ def _test(tracker: Tracker, original: Method, many: bool) -> Method:
 def _drop(tracker: Tracker, frees: bool, original: Method) -> Method:
     def call(self: MPI.Request) -> None:
         tracker.pending.pop(self.handle, None)
-        if frees:
-            tracker.persistent.pop(self.handle, None)
+        persistent = tracker.persistent.pop(self.handle, None) if frees else None
+        if persistent and persistent.channel:
+            tracker.journal.close_channel(persistent.channel)
         original(self)
 
     return call
@@ -177,7 +181,7 @@ def _start(tracker: Tracker, many: bool, original: Method) -> Method:
     def call(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         for request in _requests_in(args, kwargs) if many else (self,):
-            post = tracker.persistent.get(request.handle)
-            tracker.pending[request.handle] = (post and post()) or _UNKNOWN
+            persistent = tracker.persistent.get(request.handle)
+            tracker.pending[request.handle] = (persistent and persistent.post()) or _UNKNOWN
 
     return call

@@ -21,6 +21,7 @@ from ddp_watchdog.system.exits import Exits
 from ddp_watchdog.system.memory import kernel_killed
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import sample_rank
+from ddp_watchdog.system.symbols import is_address
 
 _DUMP_DEADLINE_S = 1.0
 _SHORTEST_TIMEOUT_S = 3.0
@@ -104,7 +105,7 @@ class JournalSource:
         if sample.stack or not rank or rank.finalising or not rank.alive:
             return sample
         path = self.folder.files(rank.pid).requested_dump
-        # So would a rank that never set the handler, as a compiled one has not.
+        # So would a rank that never set the handler.
         if not (path.exists() and self.process(rank.rank).catches(exit_record.DUMP_SIGNAL)):
             return sample
         with ignoring(OSError):
@@ -115,7 +116,8 @@ class JournalSource:
             time.sleep(0.05)
             previous, dump = dump, exit_record.read_dump(path)
         stack = exit_record.main_stack(dump)
-        outcome = "faulthandler gave this" if stack else "faulthandler gave nothing"
+        giver = "the rank itself" if stack and is_address(stack[0]) else "faulthandler"
+        outcome = f"{giver} gave {'this' if stack else 'nothing'}"
         return dataclasses.replace(sample, stack=stack, note=f"{sample.note}; {outcome}")
 
     def look(self) -> JobSnapshot | None:

@@ -10,6 +10,7 @@ from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
     find_failed_exits,
     find_mismatch,
+    find_unfinalised_exits,
     is_unbreakable,
 )
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph, has_entered, is_in_transfer
@@ -26,7 +27,9 @@ def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
     job = _if_they_may_join_again(job)
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
-    verdict = find_mismatch(job) or _first_end(job)
+    if not (verdict := find_mismatch(job)) and (left := find_unfinalised_exits(job)):
+        return _verdict(Cause.EXITED, left, job)
+    verdict = verdict or _first_end(job)
     if (not verdict or verdict.cause is Cause.CANCELLED) and (failed := find_failed_exits(job)):
         return _verdict(Cause.EXITED, failed, job)
     if verdict:
@@ -58,7 +61,8 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     if job.unseen:
         return _verdict(Cause.UNREACHABLE if job.mute else Cause.UNDECIDED, job.mute, job)
     waits = [(rank, call) for rank, seen in graph.waiters.items() for call in seen.waits]
-    if any(call.kind >= Kind.SHARED for _, call in waits):
+    # A call on a file that every rank is in waits for the file system, as likely as the network.
+    if any(call.kind >= Kind.SHARED or call.op.startswith("file_") for _, call in waits):
         return _verdict(Cause.UNDECIDED, [], job)
     if finished := graph.finished_peers():
         return _verdict(Cause.EXITED, finished, job)

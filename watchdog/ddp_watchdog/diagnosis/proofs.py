@@ -1,5 +1,6 @@
 """Faults that the journals alone prove: ranks made different calls, or one left too early."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -7,17 +8,25 @@ from collections.abc import Hashable, Sequence
 from ddp_watchdog.diagnosis.wait_graph import has_entered, is_answered
 from ddp_watchdog.model.evidence import (
     ANY,
+    APART_FROM_TYPES,
+    TYPES_UNKNOWN,
     UNKNOWN_ARGUMENTS,
     Call,
     JobSnapshot,
     Kind,
     RankSnapshot,
     Traffic,
+    comparable_op,
+    takes_raw_bytes,
 )
 from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 
 # No rank can finish one of these before every rank has entered it.
-_SYNCHRONISING = re.compile(r"i?(barrier|allreduce|allgather|alltoall|reduce_scatter.*|split|dup)")
+# A correct program must expect the same of the calls on windows and files.
+_SYNCHRONISING = re.compile(
+    r"i?(barrier|allreduce|allgather|alltoall|reduce_scatter.*|split|dup)(_init)?|(win|file)_.*"
+)
+_AMOUNT = re.compile(r"(?:(?P<operator>.+) of )?[\d,]+ (?P<type>\w+)(?P<rest>.*)")
 
 
 def find_mismatch(job: JobSnapshot) -> Verdict | None:
@@ -37,15 +46,35 @@ def find_mismatch(job: JobSnapshot) -> Verdict | None:
 
 def _views(versions: dict[int, Call]) -> dict[int, Hashable]:
     """What to compare: the ops, else the arguments that are known, else all that came before."""
-    views: dict[int, Hashable] = {rank: call.op for rank, call in versions.items()}
-    known = {
-        r: (c.op, c.arguments) for r, c in versions.items() if c.arguments != UNKNOWN_ARGUMENTS
-    }
-    if len(set(known.values())) > 1 and (len(known) == len(views) or len(set(views.values())) == 1):
-        return dict(known)
-    if len(set(views.values())) > 1:
+    views: dict[int, Hashable] = {rank: comparable_op(call.op) for rank, call in versions.items()}
+    calls = {rank: call for rank, call in versions.items() if call.arguments != UNKNOWN_ARGUMENTS}
+    known: dict[int, Hashable] = {r: (views[r], call.arguments) for r, call in calls.items()}
+    if _differ(known) and (raw := {rank for rank, call in calls.items() if _is_raw(call)}):
+        # Raw bytes match any type, so those ranks have no say on it.
+        untyped = {rank: _apart_from_type(call) for rank, call in calls.items()}
+        known = untyped if _differ(untyped) else {r: known[r] for r in known.keys() - raw}
+    if _differ(known) and (len(calls) == len(views) or not _differ(views)):
+        return known
+    if _differ(views):
         return views
-    return {rank: call.history for rank, call in versions.items() if call.history}
+    histories = {rank: call.history for rank, call in versions.items() if call.history}
+    untyped = {rank: history & APART_FROM_TYPES for rank, history in histories.items()}
+    typed = {rank: history for rank, history in histories.items() if not history & TYPES_UNKNOWN}
+    return untyped if _differ(untyped) else dict(typed)
+
+
+def _differ(views: dict[int, Hashable]) -> bool:
+    return len(set(views.values())) > 1
+
+
+def _is_raw(call: Call) -> bool:
+    amount = _AMOUNT.fullmatch(call.arguments)
+    return bool(amount and amount["type"] == "bytes" and takes_raw_bytes(amount["operator"] or ""))
+
+
+def _apart_from_type(call: Call) -> Hashable:
+    amount = _AMOUNT.fullmatch(call.arguments)
+    return call.op, call.bytes, amount.group("operator", "rest") if amount else call.arguments
 
 
 def _mismatch(
@@ -96,6 +125,20 @@ def find_failed_exits(job: JobSnapshot) -> list[int]:
     failed = {r.rank for r in job.ranks.values() if r.noted and r.noted.kind == "exit"}
     unfinished = any(not r.finalising and r.rank not in failed for r in job.ranks.values())
     return sorted(failed) if unfinished else []
+
+
+def find_unfinalised_exits(job: JobSnapshot) -> list[int]:
+    """Ranks that left without MPI_Finalize, if the launcher has since ended others for it."""
+    noted = [r for r in job.ranks.values() if r.noted and r.noted.kind == "unfinalised"]
+    gone = [rank for rank in noted if not rank.alive]
+    ended = [r for r in job.ranks.values() if r.died_silently or r.cancelled_by or r.network_failed]
+    died_before = any(
+        other.host == rank.host and (other.died_at or math.inf) < (rank.died_at or 0)
+        for other in ended
+        for rank in gone
+    )
+    failed = any(rank.failure and not rank.network_failed for rank in job.ranks.values())
+    return sorted(r.rank for r in noted) if gone and ended and not (died_before or failed) else []
 
 
 def find_early_exits(job: JobSnapshot) -> set[int]:

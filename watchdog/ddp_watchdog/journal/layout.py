@@ -1,4 +1,4 @@
-"""The byte layout of a journal. Only the writer and the reader may import it.
+"""The byte layout of a journal. Only this package may import it.
 
 In order: a header, a channel for each communicator, a lane for each thread, and the counts of
 messages for each peer. A word is a signed 64-bit integer in the host's byte order, and text is

@@ -164,7 +164,9 @@ class JournalReader:
                 with ignoring(OSError, ValueError), self._files.sites.open() as file:
                     self._functions.update((row[0], row[1:]) for row in map(json.loads, file))
             frame = None
-            if site in self._functions:
+            if site in self._functions and site < 0:  # a compiled program or library
+                frame = Frame(self._functions[site][0], 0, hex(instruction & 0xFFFFFFFF))
+            elif site in self._functions:
                 path, name, lines = self._functions[site]
                 frame = Frame(path, [n for start, n in lines if start <= instruction][-1], name)
             self._sites[site, instruction] = frame

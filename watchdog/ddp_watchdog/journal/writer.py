@@ -23,7 +23,7 @@ from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, RING, WA
 from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
 from ddp_watchdog.model.log import ignoring
 
-Role, MOST_WAITS = at.Role, at.MOST_WAITS
+Role, MOST_WAITS, CHANNELS = at.Role, at.MOST_WAITS, at.CHANNELS
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
@@ -133,17 +133,29 @@ class Lane:
 class Channel:
     """One communicator's counts of the collectives that this rank has entered and completed."""
 
-    __slots__ = ("_words", "entered", "index", "name")
+    __slots__ = ("_words", "index", "name")
 
-    def __init__(self, memory: mmap.mmap, index: int, name: str, group: int) -> None:
+    def __init__(self, memory: mmap.mmap, index: int, name: str, group: int | None) -> None:
+        """With no `group`, it is open already."""
         start = at.HEADER_BYTES + index * at.CHANNEL.size
-        at.CHANNEL.pack_into(memory, start, 0, 0, NO_LIMIT, group, 0, name.encode())
-        self.index, self.name, self.entered = index, name, 0
-        self._words = memoryview(memory)[start : start + at.CHANNEL.size].cast("q")
+        place = memoryview(memory)[start : start + at.CHANNEL.size]
+        if index == at.CHANNELS:  # the journal has no room for it
+            place = memoryview(bytearray(at.CHANNEL.size))
+        if group is not None:
+            at.CHANNEL.pack_into(place, 0, 0, 0, NO_LIMIT, group, 0, name.encode())
+        self.index, self.name, self._words = index, name, place.cast("q")
+
+    @property
+    def entered(self) -> int:
+        return self._words[ENTERED]
+
+    @property
+    def group(self) -> int:
+        return self._words[at.GROUP]
 
     def enter(self) -> int:
         """Returns the number of the new collective."""
-        self._words[ENTERED] = seq = self.entered = self.entered + 1
+        self._words[ENTERED] = seq = self._words[ENTERED] + 1
         return seq
 
     @property
@@ -176,7 +188,10 @@ class Journal:
     def __init__(self, files: RankFiles | None, ranks: int) -> None:
         self._files = files
         size = at.journal_bytes(ranks)
-        self.memory = _map_file(files.journal, size) if files else _private(size)
+        # The compiled recorder has begun it, if a library started MPI before Python did.
+        self._continues = bool(files and _is_mapped(files.journal))
+        self.memory = _map_file(files.journal, size, self._continues) if files else _private(size)
+        self.claim: Callable[[int, int], int] = self._claim  # a second writer gives an atomic one
         self._words = memoryview(self.memory).cast("q")
         self._peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
         self.local = _ThreadsLane()
@@ -193,6 +208,12 @@ class Journal:
         """In a forked child: write no more to the file, which is the parent's."""
         self.__init__(None, len(self._peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
 
+    def _claim(self, counter: int, limit: int) -> int:
+        """The index of the next lane or channel, or `limit` if there is none."""
+        index = self._words[counter]
+        self._words[counter] = min(index + 1, limit)
+        return index
+
     def lane(self, role: at.Role | None = None) -> Lane:
         """This thread's lane. A thread of our own gives its `role` the first time."""
         if lane := self.local.lane:
@@ -201,30 +222,34 @@ class Journal:
             if self._idle_lanes:
                 lane = self._idle_lanes.pop()
             else:
-                index = self._words[at.LANES_USED]
-                lane = Lane(self, index)
-                self._words[at.LANES_USED] = min(index + 1, at.LANES)
+                lane = Lane(self, self.claim(at.LANES_USED, at.LANES))
         main = threading.current_thread() is threading.main_thread()
         lane.assign(role or (Role.MAIN if main else Role.OTHER))
         self.local.lane, self.local.token = lane, _Token()
         weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
         return lane
 
-    def open_channel(self, name: str, members: Sequence[int] | None = None) -> Channel:
-        """`members` are ranks of the world; None means all of them."""
+    def open_channel(self, name: str, members: Sequence[int] | Channel | None = None) -> Channel:
+        """`members` are ranks of the world, or those of another channel; None means all."""
         group = 0
-        if members is not None and self._files:
+        if self._continues and name == "world":  # which the compiled recorder's calls are on
+            name = "world of Python"
+        if isinstance(members, Channel):
+            group = members.group
+        elif members is not None and self._files:
             with ignoring(OSError):
                 group = self._files.save_group(members)
             group = group or at.NONE
         with self._lock:
-            index = self._words[at.CHANNELS_USED]
+            index = self.claim(at.CHANNELS_USED, at.CHANNELS)
             if index == at.CHANNELS:
                 self._words[at.FORGOT] = True
                 index = self._closed_channels.popleft() if self._closed_channels else index
-            channel = Channel(self.memory, index, name, group)
-            self._words[at.CHANNELS_USED] = min(self._words[at.CHANNELS_USED] + 1, at.CHANNELS)
-        return channel
+            return Channel(self.memory, index, name, group)
+
+    def channel_at(self, index: int, name: str) -> Channel:
+        """One that the compiled recorder has opened."""
+        return Channel(self.memory, index, name, None)
 
     def close_channel(self, channel: Channel) -> None:
         """Its counts stay while there is room: others may still be in its last call."""
@@ -333,8 +358,12 @@ def _private(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
-def _map_file(path: Path, size: int) -> mmap.mmap:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+def _is_mapped(path: Path) -> bool:
+    return path.exists() and os.fsencode(path.resolve()) in Path("/proc/self/maps").read_bytes()
+
+
+def _map_file(path: Path, size: int, keep: bool) -> mmap.mmap:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC * (not keep), 0o600)
     try:
         # Reserve the pages now: touching one on a full file system is a bus error.
         os.posix_fallocate(descriptor, 0, size)

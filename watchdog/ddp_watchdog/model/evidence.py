@@ -11,6 +11,18 @@ UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows i
 START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
 NO_LIMIT = 2**62
 GAVE_UP = ("connection", "timeout")  # the kinds of failure in which Gloo or NCCL ends a wait
+# Set in a history once a call has sent raw bytes. Only its lower half can be compared then.
+TYPES_UNKNOWN, APART_FROM_TYPES = 2**62, 2**32 - 1
+
+
+def comparable_op(op: str) -> str:
+    """Working programs mix a collective file call with its form that takes an offset."""
+    return op.replace("_at_all", "_all")
+
+
+def takes_raw_bytes(operator: str) -> bool:
+    """Whether bytes may stand for any type in a call with that operator, or with none."""
+    return operator in ("", "band", "bor", "bxor", "own op", "minloc", "maxloc")
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Kind(IntEnum):
     COLLECTIVE = 1  # a collective of a watched program
     SEND = 2
     RECEIVE = 3
-    SHARED = 4  # needs other ranks, but which is unknown: a fence, a call from C
+    SHARED = 4  # needs other ranks, but which is unknown: a window's lock, an unseen call
     LOCAL = 5  # needs no other rank to do anything: a file write, a matched receive
 
 
@@ -86,7 +98,8 @@ class Failure:
     # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt", "signal",
     # or "network": MPI itself gave up, as it also does when a peer has died. Gloo and NCCL give up
     # with "connection", or with "timeout" when the program's own has run out. One that is only
-    # `noted` is "handling" (in an except or finally block), "thread" (it ended one), or "exit".
+    # `noted` is "handling" (in an except or finally block), "thread" (it ended one), "exit", or
+    # "unfinalised": an exit with code 0 and no MPI_Finalize, which some launchers forgive.
     kind: str
     message: str
     stack: Stack = ()
@@ -94,6 +107,10 @@ class Failure:
     at: float | None = None  # on the host's monotonic clock
     blames: tuple[int, ...] = ()  # the ranks that all ranks agreed were odd
     call: Call | None = None
+
+    @property
+    def is_exit(self) -> bool:
+        return self.kind in ("exit", "unfinalised")
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Findings:
         """Where the rank is. For a mismatch that it has left behind, where it made that call."""
         seen, sample = self.rank(rank), self.evidence.samples.get(rank)
         stack = seen.failure.stack if seen.failure else (sample and sample.stack) or seen.last_stack
-        if not seen.failure and seen.noted and seen.noted.kind == "exit":
+        if not seen.failure and seen.noted and seen.noted.is_exit:
             stack = seen.noted.stack
         stack = without_interception(stack)
         in_call = not stack and rank in self.job.ranks and next(iter(seen.waits), None)

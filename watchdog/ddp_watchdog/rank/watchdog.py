@@ -1,7 +1,6 @@
 """Puts the current process under watch as one rank of a job."""
 
 import atexit
-import contextlib
 import ctypes
 import dataclasses
 import os
@@ -13,18 +12,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
-from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import JournalSource
-from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import DdpError, UsageError
 from ddp_watchdog.model.frames import stack_of
-from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
-from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.rank.closing import close_if_last, wait_for_report
 from ddp_watchdog.rank.error_notes import ErrorNotes
 from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.host_facts import listed_variables
@@ -32,7 +26,6 @@ from ddp_watchdog.system.processes import Process
 
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
-_REPORT_DEADLINE_S = 15.0
 _FOLLOW_S = 5.0
 # Libraries whose threads feed, log or draw, and never call another rank.
 _QUIET_THREADS = ("ddp", "tqdm", "multiprocessing", "torch.utils.data", "tensorboard", "wandb")
@@ -151,32 +144,10 @@ class Watchdog:
             Process.of(os.getpid()).unlink_mpi_segments()
         if self._error or (self._folder and self._folder.ending_mark.exists()):
             self._leave_after_report(self._error)
-        if self._folder:
-            self._close_if_last(self._folder)
+        if self._folder and not close_if_last(self._folder, self._started):
+            self._leave_after_report(None)
         if self._monitor:
             self._monitor.stop()
-
-    def _close_if_last(self, journals: JournalFolder) -> None:
-        """A scheduler may kill the sentinel with the host's last rank, so that rank tidies up."""
-        collector = HostCollector(JournalSource(journals))
-        if not collector.look() or any(
-            not r.finalising or r.failure for r in collector.job.ranks.values()
-        ):
-            return
-        complete = not collector.job.unseen or self._started
-        settings = collector.source.settings
-        folder, hosts = JobFolder(Path(settings.job_folder)), settings.route.hosts
-        evidence = [collector.evidence()]
-        if hosts != 1 and complete:
-            post_final_evidence(folder, journals.path.name, evidence[0])
-            evidence = final_evidence(folder, hosts) or evidence
-        # MPI lets some mismatches pass, but the job must not.
-        if find_mismatch(JobEvidence(evidence).job):
-            self._leave_after_report(None)
-        if complete:
-            journals.remove()
-            if len(evidence) >= hosts:  # or the last host has yet to compare them
-                tidy_if_last(folder, hosts)
 
     def note_mpi(self, mpi: str, rank: int, size: int) -> None:
         self.correct(mpi=mpi, rank=rank, size=size)
@@ -211,11 +182,8 @@ class Watchdog:
     def _leave_after_report(self, error: BaseException | None) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""
         _flush_output()
-        if journals := self._folder:  # the monitor removes it once the report is out
-            deadline = time.monotonic() + _REPORT_DEADLINE_S
-            with contextlib.suppress(KeyboardInterrupt):
-                while journals.path.exists() and time.monotonic() < deadline:
-                    time.sleep(0.02)
+        if journals := self._folder:
+            wait_for_report(journals)
             if error and journals.path.exists():
                 sys.__excepthook__(type(error), error, error.__traceback__)
                 _flush_output()

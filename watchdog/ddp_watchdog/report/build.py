@@ -14,12 +14,14 @@ from ddp_watchdog.model.log import probe
 from ddp_watchdog.report import record
 from ddp_watchdog.report.explain.causes import bare_explanation, explain
 from ddp_watchdog.report.explain.waits import wait_of_rank
+from ddp_watchdog.report.symbols import with_symbols
 
 _RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
 _NO_SAMPLE = Sample()
 
 
 def build_report(findings: Findings) -> record.Report:
+    findings = probe(partial(with_symbols, findings), findings)
     verdict, job = findings.verdict, findings.job
     hosts = sorted(findings.evidence.hosts, key=lambda host: min(host.job.ranks, default=0))
     now: dict[str, float] = defaultdict(float)  # each host has its own clock

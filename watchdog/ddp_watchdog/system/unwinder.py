@@ -28,7 +28,7 @@ _GDB_FRAME = re.compile(
     r"(?: at (?P<file>.+):(?P<line>\d+)| from .*)?"
 )
 # These may come with line numbers too, but a fault is not to be looked for in them.
-_RUNTIME = re.compile(
+RUNTIME = re.compile(
     r"^(/usr)?/lib\w*/|^\[|/mpi-ddp/[^.]*\.so|/(ld-|mca_|lib(c|m|pthread|stdc\+\+|gcc_s|[gi]?omp\d*"
     r"|gfortran|mpi\w*|open-\w+|pmix|uc[mpst]|fabric|event\w*|cuda\w*|nccl)[.-])[^/]*$"
 )
@@ -79,11 +79,11 @@ def program_stack(frames: Sequence[NativeFrame], process: Process) -> Stack:
     own = [
         index
         for index, frame in enumerate(outside)
-        if frame.module and not _RUNTIME.search(frame.module) and frame.function != "_start"
+        if frame.module and not RUNTIME.search(frame.module) and frame.function != "_start"
     ]
     return tuple(
         Frame(_located(frame.file, frame.module, process), frame.line, frame.function)
-        if frame.line and not _RUNTIME.search(frame.module)
+        if frame.line and not RUNTIME.search(frame.module)
         else Frame(frame.module, 0, frame.function)
         for frame in (outside[own[0] : own[-1] + 1] if own else outside)
     )
@@ -103,7 +103,7 @@ def parse_eu_stack(output: str) -> dict[int, list[NativeFrame]]:
         if thread := _THREAD.match(text):
             frames = stacks[int(thread[1])] = []
         elif frame := _EU_FRAME.fullmatch(text):
-            frames.append(NativeFrame(_bare_name(frame["function"]), frame["module"] or ""))
+            frames.append(NativeFrame(bare_name(frame["function"]), frame["module"] or ""))
         elif frames and (source := _EU_SOURCE.fullmatch(text)):
             frames[-1] = frames[-1]._replace(file=source["file"], line=int(source["line"]))
     return stacks
@@ -122,11 +122,11 @@ def parse_gdb(output: str, modules: Sequence[tuple[int, int, str]]) -> dict[int,
                 address = int(frame["address"], 16)
                 module = next((path for start, end, path in modules if start <= address < end), "")
             source = frame["file"] or "", int(frame["line"] or 0)
-            frames.append(NativeFrame(_bare_name(frame["function"]), module, *source))
+            frames.append(NativeFrame(bare_name(frame["function"]), module, *source))
     return stacks
 
 
-def _bare_name(symbol: str) -> str:
+def bare_name(symbol: str) -> str:
     """Without a version, and without C++'s template arguments, parameters and return type."""
     name, count = symbol.partition("@")[0].replace("(anonymous namespace)::", ""), 1
     while count:

@@ -75,7 +75,7 @@ def line_or(findings: Findings, otherwise: str) -> str:
 
 def noted(rank: RankSnapshot) -> str:
     """Words that go on from a sentence about the rank."""
-    if not rank.noted or rank.noted.kind == "exit":
+    if not rank.noted or rank.noted.is_exit:
         return ""
     when = "after a thread of its own died of" if rank.noted.kind == "thread" else "while handling"
     line = telling_frame(rank.noted.stack)

@@ -84,7 +84,7 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
 
 def exited(findings: Findings) -> Explanation:
     verdict, culprit, evidence = findings.verdict, findings.culprit, waiters(findings)
-    if culprit.noted and culprit.noted.kind == "exit":
+    if culprit.noted and culprit.noted.is_exit:
         summary = f"{happened(findings, 'exited')}, with {culprit.noted.message}."
         advice = [f"Find what led to the exit at {line_or(findings, 'its end')}."]
         return Explanation(summary, evidence or ["The other ranks had not finished."], advice)

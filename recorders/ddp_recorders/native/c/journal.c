@@ -1,0 +1,213 @@
+/* Writes the journal, by the rules in ddp_watchdog/journal/layout.py. */
+#include "recorder.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define PUBLISH(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
+
+int64_t *journal;
+char journal_folder[2048];
+bool recording;
+
+/* The calls of one thread. */
+struct lane {
+    int64_t *words, number;
+    struct record *records;
+    struct lane *next_idle;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct lane lanes[LANES + 1], *idle_lanes;
+static __thread struct lane *own_lane;
+static pthread_key_t lane_key;
+static int closed_channels[CHANNELS], oldest_closed, closed_count, sites;
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+/* FNV-1a, folded to 40 bits. */
+uint64_t digest(const char *text) {
+    uint64_t hash = 0xCBF29CE484222325u;
+    for (; *text; text++) hash = (hash ^ (unsigned char)*text) * 0x100000001B3u;
+    return (hash ^ hash >> 24) & 0xFFFFFFFFFFu;
+}
+
+/* Takes the next lane or channel. Python takes its own here too, so that no lock is shared. */
+EXPORTED int64_t ddp_claim(int64_t counter, int64_t limit) {
+    int64_t index = __atomic_load_n(&journal[counter], __ATOMIC_RELAXED);
+    while (index < limit && !__atomic_compare_exchange_n(&journal[counter], &index, index + 1,
+                                                         false, __ATOMIC_RELAXED,
+                                                         __ATOMIC_RELAXED)) {}
+    return index;
+}
+
+static void give_back(void *given) {
+    struct lane *lane = given;
+    own_lane = NULL;
+    if (lane == &lanes[LANES]) return;
+    pthread_mutex_lock(&lock);
+    lane->next_idle = idle_lanes, idle_lanes = lane;
+    pthread_mutex_unlock(&lock);
+}
+
+static void make_lane_key(void) { pthread_key_create(&lane_key, give_back); }
+
+static struct lane *take_lane(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_lane_key);
+    pthread_mutex_lock(&lock);
+    struct lane *lane = idle_lanes;
+    if (lane) {
+        idle_lanes = lane->next_idle;
+    } else {
+        int64_t index = ddp_claim(LANES_USED, LANES);
+        char *start = (char *)journal + LANES_START + index * LANE_BYTES;
+        lane = &lanes[index];
+        lane->words = (int64_t *)start;
+        lane->records = (struct record *)(start + LANE_HEADER_BYTES);
+    }
+    pthread_mutex_unlock(&lock);
+    long thread = syscall(SYS_gettid);
+    lane->words[THREAD] = thread, lane->words[POLLS] = 0;
+    lane->words[ROLE] = thread == getpid() ? ROLE_MAIN : ROLE_OTHER;
+    pthread_setspecific(lane_key, lane);
+    return own_lane = lane;
+}
+
+static struct lane *this_lane(void) { return own_lane ? own_lane : take_lane(); }
+
+const char *rank_file(char path[static 4096], const char *extension) {
+    snprintf(path, 4096, "%s/%d.%s", journal_folder, (int)getpid(), extension);
+    return path;
+}
+
+/* The file of a loaded object, given its name with the loader, in characters that JSON takes. */
+const char *object_path(char path[static 4096], const char *name) {
+    if (*name == '/' || !realpath(*name ? name : "/proc/self/exe", path))
+        snprintf(path, 4096, "%s", name);
+    for (char *c = path; *c; c++)
+        if (*c == '"' || *c == '\\' || (unsigned char)*c < ' ') *c = '?';
+    return path;
+}
+
+/* Python's sites count up from 1, and ours down from -1. */
+static int add_site(struct caller *caller) {
+    char path[4096];
+    pthread_mutex_lock(&lock);
+    if (!caller->site) {
+        int file = open(rank_file(path, "sites"), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+        dprintf(file, "[%d, \"%s\"]\n", --sites, object_path(path, caller->path));
+        close(file);
+        caller->site = sites;
+    }
+    pthread_mutex_unlock(&lock);
+    return caller->site;
+}
+
+struct entry unmatched_entry(const char *op, int kind) {
+    return (struct entry){.op = op, .kind = kind, .channel = NONE, .peer = ANY, .tag = ANY};
+}
+
+/* The reader goes from the first word to the last, so the last is written first. */
+static void write_record(struct record *record, int64_t number, const struct entry *entry,
+                         double started, int site, int instruction) {
+    struct description *description = (struct description *)record->description;
+    PUBLISH(record->again, number);
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    record->started = started, record->ended = 0;
+    record->seq = entry->seq, record->history = entry->history;
+    record->channel = entry->channel, record->peer = entry->peer, record->tag = entry->tag;
+    record->site = site, record->instruction = instruction;
+    description->kind = entry->kind, description->step = NONE, description->bytes = entry->bytes;
+    strncpy(description->op, entry->op, sizeof description->op);
+    memcpy(description->arguments, entry->arguments, sizeof description->arguments);
+    PUBLISH(record->number, number);
+}
+
+/* Several that are begun before one `end` are all waited for. */
+void begin(const struct entry *entry, const struct call *call) {
+    struct lane *lane = this_lane();
+    struct caller *caller = call->caller;
+    int site = caller->site ? caller->site : add_site(caller);
+    int64_t number = ++lane->number;
+    /* The byte before the return address belongs to the call, and so to its line. */
+    int instruction = call->return_address - 1 - caller->bias;
+    write_record(&lane->records[number % RING], number, entry, now(), site, instruction);
+    if (!lane->words[FIRST_OPEN]) PUBLISH(lane->words[FIRST_OPEN], number);
+}
+
+void end(bool counts_as_waiting) {
+    struct lane *lane = this_lane();
+    struct record *record = &lane->records[lane->number % RING];
+    record->ended = now();
+    if (counts_as_waiting) ((double *)journal)[WAITED_S] += record->ended - record->started;
+    PUBLISH(lane->words[FIRST_OPEN], 0);
+    lane->words[POLLS] = lane->words[EITHER] = 0;
+}
+
+/* Until the next `end`, one of the calls begun would end the wait, as in MPI_Waitany. */
+void wait_for_any(bool either) { this_lane()->words[EITHER] = either; }
+
+/* A test that found nothing. It stays out of the ring, and is no progress. */
+void fail_poll(const struct entry *const *entries, int count) {
+    struct lane *lane = this_lane();
+    for (int i = 0; i < count; i++) write_record(&lane->records[RING + i], 1, entries[i], 0, 0, 0);
+    lane->words[POLLED] = count;
+    PUBLISH(lane->words[POLLS], lane->words[POLLS] + 1);
+}
+
+struct channel *channel_at(int index) {
+    return (struct channel *)((char *)journal + HEADER_BYTES) + index;
+}
+
+int open_channel(const char *name, int64_t members_key) {
+    int index = ddp_claim(CHANNELS_USED, CHANNELS);
+    if (index == CHANNELS) {
+        journal[FORGOT] = true;
+        pthread_mutex_lock(&lock);
+        if (closed_count) {
+            index = closed_channels[oldest_closed];
+            oldest_closed = (oldest_closed + 1) % CHANNELS, closed_count--;
+        }
+        pthread_mutex_unlock(&lock);
+    }
+    struct channel channel = {.trusted_until = NO_LIMIT, .group = members_key};
+    snprintf(channel.name, sizeof channel.name, "%s", name);
+    *channel_at(index) = channel;
+    histories[index] = 1;
+    return index;
+}
+
+/* Its counts stay while there is room: others may still be in its last call. */
+void close_channel(int index) {
+    pthread_mutex_lock(&lock);
+    if (index < CHANNELS) closed_channels[(oldest_closed + closed_count++) % CHANNELS] = index;
+    pthread_mutex_unlock(&lock);
+}
+
+int64_t *peer_words(int peer) { return journal + PEERS_START / WORD + (peer + 1) * PEER_WORDS; }
+
+/* Stores a communicator's sorted members, once for the host, and returns their key. */
+int64_t save_members(const int *members, int count) {
+    char path[4096], aside[4096];
+    uint64_t key = 1;
+    for (int i = 0; i < count; i++) key = (key ^ key >> 29 ^ members[i]) * 0x9E3779B97F4A7C15u;
+    key = key >> 2 | 1;
+    snprintf(path, sizeof path, "%s/%lu.group", journal_folder, key);
+    if (!access(path, R_OK)) return key;
+    snprintf(aside, sizeof aside, "%s/.group-%ld", journal_folder, syscall(SYS_gettid));
+    FILE *file = fopen(aside, "we");
+    if (!file) return NONE;
+    for (int i = 0; i < count; i++) fprintf(file, "%c%d", i ? ',' : '[', members[i]);
+    fputc(']', file);
+    return fclose(file) || rename(aside, path) ? NONE : (int64_t)key;
+}

@@ -1,0 +1,260 @@
+/* Puts the process under watch as a rank, and takes its leave. helper.py does the larger part. */
+#include "recorder.h"
+#include "settings.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define TICK_US 20000
+#define FOLLOW_TICKS 250 /* for the sentinel to start */
+#define REPORT_TICKS 200 /* for a verdict on a rank that leaves early */
+#define MOST_RESTARTS 3
+
+bool shared_with_python;
+
+static bool has_tried, has_started, has_left;
+static pid_t enrolled_pid;
+static int launch_rank, launch_size, local_size, must_be_followed, startup_channel;
+
+bool records_its_end(void) { return enrolled_pid == getpid() && !shared_with_python; }
+
+static const char *folder_file(char path[static 4096], const char *name) {
+    snprintf(path, 4096, "%s/%s", journal_folder, name);
+    return path;
+}
+
+/* Returns what the helper printed, for the caller to free. It is NULL if it did not run. */
+static char *run_helper(const char *command, const char *argument) {
+    char pid[16], *output = NULL;
+    int ends[2];
+    pid_t child;
+    size_t size = 0;
+    posix_spawn_file_actions_t actions;
+    if (pipe2(ends, O_CLOEXEC)) return NULL;
+    snprintf(pid, sizeof pid, "%d", (int)getpid());
+    const char *words[] = {PYTHON_PATH, HELPER_PATH, command, pid, argument, NULL};
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], 1);
+    posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
+    int error = posix_spawn(&child, PYTHON_PATH, &actions, NULL, (char **)words, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    FILE *collected = error ? NULL : open_memstream(&output, &size);
+    for (char part[512]; collected;) {
+        ssize_t count = read(ends[0], part, sizeof part);
+        if (count > 0) fwrite(part, 1, count, collected);
+        else if (!count || errno != EINTR) break;
+    }
+    if (collected) fclose(collected);
+    close(ends[0]);
+    while (!error && waitpid(child, NULL, 0) < 0 && errno == EINTR) {}
+    if (error)
+        fprintf(stderr, "ddp: warning: a rank is not watched: %s did not start on its host (%s).\n",
+                PYTHON_PATH, strerror(error));
+    return output;
+}
+
+static bool map_journal(const char *folder) {
+    char path[4096];
+    struct stat status;
+    snprintf(journal_folder, 2048, "%s", folder);
+    int file = open(rank_file(path, "journal"), O_RDWR | O_CLOEXEC);
+    void *memory = MAP_FAILED;
+    if (file >= 0 && !fstat(file, &status))
+        memory = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (file >= 0) close(file);
+    if (memory != MAP_FAILED) journal = memory;
+    return memory != MAP_FAILED;
+}
+
+static bool python_has_a_journal(void) {
+    char name[32], *line = NULL;
+    size_t size = 0;
+    bool found = false;
+    snprintf(name, sizeof name, "/%d.journal", (int)getpid());
+    FILE *maps = fopen("/proc/self/maps", "re");
+    while (maps && !found && getline(&line, &size, maps) > 0) found = strstr(line, name);
+    if (maps) fclose(maps);
+    free(line);
+    return found;
+}
+
+static void stop_recording(void) { recording = false; }
+
+/* The monitor then sees no such rank. */
+static void withdraw(void) {
+    char path[4096];
+    unlink(rank_file(path, "identity"));
+    unlink(rank_file(path, "journal"));
+    recording = false, enrolled_pid = 0;
+}
+
+/* Whoever holds the folder's lock is the host's monitor. */
+static void *keep_a_monitor(void *unused) {
+    char path[4096];
+    for (int restarts = 0; restarts < MOST_RESTARTS;) {
+        sleep(1);
+        if (!records_its_end() || has_left) break;
+        int lock = open(folder_file(path, "monitor.lock"), O_RDWR | O_CLOEXEC);
+        bool is_free = lock >= 0 && !flock(lock, LOCK_EX | LOCK_NB);
+        if (lock >= 0) close(lock);
+        if (is_free) free(run_helper("monitor", journal_folder)), restarts++;
+    }
+    return NULL;
+}
+
+static void start_keeping_a_monitor(void) {
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all); /* signals are for the program's own threads */
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (!pthread_create(&thread, NULL, keep_a_monitor, NULL)) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void enrol(void) {
+    static char library[MPI_MAX_LIBRARY_VERSION_STRING + 8192];
+    int length;
+    if (has_tried || python_has_a_journal()) return;
+    has_tried = true;
+    PMPI_Get_library_version(library, &length);
+    char *output = run_helper("enrol", library), *rest = output, *line = strsep(&rest, "\n");
+    if (rest && sscanf(line, "%d %d %d %d", &launch_rank, &launch_size, &local_size,
+                       &must_be_followed) == 4 && map_journal(strsep(&rest, "\n"))) {
+        while ((line = strsep(&rest, "=")) && rest) setenv(line, strsep(&rest, "\n"), true);
+        enrolled_pid = getpid();
+        startup_channel = open_channel("startup", 0);
+        /* Under Yama only ancestors may read a process. Open it to its owner, as Open MPI does. */
+        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+        pthread_atfork(NULL, NULL, stop_recording);
+        record_stop_signals();
+        record_fatal_signals();
+    }
+    free(output);
+}
+
+/* False if its world is not the one that the launcher's variables describe. */
+static bool is_the_launched_job(void) {
+    int rank, size;
+    MPI_Comm parent;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    PMPI_Comm_size(MPI_COMM_WORLD, &size);
+    PMPI_Comm_get_parent(&parent);
+    if (launch_rank == 0 && size != launch_size)
+        fprintf(stderr, "ddp: warning: the job is not watched: the launcher started %d ranks, but "
+                "MPI's world has %d. Use the program's own mpirun, or give srun --mpi.\n",
+                launch_size, size);
+    return rank == launch_rank && size == launch_size && parent == MPI_COMM_NULL;
+}
+
+HANDLER(init) {
+    char path[4096], started[4096];
+    enrol();
+    if (!records_its_end() || has_started) return forward(call);
+    struct entry entry = unmatched_entry("init", KIND_CHECKED);
+    entry.channel = startup_channel, entry.seq = channel_at(startup_channel)->entered = 1;
+    restore_fatal_signals();
+    begin(&entry, call);
+    int result = forward(call), level;
+    record_fatal_signals();
+    complete(startup_channel, 1);
+    end(false);
+    if (result != MPI_SUCCESS) return result;
+    if (!is_the_launched_job()) return withdraw(), result;
+
+    rename(rank_file(started, "started"), rank_file(path, "identity"));
+    PMPI_Query_thread(&level);
+    journal[ONE_THREAD] = level != MPI_THREAD_MULTIPLE;
+    adopt_predefined();
+    start_keeping_a_monitor();
+    /* Only the times of exits may tell who died first, so the monitor must be watching. */
+    for (int tick = 0; must_be_followed && tick < FOLLOW_TICKS; tick++)
+        if (!access(rank_file(path, "followed"), F_OK) || usleep(TICK_US)) break;
+    has_started = recording = true;
+    return result;
+}
+
+/* How many of this host's ranks have made their last call, after `adding` this one or not. */
+static off_t count_finished(bool adding) {
+    char path[4096];
+    int file = open(folder_file(path, "finished"), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (file < 0) return local_size; /* the report is out, and the folder has gone */
+    off_t count = adding && write(file, "", 1) == 1 ? lseek(file, 0, SEEK_CUR)
+                                                   : lseek(file, 0, SEEK_END);
+    close(file);
+    return count;
+}
+
+/* MPI lets some mismatches pass, but the job must not. The host's last rank looks for them. */
+static void close_the_job(void) {
+    fflush(NULL);
+    char *output = run_helper("close", journal_folder);
+    if (output && !strcmp(output, "failed\n")) _exit(1);
+    free(output);
+}
+
+HANDLER(finalize) {
+    char path[4096];
+    journal[FINALISING] = true;
+    if (!records_its_end()) return forward(call);
+    has_left = true;
+    /* A handler that jumped out of a fatal signal has left its record behind. */
+    if (truncate(rank_file(path, "fatal_dump"), 0)) {}
+    bool is_last = count_finished(true) == local_size;
+    int result = forward(call);
+    if (is_last) close_the_job();
+    return result;
+}
+
+HANDLER(abort_job) {
+    char text[64];
+    snprintf(text, sizeof text, "it called MPI_Abort(%d)", ARGUMENT(int, code));
+    record_failure("exception", "exception", text);
+    return forward(call);
+}
+
+/* The job may now rightly wait for processes that we cannot see. */
+HANDLER(reach_outside) {
+    free(run_helper("never-end", journal_folder));
+    return unmatched(call, function);
+}
+
+/* An exit inside MPI is MPI giving up, which the open call in the journal shows. */
+void at_exit(int status, bool inside_mpi) {
+    char text[64];
+    if (!records_its_end() || has_left || inside_mpi || was_told_to_stop()) return;
+    has_left = true, status &= 0xFF;
+    int finalized = false;
+    PMPI_Finalized(&finalized); /* Fortran's call does not pass through us */
+    snprintf(text, sizeof text, "code %d%s", status, has_started ? " and no MPI_Finalize" : "");
+    if (!finalized) record_failure("noted", status ? "exit" : "unfinalised", text);
+    journal[FINALISING] = true;
+    fflush(NULL);
+    /* Leaving now would have the launcher kill the others, before they show what they wait for. */
+    bool is_last = count_finished(true) == local_size, alone = local_size == launch_size;
+    for (int tick = 0; !finalized && tick < REPORT_TICKS; tick++, usleep(TICK_US))
+        if (access(journal_folder, F_OK) || (alone && count_finished(false) >= local_size)) break;
+    if (is_last && !access(journal_folder, F_OK)) close_the_job();
+}
+
+/* Python's recorder runs in this process, and journals mpi4py's calls and the rank's end. */
+EXPORTED bool ddp_share(const char *folder) {
+    if (enrolled_pid && strcmp(folder, journal_folder)) return withdraw(), false;
+    shared_with_python = true;
+    if (enrolled_pid) return recording;
+    if (has_tried || !map_journal(folder)) return false;
+    pthread_atfork(NULL, NULL, stop_recording);
+    adopt_predefined();
+    return recording = true;
+}

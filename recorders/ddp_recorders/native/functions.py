@@ -1,0 +1,202 @@
+"""The MPI functions that the compiled recorder intercepts, and the C tables made from them.
+
+A signature names each parameter by its role, as `struct function` in c/recorder.h lists them.
+`_` is a parameter that the recorder only passes on.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    """`handler` is the C function that records it. `traits` are flags of `struct function`."""
+
+    name: str
+    handler: str
+    signature: str
+    op: str = ""  # in the journal, if it is not the name in lower case
+    traits: str = ""
+
+
+_REDUCTION = "_ _ count type operation"
+_GATHER = "buffer count type _ other_count other_type"
+_COLLECTIVES = {
+    "Barrier": "",
+    "Bcast": "_ count type root",
+    "Gather": f"{_GATHER} root",
+    "Gatherv": "_ _ _ _ _ _ _ root",
+    "Scatter": "_ other_count other_type buffer count type root",
+    "Scatterv": "_ _ _ _ _ _ _ root",
+    "Allgather": _GATHER,
+    "Allgatherv": "_ " * 7,
+    "Alltoall": "_ _ _ _ count type",
+    "Alltoallv": "_ " * 8,
+    "Alltoallw": "_ " * 8,
+    "Reduce": f"{_REDUCTION} root",
+    "Allreduce": _REDUCTION,
+    "Reduce_scatter_block": _REDUCTION,
+    "Reduce_scatter": "_ _ counts type operation",
+    "Scan": _REDUCTION,
+    "Exscan": _REDUCTION,
+    "Neighbor_allgather": "_ " * 6,
+    "Neighbor_allgatherv": "_ " * 7,
+    "Neighbor_alltoall": "_ " * 6,
+    "Neighbor_alltoallv": "_ " * 8,
+    "Neighbor_alltoallw": "_ " * 8,
+}
+# With the names that mpi4py has for them, so that ranks in the two languages agree.
+_MAKERS = {
+    "Comm_dup": ("dup", "comm copy"),
+    "Comm_dup_with_info": ("dup_with_info", "comm _ copy"),
+    "Comm_idup": ("idup", "comm copy request"),
+    "Comm_idup_with_info": ("idup_with_info", "comm _ copy request"),
+    "Comm_split": ("split", "comm _ _ new_comm"),
+    "Comm_split_type": ("split_type", "comm _ _ _ new_comm"),
+    "Comm_create": ("create", "comm _ new_comm"),
+    "Cart_create": ("create_cart", "comm _ _ _ _ new_comm"),
+    "Cart_sub": ("sub", "comm _ new_comm"),
+    "Graph_create": ("create_graph", "comm _ _ _ _ new_comm"),
+    "Dist_graph_create": ("create_dist_graph", "comm _ _ _ _ _ _ _ new_comm"),
+    "Dist_graph_create_adjacent": ("create_dist_graph_adjacent", f"comm {'_ ' * 8}new_comm"),
+    "Intercomm_merge": ("merge", "comm _ new_comm"),
+    "Win_create": ("", "_ _ _ _ comm new_win"),
+    "Win_create_dynamic": ("", "_ comm new_win"),
+    "Win_allocate": ("", "_ _ _ comm _ new_win"),
+    "Win_allocate_shared": ("", "_ _ _ comm _ new_win"),
+    "File_open": ("", "comm _ _ _ new_file"),
+}
+_ON_WINDOWS_AND_FILES = {
+    "Win_fence": "_ win",
+    "Win_free": "old_win",
+    "File_close": "old_file",
+    "File_sync": "file",
+    "File_set_view": "file _ _ _ _ _",
+    "File_set_size": "file _",
+    "File_preallocate": "file _",
+}
+_COMPLETIONS = {
+    "Wait": "requests _",
+    "Waitall": "count requests _",
+    "Waitany": "count requests index _",
+    "Waitsome": "count requests done_count indices _",
+    "Test": "requests flag _",
+    "Testall": "count requests flag _",
+    "Testany": "count requests index flag _",
+    "Testsome": "count requests done_count indices _",
+}
+# Calls that are not matched with other ranks', and their numbers of parameters.
+_NEEDING_OTHERS = {"Win_start": 3, "Win_complete": 1, "Win_wait": 1, "Win_lock": 4}
+_NEEDING_OTHERS |= {"Win_unlock": 2, "Win_lock_all": 2, "Win_unlock_all": 1}
+_NEEDING_NOBODY = {"Put": 8, "Get": 8, "Accumulate": 9, "Get_accumulate": 12, "Rput": 9, "Rget": 9}
+_NEEDING_NOBODY |= {"Raccumulate": 10, "Rget_accumulate": 13, "Fetch_and_op": 7}
+_NEEDING_NOBODY |= {"Compare_and_swap": 7, "Win_flush": 2, "Win_flush_all": 1}
+_NEEDING_NOBODY |= {"Win_flush_local": 2, "Win_flush_local_all": 1}
+_REACHING_OUTSIDE = {"Comm_spawn": 8, "Comm_spawn_multiple": 9, "Comm_accept": 5}
+_REACHING_OUTSIDE |= {"Comm_connect": 5, "Comm_join": 2}
+
+
+def _collectives() -> Iterator[Function]:
+    for name, given in _COLLECTIVES.items():
+        traits = "typed" if name == "Bcast" or "operation" in given else ""
+        yield Function(name, "collective", f"{given} comm", traits=traits)
+        yield Function(f"I{name.lower()}", "collective", f"{given} comm request", traits=traits)
+        yield Function(f"{name}_init", "collective", f"{given} comm _ persistent", traits=traits)
+    for name, (op, signature) in _MAKERS.items():
+        yield Function(name, "collective", signature, op)
+    for name, signature in _ON_WINDOWS_AND_FILES.items():
+        yield Function(name, "collective", signature)
+    yield Function("Comm_create_group", "make_by_members", "_ _ _ new_comm", "create_group")
+    yield Function("Intercomm_create", "make_by_members", "_ _ _ _ _ new_comm", "create_intercomm")
+    yield Function("Comm_free", "free_comm", "old_comm")
+    yield Function("Comm_disconnect", "free_comm", "old_comm")
+
+
+def _file_transfers() -> Iterator[Function]:
+    for verb in ("read", "write"):
+        for form in ("_all", "_at_all", "_ordered"):
+            given = "file _ _ _" + " _" * ("_at" in form)
+            yield Function(f"File_{verb}{form}", "collective", f"{given} _")
+            yield Function(f"File_{verb}{form}_begin", "collective", given)
+            yield Function(f"File_{verb}{form}_end", "unmatched", "_ _ _")
+            yield Function(f"File_i{verb}{form}", "collective", f"{given} request")
+        for form in ("", "_at", "_shared"):
+            given = "_ " * (5 + (form == "_at"))
+            yield Function(f"File_{verb}{form}", "unmatched", given, traits="local")
+
+
+def _messages() -> Iterator[Function]:
+    for name in ("Send", "Ssend", "Bsend", "Rsend", "Recv"):
+        given = f"_ _ _ {'source receive_tag' if name == 'Recv' else 'dest send_tag'} comm"
+        yield Function(name, "message", given + " _" * (name == "Recv"))
+        yield Function(f"I{name.lower()}", "message", f"{given} request")
+        yield Function(f"{name}_init", "message", f"{given} persistent", name.lower())
+    for name, between in (("sendrecv", "_ _ _"), ("sendrecv_replace", "")):
+        given = f"_ _ _ dest send_tag {between} source receive_tag comm"
+        yield Function(name.capitalize(), "message", f"{given} _", "sendrecv")
+        yield Function(f"I{name}", "message", f"{given} request", "sendrecv")
+    probed = "source receive_tag comm"
+    yield Function("Probe", "message", f"{probed} _", traits="peeks")
+    yield Function("Mprobe", "message", f"{probed} _ _")
+    yield Function("Iprobe", "probe_once", f"{probed} flag _", traits="peeks")
+    yield Function("Improbe", "probe_once", f"{probed} flag _ _")
+    yield Function("Mrecv", "unmatched", "_ " * 5, traits="local")
+
+
+def _requests() -> Iterator[Function]:
+    for name, signature in _COMPLETIONS.items():
+        yield Function(name, f"{name[:4].lower()}_requests", signature)
+    yield Function("Request_get_status", "test_requests", "peeked flag _", traits="peeks")
+    yield Function("Start", "start_requests", "requests")
+    yield Function("Startall", "start_requests", "count requests")
+    yield Function("Request_free", "drop_request", "requests")
+    yield Function("Cancel", "drop_request", "requests", traits="peeks")
+
+
+def _others() -> Iterator[Function]:
+    yield Function("Finalize", "finalize", "")
+    yield Function("Abort", "abort_job", "_ code")
+    for name, count in _NEEDING_OTHERS.items():
+        yield Function(name, "unmatched", "_ " * count)
+    for name, count in _NEEDING_NOBODY.items():
+        op = f"win_{name.lower().removeprefix('win_')}"
+        yield Function(name, "unmatched", "_ " * count, op, "local")
+    for name, count in _REACHING_OUTSIDE.items():
+        yield Function(name, "reach_outside", "_ " * count)
+
+
+def declared_in(header: str) -> list[Function]:
+    """Those that this mpi.h has, with their forms for large counts. The first two start MPI."""
+    names = set(re.findall(r"\bPMPI_(\w+)\s*\(", header))
+    found = [Function("Init", "init", "_ _"), Function("Init_thread", "init", "_ _ _ _")]
+    for plain in (*_collectives(), *_file_transfers(), *_messages(), *_requests(), *_others()):
+        plain = plain._replace(op=plain.op or plain.name.lower())
+        wide = plain._replace(name=f"{plain.name}_c", traits=f"{plain.traits} wide")
+        found += [function for function in (plain, wide) if function.name in names]
+    return found
+
+
+def entry_points(functions: list[Function]) -> str:
+    """C that defines each function, with parameters that fit any MPI's types."""
+    names = ", ".join(f'"MPI_{function.name}"' for function in functions)
+    lines = [f"const char *const function_names[] = {{{names}}};"]
+    for index, function in enumerate(functions):
+        given = [f"a{place}" for place in range(len(function.signature.split()))]
+        parameters = ", ".join(f"word {name}" for name in given) or "void"
+        lines.append(
+            f"EXPORTED int MPI_{function.name}({parameters}) "
+            f"{{ PASS_ON({index}, {', '.join(given) or 0}); }}"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def table_rows(functions: list[Function]) -> str:
+    """C that initialises an array of `struct function`."""
+    rows = []
+    for function in functions:
+        roles = enumerate(function.signature.split(), 1)
+        fields = [f".{role} = {place}" for place, role in roles if role != "_"]
+        fields += [f".{trait} = true" for trait in function.traits.split()]
+        rows.append(f'{{.handler = {function.handler}, .op = "{function.op[:23]}", ')
+        rows.append(f"{', '.join(fields)}}},\n")
+    return "".join(rows)

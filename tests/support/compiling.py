@@ -1,0 +1,58 @@
+"""Builds the C programs of the tests, and reads the verdicts that plain_mpi.c expects."""
+
+import re
+import subprocess
+from typing import NamedTuple
+
+from launching import PROGRAMS, job_environment
+from verdicts import assert_verdict
+
+SOURCE = PROGRAMS / "plain_mpi.c"
+
+
+class Case(NamedTuple):
+    cause: str
+    culprits: list[int]
+    op: str
+    lines: list[int]
+
+    def timeout(self, short_s):
+        """A fault that is proved must not need the timeout."""
+        proved = self.cause in ("crashed", "exited", "mismatch")
+        return {"DDP_HANG_TIMEOUT": "600" if proved else str(short_s)}
+
+
+def _read_cases():
+    cases, lines = {}, []
+    for number, line in enumerate(SOURCE.read_text().splitlines(), 1):
+        if found := re.match(r'CASE\((\w+), "(\w+) ?([\d,]*) ?(\S*)"', line):
+            name, cause, culprits, op = found.groups()
+            cases[name] = Case(cause, [int(r) for r in culprits.split(",") if r], op, lines := [])
+        elif line.endswith("// here"):
+            lines.append(number)
+    return cases
+
+
+CASES = _read_cases()
+
+
+def build(folder, *options, source=SOURCE, compiler="mpicc"):
+    """With the mpicc that belongs to the tests' mpirun, unless another is given."""
+    program = folder / source.stem
+    command = [compiler, "-O1", "-pthread", *options, source, "-o", program]
+    subprocess.run(command, env=job_environment(), check=True, timeout=120)
+    return program
+
+
+def assert_case(job, name):
+    case = CASES[name]
+    if case.cause == "healthy":
+        assert "ddp" not in job.succeed().output
+        return None
+    report = assert_verdict(job, case.cause, case.culprits)
+    assert case.op in ("-", report["collective"] and report["collective"]["op"]), job.output
+    for culprit in case.culprits:
+        stack = report["ranks"][culprit]["stack"]
+        own = [(f["line"], f["function"]) for f in stack if f["file"] == str(SOURCE)]
+        assert {(line, name) for line in case.lines} <= set(own), job.output
+    return report

@@ -1,0 +1,50 @@
+"""What a rank does for its host when it leaves."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.collect.journal_source import JournalSource
+from ddp_watchdog.diagnosis.proofs import find_mismatch
+from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.model.host_evidence import JobEvidence
+from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
+from ddp_watchdog.peers.job_folder import JobFolder
+
+_REPORT_DEADLINE_S = 15.0
+
+
+def close_if_last(journals: JournalFolder, started: bool) -> bool:
+    """A scheduler may kill the sentinel with the host's last rank, so that rank tidies up.
+
+    Returns False if the job has failed after all, and the rank must wait for the report.
+    """
+    collector = HostCollector(JournalSource(journals))
+    if not collector.look() or any(
+        not r.finalising or r.failure for r in collector.job.ranks.values()
+    ):
+        return True
+    complete = not collector.job.unseen or started
+    settings = collector.source.settings
+    folder, hosts = JobFolder(Path(settings.job_folder)), settings.route.hosts
+    evidence = [collector.evidence()]
+    if hosts != 1 and complete:
+        post_final_evidence(folder, journals.path.name, evidence[0])
+        evidence = final_evidence(folder, hosts) or evidence
+    # MPI lets some mismatches pass, but the job must not.
+    if find_mismatch(JobEvidence(evidence).job):
+        return False
+    if complete:
+        journals.remove()
+        if len(evidence) >= hosts:  # or the last host has yet to compare them
+            tidy_if_last(folder, hosts)
+    return True
+
+
+def wait_for_report(journals: JournalFolder) -> None:
+    """The monitor removes the folder once the report is out."""
+    deadline = time.monotonic() + _REPORT_DEADLINE_S
+    with contextlib.suppress(KeyboardInterrupt):
+        while journals.path.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
