@@ -1,0 +1,124 @@
+"""`ddp watch` on programs that call MPI from C."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from compiling import CASES, assert_case, build
+from launching import BIN, PROGRAMS
+from verdicts import NEVER, SHORT, assert_verdict, running_ranks, sentinels_of
+
+QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
+CORE = {"every_kind_of_call", "exits_without_finalize", "segfault"}
+WITH_EXTENSION = PROGRAMS / "with_extension.py"
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("compiled"), "-g")
+
+
+@pytest.fixture(scope="session")
+def extension(tmp_path_factory):
+    options = "-g", "-shared", "-fPIC"
+    return build(tmp_path_factory.mktemp("extension"), *options, source=PROGRAMS / "extension.c")
+
+
+@pytest.fixture
+def watch(start):
+    def start_watched(*command, env=None, mpirun="mpirun"):
+        return start(["watch", "--", mpirun, "-n", 3, *command], 0, env=env, program="ddp")
+
+    return start_watched
+
+
+def marks_of(name):
+    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.core] * (name in CORE)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
+def test_the_verdict_is_right(watch, program, name):
+    assert_case(watch(program, name, env=CASES[name].timeout(1.5)), name)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "culprit"),
+    [
+        ("stalls_after_calls_in_both_languages", "stalled", 2),
+        pytest.param("c_starts_mpi_and_sums_another_type", "mismatch", 1, marks=pytest.mark.slow),
+        pytest.param("stalls_without_mpi4py", "stalled", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_calls_from_an_extension_are_matched_with_pythons(watch, extension, case, cause, culprit):
+    env = SHORT if cause == "stalled" else NEVER
+    job = watch(sys.executable, WITH_EXTENSION, extension, case, env=env)
+    report = assert_verdict(job, cause, [culprit])
+    assert report["collective"]["op"] == "allreduce"
+    assert report["collective"]["arguments"] == "sum of 2,000 int32"
+    innermost = report["ranks"][culprit]["stack"][0]
+    assert innermost["function"] == (case if cause == "stalled" else "sum"), job.output
+    # A rank that named the communicator differently would have a wait of its own.
+    assert len(report["wait_for"]) <= 1
+
+
+@pytest.mark.slow
+def test_the_function_is_named_with_no_unwinder_and_no_debug_symbols(watch, tmp_path):
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for name in ("cc", "gcc", "as", "ld", "sh", "mpicc", "mpirun"):
+        (tools / name).symlink_to(shutil.which(name, path=f"{BIN}:{os.environ['PATH']}"))
+    job = watch(build(tmp_path), "blocked", env=SHORT | {"PATH": f"{BIN}:{tools}"})
+    report = assert_verdict(job, "stalled", [2])
+    assert "plain_mpi in blocked" in report["summary"]
+    assert "neither eu-stack" in report["ranks"][2]["stack_note"]
+
+
+@pytest.mark.slow
+def test_a_cancelled_job_blames_nobody(watch, program):
+    job = watch(program, "steady", env=NEVER)
+    running_ranks(job)
+    job.process.send_signal(signal.SIGTERM)
+    assert_verdict(job, "cancelled", [])
+
+
+@pytest.mark.slow
+def test_a_sentinel_that_dies_is_replaced(watch, program):
+    job = watch(program, "steady", env=SHORT)
+    running_ranks(job)
+    for sentinel in job.wait_until(lambda: sentinels_of(job)):
+        sentinel.kill()
+    (job.folder / "block").touch()
+    assert_verdict(job, "stalled", [1])
+
+
+def test_without_a_compiler_it_says_so_once_and_the_job_runs(watch, program):
+    job = watch(program, "every_kind_of_call", env={"MPICC": "absent-mpicc"}).succeed()
+    assert job.output.count("ddp: warning") == 1
+    assert "there is no absent-mpicc" in job.output
+
+
+def test_a_job_without_mpi_hears_of_no_compiler_and_loads_no_mpi(start):
+    for env in ({"MPICC": "absent-mpicc"}, {}):
+        job = start(["watch", "--", "cat", "/proc/self/maps"], 0, env=env, program="ddp").succeed()
+        assert ("/preload.so" in job.output) == (not env)
+        assert "libmpi" not in job.output
+        assert "warning" not in job.output
+
+
+@pytest.mark.core
+@pytest.mark.slow
+def test_a_program_of_the_systems_mpi_is_watched_or_left_alone(watch, tmp_path):
+    """Open MPI 4 and 5 have one ABI, and MPICH has another."""
+    if not Path("/usr/bin/mpicc.openmpi").exists():
+        pytest.skip("the system has no Open MPI to build with")
+    program = build(tmp_path, "-g", compiler="/usr/bin/mpicc.openmpi")
+    mpirun = "/usr/bin/mpirun.openmpi"
+    if (BIN / "hydra_pmi_proxy").exists():
+        job = watch(program, "every_kind_of_call", mpirun=mpirun).succeed()
+        assert job.output.count("does not fit it") == 1
+    else:
+        assert_case(watch(program, "bcast_of_another_type", mpirun=mpirun), "bcast_of_another_type")
