@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import ddp
-from ddp.cli import bench, doctor, report, run, sbatch, status, watch
+from ddp.cli import attach, bench, doctor, report, run, sbatch, status, watch
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -19,6 +19,7 @@ def main() -> int:
     status.register(
         commands.add_parser("status", help="show what each rank of a live job is doing")
     )
+    attach.register(commands.add_parser("attach", help="show why a running job hangs, read-only"))
     doctor.register(commands.add_parser("doctor", help="check whether a job will work here"))
     run.register(commands.add_parser("run", help="launch a job, and restart it after a failure"))
     sbatch.register(commands.add_parser("sbatch", help="write or submit a SLURM batch script"))

@@ -1,5 +1,6 @@
 """Reads a native stack: is the rank inside MPI, and on which transport, or waiting for a GPU?"""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -19,6 +20,11 @@ def mpi_entry(symbols: Sequence[str]) -> str | None:
     """The MPI function that the program called. `symbols` is innermost first."""
     calls = [symbol for symbol in symbols if _ENTRY.fullmatch(symbol)]
     return calls[-1].removeprefix("P") if calls else None
+
+
+def inside_python(symbols: Sequence[str]) -> list[str]:
+    """Those that the innermost Python frame has called, or all if there is no such frame."""
+    return list(itertools.takewhile(lambda symbol: "PyEval_EvalFrame" not in symbol, symbols))
 
 
 def waits_for_gpu(symbols: Sequence[str]) -> bool:

@@ -84,6 +84,14 @@ class Process:
             return sorted(map(int, os.listdir(f"/proc/{self.pid}/task")))
         return []
 
+    def thread_names(self) -> dict[int, str]:
+        return {thread: self.read(f"task/{thread}/comm").strip() for thread in self.threads()}
+
+    def namespace(self, kind: str) -> str:
+        with ignoring(OSError):
+            return os.readlink(f"/proc/{self.pid}/ns/{kind}")
+        return ""
+
     def thread_state(self, thread: int) -> str:
         return "".join(_stat_fields(f"{self.pid}/task/{thread}")[:1])
 

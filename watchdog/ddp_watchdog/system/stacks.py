@@ -24,7 +24,7 @@ from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
 from ddp_watchdog.system.waits import child_wait, wait_of
 
-_DEADLINE_S = 2.0
+_DEADLINE_S, _NATIVE_DEADLINE_S = 2.0, 5.0  # torch has a great many symbols
 _MOST_CHILDREN, _MOST_CHILDREN_IF_LATE = 16, 64
 _WAITS_FOR_WORKERS = re.compile(
     r"/utils/data/dataloader\.py$|/multiprocessing/(pool|queues|process)\.py$"
@@ -46,12 +46,15 @@ class _SpiedFrame(msgspec.Struct):
     locals: list[_SpiedVariable] | None = None
 
 
-def sample_rank(process: Process, native_samples: int = 0, late: bool = False) -> Sample:
+def sample_rank(
+    process: Process, native_samples: int = 0, late: bool = False, children: bool = True
+) -> Sample:
     """Each native sample pauses the rank for a moment, as does any stack of a compiled rank.
 
     Of a `late` rank, which is outside MPI, it also finds what it and its children wait for.
     """
-    family = process.descendants()[: _MOST_CHILDREN_IF_LATE if late else _MOST_CHILDREN]
+    most = _MOST_CHILDREN_IF_LATE if late else _MOST_CHILDREN
+    family = process.descendants()[:most] if children else []
     # The waits come first, since a pause interrupts a system call.
     files = OpenFiles()
     waits = {p.pid: probe(partial(wait_of, p, files), None) for p in [process, *family] * late}
@@ -161,12 +164,16 @@ def _native_symbols(process: Process, compiled: bool) -> list[str]:
 
 def symbols_below_python(process: Process) -> list[str]:
     """The compiled functions that its innermost Python frame has called. Raises NoStack."""
-    frames, _ = _py_spy(process, "--native")
+    frames, complaint = _py_spy(process, "--native", deadline_s=_NATIVE_DEADLINE_S)
+    if not frames:
+        raise NoStack(f"py-spy failed ({complaint or 'no frames'})")
     inner = takewhile(lambda f: not (f.filename.endswith(".py") or f.filename[:1] == "<"), frames)
     return [frame.name for frame in inner]
 
 
-def _py_spy(process: Process, *options: str) -> tuple[list[_SpiedFrame], str]:
+def _py_spy(
+    process: Process, *options: str, deadline_s: float = _DEADLINE_S
+) -> tuple[list[_SpiedFrame], str]:
     """The main thread's frames, and py-spy's first complaint."""
     beside_python = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     program = shutil.which("py-spy", path=os.pathsep.join([*os.get_exec_path(), *beside_python]))
@@ -177,10 +184,10 @@ def _py_spy(process: Process, *options: str) -> tuple[list[_SpiedFrame], str]:
     try:
         with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as spy:
             try:
-                output, errors = spy.communicate(timeout=_DEADLINE_S)
+                output, errors = spy.communicate(timeout=deadline_s)
             except subprocess.TimeoutExpired:
                 os.killpg(spy.pid, signal.SIGKILL)  # with whatever a wrapper script started
-                raise NoStack(f"py-spy gave no answer in {_DEADLINE_S:g} s") from None
+                raise NoStack(f"py-spy gave no answer in {deadline_s:g} s") from None
     except OSError as error:
         raise NoStack(f"py-spy did not start ({error.strerror})") from None
     return _main_thread(output, process.pid), errors.decode(errors="replace").strip().split("\n")[0]

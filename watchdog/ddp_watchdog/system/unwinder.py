@@ -52,8 +52,9 @@ def unwind(
 ) -> dict[int, list[NativeFrame]]:
     """Each thread's frames, innermost first. The main thread's id is the pid."""
     # A thread in the kernel would not pause, and one that is traced has a debugger already.
-    threads = process.threads() if all_threads else [process.pid]
-    if {process.thread_state(thread) for thread in threads} & {"D", "t"} or not process.state():
+    states = {thread: process.thread_state(thread) for thread in process.threads()}
+    all_threads = all_threads and "D" not in states.values()
+    if states.get(process.pid, "D") in ("D", "t") or not process.state():
         raise NoStack("it cannot be paused to read its stack")
     if program := shutil.which("eu-stack"):
         options = ["-m", f"-n{_MOST_FRAMES}", *["-1"] * (not all_threads), *["-s", "-i"] * lines]

@@ -74,6 +74,12 @@ def child_wait(children: list[Process]) -> Wait:
     return Wait("child", f"{noun} with {name_processes(children)}", children[0].pid)
 
 
+def polled_by(process: Process, thread: int) -> list[int]:
+    """The descriptors, if that thread waits for any of several."""
+    sort, arguments = _system_call(process, thread)
+    return _polled(process, sort, arguments) if sort in ("poll", "select", "epoll") else []
+
+
 def _through_threads(process: Process, files: OpenFiles) -> Wait | None:
     """A thread that is blocked on a file may be the one that the main thread waits for."""
     for thread in process.threads():

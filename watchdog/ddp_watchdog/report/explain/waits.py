@@ -7,10 +7,10 @@ from ddp_watchdog.report.explain.common import line_or
 from ddp_watchdog.system import native
 
 _ADVICE = {
-    "socket": "Check why {wait} does not answer {host}, and give the call at {line} a timeout.",
-    "pipe": "Find why nothing passes through {wait}.",
-    "lock": "Find why {wait} is not released.",
-    "file": "Check the file system of {wait} from {host}, and the host's `dmesg`.",
+    "socket": "Check why the other end ({wait.detail}) is silent. Give {line} a timeout.",
+    "pipe": "Find why nothing passes through the pipe ({wait.detail}).",
+    "lock": "Find why the lock ({wait.detail}) is not released.",
+    "file": "Check whether {host} can reach {wait}, and read its `dmesg`.",
     "child": "Find why {wait} does not finish.",
     "futex": "Find which thread should release what {line} waits for, and whether it has died.",
     "sleep": "Find why {line} sleeps: a loop there may wait for something that never comes.",

@@ -1,0 +1,1 @@
+"""Diagnoses a running job that keeps no journal, by looking at it from outside."""

@@ -1,0 +1,133 @@
+"""Watches a job's ranks on this host for a few seconds."""
+
+import ctypes
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from ddp_launch.attach.ranks import FoundJob
+from ddp_launch.attach.source import StackSource
+from ddp_launch.attach.traffic import store_ports
+from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.processes import Process
+
+STILL_S = 4.0  # for how long nothing must move
+_SETTLE_S = 1.5  # a job that has only just hung gets this long for its ranks to reach their calls
+_BETWEEN_LOOKS_S = 0.35
+_FEWEST_LOOKS = 3
+
+
+@dataclass(frozen=True)
+class HostView:
+    """What a few seconds showed of one job's ranks on one host."""
+
+    evidence: HostEvidence
+    job_name: str = ""
+    change: str = ""  # a sign of progress, in words
+    running: tuple[int, ...] = ()  # the ranks that wanted a core at most looks
+    unread: dict[int, str] = field(default_factory=dict)  # why a rank's stacks are missing
+    cure: str = ""  # for the lack of permission, if that is why
+    communicates: bool = True
+    numbered_by_order: bool = False
+    always_talks: bool = False  # its messages are no sign of progress
+    spins_in_calls: bool = True  # so a rank that uses a core may only be waiting
+
+
+def watch(job: FoundJob) -> list[HostView]:
+    """Ranks in a container with a network of its own count as another host."""
+    by_network: dict[str, dict[int, Process]] = defaultdict(dict)
+    for number, process in sorted(job.ranks.items()):
+        by_network[process.namespace("net")][number] = process
+    # A pool of its own for each, since a thread stays in the namespaces that it has entered.
+    pools = [ThreadPoolExecutor(1) for _ in by_network]
+    watchers = [partial(_watch_host, job, processes) for processes in by_network.values()]
+    futures = [pool.submit(watcher) for pool, watcher in zip(pools, watchers, strict=True)]
+    return [future.result() for future in futures]
+
+
+def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
+    first = next(iter(processes.values()))
+    sees_sockets = _enter(first, "net")
+    _enter(first, "uts")
+    source = StackSource(job, processes, socket.gethostname())
+    collector, started, looks = HostCollector(source), time.monotonic(), 0
+
+    def moves() -> bool:
+        return bool(source.change) and source.changed_at - started > _SETTLE_S
+
+    while True:
+        collector.look()
+        looks += 1
+        still_s = time.monotonic() - source.changed_at
+        if moves() or (still_s >= STILL_S and looks >= _FEWEST_LOOKS) or not collector.job.ranks:
+            break
+        time.sleep(_BETWEEN_LOOKS_S)
+    # The last stacks may restart the collector's measurements.
+    activity, changed_at = collector.evidence().activity, source.changed_at
+    moved = moves() or not collector.job.ranks
+    evidence = collector.evidence(EvidenceRequest(stacks=not moved))
+    connections = evidence.network.connections if sees_sockets else None
+    store = tuple(f":{port}" for process in processes.values() for port in store_ports(process))
+    if connections:
+        connections = tuple(
+            c for c in connections if not (c.local.endswith(store) or c.remote.endswith(store))
+        )
+    unread = source.unread()
+    return HostView(
+        replace(
+            evidence,
+            silent_s=time.monotonic() - changed_at,
+            activity=activity,
+            network=replace(evidence.network, connections=connections),
+            facts=replace(evidence.facts, versions={}),  # they would be ours, not the job's
+        ),
+        job.name,
+        source.change if moved or source.changed_at != changed_at else "",
+        tuple(source.running()),
+        unread,
+        _cure() if any(map(_is_refusal, unread.values())) else "",
+        job.communicates,
+        job.numbered_by_order,
+        source.always_talks,
+        source.spins_in_calls,
+    )
+
+
+def _enter(process: Process, kind: str) -> bool:
+    """Move this thread into the process's namespace. Only root may, if it is not our own."""
+    if process.namespace(kind) == Process.of(os.getpid()).namespace(kind):
+        return True
+    with ignoring(OSError), open(f"/proc/{process.pid}/ns/{kind}", "rb") as namespace:
+        return bool(ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0)
+    return False
+
+
+def _is_refusal(reason: str) -> bool:
+    return any(words in reason.lower() for words in ("permission", "not permitted"))
+
+
+def _cure() -> str:
+    scope = ""
+    with ignoring(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as setting:
+        scope = setting.read().strip()
+    if scope == "3":
+        return (
+            "kernel.yama.ptrace_scope is 3, which forbids tracing until the host restarts. "
+            "Start the job under `ddp watch`, which needs none."
+        )
+    if scope in ("1", "2"):
+        return (
+            f"kernel.yama.ptrace_scope is {scope}. Run this command as root, or have root run "
+            "`sysctl kernel.yama.ptrace_scope=0`. A job under `ddp watch` needs neither."
+        )
+    return (
+        "Run this command as root, and end any debugger that holds a rank. In a container, start "
+        "that with `--cap-add SYS_PTRACE`. A job under `ddp watch` needs neither."
+    )

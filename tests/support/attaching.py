@@ -1,0 +1,51 @@
+"""Runs `ddp attach` on a job that a test has started."""
+
+import json
+import socket
+import subprocess
+
+from launching import BIN, PATIENCE, PROGRAMS, job_environment
+
+UNWATCHED = PROGRAMS / "unwatched.py"
+GLOO = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def attach(folder, *arguments, prefix=(), env=None):
+    """The result has the saved `report`, or None."""
+    command = [*prefix, BIN / "ddp", "attach", *arguments, "--run-dir", folder / "attached"]
+    result = subprocess.run(
+        list(map(str, command)),
+        env=job_environment() | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=60 * PATIENCE,
+    )
+    path = folder / "attached" / "report.json"
+    result.report = json.loads(path.read_text()) if path.exists() else None
+    result.output = result.stdout + result.stderr
+    return result
+
+
+def verdict_of(result, cause, culprits, op=None):
+    assert result.returncode == 1 and result.report, result.output
+    report = result.report
+    assert (report["cause"], report["culprits"]) == (cause, culprits), result.output
+    assert op is None or report["collective"]["op"] == op, result.output
+    return report
+
+
+def assert_progress(result):
+    assert (result.returncode, result.report) == (0, None), result.output
+    assert "the job makes progress" in result.output
+
+
+def source_lines(report, rank):
+    (entry,) = (entry for entry in report["ranks"] if entry["rank"] == rank)
+    return "\n".join(frame["source"] for frame in entry["stack"])
+
+
+def torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]

@@ -1,0 +1,146 @@
+"""What a few seconds of made-up stacks prove, and what they do not."""
+
+import pytest
+
+from ddp_launch.attach.calls import call_in_symbols
+from ddp_launch.attach.verdict import judge
+from ddp_launch.attach.watching import HostView
+from ddp_launch.attach.words import report_of
+from ddp_watchdog.model.evidence import Counts, Frame, JobSnapshot, RankSnapshot
+from ddp_watchdog.model.host_evidence import Activity, HostEvidence, Sample, Wait
+from ddp_watchdog.model.network import Connection, NetworkState, Port
+from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.text import render
+
+SYMBOLS = {"gpu": "cudaStreamSynchronize"}
+OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising")
+ACTIVE = Port("mlx5_0:1", "ACTIVE", "InfiniBand")
+
+
+def host(doings, size=None, first=0, network=None, wait=None, **view):
+    """`doings` has a word for each rank: one of OUTSIDE, or the name of an MPI call."""
+    ranks, activity, samples = {}, {}, {}
+    for number, doing in enumerate(doings.split(), first):
+        symbol = SYMBOLS.get(doing, f"MPI_{doing.capitalize()}")
+        waits = () if doing in OUTSIDE else (call_in_symbols([symbol]),)
+        state = {doing: True} if doing in OUTSIDE[2:] else {}
+        counts = {call.comm: Counts() for call in waits}
+        ranks[number] = RankSnapshot(number, f"h{first}", waits=waits, counts=counts, **state)
+        activity[number] = Activity(float(doing == "busy"), 0)
+        samples[number] = Sample((Frame("/project/train.py", len(doing), "main"),), waits_on=wait)
+    job = JobSnapshot(size or len(ranks), ranks)
+    network = network or NetworkState(connections=())
+    evidence = HostEvidence(
+        f"h{first}", job, silent_s=4, activity=activity, samples=samples, network=network
+    )
+    return HostView(evidence, **view)
+
+
+def outcome(*views):
+    judgement = judge(views)
+    if judgement.progress:
+        return "progress"
+    report = report_of(judgement, views)
+    assert report.summary in render(report) and render_html(report)
+    return " ".join([report.cause.value, *map(str, report.culprits)])
+
+
+def link(near, far, **state):
+    ends = f"10.0.0.{near}:4000", f"10.0.0.{far}:4000"
+    return NetworkState((f"10.0.0.{near}",), (Connection(*ends, **{"idle_s": 60} | state),))
+
+
+@pytest.mark.parametrize(
+    ("doings", "expected"),
+    [
+        ("allreduce idle allreduce", "stalled 1"),
+        ("allreduce barrier idle", "stalled 2"),
+        ("gpu gpu idle", "stalled 2"),
+        ("recv idle", "stalled 1"),
+        ("finalising idle", "stalled 1"),
+        ("allreduce in_kernel", "stopped 1"),
+        ("busy stopped", "stopped 1"),
+        ("finalising allreduce allreduce", "exited 0"),
+        ("bcast allreduce allreduce", "mismatch 0"),
+        ("bcast allreduce", "mismatch 0 1"),
+        ("send send send", "deadlock 0 1 2"),
+        ("busy allreduce allreduce", "progress"),
+        ("busy idle allreduce", "progress"),
+        ("recv idle idle", "undecided"),
+        ("recv barrier barrier", "undecided"),
+        ("gpu barrier barrier", "undecided"),
+        ("file_write_all barrier barrier", "undecided"),
+        ("finalising bcast allreduce", "undecided"),
+        ("allreduce allreduce", "undecided"),
+        ("idle idle", "undecided"),
+        ("stopped stopped", "undecided"),
+    ],
+)
+def test_one_host(doings, expected):
+    assert outcome(host(doings)) == expected
+
+
+@pytest.mark.parametrize(
+    ("doings", "size", "expected"),
+    [
+        ("allreduce idle", 4, "stalled 1"),
+        ("allreduce allreduce", 4, "undecided"),
+        ("recv idle", 4, "undecided"),
+        ("bcast allreduce allreduce", 6, "undecided"),
+        ("bcast allreduce allreduce allreduce", 5, "mismatch 0"),
+    ],
+)
+def test_with_ranks_unseen(doings, size, expected):
+    assert outcome(host(doings, size)) == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "state", "expected"),
+    [
+        ("allreduce", {"unsent_bytes": 9000, "timeouts": 4}, "transport"),
+        ("barrier", {"unsent_bytes": 9000, "timeouts": 4}, "transport"),
+        ("allreduce", {"unsent_bytes": 9000}, "transport"),
+        ("barrier", {"unsent_bytes": 9000}, "undecided"),
+        ("allreduce", {}, "undecided"),
+        ("allreduce", {"idle_s": 0.1}, "progress"),
+        ("idle", {"idle_s": 2}, "progress"),
+    ],
+)
+def test_two_hosts_over_tcp(other, state, expected):
+    views = host("allreduce", 2, 0, link(1, 2, **state)), host(other, 2, 1, link(2, 1))
+    assert outcome(*views) == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "idle_s", "expected"),
+    [
+        ("allreduce", 4, "transport"),
+        ("allreduce", 0, "progress"),
+        ("idle", 4, "stalled 1"),
+        ("idle", 0, "undecided"),
+    ],
+)
+def test_two_hosts_over_rdma(other, idle_s, expected):
+    network = NetworkState(connections=(), ports=(ACTIVE,), ports_idle_s=idle_s)
+    assert outcome(host("allreduce", 2, 0, network), host(other, 2, 1, network)) == expected
+
+
+def test_horovods_own_messages_are_no_progress():
+    networks = link(1, 2, idle_s=0), link(2, 1, idle_s=0)
+    views = [
+        host(doing, 2, rank, networks[rank], always_talks=True)
+        for rank, doing in enumerate(["allreduce", "idle"])
+    ]
+    assert outcome(*views) == "stalled 1"
+
+
+def test_a_slow_download_is_progress_and_a_silent_server_is_not():
+    wait = Wait("socket", "10.0.0.9:4000")
+    assert outcome(host("barrier idle", network=link(1, 9, idle_s=1), wait=wait)) == "progress"
+    assert outcome(host("barrier idle", network=link(1, 9), wait=wait)) == "stalled 1"
+
+
+def test_a_rank_whose_stack_is_missing_is_neither_blamed_nor_taken_for_busy():
+    assert outcome(host("allreduce idle idle", unread={1: "denied"})) == "undecided"
+    assert outcome(host("busy idle", unread={0: "denied"})) == "undecided"
+    assert outcome(host("busy idle", unread={0: "denied"}, spins_in_calls=False)) == "progress"
