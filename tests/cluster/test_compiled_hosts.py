@@ -17,6 +17,7 @@ def program(tmp_path_factory):
     [
         "blocked",
         "segfault",
+        "mpi_gives_up_on_an_argument",
         "exits_without_finalize",
         "bcast_of_another_type",
         "everyone_sends_first",
@@ -26,6 +27,7 @@ def program(tmp_path_factory):
 def test_the_verdict_is_right(lab, tmp_path, program, name):
     mpirun = ["mpirun", "-n", 3, "-host", "h1:2,h2:1", "--bind-to", "none"]
     mpirun += ["--mca", "btl_tcp_if_include", "eth1"]  # or MPI tries the hosts' docker0
+    mpirun += ["--mca", "opal_abort_delay", 0]
     job = lab.ddp(tmp_path, ["watch", "--", *mpirun, program, name], CASES[name].timeout(2))
     report = assert_case(job, name)
     assert not report or [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from compiling import CASES, build
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
 from verdicts import FAULTS, running_ranks
@@ -153,4 +154,16 @@ def test_scancel_leaves_nothing_and_the_report_says_who_was_late(cluster, tmp_pa
     assert (report["cause"], report["culprits"]) == ("cancelled", []), job.output
     assert "rank 2 was late" in " ".join(report["evidence"])
     assert job.field("Restarts") == "0"
+    assert cluster.lab.journal_folders() == []
+
+
+def test_a_c_program_is_watched_under_srun(cluster, tmp_path):
+    watch = f"ddp watch --run-dir run --hang-timeout 2 -- srun --mpi=pmix {build(tmp_path, '-g')}"
+    shape = ["--nodes=2", "--ntasks=3", "--wrap", f"{watch} blocked"]
+    env = {"OMPI_MCA_btl_tcp_if_include": "eth1"}  # or MPI tries the nodes' docker0
+    job = cluster.submit(tmp_path, "sbatch", *shape, env=env).finish("FAILED")
+    report = json.loads((tmp_path / "run" / "report.json").read_text())
+    assert (report["cause"], report["culprits"]) == ("stalled", [2]), job.output
+    assert f"plain_mpi.c:{CASES['blocked'].lines[0]} in blocked, on host h2" in report["summary"]
+    assert job.output.count(report["summary"]) == 1, job.output
     assert cluster.lab.journal_folders() == []

@@ -1,20 +1,39 @@
 """`ddp watch` on programs that call MPI from C."""
 
 import os
+import re
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from compiling import CASES, assert_case, build
-from launching import BIN, PROGRAMS
+from ddp_recorders.native.functions import declared_in
+from launching import BIN, PROGRAMS, job_environment
 from verdicts import NEVER, SHORT, assert_verdict, running_ranks, sentinels_of
 
 QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
 CORE = {"every_kind_of_call", "exits_without_finalize", "segfault"}
 WITH_EXTENSION = PROGRAMS / "with_extension.py"
+_ROLES_BY_TYPE = {
+    "": "_",
+    r"(const )?void ?\*": "buffer",
+    r"(int|MPI_Count) \w+$": "count other_count",
+    r"const (int|MPI_Count) \w+\[": "counts",
+    r"int \w+$": "root dest source send_tag receive_tag code",
+    r"int (\*|\w+\[)": "flag index indices done_count",
+    r"MPI_Datatype \w+$": "type other_type",
+    r"MPI_Op \w+$": "operation",
+    r"MPI_(Comm|Win|File|Request) \w+$": "comm win file peeked",
+    r"MPI_Comm ?\*": "copy new_comm old_comm",
+    r"MPI_Win ?\*": "new_win old_win",
+    r"MPI_File ?\*": "new_file old_file",
+    r"MPI_Request (\*|\w+\[)": "request requests persistent",
+}
+TYPES_OF_ROLES = {role: kind for kind, roles in _ROLES_BY_TYPE.items() for role in roles.split()}
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +67,7 @@ def test_the_verdict_is_right(watch, program, name):
 @pytest.mark.parametrize(
     ("case", "cause", "culprit"),
     [
-        ("stalls_after_calls_in_both_languages", "stalled", 2),
+        pytest.param("stalls_after_calls_in_both_languages", "stalled", 2, marks=pytest.mark.core),
         pytest.param("c_starts_mpi_and_sums_another_type", "mismatch", 1, marks=pytest.mark.slow),
         pytest.param("stalls_without_mpi4py", "stalled", 2, marks=pytest.mark.slow),
     ],
@@ -122,3 +141,19 @@ def test_a_program_of_the_systems_mpi_is_watched_or_left_alone(watch, tmp_path):
         assert job.output.count("does not fit it") == 1
     else:
         assert_case(watch(program, "bcast_of_another_type", mpirun=mpirun), "bcast_of_another_type")
+
+
+@pytest.mark.core
+def test_each_function_has_the_parameters_that_mpi_declares():
+    """One too few would hand MPI a wrong argument, and a role out of place would misread one."""
+    command = ["mpicc", "-E", "-x", "c", "-"]
+    header = subprocess.check_output(
+        command, input="#include <mpi.h>", text=True, env=job_environment()
+    )
+    functions = declared_in(header)
+    assert len(functions) > 150
+    for function in functions:
+        declared = re.search(rf"\bPMPI_{function.name}\s*\((.*?)\)", header, re.DOTALL)[1]
+        parameters = [text.strip() for text in declared.split(",") if text.strip() != "void"]
+        for role, parameter in zip(function.signature.split(), parameters, strict=True):
+            assert re.match(TYPES_OF_ROLES[role], parameter), (function.name, role, parameter)

@@ -1,5 +1,6 @@
 /* A library that calls MPI for a Python program, as h5py's and PETSc's do. */
 #include <mpi.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define COMM(handle) ((MPI_Comm)(intptr_t)(handle))

@@ -222,6 +222,26 @@ def case_roots_differ():
     world.Bcast(big(), root=1 if rank == 2 else 0)  # here
 
 
+def case_a_broadcast_has_another_type_beside_raw_bytes():
+    """mismatch 1,2 bcast"""
+    world.Bcast([bytearray(16), np.ones(4, "f4"), np.ones(4, "i4")][rank])  # here
+
+
+def case_one_rank_closes_a_file_that_the_others_write():
+    """mismatch 1 file_write_at_all"""
+    file = MPI.File.Open(world, "field.bin", MPI.MODE_CREATE | MPI.MODE_RDWR)
+    file.Close() if rank == 1 else file.Write_at_all(0, big())  # here
+
+
+def case_a_persistent_collective_is_not_started_across_a_bridge():
+    """exited 2 barrier_init"""
+    bridge = world.Split(min(rank, 1)).Create_intercomm(0, world, int(rank == 0))
+    request = bridge.Barrier_init()
+    for _ in range(2 if rank == 2 else 3):
+        request.Start()
+        request.Wait()
+
+
 def case_a_slow_third_rank_breaks_the_tie():
     """mismatch 0 barrier"""
     time.sleep(3 * (rank == 2))

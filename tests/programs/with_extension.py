@@ -10,7 +10,7 @@ library = ctypes.CDLL(sys.argv[1])
 
 def in_c(name, *arguments):
     function = getattr(library, name)
-    function.restype = ctypes.c_ssize_t
+    function.restype = ctypes.c_size_t
     return function(*map(ctypes.c_uint64, arguments))
 
 

@@ -1,5 +1,6 @@
 """Builds the compiled recorder with the site's mpicc, once, and says how to preload it."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -9,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ddp_launch.launcher import RANK_VARIABLES
 from ddp_recorders.native import functions
 from ddp_watchdog.journal.c_layout import c_header
 from ddp_watchdog.journal.exit_record import DUMP_SIGNAL
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.elf import needed_libraries
 
 _HERE = Path(__file__).absolute().parent
@@ -56,11 +57,17 @@ def _built() -> Path:
     try:
         if not (folder / _PRELOAD).exists():
             folder.mkdir(parents=True, exist_ok=True)
-            # Launches that build at the same time each do so aside, and get equal files.
-            with tempfile.TemporaryDirectory(dir=folder) as aside:
-                _build(compiler, header, Path(aside), folder)
-                for name in (_RECORDER, _PRELOAD):
-                    os.replace(Path(aside, name), folder / name)
+            with (
+                (folder / "lock").open("w") as lock,
+                tempfile.TemporaryDirectory(dir=folder) as aside,
+            ):
+                # The lock only saves work. Without it, launches build aside and get equal files.
+                with ignoring(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if not (folder / _PRELOAD).exists():
+                    _build(compiler, header, Path(aside), folder)
+                    for name in (_RECORDER, _PRELOAD):
+                        os.replace(Path(aside, name), folder / name)
     except OSError as error:
         raise _NotBuilt(f"cannot write to {folder} ({error.strerror}). {_CACHE_CURE}") from None
     return folder
@@ -106,23 +113,19 @@ def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
     (aside / "table_rows.h").write_text(functions.table_rows(found))
     (aside / "entry_points.h").write_text(functions.entry_points(found))
 
-    def compile_to(name: str, *inputs: str) -> str:
+    def link(name: str, sources: Iterable[Path]) -> list[str]:
+        """Returns the libraries that the new one needs."""
         # Without --as-needed, mpicc would link MPI to the preloaded library too.
         options = [*_OPTIONS, f"-I{aside}", "-o", str(aside / name), "-Wl,--as-needed"]
-        _run([compiler, *options, *inputs, "-ldl"])
-        return str(aside / name)
+        _run([compiler, *options, *map(str, sources), "-ldl"])
+        return needed_libraries(str(aside / name))
 
-    def compile_part(source: Path) -> str:
-        return compile_to(f"{source.stem}.o", "-c", str(source))
-
-    parts = [source for source in sorted(_SOURCES.glob("*.c")) if source.stem != "preload"]
-    with ThreadPoolExecutor() as pool:
-        needed = needed_libraries(compile_to(_RECORDER, *pool.map(compile_part, parts)))
+    needed = link(_RECORDER, sorted(set(_SOURCES.glob("*.c")) - {_SOURCES / "preload.c"}))
     if not (mpi := [name for name in needed if "mpi" in name]):
         raise _NotBuilt(f"{compiler} links no shared MPI library. Set MPICC to one that does.")
     with (aside / "settings.h").open("a") as file:
         file.write(f"#define RECORDERS_LIBRARIES {_strings(mpi)}\n")
-    if set(needed_libraries(compile_to(_PRELOAD, str(_SOURCES / "preload.c")))) & set(mpi):
+    if set(link(_PRELOAD, [_SOURCES / "preload.c"])) & set(mpi):
         raise _NotBuilt(f"{compiler} would load MPI into every process. Set MPICC to another.")
 
 

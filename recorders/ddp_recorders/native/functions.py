@@ -146,7 +146,7 @@ def _messages() -> Iterator[Function]:
 def _requests() -> Iterator[Function]:
     for name, signature in _COMPLETIONS.items():
         yield Function(name, f"{name[:4].lower()}_requests", signature)
-    yield Function("Request_get_status", "test_requests", "peeked flag _", traits="peeks")
+    yield Function("Request_get_status", "test_requests", "peeked flag _")
     yield Function("Start", "start_requests", "requests")
     yield Function("Startall", "start_requests", "count requests")
     yield Function("Request_free", "drop_request", "requests")

@@ -25,6 +25,8 @@ from ddp_watchdog.system.symbols import is_address
 
 _DUMP_DEADLINE_S = 1.0
 _SHORTEST_TIMEOUT_S = 3.0
+# Open MPI exits with the class of a fatal error. These are for a count, a type, a rank and so on.
+_BAD_ARGUMENTS = (*range(2, 14), 15)
 _HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
 
 
@@ -251,7 +253,7 @@ class JournalSource:
                 return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
         elif rank.died_silently:
             status = rank.exit_status
-            if status and os.WIFEXITED(status):
+            if status and os.WIFEXITED(status) and os.WEXITSTATUS(status) not in _BAD_ARGUMENTS:
                 return Failure("network", f"MPI ended it with exit code {os.WEXITSTATUS(status)}")
         return failure
 

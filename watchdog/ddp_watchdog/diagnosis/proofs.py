@@ -1,6 +1,6 @@
 """Faults that the journals alone prove: ranks made different calls, or one left too early."""
 
-import math
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -26,6 +26,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 _SYNCHRONISING = re.compile(
     r"i?(barrier|allreduce|allgather|alltoall|reduce_scatter.*|split|dup)(_init)?|(win|file)_.*"
 )
+_LAUNCHER_ACTS_S = 10.0  # within which it ends a job for a rank's exit, if it does
 _AMOUNT = re.compile(r"(?:(?P<operator>.+) of )?[\d,]+ (?P<type>\w+)(?P<rest>.*)")
 
 
@@ -132,13 +133,13 @@ def find_unfinalised_exits(job: JobSnapshot) -> list[int]:
     noted = [r for r in job.ranks.values() if r.noted and r.noted.kind == "unfinalised"]
     gone = [rank for rank in noted if not rank.alive]
     ended = [r for r in job.ranks.values() if r.died_silently or r.cancelled_by or r.network_failed]
-    died_before = any(
-        other.host == rank.host and (other.died_at or math.inf) < (rank.died_at or 0)
-        for other in ended
-        for rank in gone
+    unrelated = any(
+        not 0 <= other.died_at - rank.died_at <= _LAUNCHER_ACTS_S
+        for other, rank in itertools.product(ended, gone)
+        if other.host == rank.host and other.died_at and rank.died_at
     )
     failed = any(rank.failure and not rank.network_failed for rank in job.ranks.values())
-    return sorted(r.rank for r in noted) if gone and ended and not (died_before or failed) else []
+    return sorted(r.rank for r in noted) if gone and ended and not (unrelated or failed) else []
 
 
 def find_early_exits(job: JobSnapshot) -> set[int]:

@@ -12,6 +12,7 @@ from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.log import probe
 from ddp_watchdog.model.verdict import Verdict
 from ddp_watchdog.report.explain.causes import warning
+from ddp_watchdog.report.symbols import with_symbols
 
 Ask = Callable[[EvidenceRequest], JobEvidence | None]
 
@@ -81,9 +82,8 @@ class HangPolicy:
         if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
             subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
             outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
-            self._warn(
-                subject, probe(lambda: warning(findings), "the job makes no progress.") + outlook
-            )
+            text = probe(lambda: warning(with_symbols(findings)), "the job makes no progress.")
+            self._warn(subject, text + outlook)
 
 
 def _some_idle(verdict: Verdict, evidence: JobEvidence) -> bool:

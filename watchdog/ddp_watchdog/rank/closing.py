@@ -11,6 +11,7 @@ from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
 from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.peers.status import FINAL, HOSTS
 
 _REPORT_DEADLINE_S = 15.0
 
@@ -31,6 +32,8 @@ def close_if_last(journals: JournalFolder, started: bool) -> bool:
     evidence = [collector.evidence()]
     if hosts != 1 and complete:
         post_final_evidence(folder, journals.path.name, evidence[0])
+        # Where the ranks did not count their hosts, the monitors that have shown themselves do.
+        hosts = hosts or max(len(folder.names(HOSTS)), len(folder.names(FINAL)))
         evidence = final_evidence(folder, hosts) or evidence
     # MPI lets some mismatches pass, but the job must not.
     if find_mismatch(JobEvidence(evidence).job):

@@ -189,11 +189,12 @@ void restore_fatal_signals(void) {
 }
 
 /* A job that is cancelled may leave by `exit`, even in a handler that has replaced ours. */
-bool was_told_to_stop(void) {
+bool was_told_to_stop(int status) {
     char path[4096];
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
     bool told = told_to_stop || sigismember(&blocked, SIGTERM) != sigismember(&blocked, SIGINT);
+    told |= status == 128 + SIGTERM || status == 128 + SIGINT;
     if (told && access(rank_file(path, "sigterm_dump"), F_OK)) dump("sigterm_dump", "Told", NULL);
     return told;
 }

@@ -204,6 +204,15 @@ static void close_the_job(void) {
     free(output);
 }
 
+/* Leaving now would have the launcher kill the others, before they show what they wait for. */
+static void wait_for_report(bool or_for_the_others) {
+    fflush(NULL);
+    for (int tick = 0; tick < REPORT_TICKS && !access(journal_folder, F_OK); tick++) {
+        if (or_for_the_others && count_finished(false) >= local_size) break;
+        usleep(TICK_US);
+    }
+}
+
 HANDLER(finalize) {
     char path[4096];
     journal[FINALISING] = true;
@@ -221,6 +230,7 @@ HANDLER(abort_job) {
     char text[64];
     snprintf(text, sizeof text, "it called MPI_Abort(%d)", ARGUMENT(int, code));
     record_failure("exception", "exception", text);
+    wait_for_report(false);
     return forward(call);
 }
 
@@ -233,18 +243,15 @@ HANDLER(reach_outside) {
 /* An exit inside MPI is MPI giving up, which the open call in the journal shows. */
 void at_exit(int status, bool inside_mpi) {
     char text[64];
-    if (!records_its_end() || has_left || inside_mpi || was_told_to_stop()) return;
+    if (!records_its_end() || has_left || inside_mpi || was_told_to_stop(status)) return;
     has_left = true, status &= 0xFF;
     int finalized = false;
     PMPI_Finalized(&finalized); /* Fortran's call does not pass through us */
     snprintf(text, sizeof text, "code %d%s", status, has_started ? " and no MPI_Finalize" : "");
     if (!finalized) record_failure("noted", status ? "exit" : "unfinalised", text);
     journal[FINALISING] = true;
-    fflush(NULL);
-    /* Leaving now would have the launcher kill the others, before they show what they wait for. */
-    bool is_last = count_finished(true) == local_size, alone = local_size == launch_size;
-    for (int tick = 0; !finalized && tick < REPORT_TICKS; tick++, usleep(TICK_US))
-        if (access(journal_folder, F_OK) || (alone && count_finished(false) >= local_size)) break;
+    bool is_last = count_finished(true) == local_size;
+    if (!finalized) wait_for_report(local_size == launch_size);
     if (is_last && !access(journal_folder, F_OK)) close_the_job();
 }
 

@@ -117,5 +117,5 @@ void record_stop_signals(void);
 void record_fatal_signals(void);
 void restore_fatal_signals(void);
 void record_failure(const char *extension, const char *kind, const char *message);
-bool was_told_to_stop(void);
+bool was_told_to_stop(int status);
 bool records_its_end(void);

@@ -71,11 +71,11 @@ static bool collect(struct batch *batch, const struct call *call, const struct f
 }
 
 /* Raises the count that a request's completion raises. The caller holds the lock. */
-static void finish(const struct pending *done, bool stays) {
+static void finish(const struct pending *done) {
     struct pending *kept = done->serial ? table_find(&requests, KEY(done->request)) : NULL;
     if (kept && kept->serial == done->serial) {
         kept->active = false;
-        if (!kept->persistent && !stays) table_remove(&requests, KEY(done->request));
+        if (!kept->persistent) table_remove(&requests, KEY(done->request));
     }
     if (done->entry.kind == KIND_COLLECTIVE) complete(done->entry.channel, done->entry.seq);
     if (done->entry.kind == KIND_RECEIVE)
@@ -100,7 +100,7 @@ static const struct pending *settle(struct batch *batch, const struct call *call
     for (int i = 0; i < count; i++) {
         int index = indices ? indices[i] : i;
         if (index >= 0 && index < batch->count && batch->all[index].active)
-            finish(last = &batch->all[index], function->peeks);
+            finish(last = &batch->all[index]);
     }
     pthread_mutex_unlock(&requests.lock);
     return last;
@@ -204,7 +204,8 @@ HANDLER(drop_request) {
     if (request && function->peeks) {
         pthread_mutex_lock(&requests.lock);
         struct pending *pending = table_find(&requests, KEY(*request));
-        if (pending) pending->active = false;
+        if (pending && pending->persistent) pending->active = false;
+        else table_remove(&requests, KEY(*request));
         pthread_mutex_unlock(&requests.lock);
     } else if (request) {
         forget_request(*request);
