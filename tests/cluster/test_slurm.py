@@ -8,6 +8,7 @@ import pytest
 from compiling import CASES, build
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
+from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
 from verdicts import FAULTS, running_ranks
 
 pytestmark = pytest.mark.slurm
@@ -75,6 +76,17 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
     assert job.output.count(report["summary"]) == 1, job.output
     assert "on host h2" in report["summary"]
     assert f"the job failed ({cause}, rank 2)" in job.output.splitlines()[-1]
+    assert cluster.lab.journal_folders() == []
+
+
+@pytest.mark.parametrize("name", ["blocked_before_init", "raises"])
+def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, name):
+    env = variables_for(name, "eth1") | {"MASTER_ADDR": "h1", "MASTER_PORT": "29500"}
+    wrap = f"--wrap=ddp watch -- srun --mpi=none python {TORCH_FAULTS} {name}"
+    job = cluster.submit(tmp_path, "sbatch", "--nodes=2", "--ntasks=3", wrap, env=env)
+    report = report_of(cluster, job.finish("FAILED"))
+    assert_expected(report, name)
+    assert job.output.count(report["summary"]) == 1, job.output
     assert cluster.lab.journal_folders() == []
 
 

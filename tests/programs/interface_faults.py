@@ -58,6 +58,14 @@ def stall_behind_gloo():
     dist.barrier()
 
 
+def other_dtype_on_gloo():
+    ddp.torch_backend.init_process_group()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dtype = torch.int32 if dist.get_rank() == 1 else torch.float32
+    dist.all_reduce(torch.ones(1, dtype=dtype), group=dist.new_group(backend="gloo"))
+    dist.barrier()
+
+
 def slow_within_a_groups_timeout():
     ddp.torch_backend.init_process_group()
     patient = dist.new_group(timeout=timedelta(minutes=10))

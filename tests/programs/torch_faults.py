@@ -4,6 +4,7 @@ With HOW, `spawn` or `fork`, the program starts its three ranks itself. A commen
 that a report must show.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -251,6 +252,9 @@ def healthy():
     compute(LONG_S * (rank == 2))  # between two process groups
     size = int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", store=dist.PrefixStore("2", store), rank=rank, world_size=size)
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):  # Gloo refuses it, and the others never know
+            dist.all_gather([torch.ones(2)] * size, torch.ones(1))
     dist.barrier()
     dist.destroy_process_group()
 

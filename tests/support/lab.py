@@ -136,10 +136,10 @@ class Lab:
             prefix += [word for name in env if env[name] is not None for word in ("-x", name)]
         return self._started(Job(folder, arguments, 0, self.variables | env, prefix, **options))
 
-    def python(self, folder, arguments, env=None, **options):
-        """One process on h1."""
+    def python(self, folder, arguments, env=None, host="h1", **options):
+        """One process."""
         env = self.variables | (env or {})
-        return self._started(Job(folder, arguments, 0, env, self.on("h1"), **options))
+        return self._started(Job(folder, arguments, 0, env, self.on(host), **options))
 
     def ddp(self, folder, arguments, env=None, **options):
         return self.python(folder, arguments, env, program="ddp", **options)

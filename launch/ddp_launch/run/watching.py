@@ -1,6 +1,8 @@
 """Runs the user's own launch command, once, and tells how it ended."""
 
+import math
 import os
+import time
 from pathlib import Path
 
 from ddp_launch import slurm
@@ -8,10 +10,13 @@ from ddp_launch.run.command import Command
 from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
 from ddp_launch.run.restarts import KILLED
 from ddp_launch.run.supervisor import Supervisor
+from ddp_launch.settings import WATCH
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.report.phrases import counted
+from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelved_reports
+from ddp_watchdog.system.processes import Process
 
 
 def run_watched(command: Command, run_dir: Path) -> int:
@@ -20,26 +25,36 @@ def run_watched(command: Command, run_dir: Path) -> int:
     with ignoring(OSError):
         close_earlier_attempt(run_dir)
     earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
-    code = supervisor.run(command, _Watched(run_dir))
+    code = supervisor.run(command, _Watched(run_dir, command.variables["PYTHONPATH"]))
     # Inside a step, each node has a `ddp watch` of its own.
     nodes = [] if "SLURM_STEP_NUM_TASKS" in os.environ else list(slurm.allocated_nodes())
     report = conclude(run_dir, failed=bool(code), nodes=nodes)
     if not had_parent:
         with ignoring(OSError):  # the hosts met there, and left it empty
             run_dir.parent.rmdir()
-    if restarts := len(shelved_reports(run_dir) - earlier):
-        attempts = counted(restarts, "earlier attempt")
+    shelved = filter(None, (stored_report(p.parent) for p in shelved_reports(run_dir) - earlier))
+    if reports := [*shelved]:
+        attempts = counted(len(reports), "earlier attempt")
         say(f"ddp watch: {attempts} failed. The reports are in {run_dir / 'attempts'}.")
-    if report:
+    if report and (code or not _was_restarted(report)):
         say(f"ddp watch: {failure_text(run_dir, report)}")
-    return KILLED - code if code < 0 else code or int(bool(report))
+    failed = not all(map(_was_restarted, filter(None, [*reports, report])))
+    return KILLED - code if code < 0 else code or int(failed)
+
+
+def _was_restarted(report: Report) -> bool:
+    """Whether torchrun could start the ranks again, so that its own status tells the outcome."""
+    allowed = (host.variables.get("TORCHELASTIC_MAX_RESTARTS", "0") for host in report.hosts)
+    return any(number != "0" for number in allowed)
 
 
 class _Watched:
     """A command that may be a script or restart its ranks, and so may run on after a verdict."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir = run_dir
+    def __init__(self, run_dir: Path, python_path: str) -> None:
+        self._run_dir, self._hooks = run_dir, python_path.partition(os.pathsep)[0]
+        self._started = time.monotonic()
+        self._check_at_s = 2.0
 
     def has_failed(self) -> bool:
         """Only where a launcher would wait for a host that is frozen, or has left."""
@@ -51,4 +66,24 @@ class _Watched:
         return False
 
     def warn_unless_started(self) -> None:
-        pass
+        """A script that replaces PYTHONPATH would leave its ranks unwatched without a word."""
+        if (age_s := time.monotonic() - self._started) < self._check_at_s:
+            return
+        self._check_at_s = age_s * 1.5
+        for process in Process.of(os.getpid()).descendants():
+            variables = process.environment()
+            hidden = WATCH in variables and self._hooks not in variables.get("PYTHONPATH", "")
+            if hidden and _may_be_a_rank(process):
+                self._check_at_s = math.inf
+                say(
+                    "ddp: warning: the command has replaced PYTHONPATH, so its Python ranks are "
+                    'not watched.\nAdd to it instead: export PYTHONPATH="FOLDER:$PYTHONPATH"'
+                )
+                return
+
+
+def _may_be_a_rank(process: Process) -> bool:
+    with ignoring(OSError):
+        libraries = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+        return "/libtorch_python" in libraries or "/mpi4py/" in libraries
+    return False

@@ -73,6 +73,6 @@ def spell_out(key: Key | None) -> str:
     words = [] if op is None else [f"{_OPERATORS[op]} of"]
     if size is not None and dtype is not None:
         # As in MPI, types of one byte are raw bytes.
-        name = "bytes" if dtype.itemsize == 1 else str(dtype).removeprefix("torch.")
+        name = "bytes" if dtype.itemsize == 1 or not size else str(dtype).removeprefix("torch.")
         words.append(f"{size // dtype.itemsize:,} {name}")
     return " ".join(words if root is None else [*words, f"root {root}"])

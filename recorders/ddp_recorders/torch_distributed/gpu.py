@@ -17,23 +17,25 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def mark() -> Check:
+def mark(device: torch.device) -> Check:
     """Says whether the current stream has done all that it has been given so far."""
-    if not torch.cuda.is_initialized():  # an event would make a context, perhaps on a wrong GPU
+    # A barrier may name no GPU, and an event would then make a context on GPU 0.
+    if device.index is None or not torch.cuda.is_initialized():
         return lambda: True
     event = torch.cuda.Event()
-    event.record()
+    event.record(torch.cuda.current_stream(device))
     return event.query
 
 
-def end_of(work: Any) -> Check:
+def end_of(work: Any, device: torch.device) -> Check:
     """A blocking call has no work: it runs on the current stream."""
-    done: Check = mark() if work is None else work.get_future_result().done
+    done: Check = mark(device) if work is None else work.get_future_result().done
     return done
 
 
-def allow_queries_during_capture() -> None:
-    """A query from this thread would otherwise break a CUDA graph that another is capturing."""
-    with ignoring(OSError, AttributeError):
+def prepare_thread(device: torch.device) -> None:
+    """Its queries must make no context on GPU 0, nor break a graph that another thread captures."""
+    with ignoring(OSError, AttributeError, RuntimeError, ValueError):
+        torch.cuda.set_device(device)
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -20,10 +21,11 @@ from ddp_watchdog.model.log import ignoring
 class Group:
     """One backend of a process group. `members` maps its ranks to those of the world."""
 
-    __slots__ = ("channel", "history", "members", "on_nccl")
+    __slots__ = ("channel", "device", "history", "members", "on_nccl")
 
     def __init__(self, channel: Channel, members: Sequence[int], on_nccl: bool) -> None:
         self.channel, self.members, self.on_nccl = channel, members, on_nccl
+        self.device = torch.device("cpu")  # that of its latest call on NCCL
         self.history = 1  # a digest of its collectives so far; 0 once one was unknown
 
 

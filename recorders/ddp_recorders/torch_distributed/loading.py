@@ -51,7 +51,7 @@ def _joining(given: dict[str, Any]) -> Iterator[None]:
         Recorder.stand_aside(watchdog)
         yield
     else:
-        with Recorder.of(watchdog or enrol(rank, size, store)).joining():
+        with Recorder.of(watchdog or enrol(rank, size, store)).joining(given.get("timeout")):
             yield
 
 

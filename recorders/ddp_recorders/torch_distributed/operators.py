@@ -71,12 +71,12 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         lane = recording.journal.lane()
         call = Pending(entry, group, receives, lane, _caller())
         if group.on_nccl:
-            call.reached = gpu.mark()
+            call.reached = gpu.mark(group.device)
         call.open(either=blocks)
         try:
             result = operator.redispatch(keys & _LATER_KEYS, *args)
         except BaseException:
-            recording.pending.fail(call)
+            recording.pending.fail(call, issued=blocks)
             raise
         finally:
             call.close()
@@ -127,8 +127,11 @@ def _begin_message(
 
 def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Group | None:
     group = recording.groups.find(process_group, "cpu" if tensor.is_cpu else tensor.device.type)
-    # A call that is captured in a CUDA graph does not run now, and its replays are not seen.
-    return None if group and group.on_nccl and gpu.is_capturing() else group
+    if group and group.on_nccl:
+        if gpu.is_capturing():  # the call does not run now, and the graph's replays are not seen
+            return None
+        group.device = tensor.device
+    return group
 
 
 def _caller() -> FrameType | None:

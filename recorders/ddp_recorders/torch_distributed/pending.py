@@ -83,6 +83,9 @@ class PendingCalls:
         self._batch: list[Pending] = []
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="ddp-calls", daemon=True)
+        self._role, self._knows_gpu = Role.OTHER, False
+
+    def start(self) -> None:
         self._thread.start()
 
     def add(self, call: Pending, work: dist.Work | None, ends_by_itself: bool) -> None:
@@ -101,16 +104,19 @@ class PendingCalls:
     def _add_on_nccl(self, call: Pending, work: dist.Work | None) -> None:
         if work is None and not call.is_collective:  # it is sent when its batch ends
             self._batch.append(call)
-            return
+        else:
+            self._follow_on_gpu(call, work)
+
+    def _follow_on_gpu(self, call: Pending, work: dist.Work | None) -> None:
         try:
-            self._followed[call] = gpu.end_of(work)
+            self._followed[call] = gpu.end_of(work, call.group.device)
         except RuntimeError:
             self.finish(call)
 
     def end_batch(self, work: dist.Work | None) -> None:
         batch, self._batch = self._batch, []
-        with ignoring(RuntimeError):
-            self._followed.update(dict.fromkeys(batch, gpu.end_of(work)) if batch else {})
+        for call in batch:
+            self._follow_on_gpu(call, work)
 
     def of(self, work: dist.Work) -> Pending | None:
         """For its first wait."""
@@ -124,10 +130,11 @@ class PendingCalls:
         elif call.receives:
             self._journal.note_received(call.entry[4])
 
-    def fail(self, call: Pending) -> None:
+    def fail(self, call: Pending, issued: bool = True) -> None:
+        """One that the backend refused was never seen by the other ranks."""
         self._followed.pop(call, None)
         if call.is_collective:
-            call.group.channel.trust_until(call.entry[2])
+            call.group.channel.trust_until(call.entry[2] - (not issued))
 
     def _reap_oldest(self) -> None:
         """A work holds its tensors, so it should not be kept until the thread's next look."""
@@ -148,20 +155,24 @@ class PendingCalls:
         return done
 
     def _follow(self) -> None:
-        lane, role, relaxed = self._journal.lane(Role.OTHER), Role.OTHER, False
         while not self._closing.wait(_LOOK_EVERY_S):
             with ignoring(Exception):
-                calls = list(self._followed)
-                if not relaxed and (relaxed := any(call.group.on_nccl for call in calls)):
-                    gpu.allow_queries_during_capture()
-                awaited, holds_up_main = self._awaited([c for c in calls if not self._reap(c)])
-                del calls
-                if role != (role := Role.MAIN if holds_up_main else Role.OTHER):
-                    lane.assign(role)
-                if awaited:
-                    lane.fail_poll([call.entry for call in awaited])
-                else:
-                    lane.end()
+                self.look()
+
+    def look(self) -> None:
+        calls, lane = list(self._followed), self._journal.lane(Role.OTHER)
+        devices = (call.group.device for call in calls if call.group.device.index is not None)
+        if not self._knows_gpu and (device := next(devices, None)):
+            self._knows_gpu = True
+            gpu.prepare_thread(device)
+        awaited, holds_up_main = self._awaited([call for call in calls if not self._reap(call)])
+        if self._role != (role := Role.MAIN if holds_up_main else Role.OTHER):
+            self._role = role
+            lane.assign(role)
+        if awaited:
+            lane.fail_poll([call.entry for call in awaited])
+        else:
+            lane.end()
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
         """The calls that wait for other ranks, and whether the main thread must wait for them."""

@@ -4,11 +4,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 from typing import ClassVar
 
+from ddp_launch.settings import DEFAULT_HANG_TIMEOUT_S
 from ddp_recorders.torch_distributed import groups, operators
 from ddp_recorders.torch_distributed.groups import Groups
 from ddp_recorders.torch_distributed.pending import PendingCalls
+from ddp_watchdog.diagnosis.limits import BUSY_FACTOR
 from ddp_watchdog.rank.watchdog import Watchdog
 
 
@@ -22,6 +25,7 @@ class Recorder:
         self._watchdog, self.journal = watchdog, watchdog.journal
         self.groups = Groups(self.journal, watchdog.identity.size, self._note_nccl)
         self.pending = PendingCalls(self.journal)
+        self.pending.start()
         self._joins = self.journal.open_channel("process groups")
         watchdog.before_close.append(self.pending.close)
 
@@ -45,8 +49,12 @@ class Recorder:
             watchdog.correct(hang_timeout_s=0.0)
 
     @contextlib.contextmanager
-    def joining(self) -> Iterator[None]:
+    def joining(self, timeout: timedelta | None) -> Iterator[None]:
         """Around `init_process_group`."""
+        # A program that allows hours for a call expects a rank to be busy for that long.
+        if timeout and self._watchdog.identity.hang_timeout_s == DEFAULT_HANG_TIMEOUT_S:
+            needed_s = timeout.total_seconds() / BUSY_FACTOR
+            self._watchdog.correct(hang_timeout_s=max(DEFAULT_HANG_TIMEOUT_S, needed_s))
         self.groups.begin_anew()
         self.journal.mark_finalising(False)
         with self.journal.collective(self._joins, "init"):

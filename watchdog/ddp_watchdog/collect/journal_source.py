@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.collect.absent_ranks import find_absent
+from ddp_watchdog.diagnosis.interrupted_waits import still_waiting
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, Joined, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
-from ddp_watchdog.model.evidence import GAVE_UP, Counts, Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.system.exits import Exits
@@ -24,7 +25,6 @@ from ddp_watchdog.system.stacks import sample_rank
 from ddp_watchdog.system.symbols import is_address
 
 _DUMP_DEADLINE_S = 1.0
-_SHORTEST_TIMEOUT_S = 3.0
 # Open MPI exits with the class of a fatal error. These are for a count, a type, a rank and so on.
 _BAD_ARGUMENTS = (*range(2, 14), 15)
 _HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
@@ -209,8 +209,8 @@ class JournalSource:
         if snapshot.died_silently and self._was_killed_for_memory(identity, snapshot.exit_status):
             return dataclasses.replace(snapshot, out_of_memory=True)
         snapshot = dataclasses.replace(snapshot, failure=self._with_network_in_mind(snapshot))
-        if snapshot.failure and snapshot.failure.kind in GAVE_UP:
-            snapshot = _still_waiting(snapshot, snapshot.failure)
+        if snapshot.failure or snapshot.cancelled_by:
+            snapshot = still_waiting(snapshot, identity.route, self.silent_before_end_s)
         if snapshot.network_failed:  # one look may find it dead together with those killed after it
             first = self._exits.first() == process or self._aborted_before_any_sigterm(files)
             return dataclasses.replace(snapshot, died_first=first)
@@ -240,15 +240,9 @@ class JournalSource:
         failure, route = rank.failure, self.identities[rank.rank].route
         if failure and failure.kind == "network" and not route.networked:
             return dataclasses.replace(failure, kind="exception")
-        aborted = failure and (failure.kind, failure.message) == ("signal", "Aborted")
-        if route.library:  # NCCL's own watchdog aborts a rank whose call has outlasted its timeout
-            waited = (rank.polled or rank.waits) and self.silent_before_end_s >= _SHORTEST_TIMEOUT_S
-            if failure and aborted and waited and route.library == "NCCL":
-                return dataclasses.replace(failure, kind="timeout", message="NCCL aborted it")
+        if route.library or not (route.networked and rank.waiting_threads):
             return failure
-        if not (route.networked and rank.waiting_threads):
-            return failure
-        if failure and aborted:
+        if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
             if route.transport != "tcp":
                 return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
         elif rank.died_silently:
@@ -262,21 +256,6 @@ def _flags(state: str | None) -> dict[str, Any]:
     """The fields of a snapshot that the kernel's letter for a process gives."""
     letters = {"stopped": "T", "in_kernel": "D", "debugged": "t"}
     return {"alive": state is not None} | {name: state == it for name, it in letters.items()}
-
-
-def _still_waiting(rank: RankSnapshot, failure: Failure) -> RankSnapshot:
-    """An error has thrown it out of a call, but that call is what it waited for."""
-    calls = [
-        call
-        for call in rank.recent
-        if call.collective and call.seq > rank.counts.get(call.comm, Counts()).completed
-    ]
-    if rank.recent and not rank.recent[-1].collective:
-        calls = [rank.recent[-1]]
-    if not calls and failure.kind == "timeout":  # the program's own use of the store, perhaps
-        return dataclasses.replace(rank, failure=dataclasses.replace(failure, kind="exception"))
-    waits = tuple(call._replace(main=True, either=False) for call in calls[:1])
-    return dataclasses.replace(rank, waits=waits, polled=(), finalising=False)
 
 
 def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[JournalSource, JobSnapshot]]:

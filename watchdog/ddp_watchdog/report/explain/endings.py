@@ -98,6 +98,8 @@ def exited(findings: Findings) -> Explanation:
         "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
         "Decide an early stop together: reduce the flag before any rank leaves the loop.",
     ]
+    if findings.evidence.route.library:
+        advice[0] = "A rank with one batch fewer does this. Even them out, or use DDP's join()."
     if (call := verdict.call) and call.collective:
         made = culprit.counts.get(call.comm, Counts()).entered
         evidence.append(f"Rank {culprit.rank} made {made} collectives there; this is #{call.seq}.")

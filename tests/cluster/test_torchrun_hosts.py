@@ -1,0 +1,75 @@
+"""torchrun on two hosts, each under a `ddp watch` of its own: ranks 0 and 1 on h1, rank 2 on h2."""
+
+import pytest
+
+from ddp_watchdog.report.text import printable
+from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
+from verdicts import assert_verdict, running_ranks
+
+pytestmark = pytest.mark.hosts
+
+
+def on_two_hosts(lab, folder, name, env=None):
+    env = variables_for(name, interface="eth1") | (env or {})
+    if env["DDP_HANG_TIMEOUT"] == "2":
+        env["DDP_HANG_TIMEOUT"] = "3"
+    # Rank 0's host is given its address in another spelling.
+    hosts = [("h1", 2, "10.71.2.1"), ("h2", 1, "h1")]
+    jobs = []
+    for number, (host, ranks, master) in enumerate(hosts):
+        options = ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks}"]
+        command = ["torchrun", *options, f"--master-addr={master}", TORCH_FAULTS, name]
+        jobs.append(lab.ddp(folder, ["watch", "--", *command], env, host=host))
+    return jobs
+
+
+def report_of(lab, jobs):
+    output, report = "".join(job.finish(90).output for job in jobs), jobs[0].report
+    assert output.count(printable(report["summary"])) == 1, output
+    assert all(job.returncode for job in jobs), output
+    assert [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"], output
+    assert lab.journal_folders() == []
+    assert [path.name for path in jobs[0].run_dir.iterdir()] == ["report.json"]
+    return report
+
+
+@pytest.mark.parametrize(
+    "name", ["blocked", "killed", "raises", "leaves_early", "other_size", "own_timeout"]
+)
+def test_a_fault_on_two_hosts_gets_one_report(lab, tmp_path, name):
+    assert_expected(report_of(lab, on_two_hosts(lab, tmp_path, name)), name)
+
+
+def test_a_link_that_swallows_packets_is_transport(lab, tmp_path):
+    jobs = on_two_hosts(lab, tmp_path, "runs_until_told")
+    running_ranks(jobs[0])
+    lab.drop_large_packets("h2")
+    report = report_of(lab, jobs)
+    assert (report["cause"], report["culprits"]) == ("transport", [])
+    assert "over Gloo" in report["summary"]
+    assert "GLOO_SOCKET_IFNAME" in report["advice"][0]
+
+
+def test_a_healthy_job_is_spared_and_leaves_nothing_with_no_run_folder_named(lab, tmp_path):
+    env = {"DDP_RUN_DIR": None, "DDP_HANG_TIMEOUT": "1.5"}
+    for job in on_two_hosts(lab, tmp_path, "healthy", env):
+        assert "ddp:" not in job.succeed().output
+    assert lab.journal_folders() == []
+    assert list(tmp_path.glob("runs/*")) == []
+
+
+def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path):
+    program = "from mpi4py import MPI; import time; c = MPI.COMM_WORLD; time.sleep(600 * c.rank)"
+    mpirun = ["mpirun", "-n", 2, "-host", "h1:1,h2:1", "--mca", "btl_tcp_if_include", "eth1"]
+    arguments = [
+        "watch",
+        "--hang-timeout",
+        3,
+        "--",
+        *mpirun,
+        "python",
+        "-c",
+        f"{program}; c.Barrier()",
+    ]
+    report = assert_verdict(lab.ddp(tmp_path, arguments), "stalled", [1])
+    assert report["ranks"][1]["host"] == "h2"

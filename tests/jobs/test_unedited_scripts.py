@@ -1,0 +1,28 @@
+"""Other people's training scripts give the same weights under `ddp watch`, to the bit."""
+
+import pytest
+import torch
+
+from launching import PROGRAMS
+from torch_jobs import free_port
+
+pytestmark = pytest.mark.examples
+
+_LAUNCHERS = {
+    "gpt": "torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}",
+    "hugging_face": "accelerate launch --multi_gpu --num_processes=2 --main_process_port={port}",
+    "lightning": "python",
+}
+
+
+@pytest.mark.parametrize("name", _LAUNCHERS)
+def test_watching_changes_no_weight(start, tmp_path, name):
+    for weights, watch in (("plain.pt", []), ("watched.pt", ["ddp", "watch", "--"])):
+        launcher = _LAUNCHERS[name].format(port=free_port()).split()
+        program, *arguments = *watch, *launcher, PROGRAMS / "unedited_scripts.py", name, weights
+        env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        job = start(arguments, ranks=0, env=env, program=program).succeed()
+    (plain, _), (watched, calls) = (torch.load(tmp_path / f"{n}.pt") for n in ("plain", "watched"))
+    torch.testing.assert_close(watched, plain, rtol=0, atol=0)
+    assert calls >= 10
+    assert "ddp:" not in job.output

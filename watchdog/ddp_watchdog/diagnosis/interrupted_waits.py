@@ -1,0 +1,39 @@
+"""A rank that Gloo or NCCL has thrown out of a call is a victim, and still counts as waiting."""
+
+from dataclasses import replace
+
+from ddp_watchdog.model.evidence import GAVE_UP, Call, Counts, RankSnapshot
+from ddp_watchdog.model.route import Route
+
+_SHORTEST_TIMEOUT_S = 3.0
+
+
+def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnapshot:
+    """For a rank that has ended, when the job had made no progress for `silent_s`."""
+    failure, calls = rank.failure, _unfinished(rank)
+    if failure is None:  # the launcher may have ended it before it could record its error
+        if not (route.library and calls and calls[0].collective) or rank.waits:
+            return rank
+        in_hook = any(frame.function == "_on_exception" for frame in rank.last_stack)
+        return replace(rank, waits=calls, last_stack=() if in_hook else rank.last_stack)
+    # NCCL's own watchdog aborts a rank whose call has outlasted the program's timeout.
+    aborted = route.library == "NCCL" and (failure.kind, failure.message) == ("signal", "Aborted")
+    if aborted and (rank.polled or rank.waits) and silent_s >= _SHORTEST_TIMEOUT_S:
+        failure = replace(failure, kind="timeout", message="NCCL aborted it")
+    if failure.kind not in GAVE_UP:
+        return rank
+    if not calls and failure.kind == "timeout":  # in the program's own use of the store, perhaps
+        return replace(rank, failure=replace(failure, kind="exception"))
+    return replace(rank, failure=failure, waits=calls, polled=(), finalising=False)
+
+
+def _unfinished(rank: RankSnapshot) -> tuple[Call, ...]:
+    """The call that it was last seen to wait for, if there is one."""
+    collectives = (
+        call
+        for call in rank.recent
+        if call.collective and call.seq > rank.counts.get(call.comm, Counts()).completed
+    )
+    message = (call for call in rank.recent[-1:] if not call.collective)
+    calls = [*rank.waits, *rank.polled, *message, *collectives]
+    return tuple(call._replace(main=True, either=False) for call in calls[:1])
