@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 
 from cases import case_names
 from launching import QUICK_START
+from torch_jobs import TORCH_FAULTS, watch
+from verdicts import assert_verdict, lines_of, marked_line
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -26,6 +28,14 @@ def test_the_trainer_gives_the_cpus_weights_and_resumes(start, tmp_path):
         assert "on cuda" in start([*train, "--steps", steps], ranks=2).succeed().output
     weights = [load_file(tmp_path / run / "model.safetensors") for run in ("run", "cpu")]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
+
+
+@needs_a_gpu
+def test_ddp_watch_names_the_late_rank_while_the_others_wait_for_nccl(start):
+    env = {"NCCL_SOCKET_IFNAME": "lo", "DDP_HANG_TIMEOUT": "10"}
+    report = assert_verdict(watch(start, "waits_in_item", env=env), "stalled", [2])
+    assert (report["waiting"], report["collective"]["op"]) == ([0, 1], "allreduce")
+    assert marked_line("waits_in_item", TORCH_FAULTS) in lines_of(report["ranks"][2])
 
 
 @pytest.mark.heavy

@@ -183,6 +183,17 @@ def waits_later():
         done.wait()
 
 
+def waits_in_item():
+    """On NCCL. Ranks that seem to be on different hosts may share a GPU."""
+    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
+    dist.init_process_group("nccl")
+    for step in range(5):
+        if (dist.get_rank(), step) == (2, 3):
+            time.sleep(600)  # waits_in_item
+        dist.all_reduce(loss := torch.ones(1, device="cuda:0"))
+        loss.item()
+
+
 def own_timeout():
     rank = join()
     group = dist.new_group(timeout=timedelta(seconds=3))
