@@ -25,6 +25,9 @@ def _host(host: HostEvidence) -> HostEvidence:
 
 
 def _rank(rank: RankSnapshot) -> RankSnapshot:
+    sites = [call.site for call in rank.waits if call.site]
+    if not (rank.failure or rank.noted or rank.last_stack or any(map(is_address, sites))):
+        return rank
     return replace(
         rank,
         waits=tuple(map(_call, rank.waits)),

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 
 from ddp_watchdog.model.evidence import Frame, Stack
 from ddp_watchdog.model.log import ignoring, probe
@@ -13,7 +14,8 @@ from ddp_watchdog.system import elf
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.unwinder import RUNTIME, NativeFrame, bare_name, program_stack
 
-_DEADLINE_S = 3.0
+_BUDGET_S = 6.0  # for all lines together: the report must not wait for a huge library's
+_spent_s: list[float] = []
 _PLACE = re.compile(r"(?P<file>[^?].*?):(?P<line>[1-9]\d*)(:\d+| \(.*)?")
 
 
@@ -42,13 +44,17 @@ def _frames_at(module: str, address: str) -> list[NativeFrame]:
 
 
 def _with_lines(module: str, address: str) -> list[NativeFrame]:
-    if not (program := shutil.which("addr2line") or shutil.which("eu-addr2line")):
+    program = shutil.which("addr2line") or shutil.which("eu-addr2line")
+    if not program or sum(_spent_s) >= _BUDGET_S:
         return []
     variables = {name: value for name, value in os.environ.items() if name != "DEBUGINFOD_URLS"}
     command = [program, "-f", "-i", "-C", "-e", module, address]
-    lines = subprocess.run(
-        command, capture_output=True, text=True, timeout=_DEADLINE_S, env=variables
-    ).stdout.splitlines()
+    started, left_s = time.monotonic(), _BUDGET_S - sum(_spent_s)
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=left_s, env=variables)
+    finally:
+        _spent_s.append(time.monotonic() - started)
+    lines = done.stdout.decode(errors="replace").splitlines()
     return [
         NativeFrame(
             bare_name(function.split(" inlined at ")[0]), module, at["file"], int(at["line"])

@@ -172,6 +172,8 @@ static bool program_imports_mpi_init(void) {
         if (entry->d_tag == DT_STRSZ) size = entry->d_un.d_val;
     }
     if (names < program->l_addr) names += program->l_addr; /* not every loader relocates it */
+    /* Fortran may start MPI unseen, whatever else is linked into the program. */
+    if (memmem((void *)names, size, "mpi_init_", strlen("mpi_init_"))) return false;
     for (int i = 0; i < STARTING_FUNCTIONS; i++) {
         const char *name = function_names[i], *found;
         found = memmem((void *)names, size, name, strlen(name) + 1);
