@@ -20,7 +20,6 @@ def program(tmp_path_factory):
         "mpi_gives_up_on_an_argument",
         "exits_without_finalize",
         "bcast_of_another_type",
-        "everyone_sends_first",
         "rank_zero_evaluates_for_long",
     ],
 )

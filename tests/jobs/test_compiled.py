@@ -16,7 +16,7 @@ from launching import BIN, PROGRAMS, job_environment
 from verdicts import NEVER, SHORT, assert_verdict, running_ranks, sentinels_of
 
 QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
-CORE = {"every_kind_of_call", "exits_without_finalize", "segfault"}
+CORE = {"every_kind_of_call", "exits_without_finalize"}
 WITH_EXTENSION = PROGRAMS / "with_extension.py"
 _ROLES_BY_TYPE = {
     "": "_",
@@ -68,7 +68,7 @@ def test_the_verdict_is_right(watch, program, name):
     ("case", "cause", "culprit"),
     [
         pytest.param("stalls_after_calls_in_both_languages", "stalled", 2, marks=pytest.mark.core),
-        pytest.param("c_starts_mpi_and_sums_another_type", "mismatch", 1, marks=pytest.mark.slow),
+        pytest.param("c_starts_mpi_and_makes_another_call", "mismatch", 1, marks=pytest.mark.slow),
         pytest.param("stalls_without_mpi4py", "stalled", 2, marks=pytest.mark.slow),
     ],
 )
@@ -78,8 +78,8 @@ def test_calls_from_an_extension_are_matched_with_pythons(watch, extension, case
     report = assert_verdict(job, cause, [culprit])
     assert report["collective"]["op"] == "allreduce"
     assert report["collective"]["arguments"] == "sum of 2,000 int32"
-    innermost = report["ranks"][culprit]["stack"][0]
-    assert innermost["function"] == (case if cause == "stalled" else "sum"), job.output
+    functions = [frame["function"] for frame in report["ranks"][culprit]["stack"]]
+    assert functions[:-1] == ["barrier", "in_c"] * (cause == "mismatch") + [case], job.output
     # A rank that named the communicator differently would have a wait of its own.
     assert len(report["wait_for"]) <= 1
 

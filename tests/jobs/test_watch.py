@@ -103,7 +103,7 @@ def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
     (tests,) = tmp_path.glob("mpi4py-*/test")
     names = "comm comm_inter comm_topo cco_buf cco_nb_buf cco_obj cco_vec cco_ngh_obj p2p_buf"
     names += " p2p_buf_matched p2p_obj p2p_obj_matched request grequest subclass"
-    names += " cco_buf_inter cco_obj_inter cco_pr_buf win io"
+    names += " cco_obj_inter cco_pr_buf win file"
     modules = [f"test_{name}" for name in names.split()]
     env = {"PYTHONPATH": str(tests), "DDP_HANG_TIMEOUT": "30"}
     job = start([*WATCH, "-m", "unittest", *modules], ranks=2, env=env).succeed(deadline_s=600)

@@ -14,12 +14,13 @@ int start(void) {
 
 intptr_t world(void) { return (intptr_t)MPI_COMM_WORLD; }
 
-intptr_t sum(intptr_t comm, intptr_t as_floats) {
+intptr_t sum(intptr_t comm) {
     int values[2000] = {1};
-    MPI_Datatype type = as_floats ? MPI_FLOAT : MPI_INT;
-    MPI_Allreduce(MPI_IN_PLACE, values, 2000, type, MPI_SUM, COMM(comm));
+    MPI_Allreduce(MPI_IN_PLACE, values, 2000, MPI_INT, MPI_SUM, COMM(comm));
     return values[0];
 }
+
+intptr_t barrier(intptr_t comm) { return MPI_Barrier(COMM(comm)); }
 
 intptr_t split(intptr_t comm, intptr_t colour) {
     MPI_Comm made;

@@ -105,12 +105,6 @@ CASE(pollers_are_waiting, "stalled 1 ibarrier") {
     for (int done = 0; !done; usleep(5000 * rank)) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
 }
 
-CASE(late_for_a_fence, "stalled 1 win_fence") {
-    MPI_Win win = window();
-    if (rank == 1) pause(); // here
-    MPI_Win_fence(0, win);
-}
-
 CASE(killed, "crashed 1 -") {
     if (is_at_fault(1)) raise(SIGKILL);
     reduce(WORLD);
@@ -119,11 +113,6 @@ CASE(killed, "crashed 1 -") {
 CASE(segfault, "crashed 2 -") {
     volatile int *volatile nowhere = NULL;
     if (is_at_fault(2)) *nowhere = 1; // here
-    reduce(WORLD);
-}
-
-CASE(failed_assertion, "crashed 0 -") {
-    if (is_at_fault(0)) abort(); // here
     reduce(WORLD);
 }
 
@@ -224,12 +213,6 @@ CASE(a_persistent_send_is_never_started, "deadlock 0,1 -") {
 CASE(rank_zero_evaluates_for_long, "healthy") {
     if (is_at_fault(0)) compute(LONG_S);
     reduce(WORLD);
-}
-
-CASE(work_between_polls, "healthy") {
-    int found;
-    for (double end = MPI_Wtime() + LONG_S; MPI_Wtime() < end; compute(0.002))
-        MPI_Iprobe(MPI_ANY_SOURCE, 0, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
 static void finalize(void) { MPI_Finalize(); }

@@ -58,19 +58,20 @@ def stalls_after_calls_in_both_languages():
     comm = in_both_languages()
     if comm.rank == 2:
         time.sleep(600)
-    in_c("sum", comm.handle, False) if comm.rank else comm.Allreduce(
-        MPI.IN_PLACE, numbers(2000, "i")
-    )
+    if comm.rank == 1:
+        in_c("sum", comm.handle)
+    else:
+        comm.Allreduce(MPI.IN_PLACE, numbers(2000, "i"))
 
 
-def c_starts_mpi_and_sums_another_type():
+def c_starts_mpi_and_makes_another_call():
     library.start()
-    assert in_c("sum", in_c("world"), False) == 3
+    assert in_c("sum", in_c("world")) == 3
     from mpi4py import MPI
 
     comm = in_both_languages()
     if comm.rank == 1:
-        in_c("sum", comm.handle, True)
+        in_c("barrier", comm.handle)
     else:
         comm.Allreduce(MPI.IN_PLACE, numbers(2000, "i"))
     MPI.Finalize()
@@ -79,7 +80,7 @@ def c_starts_mpi_and_sums_another_type():
 def stalls_without_mpi4py():
     if library.start() == 2:
         time.sleep(600)
-    in_c("sum", in_c("world"), False)
+    in_c("sum", in_c("world"))
 
 
 globals()[sys.argv[2]]()

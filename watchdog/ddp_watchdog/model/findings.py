@@ -39,7 +39,12 @@ class Findings:
         stack = without_interception(stack)
         in_call = not stack and rank in self.job.ranks and next(iter(seen.waits), None)
         call = self.verdict.versions.get(rank) or in_call
-        return (call.site,) if call and call.site and call.site not in stack else stack
+        if not (call and call.site) or call.site in stack:
+            return stack
+        # A Python stack ends where it enters the extension that made the call.
+        from_c = stack and stack[0].file.endswith(".py") and not call.site.file.endswith(".py")
+        still_in_it = any(wait.started == call.started for wait in seen.waits)
+        return (call.site, *stack) if from_c and still_in_it else (call.site,)
 
     @property
     def culprit(self) -> RankSnapshot:

@@ -119,19 +119,20 @@ static int list_active(const struct batch *batch, const struct entry **list, boo
 }
 
 /* From inside MPI_Waitall nobody can tell which requests are done, and a peer that has answered
- * must not be blamed. So this watches them finish. False if one cannot be watched. */
-static bool watch_all_finish(const struct batch *batch, const struct call *call) {
+ * must not be blamed. So this watches them finish, until one is left. It returns that one's
+ * entry, an unknown one if some cannot be watched, or NULL if all are done. */
+static const struct entry *watch_all_but_one(const struct batch *batch, const struct call *call) {
     const struct pending *waiting[MOST_WAITS];
     for (int i = 0; i < batch->count; i++) {
         const struct pending *pending = &batch->all[i];
         if (pending->active && !pending->can_be_polled && !is_finished(pending->request))
-            return false;
+            return &unknown;
     }
-    for (int next = 0, count = 0; next < batch->count || count;) {
+    for (int next = 0, count = 0;;) {
         for (; next < batch->count && count < MOST_WAITS; next++)
             if (batch->all[next].active && !is_finished(batch->all[next].request))
                 waiting[count++] = &batch->all[next];
-        if (!count) break;
+        if (count <= 1) return count ? &waiting[0]->entry : NULL;
         for (int i = 0; i < count; i++) begin(&waiting[i]->entry, call);
         int done = 0;
         while (!is_finished(waiting[done]->request)) done = (done + 1) % count;
@@ -142,7 +143,6 @@ static bool watch_all_finish(const struct batch *batch, const struct call *call)
         for (int i = 0; i < before; i++)
             if (waiting[i] && !is_finished(waiting[i]->request)) waiting[count++] = waiting[i];
     }
-    return true;
 }
 
 HANDLER(wait_requests) {
@@ -152,14 +152,14 @@ HANDLER(wait_requests) {
     bool any = function->index || function->indices;
     int count = list_active(&batch, list, false);
     if (!any && batch.active > 1) {
-        *list = watch_all_finish(&batch, call) ? list[count - 1] : &unknown;
-        count = 1;
+        const struct entry *last = watch_all_but_one(&batch, call);
+        *list = last ? last : list[count - 1], count = 1;
     }
     wait_for_any(any);
     for (int i = 0; i < count; i++) begin(list[i], call);
     int result = forward(call);
     settle(&batch, call, function, result);
-    end(batch.active == 1 && list[0]->kind == KIND_COLLECTIVE);
+    end(count == 1 && list[0]->kind == KIND_COLLECTIVE);
     if (batch.all != batch.few) free(batch.all);
     return result;
 }
