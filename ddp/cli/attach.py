@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -45,7 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings = resolve_settings(arguments.run_dir)
     _check_run_dir(settings.run_dir)
     by_pid = arguments.job is None
-    views = _watch_process(arguments.pid) if by_pid else watch_slurm_job(arguments.job)
+    try:
+        views = _watch_process(arguments.pid) if by_pid else watch_slurm_job(arguments.job)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     judgement = judge(views)
     if judgement.progress:
         print(_progress_text(judgement, views), file=sys.stderr if arguments.json else sys.stdout)
@@ -54,10 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
     cure = next((view.cure for view in views if view.cure), "")
     if cure and judgement.findings.verdict.cause is Cause.UNDECIDED:
         seen = [*words.whereabouts(judgement.findings), *words.gaps(judgement.findings, views)]
-        lines = ["No permission to read the ranks' stacks, and /proc alone gives no verdict.", cure]
+        lines = ["The ranks' stacks cannot be read, and /proc alone gives no verdict.", cure]
         raise UsageError(printable("\n".join([*lines, "", *seen])))
     report = words.report_of(judgement, views)
-    report.advice += [f"For the missing stacks: {cure}"] * bool(cure)
+    report.advice += [cure] * bool(cure)
     footer = f"Full report: ddp report {shlex.quote(str(settings.run_dir))}"
     try:
         shelve_report(settings.run_dir)
@@ -101,7 +105,7 @@ def _watch_process(pid: int) -> list[HostView]:
             f"Run: sudo {'' if is_ours else f'-u {owner} '}{shlex.quote(sys.argv[0])} attach {pid}"
         )
     raise UsageError(
-        f"Process {pid} ({printable(process.name)}) is no rank, and has started none here.\n"
+        f"Process {pid} ({printable(process.name)}) is no rank, and has started none here yet.\n"
         "Give the PID of mpirun, torchrun or a rank on a host that runs ranks, or --job JOB_ID."
     )
 

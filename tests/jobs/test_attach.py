@@ -146,7 +146,7 @@ def test_where_tracing_is_forbidden_it_says_what_proc_shows_and_the_cure(start, 
     running_ranks(job, 2)
     result = attach(tmp_path, job.process.pid, prefix=[sys.executable, PROGRAMS / "no_tracing.py"])
     assert (result.returncode, result.report) == (2, None), result.output
-    assert "No permission to read the ranks' stacks" in result.stderr
+    assert "no permission to trace the ranks" in result.stderr
     assert "Run this command as root" in result.stderr
     assert "Rank 1: idle (sleeps" in result.stderr
     finishes_unharmed(job)

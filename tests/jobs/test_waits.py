@@ -18,7 +18,7 @@ from verdicts import FAULTS, SHORT, assert_verdict
 WAYS = (
     *("socket_read", "socket_with_a_timeout", "socket_in_an_event_loop", "local_socket"),
     *("pipe", "own_pipe", "named_pipe", "flock", "record_lock", "thread_at_a_lock"),
-    *("child", "pool", "event", "sleep", "polling_loop"),
+    *("child", "pool", "event", "event_with_a_timeout", "sleep", "sleep_in_c", "polling_loop"),
 )
 
 

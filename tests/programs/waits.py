@@ -1,6 +1,7 @@
 """Ways to block for ever. Each prints what the detail of its wait must hold, and then blocks."""
 
 import asyncio
+import ctypes
 import fcntl
 import multiprocessing
 import os
@@ -114,9 +115,19 @@ def event():
     threading.Event().wait()
 
 
+def event_with_a_timeout():
+    expect("futex", "of its own threads")
+    threading.Event().wait(600)
+
+
 def sleep():
     expect("sleep", "for up to ")
     time.sleep(600)
+
+
+def sleep_in_c():
+    expect("sleep", "for up to ")
+    ctypes.CDLL(None).sleep(600)
 
 
 def polling_loop():

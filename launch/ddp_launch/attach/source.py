@@ -78,7 +78,9 @@ class _Rank:
 
     def inspect(self) -> str:
         """Read its compiled frames, which pauses it. Python's are read only once."""
-        is_known = self._python_call or (self.reading and not self.compiled)
+        is_known = self._python_call or (
+            self.reading and self.reading.symbols and not self.compiled
+        )
         if is_known or self.states[-1] not in ("R", "S"):
             return ""
         try:

@@ -16,12 +16,13 @@ from ddp_launch.attach.traffic import store_ports
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
 STILL_S = 4.0  # for how long nothing must move
 _SETTLE_S = 1.5  # a job that has only just hung gets this long for its ranks to reach their calls
 _BETWEEN_LOOKS_S = 0.35
-_FEWEST_LOOKS = 3
+_FEWEST_LOOKS = 3  # with no change, since it takes that many to measure the use of CPU
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class HostView:
     change: str = ""  # a sign of progress, in words
     running: tuple[int, ...] = ()  # the ranks that wanted a core at most looks
     unread: dict[int, str] = field(default_factory=dict)  # why a rank's stacks are missing
-    cure: str = ""  # for the lack of permission, if that is why
+    cure: str = ""  # if they are missing for lack of permission or of a tool
     communicates: bool = True
     numbered_by_order: bool = False
     always_talks: bool = False  # its messages are no sign of progress
@@ -63,8 +64,9 @@ def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
         return bool(source.change) and source.changed_at - started > _SETTLE_S
 
     while True:
+        changed_at = source.changed_at
         collector.look()
-        looks += 1
+        looks = looks + 1 if source.changed_at == changed_at else 1
         still_s = time.monotonic() - source.changed_at
         if moves() or (still_s >= STILL_S and looks >= _FEWEST_LOOKS) or not collector.job.ranks:
             break
@@ -86,13 +88,16 @@ def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
             silent_s=time.monotonic() - changed_at,
             activity=activity,
             network=replace(evidence.network, connections=connections),
-            facts=replace(evidence.facts, versions={}),  # they would be ours, not the job's
+            # The versions would be those of our packages, not of the job's.
+            facts=replace(
+                evidence.facts, versions={}, variables=listed_variables(first.environment())
+            ),
         ),
         job.name,
         source.change if moved or source.changed_at != changed_at else "",
         tuple(source.running()),
         unread,
-        _cure() if any(map(_is_refusal, unread.values())) else "",
+        _cure(" ".join(unread.values()).lower()),
         job.communicates,
         job.numbered_by_order,
         source.always_talks,
@@ -109,25 +114,24 @@ def _enter(process: Process, kind: str) -> bool:
     return False
 
 
-def _is_refusal(reason: str) -> bool:
-    return any(words in reason.lower() for words in ("permission", "not permitted"))
-
-
-def _cure() -> str:
+def _cure(reasons: str) -> str:
+    if "permission" not in reasons and "not permitted" not in reasons:
+        return "Install elfutils, whose eu-stack reads compiled frames." * ("elfutils" in reasons)
     scope = ""
     with ignoring(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as setting:
         scope = setting.read().strip()
+    opening = "There is no permission to trace the ranks"
     if scope == "3":
         return (
-            "kernel.yama.ptrace_scope is 3, which forbids tracing until the host restarts. "
+            f"{opening}: kernel.yama.ptrace_scope is 3, which holds until the host restarts. "
             "Start the job under `ddp watch`, which needs none."
         )
-    if scope in ("1", "2"):
+    if scope in ("1", "2") and os.geteuid():
         return (
-            f"kernel.yama.ptrace_scope is {scope}. Run this command as root, or have root run "
-            "`sysctl kernel.yama.ptrace_scope=0`. A job under `ddp watch` needs neither."
+            f"{opening}: kernel.yama.ptrace_scope is {scope}. Run this command as root, or "
+            "have root run `sysctl kernel.yama.ptrace_scope=0`. `ddp watch` needs neither."
         )
     return (
-        "Run this command as root, and end any debugger that holds a rank. In a container, start "
-        "that with `--cap-add SYS_PTRACE`. A job under `ddp watch` needs neither."
+        f"{opening}. Run this command as root, and end any debugger that holds a rank. Start a "
+        "container with `--cap-add SYS_PTRACE`. `ddp watch` needs none of this."
     )

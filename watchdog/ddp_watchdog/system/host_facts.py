@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+from collections.abc import Mapping
 
 import psutil
 
@@ -19,8 +20,8 @@ _VARIABLES = (
 )
 
 
-def listed_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+def listed_variables(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: variables[name] for name in _VARIABLES if name in variables}
 
 
 @functools.cache

@@ -61,7 +61,7 @@ def unwind(
         output, complaint = _run([program, *options, "-p", str(process.pid)], process)
         stacks = parse_eu_stack(output)
     elif program := shutil.which("gdb"):
-        options = ["-nx", "-batch", *["-readnever"] * (not lines)]
+        options = ["-nx", "-batch"]
         options += [word for setting in _GDB_SETTINGS for word in ("-iex", f"set {setting}")]
         options += ["-ex", f"thread apply {'all' if all_threads else 1} bt {_MOST_FRAMES}"]
         output, complaint = _run([program, *options, "-p", str(process.pid)], process)

@@ -56,7 +56,7 @@ _KINDS_BY_KERNEL_FUNCTION = {
 _MOST_TELLING_FIRST = ("gpu", "socket", "pipe", "file")
 _TRIES, _BETWEEN_TRIES_S = 5, 0.01
 _MOST_DESCRIPTORS = 64
-_TIMER_ABSTIME, _P_PID = 1, 1
+_TIMER_ABSTIME, _P_PID, _LAST_CLOCK = 1, 1, 15
 
 
 def wait_of(process: Process, files: OpenFiles) -> Wait | None:
@@ -103,7 +103,8 @@ def _thread_wait(process: Process, thread: int, files: OpenFiles) -> Wait | None
     function = process.read(f"task/{thread}/wchan")
     kind = next((k for k, known in _KINDS_BY_KERNEL_FUNCTION.items() if known.search(function)), "")
     if sort == "restart":  # a timed wait that was paused goes on under this number
-        sort = "poll" if "poll" in function else "futex" if kind == "futex" else ""
+        sleep = "clock_nanosleep" if arguments[0] <= _LAST_CLOCK else "nanosleep"
+        sort = "poll" if "poll" in function else "futex" if kind == "futex" else sleep
     if sort == "descriptor":
         return files.wait_on(process, arguments[0], is_pipe=kind == "pipe")
     if sort == "lock":
