@@ -86,6 +86,12 @@ def test_a_stall_on_another_node_is_named_and_the_job_completes(running_cluster,
     report = verdict_of(result, "stalled", [2], "allreduce")
     assert "on host h2" in report["summary"]
     assert "# wait_for_go" in source_lines(report, 2)
+    # The tasks of srun are no children of it.
+    srun = next(
+        process for process in running_cluster.lab.processes("h1") if process.name() == "srun"
+    )
+    verdict_of(attach(tmp_path, srun.pid), "stalled", [2], "allreduce")
+    assert (tmp_path / "attached" / "attempts" / "1" / "report.json").exists()
     (tmp_path / "go").touch()
     job.finish("COMPLETED")
     ended = on_login_node(running_cluster, tmp_path, "--job", job.id)

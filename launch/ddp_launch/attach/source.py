@@ -79,7 +79,7 @@ class _Rank:
     def inspect(self) -> str:
         """Read its compiled frames, which pauses it. Python's are read only once."""
         is_known = self._python_call or (
-            self.reading and self.reading.symbols and not self.compiled
+            self.reading and not (self.reading.failure or self.compiled)
         )
         if is_known or self.states[-1] not in ("R", "S"):
             return ""
