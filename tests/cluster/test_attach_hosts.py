@@ -87,9 +87,8 @@ def test_a_stall_on_another_node_is_named_and_the_job_completes(running_cluster,
     assert "on host h2" in report["summary"]
     assert "# wait_for_go" in source_lines(report, 2)
     # The tasks of srun are no children of it.
-    srun = next(
-        process for process in running_cluster.lab.processes("h1") if process.name() == "srun"
-    )
+    sruns = [process for process in running_cluster.lab.processes("h1") if process.name() == "srun"]
+    (srun,) = (process for process in sruns if process.parent() not in sruns)
     verdict_of(attach(tmp_path, srun.pid), "stalled", [2], "allreduce")
     assert (tmp_path / "attached" / "attempts" / "1" / "report.json").exists()
     (tmp_path / "go").touch()

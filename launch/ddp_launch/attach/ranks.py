@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.connections import listening_ports
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import integer_argument
 
@@ -75,7 +75,7 @@ def jobs_of(process: Process) -> list[FoundJob]:
     if own := [job for job in jobs if line.intersection(job.ranks.values())]:
         return own
     # The tasks of srun are not its children, but they know the port on which it listens.
-    ports = {port for member in below if member.name == "srun" for port in _own_ports(member)}
+    ports = {port for member in below if member.name == "srun" for port in listening_ports(member)}
 
     def is_launched(rank: Process) -> bool:
         return rank in below or rank.environment().get("SLURM_SRUN_COMM_PORT") in ports
@@ -196,10 +196,3 @@ def _spawned(processes: list[Process]) -> dict[Process, int]:
     with_torch = (p for p in by_spawn if "/libtorch" in p.read("maps"))
     indices = {process: integer_argument(process, "_wrap", "i") for process in with_torch}
     return {process: index for process, index in indices.items() if index is not None}
-
-
-def _own_ports(process: Process) -> list[str]:
-    with ignoring(psutil.Error):
-        sockets = psutil.Process(process.pid).net_connections("tcp")
-        return [str(s.laddr[1]) for s in sockets if s.status == psutil.CONN_LISTEN and s.laddr]
-    return []

@@ -5,7 +5,7 @@ import re
 import zlib
 
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.system.connections import internet_peer
+from ddp_watchdog.system.connections import listening_ports
 from ddp_watchdog.system.processes import Mapped, Process
 from ddp_watchdog.system.waits import polled_by
 
@@ -42,10 +42,6 @@ def _resident(process: Process, mapped: Mapped) -> list[int]:
 
 def store_ports(process: Process) -> set[str]:
     """Those of torch's TCPStore, which NCCL asks for news every second even when it hangs."""
-    ports, targets = {process.environment().get("MASTER_PORT", "")}, process.descriptors()
-    for thread, name in process.thread_names().items():
-        for descriptor in polled_by(process, thread) if name.startswith("pt_tcpstore") else ():
-            if (target := targets.get(descriptor, "")).startswith("socket:"):
-                peer = internet_peer(process, int(target[8:-1]))
-                ports.add(peer.rpartition(":")[2] * peer.startswith("listening"))
-    return ports - {""}
+    servers = (t for t, name in process.thread_names().items() if name.startswith("pt_tcpstore"))
+    served = [descriptor for thread in servers for descriptor in polled_by(process, thread)]
+    return {process.environment().get("MASTER_PORT", ""), *listening_ports(process, served)} - {""}

@@ -17,6 +17,7 @@ from ddp_watchdog.system.processes import Process
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INET_DIAG_INFO = 2
 _ESTABLISHED, _SYN_SENT = 1, 2
+_LISTENING = "listening on"
 _HEADER = struct.Struct("=IHHII")
 _REQUEST = struct.Struct("=BBBxI48x")
 # Of inet_diag_msg: the family, the state, both ports and addresses, the unacknowledged bytes and
@@ -57,8 +58,16 @@ def internet_peer(process: Process, inode: int) -> str:
         for row in map(str.split, process.read(f"net/{table}").splitlines()[1:]):
             if row[9] == str(inode):
                 near, far = map(_end_from_table, row[1:3])
-                return f"listening on {near}" if far.endswith(":0") else far
+                return f"{_LISTENING} {near}" if far.endswith(":0") else far
     return ""
+
+
+def listening_ports(process: Process, descriptors: Iterable[int] | None = None) -> set[str]:
+    """Of those descriptors, or of all."""
+    targets = process.descriptors()
+    chosen = (targets.get(d, "") for d in (targets if descriptors is None else descriptors))
+    peers = (internet_peer(process, int(t[8:-1])) for t in chosen if t.startswith("socket:["))
+    return {peer.rpartition(":")[2] for peer in peers if peer.startswith(_LISTENING)}
 
 
 def local_peer(inode: int) -> tuple[str, int]:
