@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from ddp_launch.settings import RESTARTS, RUN_ID
 from ddp_launch.slurm import counts_by_node
-from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
@@ -113,9 +112,7 @@ def launch_of_store(rank: int, size: int, store: str) -> Launch:
     if os.environ.get("RANK") == str(rank) and "TORCHELASTIC_RUN_ID" in os.environ:
         launcher, parent = "torchrun", _launcher_process("TORCHELASTIC_RUN_ID")
         facts += [parent, os.environ.get("TORCHELASTIC_RESTART_COUNT")]
-    return Launch(
-        rank, size, JournalFolder.name_for(_digest(facts), rank), parent, launcher, 0, size
-    )
+    return Launch(rank, size, _digest(facts), parent, launcher, 0, size)
 
 
 def attempt_prefix(variables: Mapping[str, str]) -> str:

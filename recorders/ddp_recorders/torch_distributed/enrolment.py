@@ -10,6 +10,7 @@ from ddp_launch.settings import WATCHED_PID, resolve_settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.startup import begin_attempt, identify
 from ddp_launch.transport.arrangement import unarranged
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
@@ -35,6 +36,8 @@ def enrol(rank: int, size: int, store: str) -> Watchdog:
     by_launcher = (launch.rank, launch.size) == (rank, size) and not _under_torchrun()
     if not by_launcher:
         launch = launch_of_store(rank, size, store)
+    # torchrun may start its ranks again, and a task may run one program after another.
+    launch = replace(launch, job=JournalFolder.name_for(launch.job, rank))
     if rank == 0:
         note_run_dir(settings.run_dir.absolute())
         begin_attempt(settings.run_dir)

@@ -118,7 +118,7 @@ class JournalFolder:
 
     @classmethod
     def name_for(cls, job: str, rank: int) -> str:
-        """For a job whose name an earlier one may have had: that name, with a number added."""
+        """For a job whose name an earlier one may have had: that name, or it with a number."""
         taken = {
             folder.path.name.removeprefix(_prefix()): folder.identities()
             for folder in cls.on_this_host()
@@ -128,7 +128,7 @@ class JournalFolder:
             others = [identity for identity in identities if identity.pid != os.getpid()]
             if all(i.rank != rank and Process(i.pid, i.start_ticks).state() for i in others):
                 return name
-        return next(name for n in itertools.count() if (name := f"{job}{n}") not in taken)
+        return next(name for n in itertools.count() if (name := f"{job}{n or ''}") not in taken)
 
     @classmethod
     def on_this_host(cls) -> Iterator["JournalFolder"]:
