@@ -54,7 +54,7 @@ def test_without_threads_in_mpi(start, program):
     [
         ("stall_under_torch", NEVER | {"TIMEOUT_S": "2"}, "allreduce"),
         ("stall_under_horovod", SHORT, "allreduce"),
-        ("stall_behind_gloo", SHORT | QUICK, "barrier"),
+        ("stall_behind_gloo", SHORT | QUICK, "allreduce"),
     ],
 )
 def test_a_stalled_rank_is_named(start, fault, env, op):

@@ -44,6 +44,7 @@ def stall_under_horovod():
 
     hvd.init()
     model = torch.nn.Linear(2, 2)
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     train(model, hvd.DistributedOptimizer(torch.optim.SGD(model.parameters())), hvd.rank(), stall)
 
 

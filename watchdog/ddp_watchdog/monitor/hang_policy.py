@@ -15,6 +15,7 @@ from ddp_watchdog.report.explain.causes import warning
 from ddp_watchdog.report.symbols import with_symbols
 
 Ask = Callable[[EvidenceRequest], JobEvidence | None]
+_MOST_IDLE_SAMPLED = 8
 
 
 class HangPolicy:
@@ -52,7 +53,8 @@ class HangPolicy:
             return None
 
         busy = [r for r in verdict.culprits if (seen := evidence.activity(r)) and seen.busy]
-        natively = (*busy, *verdict.culprits[:1], *verdict.waiting[:1])
+        # On a crowded host, a rank that spins inside an unjournalled call can look idle too.
+        natively = (*busy, *verdict.culprits[:_MOST_IDLE_SAMPLED], *verdict.waiting[:1])
         inspected = self._ask(EvidenceRequest(stacks=True, natively=natively))
         if not inspected or inspected.silent_s < silent_s:
             return None
