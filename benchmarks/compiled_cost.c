@@ -16,37 +16,32 @@
 #define CALL(name, ...) (watched ? MPI_##name : PMPI_##name)(__VA_ARGS__)
 
 static int rank, peer;
-static float values[1024], others[1024];
+static float values[1], others[1];
 
-static void barrier(int watched, int i) { CALL(Barrier, WORLD); }
+static void barrier(int watched) { CALL(Barrier, WORLD); }
 
-static void allreduce(int watched, int i) {
+static void allreduce(int watched) {
     CALL(Allreduce, MPI_IN_PLACE, values, 1, MPI_FLOAT, MPI_SUM, WORLD);
 }
 
-/* The recorder remembers the words for a few recent calls, which this defeats. */
-static void allreduce_of_any_size(int watched, int i) {
-    CALL(Allreduce, MPI_IN_PLACE, values, 1 + i % 256, MPI_FLOAT, MPI_SUM, WORLD);
-}
-
-static void send_and_receive(int watched, int i) {
+static void send_and_receive(int watched) {
     CALL(Send, values, 1, MPI_FLOAT, peer, 0, WORLD);
     CALL(Recv, others, 1, MPI_FLOAT, peer, 0, WORLD, MPI_STATUS_IGNORE);
 }
 
-static void exchange(int watched, int i) {
+static void exchange(int watched) {
     MPI_Request requests[2];
     CALL(Irecv, others, 1, MPI_FLOAT, peer, 0, WORLD, &requests[0]);
     CALL(Isend, values, 1, MPI_FLOAT, peer, 0, WORLD, &requests[1]);
     CALL(Waitall, 2, requests, MPI_STATUSES_IGNORE);
 }
 
-static void probe(int watched, int i) { CALL(Iprobe, peer, 1, WORLD, &i, MPI_STATUS_IGNORE); }
+static void probe(int watched) { CALL(Iprobe, peer, 1, WORLD, &(int){0}, MPI_STATUS_IGNORE); }
 
-static double microseconds(void (*work)(int, int), int watched) {
+static double microseconds(void (*work)(int), int watched) {
     PMPI_Barrier(WORLD);
     double started = MPI_Wtime();
-    for (int i = 0; i < REPEATS; i++) work(watched, i);
+    for (int i = 0; i < REPEATS; i++) work(watched);
     return 1e6 * (MPI_Wtime() - started) / REPEATS;
 }
 
@@ -59,7 +54,7 @@ static double median(double *times) {
     return times[ROUNDS / 2];
 }
 
-static void measure(const char *name, void (*work)(int, int), int calls) {
+static void measure(const char *name, void (*work)(int), int calls) {
     double plain[ROUNDS], added[ROUNDS], times[2];
     for (int round = 0; round < ROUNDS; round++) {
         for (int turn = round; turn < round + 2; turn++)
@@ -81,7 +76,6 @@ int main(void) {
     }
     measure("Barrier", barrier, 1);
     measure("Allreduce, 4 B", allreduce, 1);
-    measure("Allreduce, 256 sizes", allreduce_of_any_size, 1);
     measure("Send, Recv", send_and_receive, 2);
     measure("Isend, Irecv, Waitall", exchange, 3);
     measure("Iprobe, in vain", probe, 1);

@@ -183,7 +183,8 @@ CASE(skips_a_fence, "mismatch 1 win_fence") {
 
 CASE(collective_write_on_rank_zero_only, "mismatch 0 -") {
     MPI_File file = shared_file();
-    if (rank == 0) MPI_File_write_at_all(file, 0, values, LARGE, MPI_DOUBLE, MPI_STATUS_IGNORE); // here
+    if (rank == 0)
+        MPI_File_write_at_all(file, 0, values, LARGE, MPI_DOUBLE, MPI_STATUS_IGNORE); // here
     MPI_Barrier(WORLD);
     MPI_File_close(&file);
 }

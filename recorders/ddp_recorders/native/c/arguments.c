@@ -2,26 +2,16 @@
  * the digests are those of ddp_recorders/mpi/arguments.py. */
 #include "recorder.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #define TYPES_UNKNOWN (1L << 62)
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
-#define REMEMBERED 32
 
 /* What may differ between two calls of one function. */
 struct key {
-    const struct function *function;
     const char *kind, *operation; /* such as "float" and "sum" */
     int64_t bytes, item_bytes, root;
 };
-
-/* Spelling a call out takes longer than recording it, and programs repeat themselves. */
-static __thread struct spelled {
-    struct key key;
-    int64_t digest;
-    char text[sizeof((struct entry *)0)->arguments];
-} remembered[REMEMBERED];
 
 /* NULL for a type that is not a plain number. */
 static const char *kind_of(MPI_Datatype type) {
@@ -65,7 +55,8 @@ static int64_t count_at(const struct call *call, const struct function *function
 static bool measure(struct key *key, const struct call *call, const struct function *function,
                     int ranks) {
     bool in_place = function->buffer && ARGUMENT(void *, buffer) == MPI_IN_PLACE;
-    MPI_Datatype type = in_place ? ARGUMENT(MPI_Datatype, other_type) : ARGUMENT(MPI_Datatype, type);
+    MPI_Datatype type =
+        in_place ? ARGUMENT(MPI_Datatype, other_type) : ARGUMENT(MPI_Datatype, type);
     int64_t count = 0;
     if (function->counts) {
         const void *counts = ARGUMENT(void *, counts);
@@ -83,43 +74,49 @@ static bool measure(struct key *key, const struct call *call, const struct funct
     return !named || key->kind || takes_raw_bytes(key->operation);
 }
 
-static const char *with_commas(char text[static 32], int64_t number) {
-    char *at = text + 31;
-    *at = '\0';
-    for (int digits = 0; number || !digits; number /= 10) {
-        if (digits && digits % 3 == 0) *--at = ',';
-        *--at = '0' + number % 10, digits++;
+/* Like stpcpy, it returns the new end. sprintf would cost more than the rest of the record. */
+static char *add_number(char *at, int64_t number, bool with_commas) {
+    char text[32], *first = text + sizeof text - 1;
+    uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
+    *first = '\0';
+    for (int digits = 0; rest || !digits; rest /= 10) {
+        if (with_commas && digits && digits % 3 == 0) *--first = ',';
+        *--first = '0' + rest % 10, digits++;
     }
-    return at;
+    if (number < 0) *--first = '-';
+    return stpcpy(at, first);
 }
 
-static void spell_out(struct spelled *spelled, struct key key) {
-    char op[32], type[32] = "bytes", number[32], text[160] = "";
-    const char *operation = key.operation ? key.operation : "";
-    int length = 0;
-    if (key.kind) snprintf(type, sizeof type, "%s%ld", key.kind, 8 * key.item_bytes);
-    if (key.operation) length += sprintf(text, "%s of ", operation);
-    if (key.bytes != NONE)
-        length += sprintf(text + length, "%s %s ", with_commas(number, key.bytes / key.item_bytes),
-                          type);
-    if (key.root != NONE) length += sprintf(text + length, "root %ld ", key.root);
-    text[length ? length - 1 : 0] = '\0';
-    spelled->key = key;
-    strncpy(spelled->text, text, sizeof spelled->text);
+static void spell_out(struct entry *entry, const struct key *key, const char *type) {
+    char text[128] = "", *at = text;
+    if (key->operation) at = stpcpy(stpcpy(at, key->operation), " of ");
+    if (key->bytes != NONE) {
+        at = add_number(at, key->bytes / key->item_bytes, true);
+        at = stpcpy(stpcpy(stpcpy(at, " "), type), " ");
+    }
+    if (key->root != NONE) at = stpcpy(add_number(stpcpy(at, "root "), key->root, false), " ");
+    if (at > text) at[-1] = '\0';
+    memcpy(entry->arguments, text, sizeof entry->arguments);
+    entry->bytes = key->bytes == NONE ? 0 : key->bytes;
+}
 
+static int64_t digest_of(const struct function *function, const struct key *key, const char *type) {
+    char text[128];
     /* Working programs mix a collective file call with its form that takes an offset. */
-    char *offset = strstr(strcpy(op, key.function->op), "_at_all");
-    if (offset) memmove(offset, offset + 3, strlen(offset + 3) + 1);
-    snprintf(text, sizeof text, "%s %s %ld %ld", op, operation, key.bytes, key.root);
-    spelled->digest = (digest(type) & 0x3FFFFFFF) << 32 | (digest(text) & 0xFFFFFFFF) | 1;
-    if (key.function->typed && key.bytes != NONE && !key.kind && takes_raw_bytes(key.operation))
-        spelled->digest |= TYPES_UNKNOWN;
+    char *at = stpcpy(text, function->op);
+    char *offset = function->file ? strstr(text, "_at_all") : NULL;
+    if (offset) at = stpcpy(offset, function->op + (offset - text) + strlen("_at"));
+    at = stpcpy(stpcpy(stpcpy(at, " "), key->operation ? key->operation : ""), " ");
+    add_number(stpcpy(add_number(at, key->bytes, false), " "), key->root, false);
+    bool untyped = function->typed && key->bytes != NONE && !key->kind;
+    int64_t flag = untyped && takes_raw_bytes(key->operation) ? TYPES_UNKNOWN : 0;
+    return flag | (digest(type) & 0x3FFFFFFF) << 32 | (digest(text) & 0xFFFFFFFF) | 1;
 }
 
 /* Returns the call's digest, which is 0 if its arguments are unknown. */
 int64_t describe_collective(struct entry *entry, const struct call *call,
                             const struct function *function, const struct group *group) {
-    struct key key = {function, NULL, NULL, NONE, 1, NONE};
+    struct key key = {NULL, NULL, NONE, 1, NONE};
     if (!group->between_groups) { /* whose two sides give different roots and counts */
         if (function->operation) key.operation = name_of(ARGUMENT(MPI_Op, operation));
         if (function->root) key.root = ARGUMENT(int, root);
@@ -128,12 +125,10 @@ int64_t describe_collective(struct entry *entry, const struct call *call,
             return 0;
         }
     }
-    uint64_t hash = (word)function + (word)key.kind + (word)key.operation + key.bytes + key.root;
-    struct spelled *spelled = &remembered[(hash * 0x9E3779B97F4A7C15u >> 32) % REMEMBERED];
-    if (memcmp(&spelled->key, &key, sizeof key)) spell_out(spelled, key);
-    memcpy(entry->arguments, spelled->text, sizeof entry->arguments);
-    entry->bytes = key.bytes == NONE ? 0 : key.bytes;
-    return spelled->digest;
+    char type[32] = "bytes";
+    if (key.kind) add_number(stpcpy(type, key.kind), 8 * key.item_bytes, false);
+    spell_out(entry, &key, type);
+    return digest_of(function, &key, type);
 }
 
 int64_t extend_history(int64_t history, int64_t call_digest) {

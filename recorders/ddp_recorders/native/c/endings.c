@@ -55,7 +55,8 @@ static void print_stack(int file, const ucontext_t *context, bool as_json) {
     for (int i = 0; i < count; i++)
         if (addresses[i] == interrupted_at(context)) first = i;
     for (int i = first; i < count; i++) {
-        char path[4096], *address = (char *)addresses[i] - (addresses[i] != interrupted_at(context));
+        char path[4096];
+        char *address = (char *)addresses[i] - (addresses[i] != interrupted_at(context));
         Dl_info info;
         struct link_map *object;
         if (!dladdr1(address, &info, (void **)&object, RTLD_DL_LINKMAP)) continue;
