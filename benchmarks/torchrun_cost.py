@@ -59,7 +59,14 @@ build, shape = MODELS["mlp"]
 model = torch.nn.parallel.DistributedDataParallel(build())
 step = stepper(model, adamw(model), dist.get_rank(), shape)
 paired(step, 3)
-shares = [r[True] / r[False] - 1 for r in paired(step, 400)]
+lane = Recorder.current.journal.lane()
+set_watched(True)
+before = lane.number
+step()
+calls, rounds = lane.number - before, paired(step, 1000)
+step_s = statistics.median(r[False] for r in rounds)
+say(f"{calls} calls in a step of {step_s * 1e3:.0f} ms: {calls * added_us / 1e6 / step_s:.2%}")
+shares = [r[True] / r[False] - 1 for r in rounds]
 error = 1.25 * statistics.stdev(shares) / len(shares) ** 0.5  # of a median
 say(f"training step: {statistics.median(shares):+.2%} (standard error {error:.2%})")
 dist.destroy_process_group()

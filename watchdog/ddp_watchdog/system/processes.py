@@ -17,7 +17,7 @@ from ddp_watchdog.model.log import ignoring
 
 _SYS_PIDFD_OPEN = 434
 _PF_EXITING = 0x4
-_MPI_SEGMENT = re.compile(r" (/dev/shm/(?:sm|vader)_segment\.[^/\s]+)$", re.MULTILINE)
+_MPI_SEGMENT = re.compile(r" (/dev/shm/(?:(?:sm|vader)_segment\.|mpich_sh)[^/\s]+)$", re.MULTILINE)
 
 
 class Mapped(NamedTuple):
@@ -178,7 +178,7 @@ class Process:
                 os.kill(self.pid, number)
 
     def unlink_mpi_segments(self) -> None:
-        """Open MPI leaves its files in /dev/shm for mpirun to remove, and there may be none."""
+        """Open MPI and MPICH leave their files in /dev/shm for an orderly end to remove."""
         with ignoring(OSError):
             maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
             for path in set(_MPI_SEGMENT.findall(maps)):
