@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     }
     if settings.run_dir_named:
         variables["DDP_RUN_DIR"] = str(run_dir)
-    variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
+    if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
+        variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
     return run_watched(with_forwarding(Command(words, variables)), run_dir)
 
 

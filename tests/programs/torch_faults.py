@@ -267,6 +267,9 @@ def healthy():
         with contextlib.suppress(RuntimeError):  # Gloo refuses it, and the others never know
             dist.all_gather([torch.ones(2)] * size, torch.ones(1))
     dist.barrier()
+    if rank == 1:
+        os._exit(0)
+    compute(LONG_S * (rank == 0))  # saving the model
     dist.destroy_process_group()
 
 
