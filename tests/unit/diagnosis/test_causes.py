@@ -210,3 +210,15 @@ def test_work_between_polls_is_told_from_mere_polling(cores, polls_per_s, works)
         silence.advance(job_of(late(0)), 1.0)
         silence.add_work_sample({0: Work(0, 0, cores * second, polls_per_s * second)}, 10)
     assert (silence.activity(0).busy, silence.activity(0).only_polls) == (works, not works)
+
+
+def test_an_old_mismatch_is_judged_at_a_call_that_enough_ranks_still_have():
+    def rank(number, last, odd=False):
+        calls = (
+            Call("barrier", seq, kind=Kind.COLLECTIVE, history=seq + 1000 * odd)
+            for seq in range(last - 63, last + 1)
+        )
+        return RankSnapshot(number, counts={"world": Counts(last, last)}, recent=tuple(calls))
+
+    verdict = find_proved_fault(job_of(rank(0, 300), rank(1, 301), rank(2, 300, odd=True)))
+    assert (outcome(verdict), verdict.settled) == (("mismatch", [2]), True)

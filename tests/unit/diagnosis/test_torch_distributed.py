@@ -110,3 +110,8 @@ def test_only_errors_for_an_absent_peer_make_a_rank_a_victim(error, kind):
     wrapped = ValueError("training failed")
     wrapped.__cause__ = error
     assert how_torch_gave_up(error) == how_torch_gave_up(wrapped) == kind
+
+
+def test_a_rank_that_lost_its_connection_and_was_then_ended_is_not_blamed():
+    victim = replace(gave_up(0, "connection"), alive=False, cancelled_by="SIGTERM", died_at=160.1)
+    assert verdict_of(victim, late(1, alive=False, died_at=160.05)) == ("crashed", [1])

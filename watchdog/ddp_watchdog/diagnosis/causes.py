@@ -136,13 +136,13 @@ def _blame_roots(roots: list[int], job: JobSnapshot) -> Verdict:
 def _first_end(job: JobSnapshot) -> Verdict | None:
     by_host: dict[str, list[RankSnapshot]] = defaultdict(list)
     for rank in job.ranks.values():
-        if rank.died_silently or rank.cancelled_by or (rank.failure and not rank.network_failed):
+        if rank.died_silently or rank.cancelled_by or _has_own_failure(rank):
             by_host[rank.host].append(rank)
     # Hosts' clocks are unrelated, so each host has its own first to end.
     firsts = [_earliest(ended) for ended in by_host.values()]
-    failed = [min(some, key=_end_time) for f in firsts if (some := [r for r in f if r.failure])]
+    failed = [min(some, key=_end_time) for f in firsts if (some := [*filter(_has_own_failure, f)])]
     silent = [
-        f for f in firsts if not any(r.failure for r in f) and any(r.died_silently for r in f)
+        f for f in firsts if not any(map(_has_own_failure, f)) and any(r.died_silently for r in f)
     ]
     # A rank that raised and is still there has not made the launcher kill anyone.
     if failed and not (silent and all(rank.alive for rank in failed)):
@@ -162,6 +162,11 @@ def _first_end(job: JobSnapshot) -> Verdict | None:
     ):
         return _network_failure(job, noticed)
     return _verdict(Cause.CANCELLED, [], job) if firsts else None
+
+
+def _has_own_failure(rank: RankSnapshot) -> bool:
+    """A lost connection is none, even in a rank that the launcher then ended."""
+    return bool(rank.failure) and not rank.network_failed
 
 
 def _earliest(ended: list[RankSnapshot]) -> list[RankSnapshot]:

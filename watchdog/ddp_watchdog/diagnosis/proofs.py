@@ -38,11 +38,18 @@ def find_mismatch(job: JobSnapshot) -> Verdict | None:
                 counts = rank.counts.get(call.comm)
                 if counts and call.seq <= counts.trusted_until:
                     by_place[call.comm, call.seq].setdefault(rank.rank, call)
-    for _, versions in sorted(by_place.items(), key=lambda item: item[0][1]):
+    first = None
+    for (comm, _), versions in sorted(by_place.items(), key=lambda item: item[0][1]):
         views = _views(versions)
-        if culprits := odd_ones_out(views):
-            return _mismatch(job, versions, views, culprits)
-    return None
+        if (culprits := odd_ones_out(views)) and (
+            not (first and first.call) or comm == first.call.comm
+        ):
+            verdict = _mismatch(job, versions, views, culprits)
+            if verdict.settled:
+                return verdict
+            # A rank that is far ahead has that call no longer, but its later ones show its side.
+            first = first or verdict
+    return first
 
 
 def _views(versions: dict[int, Call]) -> dict[int, Hashable]:
@@ -83,12 +90,10 @@ def _mismatch(
 ) -> Verdict:
     (usual, most), (_, next_most) = Counter(views.values()).most_common(2)
     call = next(versions[rank] for rank in sorted(views) if views[rank] == usual)
-    absent = sum(
-        r not in job.ranks or not has_entered(job.ranks[r], call) for r in job.members(call.comm)
-    )
+    absent = len(job.members(call.comm)) - len(versions)
     blamed = set(culprits)
     waiting = sorted(r.rank for r in job.ranks.values() if r.waits and r.rank not in blamed)
-    settled = not absent or most > next_most + absent
+    settled = absent <= 0 or most > next_most + absent
     return Verdict(Cause.MISMATCH, tuple(sorted(blamed)), tuple(waiting), call, versions, settled)
 
 

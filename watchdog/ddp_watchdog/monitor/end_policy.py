@@ -76,7 +76,8 @@ class EndPolicy:
         if earlier and earlier.versions and earlier.call:
             same = verdict and verdict.call and verdict.call.seq == earlier.call.seq
             fuller = verdict and same and len(verdict.versions) >= len(earlier.versions)
-            verdict = verdict if fuller else earlier
+            decides = verdict and verdict.versions and verdict.settled and not earlier.settled
+            verdict = verdict if fuller or decides else earlier
         # A message may be in flight, so an exit must hold up one and the same call throughout.
         in_doubt = verdict and verdict.cause is Cause.EXITED and not find_failed_exits(job)
         if not earlier or (verdict and in_doubt and earlier.call != verdict.call):
