@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -55,8 +56,11 @@ def ddp_main(monkeypatch, capsys):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that share a launched job must run on the same worker, or each would launch it."""
+    if os.environ.get("TEST_REPEATS") == "0":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("repeat")])
+        items[:] = [item for item in items if not item.get_closest_marker("repeat")]
     for item in items:
         if "unit" in item.path.parts:
             item.add_marker(pytest.mark.pythons)

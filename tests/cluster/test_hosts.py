@@ -46,7 +46,10 @@ def saved_momentum(run_dir):
     return torch.cat([part[name] for name in names for part in parts if name in part])
 
 
-@pytest.mark.parametrize(("program", "only"), [("comm_cases", "allreduce"), ("horovod_cases", "")])
+@pytest.mark.parametrize(
+    ("program", "only"),
+    [("comm_cases", "allreduce"), pytest.param("horovod_cases", "", marks=pytest.mark.repeat)],
+)
 def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, program, only):
     script = f"import ddp, runpy; ddp.init(); runpy.run_module({program!r}, run_name='__main__')"
     env = {"PYTHONPATH": f"{PROGRAMS}:{QUICK_START}", "ONLY_CASE": only or None}
@@ -58,7 +61,10 @@ def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, progra
 
 @pytest.mark.parametrize(
     ("program", "hosts"),
-    [("gradient_cases", "h1:1,h2:2"), ("sharded_cases", "h1:2,h2:3")],
+    [
+        ("gradient_cases", "h1:1,h2:2"),
+        pytest.param("sharded_cases", "h1:2,h2:3", marks=pytest.mark.repeat),
+    ],
 )
 def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
     # Naming a class starts MPI before ddp.init does, and must still pass over the decoy.

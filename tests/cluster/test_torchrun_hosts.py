@@ -3,7 +3,7 @@
 import pytest
 
 from ddp_watchdog.report.text import printable
-from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
+from torch_jobs import TORCH_FAULTS, assert_expected, cases_repeated_but, variables_for
 from verdicts import assert_verdict, running_ranks
 
 pytestmark = pytest.mark.hosts
@@ -33,9 +33,7 @@ def report_of(lab, jobs):
     return report
 
 
-@pytest.mark.parametrize(
-    "name", ["blocked", "killed", "raises", "leaves_early", "other_size", "own_timeout"]
-)
+@pytest.mark.parametrize("name", cases_repeated_but("blocked", "killed", "leaves_early"))
 def test_a_fault_on_two_hosts_gets_one_report(lab, tmp_path, name):
     assert_expected(report_of(lab, on_two_hosts(lab, tmp_path, name)), name)
 
@@ -60,7 +58,18 @@ def test_a_healthy_job_is_spared_and_leaves_nothing_with_no_run_folder_named(lab
 
 def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path):
     program = "from mpi4py import MPI; import time; c = MPI.COMM_WORLD; time.sleep(600 * c.rank)"
-    mpirun = ["mpirun", "-n", 2, "-host", "h1:1,h2:1", "--mca", "btl_tcp_if_include", "eth1"]
+    mpirun = [
+        "mpirun",
+        "-n",
+        2,
+        "--map-by",
+        "node",
+        "-host",
+        "h1:1,h2:1",
+        "--mca",
+        "btl_tcp_if_include",
+        "eth1",
+    ]
     arguments = [
         "watch",
         "--hang-timeout",

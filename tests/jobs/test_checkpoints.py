@@ -267,6 +267,7 @@ def test_ddp_run_finishes_a_drill_with_the_same_weights(start, tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.repeat
 def test_twenty_kills_change_nothing(start, tmp_path):
     chance, run_dir, steps, in_mid_write = random.Random(5), tmp_path / "killed", 150, 0
     options = [*NOISY, "--workers", 1, "--checkpoint-every", 2, "--steps", steps]

@@ -17,7 +17,8 @@ SHORT = {"DDP_HANG_TIMEOUT": "2"}
 
 @pytest.mark.parametrize("case", case_names("backend_cases"))
 @pytest.mark.parametrize(
-    "ranks", [pytest.param(2, marks=ELSEWHERE_TOO), pytest.param(4, marks=HEAVY)]
+    "ranks",
+    [pytest.param(2, marks=ELSEWHERE_TOO), pytest.param(4, marks=[HEAVY, pytest.mark.repeat])],
 )
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the backend refuses this torch")
 def test_the_backend(case_runs, ranks, case):

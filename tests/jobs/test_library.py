@@ -9,7 +9,8 @@ from launching import PROGRAMS, QUICK
 def on_some_ranks_and_paths(marks_at_two=()):
     """The trainer's tests have four ranks, and test_hosts.py has the window on three and five."""
     two = (pytest.param(2, path, marks=marks_at_two) for path in ("window", "mpi"))
-    rest = (pytest.param(*pair, marks=pytest.mark.heavy) for pair in [(1, "window"), (3, "mpi")])
+    marks = pytest.mark.heavy, pytest.mark.repeat
+    rest = (pytest.param(*pair, marks=marks) for pair in [(1, "window"), (3, "mpi")])
     return pytest.mark.parametrize(("ranks", "path"), [*two, *rest])
 
 

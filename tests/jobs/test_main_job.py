@@ -109,6 +109,7 @@ def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
 
 @pytest.mark.heavy
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="apt-get install dataset-fashion-mnist")
+@pytest.mark.repeat
 def test_the_cnn_learns_fashion_mnist(start):
     job = start([*TRAIN, "--model", "cnn", "--data", FASHION_MNIST, "--steps", 300], 2).succeed(600)
     assert metrics(job.run_dir, "test")[-1]["accuracy"] >= 0.82

@@ -5,14 +5,16 @@ import signal
 
 import pytest
 
-from torch_jobs import EXPECTED, assert_diagnosed, free_port, watch
+from torch_jobs import EXPECTED, assert_diagnosed, cases_repeated_but, free_port, watch
 from verdicts import assert_verdict, journal_folders_of, running_ranks
 
-_QUICK = ("blocked",)
+_QUICK = ("raises", "loader_worker", "own_timeout")
+_FORKED = [name for name in EXPECTED if name not in ("blocked_before_init", "compiled")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in _QUICK else pytest.mark.slow) for n in EXPECTED]
+    "name", cases_repeated_but("blocked_before_init", "killed", "other_size", "compiled")
 )
 def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
     job = watch(start, name)
@@ -21,8 +23,13 @@ def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
     assert "ddp: warning" not in job.output
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("name", ["raises", "loader_worker", "own_timeout"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=pytest.mark.versions if n in _QUICK else pytest.mark.slow)
+        for n in _FORKED
+    ],
+)
 def test_a_fault_in_ranks_that_the_program_forked(start, name):
     assert_diagnosed(watch(start, name, "fork"), name)
 
@@ -37,7 +44,7 @@ def test_a_crash_under_spawn_names_the_error_and_not_the_exit(start):
     "how",
     [
         pytest.param("fork", marks=pytest.mark.versions),
-        pytest.param("torchrun", marks=pytest.mark.slow),
+        pytest.param("torchrun", marks=[pytest.mark.slow, pytest.mark.repeat]),
     ],
 )
 def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how):
@@ -64,7 +71,9 @@ def test_torchruns_restart_goes_on_after_a_verdict(start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.repeat)]
+)
 def test_a_job_that_is_cancelled_blames_nobody(start, number):
     job = watch(start, "runs_until_told")
     running_ranks(job)

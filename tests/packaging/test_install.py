@@ -30,7 +30,7 @@ def bin_dir(tmp_path_factory):
     return environment / "bin"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.repeat)])
 def test_the_main_job_runs_when_installed(start, tmp_path, bin_dir, origin):
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT)

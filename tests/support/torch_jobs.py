@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from launching import PROGRAMS, QUICK
 from verdicts import NEVER, assert_verdict, lines_of, marked_line
 
@@ -32,6 +34,11 @@ EXPECTED = {
     "fsdp": ("stalled", [2], "reduce_scatter", SHORT),
 }
 _WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch")
+
+
+def cases_repeated_but(*kept):
+    """Every fault. Ranks that are forked start soonest, so CI runs most faults only on those."""
+    return [pytest.param(n, marks=() if n in kept else pytest.mark.repeat) for n in EXPECTED]
 
 
 def free_port():
