@@ -28,7 +28,8 @@ def size_of(tensors: Sequence[Tensor]) -> int:
 
 
 def _whole(tensors: Sequence[Tensor], op: Any = None, root: int | None = None) -> Described:
-    return tensors[0], (size_of(tensors), tensors[0].dtype, None if op is None else op.op(), root)
+    read_op = getattr(op, "op", None)  # which an older torch does not show
+    return tensors[0], (size_of(tensors), tensors[0].dtype, read_op and read_op(), root)
 
 
 def _alltoall(

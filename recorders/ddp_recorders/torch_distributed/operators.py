@@ -20,6 +20,7 @@ from ddp_recorders.torch_distributed.groups import Group, Groups
 from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
 from ddp_watchdog.journal.writer import Entry, Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
+from ddp_watchdog.model.log import ignoring
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -61,10 +62,8 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
 
     def kernel(keys: Any, *args: Any) -> Any:
         recording, begun = current(), None
-        try:
+        with ignoring(Exception):  # whatever is wrong with the arguments, it is for torch to say
             begun = recording and begin(recording, dist.ProcessGroup.unbox(args[place]), args)
-        except Exception:  # whatever is wrong with the arguments, it is for torch to say
-            begun = None
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
