@@ -62,7 +62,7 @@ def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, progra
 @pytest.mark.parametrize(
     ("program", "hosts"),
     [
-        ("gradient_cases", "h1:1,h2:2"),
+        pytest.param("gradient_cases", "h1:1,h2:2", marks=pytest.mark.repeat),
         pytest.param("sharded_cases", "h1:2,h2:3", marks=pytest.mark.repeat),
     ],
 )

@@ -42,7 +42,7 @@ def report_of(cluster, job):
 @pytest.mark.parametrize(
     ("script", "shape", "launcher", "words"),
     [
-        ("one-node", ["--ntasks=2"], "", "2 on 1 host"),
+        pytest.param("one-node", ["--ntasks=2"], "", "2 on 1 host", marks=pytest.mark.repeat),
         ("cpu-nodes", TWO_NODES, "mpirun", "2 on 2 hosts"),
         ("tcp", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
         ("container", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),

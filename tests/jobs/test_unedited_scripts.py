@@ -15,7 +15,9 @@ _LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("name", _LAUNCHERS)
+@pytest.mark.parametrize(
+    "name", ["gpt", "lightning", pytest.param("hugging_face", marks=pytest.mark.repeat)]
+)
 def test_watching_changes_no_weight(start, tmp_path, name):
     for weights, watch in (("plain.pt", []), ("watched.pt", ["ddp", "watch", "--"])):
         launcher = _LAUNCHERS[name].format(port=free_port()).split()
