@@ -63,7 +63,7 @@ lane = Recorder.current.journal.lane()
 set_watched(True)
 before = lane.number
 step()
-calls, rounds = lane.number - before, paired(step, 1000)
+calls, rounds = lane.number - before, paired(step, 400)
 step_s = statistics.median(r[False] for r in rounds)
 say(f"{calls} calls in a step of {step_s * 1e3:.0f} ms: {calls * added_us / 1e6 / step_s:.2%}")
 shares = [r[True] / r[False] - 1 for r in rounds]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ddp_launch.settings import RUN_ID
 from ddp_watchdog.journal.folder import Identity
-from ddp_watchdog.peers.job_folder import LIVE, JobFolder
+from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.peers.relay import open_mailbox
 
 _LISTENING = "listening"
 
@@ -13,7 +14,7 @@ _LISTENING = "listening"
 def announce_listening(identity: Identity) -> None:
     """Until then, SIGUSR1 would kill the ranks."""
     if RUN_ID in os.environ:
-        JobFolder(Path(identity.job_folder), identity.share_evidence).write(
+        open_mailbox(Path(identity.job_folder), identity.share_evidence).write(
             _LISTENING, "mark", None
         )
 

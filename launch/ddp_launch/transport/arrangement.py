@@ -14,7 +14,8 @@ from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Choice, Route
-from ddp_watchdog.peers.job_folder import JobFolder, place_for
+from ddp_watchdog.peers.job_folder import place_for
+from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.system import adapters
 
 _LET_HOSTS_READ_S = 1.0
@@ -45,7 +46,7 @@ def arrange(settings: Settings) -> Arrangement:
     run_dir, place = plain.run_dir, plain.job_folder
     host = this_host()
     if launch.spans_hosts:
-        folder = JobFolder(place, settings.share_evidence)
+        folder = open_mailbox(place, settings.share_evidence)
         plan = rendezvous(folder, launch, host, str(run_dir), lambda hosts: decide(asked, hosts))
         if plan.refusal and launch.rank == 0:
             time.sleep(_LET_HOSTS_READ_S)

@@ -9,10 +9,11 @@ from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.monitor.post_mortem import save_evidence
 from ddp_watchdog.peers.exchange import EvidenceExchange
+from ddp_watchdog.peers.relay import call_launching_host
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.storage import save_report
 from ddp_watchdog.report.text import printable, render
-from ddp_watchdog.system.files import GuardedIO
+from ddp_watchdog.system.files import GuardedIO, encode
 from ddp_watchdog.system.launcher_output import LauncherOutput
 
 _SAVE_S = 10.0
@@ -56,7 +57,8 @@ def _save(
 
     def save() -> None:
         try:
-            save_report(report, run_dir, shared)
+            if not call_launching_host("report", encode(report), str(run_dir), shared):
+                save_report(report, run_dir, shared)
             unsaved.clear()
         except OSError as error:
             unsaved[:] = [str(error.strerror)]

@@ -9,8 +9,8 @@ from pathlib import Path
 from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.peers.joining import Joining
+from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.system.adapters import read_addresses
 
 _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.1, 5.0
@@ -32,7 +32,7 @@ def _find(folder: JournalFolder, stopping: threading.Event) -> None:
     source, started = JournalSource(folder), time.monotonic()
     if not source.look() or not (settings := source.settings).finds_peers:
         return
-    mailbox = JobFolder(Path(settings.job_folder).with_name("joining"), settings.share_evidence)
+    mailbox = open_mailbox(Path(settings.job_folder).with_name("joining"), settings.share_evidence)
     own_names = {settings.host, settings.host.partition(".")[0], *read_addresses()}
     joining = Joining(mailbox, frozenset(own_names - {"localhost", "127.0.0.1", "::1"}))
     with ignoring(Exception):

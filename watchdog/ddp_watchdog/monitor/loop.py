@@ -15,8 +15,8 @@ from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
 from ddp_watchdog.monitor.finding_peers import finding_peers
 from ddp_watchdog.peers.exchange import EvidenceExchange
-from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.peers.mailbox import Mailbox
+from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, HostStatus
 from ddp_watchdog.system import host_facts
 from ddp_watchdog.system.files import GuardedIO
@@ -31,7 +31,7 @@ OpenMailbox = Callable[[Path, bool], Mailbox]
 def run_monitor(folder: JournalFolder) -> None:
     """Return once the job has ended, by itself or by our hand."""
     source = JournalSource(folder, monitors=True)
-    monitor = Monitor(collector := HostCollector(source), JobFolder, say)
+    monitor = Monitor(collector := HostCollector(source), open_mailbox, say)
     mpirun = None
     if source.look() and source.settings.launcher and source.settings.launcher_is_mpirun:
         mpirun = LauncherOutput(source.settings.launcher)

@@ -10,7 +10,7 @@ from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
-from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS
 
 _REPORT_DEADLINE_S = 15.0
@@ -28,7 +28,7 @@ def close_if_last(journals: JournalFolder, started: bool) -> bool:
         return True
     complete = not collector.job.unseen or started
     settings = collector.source.settings
-    folder, hosts = JobFolder(Path(settings.job_folder)), settings.route.hosts
+    folder, hosts = open_mailbox(Path(settings.job_folder)), settings.route.hosts
     evidence = [collector.evidence()]
     if hosts != 1 and complete:
         post_final_evidence(folder, journals.path.name, evidence[0])
