@@ -11,8 +11,8 @@ from mpi4py.util import pkl5
 
 from ddp.checkpoint import contents, trees
 from ddp.checkpoint.contents import Saved, State, Traits
-from ddp.checkpoint.store import Store, part_name, read_manifest
 from ddp.comm.group import Group
+from ddp_launch.checkpoint_store import Store, part_name, read_manifest
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_difference
 

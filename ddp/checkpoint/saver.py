@@ -17,12 +17,12 @@ import torch
 from ddp.checkpoint import reading, signals
 from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
-from ddp.checkpoint.store import Store
 from ddp.checkpoint.writing import Commit, Write
 from ddp.comm import collectives
 from ddp.comm.agreement import together
 from ddp.session import Session, phase
 from ddp.sync.drift.check import compare_before_saving
+from ddp_launch.checkpoint_store import Store
 from ddp_launch.stopping import announce_listening
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp.checkpoint.store import Store, part_name, sync, write_synced
+from ddp_launch.checkpoint_store import Store, part_name, sync, write_synced
 from ddp_watchdog.system.files import write_text
 
 _RECEIPT = ".receipt"
