@@ -64,6 +64,7 @@ class Checkpoints:
                 if saver.step > self._resumed_at:
                     saver.save()
                 saver.settle()
+                saver.backup.close()
         finally:
             saver.release()
             signals.stop_listening()

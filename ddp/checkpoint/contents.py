@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import mmap
 import random
+from array import array
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ddp.checkpoint import trees
-from ddp.checkpoint.snapshot import take_snapshot
+from ddp.checkpoint.snapshot import form_of
 from ddp.comm.transfers import type_name
 from ddp.data.loader import DataLoader
 from ddp.sync import sharded_state
@@ -46,11 +46,21 @@ class Saved:
         return cls(manifest["step"], common, own)
 
 
+@dataclass(frozen=True)
+class Description:
+    """One rank's part of the state. Its tensors are the live ones, and have yet to be copied."""
+
+    manifest: State  # empty on every rank but 0
+    outline: str
+    tensors: trees.Tensors
+
+
 class TrainingState:
     """The objects that a job saves and resumes. No method makes a collective."""
 
     def __init__(self, objects: Mapping[str, Any], traits: Traits | None = None) -> None:
         self._objects, self._more_traits = _plain(objects), traits or {}
+        self._traits: tuple[object, Traits] | None = None  # with the form of the tensors then
 
     @property
     def models(self) -> dict[str, nn.Module]:
@@ -61,16 +71,18 @@ class TrainingState:
         more = self._more_traits
         return {name: {**more.get(name, {}), **own.get(name, {})} for name in (*own, *more)}
 
-    def capture(self, step: int, rank: int, ranks: int) -> tuple[State, mmap.mmap]:
-        """A copy of this rank's part, and on rank 0 the manifest."""
+    def describe(self, step: int, rank: int, ranks: int) -> Description:
         tensors, manifest = trees.Tensors(), State()
+        common = _common_state(self._objects) if rank == 0 else {}
         outline = trees.flatten(_own_state(self._objects), "rank", tensors)
         if rank == 0:
-            state = _common_state(self._objects)
-            named = [[name, trees.flatten(value, name, tensors)] for name, value in state.items()]
-            manifest = {"step": step, "ranks": ranks, "traits": self.traits()}
+            named = [[name, trees.flatten(value, name, tensors)] for name, value in common.items()]
+            form = form_of(tensors)
+            if not self._traits or self._traits[0] != form:
+                self._traits = form, self.traits()
+            manifest = {"step": step, "ranks": ranks, "traits": self._traits[1]}
             manifest["state"] = {"dict": named}
-        return manifest, take_snapshot(tensors, {"outline": json.dumps(outline)})
+        return Description(manifest, json.dumps(outline), tensors)
 
     def restore(self, common: State, own: State | None) -> None:
         for name, thing in self._objects.items():
@@ -121,7 +133,7 @@ def _own_state(objects: Mapping[str, Any]) -> State:
     numpy: Any = np.random.get_state()
     return {
         "random": {
-            "python": [version, torch.tensor(words), spare],
+            "python": [version, torch.frombuffer(array("q", words), dtype=torch.int64), spare],
             "numpy": numpy,
             "torch": torch.get_rng_state(),
             **({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}),
@@ -132,8 +144,9 @@ def _own_state(objects: Mapping[str, Any]) -> State:
 
 
 def _buffers(module: nn.Module) -> State:
-    stored = module.state_dict().keys()
-    return {name: buffer for name, buffer in module.named_buffers() if name in stored}
+    buffers = dict(module.named_buffers())
+    stored = module.state_dict().keys() if buffers else ()
+    return {name: buffer for name, buffer in buffers.items() if name in stored}
 
 
 def random_digest() -> str:

@@ -1,4 +1,4 @@
-"""Finds the newest good checkpoint on rank 0, and hands it to every rank."""
+"""Finds the newest good checkpoint, and hands it to every rank."""
 
 import json
 from collections.abc import Callable
@@ -48,19 +48,19 @@ def read(checkpoint: Path) -> Saved:
     return Saved.from_parts(manifest, parts)
 
 
-def hand_out(world: Group, saved: Saved | None) -> tuple[State, State | None]:
+def hand_out(world: Group, saved: Saved | None, root: int) -> tuple[State, State | None]:
     """Collective. The common state, and this rank's own if a rank of its number saved any."""
     # New ranks take rank 0's random state only in a program that keeps all ranks' alike.
     alike = len(set(world.exchange(contents.random_digest(), "random state"))) == 1
     comm = pkl5.Intracomm(world.mpi)
     with world.call("bcast", "checkpoint"):
         if saved is None:
-            return _unpacked(comm.bcast(None)), _unpacked(comm.scatter(None))
+            return _unpacked(comm.bcast(None, root)), _unpacked(comm.scatter(None, root))
         own: list[State | None] = [*saved.own, *[saved.own[0] if alike else None] * world.size]
         if world.size > 1:
-            comm.bcast(_packed(saved.common))
-            comm.scatter([_packed(state) for state in own[: world.size]])
-        return saved.common, own[0]
+            comm.bcast(_packed(saved.common), root)
+            comm.scatter([_packed(state) for state in own[: world.size]], root)
+        return saved.common, own[root]
 
 
 def _packed(state: State | None) -> Any:
@@ -68,7 +68,9 @@ def _packed(state: State | None) -> Any:
     tensors: trees.Tensors = {}
     outline = trees.flatten(state, "", tensors)
     return outline, {
-        name: tensor.contiguous().view(-1).view(torch.uint8).numpy() if tensor.numel() else None
+        name: tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
+        if tensor.numel()
+        else None
         for name, tensor in tensors.items()
     }
 

@@ -1,12 +1,13 @@
 """Decides with the other ranks when to save, and resumes. Every method is collective."""
 
+import functools
 import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,22 @@ import numpy as np
 import torch
 
 from ddp.checkpoint import reading, signals
+from ddp.checkpoint.backup import Backup
 from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
+from ddp.checkpoint.snapshot import take_snapshot
 from ddp.checkpoint.writing import Commit, Write
 from ddp.comm import collectives
 from ddp.comm.agreement import together
 from ddp.session import Session, phase
 from ddp.sync.drift.check import compare_before_saving
-from ddp_launch.checkpoint_store import Store
+from ddp_launch.checkpoint_store import Store, step_of
 from ddp_launch.stopping import announce_listening
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 
 _WORTH_WAITING_S = 1.0  # for the write before; after that, a due checkpoint is put off instead
 _SLOW_WRITE_S = 300.0
+_COPIES = "copies"
 _LOCK_S = 300.0  # taking over a lock means watching it, however short the hang timeout
 
 
@@ -38,6 +42,10 @@ class Cadence:
     steps: int | None
     minutes: float  # 0 for never
     keep: int
+
+
+def _contents(paths: Iterable[Path]) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in paths if path.exists()}
 
 
 class Saver:
@@ -68,28 +76,65 @@ class Saver:
                     raise self._unwritable(error.strerror) from None
         self._token = self._world.exchange(self._lock and self._lock.token, "checkpoint lock")[0]
         sees = session.rank == 0 or read_lock(lock_path(folder)).get("token") == self._token
-        self._folder_is_shared = all(self._world.exchange(sees, "checkpoint folder"))
+        seeing = self._world.exchange(sees, "checkpoint folder")
+        self._folder_is_shared = all(seeing)
+        # The first rank of each other host that has a folder of its own. One keeps copies there.
+        self._apart = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
+        self._copies = Store(folder / _COPIES)
+        self.backup = Backup(session, state, folder, companions if session.rank == 0 else ())
 
     def resume(self) -> bool:
-        """Load the newest good checkpoint. False if there is none."""
-        saved = None
+        """Load the newest good checkpoint that any host has. False if there is none."""
+        session, world, saved = self._session, self._world, None
         with phase("resume"):
-            with together(self._world, "find checkpoint"):
-                if self._session.rank == 0:
-                    self.latest = reading.newest_good(self._store, self._session.warn)
-                if self.latest:
-                    reading.require_fit(self.latest, self._state.traits())
-                    saved = reading.read(self.latest)
-            step = self._world.exchange(saved and saved.step, "checkpoint step")[0]
-            if step is not None:
-                self._state.restore(*reading.hand_out(self._world, saved))
-                self.step = self.saved_step = step
-        return step is not None
+            with together(world, "find checkpoint"):
+                warn = functools.partial(session.warn, speaker=session.rank)
+                stores = (self._store, self._copies) if session.rank in (0, *self._apart) else ()
+                found = filter(None, (reading.newest_good(store, warn) for store in stores))
+                mine = max(found, key=step_of, default=None)
+            newest = world.exchange(mine and str(mine), "checkpoint step")
+            if not any(newest):
+                return False
+            root = max(
+                range(world.size), key=lambda r: step_of(Path(newest[r])) if newest[r] else -1
+            )
+            with together(world, "read checkpoint"):
+                if mine and session.rank == root:
+                    reading.require_fit(mine, self._state.traits())
+                    saved = reading.read(mine)
+            self._state.restore(*reading.hand_out(world, saved, root))
+            self.latest = place = Path(newest[root])
+            self.step = self.saved_step = world.exchange(saved and saved.step, "checkpoint step")[
+                root
+            ]
+            if root or place.parent != self._store.folder:
+                self._fetch_companions(place, root)
+        return True
+
+    def _fetch_companions(self, checkpoint: Path, root: int) -> None:
+        """Those of rank 0's host are missing, or older than the checkpoint."""
+        session, contents = self._session, {}
+        if session.rank == root:
+            contents = _contents(self._companions) | _contents(
+                checkpoint / path.name for path in self._companions
+            )
+        contents = self._world.broadcast_object(contents, root, "checkpoint")
+        for path in self._companions if session.rank == 0 else ():
+            path.write_bytes(contents.get(path.name, b""))
+        if root:
+            host = next(
+                h
+                for h, ranks in zip(session.hosts, self._world.hosts, strict=True)
+                if root in ranks
+            )
+            self.latest = Path(f"{host}:{checkpoint}")
 
     def begin(self) -> None:
         signals.listen()
         if self._session.rank == 0:
             self._store.clear_partial()
+        elif self._session.rank in self._apart:
+            self._copies.clear_partial()
         self._world.barrier("checkpoints ready")  # shared weights are whole, and all ranks listen
         if self._session.rank == 0:
             announce_listening(self._session.watchdog.identity)
@@ -104,9 +149,13 @@ class Saver:
         if write and by_steps:
             write.done.wait(max(write.started + _WORTH_WAITING_S - time.monotonic(), 0))
         busy, failed = (not write.done.is_set(), bool(write.problem)) if write else (False, False)
-        flags = torch.tensor([signals.received(), by_steps or by_time, busy, failed])
+        self.backup.after_step(self.step)
+        flags = torch.tensor(
+            [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()]
+        )
         collectives.allreduce(self._world, flags, "max", "checkpoint due")
-        number, due, busy, failed = flags.tolist()
+        number, due, busy, failed, *votes = flags.tolist()
+        self.backup.agree(*votes)
         self._owed |= bool(due)
         if number:
             self._stop(signal.Signals(number))
@@ -122,14 +171,21 @@ class Saver:
         with phase("checkpoint"):
             compare_before_saving(self._world, self._state.models)
             with together(self._world, "checkpoint"):
-                manifest, part = self._state.capture(self.step, rank, self._session.size)
+                state = self._state.describe(self.step, rank, self._session.size)
+                manifest, part = state.manifest, take_snapshot(state.tensors, state.outline)
+        name, keep = f".step-{self.step}-{self._token}.partial", self._cadence.keep
         parts: dict[int, Any] = {rank: part}
+        store = self._store
+        commit = Commit(store, manifest, keep, self._companions) if rank == 0 else None
         if not self._folder_is_shared:
-            gathered = self._world.gather_objects(np.frombuffer(parts[rank], "u1"), "checkpoint")
-            parts = dict(enumerate(gathered))
-        partial = self._store.folder / f".step-{self.step}-{self._token}.partial"
-        commit = Commit(self._store, manifest, self._cadence.keep, self._companions)
-        self._write = Write(partial, parts, commit if rank == 0 else None)
+            content = np.frombuffer(part, "u1")
+            parts = dict(enumerate(self._world.gather_objects(content, "checkpoint")))
+            for second in self._apart[:1]:  # so that the loss of rank 0's host is not that of all
+                mine = content, manifest, _contents(self._companions) if rank == 0 else {}
+                if gathered := self._world.gather_objects(mine, "checkpoint", second):
+                    store, parts = self._copies, {r: each[0] for r, each in enumerate(gathered)}
+                    commit = Commit(store, gathered[0][1], 1, (), gathered[0][2])
+        self._write = Write(store.folder / name, parts, commit)
         self._owed, self._saved_at, self.saved_step = False, time.monotonic(), self.step
 
     def settle(self) -> None:

@@ -12,29 +12,34 @@ from ddp.comm.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
 
 Tensors = dict[str, torch.Tensor]
+_PLAIN = frozenset([str, int, bool, type(None)])
 
 
 def flatten(value: Any, name: str, tensors: Tensors) -> Any:
     """Return the outline, and add its tensors to `tensors`, named by their paths."""
+    if type(value) in _PLAIN:  # first, since a backup comes here for every value at every step
+        return value
+    if isinstance(value, torch.Tensor):
+        while name in tensors:
+            name += "'"
+        dense = tensors[name] = value if value.layout is torch.strided else value.to_dense()
+        like = dense if dense.is_contiguous() else torch.empty_like(dense, device="meta")
+        return {
+            "tensor": name,
+            "dtype": type_name(dense.dtype),
+            "shape": list(dense.shape),
+            "strides": list(like.stride()),
+            "sparse": value.sparse_dim() if value.is_sparse else 0,
+        }
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         scalar = isinstance(value, np.generic)
         return {
             "numpy": flatten(torch.from_numpy(np.array(value)), name, tensors),
             "scalar": scalar,
         }
-    if isinstance(value, torch.Tensor):
-        while name in tensors:
-            name += "'"
-        dense = tensors[name] = value.detach().to_dense()
-        outline = {"tensor": name, "dtype": type_name(dense.dtype), "shape": list(dense.shape)}
-        strides = list(torch.empty_like(dense, device="meta").stride())
-        return outline | {
-            "strides": strides,
-            "sparse": value.sparse_dim() if value.is_sparse else 0,
-        }
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, int | float | str):
         return value
     if isinstance(value, Mapping):
         kind = "counter" if isinstance(value, Counter) else "dict"

@@ -9,7 +9,7 @@ import shutil
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,13 @@ _RECEIPT = ".receipt"
 
 @dataclass(frozen=True)
 class Commit:
-    """Rank 0's share of the work."""
+    """The work of the rank that completes a checkpoint."""
 
     store: Store
     manifest: dict[str, Any]
     keep: int
     companions: Sequence[Path]  # files that must be on disk before the checkpoint is
+    enclosed: Mapping[str, bytes] = field(default_factory=dict)  # further files to put in it
 
 
 class Write:
@@ -74,6 +75,8 @@ class Write:
             receipt = self.partial / f"{rank}{_RECEIPT}"
             sums[part_name(rank)] = receipt.read_text()
             receipt.unlink()
+        for name, content in commit.enclosed.items():
+            sums[name] = write_synced(self.partial / name, content)
         for companion in commit.companions:
             sync(companion)
         self.place = commit.store.commit(self.partial, commit.manifest, sums)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ddp_launch import slurm
 from ddp_launch.arguments import add_job_options, command_after_options, find_program, whole
-from ddp_launch.run.attempts import JobSpec, run_attempts
+from ddp_launch.run.attempts import Run
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
+from ddp_launch.run.job import JobSpec
 from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
-from ddp_launch.settings import resolve_settings
+from ddp_launch.settings import BACKUP, BACKUPS, backup_mode, resolve_settings, switch
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -34,6 +35,8 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--launcher", metavar="PROGRAM", help="mpirun, srun or a path (the MPI library's own)")
     add("--launcher-arg", action="append", default=[], metavar="ARG", help="as --launcher-arg=-v")
     add("--max-restarts", type=whole(0), default=0, metavar="K", help="(0)")
+    add("--backup", choices=BACKUPS, help="keep the latest step in memory (DDP_BACKUP, or auto)")
+    add("--no-standby", action="store_true", help="start each restart cold (DDP_STANDBY=0)")
     add("--requeue", action="store_true", help="in a batch job: on SIGUSR1, save and requeue")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
     add_job_options(add)
@@ -45,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     program = _program(command_after_options(arguments.command, "ddp run -n 4"))
     run_dir = _trainers_run_dir(program) or arguments.run_dir
     settings = resolve_settings(run_dir, transport=arguments.transport, iface=arguments.iface)
+    if not arguments.backup:
+        backup_mode()  # for its refusal
     hosts = []
     if arguments.hosts is not None:
         hosts = parse_hosts(arguments.hosts.split(","), "--hosts")
@@ -78,7 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(job.command())
         return 0
-    return run_attempts(job, arguments.max_restarts, arguments.requeue)
+    standby = not arguments.no_standby and switch("DDP_STANDBY", default="1")
+    return Run(job, arguments.max_restarts, arguments.requeue, standby).finish()
 
 
 def _program(words: list[str]) -> list[str]:
@@ -105,6 +111,7 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
         "DDP_TRANSPORT": arguments.transport,
         "DDP_IFACE": arguments.iface,
         "DDP_NO_SHM": 1 if arguments.no_shm else None,
+        BACKUP: arguments.backup,
         "OMP_NUM_THREADS": arguments.threads,
         "PATH": None if search_path() == os.environ.get("PATH") else search_path(),
     }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ddp_recorders
 from ddp_launch.arguments import add_watch_options, command_after_options, find_program
-from ddp_launch.run.command import Command, with_forwarding
+from ddp_launch.run.command import Command, is_mpirun
 from ddp_launch.run.outcome import say
 from ddp_launch.run.watching import run_watched
 from ddp_launch.settings import WATCH, resolve_settings
@@ -46,13 +46,13 @@ def run(arguments: argparse.Namespace) -> int:
         variables["DDP_RUN_DIR"] = str(run_dir)
     if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
         variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
-    return run_watched(with_forwarding(Command(words, variables)), run_dir)
+    return run_watched(Command(words, variables), run_dir)
 
 
 def _may_use_mpi(words: list[str]) -> bool:
     """Whether the user would miss the recorder for compiled code. It is preloaded either way."""
     names = [os.path.basename(word) for word in words]
-    if any(name.startswith(("mpirun", "mpiexec", "prterun", "orterun", "--mpi")) for name in names):
+    if any(is_mpirun(name) or name.startswith("--mpi") for name in names):
         return True
     in_python = any(name.startswith(("python", "torchrun", "accelerate")) for name in names)
     return "srun" in names and not in_python

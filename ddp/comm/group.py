@@ -115,10 +115,10 @@ class Group:
         with self.call("bcast", label, f"(an object from rank {root})"):
             return pkl5.Intracomm(self.mpi).bcast(value, root)
 
-    def gather_objects(self, value: Any, label: str) -> list[Any]:
-        """Every rank's value on rank 0, and none elsewhere."""
+    def gather_objects(self, value: Any, label: str, root: int = 0) -> list[Any]:
+        """Every rank's value on `root`, and none elsewhere."""
         with self.call("gather", label):
-            return pkl5.Intracomm(self.mpi).gather(value) or []
+            return pkl5.Intracomm(self.mpi).gather(value, root) or []
 
     def allgather_objects(self, value: Any, label: str) -> list[Any]:
         with self.call("allgather", label, "(an object)"):

@@ -56,6 +56,7 @@ class Training:
             with phase("save"):
                 self._save(saver.step - resumed_at, time.perf_counter() - started)
             saver.settle()
+            saver.backup.close()
         finally:
             saver.release()
         signals.stop_listening()

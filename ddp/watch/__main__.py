@@ -1,16 +1,11 @@
 """Runs a program as `python` would, under the watchdog."""
 
-import builtins
 import importlib.util
-import io
 import os
-import runpy
 import sys
-import types
-import zipfile
-from importlib.machinery import SourceFileLoader
 
 from ddp_launch.launcher import detect_launch, refuse
+from ddp_launch.python_programs import run_program
 from ddp_launch.settings import resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import arrange
@@ -43,12 +38,7 @@ def main() -> None:
         print(f"ddp: warning: the watchdog is off: {problem}.", file=sys.stderr)
     watch_mpi_when_imported(startup)
 
-    if arguments[0] == "-m":
-        sys.argv = ["-m", *arguments[2:]]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = arguments
-        _run_script(arguments[0])
+    run_program(arguments)
 
 
 def _check(arguments: list[str]) -> None:
@@ -62,28 +52,6 @@ def _check(arguments: list[str]) -> None:
         raise UsageError(f"Name the program to run.\n{_USAGE}")
     elif not os.access(arguments[0], os.R_OK):
         raise UsageError(f"Cannot read {os.path.abspath(arguments[0])}.\nCheck the path.")
-
-
-def _run_script(path: str) -> None:
-    if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]  # the working directory, which `-m` put there
-    if os.path.isdir(path) or zipfile.is_zipfile(path):
-        runpy.run_path(path, run_name="__main__")
-        return
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    path = os.path.abspath(path)
-    with io.open_code(path) as file:
-        code = compile(file.read(), path, "exec", dont_inherit=True)
-    # Not runpy, which takes __main__ away again before threads and exit handlers have run.
-    program = types.ModuleType("__main__")
-    vars(program).update(
-        __file__=path,
-        __cached__=None,
-        __builtins__=builtins,
-        __loader__=SourceFileLoader("__main__", path),
-    )
-    sys.modules["ddp.watch.__main__"], sys.modules["__main__"] = sys.modules["__main__"], program
-    exec(code, vars(program))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ddp_watchdog.model.log import ignoring
 FORMAT = 1
 MANIFEST, _SUMS = "checkpoint.json", "SHA256SUMS"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_RECOVERED = "recovered"
 _CHUNK_BYTES = 8 << 20
 
 
@@ -43,7 +44,7 @@ def sync(path: Path) -> None:
 
 
 class Store:
-    """For rank 0, while it holds the lock."""
+    """For rank 0 while it holds the lock, and for `ddp run` once the ranks have gone."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -84,6 +85,23 @@ class Store:
         self._damage[place] = ""
         return place
 
+    def has_step(self, step: int) -> bool:
+        """Whether a good checkpoint is of that step, or a later one."""
+        as_new = (path for path in self.newest_first() if step_of(path) >= step)
+        return any(not self.damage(checkpoint) for checkpoint in as_new)
+
+    def commit_recovered(
+        self, partial: Path, manifest: dict[str, Any], sums: Mapping[str, str]
+    ) -> Path:
+        """For state that a failed job left in memory. It replaces only others of its kind."""
+        earlier = list(self.newest_first())
+        place = self.commit(partial, manifest | {_RECOVERED: True}, sums)
+        for checkpoint in earlier:
+            with ignoring(OSError, ValueError, AttributeError):
+                if read_manifest(checkpoint).get(_RECOVERED):
+                    self._remove(checkpoint)
+        return place
+
     def prune(self, keep: int) -> None:
         """Damaged checkpoints neither count nor go."""
         if len(everything := list(self.newest_first())) <= keep:
@@ -91,7 +109,14 @@ class Store:
         good = [checkpoint for checkpoint in everything if not self.damage(checkpoint)]
         for checkpoint in good[keep:]:
             with ignoring(OSError):
-                shutil.rmtree(checkpoint.rename(self.folder / f".{uuid.uuid4().hex}.partial"))
+                self._remove(checkpoint)
+
+    def _remove(self, checkpoint: Path) -> None:
+        shutil.rmtree(checkpoint.rename(self.folder / f".{uuid.uuid4().hex}.partial"))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
 
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:

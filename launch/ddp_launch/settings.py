@@ -17,6 +17,8 @@ TRANSPORTS = ("auto", "tcp", "ib")
 REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
 WATCHED_PID = "DDP_WATCHED_PID"  # set by a rank of torch.distributed, so its children are no ranks
+BACKUP, BACKUPS = "DDP_BACKUP", ("auto", "every-step", "off")
+HELPER_NAME, STANDBY_NAME = "ddp-helper", "ddp-standby"  # of processes that only look like ranks
 _RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
@@ -62,6 +64,14 @@ def resolve_settings(
 def is_restart() -> bool:
     """Whether `ddp run` or SLURM has started this job again."""
     return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
+def backup_mode() -> str:
+    """How often a job under `ddp run` copies its state to memory."""
+    text = os.environ.get(BACKUP, "").strip().lower() or "auto"
+    if (mode := "off" if text in _NO else "auto" if text in _YES else text) not in BACKUPS:
+        raise UsageError(f"{BACKUP} is {text!r}.\nSet it to auto, every-step or off.")
+    return mode
 
 
 def _choice(transport: str | None, iface: str | None) -> Choice:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from ddp_launch.settings import HELPER_NAME, STANDBY_NAME
 from ddp_watchdog.system.connections import listening_ports
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import integer_argument
@@ -95,7 +96,8 @@ def _best(jobs: list[FoundJob]) -> list[FoundJob]:
 
 def _inspectable() -> list[Process]:
     processes = (Process.of(pid) for pid in psutil.pids() if pid != os.getpid())
-    return [process for process in processes if process.state() and process.program]
+    living = (process for process in processes if process.state() and process.program)
+    return [process for process in living if process.name not in (HELPER_NAME, STANDBY_NAME)]
 
 
 def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJob]:

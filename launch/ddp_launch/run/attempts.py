@@ -1,94 +1,150 @@
 """Launches a job, and launches it again for as long as that can help."""
 
+import contextlib
 import itertools
+import subprocess
 import time
 import uuid
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ddp_launch import slurm
 from ddp_launch.launcher import attempt_prefix
-from ddp_launch.run.command import Command, Launcher, Layout, build_command
+from ddp_launch.run.command import Command, on_one_host
+from ddp_launch.run.fetching import fetch_evidence, fetch_results
+from ddp_launch.run.helpers import START_WITHIN_S, Helpers
+from ddp_launch.run.job import JobSpec
 from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
-from ddp_launch.run.placement import Slots, place
-from ddp_launch.run.restarts import KILLED, RestartPolicy
-from ddp_launch.run.supervisor import Supervisor
+from ddp_launch.run.recovery import find_remains, recover
+from ddp_launch.run.restarts import KILLED, RestartPolicy, may_recover
+from ddp_launch.run.standby import Standby, as_standby
+from ddp_launch.run.supervisor import Supervisor, sweep
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import is_listening
-from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
+from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.job_folder import LIVE
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelve_report
 
-_START_WITHIN_S = 60.0
+_UNDER_WAY_AFTER_S = 8.0  # for a program that never says so
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    """All that `ddp run` needs to build the command of each attempt."""
+class Run:
+    """All the attempts at one job."""
 
-    launcher: Launcher
-    layout: Layout  # without hosts
-    hosts: list[Slots]
-    per_host: int | None
-    variables: dict[str, str]
-    program: Sequence[str]
-    run_dir: Path
+    def __init__(self, job: JobSpec, max_restarts: int, requeue: bool, standby: bool) -> None:
+        self._job, self._max_restarts, self._requeue = job, max_restarts, requeue
+        self._supervisor, self._policy = Supervisor(requeue), RestartPolicy(job.fits_without)
+        self._id = uuid.uuid4().hex
+        program = as_standby(job.program) if standby else None
+        self._standby_job = replace(job, program=program) if program else None
+        self._standby: Standby | None = None
+        on_host = partial(on_one_host, job.launcher, job.layout.launcher_arguments)
+        self._helpers = Helpers(self._supervisor, job.host_names, on_host, job.run_dir)
+        self._first_host = self._hosts[0]  # of the latest attempt
 
-    def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
-        names = [slots.host for slots in self.hosts if _short(slots.host) in map(_short, left_out)]
-        hosts = place(self.layout.ranks, self.hosts, self.per_host, names) if self.hosts else {}
-        layout = replace(self.layout, hosts=hosts)
-        return build_command(self.launcher, layout, self.variables | variables, self.program)
+    @property
+    def _hosts(self) -> list[str]:
+        return self._job.hosts_in_use(self._policy.left_out)
 
-    def fits_without(self, left_out: Collection[str]) -> bool:
-        known = {_short(slots.host) for slots in self.hosts}
-        try:
-            return known.issuperset(map(_short, left_out)) and bool(self.command(left_out))
-        except UsageError:
-            return False
+    def finish(self) -> int:
+        """Returns the exit code of the last attempt."""
+        slurm.note_run_dir(self._job.run_dir)
+        with contextlib.closing(self._helpers):
+            try:
+                for restarts in itertools.count():
+                    if (status := self._attempt(restarts)) is not None:
+                        break
+            finally:
+                self._dismiss_standby()
+            fetched = fetch_results(self._helpers, self._first_host)
+        return status or int(not fetched)
 
-
-def _short(host: str) -> str:
-    """A launcher and a host may disagree about its domain."""
-    name = host.rpartition("@")[2]
-    return name if name.replace(".", "").isdecimal() else name.partition(".")[0]
-
-
-def run_attempts(job: JobSpec, max_restarts: int, requeue: bool) -> int:
-    """Returns the exit code of the last attempt."""
-    supervisor, policy = Supervisor(requeue), RestartPolicy(job.fits_without)
-    run_id = uuid.uuid4().hex
-    slurm.note_run_dir(job.run_dir)
-    for restarts in itertools.count():
-        variables = {RESTARTS: str(restarts), RUN_ID: run_id}
-        if policy.choice:
-            variables[REROUTE] = f"{policy.choice.transport}:{policy.choice.iface}"
-        attempt = _Attempt(job, attempt_prefix(variables))
-        code = supervisor.run(job.command(policy.left_out, **variables), attempt)
+    def _attempt(self, restarts: int) -> int | None:
+        """Returns the job's exit code, or None if it is to be started again."""
+        supervisor, run_dir = self._supervisor, self._job.run_dir
+        self._helpers.wait_for(self._hosts)
+        if supervisor.ended_by:
+            return KILLED + supervisor.ended_by
+        self._first_host, marks = self._hosts[0], {RESTARTS: str(restarts), RUN_ID: self._id}
+        # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
+        several = len(self._hosts) > 1 and set(self._hosts) <= set(self._helpers.hosts)
+        when_under_way = partial(self._start_standby, restarts + 1)
+        attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
+        code = supervisor.follow(self._launch(restarts), attempt)
+        sweep(marks)
         status = KILLED - code if code < 0 else code
-        report = attempt.conclude(failed=code not in (0, SAVED_AND_STOPPED), skip=policy.left_out)
+        report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))
         if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
             code = status = SAVED_AND_STOPPED  # the launcher killed some as they were leaving
+        if code == SAVED_AND_STOPPED or not (code or report):
+            if self._requeue and code:
+                _requeue()
+            return status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0)
+
+        remains = find_remains(self._helpers) if may_recover(report) else []
+        outlook = self._policy.after(report, code, tuple(left.step for left in remains))
+        for left in remains:
+            recover(self._helpers, left, self._hosts[0])
+        self._helpers.call_all("forget")
         # After SIGTERM the ranks save too, and then end as cancelled.
-        preempted = report and report.cause == "cancelled" and attempt.listens()
-        if requeue and (code == SAVED_AND_STOPPED or preempted):
+        if self._requeue and report and report.cause == "cancelled" and attempt.listens():
             _requeue()
         if supervisor.ended_by:
             return status or KILLED + supervisor.ended_by
-        if not (code or report) or code == SAVED_AND_STOPPED:
-            return status
-        outlook = policy.after(report, code)
-        if not outlook.restart or restarts == max_restarts:
-            reason = f"all {max_restarts} allowed are used" if outlook.restart else outlook.reason
-            _say_failed(job.run_dir, report, f" No restart: {reason}." if max_restarts else "")
-            break
-        say(f"ddp run: restart {restarts + 1} of {max_restarts}: {outlook.reason}.")
+        if not outlook.restart or restarts == self._max_restarts:
+            used_up = f"all {restarts} allowed are used"
+            refusal = f" No restart: {used_up if outlook.restart else outlook.reason}."
+            _say_failed(run_dir, report, refusal if self._max_restarts else "")
+            return status or 1
+        say(f"ddp run: restart {restarts + 1} of {self._max_restarts}: {outlook.reason}.")
         with ignoring(OSError):
-            shelve_report(job.run_dir)
-    return status or 1
+            shelve_report(run_dir)
+        return None
+
+    def _conclude(self, prefix: str, failed: bool) -> Report | None:
+        report = stored_report(self._job.run_dir, prefix)
+        if report and report.cause == "unreachable":
+            self._helpers.drop(rank.host for rank in report.blamed)
+        if failed:
+            fetch_evidence(self._helpers)
+        return conclude(self._job.run_dir, failed, prefix)
+
+    def _command(self, job: JobSpec, restarts: int) -> Command:
+        variables = {RESTARTS: str(restarts), RUN_ID: self._id}
+        if choice := self._policy.choice:
+            variables[REROUTE] = f"{choice.transport}:{choice.iface}"
+        if slurm.job_id():  # or a step would wait for the CPUs of the standby's
+            variables["SLURM_OVERLAP"] = "1"
+        variables |= self._helpers.variables(self._hosts)
+        return job.command(self._policy.left_out, **variables)
+
+    def _launch(self, restarts: int) -> "subprocess.Popen[bytes]":
+        standby, wanted = self._standby, self._standby_command(restarts)
+        if standby and standby.process.poll() is None and standby.command == wanted:
+            self._standby = None
+            standby.release()
+            return standby.process
+        self._dismiss_standby()
+        return self._supervisor.start(self._command(self._job, restarts))
+
+    def _standby_command(self, restarts: int) -> Command | None:
+        possible = restarts <= self._max_restarts and set(self._hosts) <= set(self._helpers.hosts)
+        return (
+            self._command(self._standby_job, restarts) if self._standby_job and possible else None
+        )
+
+    def _start_standby(self, restarts: int) -> None:
+        if not self._supervisor.ended_by and (command := self._standby_command(restarts)):
+            self._standby = Standby(self._supervisor, self._helpers, command)
+
+    def _dismiss_standby(self) -> None:
+        standby, self._standby = self._standby, None
+        if standby:
+            standby.dismiss()
 
 
 def _requeue() -> None:
@@ -108,24 +164,30 @@ def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
 class _Attempt:
     """One launch of a job, as its run folder shows it."""
 
-    def __init__(self, job: JobSpec, prefix: str) -> None:
-        self._job, self._run_dir = job, job.run_dir
-        self._prefix = prefix
-        self._listened = False
-        # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        several = len(job.hosts) > 1 and job.layout.ranks > (job.per_host or 1)
-        self._warn_at = time.monotonic() + _START_WITHIN_S if several else None
+    def __init__(
+        self,
+        run_dir: Path,
+        prefix: str,
+        may_wait_for_hosts: bool,
+        when_under_way: Callable[[], None],
+    ) -> None:
+        """`when_under_way` is for work that would slow the start down."""
+        self._run_dir, self.prefix, self._started = run_dir, prefix, time.monotonic()
+        self._may_wait_for_hosts, self._listened = may_wait_for_hosts, False
+        self._when_under_way: Callable[[], None] | None = when_under_way
 
-    def warn_unless_started(self) -> None:
-        """Until a rank has started, no watchdog could tell of a launcher that hangs."""
-        if self._warn_at is None:
-            return
-        if any(self._run_dir.glob(f"{LIVE}/{self._prefix}*")):
-            self._warn_at = None
-        elif time.monotonic() > self._warn_at:
-            self._warn_at = None
+    def look(self) -> None:
+        age_s = time.monotonic() - self._started
+        if self._when_under_way and (self.listens() or age_s > _UNDER_WAY_AFTER_S):
+            action, self._when_under_way = self._when_under_way, None
+            action()
+        # Until a rank has started, no watchdog could tell of a launcher that hangs.
+        if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):
+            self._may_wait_for_hosts = False
+        elif self._may_wait_for_hosts and age_s > START_WITHIN_S:
+            self._may_wait_for_hosts = False
             say(
-                f"ddp run: warning: after {_START_WITHIN_S:g} s, no rank has shown itself in "
+                f"ddp run: warning: after {START_WITHIN_S:g} s, no rank has shown itself in "
                 f"{self._run_dir}, so nothing watches this job yet.\n"
                 "The launcher may be waiting for a host: see that each answers it, and that no "
                 "firewall is in the way. Or the program is slow to reach ddp.init()."
@@ -133,15 +195,8 @@ class _Attempt:
 
     def listens(self) -> bool:
         """Whether its ranks have ever been ready to save on a signal."""
-        self._listened = self._listened or is_listening(self._run_dir, self._prefix)
+        self._listened = self._listened or is_listening(self._run_dir, self.prefix)
         return self._listened
 
     def has_failed(self) -> bool:
-        return bool(stored_report(self._run_dir, self._prefix))
-
-    def conclude(self, failed: bool, skip: Collection[str]) -> Report | None:
-        report = stored_report(self._run_dir, self._prefix)
-        if report and report.cause == "unreachable":
-            skip = [*skip, *(rank.host for rank in report.blamed)]
-        nodes = [s.host for s in self._job.hosts if _short(s.host) not in map(_short, skip)]
-        return conclude(self._run_dir, failed, nodes, self._prefix)
+        return bool(stored_report(self._run_dir, self.prefix))

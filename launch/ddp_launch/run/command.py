@@ -23,6 +23,12 @@ _ASK_LIBRARY = (
     "import mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.Get_library_version())"
 )
+# The options that tell a launcher how to reach a host, with the number of values that each takes.
+_REACHING = {
+    **dict.fromkeys(["mca", "prtemca", "pmixmca"], 2),
+    **dict.fromkeys(["prefix", "launch-agent", "iface", "localhost"], 1),
+    **dict.fromkeys(["launcher", "launcher-exec", "bootstrap", "bootstrap-exec"], 1),
+}
 _SRUN_BINDINGS = {"none": "none", "socket": "sockets", "numa": "ldoms", "core": "cores"}
 
 
@@ -62,6 +68,10 @@ def search_path() -> str:
     """PATH, with this Python's own programs first if its environment is not active."""
     path, beside = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
     return path if beside in path.split(os.pathsep) else f"{beside}{os.pathsep}{path}"
+
+
+def is_mpirun(program: str) -> bool:
+    return Path(program).name.startswith(("mpirun", "mpiexec", "prterun", "orterun"))
 
 
 def family_of(path: str) -> str:
@@ -118,11 +128,27 @@ def build_command(
     return Command([*arguments, *program], variables)
 
 
+def on_one_host(
+    launcher: Launcher | None, options: Sequence[str], host: str, program: Sequence[str]
+) -> Command:
+    """Runs a program beside the job's ranks. `options` are those that the job's launcher gets."""
+    if not launcher or slurm.job_id():
+        alone = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={host}"]
+        return Command(["srun", "--overlap", "--mpi=none", *alone, *program], {})
+    # Any other option might place several copies, or take over their input and output.
+    reaching = [
+        word
+        for at, option in enumerate(options)
+        if option.startswith("-") and (count := _REACHING.get(option.lstrip("-")))
+        for word in options[at : at + 1 + count]
+    ]
+    return build_command(launcher, Layout(1, {host: 1}, "none", (), reaching), {}, program)
+
+
 def with_forwarding(command: Command) -> Command:
     """Tell Open MPI's mpirun to take our variables to other hosts, as other launchers do."""
     program, *arguments = command.arguments
-    is_mpirun = Path(program).name.startswith(("mpirun", "mpiexec", "prterun", "orterun"))
-    if not (is_mpirun and family_of(program) == "openmpi"):
+    if not (is_mpirun(program) and family_of(program) == "openmpi"):
         return command
     names = {*command.variables, *(name for name in os.environ if name.startswith("DDP_"))}
     options = [word for name in sorted(names) for word in ("-x", name)]

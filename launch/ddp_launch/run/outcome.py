@@ -2,10 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_launch import slurm
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
@@ -26,10 +24,8 @@ def stored_report(run_dir: Path, prefix: str = "") -> Report | None:
     return None
 
 
-def conclude(run_dir: Path, failed: bool, nodes: Sequence[str], prefix: str = "") -> Report | None:
+def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
     """The launch's report, made now if the monitors could not make it."""
-    if failed and nodes and slurm.job_id():
-        slurm.collect_journals_on(nodes, run_dir)
     with ignoring(OSError, UsageError):
         collect_journals(run_dir)
         if failed and (late := update_report([run_dir])):

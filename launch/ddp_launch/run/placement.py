@@ -1,7 +1,9 @@
 """Which hosts a job may use, and how many ranks each gets."""
 
+import contextlib
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,12 @@ class Slots:
 
     host: str
     count: int | None = None  # None for no limit
+
+
+def short_name(host: str) -> str:
+    """A launcher and a host may disagree about its domain."""
+    name = host.rpartition("@")[2]
+    return name if name.replace(".", "").isdecimal() else name.partition(".")[0]
 
 
 def parse_hosts(entries: list[str], source: str) -> list[Slots]:
@@ -39,6 +47,20 @@ def read_hostfile(path: Path) -> list[Slots]:
         return parse_hosts(path.read_text(errors="replace").splitlines(), str(path))
     except OSError as error:
         raise UsageError(f"Cannot read the host file {path}: {error.strerror}.") from None
+
+
+def hosts_named_in(mpirun: Sequence[str]) -> list[str]:
+    """By the options of a user's own command. What we cannot read is left to that launcher."""
+    found: list[Slots] = []
+    words = [piece for word in mpirun for piece in word.split("=", word.startswith("--"))]
+    for option, value in itertools.pairwise(words):
+        name = option.lstrip("-") if option.startswith("-") else ""
+        with contextlib.suppress(UsageError):
+            if name in ("H", "host", "hosts"):
+                found += parse_hosts(value.split(","), option)
+            elif name in ("hostfile", "machinefile", "default-hostfile", "f"):
+                found += read_hostfile(Path(value))
+    return list(dict.fromkeys(slots.host for slots in found))
 
 
 def place(

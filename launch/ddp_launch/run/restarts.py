@@ -9,6 +9,7 @@ from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
+_MOST_ALIKE = 3  # the second failure may have a host left out, which deserves its try
 KILLED = 128  # launchers exit with this plus the signal that killed a rank
 
 
@@ -20,6 +21,12 @@ class Outlook:
     reason: str
 
 
+def may_recover(report: Report | None) -> bool:
+    """Whether the state that the ranks left in memory can be trusted."""
+    refused = report and any(rank.failure == "refusal" for rank in report.blamed)  # as for NaN
+    return not (refused or (report and report.cause.value in _IN_THE_PROGRAM))
+
+
 class RestartPolicy:
     """Remembers a job's failures, to choose the hosts and network of its next attempt."""
 
@@ -28,10 +35,11 @@ class RestartPolicy:
         self.choice: Choice | None = None  # to replace the user's
         self.left_out: list[str] = []
         self._untried: list[Choice] | None = None
-        self._exceptions: set[object] = set()
+        self._seen: Counter[object] = Counter()
         self._blame: Counter[str] = Counter()
 
-    def after(self, report: Report | None, exit_code: int) -> Outlook:
+    def after(self, report: Report | None, exit_code: int, reached: object = None) -> Outlook:
+        """`reached` tells how far the job got, for a program that names no step to the journal."""
         if report is None:
             if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
                 return Outlook(True, "the job was killed")
@@ -48,12 +56,14 @@ class RestartPolicy:
         for rank in report.blamed[:1]:
             if rank.failure == "refusal":
                 return Outlook(False, "its input or settings must change first")
-            if rank.failure == "exception":
-                kind = rank.traceback.strip().rpartition("\n")[2].partition(":")[0]
-                signature = kind, rank.step, rank.stack[:1]
-                if signature in self._exceptions:
-                    return Outlook(False, "the same exception came at the same step")
-                self._exceptions.add(signature)
+            raised = rank.failure == "exception"
+            kind = rank.traceback.strip().rpartition("\n")[2].partition(":")[0] * raised
+            place = cause, kind, (reached if rank.step is None else rank.step), rank.stack[:1]
+            self._seen[place] += raised or rank.step is not None or bool(rank.stack)
+            if raised and self._seen[place] > 1:
+                return Outlook(False, "the same exception came at the same step")
+            if self._seen[place] >= _MOST_ALIKE:
+                return Outlook(False, f"it failed {_MOST_ALIKE} times at the same step and line")
         return self._avoid({rank.host for rank in report.blamed}, cause)
 
     def _reroute(self, route: Route) -> Outlook:

@@ -6,8 +6,9 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Mapping
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from ddp_launch.run.command import Command
 from ddp_watchdog.model.errors import UsageError
@@ -17,7 +18,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _LINGER_S = 20.0  # for a launcher whose job has been reported, or a sentinel that is reporting
 _TO_SAVE_S = 25.0  # SLURM kills after 30 s by default
-_POLL_S, _LOOK_EVERY_S = 0.05, 0.5
+_POLL_S, _LOOK_EVERY_S = 0.02, 0.5
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -28,7 +29,8 @@ class Attempt(Protocol):
 
     def listens(self) -> bool: ...
 
-    def warn_unless_started(self) -> None: ...
+    def look(self) -> None:
+        """Called twice a second."""
 
 
 class Supervisor:
@@ -57,25 +59,29 @@ class Supervisor:
             with contextlib.suppress(ProcessLookupError):
                 send(self._child.pid, signal.SIGTERM if number == signal.SIGQUIT else number)
 
-    def run(self, command: Command, attempt: Attempt) -> int:
+    def start(self, command: Command, **streams: Any) -> "subprocess.Popen[bytes]":
         try:
             # In a session of its own, it gets a terminal's Ctrl-C once, from us, and not twice.
-            child = self._child = subprocess.Popen(
+            return subprocess.Popen(
                 command.arguments,
                 env=os.environ | command.variables,
                 start_new_session=True,
                 close_fds=False,  # the user's shell or launcher may have opened some for it
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
+                **streams,
             )
         except OSError as error:
             raise UsageError(f"Cannot start {command.arguments[0]}: {error.strerror}.") from None
+
+    def follow(self, child: "subprocess.Popen[bytes]", attempt: Attempt) -> int:
+        self._child = child
         if self.ended_by:
             child.terminate()
         deadline, told = None, False
         while child.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_LOOK_EVERY_S)
-            attempt.warn_unless_started()
+            attempt.look()
             if self._in_batch_job and attempt.listens() and self.asked_to_save and not told:
                 told = True
                 child.send_signal(signal.SIGUSR1)
@@ -87,15 +93,20 @@ class Supervisor:
                 if self.ended_by or attempt.has_failed():  # or it has started its ranks again
                     terminate([Process.of(child.pid)], 2.0)
                 deadline = None
-        _sweep()
         return child.returncode
 
 
-def _sweep() -> None:
-    me, deadline = Process.of(os.getpid()), time.monotonic() + _LINGER_S
-    while any(map(_is_sentinel, me.descendants())) and time.monotonic() < deadline:
+def sweep(variables: Mapping[str, str]) -> None:
+    """End those of our descendants that were started with these variables."""
+
+    def left() -> list[Process]:
+        family = Process.of(os.getpid()).descendants()
+        return [p for p in family if variables.items() <= p.environment().items()]
+
+    deadline = time.monotonic() + _LINGER_S
+    while any(map(_is_sentinel, left())) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
-    terminate(me.descendants(), 1.0)
+    terminate(left(), 1.0)
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -1,15 +1,28 @@
 """Runs the user's own launch command, once, and tells how it ended."""
 
+import contextlib
 import math
 import os
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ddp_launch import slurm
-from ddp_launch.run.command import Command
+from ddp_launch.run.command import (
+    Command,
+    Launcher,
+    family_of,
+    is_mpirun,
+    on_one_host,
+    with_forwarding,
+)
+from ddp_launch.run.fetching import fetch_evidence
+from ddp_launch.run.helpers import Helpers, OnHost, is_this_host
 from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
+from ddp_launch.run.placement import hosts_named_in
 from ddp_launch.run.restarts import KILLED
-from ddp_launch.run.supervisor import Supervisor
+from ddp_launch.run.supervisor import Supervisor, sweep
 from ddp_launch.settings import WATCH
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
@@ -25,10 +38,16 @@ def run_watched(command: Command, run_dir: Path) -> int:
     with ignoring(OSError):
         close_earlier_attempt(run_dir)
     earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
-    code = supervisor.run(command, _Watched(run_dir, command.variables["PYTHONPATH"]))
-    # Inside a step, each node has a `ddp watch` of its own.
-    nodes = [] if "SLURM_STEP_NUM_TASKS" in os.environ else list(slurm.allocated_nodes())
-    report = conclude(run_dir, failed=bool(code), nodes=nodes)
+    hosts, on_host = _other_hosts(command.arguments)
+    with contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers:
+        helpers.wait_for(hosts)
+        variables = command.variables | (helpers.variables(hosts) if hosts else {})
+        child = supervisor.start(with_forwarding(Command(command.arguments, variables)))
+        code = supervisor.follow(child, _Watched(run_dir, variables["PYTHONPATH"]))
+        sweep({WATCH: variables[WATCH]})
+        if code:
+            fetch_evidence(helpers)
+    report = conclude(run_dir, failed=bool(code))
     if not had_parent:
         with ignoring(OSError):  # the hosts met there, and left it empty
             run_dir.parent.rmdir()
@@ -40,6 +59,18 @@ def run_watched(command: Command, run_dir: Path) -> int:
         say(f"ddp watch: {failure_text(run_dir, report)}")
     failed = not all(map(_was_restarted, filter(None, [*reports, report])))
     return KILLED - code if code < 0 else code or int(failed)
+
+
+def _other_hosts(words: Sequence[str]) -> tuple[list[str], OnHost]:
+    """Those of the allocation, or those that the command names. None if it stays on this host."""
+    launcher, hosts = None, []
+    if slurm.job_id():
+        if "SLURM_STEP_NUM_TASKS" not in os.environ:  # or each node has a `ddp watch` of its own
+            hosts = list(slurm.allocated_nodes())
+    elif is_mpirun(words[0]) and (named := hosts_named_in(words)):
+        launcher = Launcher(words[0], family_of(words[0]))
+        hosts = named if launcher.family else []
+    return [] if all(map(is_this_host, hosts)) else hosts, partial(on_one_host, launcher, words)
 
 
 def _was_restarted(report: Report) -> bool:
@@ -65,7 +96,7 @@ class _Watched:
     def listens(self) -> bool:
         return False
 
-    def warn_unless_started(self) -> None:
+    def look(self) -> None:
         """A script that replaces PYTHONPATH would leave its ranks unwatched without a word."""
         if (age_s := time.monotonic() - self._started) < self._check_at_s:
             return

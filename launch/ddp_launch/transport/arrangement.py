@@ -90,8 +90,10 @@ def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:
         Choice(transport, asked.iface),
         alternatives=() if transport == "tcp" else (Choice("tcp"),),
         warning=f"the hosts did not all meet in the run folder {run_dir}: they do not see the "
-        f"same one, or some started late.{outcome} Give a --run-dir that they share (as a "
-        "variable, mpirun -x DDP_RUN_DIR), or name the network with --iface.",
+        f"same one, or some started late.{outcome} Without a shared folder, a hang on another "
+        "host is found late and blames nobody, and each host keeps a report of its own. Start the "
+        "job with `ddp run` or `ddp watch`, which need none, or give a --run-dir that they share "
+        "(as a variable, mpirun -x DDP_RUN_DIR). --iface names the network.",
     )
 
 

@@ -42,6 +42,15 @@ def save_evidence(host: HostEvidence, run_dir: Path, shared: bool) -> None:
     write_text(run_dir / TESTIMONIES / name, encode(_Stored(_FORMAT, host)), shared)
 
 
+def take_evidence(run_dir: Path) -> dict[str, tuple[str, bool]]:
+    """Remove what was saved here. For each path in the run folder: its text, and `shared`."""
+    taken = {}
+    for path in (run_dir / TESTIMONIES).glob("*.json"):
+        taken[f"{TESTIMONIES}/{path.name}"] = path.read_text(), bool(path.stat().st_mode & 0o044)
+        path.unlink()
+    return taken
+
+
 def collect_journals(run_dir: Path) -> bool:
     """Move into the run folder what its dead jobs left on this host.
 

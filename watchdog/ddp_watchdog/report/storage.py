@@ -46,7 +46,10 @@ def shelved_reports(run_dir: Path) -> set[Path]:
 
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
     """Begin an attempt: move the previous one's report and evidence to attempts/N/."""
-    names = REPORT_NAME, TESTIMONIES, *also
+    shelve(run_dir, [REPORT_NAME, TESTIMONIES, *also])
+
+
+def shelve(run_dir: Path, names: Sequence[str]) -> None:
     if paths := [path for name in names if (path := run_dir / name).exists()]:
         shelves = (run_dir / "attempts" / str(number) for number in itertools.count(1))
         shelf = next(shelf for shelf in shelves if not shelf.exists())

@@ -1,14 +1,21 @@
-"""Whether a process was killed for lack of memory, by evidence that no other job can have left."""
+"""How much memory is free, and whether a process was killed for lack of it."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_LIMIT_FILES = {  # for cgroups of version 2, and of version 1
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,26 @@ def _kills(path: Path) -> int | None:
         words = path.read_text().split()
         return int(words[words.index("oom_kill") + 1])
     return None
+
+
+def free_bytes() -> int:
+    """What the host has available, or less if a scheduler or container limits this process."""
+    free: int = psutil.virtual_memory().available
+    for line in Process.of(os.getpid()).read("cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if files := _LIMIT_FILES.get(controllers):
+            own = Path(group.lstrip("/"))
+            for folder in (_CGROUPS / controllers / place for place in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # it has no limit
+                    free = min(free, _room_in(folder, *files))
+    return free
+
+
+def _room_in(cgroup: Path, limit: str, use: str, caches: str) -> int:
+    """Cached files count as use, but make way."""
+    words = (cgroup / "memory.stat").read_text().split()
+    cached = sum(int(words[words.index(f"{caches}{k}_file") + 1]) for k in ("active", "inactive"))
+    return int((cgroup / limit).read_text()) - int((cgroup / use).read_text()) + cached
 
 
 def kernel_killed(process: Process) -> bool | None:

@@ -17,6 +17,7 @@ from ddp_watchdog.model.log import ignoring
 
 _SYS_PIDFD_OPEN = 434
 _PF_EXITING = 0x4
+_PR_SET_NAME = 15
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:(?:sm|vader)_segment\.|mpich_sh)[^/\s]+)$", re.MULTILINE)
 
 
@@ -210,6 +211,11 @@ class Process:
                 counters = Path("/proc/thread-self/io").read_text().split()
                 io_bytes -= int(counters[1]) + int(counters[3])
         return cpu_s, io_bytes
+
+
+def name_this_process(name: str) -> None:
+    """As `top` shows it, and `Process.name`. Only for the main thread."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def terminate(processes: Iterable[Process], deadline_s: float) -> None:

@@ -1,0 +1,164 @@
+"""Copies each rank's state into memory that outlives it, for `ddp run` to recover after a failure.
+
+Two slots take turns. The ranks meet between any two copies, so whenever one dies, all have a whole
+copy of the same step.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from ddp.checkpoint.contents import Description, TrainingState
+from ddp.checkpoint.snapshot import FileLayout, copy_all, form_of
+from ddp.session import Session
+from ddp_launch.helper.slots import HEADER, START
+from ddp_launch.settings import RUN_ID, backup_mode
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.peers.helper_link import call_helper
+from ddp_watchdog.report.phrases import size_text
+from ddp_watchdog.system.memory import free_bytes
+
+_SHARE_OF_TIME = 0.015
+_SMALL_BYTES = 8 << 20  # copied at every step, whatever share of a short step that takes
+_SLACK_BYTES = 4096
+
+
+class _Slot:
+    """One file in memory, as `ddp_launch.helper.slots` describes it."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.memfd_create("ddp-backup")
+        self._layout: FileLayout | None = None
+        self._homes: list[torch.Tensor] = []
+        self._memory: mmap.mmap | None = None
+
+    def write(self, step: int, layout: FileLayout, opening: bytes, state: Description) -> None:
+        manifest = json.dumps(state.manifest).encode() if state.manifest else b""
+        end = START + layout.size + len(manifest)
+        if not self._memory or len(self._memory) < end:
+            os.posix_fallocate(self.descriptor, 0, end + _SLACK_BYTES)
+            self._memory, self._layout = mmap.mmap(self.descriptor, end + _SLACK_BYTES), None
+            self._memory.madvise(mmap.MADV_DONTFORK)  # or a stray worker would keep it alive
+        memory = self._memory
+        if layout is not self._layout:
+            self._layout, self._homes = layout, layout.homes(state.tensors, memory, START)
+        HEADER.pack_into(memory, 0, 0, layout.size, len(manifest))
+        memory[START : START + len(opening)] = opening
+        memory[end - len(manifest) : end] = manifest
+        copy_all(self._homes, state.tensors)
+        memory[:8] = step.to_bytes(8, "little")
+
+
+class Backup:
+    """The ranks agree on each copy one step ahead, by passing the results of `votes` to `agree`."""
+
+    def __init__(
+        self, session: Session, state: TrainingState, folder: Path, companions: Sequence[Path]
+    ) -> None:
+        self._session, self._state = session, state
+        self._owner = str(folder), session.rank, session.size, [*map(str, companions)]
+        self._mode = backup_mode() if RUN_ID in os.environ else "off"
+        self._on = self._due = all(session.world.exchange(self._mode != "off", "backup"))
+        self._slots: deque[_Slot] = deque()
+        self._layout: FileLayout | None = None
+        self._problem = ""
+        self._costs_s = deque([0.0], maxlen=4)  # the least counts: the first copies are slow
+        self._copied_at = self._voted_at = time.perf_counter()
+
+    def after_step(self, step: int) -> None:
+        """Collective the first time."""
+        if not self._due:
+            return
+        if not self._slots:
+            self._open(step)
+        started = time.perf_counter()
+        with self._noting_problems():
+            if not self._problem:
+                self._copy(step, self._describe(step))
+        self._copied_at = time.perf_counter()
+        self._costs_s.append(self._copied_at - started)
+
+    @contextlib.contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        """A job that would be healthy without a backup must go on."""
+        try:
+            yield
+        except (ConnectionError, TimeoutError):
+            self._problem = f"rank {self._session.rank} cannot reach the helper on its host"
+        except Exception as error:
+            text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            self._problem = text.partition("\n")[0].rstrip(".")
+
+    def _describe(self, step: int) -> Description:
+        return self._state.describe(step, self._session.rank, self._session.size)
+
+    def _open(self, step: int) -> None:
+        session, size = self._session, 0
+        with self._noting_problems():
+            self._slots += _Slot(), _Slot()
+            size = len(self._slots) * sum(t.nbytes for t in self._describe(step).tensors.values())
+            call_helper("keep", *self._owner, descriptors=[s.descriptor for s in self._slots])
+        sizes, free, problems = zip(
+            *session.world.exchange([size, free_bytes(), self._problem], "backup"), strict=True
+        )
+        needs = [sum(sizes[rank] for rank in ranks) for ranks in session.world.hosts]
+        self._problem = next(filter(None, problems), "")
+        for host, ranks, needed in zip(session.hosts, session.world.hosts, needs, strict=True):
+            if 2 * needed > (least := min(free[rank] for rank in ranks)):
+                self._problem = (
+                    f"it needs {size_text(needed)} on host {host}, "
+                    f"which is over half of the {size_text(least)} that is free"
+                )
+        if session.rank == 0 and not self._problem:
+            where = " on the fullest host" * (len(needs) > 1)
+            print(f"ddp: the backup in memory takes {size_text(max(needs))}{where}.", flush=True)
+
+    def _copy(self, step: int, state: Description) -> None:
+        layout = self._layout
+        opening = layout.opening(state.outline) if layout else b""
+        if (
+            not layout
+            or len(opening) > layout.opening_size
+            or layout.form != form_of(state.tensors)
+        ):
+            had = layout.size if layout else 0
+            layout = self._layout = FileLayout(state.tensors, state.outline, _SLACK_BYTES)
+            opening = layout.opening(state.outline)
+            if had and 2 * len(self._slots) * (layout.size - had) > free_bytes():
+                raise OSError(f"it has grown to {size_text(layout.size)}, with too little free")
+        self._slots.rotate()
+        self._slots[0].write(step, layout, opening, state)
+
+    def votes(self) -> tuple[bool, bool]:
+        """Whether a copy after the next step would come too soon, and whether this one failed."""
+        now, layout = time.perf_counter(), self._layout
+        gap_s, self._voted_at = (now - self._copied_at) + (now - self._voted_at), now
+        paced = self._mode == "auto" and layout is not None and layout.size > _SMALL_BYTES
+        return paced and min(self._costs_s) > _SHARE_OF_TIME * gap_s, bool(self._problem)
+
+    def agree(self, too_soon: bool, failed: bool) -> None:
+        """Collective. From the votes of all ranks."""
+        if failed:
+            problem = next(filter(None, self._session.world.exchange(self._problem, "backup")))
+            self._session.warn(
+                f"no backup is kept in memory: {problem}. A failure will lose the steps since the "
+                "last checkpoint. `ddp run --backup off` silences this."
+            )
+            self.close()
+        self._due = self._on and not too_soon
+
+    def close(self) -> None:
+        """Free the memory. Not for a job that is failing."""
+        self._on, self._due, self._problem = False, False, ""
+        if self._slots:
+            with ignoring(OSError, ValueError):
+                call_helper("keep", *self._owner)
+        while self._slots:
+            os.close(self._slots.pop().descriptor)

@@ -1,0 +1,51 @@
+"""The memory in which a rank leaves a copy of its state, for its host's helper to read.
+
+A slot is a file in memory with no name, so the kernel frees it once both have gone. It starts with
+`HEADER`. The rank's part of a checkpoint follows at `START`, and on rank 0 the manifest after that.
+"""
+
+import os
+import struct
+from dataclasses import dataclass
+
+HEADER = struct.Struct("3q")  # the step, or 0 while it is written; the sizes of part and manifest
+START = 64
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Whose state a slot holds, and where its checkpoints go."""
+
+    folder: str
+    rank: int
+    ranks: int
+    companions: tuple[str, ...]  # files that belong with the checkpoints, such as the metrics
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Some bytes of a file, which the helper that gave this can open."""
+
+    path: str
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A rank's whole state after one step."""
+
+    owner: Owner
+    step: int
+    part: tuple[Extent, ...]
+    manifest: Extent
+
+
+def copy_in(descriptor: int, owner: Owner) -> Copy | None:
+    """None for a slot that is empty, or whose rank died while writing it."""
+    header = os.pread(descriptor, HEADER.size, 0)
+    step, part, manifest = HEADER.unpack(header) if header else (0, 0, 0)
+    path = f"/proc/self/fd/{descriptor}"
+    if not step:
+        return None
+    return Copy(owner, step, (Extent(path, START, part),), Extent(path, START + part, manifest))

@@ -1,0 +1,68 @@
+"""Moves files between hosts that share no folder, through their helpers."""
+
+import base64
+import hashlib
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from ddp_launch.helper import files
+from ddp_launch.helper.slots import Extent
+from ddp_launch.run.helpers import Helpers
+from ddp_launch.run.outcome import say
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.report.storage import REPORT_NAME, shelve
+from ddp_watchdog.system.files import write_text
+
+
+def send(
+    helpers: Helpers, source: str, extents: Iterable[Extent], to: str | None, path: str
+) -> str:
+    """Replace `path` on the host `to`, or on this one. Returns the checksum, or raises OSError."""
+
+    def there(name: str, *arguments: str) -> None:
+        helpers.call(to, name, *arguments) if to else files.HANDLERS[name](*arguments)
+
+    aside, digest = str(Path(path).with_name(f".{uuid.uuid4().hex}")), hashlib.sha256()
+    there("append", aside, "")
+    for chunk in (chunk for extent in extents for chunk in files.chunks_of(extent)):
+        there("append", aside, text := helpers.call(source, "read", asdict(chunk)))
+        digest.update(base64.b64decode(text))
+    there("replace", aside, path)
+    return digest.hexdigest()
+
+
+def send_file(helpers: Helpers, source: str, to: str | None, path: Path) -> None:
+    if found := helpers.call(source, "listing", str(path.parent)).get(path.name):
+        send(helpers, source, [Extent(str(path), 0, found[0])], to, str(path))
+
+
+def fetch_evidence(helpers: Helpers) -> None:
+    """Of an attempt that failed. SLURM may have killed the sentinels together with the ranks."""
+    run_dir = helpers.run_dir
+    for taken in helpers.call_all("collect", str(run_dir)).values():
+        for name, (text, shared) in taken.items():
+            if not (path := run_dir / name).exists():
+                with ignoring(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_text(path, text, shared)
+
+
+def fetch_results(helpers: Helpers, host: str) -> bool:
+    """The files that rank 0 has written in a run folder of its own. False if that failed."""
+    run_dir = helpers.run_dir
+    if host not in helpers.hosts or helpers.shares_folder(host):
+        return True
+    try:
+        before, now = helpers.files_at_start(host), helpers.call(host, "listing", str(run_dir))
+        if names := [name for name in now if now[name] != before.get(name) and name != REPORT_NAME]:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            shelve(run_dir, names)  # they may be another run's
+            for name in names:
+                send_file(helpers, host, None, run_dir / name)
+            say(f"ddp run: fetched {', '.join(sorted(names))} from host {host}.")
+    except OSError as error:
+        say(f"ddp run: could not fetch the results ({error}). They are in {run_dir} on {host}.")
+        return False
+    return True

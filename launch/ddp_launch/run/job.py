@@ -1,0 +1,47 @@
+"""A job as `ddp run` was given it."""
+
+import socket
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ddp_launch.run.command import Command, Launcher, Layout, build_command
+from ddp_launch.run.placement import Slots, place, short_name
+from ddp_watchdog.model.errors import UsageError
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that `ddp run` needs to build the command of each attempt."""
+
+    launcher: Launcher
+    layout: Layout  # without hosts
+    hosts: list[Slots]
+    per_host: int | None
+    variables: dict[str, str]
+    program: Sequence[str]
+    run_dir: Path
+
+    @property
+    def host_names(self) -> list[str]:
+        """Spares included."""
+        return [slots.host for slots in self.hosts] or [socket.gethostname()]
+
+    def hosts_in_use(self, left_out: Collection[str]) -> list[str]:
+        """Rank 0's comes first."""
+        return list(self._placed(left_out)) or self.host_names
+
+    def _placed(self, left_out: Collection[str]) -> dict[str, int]:
+        names = [host for host in self.host_names if short_name(host) in map(short_name, left_out)]
+        return place(self.layout.ranks, self.hosts, self.per_host, names) if self.hosts else {}
+
+    def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
+        layout = replace(self.layout, hosts=self._placed(left_out))
+        return build_command(self.launcher, layout, self.variables | variables, self.program)
+
+    def fits_without(self, left_out: Collection[str]) -> bool:
+        known = {short_name(slots.host) for slots in self.hosts}
+        try:
+            return known.issuperset(map(short_name, left_out)) and bool(self._placed(left_out))
+        except UsageError:
+            return False
