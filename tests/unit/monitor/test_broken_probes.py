@@ -3,7 +3,8 @@
 import pytest
 
 from ddp_watchdog.collect import collector
-from ddp_watchdog.diagnosis.stragglers import Stragglers
+from ddp_watchdog.diagnosis.paces import PaceLog
+from ddp_watchdog.monitor.slow_ranks import SlowRanks
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import build
 from ddp_watchdog.report.text import render
@@ -20,7 +21,8 @@ PROBES = [
     (collector, "connections_of"),
     (host_facts, "host_facts"),
     (host_facts, "versions"),
-    (Stragglers, "observe"),
+    (PaceLog, "observe"),
+    (SlowRanks, "compare_hosts"),
     (status, "status_rows"),
     (build, "explain"),
 ]

@@ -44,7 +44,7 @@ class HostCollector:
         self.silence = SilenceTimer()
         self.job = JobSnapshot(0, {})
         self.clock_s = 0.0  # leaves out any time for which we were suspended
-        self._looked = self.clock.monotonic()
+        self.looked_at = self.clock.monotonic()
         self._received: dict[str, int | None] = {}
         self._ports_moved_at_s = 0.0  # into the silence
         self._samples: dict[int, Sample] = {}
@@ -56,7 +56,7 @@ class HostCollector:
             return False
         now = self.clock.monotonic()
         # A long gap means that we were suspended, and the job with us.
-        elapsed_s, self._looked = min(now - self._looked, _LONGEST_TICK_S), now
+        elapsed_s, self.looked_at = min(now - self.looked_at, _LONGEST_TICK_S), now
         self.job = job
         self.clock_s += elapsed_s
         self.silence.advance(job, elapsed_s)

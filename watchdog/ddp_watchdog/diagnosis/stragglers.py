@@ -1,4 +1,4 @@
-"""Finds a rank that the others keep waiting for. The caller supplies the time."""
+"""Finds the slow rank of a job on one host. The caller supplies the time."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from ddp_watchdog.model.evidence import JobSnapshot
 
 _WINDOW_S = 2.0
-_FEWEST_CALLS = 3  # in a window, so that one long pause is not taken for slowness
-_NOTABLE_SHARE = 0.15
-_FEWEST_WINDOWS = 3
+FEWEST_CALLS = 3  # in a window, so that one long pause is not taken for slowness
+NOTABLE_SHARE = 0.15
+WINDOWS = 3  # in a row
 
 
 class Stragglers:
@@ -31,17 +31,17 @@ class Stragglers:
             self._start = now_s, waited, calls
             return None
         then_s, before, earlier_calls = self._start
-        if now_s - then_s < _WINDOW_S or calls - earlier_calls < _FEWEST_CALLS:
+        if now_s - then_s < _WINDOW_S or calls - earlier_calls < FEWEST_CALLS:
             return None
         self._start, self._latest_s = (now_s, waited, calls), now_s
         self._first_s = then_s if self._first_s is None else self._first_s
 
         (least, slowest), *others = sorted((waited[r] - before[r], r) for r in waited)
-        notable = others[0][0] - least > _NOTABLE_SHARE * (now_s - then_s)
+        notable = others[0][0] - least > NOTABLE_SHARE * (now_s - then_s)
         self._streak = Counter({slowest: self._streak[slowest] + 1} if notable else {})
         if notable:
             self._cost_s[slowest] += statistics.median(wait for wait, _ in others) - least
-        if self._streak[slowest] < _FEWEST_WINDOWS or slowest in self._named:
+        if self._streak[slowest] < WINDOWS or slowest in self._named:
             return None
         self._named[slowest] = job.ranks[slowest].host
         return self._sentence(slowest, "is", "so far")
@@ -50,7 +50,10 @@ class Stragglers:
         return [self._sentence(rank, "was", "in all") for rank in sorted(self._named)]
 
     def _sentence(self, rank: int, verb: str, when: str) -> str:
-        return (
-            f"rank {rank} on host {self._named[rank]} {verb} slow: it cost the others "
-            f"{self._cost_s[rank]:.1f} s of {self._latest_s - (self._first_s or 0):.0f} s {when}."
-        )
+        cost_s, length_s = self._cost_s[rank], self._latest_s - (self._first_s or 0)
+        return f"{slow_sentence(rank, self._named[rank], verb, cost_s, length_s)} {when}."
+
+
+def slow_sentence(rank: int, host: str, verb: str, cost_s: float, length_s: float) -> str:
+    cost = f"it cost the others {cost_s:.1f} s of {length_s:.0f} s"
+    return f"rank {rank} on host {host} {verb} slow: {cost}"

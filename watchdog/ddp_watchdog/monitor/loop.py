@@ -6,7 +6,6 @@ from pathlib import Path
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
-from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.log import ignoring, probe
@@ -14,6 +13,7 @@ from ddp_watchdog.monitor.announcing import announce, say
 from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
 from ddp_watchdog.monitor.finding_peers import finding_peers
+from ddp_watchdog.monitor.slow_ranks import SlowRanks
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.relay import open_mailbox
@@ -66,21 +66,23 @@ class Monitor:
         self._job_folder, self._files, self._publish_at_s = "", GuardedIO(), PUBLISH_EVERY_S
 
     def watch(self) -> Findings | None:
-        collector, policy, stragglers, findings = self._collector, self.policy, Stragglers(), None
+        collector, policy, findings = self._collector, self.policy, None
+        slow_ranks = SlowRanks(collector, self._say)
         while collector.look():
             self._use_mailbox()
             with ignoring(Exception):
                 collector.source.note_silence(collector.silence.seconds)
-                if sentence := stragglers.observe(collector.job, collector.clock_s):
-                    self._say(f"ddp: warning: {sentence}")
+                slow_ranks.observe(policy.exchange)
             alive = any(rank.alive for rank in collector.job.ranks.values())
             findings, exchange = policy.decide(), policy.exchange
             if findings or (exchange and exchange.ended) or not (policy.proved or alive):
                 break
+            if exchange and not policy.proved:
+                with ignoring(Exception):
+                    slow_ranks.compare_hosts(exchange)
             asked = exchange and collector.clock_s - exchange.answered_at_s < _ALERT_FOR_S
             collector.source.wait_for_a_death(_ALERT_TICK_S if policy.proved or asked else _TICK_S)
-        for sentence in stragglers.summary():
-            self._say(f"ddp: {sentence}")
+        slow_ranks.summarise()
         return findings
 
     def _use_mailbox(self) -> None:

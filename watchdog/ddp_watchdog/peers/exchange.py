@@ -5,6 +5,7 @@ answer by rewriting their records with its id. An answer is thus known to be new
 question, however stale a file system's caches are, and no clocks are compared.
 """
 
+import functools
 import hashlib
 import uuid
 from collections import deque
@@ -12,9 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.peers.mailbox import Mailbox
-from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus
+from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus, PaceOnly
 
 _QUESTIONS, _CLAIMS = "questions", "claims"
 _END = "end"
@@ -48,21 +50,24 @@ class EvidenceExchange:
         self._answer: HostEvidence | None = None
         self._published_at_s = self._listened_at_s = -PUBLISH_EVERY_S
         self._mute: dict[str, HostStatus | None] = {}
-        self._lag_s: float | None = None
+        self.pace: Pace | None = None  # to publish with our record
         self.ended = False  # another host has reported, and the job is to end
         self.answered_at_s = self.answered_urgently_at_s = -1e9
 
+    @functools.cached_property
+    def lag_s(self) -> float:
+        return self.mailbox.lag_s
+
     @property
-    def _beat_s(self) -> float:
+    def beat_s(self) -> float:
+        """How often each host rewrites its record."""
         timeout_s = self._collector.source.settings.hang_timeout_s or 60.0
         return min(max(timeout_s / 4, 0.5), PUBLISH_EVERY_S)
 
     @property
     def deadline_s(self) -> float:
         """A host that is alive answers a question within this time."""
-        if self._lag_s is None:
-            self._lag_s = self.mailbox.lag_s
-        return 2 * self._beat_s + 4.0 + 2 * self._lag_s
+        return 2 * self.beat_s + 4.0 + 2 * self.lag_s
 
     def serve(self, alert: bool = False) -> Question | None:
         """Keep our record fresh, and answer new questions. Returns the most pressing one."""
@@ -71,10 +76,10 @@ class EvidenceExchange:
             self._mute = {}
         suspicious = alert or collector.silence.seconds >= _LISTEN_AFTER_S
         highest = None
-        if suspicious or collector.clock_s - self._listened_at_s >= self._beat_s:
+        if suspicious or collector.clock_s - self._listened_at_s >= self.beat_s:
             self._listened_at_s = collector.clock_s
             highest = self._answer_questions()
-        if highest or collector.clock_s - self._published_at_s >= self._beat_s:
+        if highest or collector.clock_s - self._published_at_s >= self.beat_s:
             self._publish()
         return highest
 
@@ -109,7 +114,17 @@ class EvidenceExchange:
             self._answer = None
         answers = list(self._answered) if self._answer else []
         status = replace(HostStatus.of(collector), answer=self._answer, answers=tuple(answers))
-        self.mailbox.write(HOSTS, self._name, status)
+        self.mailbox.write(HOSTS, self._name, replace(status, pace=self.pace))
+
+    def paces(self) -> list[Pace]:
+        """Ours, and the others' as last published. It stops at the first host that has none."""
+        paces = [self.pace] if self.pace else []
+        for name in self.mailbox.names(HOSTS):
+            if name != self._name:
+                if not ((record := self.mailbox.read(HOSTS, name, PaceOnly)) and record.pace):
+                    break
+                paces.append(record.pace)
+        return paces
 
     def ask(
         self, request: EvidenceRequest, urgent_s: float | None, interrupted: Callable[[], bool]
@@ -153,7 +168,7 @@ class EvidenceExchange:
             elif not pending or now_s - asked_s >= urgent_s:
                 # So short a silence tells only if other sentinels have outlived their ranks.
                 scheduled = "SLURM_JOB_ID" in collector.source.settings.variables
-                telling = answers and not (scheduled or self._lag_s or question.request.stacks)
+                telling = answers and not (scheduled or self.lag_s or question.request.stacks)
                 lost = self._lost(question, pending) if pending and telling else []
                 return JobEvidence([own, *answers.values()], lost)
             collector.clock.sleep(_POLL_S + (now_s - asked_s) / 20)
