@@ -6,10 +6,12 @@ import re
 from pathlib import Path
 
 from ddp_launch import slurm
+from ddp_launch.allocation import plan_ranks
 from ddp_launch.arguments import add_job_options, command_after_options, find_program, whole
 from ddp_launch.run.attempts import Run
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.job import JobSpec
+from ddp_launch.run.outcome import say
 from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
 from ddp_launch.settings import BACKUP, BACKUPS, backup_mode, resolve_settings, switch
 from ddp_watchdog.model.errors import UsageError
@@ -37,6 +39,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--max-restarts", type=whole(0), default=0, metavar="K", help="(0)")
     add("--backup", choices=BACKUPS, help="keep the latest step in memory (DDP_BACKUP, or auto)")
     add("--no-standby", action="store_true", help="start each restart cold (DDP_STANDBY=0)")
+    add("--spare-nodes", type=whole(0), default=0, metavar="N", help="of SLURM's, kept in reserve")
     add("--requeue", action="store_true", help="in a batch job: on SIGUSR1, save and requeue")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
     add_job_options(add)
@@ -55,10 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
         hosts = parse_hosts(arguments.hosts.split(","), "--hosts")
     elif arguments.hostfile:
         hosts = read_hostfile(arguments.hostfile)
-    else:
-        hosts = [Slots(*node) for node in slurm.allocated_nodes().items()]
-    if hosts and slurm.job_id():
-        arguments.ranks = arguments.ranks or sum(slurm.counts_by_node("SLURM_TASKS_PER_NODE"))
+    per_host = arguments.ranks_per_host
+    if plan := plan_ranks(arguments.ranks, per_host, arguments.spare_nodes, bool(hosts)):
+        arguments.ranks = plan.ranks
+        if not hosts:
+            hosts, per_host = [Slots(*node) for node in plan.room.items()], plan.per_host
+        say(f"ddp run: {plan}")
     if arguments.requeue and not (slurm.job_id() and settings.run_dir_named):
         raise UsageError(
             "--requeue needs a SLURM job, and a run folder that the next run will find.\n"
@@ -75,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
         find_launcher(arguments.launcher),
         Layout(arguments.ranks, {}, arguments.bind, forward, arguments.launcher_arg),
         hosts,
-        arguments.ranks_per_host,
+        per_host,
         _variables(arguments) | {"DDP_RUN_DIR": str(settings.run_dir.absolute())},
         program,
         settings.run_dir.absolute(),

@@ -4,8 +4,16 @@ import argparse
 import shutil
 import subprocess
 
+from ddp_launch.allocation import HETEROGENEOUS
 from ddp_launch.arguments import add_job_options, command_after_options, whole
-from ddp_launch.run.batch_script import Directive, batch_script, parse_directive, warning_seconds
+from ddp_launch.run.batch_script import (
+    Directive,
+    batch_script,
+    begins_a_component,
+    parse_directive,
+    warning_seconds,
+    with_a_task_for_each_gpu,
+)
 from ddp_launch.run.command import search_path
 from ddp_launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
@@ -41,6 +49,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     program = command_after_options(arguments.command, "ddp sbatch -N 2 -t 60")
+    if program[0] == ":" or any(map(begins_a_component, arguments.directive)):
+        raise UsageError(HETEROGENEOUS)
     resolve_settings(transport=arguments.transport, iface=arguments.iface)  # for its refusals
     command = [shutil.which("ddp", path=search_path()) or "ddp", "run", "--requeue"]
     for name in _FOR_RUN:
@@ -50,8 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.spare_nodes:
         if not arguments.nodes or arguments.tasks:
             raise UsageError("--spare-nodes needs whole nodes.\nGive --nodes, and not --tasks.")
-        each = arguments.tasks_per_node or 1
-        command += ["-n", str(arguments.nodes * each), f"--ranks-per-host={each}"]
+        command.append(f"--spare-nodes={arguments.spare_nodes}")
     script = batch_script(_directives(arguments), arguments.setup, [*command, "--", *program])
     if not arguments.submit:
         print(script, end="")
@@ -77,4 +86,5 @@ def _directives(arguments: argparse.Namespace) -> list[Directive]:
     }
     ours: list[Directive] = [(name, str(v)) for name, v in values.items() if v is not None]
     # The user's come last, since sbatch takes the last of two.
-    return [*ours, ("--requeue", None), *map(parse_directive, arguments.directive)]
+    theirs = map(parse_directive, arguments.directive)
+    return with_a_task_for_each_gpu([*ours, ("--requeue", None), *theirs])

@@ -32,8 +32,17 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 KillWait=10
-NodeName=h[1-3] CPUs=32 Sockets=2 CoresPerSocket=16 ThreadsPerCore=1
+GresTypes=gpu
+NodeName=h1 CPUs=32 Sockets=2 CoresPerSocket=16 ThreadsPerCore=1
+NodeName=h2 CPUs=32 Sockets=2 CoresPerSocket=16 ThreadsPerCore=1 Gres=gpu:fake:2
+NodeName=h3 CPUs=32 Sockets=2 CoresPerSocket=16 ThreadsPerCore=1 Gres=gpu:fake:3
 PartitionName=lab Nodes=ALL Default=YES
+PartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE
+"""
+# SLURM wants a device file for each GPU, and never opens it.
+_GPUS = """
+NodeName=h2 Name=gpu Type=fake File={state}/gpu[0-1]
+NodeName=h3 Name=gpu Type=fake File={state}/gpu[0-2]
 """
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL")
 
@@ -58,6 +67,9 @@ class Cluster:
         ):
             (state / name).mkdir(parents=True)
         (state / "slurm.conf").write_text(_CONFIGURATION.format(state=state))
+        (state / "gres.conf").write_text(_GPUS.format(state=state))
+        for number in range(3):
+            (state / f"gpu{number}").symlink_to(os.devnull)
         (state / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (state / "munge.key").write_bytes(os.urandom(128))
         files = [f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from ddp_launch.allocation import gpus_in
 from ddp_watchdog.model.errors import UsageError
 
 _WARNING_S = 120
@@ -19,6 +20,21 @@ def parse_directive(text: str) -> Directive:
         raise UsageError(f"--directive got {text!r}.\nWrite one option of sbatch, as in mem=8G.")
     dashes, name, value = match.groups()
     return f"{dashes or '-' * min(len(name), 2)}{name}", value
+
+
+def begins_a_component(directive: str) -> bool:
+    """Whether it is one of the separators that make a job heterogeneous."""
+    return directive.strip(" -").lower() in ("hetjob", "packjob", ":")
+
+
+def with_a_task_for_each_gpu(directives: list[Directive]) -> list[Directive]:
+    """Unless they count tasks already. SLURM gives CPUs by the task, and one task to a node."""
+    given = {option: value or "" for option, value in directives}
+    if any(option.startswith(("-n", "--ntasks", "--tasks")) for option in given):
+        return directives
+    kinds = filter(None, given.get("--gpus-per-node", "").split(","))
+    gpus = gpus_in(",".join(f"gpu:{kind}" for kind in kinds) or given.get("--gres", ""))
+    return [*directives, ("--ntasks-per-node", str(gpus))] if gpus else directives
 
 
 def warning_seconds(time_limit: str | None) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_launch import cores, slurm
+from ddp_launch.allocation import step_options
 from ddp_launch.programs import output_of
 from ddp_launch.transport.vendors import vendor_of
 from ddp_watchdog.model.errors import UsageError
@@ -208,7 +209,4 @@ def _srun(launcher: Launcher, layout: Layout, bind: str) -> list[str]:
     # Some versions of srun do not inherit this from the allocation.
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
         options.append(f"--cpus-per-task={cpus}")
-    if layout.hosts:
-        options += [f"--nodes={len(layout.hosts)}", f"--nodelist={','.join(layout.hosts)}"]
-        options.append(f"--ntasks-per-node={max(layout.hosts.values())}")
-    return options
+    return options + (step_options(layout.hosts) if layout.hosts else [])
