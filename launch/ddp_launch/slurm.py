@@ -2,16 +2,12 @@
 
 import os
 import re
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.files import write_text
-
-_COLLECT_S = 40.0
 
 
 def job_id() -> str:
@@ -37,14 +33,6 @@ def allocated_nodes() -> dict[str, int]:
 def has_plugin(name: str) -> bool:
     # Some versions list them on stderr.
     return name in output_of(["sh", "-c", "srun --mpi=list 2>&1"]).split()
-
-
-def collect_journals_on(nodes: Sequence[str], run_dir: Path) -> None:
-    """SLURM may have killed the sentinels together with the ranks."""
-    spread = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
-    collect = [sys.executable, "-m", "ddp_watchdog.monitor.post_mortem", str(run_dir)]
-    options = ["--overlap", "--mpi=none", "--ntasks-per-node=1", "--immediate=10"]
-    output_of(["srun", *options, *spread, *collect], _COLLECT_S)
 
 
 def is_running() -> bool:

@@ -260,7 +260,7 @@ def test_ddp_run_finishes_a_drill_with_the_same_weights(start, tmp_path):
         program="ddp",
         env=QUICK,
     )
-    assert "after step 20" in job.succeed().output
+    assert "after step 24" in job.succeed().output
     assert_same(tmp_path / "drill", tmp_path / "run")
     assert json.loads((tmp_path / "drill/attempts/1/report.json").read_text())["culprits"] == [2]
     assert not (tmp_path / "drill/report.json").exists()

@@ -79,7 +79,7 @@ class PaceLog:
 
 
 def _has_uncounted_waits(rank: RankSnapshot, before: RankSnapshot) -> bool:
-    """The time spent on a message or in a loop of tests is not recorded, and would pass for work."""
+    """Time spent on a message or in a loop of tests is not recorded, and would pass for work."""
     other_waits = (not call.collective and call.kind is not Kind.LOCAL for call in rank.waits)
     return rank.traffic != before.traffic or bool(rank.polled) or any(other_waits)
 

@@ -1,7 +1,6 @@
 """A verdict made afterwards, where the monitors died or the hosts could not talk."""
 
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,7 +128,3 @@ def _diagnose(evidence: JobEvidence) -> Findings | None:
         waited_s = max(seen.silent_s for seen in hung)
         return Findings(job, find_proved_fault(job) or explain_silence(job), waited_s, evidence)
     return Findings(job, verdict, evidence=evidence) if verdict else None
-
-
-if __name__ == "__main__":
-    collect_journals(Path(sys.argv[1]))
