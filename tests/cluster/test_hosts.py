@@ -107,7 +107,7 @@ def test_a_fault_on_another_host_is_named(lab, tmp_path, rank, fault, cause, env
         assert report["waiting"] == [other for other in range(4) if other != rank]
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, pytest.param(2, marks=pytest.mark.core)])
 def test_a_killed_rank_is_blamed_not_the_peers_that_mpi_aborts(lab, tmp_path, rank):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
     running_ranks(job, 4)[rank].kill()

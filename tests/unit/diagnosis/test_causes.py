@@ -121,6 +121,30 @@ def test_a_shared_call_orders_kills_on_different_hosts(alive_at, completed, expe
     assert outcome(find_proved_fault(job_of(swept, first))) == expected
 
 
+@pytest.mark.parametrize(
+    ("of_the_killed", "of_the_failed", "culprit"),
+    [
+        ({}, {}, 0),
+        ({"seen_alive_at": 903.0, "died_at": 903.1}, {}, 1),  # the launcher's work, much later
+        ({"died_first": False}, {}, 1),  # another launcher, which may kill at once
+        ({}, {"waits": ()}, 1),  # a fault in the program's own code
+        ({}, {"seen_alive_at": None}, 1),  # no monitor was there to hold the launcher back
+    ],
+)
+def test_a_segfault_inside_mpi_may_be_the_echo_of_a_kill(of_the_killed, of_the_failed, culprit):
+    def dead(rank, at, **fields):
+        last = Call("barrier", 1, started=at, ended=at + 0.01)
+        times = {"died_at": at + 0.05, "seen_alive_at": at, "recent": (last,)}
+        return RankSnapshot(
+            rank, f"host {rank}", alive=False, counts={"world": Counts(2, 1)}, **times | fields
+        )
+
+    killed = dead(0, 900.0, **{"died_first": True} | of_the_killed)
+    inside_mpi = {"failure": Failure("signal", "SIGSEGV"), "waits": (Call("barrier", 2),)}
+    failed = dead(1, 5000.0, **inside_mpi | of_the_failed)
+    assert outcome(find_proved_fault(job_of(killed, failed))) == ("crashed", [culprit])
+
+
 def test_deaths_on_different_hosts_are_never_ordered_by_their_clocks():
     def dead(rank, host, at, **fields):
         return late(rank, host=host, alive=False, died_at=at, **fields)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ddp_watchdog.diagnosis.death_order import host_that_died_first
+from ddp_watchdog.diagnosis.death_order import fell_after_a_kill, host_that_died_first
 from ddp_watchdog.diagnosis.proofs import (
     few_in_other_collectives,
     find_early_exits,
@@ -144,6 +144,8 @@ def _first_end(job: JobSnapshot) -> Verdict | None:
     silent = [
         f for f in firsts if not any(map(_has_own_failure, f)) and any(r.died_silently for r in f)
     ]
+    if len(silent) == 1:
+        failed = [rank for rank in failed if not fell_after_a_kill(rank, silent[0], SAME_MOMENT_S)]
     # A rank that raised and is still there has not made the launcher kill anyone.
     if failed and not (silent and all(rank.alive for rank in failed)):
         return _recorded_failure(job, failed)

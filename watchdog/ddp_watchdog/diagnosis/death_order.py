@@ -26,6 +26,21 @@ def host_that_died_first(
     return first if all(other is first or precede(first, other) for other in by_host) else None
 
 
+def fell_after_a_kill(
+    failed: RankSnapshot, killed_elsewhere: Sequence[RankSnapshot], margin_s: float
+) -> bool:
+    """Whether its fatal signal is only MPI tripping over a peer that has gone, as UCX can.
+
+    Hydra kills on no other host while the failed rank's monitor holds its output open. So under
+    Hydra, which is what `died_first` implies here, a kill at the same moment was someone else's.
+    """
+    inside_mpi = failed.failure and failed.failure.kind == "signal" and failed.waits
+    return bool(inside_mpi and failed.seen_alive_at is not None) and any(
+        rank.died_first and rank.died_silently and _outlived_by_s(rank, failed) <= margin_s
+        for rank in killed_elsewhere
+    )
+
+
 def _outlived_by_s(survivor: RankSnapshot, dead: RankSnapshot) -> float:
     """At least."""
     if survivor.seen_alive_at is None or dead.died_at is None:
