@@ -177,6 +177,14 @@ def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
     assert lab.journal_folders() == []
 
 
+def test_a_slow_rank_on_another_host_is_named_once(lab, tmp_path):
+    job = lab.mpirun(tmp_path, [FAULTS, "rank_two_is_slow"])
+    job.wait_until(lambda: "slow" in job.output)
+    (tmp_path / "go").touch()
+    assert job.succeed().output.count("slow") == 1
+    assert "rank 2 on host h2 is slow" in job.output
+
+
 def test_a_slow_link_is_not_a_hang(lab, tmp_path):
     lab.slow_down("h3", "8mbit")
     (tmp_path / "go").touch()
@@ -216,17 +224,13 @@ def test_reset_connections_are_the_transports_fault(lab, tmp_path):
 
 
 def test_hosts_that_share_no_folder_say_so_and_their_copies_merge(lab, tmp_path):
-    (tmp_path / "run").mkdir()
-    for host in ("h2", "h3"):
-        (tmp_path / host).mkdir()
-        lab.at_login(host, f"mount --bind {tmp_path / host} {tmp_path / 'run'}")
+    folders = list(lab.unshare(tmp_path / "run").values())
     env = {"DDP_HANG_TIMEOUT": "0.5", "DDP_IFACE": "eth1"}
     job = lab.mpirun(tmp_path, [FAULTS, "rank-2", "blocked"], env).finish()
     assert job.output.count("they do not see the same one") == 1
     assert "ddp: undecided" in job.output
     assert job.report["culprits"] == []
 
-    folders = [job.run_dir, tmp_path / "h2", tmp_path / "h3"]
     merged = json.loads(ddp_command("report", *folders, "--json").stdout)
     assert (merged["cause"], merged["culprits"], merged["waiting"]) == ("stalled", [2], [0, 1, 3])
     assert marked_line("blocked") in lines_of(merged["ranks"][2])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from compiling import CASES, build
+from lab import HOSTS
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
 from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
@@ -124,6 +125,26 @@ def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster,
     assert "restart 2 of 2: crashed, so now without host h2" in job.output
     assert job.output.startswith("set up")
     assert cluster.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%j") == 'a "b" #c\'\n'
+
+
+@pytest.mark.parametrize(
+    ("options", "hosts", "words"),
+    [
+        (["-p", "whole", "--directive", "nodelist=h1,h2"], ["h1", "h2"], "one on each node"),
+        (["--gpus", 2], ["h2", "h2", "h3", "h3"], "4 ranks: "),
+    ],
+)
+def test_the_ranks_are_chosen_deliberately(cluster, tmp_path, options, hosts, words):
+    job = submit(cluster, tmp_path, "-N", 2, *options, "--", "hostname").finish("COMPLETED")
+    assert sorted(line for line in job.output.splitlines() if line in HOSTS) == hosts
+    assert words in job.output
+
+
+def test_a_heterogeneous_job_is_refused(cluster, tmp_path):
+    job = cluster.submit(tmp_path, "sbatch", "-N1", ":", "-N1", "--wrap=ddp run -- hostname")
+    job.wait_until(lambda: "heterogeneous" in job.output)
+    job.wait_until(lambda: not cluster.run("squeue", "-h"))
+    assert not set(HOSTS) & set(job.output.splitlines())
 
 
 def steps(job):

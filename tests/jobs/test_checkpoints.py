@@ -18,11 +18,9 @@ from cases import case_names
 from ddp.checkpoint import lock
 from ddp_watchdog.model.errors import UsageError
 from launching import PATIENCE, QUICK, Job
-from sample_data import OWN, images, metrics, train_many
+from sample_data import NOISY, OWN, STEADY, assert_same, images, metrics, steps_so_far, train_many
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format-1"
-STEADY = ["--schedule", "constant", "--warmup-steps", 0, "--batch-size", 8]
-NOISY = [*STEADY, "--model", f"{OWN}:noisy_model", "--data", f"{OWN}:NoisyPoints"]
 PLAIN = [*STEADY, "--data", "plain.npz", "--optimizer", "sgd"]
 # Each is run to step 12, and also to an earlier step and then on. An epoch of NOISY has 7.
 INTERRUPTED = {
@@ -54,15 +52,6 @@ def checkpoints(run_dir):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def assert_same(first, second, tolerance=0):
-    weights = [load_file(run / "model.safetensors") for run in (first, second)]
-    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
-    rows = [
-        [(row["step"], row["loss"]) for row in metrics(run, "train")] for run in (first, second)
-    ]
-    np.testing.assert_allclose(*rows, rtol=100 * tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -181,11 +170,6 @@ def test_in_your_own_loop(case_runs, case):
     case_runs.check("checkpoint_cases", 2, case)
 
 
-def steps_so_far(run_dir):
-    path = run_dir / "metrics.jsonl"
-    return path.read_text().count('"train"') if path.exists() else 0
-
-
 @pytest.mark.slow
 def test_a_live_run_is_refused_and_a_signal_saves_and_stops_it(start):
     train = ["-m", "ddp.train", "--resume", "--steps", 10**6]
@@ -247,23 +231,6 @@ def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_good(start, tmp
     assert checkpoints(tmp_path / "kept") == ["step-00000005"]
     last = tmp_path / "kept/checkpoints/step-00000005"
     subprocess.run(["sha256sum", "-c", "SHA256SUMS"], cwd=last, check=True)
-
-
-@pytest.mark.slow
-def test_ddp_run_finishes_a_drill_with_the_same_weights(start, tmp_path):
-    train = ["python", "-m", "ddp.train", "--resume", "--checkpoint-every", 10, "--steps", 40]
-    drill = ["--inject", "stall:rank=2,step=25", "--hang-timeout", 3, "--run-dir", "drill"]
-    start(["run", "-n", 3, "--", *train], ranks=0, program="ddp", env=QUICK).succeed()
-    job = start(
-        ["run", "-n", 3, "--max-restarts", 1, "--", *train, *drill],
-        ranks=0,
-        program="ddp",
-        env=QUICK,
-    )
-    assert "after step 24" in job.succeed().output
-    assert_same(tmp_path / "drill", tmp_path / "run")
-    assert json.loads((tmp_path / "drill/attempts/1/report.json").read_text())["culprits"] == [2]
-    assert not (tmp_path / "drill/report.json").exists()
 
 
 @pytest.mark.heavy

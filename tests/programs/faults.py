@@ -145,6 +145,12 @@ def large_messages_until_told():
             return
 
 
+def rank_two_is_slow():
+    world = start_session(resolve_settings()).world
+    while not any(world.exchange(Path("go").exists(), "poll")):
+        time.sleep(0.2 if world.rank == 2 else 0.02)
+
+
 def everyone_raises():
     at_round_three(raises, range(99))
 

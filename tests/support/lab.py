@@ -164,6 +164,15 @@ class Lab:
         """Shell lines that come before every command on that host."""
         (self.folder / f"{host}.sh").write_text(script)
 
+    def unshare(self, folder):
+        """Give h2 and h3 a disk of their own at `folder`. Returns where each host's really is."""
+        disks = {"h1": folder} | {host: folder.with_name(host) for host in HOSTS[1:]}
+        for host, disk in disks.items():
+            disk.mkdir()
+            if disk != folder:
+                self.at_login(host, f"mount --bind {disk} {folder}")
+        return disks
+
     @contextlib.contextmanager
     def cached_views(self, backing, place, lag_s):
         """Each host sees `backing` at `place` through caches of its own, as with NFS."""

@@ -5,10 +5,14 @@ import json
 import struct
 
 import numpy as np
+import torch
+from safetensors.torch import load_file
 
 from launching import PROGRAMS, QUICK, Job
 
 OWN = PROGRAMS / "own_code.py"
+STEADY = ["--schedule", "constant", "--warmup-steps", 0, "--batch-size", 8]
+NOISY = [*STEADY, "--model", f"{OWN}:noisy_model", "--data", f"{OWN}:NoisyPoints"]
 IDX_NAMES = {
     "x_train": "train-images-idx3-ubyte",
     "y_train": "train-labels-idx1-ubyte",
@@ -57,3 +61,17 @@ def train_many(folder, runs, ranks):
 def metrics(run_dir, split):
     rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if row["split"] == split]
+
+
+def steps_so_far(run_dir):
+    path = run_dir / "metrics.jsonl"
+    return path.read_text().count('"train"') if path.exists() else 0
+
+
+def assert_same(first, second, tolerance=0):
+    weights = [load_file(run / "model.safetensors") for run in (first, second)]
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+    rows = [
+        [(row["step"], row["loss"]) for row in metrics(run, "train")] for run in (first, second)
+    ]
+    np.testing.assert_allclose(*rows, rtol=100 * tolerance)
