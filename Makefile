@@ -74,6 +74,7 @@ bench-watch: $(READY)
 
 bench-restart: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/checkpoint_pause.py
+	timeout 900 "$(BIN)/ddp" run -n 2 --run-dir build/backup-cost -- python benchmarks/backup_cost.py
 	"$(BIN)/python" benchmarks/restart_cost.py $(ARGS)
 
 # An environment with another MPI, which borrows torch and the rest from the main one.

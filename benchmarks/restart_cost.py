@@ -1,95 +1,103 @@
-"""What a killed rank costs a job under `ddp run`: python benchmarks/restart_cost.py
+"""What a killed rank costs under `ddp run` and under `torchrun`: python benchmarks/restart_cost.py
 
-Each round starts a job cold, lets it run undisturbed, then kills a rank and lets it run again.
+They take turns. Each starts cold, runs, loses the same rank at the same time, and runs on.
 """
 
 import argparse
-import json
+import os
+import random
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-
-CHECKPOINT_MINUTES = 0.1
-
-
-def latest_step(run_dir: Path) -> int:
-    try:
-        with (run_dir / "metrics.jsonl").open("rb") as file:
-            file.seek(max(file.seek(0, 2) - 1000, 0))
-            return int(json.loads(file.read().split(b"\n")[-2])["step"])
-    except (OSError, IndexError, ValueError):
-        return 0
+BIN, JOB = Path(sys.executable).parent, Path(__file__).with_name("restart_job.py")
+LAUNCHERS = {
+    "ddp run": [f"{BIN}/ddp", "run", "-n", "2", "--max-restarts", "2", "--", sys.executable],
+    "torchrun": [f"{BIN}/torchrun", "--nproc-per-node", "2", "--max-restarts", "2"],
+}
+_SETTLE_S, _START_WITHIN_S = 15.0, 120.0
 
 
-def until_next_step(job: subprocess.Popen[str], run_dir: Path) -> None:
-    """Of an attempt that has yet to print its header."""
-    assert job.stdout
-    if not any(line.startswith("run folder") for line in job.stdout):
-        sys.exit("The job ended.")
-    before = latest_step(run_dir)
-    while latest_step(run_dir) == before:
-        time.sleep(0.005)
+class Step(NamedTuple):
+    """A line of the job's log."""
+
+    at: float
+    number: float
+    pid: float
 
 
-def one_round(run_dir: Path, window_s: float) -> tuple[float, float, float, float]:
-    """Seconds to the first step, from the kill to the next, and until the lost steps are redone.
+def steps_in(folder: Path) -> list[Step]:
+    lines = (folder / "steps.log").read_text().split("\n")[:-1]
+    return [Step(*map(float, line.split())) for line in lines]
 
-    Then the steps of the window after the kill, as a share of those of the window before.
-    """
-    train = [
-        "-m",
-        "ddp.train",
-        "--steps",
-        "100000000",
-        f"--checkpoint-minutes={CHECKPOINT_MINUTES}",
-    ]
-    ddp = [Path(sys.executable).with_name("ddp"), "run", "-n", "2", "--max-restarts", "1"]
-    command = [*ddp, "--run-dir", run_dir, "--", sys.executable, *train]
-    started = time.perf_counter()
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as job:
+
+def one_round(
+    name: str, folder: Path, chance: random.Random, options: argparse.Namespace
+) -> dict[str, float]:
+    (folder / "steps.log").touch()
+    command, started = [*LAUNCHERS[name], str(JOB), str(folder), str(options.width)], time.time()
+    env = os.environ | {"DDP_RUN_DIR": str(folder / "run"), "OMP_NUM_THREADS": "1"}
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet) as job:
         try:
-            until_next_step(job, run_dir)
-            cold_s = time.perf_counter() - started
-            time.sleep(window_s)
-            undisturbed = latest_step(run_dir)
-            family = psutil.Process(job.pid).children(recursive=True)
-            next(p for p in family if p.cmdline()[1:3] == ["-m", "ddp.train"]).kill()
-            killed = time.perf_counter()
-            until_next_step(job, run_dir)
-            again_s = time.perf_counter() - killed
-            while latest_step(run_dir) < undisturbed:
-                time.sleep(0.005)
-            caught_up_s = time.perf_counter() - killed
-            time.sleep(max(killed + window_s - time.perf_counter(), 0))
-            share = (latest_step(run_dir) - undisturbed) / undisturbed
-            return cold_s, again_s, caught_up_s, share
+            while not steps_in(folder):
+                if job.poll() is not None or time.time() > started + _START_WITHIN_S:
+                    sys.exit(f"The job did not start: {' '.join(command)}")
+                time.sleep(0.2)
+            time.sleep(_SETTLE_S * chance.uniform(1, 1.4))
+            os.kill(int((folder / f"pid-{chance.randrange(2)}").read_text()), signal.SIGKILL)
+            killed = time.time()
+            time.sleep(options.window)
+            return figures(steps_in(folder), started, killed, options.window)
         finally:
             job.terminate()
+
+
+def figures(steps: list[Step], started: float, killed: float, window_s: float) -> dict[str, float]:
+    before = [step for step in steps if step.pid == steps[0].pid]
+    if not (after := [step for step in steps[len(before) :] if step.at < killed + window_s]):
+        sys.exit("The job did not restart.")
+    # The machine's speed drifts, so the undisturbed rate is taken on both sides of the kill.
+    calm = [
+        [step for step in before if step.at > killed - _SETTLE_S / 2],
+        [step for step in after if step.at > killed + window_s / 3],
+    ]
+    rate = sum(len(part) - 1 for part in calm) / sum(part[-1].at - part[0].at for part in calm)
+    cold_s, again_s = steps[0].at - started, after[0].at - killed
+    return {
+        "cold start, s": cold_s,
+        "kill to next step, s": again_s,
+        "that over the cold start": again_s / cold_s,
+        "steps redone": before[-1].number + 1 - after[0].number,
+        "undisturbed steps a second": rate,
+        f"share of that rate, with a kill every {window_s:g} s": (
+            (after[-1].number - before[-1].number) / window_s / rate
+        ),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--window", type=float, default=120, help="seconds between kills")
+    parser.add_argument("--window", type=float, default=60, help="seconds between kills")
+    parser.add_argument("--width", type=int, default=256, help="of the MLP's layers")
     options = parser.parse_args()
-    results = []
-    for _ in range(options.rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            results.append(one_round(Path(folder), options.window))
-    cold, again, caught_up, share = zip(*results, strict=True)
-    extra = [b - a for a, b in zip(cold, again, strict=True)]
-    rows = {"cold start, s": cold, "kill to next step, s": again, "the difference, s": extra}
-    rows["kill to the step that it had reached, s"] = caught_up
-    rows[f"share of the rate, with a kill every {options.window:g} s"] = share
-    for name, values in rows.items():
-        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})")
+    results: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for number in range(options.rounds):
+        for name in LAUNCHERS:
+            with tempfile.TemporaryDirectory() as folder:
+                found = one_round(name, Path(folder), random.Random(number), options)
+            for figure, value in found.items():
+                results[name, figure].append(value)
+    for (name, figure), values in results.items():
+        spread = f"{min(values):.3g}-{max(values):.3g}"
+        print(f"{name}: {figure}: {statistics.median(values):.3g} ({spread})")
 
 
 if __name__ == "__main__":

@@ -114,14 +114,14 @@ def test_status_and_the_slow_rank_of_a_live_job(start):
     job = start([*WATCH, PLAIN, "slow_rank"], ranks=3, env=SHORT)
     running_ranks(job)
     job.wait_until(lambda: "ddp: warning: rank 1 on host" in job.output)
-    shown = job.wait_until(
-        lambda: (
-            (text := ddp_command("status", job.run_dir, "--stacks").stdout).count("waiting") == 2
-            and text
-        )
-    )
-    states = [line.split()[3] for line in shown.splitlines()[1:4]]
-    assert states == ["waiting", "running", "waiting"]
+
+    def status_while_rank_one_works():
+        """Any one look may fall between two of its rounds."""
+        text = ddp_command("status", job.run_dir, "--stacks").stdout
+        states = [line.split()[3] for line in text.splitlines()[1:4]]
+        return states == ["waiting", "running", "waiting"] and text
+
+    shown = job.wait_until(status_while_rank_one_works)
     assert "allreduce #" in shown
     assert "slow_rank" in shown
     (published,) = (job.run_dir / "live").iterdir()

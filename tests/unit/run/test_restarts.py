@@ -2,7 +2,8 @@
 
 import pytest
 
-from ddp_launch.run.restarts import RestartPolicy
+from ddp_launch.run.restarts import RestartPolicy, may_recover
+from ddp_watchdog.model.evidence import Frame
 from ddp_watchdog.model.route import Choice
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import RankRecord, Report, TransportRecord
@@ -34,6 +35,24 @@ def test_a_host_blamed_twice_is_left_out_where_enough_remain(enough):
 @pytest.mark.parametrize("cause", ["mismatch", "deadlock", "exited", "diverged"])
 def test_a_fault_of_the_program_is_not_retried(cause):
     assert not RestartPolicy(bool).after(report(cause), 1).restart
+    assert not may_recover(report(cause))
+
+
+def test_the_state_is_trusted_after_a_crash_but_not_after_a_refusal():
+    assert may_recover(report("crashed"))
+    assert may_recover(None)
+    assert not may_recover(report("crashed", RankRecord(0, failure="refusal")))
+
+
+@pytest.mark.parametrize(("steps", "last"), [((7, 7, 7), False), ((7, 7, 8), True)])
+@pytest.mark.parametrize("journalled", [True, False])
+def test_a_stall_at_the_same_step_and_line_is_not_retried_for_ever(steps, last, journalled):
+    def restarts_after(step):
+        rank = RankRecord(0, step=step if journalled else None, stack=(Frame("a.py", 3, "f"),))
+        return policy.after(report("stalled", rank), 1, reached=step - 1).restart
+
+    policy = RestartPolicy(lambda hosts: False)
+    assert [restarts_after(step) for step in steps] == [True, True, last]
 
 
 def test_an_exception_is_retried_until_it_comes_again_at_the_same_step():

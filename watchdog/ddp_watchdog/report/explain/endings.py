@@ -81,6 +81,8 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
         advice = "Read the rank's last output, and look for such a call in what it ran."
     elif status is not None:
         how = f"by signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
+        if os.WTERMSIG(status) != signal.SIGKILL:
+            advice = "Find what sends that signal: a limit, a timer, a script or the scheduler."
     silent = f"Rank {rank.rank} (pid {rank.pid}) raised no exception. It was ended {how}."
     return Explanation(f"{opening}.", [*waiters(findings), silent], [advice])
 
