@@ -54,6 +54,13 @@ def test_an_abort_on_nccl_is_its_timeout_only_after_a_silence(silent_s, verdict)
     assert verdict_of(aborted, ended) == verdict
 
 
+def test_a_victim_is_not_put_back_in_a_call_that_has_ended_since_its_last_test():
+    first, fatal = CALL._replace(seq=1), CALL._replace(seq=10)
+    fields = {"polled": (first,), "recent": (first, fatal), "counts": {CALL.comm: Counts(10, 9)}}
+    rank = still_waiting(late(0, failure=Failure("connection", "", at=1.0), **fields), GLOO, 0)
+    assert rank.waits == (fatal,)
+
+
 def test_a_timeout_outside_any_call_is_the_ranks_own_error():
     rank = still_waiting(late(0, failure=Failure("timeout", "", at=1.0)), GLOO, 0)
     assert verdict_of(rank, late(1)) == ("crashed", [0])

@@ -29,11 +29,13 @@ def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnap
 
 def _unfinished(rank: RankSnapshot) -> tuple[Call, ...]:
     """The call that it was last seen to wait for, if there is one."""
-    collectives = (
-        call
-        for call in rank.recent
-        if call.collective and call.seq > rank.counts.get(call.comm, Counts()).completed
-    )
+
+    def is_done(call: Call) -> bool:
+        return call.collective and call.seq <= rank.counts.get(call.comm, Counts()).completed
+
+    collectives = (call for call in rank.recent if call.collective and not is_done(call))
     message = (call for call in rank.recent[-1:] if not call.collective)
-    calls = [*rank.waits, *rank.polled, *message, *collectives]
+    # Tests are journalled a few times a second, so the latest may be of a call that has ended.
+    polled = (call for call in rank.polled if not is_done(call))
+    calls = [*rank.waits, *polled, *message, *collectives, *rank.polled]
     return tuple(call._replace(main=True, either=False) for call in calls[:1])
