@@ -98,9 +98,12 @@ class Saver:
             root = max(
                 range(world.size), key=lambda r: step_of(Path(newest[r])) if newest[r] else -1
             )
+            traits = self._state.traits()
+            if root:  # only rank 0 knows them all
+                traits = world.broadcast_object(traits, 0, "checkpoint traits")
             with together(world, "read checkpoint"):
                 if mine and session.rank == root:
-                    reading.require_fit(mine, self._state.traits())
+                    reading.require_fit(mine, traits)
                     saved = reading.read(mine)
             self._state.restore(*reading.hand_out(world, saved, root))
             self.latest = place = Path(newest[root])

@@ -116,4 +116,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    raise Unsupported(f"hvd.{name}", "docs/migration.md lists what there is.")
+    raise Unsupported(f"hvd.{name}", "docs/horovod.md lists what there is.")

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.hosts
 TRAIN = ["python", "-m", "ddp.train", *NOISY]
 
 
+@pytest.mark.core
 def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     def run(hosts, *options):
         command = ["run", "-n", 2, "-H", hosts, "--max-restarts", 1, "--", *TRAIN, *options]
@@ -45,7 +46,7 @@ def test_a_lost_host_falls_back_on_the_last_checkpoint_and_says_so(lab, tmp_path
     lab.signal("h2", signal.SIGKILL)
     job.wait_until(lambda: "after step" in job.output)
     assert "no memory holds the state of rank 1 any more" in job.output
-    assert "now without host h2" in job.output
+    assert "2 on 2 hosts (h1, h3)" in job.output
     assert int(job.output.partition("after step ")[2].split()[0].rstrip(",")) % 20 == 0
     job.process.send_signal(signal.SIGINT)
     job.finish()

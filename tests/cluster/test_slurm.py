@@ -130,12 +130,13 @@ def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster,
 @pytest.mark.parametrize(
     ("options", "hosts", "words"),
     [
-        (["-p", "whole", "--directive", "nodelist=h1,h2"], ["h1", "h2"], "one on each node"),
-        (["--gpus", 2], ["h2", "h2", "h3", "h3"], "4 ranks: "),
+        (["-N", 1, "-p", "whole", "--directive", "nodelist=h1"], ["h1"], "one on each node"),
+        (["-N", 2, "-p", "whole", "--gpus", 2], ["h2", "h2", "h3", "h3"], "4 ranks: "),
+        (["-N", 3, "-p", "whole"], ["h2", "h2", "h3", "h3", "h3"], "one for each GPU"),
     ],
 )
 def test_the_ranks_are_chosen_deliberately(cluster, tmp_path, options, hosts, words):
-    job = submit(cluster, tmp_path, "-N", 2, *options, "--", "hostname").finish("COMPLETED")
+    job = submit(cluster, tmp_path, *options, "--", "hostname").finish("COMPLETED")
     assert sorted(line for line in job.output.splitlines() if line in HOSTS) == hosts
     assert words in job.output
 

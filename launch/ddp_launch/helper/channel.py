@@ -3,6 +3,7 @@
 import itertools
 import json
 import queue
+import select
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, TimeoutError
@@ -11,6 +12,9 @@ from typing import IO, Any
 from ddp_watchdog.model.log import ignoring
 
 _MARK = b"mpi-ddp:"  # a launcher may put a label before each line, or add lines of its own
+# Open MPI 5 drops input for another host if it reads more than this at once. So its pipe is made
+# to hold one piece, and the next is written only when that has been read.
+PIECE_BYTES = 4096
 
 Handlers = Mapping[str, Callable[..., Any]]
 
@@ -42,10 +46,13 @@ class Channel:
         self._unsent.put(_MARK + json.dumps(message).encode() + b"\n")
 
     def _write(self, outgoing: IO[bytes]) -> None:
+        (room := select.poll()).register(outgoing, select.POLLOUT)
         with ignoring(OSError), outgoing:
             while line := self._unsent.get():
-                outgoing.write(line)
-                outgoing.flush()
+                for start in range(0, len(line), PIECE_BYTES):
+                    room.poll()
+                    outgoing.write(line[start : start + PIECE_BYTES])
+                    outgoing.flush()
 
     def _read(self, incoming: IO[bytes]) -> None:
         with ignoring(OSError), incoming:

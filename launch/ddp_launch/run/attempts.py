@@ -71,7 +71,8 @@ class Run:
             return KILLED + supervisor.ended_by
         self._first_host, marks = self._hosts[0], {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        several = len(self._hosts) > 1 and set(self._hosts) <= set(self._helpers.hosts)
+        helped = set(self._hosts) & set(self._helpers.hosts)
+        several = len(helped) == len(self._hosts) > 1
         when_under_way = partial(self._start_standby, restarts + 1)
         attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
         code = supervisor.follow(self._launch(restarts), attempt)
@@ -87,6 +88,7 @@ class Run:
 
         remains = find_remains(self._helpers) if may_recover(report) else []
         outlook = self._policy.after(report, code, tuple(left.step for left in remains))
+        outlook = self._policy.without(helped - set(self._helpers.hosts), outlook)
         for left in remains:
             recover(self._helpers, left, self._hosts[0])
         self._helpers.call_all("forget")

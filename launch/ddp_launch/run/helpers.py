@@ -1,6 +1,7 @@
 """Starts a helper on each host of a job, and serves those that share no folder with this one."""
 
 import contextlib
+import fcntl
 import os
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from ddp_launch.helper.channel import Channel, answer_to
+from ddp_launch.helper.channel import PIECE_BYTES, Channel, answer_to
 from ddp_launch.run.command import Command
 from ddp_launch.run.outcome import say
 from ddp_launch.run.placement import short_name
@@ -64,6 +65,8 @@ class Helpers:
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             )
             assert process.stdin and process.stdout
+            with ignoring(OSError):
+                fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, PIECE_BYTES)
             handlers = {"mailbox": serve_mailbox, "report": _save_report}
             channel = self._channels[host] = Channel(process.stdout, process.stdin, handlers)  # type: ignore[arg-type]
             self._greetings[host] = channel.ask("hello", self._name, str(run_dir), marker)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from ddp_launch.run.placement import short_name
 from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
@@ -65,6 +66,15 @@ class RestartPolicy:
             if self._seen[place] >= _MOST_ALIKE:
                 return Outlook(False, f"it failed {_MOST_ALIKE} times at the same step and line")
         return self._avoid({rank.host for rank in report.blamed}, cause)
+
+    def without(self, lost: Collection[str], outlook: Outlook) -> Outlook:
+        """Also leave out hosts whose helpers have gone. A verdict cannot always tell of those."""
+        known = set(map(short_name, self.left_out))
+        lost = sorted(host for host in lost if short_name(host) not in known)
+        if not (outlook.restart and lost and self._fits_without([*self.left_out, *lost])):
+            return outlook
+        self.left_out += lost
+        return Outlook(True, f"{outlook.reason}, and now without the lost {name_hosts(lost)}")
 
     def _reroute(self, route: Route) -> Outlook:
         if self._untried is None:

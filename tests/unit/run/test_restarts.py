@@ -38,6 +38,13 @@ def test_a_fault_of_the_program_is_not_retried(cause):
     assert not may_recover(report(cause))
 
 
+@pytest.mark.parametrize("enough", [True, False])
+def test_a_host_whose_helper_has_gone_is_left_out_whatever_the_verdict(enough):
+    policy = RestartPolicy(lambda hosts: enough)
+    assert policy.without(["b"], policy.after(report("undecided"), 1)).restart
+    assert policy.left_out == ["b"] * enough
+
+
 def test_the_state_is_trusted_after_a_crash_but_not_after_a_refusal():
     assert may_recover(report("crashed"))
     assert may_recover(None)
