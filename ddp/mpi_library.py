@@ -6,6 +6,7 @@ import sys
 
 from ddp_launch.launcher import detect_launch
 from ddp_launch.startup import Startup
+from ddp_launch.transport.vendors import without_libfabric
 from ddp_watchdog.model.errors import UsageError
 
 _OWNER = "DDP_RANK_PID"
@@ -39,7 +40,11 @@ def start_mpi(startup: Startup | None) -> None:
     level = os.environ.get("MPI4PY_RC_THREAD_LEVEL", level)
     with startup.starting_mpi(MPI.Get_library_version()) if startup else contextlib.nullcontext():
         if not MPI.Is_initialized():
+            quicker = {} if detect_launch().spans_hosts else without_libfabric(os.environ)
+            os.environ.update(quicker)
             MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}"))
+            for name in quicker:  # or a job that this one launches would take them for the user's
+                del os.environ[name]
     if startup and detect_launch().launcher:
         os.environ[_OWNER] = str(os.getpid())
 

@@ -87,6 +87,7 @@ class Gate:
         if self._is_trainer:
             importlib.import_module("ddp.mpi_library").load_mpi()  # which does not start it
             importlib.import_module("ddp.train.preparation")
+        importlib.import_module("ddp.session")
         if "torch" in sys.modules:
             importlib.import_module("torch._dynamo")  # every optimizer does, at great cost
 

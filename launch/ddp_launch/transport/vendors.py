@@ -126,6 +126,18 @@ def users_settings(environment: Variables) -> dict[str, str]:
 
 def sites_exclusion(environment: Variables) -> list[str]:
     """The interfaces and subnets that the loaded Open MPI's site-wide file keeps TCP from."""
+    return _sites_settings(environment).get(EXCLUDE, "").replace(",", " ").split()
+
+
+def without_libfabric(environment: Variables) -> dict[str, str]:
+    """For a job on one host. Open MPI may spend a second asking libfabric about networks."""
+    theirs = _sites_settings(environment) | users_settings(environment)
+    names = "OMPI_MCA_btl", "OMPI_MCA_mtl"
+    chosen = any(theirs.get(name) for name in (*names, "OMPI_MCA_pml"))
+    return {} if chosen else dict.fromkeys(names, "^ofi")
+
+
+def _sites_settings(environment: Variables) -> dict[str, str]:
     maps = Path("/proc/self/maps").read_text(errors="replace")
     prefixes = [Path(path) for path in re.findall(r" (/.*)/lib[^/]*/(?:.*-gnu/)?libmpi\.so", maps)]
     folders = [Path("/etc/openmpi") if p == Path("/usr") else p / "etc" for p in prefixes[:1]]
@@ -134,8 +146,7 @@ def sites_exclusion(environment: Variables) -> list[str]:
     files = [folder / "openmpi-mca-params.conf" for folder in folders]
     if listed := environment.get("OMPI_MCA_mca_base_param_files"):
         files = list(map(Path, re.split("[,:]", listed)))
-    values = (_read_settings(file).get(EXCLUDE, "") for file in files)
-    return next(filter(None, values), "").replace(",", " ").split()
+    return {k: v for file in reversed(files) for k, v in _read_settings(file).items() if v}
 
 
 def _read_settings(path: Path) -> dict[str, str]:
