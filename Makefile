@@ -19,7 +19,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
 .PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
-.PHONY: test-versions test-pythons setup-examples lint bench bench-watch bench-restart
+.PHONY: test-gpu test-versions test-pythons setup-examples lint bench bench-watch bench-restart
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -36,6 +36,13 @@ test: $(READY)
 
 test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
 	$(PYTEST) -m $(@:test-%=%) $(ARGS)
+
+# It installs nothing, so that it runs with no network: VENV may be any environment that has it all.
+test-gpu:
+	"$(BIN)/python" -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	status=0; timeout 420 $(PYTEST) tests/jobs/test_cuda.py $(ARGS) || status=$$?; \
+	PYTHONPATH=tests/programs/shared_gpu timeout 150 "$(BIN)/ddp" run -n 2 -- \
+		"$(BIN)/python" benchmarks/library_step.py nccl && exit $$status
 
 test-examples: $(VENV)/.examples
 	$(PYTEST) -m examples $(ARGS)

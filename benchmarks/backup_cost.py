@@ -25,10 +25,9 @@ _after_step, copies_s = Backup.after_step, list[float]()
 
 
 def timed(backup: Backup, step: int) -> None:
-    due, started = backup._due, time.perf_counter()
+    started = time.perf_counter()
     _after_step(backup, step)
-    if due:
-        copies_s.append(time.perf_counter() - started)
+    copies_s.append(time.perf_counter() - started)
 
 
 def measure(build: Callable[[], nn.Module], shape: tuple[int, ...], sharded: bool) -> str:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from ddp.mpi_library import in_a_child, is_child_of_a_rank, load_mpi, start_mpi
 from ddp_launch import cores
 from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
-from ddp_launch.settings import WATCH, Settings, resolve_settings
+from ddp_launch.settings import WATCH, Settings, data_path_named, resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import unarranged
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.rank.watchdog import Watchdog
-from ddp_watchdog.report.phrases import mpi_name
+from ddp_watchdog.report.phrases import describe_disagreement, mpi_name
 
 if TYPE_CHECKING:
     from ddp.comm.communicator import Communicator
@@ -69,6 +69,7 @@ class Session:
             "folders": [identity.run_dir, identity.job_folder],
             "no_shm": settings.no_shm,
             "check_replicas": settings.check_replicas,
+            "data_path": settings.data_path,
             "problem": self.watchdog.problem,
             "missed_rdma": missed_rdma,
             "tcp": self.route.transport == "tcp",
@@ -83,6 +84,7 @@ class Session:
         self.world.job.may_share_memory = not any(peer["no_shm"] for peer in peers)
         self.world.job.checks_replicas = all(peer["check_replicas"] for peer in peers)
         self.world.job.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
+        self._agree_on_data_path([peer["data_path"] for peer in peers])
         on_host = [peers[rank]["cores"] for rank in self.local_ranks]
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()
@@ -101,6 +103,25 @@ class Session:
             if settings.choice.transport == "ib":
                 raise Refusal(f"--transport ib: {problem}\n{fix}")
             self.warn(f"{problem} {fix}")
+
+    def _agree_on_data_path(self, wanted: list[str]) -> None:
+        if len(set(wanted)) > 1:
+            raise Refusal(
+                f"The data paths differ: {describe_disagreement(dict(enumerate(wanted)), 'had')}.\n"
+                "Give all ranks the same. Open MPI passes a variable on only with mpirun -x."
+            )
+        self.world.job.data_path = wanted[0]
+
+    def change_data_path(self, name: str) -> None:
+        """Collective, unless it is the one in force."""
+        if name == self.world.job.data_path:
+            return
+        if self.watchdog.identity.route.library:
+            raise UsageError(
+                f"ddp.init got data_path={name!r}, but {self.world.job.data_path} is in use.\n"
+                "Give it to the first call of ddp.init, before any model is wrapped."
+            )
+        self._agree_on_data_path(self.world.exchange(name, "data path"))
 
     def limit_threads(self) -> None:
         import torch
@@ -165,10 +186,11 @@ def start_as_an_import_would() -> None:
     startup.watchdog.correct(hang_timeout_s=0.0)  # until `init`, we would not see its progress
 
 
-def init() -> "Communicator":
+def init(*, data_path: str | None = None) -> "Communicator":
     """Start the watchdog and MPI, and return the communicator of all ranks.
 
-    Every rank must call it. Later calls return the same object.
+    Every rank must call it. Later calls return the same object. `data_path` is auto, mpi, nccl or
+    gloo, and beats DDP_DATA_PATH.
     """
     global _communicator
     if _communicator is None and not _session and is_child_of_a_rank():
@@ -182,6 +204,8 @@ def init() -> "Communicator":
         from ddp.comm.communicator import Communicator
 
         _communicator = Communicator(session.world, session.local_rank)
+    if data_path is not None and _session:
+        _session.change_data_path(data_path_named(data_path))
     return _communicator
 
 

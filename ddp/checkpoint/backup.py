@@ -65,7 +65,7 @@ class Backup:
         self._session, self._state = session, state
         self._owner = str(folder), session.rank, session.size, [*map(str, companions)]
         self._mode = backup_mode() if RUN_ID in os.environ else "off"
-        self._on = self._due = all(session.world.exchange(self._mode != "off", "backup"))
+        self._on = self.due = all(session.world.exchange(self._mode != "off", "backup"))
         self._slots: deque[_Slot] = deque()
         self._layout: FileLayout | None = None
         self._problem = ""
@@ -73,9 +73,7 @@ class Backup:
         self._copied_at = self._voted_at = time.perf_counter()
 
     def after_step(self, step: int) -> None:
-        """Collective the first time."""
-        if not self._due:
-            return
+        """When a copy is `due`. Collective the first time."""
         if not self._slots:
             self._open(step)
         started = time.perf_counter()
@@ -152,11 +150,11 @@ class Backup:
                 "last checkpoint. `ddp run --backup off` silences this."
             )
             self.close()
-        self._due = self._on and not too_soon
+        self.due = self._on and not too_soon
 
     def close(self) -> None:
         """Free the memory. Not for a job that is failing."""
-        self._on, self._due, self._problem = False, False, ""
+        self._on, self.due, self._problem = False, False, ""
         if self._slots:
             with ignoring(OSError, ValueError):
                 call_helper("keep", *self._owner)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,7 @@ class Saver:
         self._lock: Lock | None = None
         self._write: Write | None = None
         self._owed = False
+        self.before_copy: Callable[[], None] = lambda: None  # may raise, to keep a bad state out
         self._saved_at = time.monotonic()
         self.step = self.saved_step = 0
         self.latest: Path | None = None  # on rank 0
@@ -152,7 +153,9 @@ class Saver:
         if write and by_steps:
             write.done.wait(max(write.started + _WORTH_WAITING_S - time.monotonic(), 0))
         busy, failed = (not write.done.is_set(), bool(write.problem)) if write else (False, False)
-        self.backup.after_step(self.step)
+        if self.backup.due:
+            self.before_copy()
+            self.backup.after_step(self.step)
         flags = torch.tensor(
             [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()]
         )
@@ -169,6 +172,7 @@ class Saver:
 
     def save(self) -> None:
         """Returns once the state is copied. A write that is still under way is waited for first."""
+        self.before_copy()
         self.settle()
         rank = self._session.rank
         with phase("checkpoint"):

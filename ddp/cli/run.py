@@ -50,7 +50,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     program = _program(command_after_options(arguments.command, "ddp run -n 4"))
     run_dir = _trainers_run_dir(program) or arguments.run_dir
-    settings = resolve_settings(run_dir, transport=arguments.transport, iface=arguments.iface)
+    settings = resolve_settings(
+        run_dir, transport=arguments.transport, iface=arguments.iface, data_path=arguments.data_path
+    )
     if not arguments.backup:
         backup_mode()  # for its refusal
     hosts = []
@@ -115,6 +117,7 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
         "DDP_HANG_TIMEOUT": arguments.hang_timeout,
         "DDP_TRANSPORT": arguments.transport,
         "DDP_IFACE": arguments.iface,
+        "DDP_DATA_PATH": arguments.data_path,
         "DDP_NO_SHM": 1 if arguments.no_shm else None,
         BACKUP: arguments.backup,
         "OMP_NUM_THREADS": arguments.threads,

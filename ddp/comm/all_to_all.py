@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from mpi4py import MPI
 
-from ddp.comm import transfers
-from ddp.comm.collectives import contents, describe_reduction, for_mpi, write_back
+from ddp.comm import paths, transfers
+from ddp.comm.collectives import contents, describe_reduction, for_path, write_back
 from ddp.comm.group import Group
 from ddp.comm.transfers import ByPeer
 from ddp_watchdog.model.errors import MismatchError, UsageError
@@ -18,16 +18,19 @@ def deliver(
     group: Group, op: str, label: str, outgoing: ByPeer, incoming: ByPeer, arguments: str = ""
 ) -> None:
     """Fill `incoming`. This is alltoall, of which gather and scatter are special cases."""
-    sent = {peer: for_mpi(tensor, op) for peer, tensor in outgoing.items()}
-    wanted = {peer: for_mpi(tensor, op) for peer, tensor in incoming.items()}
+    sent = {peer: for_path(group, tensor, op) for peer, tensor in outgoing.items()}
+    wanted = {peer: for_path(group, tensor, op) for peer, tensor in incoming.items()}
     # A program may give one tensor as both input and output.
     places = {tensor.untyped_storage().data_ptr() for tensor in wanted.values()}
     sent = {
         p: t.clone() if t.untyped_storage().data_ptr() in places else t for p, t in sent.items()
     }
-    with group.call(op, label, arguments):
+    voters = [t for t in (*sent.values(), *wanted.values()) if paths.vote(group, t)]
+    with group.call(op, label, arguments, vote=bool(voters)) as voted:
         _require_fit(group, op, sent, wanted)
-        group.job.path_over(group.mpi).swap(sent, wanted)
+        path = paths.elected(group, voted, voters[0].device if voters else torch.device("cpu"))
+        sent, wanted = ({peer: path.take(t) for peer, t in side.items()} for side in (sent, wanted))
+        path.swap(sent, wanted)
     for peer, tensor in incoming.items():
         write_back(tensor, wanted[peer])
 

@@ -20,20 +20,20 @@ class Reduction:
     mean: bool = True  # or the sum
     wire: torch.dtype | None = None  # what MPI carries in place of full precision
 
-    def scale(self, group: Group) -> float:
-        return 1 / group.size if self.mean else 1.0
+    def scale(self, ranks: int) -> float:
+        return 1 / ranks if self.mean else 1.0
 
     def wire_for(self, flat: torch.Tensor) -> torch.dtype | None:
         return self.wire if flat.dtype in compression.COMPRESSIBLE else None
 
 
-def average_without_window(group: Group, flat: torch.Tensor, reduction: Reduction) -> None:
-    if group.size == 1:
+def average_over(path: transfers.DataPath, flat: torch.Tensor, reduction: Reduction) -> None:
+    if path.size == 1:
         return
     if wire := reduction.wire_for(flat):
-        compression.scaled_sum(group.path, flat, reduction.scale(group), wire)
+        compression.scaled_sum(path, flat, reduction.scale(path.size), wire)
     else:
-        group.path.allreduce(flat, "mean" if reduction.mean else "sum")
+        path.allreduce(flat, "mean" if reduction.mean else "sum")
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
@@ -46,7 +46,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 class AveragingBuffer:
-    """A flat buffer in host memory, which `average` replaces by the ranks' mean."""
+    """A flat buffer in host memory, which `start` replaces by the ranks' mean."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class AveragingBuffer:
     ) -> None:
         self._group, self._mine, self._offset, self._reduction = group, mine, offset, reduction
         self.flat = mine.tensor(offset, count, dtype)
-        self.shared = window is not None
+        self.shared, self._scale = window is not None, reduction.scale(group.size)
         self._block_count = _BLOCK_BYTES // dtype.itemsize
         # This rank's slice, block by block: its own region's part first, then the other ranks'.
         self._blocks: list[tuple[torch.Tensor, ...]] = []
@@ -77,7 +77,7 @@ class AveragingBuffer:
         return self._mine.tensor(self._offset + start * self.flat.itemsize, count, self.flat.dtype)
 
     def put(self, start: int, values: torch.Tensor) -> None:
-        """Supply flat `values`, which must then stay unchanged until `average` returns.
+        """Supply flat `values`, which must then stay unchanged until `start` returns.
 
         No other rank reads this rank's slice, so whole blocks of it are summed from where they
         are, which saves copying them.
@@ -93,7 +93,7 @@ class AveragingBuffer:
         _copy(self.flat[high:end], values[high - start :])
         self._uncopied.update(enumerate(values[low - start : high - start].split(each), first))
 
-    def average(self, label: str, arguments: str) -> None:
+    def start(self, label: str, arguments: str) -> None:
         group = self._group
         with group.call("allreduce", label, arguments, self.flat.nbytes):
             if self.shared:
@@ -103,10 +103,13 @@ class AveragingBuffer:
                     self._average_my_slice()
                 group.layout().meet()
             else:
-                average_without_window(group, self.flat, self._reduction)
+                average_over(group.path, self.flat, self._reduction)
 
     def seal(self) -> None:
         """All values have been supplied. Only a GPU's buffer needs to know."""
+
+    def finish(self) -> None:
+        """Only a GPU's average goes on after `start` has returned."""
 
     def forget(self) -> None:
         """Drop whatever was put for an average that failed."""
@@ -115,7 +118,7 @@ class AveragingBuffer:
     def _average_my_slice(self) -> None:
         wide_type = transfers.WIDER.get(self.flat.dtype)
         # A tensor, since a Python number would be converted to one for every block.
-        scale = torch.tensor(self._reduction.scale(self._group), dtype=wide_type or self.flat.dtype)
+        scale = torch.tensor(self._scale, dtype=wide_type or self.flat.dtype)
         for index, (mine, neighbours, *others) in enumerate(self._blocks):
             # Summing into a block that had to be read anyway is the least memory traffic.
             total = neighbours.to(wide_type) if wide_type else neighbours
@@ -142,7 +145,7 @@ class AveragingBuffer:
                 total.copy_(own)
             for other in others:
                 total.add_(other)
-        scale = self._reduction.scale(self._group)
+        scale = self._scale
         if wire := self._reduction.wire_for(home):
             compression.scaled_sum(self._across, totals, scale, wire)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp.comm import gpus
+from ddp.comm import gpus, paths
 from ddp.comm.averaging import AveragingBuffer, Reduction
 from ddp.comm.gpu_averaging import GpuBuffer
 from ddp.comm.group import Group
@@ -16,8 +16,13 @@ Shape = tuple[int, torch.dtype, torch.device]
 
 def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction) -> list[Buffer]:
     """Collective."""
-    on_gpu = any(device.type == "cuda" for _, _, device in shapes)
-    direct = on_gpu and all(group.exchange(gpus.mpi_reads_gpu_memory(), "CUDA-aware MPI"))
+    devices = [device for _, _, device in shapes if device.type == "cuda"]
+    on_gpu = bool(devices)
+    if paths.library_for(group, devices[0] if on_gpu else torch.device("cpu")):
+        flats = (torch.zeros(count, dtype=dtype, device=device) for count, dtype, device in shapes)
+        return [GpuBuffer(group, flat, reduction, None) for flat in flats]
+    readable = on_gpu and (group.size == 1 or gpus.mpi_reads_gpu_memory())
+    direct = on_gpu and all(group.exchange(readable, "CUDA-aware MPI"))
     sizes = [
         0 if direct and device.type == "cuda" else aligned(count * dtype.itemsize)
         for count, dtype, device in shapes

@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from ddp.comm import gpus, transfers
+from ddp.comm import gpus, paths, transfers
 from ddp.comm.group import Group
 from ddp.comm.staging import staging_for
 from ddp.comm.transfers import type_name
@@ -14,11 +14,16 @@ from ddp_watchdog.model.frames import Site
 
 
 def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Site = ()) -> None:
-    values = for_mpi(tensor, "allreduce")
+    values = for_path(group, tensor, "allreduce")
     size, arguments = values.nbytes, describe_reduction(op, values.dtype, values.numel())
-    window = staging_for(group, ("allreduce", label, arguments, size)) if values.is_cpu else None
-    with group.call("allreduce", label, arguments, size, None, site):
-        (window or group.path).allreduce(values, op)
+    window = staging_for(group, ("allreduce", label, arguments, size))
+    vote = paths.vote(group, values)
+    with group.call("allreduce", label, arguments, size, None, site, vote) as voted:
+        if voted:
+            path = paths.elected(group, voted, values.device)
+            path.allreduce(values := path.take(values), op)
+        else:
+            (window or group.path).allreduce(values, op)
     write_back(tensor, values)
 
 
@@ -42,15 +47,17 @@ def describe_reduction(op: str, dtype: torch.dtype, count: int) -> str:
 
 
 def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None:
-    values = for_mpi(tensor, "broadcast")
+    values = for_path(group, tensor, "broadcast")
     require_root(group, root, "broadcast")
-    with group.call("bcast", label, f"({contents(values)} from rank {root})", values.nbytes):
-        group.path.broadcast(values, root)
+    arguments, vote = f"({contents(values)} from rank {root})", paths.vote(group, values)
+    with group.call("bcast", label, arguments, values.nbytes, vote=vote) as voted:
+        path = paths.elected(group, voted, values.device)
+        path.broadcast(values := path.take(values), root)
     write_back(tensor, values)
 
 
 def allgather(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
-    values = for_mpi(tensor, "allgather")
+    values = for_path(group, tensor, "allgather")
     rows = values.new_empty(group.size, *values.shape)
     allgather_into(group, rows, values, label)
     return rows.to(tensor.device)
@@ -58,7 +65,7 @@ def allgather(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
 
 def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, label: str) -> None:
     """`output` has any shape that holds all ranks' values. `tensor` may be a part of it."""
-    values, whole = for_mpi(tensor, "allgather"), for_mpi(output, "allgather")
+    values, whole = for_path(group, tensor, "allgather"), for_path(group, output, "allgather")
     count = values.numel()
     if (whole.numel(), whole.dtype) != (group.size * count, values.dtype):
         raise UsageError(
@@ -66,23 +73,34 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
             f"{contents(whole)}.\nGive an output of that dtype, with room for exactly those."
         )
     bounds = [rank * count for rank in range(group.size + 1)]
-    with group.call("allgather", label, f"({contents(values)})", values.nbytes):
-        whole.view(group.size, count)[group.rank] = values.view(-1)
-        group.path.allgather(whole.view(-1), bounds)
+    arguments, vote = f"({contents(values)})", paths.vote(group, whole)
+    with group.call("allgather", label, arguments, values.nbytes, vote=vote) as voted:
+        path = paths.elected(group, voted, whole.device)
+        (whole := path.take(whole)).view(group.size, count)[group.rank] = values.view(-1)
+        path.allgather(whole.view(-1), bounds)
     write_back(output, whole)
 
 
 def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
     """Every rank's rows, in rank order. Their numbers may differ."""
-    values = for_mpi(rows, "allgather")
+    values = for_path(group, rows, "allgather")
     counts = allgather(group, torch.tensor(len(rows)), label).tolist()
     bounds = [0, *itertools.accumulate(counts)]
     whole = values.new_empty(bounds[-1], *rows.shape[1:])
     whole[bounds[group.rank] : bounds[group.rank + 1]] = values
     width = rows.shape[1:].numel()
-    with group.call("allgatherv", label, f"({contents(whole)})", whole.nbytes):
-        group.path.allgather(whole.view(-1), [bound * width for bound in bounds])
+    allgather_slices(group, whole.view(-1), [bound * width for bound in bounds], label)
     return whole.to(rows.device)
+
+
+def allgather_slices(group: Group, flat: torch.Tensor, bounds: list[int], label: str) -> None:
+    """In place. Rank r holds `bounds[r]:bounds[r + 1]`."""
+    values = for_path(group, flat, "allgatherv")
+    vote = paths.vote(group, values)
+    with group.call("allgatherv", label, f"({contents(flat)})", flat.nbytes, vote=vote) as voted:
+        path = paths.elected(group, voted, values.device)
+        path.allgather(values := path.take(values), bounds)
+    write_back(flat, values)
 
 
 def sum_sparse(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
@@ -113,15 +131,23 @@ def require_dense(tensor: torch.Tensor, op: str) -> None:
         )
 
 
-def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
-    """The values where MPI can read them, in logical order, whatever the memory format."""
+def _plain(tensor: torch.Tensor, op: str) -> torch.Tensor:
     require_dense(tensor, op)
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_cuda and not gpus.mpi_reads_gpu_memory():
-        gpus.settle(tensor)
-        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-    return tensor.contiguous()
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
+
+
+def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """The values where MPI can read them, in logical order, whatever the memory format."""
+    return gpus.readable_by_mpi(_plain(tensor, op))
+
+
+def for_path(group: Group, tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """The same, but left on their GPU if NCCL may carry them. Call it before the roll call."""
+    tensor = _plain(tensor, op)
+    stays = not tensor.is_cuda or paths.may_use_nccl(group)
+    return tensor.contiguous() if stays else gpus.readable_by_mpi(tensor)
 
 
 def contents(tensor: torch.Tensor) -> str:
@@ -129,6 +155,6 @@ def contents(tensor: torch.Tensor) -> str:
 
 
 def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """`values` came from `for_mpi(tensor)`."""
+    """`values` came from `for_mpi` or `for_path`."""
     if values is not tensor and values.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(values)

@@ -1,14 +1,20 @@
-"""A flat buffer on a GPU, averaged on a side stream while backward goes on."""
+"""A flat buffer whose average is ordered by streams and events, while backward goes on."""
+
+from typing import Any
 
 import torch
 
 from ddp.comm import gpus
-from ddp.comm.averaging import AveragingBuffer, Reduction, average_without_window
+from ddp.comm.averaging import AveragingBuffer, Reduction, average_over
 from ddp.comm.group import Group
+from ddp.comm.library_path import Span
 
 
 class GpuBuffer:
-    """With a `host` buffer the values pass through that. Otherwise MPI reads the GPU's memory."""
+    """With a `host` buffer the values pass through that, and otherwise through the group's path.
+
+    Under Gloo it lies on the CPU, where streams and events do nothing.
+    """
 
     def __init__(
         self,
@@ -20,9 +26,11 @@ class GpuBuffer:
     ) -> None:
         self._group, self._reduction, self._host, self._pin = group, reduction, host, pin
         self.flat, self.shared = flat, bool(host and host.shared)
+        self.owners: list[Span] = []  # if each rank needs only its own part of the average
         self._backend = torch.get_device_module(flat.device)
-        self._stream = self._backend.Stream(flat.device) if flat.is_cuda else None
-        self._filled = gpus.mark(flat.device)
+        self._stream = gpus.side_stream(flat.device) if flat.is_cuda else None
+        self._averaged: Any = None  # an event, until the program's streams wait for it
+        self.seal()
 
     def part(self, start: int, count: int) -> torch.Tensor:
         return self.flat[start : start + count].data  # with a version counter of its own
@@ -31,21 +39,40 @@ class GpuBuffer:
         self.flat[start : start + len(values)] = values
 
     def forget(self) -> None:
-        pass
+        self.finish()  # the average of a step that failed may still be writing here
 
     def seal(self) -> None:
         self._filled = gpus.mark(self.flat.device)
+        self._filler = self._backend.current_stream(self.flat.device)
 
-    def average(self, label: str, arguments: str) -> None:
-        """The GPU is waited for outside the call, so a rank whose GPU is stuck has not arrived."""
+    def start(self, label: str, arguments: str) -> None:
+        group, flat = self._group, self.flat
         with self._backend.stream(self._stream):
-            gpus.wait_for(self._filled)
+            if group.library or group.size == 1:
+                self._filled.wait(self._stream)
+            else:  # outside the call, so that a rank whose GPU is stuck has not arrived
+                gpus.wait_for(self._filled)
             if self._host:
-                self._host.flat.copy_(self.flat, non_blocking=True)
-                gpus.settle(self.flat)
-                self._host.average(label, arguments)
-                self.flat.copy_(self._host.flat, non_blocking=True)
+                self._host.flat.copy_(flat, non_blocking=True)
+                gpus.settle(flat)
+                self._host.start(label, arguments)
+                flat.copy_(self._host.flat, non_blocking=True)
+                gpus.settle(flat)  # before another rank writes to the window again
             else:
-                with self._group.call("allreduce", label, arguments, self.flat.nbytes):
-                    average_without_window(self._group, self.flat, self._reduction)
-            gpus.settle(self.flat)
+                with group.call("allreduce", label, arguments, flat.nbytes):
+                    path = group.library or group.path
+                    values = path.take(flat) if group.size > 1 else flat
+                    if group.library and self.owners and self._reduction == Reduction():
+                        group.library.reduce_scatter(values, self.owners)
+                    else:
+                        average_over(path, values, self._reduction)
+                if values is not flat:
+                    flat.copy_(values)
+            self._averaged = gpus.mark(flat.device)
+
+    def finish(self) -> None:
+        """It may run on another thread or stream than the one that filled the buffer."""
+        averaged, self._averaged = self._averaged, None
+        if averaged:
+            averaged.wait(self._filler)
+            averaged.wait(self._backend.current_stream(self.flat.device))

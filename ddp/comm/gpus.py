@@ -36,6 +36,12 @@ def mpi_reads_gpu_memory() -> bool:
     return bool(query and query()) and not switch("DDP_NO_CUDA_MPI")
 
 
+@functools.cache
+def side_stream(device: torch.device) -> Any:
+    """One for all buckets, which are averaged in turn."""
+    return torch.cuda.Stream(device)
+
+
 def mark(device: torch.device) -> Any:
     """An event that follows all the work now queued on the current stream."""
     backend = torch.get_device_module(device)
@@ -55,6 +61,20 @@ def wait_for(event: Any) -> None:
 def settle(tensor: torch.Tensor) -> None:
     if tensor.is_cuda:
         wait_for(mark(tensor.device))
+
+
+def readable_by_mpi(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_cuda or mpi_reads_gpu_memory():
+        return tensor.contiguous()
+    settle(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    """A plain `to` would wait for all that the GPU has been given."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Pin:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,8 @@ from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
 
 if TYPE_CHECKING:
-    from ddp.comm.transfers import DataPath
+    from ddp.comm.library_path import LibraryPath
+    from ddp.comm.transfers import MpiPath
 
 
 class Group:
@@ -44,10 +45,14 @@ class Group:
         self.channel = self.journal.open_channel(name, members)
         self.joined_at: float | None = None  # since when the program waits for a helper's calls
         self.checks_steps = True  # off where a call may be made after its step has passed
+        self.library: LibraryPath | None = None  # started by the first call that needs it
+        self.may_use_library = self.size > 1
+        self.latest_call = b""  # as the journal describes it
+        self.on_free: list[Callable[[], None]] = []
         self._layout: HostLayout | None = None
         # MPI does not keep the buffer of a non-blocking call alive.
-        self._header = array("q", [0] * 6)
-        self._header_message = [MPI.buffer(self._header), 6, MPI.INT64_T]
+        self._header = array("q", [0] * 7)
+        self._header_message = [MPI.buffer(self._header), 7, MPI.INT64_T]
         self._order = CallOrder()
 
     def call(
@@ -58,16 +63,18 @@ class Group:
         size: int = 0,
         on_behalf_of: Signature | None = None,
         site: Site = (),
+        vote: bool = False,
     ) -> "_Call":
         """A context for one collective. On entry, every rank is known to be making the same one.
 
         `arguments` spells out whatever else must agree; `size` is in bytes. Reports show the
         call `on_behalf_of` which this one is made. `site` is where the program made it.
+        Entering gives whether any rank's `vote` was true.
         """
-        return _Call(self, (op, label, arguments, size), on_behalf_of, site)
+        return _Call(self, (op, label, arguments, size), on_behalf_of, site, vote)
 
     @functools.cached_property
-    def path(self) -> "DataPath":
+    def path(self) -> "MpiPath":
         return self.job.path_over(self.mpi)
 
     @property
@@ -127,7 +134,9 @@ class Group:
     def duplicate(self, name: str) -> "Group":
         members = None if isinstance(self.members, range) else self.members
         with self.call("comm_dup", name):
-            return Group(self.mpi.Dup(), name, self.job, members, self.hosts)
+            copy = Group(self.mpi.Dup(), name, self.job, members, self.hosts)
+        copy.may_use_library = self.may_use_library
+        return copy
 
     def subgroup(self, name: str, ranks: Sequence[int]) -> "Group":
         """Collective among `ranks` alone. No other group of the job may have that name."""
@@ -144,6 +153,8 @@ class Group:
         return Group(mpi, name, self.job, members, sorted(filter(None, hosts)))
 
     def free(self) -> None:
+        while self.on_free:
+            self.on_free.pop()()
         self.journal.close_channel(self.channel)
         if self._layout:
             self._layout.free()
@@ -153,27 +164,34 @@ class Group:
 class _Call:
     """One collective: entering it journals the call and makes the roll call."""
 
-    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_site", "_started")
+    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_site", "_started", "_vote")
 
     def __init__(
-        self, group: Group, fields: tuple[str, str, str, int], shown: Signature | None, site: Site
+        self,
+        group: Group,
+        fields: tuple[str, str, str, int],
+        shown: Signature | None,
+        site: Site,
+        vote: bool,
     ) -> None:
         self._group, self._fields, self._shown, self._site = group, fields, shown, site
+        self._vote = vote
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> bool:
         group, (op, label, arguments, size) = self._group, self._fields
         group.refuse_if_forked(op)
         step = group.journal.step if group.checks_steps else None
         header, description = answer_to_roll(op, label, arguments, step, size)
         if self._shown:
             description = answer_to_roll(*self._shown)[1]
-        seq = group.channel.enter()
+        seq, group.latest_call = group.channel.enter(), description
         lane = self._lane = group.journal.lane()
         lane.begin(description, group.channel.index, seq)
         self._started = self._arrived = monotonic()
         try:
             answers = group._header
             answers[:] = header
+            answers[6] = self._vote
             if site := self._site:
                 answers[4] = lines = site[0][1] << 24 | site[-1][1]
                 answers[5] = -lines
@@ -195,6 +213,7 @@ class _Call:
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
+        return answers[6] > 0
 
     def __exit__(
         self,

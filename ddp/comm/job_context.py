@@ -19,6 +19,7 @@ class JobContext:
         self.watchdog = watchdog
         self.may_share_memory = self.spans_tcp = False
         self.checks_replicas = True
+        self.data_path = "mpi"
         self.late_checks = LateChecks(self.warn)
         self._warnings: set[str] = set()
 

@@ -41,7 +41,7 @@ def answer_to_roll(
     number = int.from_bytes(digest.digest(), "little")
     # The maximum of x and of -x gives the largest and the smallest x in one reduction.
     steps = (_ANY, _ANY) if step is None else (step, -step)
-    header = array("q", (number, -number, *steps, _ANY, _ANY))  # the last two are for its line
+    header = array("q", (number, -number, *steps, _ANY, _ANY, 0))  # then its line, and a vote
     return header, describe(Kind.CHECKED, op, size, "", label, step)
 
 

@@ -34,6 +34,8 @@ def staging_for(group: Group, roll_call: tuple[str, str, str, int]) -> "WindowPa
     size = roll_call[-1]
     if size < 2 * _SMALLEST_BLOCK_BYTES or group.size == len(group.hosts):
         return None
+    if group.job.data_path == "gloo":  # which carries every call of that size
+        return None
     if size < max(map(len, group.hosts)) * _SMALLEST_BLOCK_BYTES:
         return None
     if group not in _opened:

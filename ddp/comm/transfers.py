@@ -82,11 +82,15 @@ def buffer(tensor: torch.Tensor) -> MPI.buffer:
 class DataPath(Protocol):
     """Moves the data of a collective, in place, once the roll call has passed.
 
-    When a method returns, the result is there for whatever this thread does next.
+    When a method returns, the result is there for whatever this thread does next, on a GPU by the
+    order of its current stream.
     """
 
     rank: int
     size: int
+
+    def take(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor itself, or a copy in memory that this path can read."""
 
     def allreduce(self, tensor: torch.Tensor, op: str) -> None: ...
 
@@ -106,6 +110,8 @@ class MpiPath:
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+
+    take = staticmethod(gpus.readable_by_mpi)
 
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
         if tensor.nbytes > _PIECE_BYTES:

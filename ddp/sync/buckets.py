@@ -36,7 +36,7 @@ class Slot:
     def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
         self.bucket, self.parameter = bucket, parameter
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self._start, self._address = start, self.view.data_ptr()
+        self.start, self._address = start, self.view.data_ptr()
         self.large = self.view.nbytes >= _LARGE_BYTES
         self._alias = self.view.detach()
         self.filled = False
@@ -60,7 +60,7 @@ class Slot:
             self.graph, grad = grad, grad.detach()
         if grad.data_ptr() != self._address:
             if self.large and grad.stride() == self.view.stride():
-                self.bucket.buffer.put(self._start, grad.as_strided((grad.numel(),), (1,)))
+                self.bucket.buffer.put(self.start, grad.as_strided((grad.numel(),), (1,)))
             else:
                 self.view.copy_(grad)
         self.parameter.grad = None
@@ -96,8 +96,13 @@ class Bucket:
             torch._foreach_copy_(views, grads)
         self.buffer.seal()
 
+    def start(self) -> None:
+        """On a GPU, later kernels may run beside the average until `buffer.finish`."""
+        self.buffer.start(self.label, self._arguments)
+
     def average(self) -> None:
-        self.buffer.average(self.label, self._arguments)
+        self.start()
+        self.buffer.finish()
 
     def average_zeros(self) -> None:
         self.buffer.forget()

@@ -204,7 +204,7 @@ class Reducer:
         buckets = self.layout.buckets
         while self._sent < len(buckets) - 1 and not buckets[self._sent].missing:
             buckets[self._sent].take_gradients()
-            self._background.submit(buckets[self._sent].average)
+            self._background.submit(buckets[self._sent].start)
             self._sent += 1
 
     def _open_step(self, survey: _Survey) -> None:
@@ -252,7 +252,9 @@ class Reducer:
             bucket.take_gradients(final=True)
         self._background.join()
         for bucket in unsent:
-            bucket.average()
+            bucket.start()
+        for bucket in self.layout.buckets:
+            bucket.buffer.finish()
         unfinished, self.unfinished = self.unfinished, 0
         ranks_agree = close_step(self.group, self.layout, unfinished)
         if not self.layout.is_ordered:

@@ -1,11 +1,13 @@
 """Weights laid end to end, with one slice for each rank to update."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 
 import torch
 
-from ddp.comm import collectives, transfers
+from ddp.comm import collectives
 from ddp.comm.group import Group
+from ddp.comm.library_path import Span
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp_watchdog.model.errors import UsageError
@@ -21,6 +23,7 @@ class Piece:
     home: torch.Tensor  # the whole parameter, in the block
     span: slice
     weights: torch.Tensor
+    owners: list[Span]  # the parts of every rank that has one
     # The whole stays alive through its part, so its address cannot come to mean other memory.
     _kept: tuple[tuple[object, ...], torch.Tensor] | None = None
 
@@ -72,7 +75,8 @@ class Block:
             if arena:
                 flat = arena.tensor(start * dtype.itemsize, size, dtype)
             span = slice(min(max(low - start, 0), size), min(max(high - start, 0), size))
-            piece = Piece(parameter, shaped_like(flat, parameter), span, flat[span])
+            owners = self._owners(start, size)
+            piece = Piece(parameter, shaped_like(flat, parameter), span, flat[span], owners)
             if self.shared:
                 piece.weights.copy_(piece.cut(parameter))
             else:
@@ -83,6 +87,12 @@ class Block:
         if self.shared:
             self.gather()
             group.barrier("shared weights")
+
+    def _owners(self, start: int, size: int) -> list[Span]:
+        bounds = self._bounds
+        ranks = range(bisect_right(bounds, start) - 1, bisect_left(bounds, start + size))
+        spans = (Span(max(bounds[r] - start, 0), min(bounds[r + 1] - start, size), r) for r in ranks)
+        return [span for span in spans if span.low < span.high]
 
     def reclaim_parameters(self) -> None:
         """Follow `p.data = ...`, which takes a parameter out of the block."""
@@ -109,12 +119,10 @@ class Block:
         layout = self._layout
         if self._group.size == 1 or (layout and len(layout.hosts) == 1):
             return
-        arguments = f"({self._flat.numel():,} {transfers.type_name(self._flat.dtype)})"
-        values = collectives.for_mpi(self._flat, "allgatherv")
+        if not layout:
+            return collectives.allgather_slices(self._group, self._flat, self._bounds, "weights")
+        arguments = f"({collectives.contents(self._flat)})"
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
-            if not layout:
-                self._group.path.allgather(values, self._bounds)
-            elif layout.across and layout.local_rank == 0:
+            if layout.across and layout.local_rank == 0:
                 bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]
-                self._group.job.path_over(layout.across).allgather(values, bounds)
-        collectives.write_back(self._flat, values)
+                self._group.job.path_over(layout.across).allgather(self._flat, bounds)

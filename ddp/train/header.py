@@ -55,8 +55,9 @@ def header(
 
 
 def _transport(session: Session, window: bool) -> str:
-    route = session.route
-    parts = ["shared window" if window else "MPI Allreduce", session.watchdog.identity.mpi]
+    route, library = session.route, session.world.library
+    carrier = "shared window" if window else "MPI Allreduce"
+    parts = [f"data path {library.name}" if library else carrier, session.watchdog.identity.mpi]
     if route.networked or route.overruled_by:
         parts.insert(
             0, ", ".join(filter(None, [str(route), confirmation(route, session.carriers)]))

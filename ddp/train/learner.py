@@ -2,23 +2,21 @@
 
 import contextlib
 import functools
-import math
 from dataclasses import dataclass
 
 import torch
 
-from ddp.comm import collectives
+from ddp.comm import collectives, gpus
 from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
+from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train.data.inputs import Presentation
 from ddp.train.modes import evaluating
 from ddp.train.options import Options
 from ddp.train.output.breakdown import Breakdown
 from ddp.train.task import Task
-from ddp_watchdog.model.errors import DdpError
-from ddp_watchdog.report.phrases import name_ranks
 
 
 @dataclass(frozen=True)
@@ -51,15 +49,15 @@ class Learner:
     def _runs_even_without_samples(self) -> bool:
         return spans_ranks(self.model)
 
-    def _on_device(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, targets = (field.to(self.device) for field in batch.data[:2])
-        return inputs, self.task.targets(targets)
+    def _inputs_and_targets(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The targets stay where they can be counted and checked without waiting for a GPU."""
+        return gpus.send_to(self.device, batch.data[0]), self.task.targets(batch.data[1])
 
-    def update(self, batch: Batch, rate: float) -> float:
-        """Return the mean loss over the global batch."""
+    def update(self, batch: Batch, rate: float) -> torch.Tensor:
+        """Return this rank's term of the global mean loss. Nothing here waits for a GPU."""
         self.breakdown.lap("data")
         self.optimizer.zero_grad()
-        loss = self._agree_on_loss(self._backward(batch), batch)
+        loss = self._backward(batch)
         if self.options.clip_norm:
             self._clip(self.options.clip_norm)
         for group in self.optimizer.param_groups:
@@ -68,9 +66,9 @@ class Learner:
         self.breakdown.lap("optimizer")
         return loss
 
-    def _backward(self, batch: Batch) -> float:
-        """Return this rank's term of the global mean loss."""
-        inputs, targets = self._on_device(batch)
+    def _backward(self, batch: Batch) -> torch.Tensor:
+        term = torch.zeros((), dtype=torch.float64, device=self.device)
+        inputs, targets = self._inputs_and_targets(batch)
         count = self.task.count(targets)
         weight = batch.weight_by(count) if self.task.per_position else batch.weight
         parts, half = self.options.accumulate, self.options.precision == "bf16"
@@ -79,41 +77,27 @@ class Learner:
         if not parts:
             self.model.sync_gradients()
             self.breakdown.lap("backward")
-            return 0.0
-        term = 0.0
+            return term
         pairs = zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True)
         for number, (some_inputs, some_targets) in enumerate(pairs, start=1):
             with contextlib.nullcontext() if number == parts else self.model.no_sync():
                 with torch.autocast(self.device.type, torch.bfloat16, half):
                     outputs = self.model(self.present(some_inputs))
                 loss = self.task.loss_sum(outputs, some_targets) * (weight / max(count, 1))
-                term += loss.item() / self.world.size
+                term += loss.detach().double() / self.world.size
                 self.breakdown.lap("forward")
                 loss.backward()
             self.breakdown.lap("backward")
         return term
 
-    def _agree_on_loss(self, term: float, batch: Batch) -> float:
-        mine = torch.tensor(term, dtype=torch.float64)
-        terms: list[float] = collectives.allgather(self.world, mine, "loss").tolist()
-        broken = [rank for rank, value in enumerate(terms) if not math.isfinite(value)]
-        if self.world.rank in broken:
-            everyone = len(broken) == min(self.world.size, batch.global_size)
-            raise DdpError(
-                f"The loss is {'NaN' if math.isnan(term) else 'infinite'} at step {batch.step}. "
-                f"It began on {name_ranks(broken)}.\n"
-                + ("Lower --lr, or set --clip-norm. " if everyone else "")
-                + "Look for NaN or infinity in the data."
-            )
-        if broken:
-            self.world.barrier("loss check")  # never passed: the watchdog reports and ends the job
-        return sum(terms)
-
     def _clip(self, limit: float) -> None:
         for parameter in self.model.parameters():
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()  # torch takes no norm of a sparse one
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+        if isinstance(self.optimizer, ScatteringOptimizer):
+            self.optimizer.clip_gradients(limit)
+        else:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def evaluate(self, loader: DataLoader) -> Evaluation:
         """In full precision, so that the saved weights give the same figure."""
@@ -122,7 +106,7 @@ class Learner:
         with evaluating(self.model):
             for batch in loader:
                 if batch.size:
-                    inputs, targets = self._on_device(batch)
+                    inputs, targets = self._inputs_and_targets(batch)
                     outputs = self.model(self.present(inputs))
                     correct = self.task.correct(outputs, targets) if self.task.classes else 0
                     loss_sum = self.task.loss_sum(outputs, targets).item()

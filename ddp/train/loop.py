@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 
 from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Saver
@@ -10,6 +11,7 @@ from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
 from ddp.train.drill import Drill
 from ddp.train.learner import Learner
+from ddp.train.losses import Losses
 from ddp.train.output.progress import Progress
 from ddp.train.output.run_folder import WEIGHTS_NAME, Metrics
 from ddp.train.output.trace import Trace
@@ -38,6 +40,7 @@ class Training:
     most_epochs: int | None
     drill: Drill | None
     saver: Saver
+    losses: Losses
     outputs: Outputs | None  # on rank 0
     trace: Trace | None
 
@@ -69,14 +72,11 @@ class Training:
             if self.drill:
                 self.drill.strike(self.session.rank, batch.step)
             rate = self.schedule.rate(batch.step)
-            loss = self.learner.update(batch, rate)
+            term = self.learner.update(batch, rate)
             seconds = time.perf_counter() - started
             started += seconds
-            if self.outputs:
-                speed = round(batch.global_size / seconds, 1)
-                where = {"split": "train", "step": batch.step, "epoch": batch.epoch}
-                self.outputs.metrics.add(**where, loss=loss, samples_per_s=speed, lr=rate)
-                self.outputs.progress.trained(batch.step, loss, batch.global_size, seconds)
+            log = partial(self._log, batch.step, batch.epoch, batch.global_size, rate, seconds)
+            self.losses.add(term, batch, log)
             self.saver.after_step()
             self.learner.breakdown.lap("logs and checkpoints")
             if batch.step == self.schedule.steps:
@@ -84,11 +84,21 @@ class Training:
                 if self.saver.saved_step < batch.step:
                     self.saver.save()
                 break
+        self.losses.catch_up()
         if batch is None and not resuming:
             raise UsageError(
                 "--data: the training set gave no samples for a new epoch.\n"
                 "Make its __iter__ start from the beginning each time."
             )
+
+    def _log(
+        self, step: int, epoch: int, samples: int, rate: float, seconds: float, loss: float
+    ) -> None:
+        if self.outputs:
+            where = {"split": "train", "step": step, "epoch": epoch}
+            speed = round(samples / seconds, 1)
+            self.outputs.metrics.add(**where, loss=loss, samples_per_s=speed, lr=rate)
+            self.outputs.progress.trained(step, loss, samples, seconds)
 
     def _evaluate(self, epoch: int) -> None:
         started = time.perf_counter()

@@ -40,6 +40,7 @@ class Options:
     transport: str | None = None
     iface: str | None = None
     no_shm: bool = False
+    data_path: str | None = None
     inject: Drill | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float = 10.0

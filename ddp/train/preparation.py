@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from ddp.comm import paths
 from ddp.comm.agreement import together
 from ddp.comm.gpus import choose_device
 from ddp.data.batches import share_of
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
-from ddp.sync.sharded import HostShardedOptimizer
+from ddp.sync.sharded import HostShardedOptimizer, ShardedOptimizer
+from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train import fitting
 from ddp.train.data.sources import make_loader, open_source
@@ -19,6 +21,7 @@ from ddp.train.data.survey import survey
 from ddp.train.header import header
 from ddp.train.learner import Learner
 from ddp.train.loop import Outputs, Training
+from ddp.train.losses import Losses
 from ddp.train.options import BUILT_IN_MODELS, DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
 from ddp.train.output import run_folder
 from ddp.train.output.breakdown import Breakdown
@@ -40,6 +43,7 @@ def prepare(session: Session, options: Options) -> Training:
         if session.rank == 0:
             run_folder.require_usable(session.run_dir, options.resumes)
 
+    library = paths.library_for(world, device)  # now, so that a failure comes early
     _seed(options.seed)  # alike on every rank, so that a random split of the data is too
     source = open_source(session, options.data)
     if not options.steps and not hasattr(source.train, "__len__"):
@@ -65,7 +69,10 @@ def prepare(session: Session, options: Options) -> Training:
         module.to(device), bucket_cap_mb=cap_mb, compress=options.compress
     )
     # The user's own model might edit its weights in place, which shared weights do not allow.
-    optimizer = _optimizer(model, options, share_weights=built_in)
+    kind = ScatteringOptimizer if library else HostShardedOptimizer
+    optimizer = _optimizer(kind, model, options, share_weights=built_in and not library)
+    if isinstance(optimizer, ScatteringOptimizer):
+        optimizer.scatter_gradients()
     learner = Learner(
         world, model, optimizer, facts.task, present, options, device, Breakdown(world)
     )
@@ -77,6 +84,7 @@ def prepare(session: Session, options: Options) -> Training:
     if source.test is not None:
         test_loader = make_loader(source.test, options.batch_size, shuffle=False, **common)
     saver, metrics = open_run(session, learner, schedule, source, train_loader)
+    saver.before_copy = (losses := Losses(world, device)).catch_up
 
     outputs = None
     if session.rank == 0:
@@ -98,6 +106,7 @@ def prepare(session: Session, options: Options) -> Training:
         options.most_epochs,
         drill,
         saver,
+        losses,
         outputs,
         Trace(session) if options.trace else None,
     )
@@ -135,12 +144,14 @@ def _has_lone_sample(options: Options, train_size: int | None, ranks: int) -> bo
     return False
 
 
-def _optimizer(model: nn.Module, options: Options, share_weights: bool) -> torch.optim.Optimizer:
+def _optimizer(
+    kind: type[ShardedOptimizer], model: nn.Module, options: Options, share_weights: bool
+) -> ShardedOptimizer:
     decay = options.weight_decay
     decay = DEFAULT_WEIGHT_DECAY[options.optimizer] if decay is None else decay
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if options.optimizer == "sgd":
-        return HostShardedOptimizer(
+        return kind(
             model,
             torch.optim.SGD,
             share_weights,
@@ -149,6 +160,6 @@ def _optimizer(model: nn.Module, options: Options, share_weights: bool) -> torch
             momentum=0.9,
         )
     fused = all(parameter.is_floating_point() for parameter in trainable)
-    return HostShardedOptimizer(
+    return kind(
         model, torch.optim.AdamW, share_weights, params=trainable, weight_decay=decay, fused=fused
     )

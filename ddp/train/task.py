@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from ddp.comm.gpus import send_to
 from ddp_watchdog.model.errors import UsageError
 
 IGNORED = -100  # a position with this label does not count, as in PyTorch
@@ -40,15 +41,16 @@ class Task:
     def loss_sum(self, outputs: object, targets: torch.Tensor) -> torch.Tensor:
         aligned = self.align(outputs, targets)
         if not self.classes:
-            return functional.mse_loss(aligned, targets.to(aligned.dtype), reduction="sum")
+            values = send_to(aligned.device, targets.to(aligned.dtype))
+            return functional.mse_loss(aligned, values, reduction="sum")
         labels = targets.flatten()
         counted = labels[labels != IGNORED] if self.per_position else labels
         if len(counted) and not 0 <= counted.min() <= counted.max() < aligned.shape[1]:
             raise labels_out_of_range(int(counted.min()), int(counted.max()), aligned.shape[1])
-        return functional.cross_entropy(aligned, labels, reduction="sum")
+        return functional.cross_entropy(aligned, send_to(aligned.device, labels), reduction="sum")
 
     def correct(self, outputs: object, targets: torch.Tensor) -> int:
-        return int((self.align(outputs, targets).argmax(1) == targets.flatten()).sum())
+        return int((self.align(outputs, targets).argmax(1).to(targets.device) == targets.flatten()).sum())
 
     def align(self, outputs: object, targets: torch.Tensor) -> torch.Tensor:
         """One row of scores for each label; or for regression, the targets' shape."""

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from ddp_launch.settings import TRANSPORTS, Settings, resolve_settings
+from ddp_launch.settings import DATA_PATHS, TRANSPORTS, Settings, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -31,12 +31,22 @@ def add_job_options(add: Callable[..., object]) -> None:
         action="store_true",
         help="no shared window; with --transport, no shared memory at all (DDP_NO_SHM)",
     )
+    add(
+        "--data-path",
+        choices=DATA_PATHS,
+        help="what carries the tensors; auto takes NCCL for GPUs (DDP_DATA_PATH, or auto)",
+    )
 
 
 def settings_from(options: Any) -> Settings:
     """From what was parsed after `add_job_options`."""
     return resolve_settings(
-        options.run_dir, options.hang_timeout, options.no_shm, options.transport, options.iface
+        options.run_dir,
+        options.hang_timeout,
+        options.no_shm,
+        options.transport,
+        options.iface,
+        options.data_path,
     )
 
 

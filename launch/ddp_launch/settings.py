@@ -13,6 +13,7 @@ from ddp_watchdog.model.route import Choice
 
 DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")
+DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
 # What `ddp run` tells its ranks.
 REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
@@ -39,6 +40,7 @@ class Settings:
     check_replicas: bool = True
     run_dir_named: bool = False
     choice: Choice = field(default_factory=lambda: Choice("auto"))
+    data_path: str = "auto"
 
 
 def resolve_settings(
@@ -47,6 +49,7 @@ def resolve_settings(
     no_shm: bool = False,
     transport: str | None = None,
     iface: str | None = None,
+    data_path: str | None = None,
 ) -> Settings:
     """A flag beats its variable."""
     run_dir = run_dir or os.environ.get("DDP_RUN_DIR")
@@ -58,7 +61,16 @@ def resolve_settings(
         check_replicas=switch("DDP_CHECK_REPLICAS", default="1"),
         run_dir_named=bool(run_dir),
         choice=_choice(transport, iface),
+        data_path=data_path_named(data_path),
     )
+
+
+def data_path_named(argument: str | None) -> str:
+    text = str(argument or os.environ.get("DDP_DATA_PATH", "")).strip().lower() or "auto"
+    if text not in DATA_PATHS:
+        source = "data_path" if argument else "DDP_DATA_PATH"
+        raise UsageError(f"{source} is {text!r}.\nSet it to auto, mpi, nccl or gloo.")
+    return text
 
 
 def is_restart() -> bool:

@@ -28,6 +28,7 @@ INTERRUPTED = {
     "at an epoch's end": (NOISY, 7),
     "workers": ([*NOISY, "--workers", 2], 9),
     "stream": ([*NOISY, "--data", f"{OWN}:NoisyStream", "--workers", 1], 9),
+    "gloo, late": ([*NOISY, "--data-path", "gloo", "--checkpoint-every", 4], 9),
     "shared weights": ([*PLAIN, "--model", "cnn", "--optimizer", "adamw"], 5),
 }
 REFUSED = {

@@ -5,27 +5,53 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
-from launching import QUICK_START
+from launching import PROGRAMS, QUICK_START, RANKS_MAY_SHARE_A_GPU
 from torch_jobs import TORCH_FAULTS, watch
 from verdicts import assert_verdict, lines_of, marked_line
 
+PATH_FAULTS = PROGRAMS / "path_faults.py"
+ON_NCCL = RANKS_MAY_SHARE_A_GPU | {"DDP_DATA_PATH": "nccl"}
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("path", ["window", "mpi"])
+@pytest.mark.parametrize("variant", ["window", "mpi"])
 @pytest.mark.parametrize("case", case_names("cuda_cases"))
-def test_the_library_on_gpus(case_runs, case, path):
-    case_runs.check("cuda_cases", 2, f"{case}-{path}")
+def test_the_library_on_gpus_over_mpi(case_runs, case, variant):
+    case_runs.check("cuda_cases", 2, f"{case}-{variant}", data_path="mpi")
 
 
 @needs_a_gpu
-def test_the_trainer_gives_the_cpus_weights_and_resumes(start, tmp_path):
+@pytest.mark.parametrize("case", case_names("cuda_cases"))
+def test_the_library_on_gpus_over_nccl(case_runs, case):
+    case_runs.check("cuda_cases", 2, f"{case}-window", "-window", "nccl")
+
+
+@needs_a_gpu
+def test_auto_falls_back_with_one_message_where_ranks_share_a_gpu(start):
+    job = start(["-m", "ddp.train", "--steps", 3], ranks=2, env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert job.succeed().output.count("ranks 0 and 1 share a GPU") == 1
+
+
+@needs_a_gpu
+@pytest.mark.parametrize(
+    ("fault", "cause", "culprits"), [("kernel", "stalled", [1]), ("library", "transport", [])]
+)
+def test_a_hang_on_the_gpu_is_named_and_ended(start, fault, cause, culprits):
+    env = ON_NCCL | {"DDP_HANG_TIMEOUT": "5"}
+    assert_verdict(start([PATH_FAULTS, f"stuck_{fault}"], ranks=2, env=env), cause, culprits)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("env", [ON_NCCL, {"DDP_DATA_PATH": "mpi"}], ids=["nccl", "mpi"])
+def test_the_trainer_gives_the_cpus_weights_and_resumes(start, tmp_path, env):
     train = ["-m", "ddp.train", "--optimizer", "sgd", "--schedule", "constant", "--resume"]
-    train += ["--warmup-steps", 0]
+    train += ["--warmup-steps", 0, "--clip-norm", 1]
     start([*train, "--steps", 20, "--device", "cpu", "--run-dir", "cpu"], ranks=2).succeed()
     for steps in (10, 20):
-        assert "on cuda" in start([*train, "--steps", steps], ranks=2).succeed().output
+        output = start([*train, "--steps", steps], ranks=2, env=env).succeed().output
+        assert "on cuda" in output
+        assert ("data path NCCL" in output) == (env is ON_NCCL)
     weights = [load_file(tmp_path / run / "model.safetensors") for run in ("run", "cpu")]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 

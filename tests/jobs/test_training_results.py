@@ -44,6 +44,8 @@ ON_FOUR_RANKS_ONLY = {
     "one step": [*SGD, "--model", f"{OWN}:linear", "--batch-size", 11, "--epochs", 1],
     "channels last": [*SGD, "--model", "cnn", "--data", "channels-last.npz"],
 }
+ON_GLOO = ("mlp", "cnn", "clipped", "accumulated", "sync batch norm", "small buckets", "masked labels")
+ON_FOUR_RANKS_ONLY |= {f"{n}, gloo, late": [*SETUPS[n], "--data-path", "gloo"] for n in ON_GLOO}
 FORMS = {
     "compressed.npz": lambda path, a: np.savez_compressed(path, **a),
     "capitals.npz": lambda path, a: np.savez(path, notes=[{}], **{k.title(): a[k] for k in a}),
@@ -94,6 +96,12 @@ def assert_same_run(first, second, tolerance=1e-5):
 def test_four_ranks_equal_one(runs, name):
     # AdamW magnifies rounding, by an amount that depends on the CPU's kernels.
     assert_same_run(runs(name), runs(name, ranks=1), 1e-4 if name == "mlp" else 1e-5)
+
+
+@pytest.mark.parametrize("name", ON_GLOO)
+def test_four_ranks_on_gloo_equal_one_with_the_loss_read_a_step_late(runs, name):
+    tolerance = 1e-4 if name == "mlp" else 1e-5
+    assert_same_run(runs(f"{name}, gloo, late"), runs(name, ranks=1), tolerance)
 
 
 @pytest.mark.parametrize("name", [*FORMS, "accumulated", "workers"])

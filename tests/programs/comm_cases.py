@@ -68,11 +68,11 @@ def case_autograd_does_not_notice_an_allreduce():
 def case_a_gpus_buffer_is_averaged_by_either_route():
     """With a tensor on the CPU in the GPU's place."""
     (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
-    for route in (host, None):
+    for route in (host, None)[bool(comm._group.library) :]:
         buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
         buffer.put(10, torch.full([80], 2.0 * comm.rank))
         buffer.seal()
-        buffer.average("bucket", "")
+        buffer.start("bucket", "")
         assert buffer.part(5, 10).tolist() == [0] * 5 + [comm.size - 1] * 5
 
 

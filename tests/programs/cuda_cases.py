@@ -44,6 +44,18 @@ def case_a_bucket_waits_for_the_kernels_that_fill_it():
     train_both(plain, wrapped, batch, tolerance=1e-3)
 
 
+def case_on_nccl_the_host_runs_ahead_of_the_gpu():
+    model, x = wrap(mlp(6, 600, 700, 2).to(comm.device)), batch()[comm.rank]
+    optimizer = ddp.ShardedOptimizer(model, torch.optim.SGD, lr=0.1)
+    for step in range(1, 7):  # the replicas are compared after steps 1, 2, 4 and 8
+        torch.cuda._sleep(2_000_000_000 * (step == 6))
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        comm.allreduce(x.sum())
+        optimizer.step()
+    assert not (comm._group.library and torch.cuda.current_stream().query())
+
+
 def case_batch_norm():
     plain, parts = nn.BatchNorm1d(6).to(comm.device), batch()
     synced = ddp.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))

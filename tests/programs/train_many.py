@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ddp.comm.agreement import AgreedError
 from ddp.session import start_session
+from ddp.train import losses
 from ddp.train.options import parse_options
 from ddp.train.preparation import prepare
 from ddp_launch.settings import resolve_settings
@@ -14,6 +15,8 @@ refusals = {}
 for name, arguments in json.loads(Path("runs.json").read_text()).items():
     options = parse_options(arguments, show_help=False)
     session.run_dir = Path(options.run_dir or f"{session.size}-ranks/{name}").absolute()
+    session.world.job.data_path = options.data_path or "auto"
+    losses.steps_of_lag = lambda _, name=name: int("late" in name)  # as on a GPU
     try:
         prepare(session, options).run()
     except AgreedError as error:

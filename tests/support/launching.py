@@ -16,6 +16,7 @@ PROGRAMS = Path(__file__).parents[1] / "programs"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK_START = PROGRAMS / "quick_start"
 QUICK = {"PYTHONPATH": str(QUICK_START)}
+RANKS_MAY_SHARE_A_GPU = {"PYTHONPATH": str(PROGRAMS / "shared_gpu")}
 BIN = Path(sys.executable).parent
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine
 _SMALL_MACHINE = {
@@ -117,14 +118,15 @@ class CaseRuns:
         self._make_folder = tmp_path_factory.mktemp
         self._jobs = {}
 
-    def check(self, program, ranks, case, only_variant=None):
-        if (program, ranks) not in self._jobs:
+    def check(self, program, ranks, case, only_variant=None, data_path=None):
+        if (key := (program, ranks, data_path)) not in self._jobs:
             env = {} if program in ("parallelism_cases", "gradient_cases", "drift_cases") else QUICK
-            env = env | {"ONLY_VARIANT": only_variant}
+            env = env | {"ONLY_VARIANT": only_variant, "DDP_DATA_PATH": data_path}
+            env |= RANKS_MAY_SHARE_A_GPU if data_path == "nccl" else {}
             job = Job(self._make_folder(program), [PROGRAMS / f"{program}.py"], ranks, env)
-            self._jobs[program, ranks] = job
+            self._jobs[key] = job
             job.finish(deadline_s=300)
-        job = self._jobs[program, ranks]
+        job = self._jobs[key]
         for rank in range(ranks):
             path = job.folder / f"outcomes-{rank}.json"
             outcomes = json.loads(path.read_text()) if path.exists() else {}

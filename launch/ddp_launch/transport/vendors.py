@@ -48,7 +48,7 @@ VENDORS = (
             # Otherwise Open MPI takes UCX only for Mellanox adapters.
             "OMPI_MCA_opal_common_ucx_tls": "any",
             "OMPI_MCA_opal_common_ucx_devices": "any",
-            "UCX_TLS": "{verbs},{sm}self",
+            "UCX_TLS": "{verbs},{sm}self,cuda",
         },
         rdma_ports={"UCX_NET_DEVICES": "{ports}"},
         rdma_if_it_works={"OMPI_MCA_pml": ""},
@@ -62,7 +62,7 @@ VENDORS = (
         launcher="hydra",
         tcp={"FI_PROVIDER": "tcp"},
         tcp_interface={"FI_TCP_IFACE": "{interface}"},
-        rdma={"FI_PROVIDER": "{provider}", "UCX_TLS": "{verbs},{sm}self"},
+        rdma={"FI_PROVIDER": "{provider}", "UCX_TLS": "{verbs},{sm}self,cuda"},
         rdma_ports={"UCX_NET_DEVICES": "{ports}"},
         rdma_if_it_works={"FI_PROVIDER": ""},
         no_shm={"I_MPI_FABRICS": "ofi"},
@@ -74,13 +74,13 @@ VENDORS = (
         "MPICH",
         sign="MPICH Version",
         launcher="hydra",
-        tcp={"UCX_TLS": "tcp,{sm}self", "FI_PROVIDER": "tcp"},
+        tcp={"UCX_TLS": "tcp,{sm}self,cuda", "FI_PROVIDER": "tcp"},
         tcp_interface={
             "UCX_NET_DEVICES": "{interface}",
             "FI_TCP_IFACE": "{interface}",
             "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE": "{interface}",
         },
-        rdma={"UCX_TLS": "{verbs},{sm}self", "FI_PROVIDER": "verbs"},
+        rdma={"UCX_TLS": "{verbs},{sm}self,cuda", "FI_PROVIDER": "verbs"},
         rdma_ports={"UCX_NET_DEVICES": "{ports}"},
         rdma_if_it_works={"FI_PROVIDER": "", "UCX_TLS": ""},
         no_shm={"MPIR_CVAR_NOLOCAL": "1"},
@@ -218,6 +218,9 @@ def variables_for(
         interface = {}
     overruling += [*others, *own(*interface)]
     wanted = {name: value.format(**fields) for name, value in (transport | interface).items()}
+    # UCX crashes on GPU memory unless `cuda` is listed, and warns of that where it has no GPU.
+    if wanted.get("UCX_TLS") and not theirs.get("UCX_TLS"):
+        wanted["UCX_WARN_INVALID_CONFIG"] = "n"
     return (
         {name: value for name, value in wanted.items() if value and not theirs.get(name)},
         [

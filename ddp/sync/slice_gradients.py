@@ -1,0 +1,52 @@
+"""For the trainer on NCCL or Gloo: each rank gets only its own slice's gradients averaged.
+
+With the all-gather of the weights, a step then moves no more than one allreduce would. It is not
+for other programs, whose code between backward and the update expects a whole `.grad`.
+"""
+
+import torch
+
+from ddp.comm import collectives
+from ddp.comm.gpu_averaging import GpuBuffer
+from ddp.comm.library_path import Span
+from ddp.sync.buckets import Bucket
+from ddp.sync.reducer import Reducer
+from ddp.sync.sharded import ShardedOptimizer
+from ddp.sync.shards import Piece
+
+
+class ScatteringOptimizer(ShardedOptimizer):
+    """After `scatter_gradients`, the rest of each `.grad` is not to be read."""
+
+    def _all_pieces(self) -> dict[torch.Tensor, Piece]:
+        return {piece.parameter: piece for group in self._pieces for piece in group}
+
+    def scatter_gradients(self) -> None:
+        pieces = self._all_pieces()
+        for reducer in set(filter(None, map(Reducer.of, pieces))):
+            for bucket in reducer.layout.buckets:
+                if isinstance(bucket.buffer, GpuBuffer):
+                    bucket.buffer.owners = _owners(bucket, pieces)
+
+    def clip_gradients(self, limit: float) -> None:
+        """Collective. As `clip_grad_norm_` does, from each rank's slices."""
+        pieces = self._all_pieces().values()
+        graded = [(p, grad) for p in pieces if (grad := p.parameter.grad) is not None]
+        if not graded:
+            return
+        norms = torch._foreach_norm([piece.cut(grad) for piece, grad in graded])
+        squares = torch.stack([norm.double() for norm in norms]).square().sum()
+        collectives.allreduce(self._world, squares, "sum", "gradient norm")
+        scale = (limit / (squares.sqrt() + 1e-6)).clamp(max=1)
+        torch._foreach_mul_([grad for _, grad in graded], scale)
+
+
+def _owners(bucket: Bucket, pieces: dict[torch.Tensor, Piece]) -> list[Span]:
+    spans: list[Span] = []
+    for slot in bucket.slots:
+        if slot.parameter not in pieces:
+            return []
+        for low, high, rank in pieces[slot.parameter].owners:
+            first = spans.pop().low if spans and spans[-1].rank == rank else slot.start + low
+            spans.append(Span(first, slot.start + high, rank))
+    return spans

@@ -1,0 +1,67 @@
+"""Each step's loss over all ranks, and the end of a run whose loss is NaN."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ddp.comm import collectives, gpus
+from ddp.comm.group import Group
+from ddp.data.loader import Batch
+from ddp_watchdog.model.errors import DdpError
+from ddp_watchdog.report.phrases import name_ranks
+
+
+class _Unread(NamedTuple):
+    """This rank's term of a step's loss, on its way from the device."""
+
+    term: torch.Tensor
+    arrived: Any  # an event
+    step: int
+    samples: int
+    log: Callable[[float], None]
+
+
+def steps_of_lag(device: torch.device) -> int:
+    """To read a GPU's loss at once would leave it idle while the next step is queued."""
+    return int(device.type == "cuda")
+
+
+class Losses:
+    """Every method is collective."""
+
+    def __init__(self, world: Group, device: torch.device) -> None:
+        self._world, self._device, self._lag = world, device, steps_of_lag(device)
+        self._unread: deque[_Unread] = deque()
+
+    def add(self, term: torch.Tensor, batch: Batch, log: Callable[[float], None]) -> None:
+        """`log` gets the mean loss over the global batch, once that is known to be finite."""
+        on_host = term.to("cpu", non_blocking=True)
+        arrived = gpus.mark(self._device)
+        self._unread.append(_Unread(on_host, arrived, batch.step, batch.global_size, log))
+        while len(self._unread) > self._lag:
+            self._read(self._unread.popleft())
+
+    def catch_up(self) -> None:
+        """Before the state is saved or evaluated."""
+        while self._unread:
+            self._read(self._unread.popleft())
+
+    def _read(self, unread: _Unread) -> None:
+        world = self._world
+        gpus.wait_for(unread.arrived)
+        terms: list[float] = collectives.allgather(world, unread.term, "loss").tolist()
+        broken = [rank for rank, value in enumerate(terms) if not math.isfinite(value)]
+        if world.rank in broken:
+            everyone = len(broken) == min(world.size, unread.samples)
+            raise DdpError(
+                f"The loss is {'NaN' if math.isnan(terms[world.rank]) else 'infinite'} "
+                f"at step {unread.step}. It began on {name_ranks(broken)}.\n"
+                + ("Lower --lr, or set --clip-norm. " if everyone else "")
+                + "Look for NaN or infinity in the data."
+            )
+        if broken:
+            world.barrier("loss check")  # never passed: the watchdog reports and ends the job
+        unread.log(sum(terms))
