@@ -19,7 +19,15 @@ from ddp_launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 # Passed on to `ddp run` as they are.
-_FOR_RUN = ("max_restarts", "launcher", "run_dir", "hang_timeout", "transport", "iface", "data_path")
+_FOR_RUN = (
+    "max_restarts",
+    "launcher",
+    "run_dir",
+    "hang_timeout",
+    "transport",
+    "iface",
+    "data_path",
+)
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -63,7 +63,11 @@ def variables_for(route: Route) -> dict[str, str]:
         return {"NCCL_IB_HCA": f"={','.join(route.devices)}"}
     if route.transport == "tcp" and route.devices:
         name = route.devices[0]
-        return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}", "NCCL_IB_DISABLE": "1"}
+        return {
+            "GLOO_SOCKET_IFNAME": name,
+            "NCCL_SOCKET_IFNAME": f"={name}",
+            "NCCL_IB_DISABLE": "1",
+        }
     return {}
 
 

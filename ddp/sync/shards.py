@@ -91,7 +91,9 @@ class Block:
     def _owners(self, start: int, size: int) -> list[Span]:
         bounds = self._bounds
         ranks = range(bisect_right(bounds, start) - 1, bisect_left(bounds, start + size))
-        spans = (Span(max(bounds[r] - start, 0), min(bounds[r + 1] - start, size), r) for r in ranks)
+        spans = (
+            Span(max(bounds[r] - start, 0), min(bounds[r + 1] - start, size), r) for r in ranks
+        )
         return [span for span in spans if span.low < span.high]
 
     def reclaim_parameters(self) -> None:

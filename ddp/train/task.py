@@ -50,7 +50,9 @@ class Task:
         return functional.cross_entropy(aligned, send_to(aligned.device, labels), reduction="sum")
 
     def correct(self, outputs: object, targets: torch.Tensor) -> int:
-        return int((self.align(outputs, targets).argmax(1).to(targets.device) == targets.flatten()).sum())
+        return int(
+            (self.align(outputs, targets).argmax(1).to(targets.device) == targets.flatten()).sum()
+        )
 
     def align(self, outputs: object, targets: torch.Tensor) -> torch.Tensor:
         """One row of scores for each label; or for regression, the targets' shape."""

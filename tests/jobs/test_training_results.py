@@ -44,7 +44,15 @@ ON_FOUR_RANKS_ONLY = {
     "one step": [*SGD, "--model", f"{OWN}:linear", "--batch-size", 11, "--epochs", 1],
     "channels last": [*SGD, "--model", "cnn", "--data", "channels-last.npz"],
 }
-ON_GLOO = ("mlp", "cnn", "clipped", "accumulated", "sync batch norm", "small buckets", "masked labels")
+ON_GLOO = (
+    "mlp",
+    "cnn",
+    "clipped",
+    "accumulated",
+    "sync batch norm",
+    "small buckets",
+    "masked labels",
+)
 ON_FOUR_RANKS_ONLY |= {f"{n}, gloo, late": [*SETUPS[n], "--data-path", "gloo"] for n in ON_GLOO}
 FORMS = {
     "compressed.npz": lambda path, a: np.savez_compressed(path, **a),

@@ -147,7 +147,11 @@ OPEN_MPI = vendor_of("Open MPI v4.1.4, package: Debian")
     [
         ("Open MPI v5.0.11", OVER_TCP, "pml=ob1 btl=tcp,self btl_tcp_if_include=10.0.0.0/24"),
         ("Open MPI v5.0.11", OVER_IB, "pml=ucx UCX_NET_DEVICES=mlx5_0:1"),
-        ("MPICH Version: 4.3", OVER_TCP, "UCX_TLS=tcp,self,cuda FI_TCP_IFACE=eth0 MPIR_CVAR_NOLOCAL=1"),
+        (
+            "MPICH Version: 4.3",
+            OVER_TCP,
+            "UCX_TLS=tcp,self,cuda FI_TCP_IFACE=eth0 MPIR_CVAR_NOLOCAL=1",
+        ),
         ("MPICH Version: 4.3", OVER_IB, "FI_PROVIDER=verbs UCX_TLS=ib,sm,self,cuda"),
         ("Intel(R) MPI Library 2021", OVER_TCP, "FI_PROVIDER=tcp I_MPI_FABRICS=ofi"),
         ("Intel(R) MPI Library 2021", OVER_IB, "FI_PROVIDER=mlx"),
