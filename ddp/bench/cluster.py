@@ -8,6 +8,7 @@ import torch
 
 from ddp.bench import workload
 from ddp.bench.timing import Spread, interleave
+from ddp.comm import gpus
 from ddp.comm.communicator import Communicator
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
@@ -27,7 +28,7 @@ def measure(session: Session, device: torch.device, rounds: int, most_bytes: int
     comm = Communicator(session.world, session.local_rank)
     rows: list[Record] = []
     for size in (size for size in _SIZES if size <= most_bytes):
-        call = functools.partial(comm.allreduce, torch.zeros(size // 4, device=device))
+        call = functools.partial(_allreduce, comm, torch.zeros(size // 4, device=device))
         seconds = Spread.of(interleave(comm, {size: call}, rounds, 0.01)[size])
         # What each rank must send, in the best algorithm: it compares with a link's rate.
         bus = 2 * (comm.size - 1) / comm.size * size / seconds.median
@@ -42,12 +43,22 @@ def measure(session: Session, device: torch.device, rounds: int, most_bytes: int
         "threads": torch.get_num_threads(),
         "device": device.type,
         "mpi": session.watchdog.identity.mpi,
-        "transport": str(session.route) if session.route.networked else "shared memory",
+        "transport": _transport(session),
         "latency_s": rows[0]["seconds"]["median"],
         "allreduce": rows,
         "step": _measure_step(comm, device, rounds, bucket_mb),
         "bucket_cap_mb": bucket_mb,
     }
+
+
+def _allreduce(comm: Communicator, tensor: torch.Tensor) -> None:
+    gpus.settle(comm.allreduce(tensor))  # NCCL returns before it is done
+
+
+def _transport(session: Session) -> str:
+    if library := session.world.library:
+        return library.name
+    return str(session.route) if session.route.networked else "shared memory"
 
 
 def suggest_bucket_mb(rows: list[Record]) -> int:

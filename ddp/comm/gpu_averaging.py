@@ -1,5 +1,6 @@
 """A flat buffer whose average is ordered by streams and events, while backward goes on."""
 
+import threading
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ class GpuBuffer:
 
     def start(self, label: str, arguments: str) -> None:
         group, flat = self._group, self.flat
+        if flat.is_cuda and threading.current_thread() is not threading.main_thread():
+            torch.cuda.set_device(flat.device)  # or this thread would make a context on GPU 0
         with self._backend.stream(self._stream):
             if group.library or group.size == 1:
                 self._filled.wait(self._stream)

@@ -45,6 +45,7 @@ class LibraryPath:
         with self.follow():
             operation(*arguments).wait()
 
+    @torch.inference_mode()  # in which a tensor that was made in that mode may be written too
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
         if not (flat := tensor.view(-1)).numel():
             return
@@ -64,7 +65,7 @@ class LibraryPath:
             piece.copy_(rows.view(-1)[: len(piece)])
 
     def reduce_scatter(self, flat: torch.Tensor, spans: list[Span]) -> None:
-        """Each span's mean arrives on its rank. What the other ranks then hold there is undefined."""
+        """Each span's mean arrives on its rank. What the others then hold there is undefined."""
         if flat.dtype not in _REDUCED_BY_THE_LIBRARY:
             return self.allreduce(flat, "mean")
         for span in spans:  # as torch's own does for parts of unequal size

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 from ddp.comm.group import Group
 from ddp.comm.library_path import LibraryPath
@@ -27,12 +28,12 @@ class Unavailable(Exception):
     """Every rank of the group raises it, with the same reason."""
 
 
-class _RankStore(dist.Store):
+class _RankStore(Store):
     """Each rank has its own, with no port. MPI carries what is set in one to all the others."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.inner: Any = dist.HashStore()
+        self.inner: Any = HashStore()
         self.news: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
 
     def set(self, key: str, value: Any) -> None:

@@ -77,18 +77,19 @@ def _start(group: Group, device: torch.device) -> None:
         journal.phase = outer
     watchdog = group.job.watchdog
     watchdog.correct(route=replace(watchdog.identity.route, library=name))
-    if name == "NCCL":  # Gloo's calls are over when they return
-        follow_on_the_gpu(group, library)
     group.on_free.append(close := functools.partial(_close, group))
-    group.on_free.append(functools.partial(atexit.unregister, close))
-    atexit.register(close)
+    # Gloo's calls are over when they return. Its connections stay until the ranks have all left.
+    if name == "NCCL":
+        follow_on_the_gpu(group, library)
+        group.on_free.insert(0, functools.partial(atexit.unregister, close))
+        atexit.register(close)
 
 
 def follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
     """NCCL's calls return before they are done, so their ends go on a channel of their own."""
     journal, pending = group.journal, _pending_calls(group.job.watchdog)
     channel = journal.open_channel(f"{group.name} (NCCL)", group.channel)
-    group.on_free.append(functools.partial(journal.close_channel, channel))
+    group.on_free.insert(0, functools.partial(journal.close_channel, channel))
     (followed := groups.Group(channel, group.members, on_nccl=True)).device = library.device
 
     @contextlib.contextmanager

@@ -43,7 +43,7 @@ def case_large_allreduces_of_many_sizes_in_a_row():
         values = torch.arange(count, dtype=torch.float64)
         mean = comm.allreduce(values * comm.size * (comm.rank + 1), "mean")
         assert torch.equal(mean, values * sum(range(comm.size + 1)))
-    assert staging._opened[comm._group], "the window was not used"
+    assert comm._group.library or staging._opened[comm._group], "only plain MPI was used"
 
 
 def case_a_large_mismatch_leaves_the_tensors_alone():

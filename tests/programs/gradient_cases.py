@@ -411,8 +411,8 @@ def case_the_programs_own_hooks_come_first():
 def case_buckets_leave_during_backward():
     wrapped = ddp.DistributedDataParallel(mlp(6, 6, 6), bucket_cap_mb=1e-5)
     bucket, averaged = wrapped._own_reducer.layout.buckets[0], threading.Event()
-    average = bucket.average
-    bucket.average = lambda: (average(), averaged.set())
+    start = bucket.start
+    bucket.start = lambda: (start(), averaged.set())
     seen = []
     first_weight = wrapped.module[0].weight
     first_weight.register_hook(lambda _: seen.append(comm.size == 1 or averaged.wait(30)))
