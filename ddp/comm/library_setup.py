@@ -22,6 +22,7 @@ from ddp_watchdog.model.route import Route
 DEADLINE_S = 120.0  # NCCL can take a minute on a large cluster
 _NEVER = timedelta(days=365)  # the watchdog decides what has hung, and can say why
 _PROOF_COUNT = 1 << 18
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Unavailable(Exception):
@@ -119,9 +120,17 @@ def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -
         return dist.ProcessGroupGloo(store, group.rank, group.size, _NEVER)
     torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream(device))  # the program's own may be busy
-    options = dist.ProcessGroupNCCL.Options()
+    options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = _NEVER
-    return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+    options.global_ranks_in_group, options.group_name = list(group.members), f"ddp {group.name}"
+    # Or torch would abort the peers of a dead rank, which would then look like the cause.
+    theirs = _ERROR_HANDLING in os.environ
+    os.environ.setdefault(_ERROR_HANDLING, "0")
+    try:
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+    finally:
+        if not theirs:  # the program's own groups keep torch's default
+            os.environ.pop(_ERROR_HANDLING, None)
 
 
 def _proved(path: LibraryPath) -> LibraryPath:

@@ -40,6 +40,15 @@ def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, star
     torch.testing.assert_close(*map(saved_momentum, (run_dir, tmp_path / "run")), rtol=0, atol=1e-5)
 
 
+@pytest.mark.repeat
+def test_gloo_takes_the_network_that_mpi_proved(lab, tmp_path):
+    before = {name: lab.sent_bytes("h2", name) for name in ("eth1", "eth2")}
+    job = lab.mpirun(tmp_path, [*TRAIN, "--data-path", "gloo"], QUICK, "h1:1,h2:1").succeed()
+    sent = {name: lab.sent_bytes("h2", name) - count for name, count in before.items()}
+    assert "data path Gloo" in job.output
+    assert sent["eth1"] > 25 * 300_000 > 10 * sent["eth2"]
+
+
 def saved_momentum(run_dir):
     parts = [load_file(path) for path in sorted(run_dir.glob("checkpoints/step-*/rank-*"))]
     names = sorted({name for part in parts for name in part if "momentum_buffer" in name})

@@ -61,6 +61,16 @@ def test_a_library_that_does_not_start_is_given_up(start):
     assert "no answer in 1 s" in job.report["summary"]
 
 
+@pytest.mark.slow
+def test_a_nan_that_is_read_a_step_late_still_reaches_no_checkpoint(start):
+    late = "import ddp; ddp.Batch; from ddp.train import __main__, losses\n"
+    late += "losses.steps_of_lag = lambda _: 1; __main__.main()"
+    options = ["--optimizer", "sgd", "--lr", 1e30, "--warmup-steps", 0, "--checkpoint-every", 1]
+    job = start(["-c", late, *options], ranks=0, env=QUICK).finish()
+    assert "at step 2. It began on rank 0" in job.output
+    assert not any(job.run_dir.glob("checkpoints/step-00000002"))
+
+
 @pytest.mark.heavy
 def test_nccl_without_gpus_is_refused_once(start):
     env = QUICK | {"CUDA_VISIBLE_DEVICES": ""}
