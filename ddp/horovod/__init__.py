@@ -6,19 +6,17 @@ from ddp.mpi_library import load_mpi
 
 load_mpi()  # without starting it: that is for `init`, once the transport is chosen
 
+from ddp.horovod import elastic
 from ddp.horovod.basics import (
-    Unsupported,
     ccl_built,
     cross_rank,
     cross_size,
     cuda_built,
     ddl_built,
-    global_process_set,
     gloo_built,
     gloo_enabled,
     init,
     is_homogeneous,
-    is_initialized,
     local_rank,
     local_size,
     mpi_built,
@@ -30,8 +28,19 @@ from ddp.horovod.basics import (
     shutdown,
     size,
 )
-from ddp.horovod.compression import Compression
-from ddp.horovod.differentiable import allgather, allreduce, alltoall, broadcast
+from ddp.horovod.compression import Compression, Compressor
+from ddp.horovod.differentiable import (
+    allgather,
+    allreduce,
+    alltoall,
+    broadcast,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    reducescatter,
+)
+from ddp.horovod.errors import Unsupported
+from ddp.horovod.handles import poll, synchronize
 from ddp.horovod.objects import (
     allgather_object,
     broadcast_object,
@@ -39,12 +48,6 @@ from ddp.horovod.objects import (
     broadcast_parameters,
 )
 from ddp.horovod.operations import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    Product,
-    Sum,
     allgather_async,
     allreduce_,
     allreduce_async,
@@ -54,23 +57,38 @@ from ddp.horovod.operations import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
+    grouped_allgather_async,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter_async,
     join,
-    poll,
-    synchronize,
+    reducescatter_async,
 )
 from ddp.horovod.optimizer import DistributedOptimizer
+from ddp.horovod.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    is_initialized,
+    remove_process_set,
+)
+from ddp.horovod.reduction import Adasum, Average, Max, Min, Product, Sum
 from ddp.sync.batch_norm import SyncBatchNorm
 
 __all__ = [
     "Adasum",
     "Average",
     "Compression",
+    "Compressor",
     "DistributedOptimizer",
     "Max",
     "Min",
+    "ProcessSet",
     "Product",
     "Sum",
     "SyncBatchNorm",
+    "add_process_set",
     "allgather",
     "allgather_async",
     "allgather_object",
@@ -93,9 +111,18 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_homogeneous",
     "is_initialized",
@@ -108,6 +135,9 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
     "rocm_built",
     "shutdown",
     "size",

@@ -1,50 +1,33 @@
 """Starting, and the questions about the job and the build."""
 
+from collections.abc import Iterable
+
 import torch
 
 from ddp.comm.background import threads_may_call_mpi
-from ddp.horovod.negotiation import Negotiator
+from ddp.horovod import process_sets as sets
+from ddp.horovod.errors import BadValue, Unsupported
+from ddp.horovod.process_sets import ProcessSet, negotiator
 from ddp.session import Session, current_session
-from ddp_watchdog.model.errors import UsageError
 
 
-class Unsupported(UsageError, AttributeError):
-    """Also an AttributeError, so that `hasattr` can ask."""
-
-    def __init__(self, feature: str, instead: str) -> None:
-        super().__init__(f"ddp.horovod does not support {feature}.\n{instead}")
-
-
-class NotInitialised(UsageError, ValueError):
-    """Horovod raises ValueError."""
-
-
-global_process_set = object()
-_negotiator: Negotiator | None = None
-
-
-def init(comm: object = None, process_sets: object = None) -> None:
-    global _negotiator
-    if comm is not None or process_sets:
-        raise Unsupported("init(comm) or process sets", "Use subgroups of ddp.torch_backend.")
-    _negotiator = _negotiator or Negotiator(current_session().world)
+def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Sets can always be added later, so `process_sets="dynamic"` changes nothing."""
+    if comm is not None:
+        raise Unsupported("init(comm)", "Start all ranks, and give init(process_sets=[...]).")
+    if process_sets is None or (
+        isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    ):
+        process_sets = []
+    if isinstance(process_sets, str) or not isinstance(process_sets, Iterable):
+        raise BadValue(
+            f'process_sets is {process_sets!r}.\nGive a list of hvd.ProcessSet, or "dynamic".'
+        )
+    sets.start(process_sets)
 
 
 def shutdown() -> None:
-    global _negotiator
-    _negotiator = None
-
-
-def is_initialized() -> bool:
-    return _negotiator is not None
-
-
-def negotiator(process_set: object = global_process_set) -> Negotiator:
-    if process_set is not global_process_set:
-        raise Unsupported("process sets", "Use subgroups of ddp.torch_backend.")
-    if not _negotiator:
-        raise NotInitialised("Horovod has not been initialized.\nCall hvd.init() first.")
-    return _negotiator
+    sets.stop()
 
 
 def _session() -> Session:

@@ -7,18 +7,19 @@ or is called for. So a job that cannot go on falls silent, and the watchdog sees
 
 import itertools
 import threading
+import weakref
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ddp.comm import collectives
-from ddp.comm.background import threads_may_call_mpi
+from ddp.comm.background import threads_may_call_mpi, wait_for_helper
 from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.roll_call import Signature
+from ddp.horovod import reduction
 from ddp_watchdog.journal.writer import Role
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.verdict import odd_ones_out
@@ -27,9 +28,10 @@ from ddp_watchdog.report.phrases import describe_disagreement, name_ranks
 JOIN = "join"
 _CALL_TAG = 1  # the data of collectives travels under 0
 _NAP_S = 0.001
-_numbers = itertools.count(1)
+_living: "weakref.WeakSet[Negotiator]" = weakref.WeakSet()
 
 # An op, what the ranks must agree on, and for an allreduce what a rank that has joined must do.
+# The second is one text, or a list of them of which a message shows the first that differs.
 Terms = list[Any]
 
 
@@ -44,11 +46,11 @@ class Request(Outcome):
 class Negotiator:
     """Holds the rounds in which ranks match their requests, and carries those out."""
 
-    def __init__(self, world: Group) -> None:
-        """Collective."""
-        number = next(_numbers)
-        self.group = world.duplicate("horovod" + f" {number}" * (number > 1))
+    def __init__(self, group: Group) -> None:
+        """`group` is for this object alone."""
+        self.group = group
         self.group.checks_steps = False
+        self.optimizer_numbers = itertools.count(1)
         self.stand_ins: dict[str, Callable[[], None]] = {}  # by name, for more than plain zeros
         self._unnamed: Counter[str] = Counter()
         self._changed = threading.Condition()
@@ -57,10 +59,11 @@ class Negotiator:
         self._awaited: Request | None = None
         self._table: dict[str, dict[int, Terms]] = {}  # the same on all ranks
         self._round = 0
-        self.stood_in = False  # a rank that had joined has answered a bucket with zeros
-        self._threaded = world.size > 1 and threads_may_call_mpi()
-        if self._threaded:
-            threading.Thread(target=self._work, name="ddp-horovod", daemon=True).start()
+        self.stood_in = False  # a rank that had joined has answered an optimizer with zeros
+        self._threaded = group.size > 1 and threads_may_call_mpi()
+        self._worker: threading.Thread | None = None
+        self._closed = False
+        _living.add(self)
 
     def name_for(self, op: str, name: str | None) -> str:
         if name is None:
@@ -71,6 +74,11 @@ class Negotiator:
         self, name: str, terms: Terms, job: Callable[[], Any], tensor: torch.Tensor | None = None
     ) -> Request:
         self.group.refuse_if_forked(f"hvd.{terms[0]}")
+        if self._closed:
+            raise UsageError(
+                f"The process set of ranks {list(self.group.members)} has been removed.\n"
+                "Remove a set only when its optimizers have made their last step."
+            )
         request = Request(self.group, name, terms, portable(job, tensor))
         with self._changed:
             if _key(name, terms) in self._mine:
@@ -81,7 +89,13 @@ class Negotiator:
             self._mine[_key(name, terms)] = request
             self._news.append(request)
             self._changed.notify()
+            if self._threaded and not self._worker:
+                self._worker = threading.Thread(target=self._work, name="ddp-horovod", daemon=True)
+                self._worker.start()
         return request
+
+    def call(self, name: str, terms: Terms, job: Callable[[], Any]) -> Any:
+        return self.wait(self.submit(name, terms, job))
 
     def wait(self, request: Request) -> Any:
         with self._changed:
@@ -90,6 +104,9 @@ class Negotiator:
         try:
             while not (self._threaded or request.done.is_set()):
                 self._hold_round()
+            if not request.done.is_set() and any(o._mine for o in list(_living) if o is not self):
+                # The journal shows other sets' rounds as our waits too. They prove no deadlock.
+                wait_for_helper(self.group, request.done.wait, may_give_up=True)
             return request.result()
         finally:
             self._awaited = None
@@ -100,11 +117,28 @@ class Negotiator:
             self._hold_round()
         return request.done.is_set()
 
+    def finish_requests(self) -> None:
+        for request in list(self._mine.values()):
+            self.wait(request)
+        if worker := self._worker:
+            wait_for_helper(self.group, worker.join)
+
+    def close(self) -> None:
+        """Of a process set, once all its ranks have finished their requests."""
+        self._closed = True
+        self._is_called()  # or a later communicator might receive those
+        self.group.free()
+
     def _work(self) -> None:
         self.group.journal.lane(Role.WORKER)
+        # The journal has room for few threads, and a job may have many sets.
+        stays = isinstance(self.group.members, range)
         while True:
             with self._changed:
                 while not (self._news or self._blocked_by() or (self._mine and self._is_called())):
+                    if not (self._mine or stays):
+                        self._worker = None
+                        return
                     self._changed.wait(_NAP_S if self._mine else None)
             self._hold_round()
 
@@ -162,7 +196,7 @@ class Negotiator:
             last = list(self._table.pop(JOIN))[-1]
             self._take(JOIN).produce(lambda: last)
         elif not ready and all(blocked for _, blocked in reports):
-            self._give_up({rank: blocked for rank, (_, blocked) in enumerate(reports)})
+            self._give_up({r: key for r, (_, key) in zip(self.group.members, reports, strict=True)})
 
     def _take(self, key: str) -> Request:
         with self._changed:
@@ -170,7 +204,8 @@ class Negotiator:
 
     def _carry_out(self, key: str, makers: dict[int, Terms]) -> None:
         op, _, recipe = next(iter(makers.values()))
-        views = {rank: f"{key} {terms[1]}" for rank, terms in makers.items()}
+        members = self.group.members
+        views = _first_difference(key, {members[rank]: terms[1] for rank, terms in makers.items()})
         error: Exception | None = None
         if culprits := odd_ones_out(views):
             error = MismatchError(
@@ -183,19 +218,18 @@ class Negotiator:
                 f"{key} cannot go on, because {name_ranks(absent)} called hvd.join().\n"
                 f"Ranks that have joined take part only in allreduce. Make the {op} after the join."
             )
-        self.stood_in |= (
-            len(makers) < self.group.size and len(recipe or ()) == 1 and op != "barrier"
-        )
+        for_optimizer = recipe and op != "barrier" and recipe[1:2] in ([], [reduction.Adasum])
+        self.stood_in |= len(makers) < self.group.size and bool(for_optimizer)
         if self.group.rank in makers:
             request = self._take(key)
             request.fail(error) if error else request.produce(request.job)
         elif not error:
             self._stand_in(*recipe)
 
-    def _stand_in(self, name: str, op: str = "", count: int = 0, dtype: str = "") -> None:
-        if op:
-            zeros = torch.zeros(count, dtype=getattr(torch, dtype))
-            collectives.allreduce(self.group, zeros, op, name)
+    def _stand_in(self, name: str, op: int = 0, forms: Sequence[tuple[int, str]] = ()) -> None:
+        if forms:
+            zeros = [torch.zeros(count, dtype=getattr(torch, dtype)) for count, dtype in forms]
+            reduction.allreduce(self.group, zeros, op, name)
         elif name:
             self.stand_ins[name]()
 
@@ -209,6 +243,13 @@ class Negotiator:
         for key in set(awaited.values()):
             if self.group.rank in self._table.pop(key):
                 self._take(key).fail(error)
+
+
+def _first_difference(key: str, agreed: dict[int, str | list[str]]) -> dict[int, str]:
+    """Each rank's side of it, or nothing if there is none."""
+    lists = ([each] if isinstance(each, str) else each for each in agreed.values())
+    differing = (texts for texts in itertools.zip_longest(*lists) if len(set(texts)) > 1)
+    return {rank: f"{key} {text}" for rank, text in zip(agreed, next(differing, ()), strict=False)}
 
 
 def _key(name: str, terms: Terms) -> str:

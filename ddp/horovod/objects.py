@@ -7,39 +7,40 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ddp.comm.collectives import require_root
-from ddp.horovod.basics import global_process_set, negotiator, rank
-from ddp.horovod.operations import broadcast_async_, synchronize
+from ddp.horovod.basics import rank
+from ddp.horovod.handles import synchronize
+from ddp.horovod.operations import broadcast_async_, place_of_root
+from ddp.horovod.process_sets import ProcessSet, global_process_set, negotiator
 from ddp_watchdog.model.errors import UsageError
 
 
 def broadcast_object(
-    obj: Any, root_rank: int = 0, name: str | None = None, process_set: object = global_process_set
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     talks = negotiator(process_set)
-    require_root(talks.group, root_rank, "broadcast_object")
+    root = place_of_root(talks, root_rank, "broadcast_object")
     label, packed = name or "an object", pickle.dumps(obj) if rank() == root_rank else None
     terms = ["bcast", f"(an object from rank {root_rank})", None]
-    request = talks.submit(
-        label, terms, lambda: talks.group.broadcast_object(packed, root_rank, label)
-    )
-    packed = talks.wait(request)
-    return obj if rank() == root_rank else pickle.loads(packed)
+    received = talks.call(label, terms, lambda: talks.group.broadcast_object(packed, root, label))
+    return obj if rank() == root_rank else pickle.loads(received)
 
 
 def allgather_object(
-    obj: Any, name: str | None = None, process_set: object = global_process_set
+    obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     talks, label, packed = negotiator(process_set), name or "an object", pickle.dumps(obj)
     terms = ["allgather", "(an object)", None]
-    request = talks.submit(label, terms, lambda: talks.group.allgather_objects(packed, label))
-    return list(map(pickle.loads, talks.wait(request)))
+    received = talks.call(label, terms, lambda: talks.group.allgather_objects(packed, label))
+    return list(map(pickle.loads, received))
 
 
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[Any],
     root_rank: int,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> None:
     """`params` is a `state_dict()`, `named_parameters()` or `parameters()`."""
     entries = params.items() if isinstance(params, Mapping) else params
@@ -58,16 +59,20 @@ def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
     model: object = None,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> None:
     state = None
     if rank() == root_rank:
         state = tree_map_only(torch.Tensor, torch.Tensor.cpu, optimizer.state_dict())
     state = broadcast_object(state, root_rank, "optimizer state", process_set)
     if rank() != root_rank:
-        # Loading replaces the groups, which a scheduler of the unwrapped optimizer shares.
-        groups = optimizer.param_groups
-        optimizer.load_state_dict(state)
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups = groups
+        load_optimizer_state(optimizer, state)
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Loading replaces the groups, which a scheduler of the unwrapped optimizer shares."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups = groups

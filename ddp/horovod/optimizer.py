@@ -1,6 +1,7 @@
 """hvd.DistributedOptimizer."""
 
 import contextlib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -10,23 +11,23 @@ import torch
 from torch import nn
 
 from ddp.comm.averaging import Reduction
-from ddp.horovod.basics import Unsupported, global_process_set, negotiator
-from ddp.horovod.compression import Compression
-from ddp.horovod.gradients import Gradients, Named, OutOfOrder
-from ddp.horovod.operations import Average, Sum, chosen_op
+from ddp.horovod.compression import Compression, is_built_in, require_compressor
+from ddp.horovod.errors import BadValue, OutOfOrder, Unsupported
+from ddp.horovod.gradients import Gradients
+from ddp.horovod.negotiation import Negotiator
+from ddp.horovod.process_sets import ProcessSet, global_process_set, negotiator_if_included
+from ddp.horovod.reduction import Adasum, Average, Sum, chosen_op
+from ddp.horovod.replicas import Named, Replicas
+from ddp.horovod.tensorwise import AdasumUpdates, CompressedGradients
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
-
-
-class BadNames(UsageError, ValueError):
-    """Horovod raises ValueError."""
 
 
 class _Distributed(torch.optim.Optimizer):
     """Comes before the optimizer's own class among the bases of the one that we make."""
 
     _names: dict[int, str]
-    _gradients: Gradients
+    _replicas: Replicas
     _skipping = _synchronized = False
 
     def _named(self) -> Named:
@@ -37,10 +38,10 @@ class _Distributed(torch.optim.Optimizer):
         return [(named[p], p) for p in sorted(named, key=lambda p: places.get(id(p), len(places)))]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self._gradients.passes = self.backward_passes_per_step = passes
+        self._replicas.passes = self.backward_passes_per_step = passes
 
     def synchronize(self) -> None:
-        self._gradients.synchronize(self._named())
+        self._replicas.synchronize(self._named())
         self._synchronized = True
 
     @contextlib.contextmanager
@@ -52,7 +53,7 @@ class _Distributed(torch.optim.Optimizer):
             self._skipping = False
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        step: Callable[..., Any] = super().step
+        step = functools.partial(super().step, **options)
 
         def synchronized_closure() -> Any:
             loss = closure() if closure else None
@@ -61,30 +62,39 @@ class _Distributed(torch.optim.Optimizer):
 
         try:
             if closure:
-                return step(closure if self._skipping else synchronized_closure, **options)
-            if self._skipping and self._gradients.seen:
+                return self._update(step, closure if self._skipping else synchronized_closure)
+            if self._skipping and self._replicas.seen:
                 raise OutOfOrder(
                     "step() ran under skip_synchronize(), on gradients that were never averaged.\n"
                     "Call optimizer.synchronize() first."
                 )
-            if self._synchronized and not (self._skipping or self._gradients.seen):
+            again = self._synchronized and not (self._skipping or self._replicas.seen)
+            if again and not isinstance(self._replicas, AdasumUpdates):
                 message = "step() after synchronize() reduces twice: use skip_synchronize()."
                 warnings.warn(message, stacklevel=2)
             if not self._skipping:
                 self.synchronize()
-            return step(**options)
+            return self._update(step)
         finally:
             self._synchronized = False
 
+    # Or loading a state would wrap it in torch's hooks, which the inner step already runs.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _update(self, step: Callable[..., Any], *closure: Callable[[], Any]) -> Any:
+        if isinstance(self._replicas, AdasumUpdates):
+            return self._replicas.update(self._named(), lambda: step(*closure))
+        return step(*closure)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._gradients.seen:
+        if self._replicas.seen:
             raise OutOfOrder(
                 "optimizer.zero_grad() was called after backward, while gradients were being "
                 "averaged.\nCall optimizer.step() or optimizer.synchronize() before it."
             )
         self._synchronized = False
-        self._gradients.check.begun += 1
-        self._gradients.check.site = users_lines()
+        self._replicas.check.begun += 1
+        self._replicas.check.site = users_lines()
         super().zero_grad(set_to_none)
 
 
@@ -98,17 +108,16 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: object = None,
     sparse_as_dense: bool = False,
-    process_set: object = global_process_set,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """An optimizer of a subclass of the given one's class, which reduces gradients in backward.
 
     `gradient_predivide_factor`, `num_groups` and `groups` tune Horovod, and change no result.
     """
-    negotiator(process_set)
-    if chosen_op(None, op) not in (Average, Sum):
+    talks = negotiator_if_included(process_set)
+    if (op := chosen_op(None, op)) not in (Average, Sum, Adasum):
         raise Unsupported("an optimizer with Min, Max or Product", "Use hvd.Average or hvd.Sum.")
-    if compression not in (Compression.none, Compression.fp16):
-        raise Unsupported("an optimizer with a compressor of your own", "Use Compression.fp16.")
+    require_compressor(compression)
     if backward_passes_per_step < 1:
         raise UsageError(
             f"backward_passes_per_step is {backward_passes_per_step}.\nGive 1 or more."
@@ -118,19 +127,39 @@ def DistributedOptimizer(
     # A scheduler replaces `step` on the instance, with one that would pass ours by.
     vars(made).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     made._names = {} if named_parameters is None else _names(optimizer, list(named_parameters))
-    reduction = Reduction(op == Average, compression.wire)
-    made._gradients = Gradients(made._named(), reduction, backward_passes_per_step, sparse_as_dense)
+    made._replicas = _replicas(talks, backward_passes_per_step, op, compression, sparse_as_dense)
+    made._replicas.watch([(name, p) for name, p in made._named() if p.requires_grad])
     made.backward_passes_per_step = backward_passes_per_step
     return made
+
+
+def _replicas(
+    talks: Negotiator | None, passes: int, op: int, compression: Any, densify: bool
+) -> Replicas:
+    if not talks:
+        return Replicas(None, passes, stay_equal=False)
+    if op == Adasum and talks.group.size > 1:
+        return AdasumUpdates(talks, passes, compression)
+    if not is_built_in(compression):
+        return CompressedGradients(talks, passes, op, compression, densify)
+    wire = torch.float16 if compression is Compression.fp16 else None
+    return Gradients(talks, passes, Reduction(op == Average, wire), densify)
+
+
+def alike_on_all_ranks(thing: object) -> set[int]:
+    """Of an optimizer: the ids of its parameters, and its own, if every rank has the same."""
+    if not isinstance(thing, _Distributed) or not (ids := thing._replicas.equal_on_all_ranks()):
+        return set()
+    return ids | {id(thing)} if isinstance(thing._replicas, Gradients) else ids
 
 
 def _names(optimizer: torch.optim.Optimizer, named: list[Any]) -> dict[int, str]:
     fix = "Give named_parameters=model.named_parameters(), or leave it out."
     if not all(isinstance(entry, tuple) and len(entry) == 2 for entry in named):
-        raise BadNames(f"named_parameters must be pairs of a name and a parameter.\n{fix}")
+        raise BadValue(f"named_parameters must be pairs of a name and a parameter.\n{fix}")
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
-        raise BadNames(f"named_parameters has {twice[0]} twice.\nMake the names unique.")
+        raise BadValue(f"named_parameters has {twice[0]} twice.\nMake the names unique.")
     names = {id(parameter): name for name, parameter in named}
     if any(id(p) not in names for group in optimizer.param_groups for p in group["params"]):
-        raise BadNames(f"named_parameters lacks some of the optimizer's parameters.\n{fix}")
+        raise BadValue(f"named_parameters lacks some of the optimizer's parameters.\n{fix}")
     return names

@@ -1,0 +1,88 @@
+"""hvd.elastic.run, on the checkpoints and the backup in memory that `ddp run` restarts from."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from ddp.checkpoint import signals
+from ddp.checkpoint.saver import Cadence, Saver
+from ddp.horovod.elastic.commits import LastCommit
+from ddp.horovod.elastic.state import State
+from ddp.horovod.process_sets import negotiator
+from ddp.session import current_session
+from ddp_launch.settings import BACKUP, RUN_ID, backup_mode
+from ddp_watchdog.model.errors import UsageError
+
+Result = TypeVar("Result")
+
+_TO_DISK = Cadence(steps=None, minutes=10, keep=2)
+_calls = itertools.count(1)
+
+
+def run(func: Callable[..., Result]) -> Callable[..., Result]:
+    """Decorates a function of a state. After a restart, it is called with the last commit."""
+
+    @functools.wraps(func)
+    def wrapper(state: State, *args: Any, **kwargs: Any) -> Result:
+        negotiator()
+        if not isinstance(state, State):
+            raise UsageError(
+                f"The first argument of {func.__name__} is a {type(state).__name__}.\n"
+                "Under hvd.elastic.run it must be the state, such as a hvd.elastic.TorchState."
+            )
+        if RUN_ID in os.environ and not state._after_commit:  # only `ddp run` restarts a job
+            with _keeping_commits(state):
+                return func(state, *args, **kwargs)
+        state.sync()
+        return func(state, *args, **kwargs)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def _keeping_commits(state: State) -> Iterator[None]:
+    """Collective. Begins with the last commit, or else with the state of rank 0."""
+    session, number, last = current_session(), next(_calls), LastCommit(state)
+    folder = session.run_dir / ("commits" + f"-{number}" * (number > 1))
+    with _backing_up_every_step():
+        saver = Saver(session, last, folder, _TO_DISK)
+
+    def keep() -> None:
+        last.take(saver.step + 1)
+        saver.after_step()
+
+    try:
+        if not (resumed := saver.resume()):
+            state.sync()
+        elif session.rank == 0:
+            print(f"ddp: resuming from commit {saver.step}, in {saver.latest}", flush=True)
+        state.save()
+        last.take(saver.step)  # what cannot be stored is refused before any training
+        saver.begin()
+        state._after_commit = keep
+        if resumed:
+            state.on_reset()
+        yield
+        last.is_current = False
+        if saver.step > saver.saved_step:  # the job may yet fail, and come here again
+            saver.save()
+        saver.settle()
+        saver.backup.close()
+    finally:
+        state._after_commit = None
+        saver.release()
+        signals.stop_listening()
+
+
+@contextlib.contextmanager
+def _backing_up_every_step() -> Iterator[None]:
+    """The program paces its commits itself, so `auto` must not pass any over."""
+    mode = backup_mode()
+    os.environ[BACKUP] = "every-step" if mode == "auto" else mode
+    try:
+        yield
+    finally:
+        os.environ[BACKUP] = mode

@@ -1,0 +1,91 @@
+"""The optimizers that buckets cannot serve, since they treat each tensor on its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ddp.horovod.compression import compress_all, decompress_all, is_built_in
+from ddp.horovod.handles import synchronize
+from ddp.horovod.negotiation import Negotiator
+from ddp.horovod.operations import Tensors, start_allreduce
+from ddp.horovod.reduction import Adasum
+from ddp.horovod.replicas import Named, Replicas
+from ddp_watchdog.model.errors import UsageError
+
+
+class _Tensorwise(Replicas):
+    def __init__(self, talks: Negotiator, passes: int, op: int, compression: Any) -> None:
+        # A program's own compressor may decompress by what only its own rank knows.
+        super().__init__(talks, passes, stay_equal=is_built_in(compression))
+        self._op, self._compression = op, compression
+
+    def _reduced(self, named: Named, tensors: Tensors) -> Tensors:
+        """There is a tensor for each parameter."""
+        self.seen.clear()
+        if not tensors:
+            return []
+        small, contexts = compress_all(self._compression, tensors)
+        if not is_built_in(self._compression):  # it may keep what it returned, or return it twice
+            small = [tensor.clone() for tensor in small]
+        totals = synchronize(start_allreduce(self._talks, small, self._name, self._op))
+        results = decompress_all(self._compression, totals, contexts)
+        for (name, parameter), result in zip(named, results, strict=True):
+            if not torch.is_tensor(result) or result.shape != parameter.shape:
+                got = list(result.shape) if torch.is_tensor(result) else type(result).__name__
+                raise UsageError(
+                    f"The compressor's decompress returned {got} for {name}, which has the shape "
+                    f"{list(parameter.shape)}.\nMake it return a tensor of that shape."
+                )
+        return results
+
+
+class CompressedGradients(_Tensorwise):
+    """Passes each gradient through the program's own compressor, once backward has ended."""
+
+    def __init__(
+        self, talks: Negotiator, passes: int, op: int, compression: Any, densify: bool
+    ) -> None:
+        super().__init__(talks, passes, op, compression)
+        self._densify = densify
+
+    @torch.no_grad()
+    def synchronize(self, named: Named) -> None:
+        named = self._trained(named)
+        own = [torch.zeros_like(p) if p.grad is None else p.grad for _, p in named]
+        results = self._reduced(named, [grad.to_dense() for grad in own])
+        for (_, parameter), grad, result in zip(named, own, results, strict=True):
+            if grad.is_sparse and not self._densify:
+                parameter.grad = result.to(grad.dtype).to_sparse(grad.sparse_dim())
+            else:
+                parameter.grad = torch.empty_like(parameter, dtype=grad.dtype).copy_(result)
+
+
+class AdasumUpdates(_Tensorwise):
+    """Each rank steps on its own gradients, and the changes to each weight tensor are combined."""
+
+    def __init__(self, talks: Negotiator, passes: int, compression: Any) -> None:
+        super().__init__(talks, passes, Adasum, compression)
+
+    def synchronize(self, named: Named) -> None:
+        """The gradients stay this rank's own."""
+        self.seen.clear()
+
+    def update(self, named: Named, step: Callable[[], object]) -> object:
+        named = self._trained(named)
+        weights = [parameter.detach() for _, parameter in named]
+        starts = [weight.clone() for weight in weights]
+        enabled, self.check.enabled = self.check.enabled, False  # the ranks differ after `step`
+        try:
+            loss = step()
+        finally:
+            self.check.enabled = enabled
+        changes = [weight - start for weight, start in zip(weights, starts, strict=True)]
+        for weight, start in zip(weights, starts, strict=True):
+            weight.copy_(start)
+        changes = self._reduced(named, changes)
+        self._check_if_due()
+        for weight, change in zip(weights, changes, strict=True):
+            weight.add_(change)
+        self.check.before_forward()  # it has seen no optimizer, and takes this for the update
+        return loss
