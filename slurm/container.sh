@@ -9,11 +9,22 @@
 read -ra inside <<< "${CONTAINER:-apptainer exec mpi-ddp.sif}"
 launch=(srun --mpi=pmix --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
 if [ "${LAUNCHER:-}" = mpirun ]; then
-    launch=(mpirun --bind-to none -x DDP_RUN_DIR)
+    launch=(mpirun --bind-to none -x DDP_RUN_DIR -x MASTER_ADDR -x MASTER_PORT)
 fi
 
 export DDP_RUN_DIR="${DDP_RUN_DIR:-runs/job-$SLURM_JOB_ID}"
-"${launch[@]}" "${inside[@]}" python -m ddp.train --resume "$@"
+MASTER_ADDR="${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)}"
+export MASTER_ADDR MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 9000))}"
+# Each rank gets torchrun's variables, as under ddp run. This needs --ntasks-per-node.
+# shellcheck disable=SC2016
+as_rank=(bash -c '
+    export RANK=${OMPI_COMM_WORLD_RANK:-$SLURM_PROCID}
+    export WORLD_SIZE=${OMPI_COMM_WORLD_SIZE:-$SLURM_STEP_NUM_TASKS}
+    export LOCAL_RANK=${OMPI_COMM_WORLD_LOCAL_RANK:-$SLURM_LOCALID}
+    export LOCAL_WORLD_SIZE=${OMPI_COMM_WORLD_LOCAL_SIZE:-$SLURM_NTASKS_PER_NODE}
+    export GROUP_RANK=$((RANK / LOCAL_WORLD_SIZE))
+    exec "$@"' ddp-rank)
+"${launch[@]}" "${as_rank[@]}" "${inside[@]}" python -m ddp.train --resume "$@"
 status=$?
 
 if [ "$status" -ne 0 ]; then

@@ -4,15 +4,16 @@ A message is a small header and then the data. The receiver asks for the data on
 compared the header with its tensor, and the header tells it under which tag that comes.
 """
 
+import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from mpi4py import MPI
 
-from ddp.comm import waiting
+from ddp.comm import gpus, waiting
 from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.collectives import contents, for_mpi, write_back
 from ddp.comm.deferred import timed_out
@@ -49,14 +50,31 @@ class Messages:
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials = itertools.count()
         self._pending: list[Message] = []
-        self._lock = threading.Lock()
+        self._given_up: list[Message] = []  # kept, because MPI may yet use their buffers
+        self._lock, self._held = threading.RLock(), False
         self._mover: threading.Thread | None = None
         if not threads_may_call_mpi():
             waiting.background_work.append(self.move)
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
         with self._lock:
-            message = self._post(Kind.SEND, tensor, peer, tag)
+            self._held = True
+            try:
+                yield
+            finally:
+                self._held = False
+
+    def _values_of(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        """Any wait for the GPU comes now, on the caller's stream, while other messages move."""
+        self._group.refuse_if_forked(op)
+        gpus.settle(values := for_mpi(tensor, op))
+        return values
+
+    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
+        values = self._values_of(tensor, "send")
+        with self._exclusively():
+            message = self._post(Kind.SEND, tensor, values, peer, tag)
             serial = next(self._serials) % self._tags
             message.header[:] = f"{serial} {contents(tensor)}".ljust(_HEADER_BYTES).encode()
             message.sending = True
@@ -65,17 +83,18 @@ class Messages:
         return message
 
     def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
-        with self._lock:
-            message = self._post(Kind.RECEIVE, tensor, peer, tag)
+        values = self._values_of(tensor, "recv")
+        with self._exclusively():
+            message = self._post(Kind.RECEIVE, tensor, values, peer, tag)
             source = MPI.ANY_SOURCE if peer is None else peer
             message.requests = [self._headers.Irecv(message.header, source, tag)]
             message.awaits_header = True
         return message
 
-    def _post(self, kind: Kind, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
+    def _post(
+        self, kind: Kind, tensor: torch.Tensor, values: torch.Tensor, peer: int | None, tag: int
+    ) -> Message:
         group, op = self._group, "send" if kind is Kind.SEND else "recv"
-        group.refuse_if_forked(op)
-        values = for_mpi(tensor, op)
         if not 0 <= tag <= self._tags or (peer is not None and not 0 <= peer < group.size):
             raise UsageError(
                 f"{op} got peer {peer} and tag {tag}.\n"
@@ -90,7 +109,9 @@ class Messages:
             self._mover.start()
         return message
 
-    def wait(self, message: Message, timeout_s: float | None = None) -> None:
+    def wait(
+        self, message: Message, timeout_s: float | None = None, check: waiting.Check | None = None
+    ) -> None:
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
 
         def is_over() -> bool:
@@ -100,7 +121,7 @@ class Messages:
         lane = self._group.journal.lane()
         lane.begin(*message.entry)
         try:
-            waiting.wait_until(is_over)
+            waiting.wait_until(is_over, check)
         finally:
             lane.end()
         if not message.done:
@@ -130,7 +151,10 @@ class Messages:
 
     def move(self) -> None:
         with self._lock:
-            finished = [message for message in self._pending if self._advance(message)]
+            if self._held:  # by this thread, whose wait for the GPU has brought it here again
+                return
+            with self._exclusively():
+                finished = [message for message in self._pending if self._advance(message)]
             if finished:
                 self._pending = [message for message in self._pending if not message.done]
         for message in finished:
@@ -166,6 +190,12 @@ class Messages:
             sorted({sender, receiver}),
             Call("recv", seq, comm=group.name, bytes=message.values.nbytes),
         )
+
+    def give_up(self) -> None:
+        """In place of `close`, when the peers may never answer."""
+        with self._lock:
+            self._given_up += self._pending
+            self._pending = []
 
     def close(self) -> None:
         """Sends are seen through, since their tensors are about to go. Receives are given up."""

@@ -1,6 +1,7 @@
 """torch.distributed's collectives in terms of ours."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,10 +23,30 @@ _OPERATORS = {
     "BAND": "and",
     "BOR": "or",
     "BXOR": "xor",
+    "PREMUL_SUM": "sum",
 }
 
 
-def operator_of(options: Any) -> str:
+@dataclass(frozen=True)
+class Operator:
+    """A reduction, before which each rank may multiply its values by a factor of its own."""
+
+    name: str
+    factor: float | torch.Tensor | None = None
+
+    def scaled(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.factor is None:
+            return tensor
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            raise UsageError(
+                f"ReduceOp.PREMUL_SUM cannot scale {tensor.dtype} values.\n"
+                "Convert the tensor to float32 or float64."
+            )
+        factor = self.factor.reshape(()) if isinstance(self.factor, torch.Tensor) else self.factor
+        return tensor * factor
+
+
+def operator_of(options: Any) -> Operator:
     """From a collective's options, or from a bare ReduceOp."""
     op = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
     name = getattr(op, "op", op).name
@@ -34,23 +55,31 @@ def operator_of(options: Any) -> str:
             f"ddp.torch_backend does not support ReduceOp.{name}.\n"
             f"Use one of {', '.join(_OPERATORS)}."
         )
-    return _OPERATORS[name]
+    # Older versions of torch give the factor away only to pickle.
+    return Operator(_OPERATORS[name], op.__getstate__()[1] if name == "PREMUL_SUM" else None)
 
 
-def allreduce(group: Group, tensors: Tensors, op: str, site: Site) -> None:
+def allreduce(group: Group, tensors: Tensors, op: Operator, site: Site) -> None:
     for tensor in tensors:
+        total = op.scaled(tensor)
         if not tensor.is_sparse:
-            collectives.allreduce(group, tensor, op, "", site)
-        elif op == "sum":
-            tensor.copy_(collectives.sum_sparse(group, tensor, ""))
+            collectives.allreduce(group, total, op.name, "", site)
+        elif op.name == "sum":
+            total = collectives.sum_sparse(group, total, "")
         else:
-            raise UsageError(f"allreduce cannot take the {op} of sparse tensors.\nUse the sum.")
+            raise UsageError(
+                f"allreduce cannot take the {op.name} of sparse tensors.\nUse the sum."
+            )
+        if total is not tensor:
+            tensor.copy_(total)
 
 
-def reduce(group: Group, tensor: torch.Tensor, op: str, root: int, site: Site) -> None:
+def reduce(group: Group, tensor: torch.Tensor, op: Operator, root: int, site: Site) -> None:
     collectives.require_root(group, root, "reduce")
-    total = tensor if group.rank == root else tensor.clone()
-    collectives.allreduce(group, total, op, f"reduce to rank {group.members[root]}", site)
+    total = op.scaled(tensor if group.rank == root else tensor.clone())
+    collectives.allreduce(group, total, op.name, f"reduce to rank {group.members[root]}", site)
+    if group.rank == root and total is not tensor:
+        tensor.copy_(total)
 
 
 def allgather(group: Group, outputs: Tensors, tensor: torch.Tensor) -> None:
@@ -86,12 +115,14 @@ def alltoall(group: Group, outputs: Tensors, inputs: Tensors, op: str = "alltoal
     all_to_all.deliver(group, op, "", _one_each(group, op, inputs), _one_each(group, op, outputs))
 
 
-def reduce_scatter(group: Group, output: torch.Tensor, inputs: Tensors, op: str) -> None:
+def reduce_scatter(group: Group, output: torch.Tensor, inputs: Tensors, op: Operator) -> None:
     _one_each(group, "reduce_scatter", inputs)
-    all_to_all.reduce_scatter(group, output, inputs, op, "")
+    all_to_all.reduce_scatter(group, output, list(map(op.scaled, inputs)), op.name, "")
 
 
-def reduce_scatter_whole(group: Group, output: torch.Tensor, whole: torch.Tensor, op: str) -> None:
+def reduce_scatter_whole(
+    group: Group, output: torch.Tensor, whole: torch.Tensor, op: Operator
+) -> None:
     if whole.numel() != group.size * output.numel():
         raise UsageError(
             f"reduce_scatter got {whole.numel():,} values for outputs of {output.numel():,}.\n"

@@ -3,7 +3,9 @@
 import atexit
 import functools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -12,11 +14,12 @@ from mpi4py import MPI
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddp.comm import all_to_all, collectives
+from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.group import Group
 from ddp.comm.messages import Messages
 from ddp.sync import engine
 from ddp.sync.drift.check import is_checked
-from ddp.torch_backend import operations
+from ddp.torch_backend import operations, splitting
 from ddp.torch_backend.operations import operator_of
 from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
@@ -24,6 +27,7 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
 
 NAME = "mpi4py"
+_SAVING_THREAD = "AsyncCheckpointExecutor"  # of torch.distributed.checkpoint.async_save
 
 Tensors = list[torch.Tensor]
 _Base: Any = dist.ProcessGroup  # its stubs have overloads that no override could match
@@ -41,10 +45,14 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         super().__init__(group.rank, group.size)
-        group.checks_steps = False
-        group.channel.set_timeout(timeout_s)
-        self._group, self._worker, self._messages = group, Worker(group), Messages(group)
+        self._group, self._worker, self._messages = group, Worker(group, timeout_s), Messages(group)
+        self._timeout = self._worker.timeout
+        self._timeout.on_giving_up = self._messages.give_up
+        with group.call("comm_dup", "saves"):
+            self._for_saves = group.mpi.Dup()
+        self._saver: Worker | None = None
         self._name = self._description = ""
+        self._splits = 0
         self._open = True
         self.replicas = Replicas(group, self._worker) if is_checked(group) else None
         atexit.register(self._finish_at_exit)
@@ -53,8 +61,24 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         """Do `operation(group, outputs, *rest)`, now or later as `options` say."""
         self._require_open()
         outputs, rest = tree_map_only(torch.Tensor, _plain, (outputs, rest))
-        job = functools.partial(operation, self._group, outputs, *rest)
-        return self._worker.run(job, tree_leaves(outputs), getattr(options, "asyncOp", True))
+        worker, later = self._worker, getattr(options, "asyncOp", True)
+        if threading.current_thread().name.startswith(_SAVING_THREAD):
+            worker, later = self._worker_for_saves(), False
+        job = functools.partial(operation, worker.group, outputs, *rest)
+        return worker.run(job, tree_leaves(outputs), later, _own_timeout_s(options))
+
+    def _worker_for_saves(self) -> Worker:
+        """A save's calls come between those of the training, in an order that differs by rank."""
+        if not threads_may_call_mpi():
+            raise UsageError(
+                "async_save communicates from a thread, which this MPI does not allow.\n"
+                'Use save, or give it process_group=dist.new_group(backend="gloo").'
+            )
+        if not self._saver:
+            ours = self._group
+            group = Group(self._for_saves, f"saves {ours.name}", ours.job, ours.members, ours.hosts)
+            self._saver = Worker(group, self._timeout.seconds)
+        return self._saver
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
         work = self.allreduce_coalesced([_only(tensors)], opts)
@@ -141,17 +165,40 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MessageWork:
-        self._require_open()
-        return MessageWork(self._messages, self._messages.send(_plain(_only(tensors)), dst, tag))
+        return self._post(self._messages.send, tensors, dst, tag)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> MessageWork:
+        return self._post(self._messages.receive, tensors, src, tag)
+
+    def _post(self, post: Callable[..., Any], tensors: Tensors, *address: Any) -> MessageWork:
         self._require_open()
-        return MessageWork(self._messages, self._messages.receive(_plain(_only(tensors)), src, tag))
+        self._group.refuse_if_forked("torch.distributed")
+        self._timeout.require_usable()
+        return MessageWork(self._messages, post(_plain(_only(tensors)), *address), self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MessageWork:
         return self.recv(tensors, None, tag)
 
-    split_group = _unsupported("split_group", "Use new_group.")
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> Any:
+        """Every member calls it, with the ranks of its own part. Returns None outside them."""
+        self._require_open()
+        self._splits += 1
+        agree = functools.partial(splitting.agree_on_parts, self._group, ranks)
+        self._worker.run(agree, [], later=False)
+        if self._group.rank not in ranks:
+            return None
+        members = [self._group.members[rank] for rank in ranks]
+        name = group_name or splitting.name_of_part(self._name, self._splits, members)
+        return splitting.make_part(NAME, members, name, timeout, group_desc)
+
     merge_remote_group = _unsupported("merge_remote_group", "Start all ranks in one job.")
     monitored_barrier = _unsupported("monitored_barrier", "Use barrier, which names late ranks.")
     _start_coalescing = _unsupported("coalescing by device", "Leave the device out.")
@@ -162,8 +209,13 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> "MpiProcessGroup":
         return self
 
-    def set_timeout(self, timeout: Any) -> None:
-        self._group.channel.set_timeout(timeout.total_seconds())
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for worker in filter(None, [self._worker, self._saver]):
+            worker.timeout.set(timeout.total_seconds())
 
     def getBackendName(self) -> str:
         return NAME
@@ -193,12 +245,27 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
             # A `finally` may bring a failed rank here. It must not wait for the others.
             if sys.exc_info()[1] is None:
                 self._worker.stop()
-                self._messages.close()
-                self._group.free()
+                self._free()
+
+    def _free(self) -> None:
+        """But no communicator that holds a call which was given up: its number would be reused."""
+        if not self._timeout.has_run_out():
+            self._messages.close()
+            self._group.free()
+        if not self._saver:
+            self._for_saves.Free()
+        elif not self._saver.timeout.has_run_out():
+            self._saver.group.free()
 
     def _finish_at_exit(self) -> None:
         if not (hasattr(sys, "last_value") or self._group.is_forked or MPI.Is_finalized()):
             self.shutdown()
+
+
+def _own_timeout_s(options: Any) -> float | None:
+    """As in `barrier(timeout=...)`. It is negative where the program gave none."""
+    timeout = getattr(options, "timeout", None)
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 def _only(items: Any) -> Any:

@@ -1,7 +1,9 @@
 """Makes the backend known to torch.distributed, and starts its default group."""
 
+import functools
 import itertools
 import os
+import weakref
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ddp.session import Session
+from ddp.torch_backend import splitting
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
 from ddp_recorders.torch_distributed.recorder import Recorder
@@ -19,10 +22,11 @@ from ddp_watchdog.model.errors import UsageError
 _OLDEST_TORCH = "2.7"
 
 _starts = itertools.count(1)
-_stores: list[LazyFileStore] = []  # torch keeps only their C++ halves alive
+_stores: list[dist.Store] = []  # torch keeps only their C++ halves alive
+_worlds = 0
 
 
-def start(session: Session, timeout: timedelta | None) -> None:
+def start(session: Session, timeout: timedelta | None, store: dist.Store | None) -> None:
     if torch.__version__ < _OLDEST_TORCH:
         raise UsageError(
             f"ddp.torch_backend needs torch {_OLDEST_TORCH} or later, not {torch.__version__}.\n"
@@ -33,30 +37,46 @@ def start(session: Session, timeout: timedelta | None) -> None:
             "torch.distributed has already been started.\n"
             "Call ddp.torch_backend.init_process_group() once, in place of torch's own."
         )
-    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-        raise UsageError(f"timeout is {timeout!r}.\nGive a positive datetime.timedelta, or None.")
     number, world, watchdog = next(_starts), session.world, session.watchdog
     if timeout and 0 < watchdog.identity.hang_timeout_s < timeout.total_seconds():
         watchdog.correct(hang_timeout_s=timeout.total_seconds())
 
     def create(options: Any, _: object) -> MpiProcessGroup:
+        global _worlds
         ranks = options.global_ranks_in_group
+        _worlds += not ranks  # with each, torch gives out the same names again
         name = f"group {options.group_id[:12]}" if ranks else "default group"
-        name += f" ({number})" * (number > 1)
+        name += f" ({_worlds})" * (_worlds > 1)
         group = world.subgroup(name, ranks) if ranks else world.duplicate(name)
         # torch fills in its default where the program gave none.
         own = options.timeout if options.timeout != dist.default_pg_timeout else timeout
         return MpiProcessGroup(group, own.total_seconds() if own else None)
 
     _describe_job(session)
+    _adapt_torch()
     Recorder.of(watchdog).groups.begin_anew()  # for any groups on Gloo or NCCL
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     folder = watchdog.scratch if len(session.hosts) == 1 else watchdog.identity.job_folder
     folder = world.exchange(str(folder), "store")[0]
-    _stores.append(LazyFileStore(Path(folder, f"store-{number}")))
+    _stores.append(store or LazyFileStore(Path(folder, f"store-{number}")))
     dist.init_process_group(
         NAME, store=_stores[-1], rank=world.rank, world_size=world.size, timeout=timeout
     )
+
+
+@functools.cache
+def _adapt_torch() -> None:
+    splitting.replace_split_group(NAME)
+    # Under `join`, the reducer keeps only the C++ half of a handle, and would wait on it for ever.
+    reducer: Any = dist.Reducer
+    original = reducer._set_forward_pass_work_handle
+    handles: weakref.WeakKeyDictionary[Any, dist.Work] = weakref.WeakKeyDictionary()
+
+    def set_handle(self: Any, work: dist.Work, *rest: Any) -> None:
+        original(self, work, *rest)
+        handles[self] = work
+
+    reducer._set_forward_pass_work_handle = set_handle
 
 
 def _describe_job(session: Session) -> None:
@@ -68,6 +88,11 @@ def _describe_job(session: Session) -> None:
         "LOCAL_WORLD_SIZE": len(session.local_ranks),
         "GROUP_RANK": list(session.world.hosts).index(session.local_ranks),
     }
+    if session.size == 1 and (believed := os.environ.get("WORLD_SIZE", "1")) != "1":
+        session.warn(
+            f"WORLD_SIZE is {believed}, but no MPI launcher started this process, so it runs "
+            f"alone. For {believed} ranks: ddp run -n {believed} -- python ..."
+        )
     os.environ.update({name: str(value) for name, value in facts.items()})
     os.environ.setdefault("MASTER_ADDR", session.hosts[0])
     if session.route.transport == "tcp" and session.route.devices:

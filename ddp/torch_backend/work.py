@@ -14,6 +14,7 @@ from ddp.comm.deferred import Outcome, portable
 from ddp.comm.group import Group
 from ddp.comm.messages import Message, Messages
 from ddp.sync import engine
+from ddp.torch_backend.timeouts import Timeout
 from ddp_watchdog.journal.writer import Role
 
 
@@ -88,9 +89,9 @@ class CollectiveWork(_Work):
 class MessageWork(_Work):
     """The handle of a send or a receive."""
 
-    def __init__(self, messages: Messages, message: Message) -> None:
+    def __init__(self, messages: Messages, message: Message, timeout: Timeout) -> None:
         super().__init__([message.tensor])
-        self._messages, self._message = messages, message
+        self._messages, self._message, self._timeout = messages, message, timeout
 
     def _is_done(self) -> bool:
         return self._message.done
@@ -102,7 +103,8 @@ class MessageWork(_Work):
         return self._message.error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._messages.wait(self._message, timeout.total_seconds() if timeout else None)
+        timeout_s = timeout.total_seconds() if timeout else None
+        self._messages.wait(self._message, timeout_s, self._timeout.check)
         return True
 
     def get_future(self) -> Any:
@@ -118,21 +120,33 @@ class MessageWork(_Work):
 class Worker:
     """Makes one group's collectives in the order in which they were issued."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, timeout_s: float | None) -> None:
+        group.checks_steps = False
+        self.group, self.timeout = group, Timeout(group, timeout_s)
+        self._turn = threading.RLock()  # the program may call from several threads
         self._jobs: queue.Queue[tuple[CollectiveWork, Callable[[], Any]] | None] = queue.Queue()
         self._threaded = group.size > 1 and threads_may_call_mpi()
         self._thread: threading.Thread | None = None
 
-    def run(self, job: Callable[[], Any], outputs: list[torch.Tensor], later: bool) -> dist.Work:
-        self._group.refuse_if_forked("torch.distributed")
-        work = CollectiveWork(self._group, outputs)
+    def run(
+        self,
+        collective: Callable[[], Any],
+        outputs: list[torch.Tensor],
+        later: bool,
+        timeout_s: float | None = None,
+    ) -> dist.Work:
+        def job() -> None:
+            with self._turn:
+                self.timeout.run(collective, timeout_s)
+
+        self.group.refuse_if_forked("torch.distributed")
+        work = CollectiveWork(self.group, outputs)
         # A future's callback runs on our thread, and may itself wait for a collective.
         in_callback = threading.current_thread() is self._thread
         if later and self._threaded and not in_callback:
             self._jobs.put((work, portable(job, next(iter(outputs), None))))
             if not self._thread:
-                name = f"ddp-{self._group.name}"
+                name = f"ddp-{self.group.name}"
                 self._thread = threading.Thread(target=self._work, name=name, daemon=True)
                 self._thread.start()
         else:
@@ -145,10 +159,10 @@ class Worker:
 
     def _drain(self) -> None:
         if self._jobs.unfinished_tasks:
-            wait_for_helper(self._group, self._jobs.join)
+            wait_for_helper(self.group, self._jobs.join)
 
     def _work(self) -> None:
-        self._group.journal.lane(Role.WORKER)
+        self.group.journal.lane(Role.WORKER)
         while item := self._jobs.get():
             item[0].outcome.produce(item[1])
             item[0].announce()

@@ -15,7 +15,7 @@ from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
 # SLURM comes last: under mpirun, its variables describe mpirun's one daemon a node.
-_LAUNCHERS = {
+PLACE_VARIABLES = {
     "openmpi": (
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
@@ -25,7 +25,7 @@ _LAUNCHERS = {
     "hydra": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
 }
-RANK_VARIABLES = tuple(variables[0] for variables in _LAUNCHERS.values())
+RANK_VARIABLES = tuple(variables[0] for variables in PLACE_VARIABLES.values())
 _SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted", "hydra_pmi_proxy")
 _LET_RANK_ZERO_SPEAK_S = 5.0
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -48,7 +48,7 @@ class Launch:
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
     parent: Process | None  # the launcher's process on this host
-    launcher: str = ""  # a key of _LAUNCHERS, or "torchrun"
+    launcher: str = ""  # a key of PLACE_VARIABLES, or "torchrun"
     local_rank: int = 0
     local_size: int = 1
 
@@ -60,7 +60,7 @@ class Launch:
     def rank_variable(self) -> str:
         if self.launcher == "torchrun":
             return "RANK"
-        return _LAUNCHERS[self.launcher][0] if self.launcher else ""
+        return PLACE_VARIABLES[self.launcher][0] if self.launcher else ""
 
     @property
     def attempt(self) -> str:
@@ -89,7 +89,7 @@ class Launch:
 
 
 def detect_launch() -> Launch:
-    for launcher, variables in _LAUNCHERS.items():
+    for launcher, variables in PLACE_VARIABLES.items():
         rank, size, local_rank, local_size = (os.environ.get(name, "") for name in variables)
         # srun --mpi=pmi2 sets Hydra's first two variables as well.
         by_srun = launcher == "hydra" and not local_size and "SLURM_STEP_NUM_TASKS" in os.environ

@@ -11,6 +11,7 @@ from typing import ClassVar
 from ddp_launch.launcher import Launch, detect_launch
 from ddp_launch.settings import WATCH, Settings
 from ddp_launch.slurm import note_run_dir
+from ddp_launch.torchrun import refuse_torchrun
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
 from ddp_launch.transport.vendors import Wiring
 from ddp_watchdog.journal.folder import Identity
@@ -54,6 +55,7 @@ class Startup:
     @classmethod
     def begin(cls, settings: Settings, mpi_has_started: bool = False) -> "Startup":
         """Or take up the one that an import, or `ddp.watch`, has begun."""
+        refuse_torchrun()
         launch = detect_launch()
         if self := cls.current:
             self.watchdog.correct(hang_timeout_s=_timeout_s(settings))

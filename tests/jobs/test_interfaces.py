@@ -39,14 +39,26 @@ def test_the_horovod_layer(case_runs, case):
 @pytest.mark.heavy
 @pytest.mark.parametrize("program", ["backend_cases", "horovod_cases"])
 def test_without_threads_in_mpi(start, program):
-    case = {"backend_cases": "tags_and_any_source", "horovod_cases": "join"}[program]
-    env = {
-        "MPI4PY_RC_THREAD_LEVEL": "serialized",
-        "ONLY_CASE": case,
-    }
+    cases = {
+        "backend_cases": [
+            "tags_and_any_source",
+            "a_send_leaves_although_its_gpu_was_still_working",
+        ],
+        "horovod_cases": ["join"],
+    }[program]
+    env = {"MPI4PY_RC_THREAD_LEVEL": "serialized", "ONLY_CASE": "|".join(cases)}
     job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env | QUICK).succeed()
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
-    assert outcomes == [{case: "passed"}] * 2
+    assert outcomes == [dict.fromkeys(cases, "passed")] * 2
+
+
+@pytest.mark.heavy
+def test_pytorchs_own_distributed_tests_pass(start):
+    job = start([PROGRAMS / "pytorchs_tests.py"], ranks=3).succeed(deadline_s=300)
+    ranks = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
+    by_test = {name: {outcomes[name] for outcomes in ranks} for name in ranks[0]}
+    assert {name: each for name, each in by_test.items() if each - {"passed", "skipped"}} == {}
+    assert list(by_test.values()).count({"passed"}) >= 189
 
 
 @pytest.mark.slow
@@ -62,6 +74,15 @@ def test_a_stalled_rank_is_named(start, fault, env, op):
     report = assert_verdict(start([FAULTS, fault], ranks=3, env=env), "stalled", [1])
     assert (report["waiting"], report["collective"]["op"]) == ([0, 2], op)
     assert "in stall," in report["summary"]
+    if fault == "stall_under_torch":  # whose own timeout raises, and is not caught
+        assert "rank 1 stalled at step 4" in report["summary"]
+        assert (report["collective"]["step"], report["waited_s"] >= 2) == (4, True)
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_a_program_that_catches_its_timeout_goes_on(start):
+    start([FAULTS, "timeouts_are_caught"], ranks=2, env=NEVER | QUICK).succeed()
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -268,6 +269,49 @@ def case_subgroups_have_their_own_ranks():
     assert info.value.culprits == (low, high)
 
 
+def case_a_group_can_be_split_and_its_parts_split_again():
+    evens, odds = list(range(0, SIZE, 2)), list(range(1, SIZE, 2))
+    part, mine = dist.split_group(split_ranks=[evens, odds]), [evens, odds][RANK % 2]
+    dist.all_reduce(total := torch.tensor(RANK), group=part)
+    assert (dist.get_process_group_ranks(part), total) == (mine, sum(mine))
+    if RANK % 2:
+        last = dist.split_group(part, [[len(odds) - 1]])
+        assert (last and dist.get_process_group_ranks(last)) == (
+            [RANK] if odds[-1] == RANK else None
+        )
+    dist.barrier(dist.split_group(split_ranks=[evens + odds]))
+    with pytest.raises(ddp.MismatchError, match="same split_ranks"):
+        dist.split_group(split_ranks=[[0, 1]] if RANK else [[0], [1]])
+
+
+def case_each_rank_scales_its_values_before_a_premul_sum():
+    expected = sum(range(1, SIZE + 1)) / 2
+    for factor in ((RANK + 1) / 2, torch.tensor([(RANK + 1) / 2])):
+        op, ones = dist._make_nccl_premul_sum(factor), torch.ones(SIZE)
+        dist.all_reduce(everywhere := torch.tensor(1.0), op, async_op=True).wait()
+        dist.reduce(on_root := torch.ones(2), 1, op)
+        dist.reduce_scatter_tensor(share := torch.zeros(1), ones, op)
+        assert everywhere == share == expected and ones.eq(1).all()
+        assert on_root.eq(expected if RANK == 1 else 1).all()
+
+
+def case_a_send_leaves_although_its_gpu_was_still_working():
+    from ddp.comm import gpus
+
+    class OnGpu(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    def busy_for_a_while(_):
+        return SimpleNamespace(query=iter([False] * 3 + [True]).__next__)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpus, "mark", busy_for_a_while)
+        patch.setattr(gpus, "mpi_reads_gpu_memory", lambda: True)
+        work = dist.irecv(got := torch.zeros(4).as_subclass(OnGpu), PREVIOUS)
+        dist.send(torch.ones(4).as_subclass(OnGpu), NEXT)
+        assert work.wait() and got.tolist() == [1] * 4
+
+
 def case_disagreements_are_caught():
     odd = RANK == 1
     for call in (
@@ -290,15 +334,20 @@ def case_disagreements_are_caught():
 
 
 def case_what_is_unsupported_is_named():
-    world = dist.group.WORLD
+    world, start = dist.group.WORLD, ddp.torch_backend.init_process_group
     for call, words in (
-        (lambda: dist.all_reduce(torch.ones(1), dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
+        (lambda: dist.all_reduce(torch.tensor(1), dist._make_nccl_premul_sum(2.0)), "int64"),
         (lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR), "or of float32"),
         (lambda: dist.broadcast(torch.ones(1).to_sparse(), 0), "sparse"),
         (lambda: world.allreduce([torch.ones(1)] * 2), "several tensors"),
-        (lambda: world.split_group([0]), "split_group"),
+        (lambda: dist.split_group(split_ranks=[[0, SIZE]]), "ranks of the parent"),
         (lambda: dist.isend(torch.ones(1), NEXT, tag=-3), "tag -3"),
-        (ddp.torch_backend.init_process_group, "already been started"),
+        (lambda: start("cpu:gloo,cuda:nccl", "env://", None, SIZE, RANK), "already been started"),
+        (lambda: start(timedelta(seconds=5)), "already been started"),
+        (lambda: start(5), "positive datetime.timedelta"),
+        (lambda: start("xla"), "cannot stand in"),
+        (lambda: start(world_size=SIZE + 1), f"this is rank {RANK} of {SIZE}"),
+        (lambda: start(init_method=f"tcp://a:1?rank={NEXT}"), f"got rank={NEXT}"),
     ):
         with pytest.raises(ddp.UsageError, match=words):
             call()

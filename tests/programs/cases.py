@@ -22,7 +22,7 @@ def run_cases(namespace, variants=None):
     comm, outcomes = ddp.init(), {}
     gc.freeze()  # or each collection would go through all of torch
     for name in case_names(Path(namespace["__file__"]).stem):
-        if os.environ.get("ONLY_CASE", name) not in name:
+        if not any(part in name for part in os.environ.get("ONLY_CASE", name).split("|")):
             continue
         for suffix, run in (variants or {"": lambda case: case()}).items():
             if os.environ.get("ONLY_VARIANT", suffix) != suffix:

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -73,6 +74,29 @@ def slow_within_a_groups_timeout():
     if dist.get_rank() == 1:
         time.sleep(3 * float(os.environ["DDP_HANG_TIMEOUT"]))
     dist.barrier(patient)
+
+
+def timeouts_are_caught():
+    """Each time, rank 1 comes only once rank 0 has given up."""
+    import pytest
+
+    ddp.torch_backend.init_process_group("gloo")
+    second, rank = timedelta(seconds=1), dist.get_rank()
+    calls = [
+        (second, lambda group: dist.all_reduce(torch.ones(9), group=group, async_op=True).wait()),
+        (second, lambda group: (dist.send if rank else dist.recv)(torch.ones(9), 1 - rank, group)),
+    ]
+    for number, (timeout, call) in enumerate(calls):
+        group, sign = dist.new_group(timeout=timeout), Path(f"gave-up-{number}")
+        while rank and not sign.exists():
+            time.sleep(0.1)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="Rank 0 gave up" if rank else "Timed out"):
+                call(group)
+        sign.touch()
+        dist.destroy_process_group(group)
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2
 
 
 def gpu_never_answers():

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -63,6 +65,36 @@ def case_its_sparse_gradients_and_its_join():
             model.zero_grad()
             model(torch.ones(1)).backward()
     assert RANK < 3 or model.module.bias.grad == 0.25
+
+
+def case_its_join_can_divide_by_the_ranks_that_have_data():
+    model = DistributedDataParallel(nn.Linear(1, 1))
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(RANK + 1):
+            model.zero_grad()
+            model(torch.ones(1)).backward()
+            assert model.module.bias.grad.item() == pytest.approx(1)
+
+
+def case_the_compiler_around_it():
+    model = DistributedDataParallel(network(), bucket_cap_mb=0.01)
+    train(network(), torch.compile(model, backend="aot_eager"))
+
+
+def case_a_save_goes_on_in_the_background_while_the_ranks_train():
+    saved = fully_shard(network())
+    saving = dcp.async_save(saved.state_dict(), checkpoint_id="saved")
+    train(network(), saved)
+    saving.result()
+    dcp.load(saved.state_dict(), checkpoint_id="saved")
+    train(network(), saved)
+
+
+def case_a_sharded_model_loads_from_rank_zero():
+    model = fully_shard(nn.Linear(8, 8, bias=False))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if RANK else {"weight": torch.eye(8)}, options=options)
+    assert model.weight.full_tensor().equal(torch.eye(8))
 
 
 def case_a_mismatch_inside_its_backward_keeps_its_class():

@@ -106,6 +106,7 @@ class Host:
     stack: tuple = (USERS_LINE,)
     frozen: tuple = (0, 0)  # between these times its monitor does not run
     silent_before_end_s = 0.0
+    timed_out_at = math.inf  # when its ranks were first allowed to raise
 
     def start(self, name, settings, clock, until_s):
         self.name, self.settings, self._clock, self._until_s = name, settings, clock, until_s
@@ -134,6 +135,9 @@ class Host:
     def prepare_end(self, samples):
         self.disturbed = True
         return samples
+
+    def let_waits_time_out(self):
+        self.timed_out_at = min(self.timed_out_at, self._clock.now)
 
     @property
     def verdict(self):

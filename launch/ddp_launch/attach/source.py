@@ -220,6 +220,9 @@ class StackSource:
     def wait_for_a_death(self, timeout_s: float) -> None:
         time.sleep(timeout_s)
 
+    def let_waits_time_out(self) -> None:
+        """These ranks are only looked at, and keep their own time."""
+
     def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
         """This source never ends a job, so it may not disturb one for a missing stack."""
         return samples

@@ -20,6 +20,7 @@ _FORWARDED = (
     *("DDP_", "UCX_", "FI_", "OMP_", "MKL_", "MPI4PY_", "TORCH", "CUDA_", "NCCL_", "PYTHON"),
     *("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"),
 )
+_GPUS = "CUDA_VISIBLE_DEVICES"
 _ASK_LIBRARY = (
     "import mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.Get_library_version())"
@@ -125,6 +126,8 @@ def build_command(
             options += ["-bind-to", bind]
         else:
             variables |= {"I_MPI_PIN": "0"} if bind == "none" else {"I_MPI_PIN_DOMAIN": bind}
+        if staying := _staying_here(layout, variables):  # by default, Hydra passes on everything
+            options += ["-genvlist", ",".join(sorted({*os.environ, *variables} - staying))]
     arguments = [launcher.path, "-n", str(layout.ranks), *options, *layout.launcher_arguments]
     return Command([*arguments, *program], variables)
 
@@ -158,6 +161,12 @@ def with_forwarding(command: Command) -> Command:
     return Command([program, *options, *rest], command.variables)
 
 
+def _staying_here(layout: Layout, variables: Mapping[str, str]) -> set[str]:
+    """SLURM gives each node the numbers of its own GPUs, and ours are those of the first."""
+    from_slurm = slurm.job_id() and _GPUS in os.environ and layout.hosts
+    return {_GPUS} - {*variables, *layout.forward} if from_slurm else set()
+
+
 def _binding(layout: Layout) -> str:
     """Ranks that share out the sockets evenly get one each. Open MPI's default is a single core."""
     if layout.bind != "auto":
@@ -171,7 +180,7 @@ def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[s
     if layout.hosts:
         options += ["-H", ",".join(f"{host}:{count}" for host, count in layout.hosts.items())]
         names = (name for name in {**os.environ, **variables} if name.startswith(_FORWARDED))
-        for name in sorted({*names, *layout.forward}):
+        for name in sorted({*names, *layout.forward} - _staying_here(layout, variables)):
             options += ["-x", name]
     # In an allocation, mpirun counts the tasks that were asked for and not the CPUs.
     if slurm.job_id() or (not layout.hosts and layout.ranks > len(cores.usable_cores())):

@@ -1,12 +1,14 @@
 """A job as `ddp run` was given it."""
 
+import os
 import socket
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ddp_launch.run.command import Command, Launcher, Layout, build_command
 from ddp_launch.run.placement import Slots, place, short_name
+from ddp_launch.run.rank_variables import free_port, with_rank_variables
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -21,6 +23,7 @@ class JobSpec:
     variables: dict[str, str]
     program: Sequence[str]
     run_dir: Path
+    port: int = field(default_factory=free_port)  # for a program that opens a store of torch's
 
     @property
     def host_names(self) -> list[str]:
@@ -37,7 +40,11 @@ class JobSpec:
 
     def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
         layout = replace(self.layout, hosts=self._placed(left_out))
-        return build_command(self.launcher, layout, self.variables | variables, self.program)
+        variables = self.variables | variables
+        program = with_rank_variables(
+            self.program, self.launcher.family, layout.hosts, self.port, os.environ | variables
+        )
+        return build_command(self.launcher, layout, variables, program)
 
     def fits_without(self, left_out: Collection[str]) -> bool:
         known = {short_name(slots.host) for slots in self.hosts}

@@ -7,10 +7,13 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import ClassVar
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from ddp_launch.settings import DEFAULT_HANG_TIMEOUT_S
 from ddp_recorders.torch_distributed import groups, operators
 from ddp_recorders.torch_distributed.groups import Groups
 from ddp_recorders.torch_distributed.pending import PendingCalls
+from ddp_recorders.torch_distributed.steps import StepCounter
 from ddp_watchdog.diagnosis.limits import BUSY_FACTOR
 from ddp_watchdog.rank.watchdog import Watchdog
 
@@ -35,11 +38,17 @@ class Recorder:
         if cls._latest is None:
             groups.watch_creation(lambda: cls.current.groups if cls.current else None)
             operators.intercept(lambda: cls.current)
+            register_optimizer_step_post_hook(StepCounter(cls._note_step).after_update)
             os.register_at_fork(after_in_child=lambda: setattr(cls, "current", None))
         if cls._latest is None or cls._latest._watchdog is not watchdog:
             cls._latest = cls(watchdog)
         cls.current = cls._latest
         return cls.current
+
+    @classmethod
+    def _note_step(cls, step: int) -> None:
+        if cls.current:
+            cls.current.journal.note_counted_step(step)
 
     @classmethod
     def stand_aside(cls, watchdog: Watchdog) -> None:

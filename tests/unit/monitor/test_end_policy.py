@@ -15,6 +15,11 @@ def test_an_idle_rank_is_blamed_at_the_timeout():
     assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(10, abs=0.6))
 
 
+def test_an_optimizer_that_steps_alone_for_ever_is_no_progress():
+    host = simulate(Host(lambda now: [waiting(0), late(1, step=now, step_is_counted=True)]))
+    assert host.verdict == ("stalled", [1])
+
+
 def test_a_busy_rank_gets_ten_times_as_long_and_one_warning():
     host = simulate(Host(one_is_late(), busy=[1]), until_s=200)
     assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(100, abs=0.6))

@@ -28,6 +28,20 @@ def test_ranks_that_share_out_the_sockets_are_bound_to_them(monkeypatch, launche
     assert "socket" not in str(build_command(launcher, Layout(2, {"a": 1, "b": 1}), {}, ["x"]))
 
 
+@pytest.mark.parametrize("launcher", [Launcher("mpirun", "openmpi"), Launcher("mpiexec", "hydra")])
+def test_the_numbers_of_slurms_gpus_stay_on_their_node_unless_asked_for(monkeypatch, launcher):
+    def passes_them_on(*forward):
+        words = build_command(launcher, Layout(2, {"a": 1, "b": 1}, "none", forward), {}, ["x"])
+        everything = launcher.family == "hydra" and "-genvlist" not in words.arguments
+        return everything or "CUDA_VISIBLE_DEVICES" in str(words)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    assert passes_them_on()
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert not passes_them_on()
+    assert passes_them_on("CUDA_VISIBLE_DEVICES")
+
+
 def test_ranks_fill_hosts_or_spread_over_them():
     hosts = parse_hosts(["a slots=4 max_slots=8", "b:4  # spare", "", "c", "c"], "file")
     assert place(7, hosts, None) == {"a": 3, "b": 2, "c": 2}

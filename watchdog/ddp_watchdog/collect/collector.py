@@ -97,6 +97,8 @@ class HostCollector:
             samples = probe(lambda: self.source.prepare_end(samples), samples)
         elif request.stacks:
             self.look()  # sampling takes time, in which the job may have come back to life
+        if request.times_out:
+            self.source.let_waits_time_out()
         self._samples = samples
         if any(sample.at_debugger_prompt for sample in samples.values()):
             self.silence.restart()

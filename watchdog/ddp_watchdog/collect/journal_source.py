@@ -100,6 +100,11 @@ class JournalSource:
             self.folder.ending_mark.unlink(missing_ok=True)  # somebody is at work on the job
         return samples
 
+    def let_waits_time_out(self) -> None:
+        with ignoring(OSError):
+            self.folder.ending_mark.unlink(missing_ok=True)
+            self.folder.mark_timeout()
+
     def _dump(self, sampled: tuple[int, Sample]) -> Sample:
         """Get a missing stack from faulthandler. Its signal can cut short a system call."""
         rank, sample = self._ranks.get(sampled[0]), sampled[1]

@@ -9,7 +9,7 @@ from ddp_watchdog.model.host_evidence import Sample
 
 
 class EvidenceSource(Protocol):
-    """One job's ranks on this host. Only `prepare_end` may disturb them."""
+    """One job's ranks on this host. Only the last two methods may disturb them."""
 
     name: str  # of this host's part of the job
 
@@ -33,3 +33,6 @@ class EvidenceSource(Protocol):
 
     def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
         """The job is about to be ended. Returns `samples`, with any stacks that were missing."""
+
+    def let_waits_time_out(self) -> None:
+        """The waits now under way may raise, each when its own timeout has passed."""

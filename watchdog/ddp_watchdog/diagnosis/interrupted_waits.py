@@ -38,4 +38,6 @@ def _unfinished(rank: RankSnapshot) -> tuple[Call, ...]:
     # Tests are journalled a few times a second, so the latest may be of a call that has ended.
     polled = (call for call in rank.polled if not is_done(call))
     calls = [*rank.waits, *polled, *message, *collectives, *rank.polled]
+    if calls and rank.step_is_counted:
+        calls[0] = calls[0]._replace(step=rank.step)
     return tuple(call._replace(main=True, either=False) for call in calls[:1])

@@ -38,7 +38,10 @@ class SilenceTimer:
 
     def advance(self, job: JobSnapshot, elapsed_s: float) -> None:
         ranks = job.ranks.values()
-        marks = [(r.rank, r.step, r.phase, r.finalising, r.progress) for r in ranks]
+        marks = [
+            (r.rank, None if r.step_is_counted else r.step, r.phase, r.finalising, r.progress)
+            for r in ranks
+        ]
         living = [rank for rank in ranks if rank.alive]
         if marks != self._marks:
             self._earlier.append(self.seconds + elapsed_s)

@@ -147,6 +147,14 @@ class JournalFolder:
     def silence_note(self) -> Path:
         return self.path / "silence"
 
+    def mark_timeout(self) -> None:
+        write_text(self.path / "timeout", str(time.monotonic()))
+
+    def timeout_marked_within(self, seconds: float) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return time.monotonic() - float((self.path / "timeout").read_text()) <= seconds
+        return False
+
     def save_joined(self, joined: Joined) -> None:
         write_json(self.path / "joined", joined)
 

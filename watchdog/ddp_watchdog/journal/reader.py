@@ -93,6 +93,10 @@ class JournalReader:
             "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},
         }
         facts |= self._lanes(lanes, names, joining=bool(words[at.JOINING]))
+        if facts["step"] is None and (step := words[at.COUNTED_STEP]):
+            facts |= {"step": step, "step_is_counted": True}
+            for calls in ("waits", "polled"):
+                facts[calls] = tuple(call._replace(step=step) for call in facts[calls])
         # Threads without a lane show their progress in the counts alone.
         facts["progress"] = hash((facts["progress"], channels, peers))
         return JournalContents(facts, groups)

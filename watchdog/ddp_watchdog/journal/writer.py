@@ -303,6 +303,10 @@ class Journal:
             # For reports: an exception has left the loop by the time it is recorded.
             self._words[at.LATEST_STEP] = step
 
+    def note_counted_step(self, step: int) -> None:
+        """Only for reports. Unlike `step`, it is no progress, and ranks need not agree on it."""
+        self._words[at.COUNTED_STEP] = step
+
     @property
     def phase(self) -> tuple[str, float | None]:
         """The name and the timeout of the current stretch."""

@@ -150,6 +150,7 @@ class RankSnapshot:
     may_move_on: bool = True  # another thread, or a timeout, could yet get it past its wait
     exit_status: int | None = None  # as `wait` gives it, if it is dead and that is known
     out_of_memory: bool = False  # it was killed for lack of memory
+    step_is_counted: bool = False  # from an optimizer, which may also step in an endless loop
 
     @property
     def died_silently(self) -> bool:

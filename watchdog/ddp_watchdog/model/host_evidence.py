@@ -32,6 +32,7 @@ class EvidenceRequest:
     stacks: bool = False
     natively: tuple[int, ...] = ()  # the ranks whose native frames matter
     ending: bool = False  # the job is sure to end, so ranks may be disturbed
+    times_out: bool = False  # it is not to end yet: the program's own timeouts are to raise
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,7 @@ class EvidenceExchange:
                 any(request.stacks for request in requests),
                 tuple(rank for request in requests for rank in request.natively),
                 any(request.ending for request in requests),
+                any(request.times_out for request in requests),
             )
         )
         self._answered += [question.id for question in questions]

@@ -168,6 +168,10 @@ class Watchdog:
             while not followed.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
 
+    def lets_wait_time_out(self, waited_s: float) -> bool:
+        """Whether the monitor has gathered the evidence about a wait of that age."""
+        return bool(self._folder and self._folder.timeout_marked_within(waited_s))
+
     def handle_sigterm(self, handler: Any) -> None:
         """signal.signal alone would also end the recording of that signal."""
         if self._folder and not self.forked:

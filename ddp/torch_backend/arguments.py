@@ -1,0 +1,43 @@
+"""Checks the arguments of `init_process_group` that a script has kept from PyTorch's."""
+
+import re
+from datetime import timedelta
+from urllib.parse import parse_qsl, urlsplit
+
+from ddp_watchdog.model.errors import UsageError
+
+_REPLACED = re.compile(r"(\w+:)?(gloo|nccl|mpi|ucc|mpi4py|undefined)")
+
+
+def timeout_among(first: object, timeout: object) -> timedelta | None:
+    """`first` is the name of the backend that ours stands in for, or else the timeout."""
+    if isinstance(first, str):
+        if first and not all(map(_REPLACED.fullmatch, first.lower().split(","))):
+            raise UsageError(
+                f"init_process_group cannot stand in for the backend {first!r}.\n"
+                'Give "gloo", "nccl" or none: it serves tensors on the CPU and on CUDA.'
+            )
+    elif first is not None:
+        if timeout is not None:
+            raise UsageError(
+                f"init_process_group got {first!r} and {timeout!r}.\nGive one timeout."
+            )
+        timeout = first
+    if timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+        return timeout
+    raise UsageError(f"timeout is {timeout!r}.\nGive a positive datetime.timedelta, or None.")
+
+
+def require_place(
+    rank: int, size: int, given_rank: int, given_size: int, init_method: str | None
+) -> None:
+    """A script that believes in another place would take the wrong share of the data."""
+    in_url = dict(parse_qsl(urlsplit(init_method or "").query))
+    for name, actual, given in (("world_size", size, given_size), ("rank", rank, given_rank)):
+        believed = in_url.get(name, actual) if given in (-1, None) else given
+        if str(believed) != str(actual):
+            raise UsageError(
+                f"init_process_group got {name}={believed}, but this is rank {rank} of {size}.\n"
+                "Start one process for each rank, as with `ddp run -n 4 -- python train.py`, "
+                "and leave out rank and world_size. Ranks that a script spawns cannot join."
+            )

@@ -1,0 +1,82 @@
+"""`split_group`, which torch itself offers only for a group that is bound to a GPU."""
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ddp.comm.group import Group
+from ddp_watchdog.model.errors import MismatchError, UsageError
+from ddp_watchdog.model.verdict import odd_ones_out
+
+_c10d: Any = dist.distributed_c10d
+
+
+def replace_split_group(backend: str) -> None:
+    """For the groups of that backend. Any other goes on to torch's own."""
+    original = _c10d.split_group
+
+    @functools.wraps(original)
+    def split_group(*args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        parent = given.get("parent_pg") or _c10d._get_default_group()
+        if dist.get_backend(parent) != backend:
+            return original(*args, **kwargs)
+        parts = given.get("split_ranks")
+        if not parts or not all(parts):
+            raise UsageError(f"split_group got {parts}.\nGive lists of ranks, none of them empty.")
+        ranks = [rank for part in parts for rank in part]
+        if len(set(ranks)) < len(ranks):
+            raise UsageError(f"split_group got {parts}.\nGive each rank at most once.")
+        mine = next((part for part in parts if parent.rank() in part), parts[0])
+        timeout, description = given.get("timeout"), given.get("group_desc")
+        return parent.split_group(sorted(mine), timeout, group_desc=description)
+
+    _c10d.split_group = vars(dist)["split_group"] = split_group
+
+
+def agree_on_parts(group: Group, ranks: Sequence[int]) -> None:
+    """Raises on every rank, unless the members of each part all name that part."""
+    with group.call("comm_split"):
+        parts: list[list[int]] = group.allgather_json(list(ranks))
+    for rank, part in enumerate(parts):
+        if len(set(part)) < len(part) or not set(part) <= set(range(group.size)):
+            raise UsageError(
+                f"split_group got {part} on rank {group.members[rank]}.\n"
+                f"Give ranks of the parent group, from 0 to {group.size - 1}, each at most once."
+            )
+    for rank, part in enumerate(parts):
+        views = {group.members[member]: tuple(parts[member]) for member in part}
+        if rank in part and (odd := odd_ones_out(views)):
+            raise MismatchError(
+                f"in split_group, the members of a part named different ones: {views}.\n"
+                f"That was on communicator {group.name}.\nGive every rank the same split_ranks.",
+                odd,
+            )
+
+
+def name_of_part(parent: str, number: int, members: Sequence[int]) -> str:
+    """torch's own names count a rank's groups, in which the members of a part may differ."""
+    return hashlib.blake2b(repr((parent, number, members)).encode(), digest_size=8).hexdigest()
+
+
+def make_part(
+    backend: str, members: list[int], name: str, timeout: timedelta | None, description: str | None
+) -> Any:
+    """As `new_group` does, but only the members take part."""
+    group, _ = _c10d._new_process_group_helper(
+        len(members),
+        members.index(dist.get_rank()),
+        members,
+        dist.Backend(backend),
+        _c10d._get_default_store(),
+        name,
+        timeout=timeout or dist.default_pg_timeout,
+        group_desc=description,
+    )
+    _c10d._world.pg_group_ranks[group] = {member: rank for rank, member in enumerate(members)}
+    return group

@@ -1,0 +1,36 @@
+"""Counts a program's steps by its optimizers' updates, for the reports."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ddp_watchdog.model.log import ignoring
+
+
+class StepCounter:
+    """Of several optimizers, the one that has made the most updates counts."""
+
+    def __init__(self, note_step: Callable[[int], None]) -> None:
+        self._note_step = note_step
+        self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._leader: Callable[[], Optimizer | None] = lambda: None
+
+    def after_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        known = self._updates.get(optimizer)
+        updates = self._updates[optimizer] = known + 1 if known else _updates_in_state(optimizer)
+        leader = self._leader()
+        if leader is None or updates >= self._updates[leader]:
+            self._leader = weakref.ref(optimizer)
+            self._note_step(updates + 1)
+
+
+def _updates_in_state(optimizer: Optimizer) -> int:
+    """Adam and its like keep count, so a run that has resumed goes on with its own numbers."""
+    with ignoring(Exception):  # an optimizer may keep any state, or none
+        return max(int(next(iter(optimizer.state.values()))["step"]), 1)
+    return 1
