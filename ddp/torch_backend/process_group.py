@@ -23,6 +23,7 @@ from ddp.torch_backend import operations, splitting
 from ddp.torch_backend.operations import operator_of
 from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
+from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
 
@@ -40,6 +41,7 @@ def _unsupported(name: str, instead: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@with_hidden_methods
 class MpiProcessGroup(_Base):  # type: ignore[misc]
     """One torch.distributed group, on a communicator of its own."""
 

@@ -13,6 +13,7 @@ from ddp.comm.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
 from ddp.torch_backend.work import Worker
+from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.frames import users_lines
 
 # Other hooks, such as that of local SGD, may let replicas differ on purpose.
@@ -21,6 +22,7 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")
 _checks: "weakref.WeakKeyDictionary[nn.Module, ReplicaCheck]" = weakref.WeakKeyDictionary()
 
 
+@with_hidden_methods
 class Replicas:
     """The wrappers that use one group. A backward that reduces on it counts for them all."""
 

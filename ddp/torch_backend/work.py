@@ -15,9 +15,11 @@ from ddp.comm.group import Group
 from ddp.comm.messages import Message, Messages
 from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
+from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.journal.writer import Role
 
 
+@with_hidden_methods
 class _Work(dist.Work):
     """A handle whose future is made only when somebody asks for it."""
 
@@ -58,6 +60,7 @@ class _Work(dist.Work):
         self.wait()
 
 
+@with_hidden_methods
 class CollectiveWork(_Work):
     """The handle of a collective."""
 
@@ -86,6 +89,7 @@ class CollectiveWork(_Work):
         return super().get_future()
 
 
+@with_hidden_methods
 class MessageWork(_Work):
     """The handle of a send or a receive."""
 

@@ -80,6 +80,16 @@ def case_the_compiler_around_it():
     model = DistributedDataParallel(network(), bucket_cap_mb=0.01)
     train(network(), torch.compile(model, backend="aot_eager"))
 
+    @torch.compile(backend="aot_eager")
+    def whole_step(x):
+        model(x).sum().backward()
+        dist.all_reduce(total := x.sum(), async_op=True).wait()
+        return total
+
+    model.zero_grad()
+    assert whole_step(torch.ones(RANK + 1, 7).double()) == 70
+    assert model.module[2].bias.grad.eq(2.5).all()
+
 
 def case_a_save_goes_on_in_the_background_while_the_ranks_train():
     saved = fully_shard(network())

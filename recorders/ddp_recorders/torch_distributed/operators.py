@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_recorders.torch_distributed import arguments, gpu
+from ddp_recorders.torch_distributed.compiler import hidden_from_the_compiler
 from ddp_recorders.torch_distributed.groups import Group, Groups
 from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
 from ddp_watchdog.journal.writer import Entry, Journal, describe
@@ -86,7 +87,7 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
             recording.pending.add(call, work, ends_by_itself)
         return result
 
-    return _hidden_from_the_compiler(kernel)
+    return hidden_from_the_compiler(kernel)
 
 
 def _begin_collective(
@@ -177,16 +178,4 @@ def _watch_batch(current: Current, original: Callable[..., Any]) -> Callable[...
 
 
 def _patch(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-    setattr(cls, name, _hidden_from_the_compiler(wrap(getattr(cls, name))))
-
-
-def _hidden_from_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable` does, but without the seconds that its import takes."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    else:  # before torch 2.7
-        frames.skip_code(function.__code__)
-    vars(function)["_torchdynamo_disable"] = True
-    return function
+    setattr(cls, name, hidden_from_the_compiler(wrap(getattr(cls, name))))

@@ -44,7 +44,7 @@ class Reprieve:
         same = [n for n in ranks if n in then and _last_call(ranks[n]) == _last_call(then[n])]
         if _is_failing(found.job):
             return any(ranks[number].timed_out for number in same)
-        return all(number in same and ranks[number].waits for number in held.verdict.waiting)
+        return all(n in same and ranks[n].waits for n, rank in then.items() if rank.waits)
 
 
 def _last_call(rank: RankSnapshot) -> object:
@@ -61,7 +61,7 @@ def _time_to_timeout_s(found: Findings) -> float | None:
     job, verdict = found.job, found.verdict
     if not verdict.culprits or verdict.versions or job.unseen or _is_failing(job):
         return None
-    waiters = (job.ranks[number] for number in verdict.waiting)
+    waiters = (rank for rank in job.ranks.values() if not rank.stopped)
     counts = (rank.counts.get(call.comm) for rank in waiters for call in rank.waits)
     timeout_s = min((each.timeout_s for each in counts if each and each.timeout_s), default=0.0)
     silent_s = found.evidence.silent_s

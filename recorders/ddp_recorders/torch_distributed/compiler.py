@@ -1,0 +1,28 @@
+"""Keeps `torch.compile` out of Python code that stands in for torch's C++."""
+
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def hidden_from_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable` does, but without the seconds that its import takes."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:  # before torch 2.7
+        frames.skip_code(function.__code__)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def with_hidden_methods(cls: _Class) -> _Class:
+    for member in vars(cls).values():
+        if isinstance(function := getattr(member, "fget", member), types.FunctionType):
+            hidden_from_the_compiler(function)
+    return cls
