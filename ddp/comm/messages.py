@@ -36,7 +36,7 @@ class Message:
         self.sending = self.awaits_header = self.done = False
         self.source = ANY  # in the group
         self.error: MismatchError | None = None
-        self.when_done: Callable[[], None] = lambda: None
+        self.when_done: list[Callable[[], None]] = []
 
 
 class Messages:
@@ -71,24 +71,28 @@ class Messages:
         gpus.settle(values := for_mpi(tensor, op))
         return values
 
-    def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Message:
+    def send(
+        self, tensor: torch.Tensor, peer: int, tag: int, *when_done: Callable[[], None]
+    ) -> Message:
         values = self._values_of(tensor, "send")
         with self._exclusively():
             message = self._post(Kind.SEND, tensor, values, peer, tag)
             serial = next(self._serials) % self._tags
             message.header[:] = f"{serial} {contents(tensor)}".ljust(_HEADER_BYTES).encode()
-            message.sending = True
+            message.sending, message.when_done = True, list(when_done)
             message.requests = [self._headers.Isend(message.header, peer, tag)]
             message.requests += self._data.send(message.values, peer, serial)
         return message
 
-    def receive(self, tensor: torch.Tensor, peer: int | None, tag: int) -> Message:
+    def receive(
+        self, tensor: torch.Tensor, peer: int | None, tag: int, *when_done: Callable[[], None]
+    ) -> Message:
         values = self._values_of(tensor, "recv")
         with self._exclusively():
             message = self._post(Kind.RECEIVE, tensor, values, peer, tag)
             source = MPI.ANY_SOURCE if peer is None else peer
             message.requests = [self._headers.Irecv(message.header, source, tag)]
-            message.awaits_header = True
+            message.awaits_header, message.when_done = True, list(when_done)
         return message
 
     def _post(
@@ -158,7 +162,8 @@ class Messages:
             if finished:
                 self._pending = [message for message in self._pending if not message.done]
         for message in finished:
-            message.when_done()
+            for action in message.when_done:
+                action()
 
     def _advance(self, message: Message) -> bool:
         if message.awaits_header:

@@ -21,6 +21,7 @@ from ddp.sync import engine
 from ddp.sync.drift.check import is_checked
 from ddp.torch_backend import operations, splitting
 from ddp.torch_backend.operations import operator_of
+from ddp.torch_backend.profiling import begin_span
 from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
 from ddp_recorders.torch_distributed.compiler import with_hidden_methods
@@ -59,7 +60,9 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self.replicas = Replicas(group, self._worker) if is_checked(group) else None
         atexit.register(self._finish_at_exit)
 
-    def _run(self, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any) -> Any:
+    def _run(
+        self, title: str, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any
+    ) -> Any:
         """Do `operation(group, outputs, *rest)`, now or later as `options` say."""
         self._require_open()
         outputs, rest = tree_map_only(torch.Tensor, _plain, (outputs, rest))
@@ -67,7 +70,8 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         if threading.current_thread().name.startswith(_SAVING_THREAD):
             worker, later = self._worker_for_saves(), False
         job = functools.partial(operation, worker.group, outputs, *rest)
-        return worker.run(job, tree_leaves(outputs), later, _own_timeout_s(options))
+        timeout_s, end_span = _own_timeout_s(options), begin_span(f"{NAME}:{title}")
+        return worker.run(job, tree_leaves(outputs), later, timeout_s, end_span)
 
     def _worker_for_saves(self) -> Worker:
         """A save's calls come between those of the training, in an order that differs by rank."""
@@ -90,22 +94,22 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         reduce = functools.partial(operations.allreduce, op=operator_of(opts), site=users_lines())
-        return self._run(opts, reduce, tensors)
+        return self._run("all_reduce", opts, reduce, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
         reduce = functools.partial(operations.reduce, site=users_lines())
-        return self._run(opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
+        return self._run("reduce", opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
 
     def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = 0) -> Any:
         root = getattr(opts, "rootRank", opts)
-        return self._run(opts, collectives.broadcast, _only(tensors), root, "")
+        return self._run("broadcast", opts, collectives.broadcast, _only(tensors), root, "")
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
-        return self._run(opts, operations.allgather, _only(outputs), _only(inputs))
+        return self._run("all_gather", opts, operations.allgather, _only(outputs), _only(inputs))
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         by_input = list(map(list, zip(*outputs, strict=True)))
-        return self._run(opts, _for_each(operations.allgather), by_input, inputs)
+        return self._run("all_gather", opts, _for_each(operations.allgather), by_input, inputs)
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -113,22 +117,26 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
-        return self._run(opts, _for_each(collectives.allgather_into), outputs, inputs, "")
+        return self._run(
+            "all_gather", opts, _for_each(collectives.allgather_into), outputs, inputs, ""
+        )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         parts = _only(outputs) if outputs else []
-        return self._run(opts, operations.gather, parts, _only(inputs), opts.rootRank)
+        return self._run("gather", opts, operations.gather, parts, _only(inputs), opts.rootRank)
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        return self._run(opts, operations.gather_whole, output, input, opts.rootRank)
+        return self._run("gather", opts, operations.gather_whole, output, input, opts.rootRank)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = _only(inputs) if inputs else []
-        return self._run(opts, operations.scatter, _only(outputs), parts, opts.rootRank)
+        return self._run("scatter", opts, operations.scatter, _only(outputs), parts, opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Any:
         op = operator_of(opts)
-        return self._run(opts, operations.reduce_scatter, _only(outputs), _only(inputs), op)
+        return self._run(
+            "reduce_scatter", opts, operations.reduce_scatter, _only(outputs), _only(inputs), op
+        )
 
     def reduce_scatter_single(
         self, output: torch.Tensor, input: torch.Tensor, opts: Any = None
@@ -139,10 +147,10 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
         operation = _for_each(operations.reduce_scatter_whole)
-        return self._run(opts, operation, outputs, inputs, operator_of(opts))
+        return self._run("reduce_scatter", opts, operation, outputs, inputs, operator_of(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        return self._run(opts, operations.alltoall, outputs, inputs)
+        return self._run("all_to_all", opts, operations.alltoall, outputs, inputs)
 
     def all_to_all_single(
         self,
@@ -152,10 +160,12 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> Any:
-        return self._run(opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits)
+        return self._run(
+            "all_to_all", opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits
+        )
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._run(opts, lambda group, _: group.barrier(), [])
+        return self._run("barrier", opts, lambda group, _: group.barrier(), [])
 
     # Earlier versions of torch call these names.
     _allgather_base, allgather_into_tensor_coalesced = (
@@ -176,7 +186,9 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self._require_open()
         self._group.refuse_if_forked("torch.distributed")
         self._timeout.require_usable()
-        return MessageWork(self._messages, post(_plain(_only(tensors)), *address), self._timeout)
+        title = "send" if post == self._messages.send else "recv"
+        message = post(_plain(_only(tensors)), *address, begin_span(f"{NAME}:{title}"))
+        return MessageWork(self._messages, message, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MessageWork:
         return self.recv(tensors, None, tag)

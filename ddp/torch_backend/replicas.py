@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp.comm.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
-from ddp.torch_backend.work import Worker
+from ddp.torch_backend.work import Worker, unseen_by_dispatch_modes
 from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.frames import users_lines
 
@@ -91,6 +91,7 @@ def _before_forward(wrapper: Any, _: object) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or engine.inside_backward():
         return
     if check := _checks.get(wrapper):
-        check.before_forward()
+        with unseen_by_dispatch_modes():
+            check.before_forward()
         if wrapper.module.training and wrapper.require_backward_grad_sync:
             check.begun, check.site = check.begun + 1, users_lines()

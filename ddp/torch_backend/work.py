@@ -1,5 +1,6 @@
 """The handles that torch.distributed returns, and the thread behind those of collectives."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -17,6 +18,12 @@ from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
 from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.journal.writer import Role
+
+
+def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """A mode that counts, traces or replays the program's operations must not meet ours."""
+    in_force = torch._C._len_torch_dispatch_stack()
+    return torch._C._DisableTorchDispatch() if in_force else contextlib.nullcontext()
 
 
 @with_hidden_methods
@@ -112,7 +119,7 @@ class MessageWork(_Work):
         return True
 
     def get_future(self) -> Any:
-        self._message.when_done = self.announce
+        self._message.when_done.append(self.announce)
         return super().get_future()
 
     def source_rank(self) -> int:
@@ -138,10 +145,14 @@ class Worker:
         outputs: list[torch.Tensor],
         later: bool,
         timeout_s: float | None = None,
+        at_end: Callable[[], None] = lambda: None,
     ) -> dist.Work:
         def job() -> None:
-            with self._turn:
-                self.timeout.run(collective, timeout_s)
+            try:
+                with self._turn, unseen_by_dispatch_modes():
+                    self.timeout.run(collective, timeout_s)
+            finally:
+                at_end()
 
         self.group.refuse_if_forked("torch.distributed")
         work = CollectiveWork(self.group, outputs)

@@ -83,7 +83,7 @@ def load_tests():
         def _barrier(self, *_, **__):
             WORLD.barrier()  # theirs sleeps, and polls files
 
-    return Tests
+    return module, Tests
 
 
 def outcome_of(test, codes_of_skips):
@@ -100,7 +100,7 @@ def outcome_of(test, codes_of_skips):
 
 
 def main():
-    codes_of_skips, tests, outcomes = pretend_to_have_gpus(), load_tests(), {}
+    codes_of_skips, (suite, tests), outcomes = pretend_to_have_gpus(), load_tests(), {}
     names = sys.argv[1:] or [n for n in dir(tests) if n[:5] == "test_" and not LEFT_OUT.search(n)]
     Path("test_dir").mkdir(exist_ok=True)
     variables = dict(os.environ)
@@ -108,7 +108,9 @@ def main():
     for name in names:
         ddp.torch_backend.init_process_group("gloo", timeout=timedelta(minutes=5))
         torch.manual_seed(0)
+        dist.set_debug_level(dist.DebugLevel.OFF)  # some tests leave it on
         started = time.monotonic()
+        suite.BACKEND = dist.get_backend() if name == "test_get_backend" else "gloo"
         outcomes[name] = outcome_of(getattr(tests(name), name), codes_of_skips)
         Path(f"outcomes-{WORLD.rank}.json").write_text(json.dumps(outcomes))
         if WORLD.rank == 0:
