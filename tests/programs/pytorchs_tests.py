@@ -23,8 +23,18 @@ from torch.overrides import TorchFunctionMode
 import ddp
 
 WORLD = ddp.init()
-# What fails on Gloo too when it is run in this way, or is allowed only there.
-LEFT_OUT = re.compile("monitored_barrier")
+_ONLY_ON_GLOO = ["monitored_barrier"]
+_FOR_MORE_RANKS = ["hierarchical", "new_subgroups"]
+_FOR_REAL_GPUS = [
+    *("SyncBatchNorm", "sync_bn", "ddp_inference", "average_parameters", "mixed_backend"),
+    *("optim_in_backward", "hook_with_optimizer", "native_mixed_precision", "logging_data_gpu"),
+    *("ddp_device$", "shared_grad_acc", "uneven_inputs$", "test_DistributedDataParallel$"),
+    *("non_default_stream", "high_priority_stream", "compile_static_graph", "zero_output_features"),
+]
+_FOR_A_PROCESS_OF_THEIR_OWN = ["hook_pickling", "has_finalized", "model_diff_shape"]
+LEFT_OUT = re.compile(
+    "|".join(_ONLY_ON_GLOO + _FOR_MORE_RANKS + _FOR_REAL_GPUS + _FOR_A_PROCESS_OF_THEIR_OWN)
+)
 
 
 def cpu_for(value):
