@@ -3,7 +3,9 @@
 import atexit
 import functools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -12,18 +14,22 @@ from mpi4py import MPI
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddp.comm import all_to_all, collectives
+from ddp.comm.background import threads_may_call_mpi
 from ddp.comm.group import Group
 from ddp.comm.messages import Messages
 from ddp.sync import engine
 from ddp.sync.drift.check import is_checked
-from ddp.torch_backend import operations
+from ddp.torch_backend import operations, splitting
 from ddp.torch_backend.operations import operator_of
+from ddp.torch_backend.profiling import begin_span
 from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
+from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
 
 NAME = "mpi4py"
+_SAVING_THREAD = "AsyncCheckpointExecutor"  # of torch.distributed.checkpoint.async_save
 
 Tensors = list[torch.Tensor]
 _Base: Any = dist.ProcessGroup  # its stubs have overloads that no override could match
@@ -36,25 +42,49 @@ def _unsupported(name: str, instead: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+@with_hidden_methods
 class MpiProcessGroup(_Base):  # type: ignore[misc]
     """One torch.distributed group, on a communicator of its own."""
 
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         super().__init__(group.rank, group.size)
-        group.checks_steps = False
-        group.channel.set_timeout(timeout_s)
-        self._group, self._worker, self._messages = group, Worker(group), Messages(group)
+        self._group, self._worker, self._messages = group, Worker(group, timeout_s), Messages(group)
+        self._timeout = self._worker.timeout
+        self._timeout.on_giving_up = self._messages.give_up
+        with group.call("comm_dup", "saves"):
+            self._for_saves = group.mpi.Dup()
+        self._saver: Worker | None = None
         self._name = self._description = ""
+        self._splits = 0
         self._open = True
         self.replicas = Replicas(group, self._worker) if is_checked(group) else None
         atexit.register(self._finish_at_exit)
 
-    def _run(self, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any) -> Any:
+    def _run(
+        self, title: str, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any
+    ) -> Any:
         """Do `operation(group, outputs, *rest)`, now or later as `options` say."""
         self._require_open()
         outputs, rest = tree_map_only(torch.Tensor, _plain, (outputs, rest))
-        job = functools.partial(operation, self._group, outputs, *rest)
-        return self._worker.run(job, tree_leaves(outputs), getattr(options, "asyncOp", True))
+        worker, later = self._worker, getattr(options, "asyncOp", True)
+        if threading.current_thread().name.startswith(_SAVING_THREAD):
+            worker, later = self._worker_for_saves(), False
+        job = functools.partial(operation, worker.group, outputs, *rest)
+        timeout_s, end_span = _own_timeout_s(options), begin_span(f"{NAME}:{title}")
+        return worker.run(job, tree_leaves(outputs), later, timeout_s, end_span)
+
+    def _worker_for_saves(self) -> Worker:
+        """A save's calls come between those of the training, in an order that differs by rank."""
+        if not threads_may_call_mpi():
+            raise UsageError(
+                "async_save communicates from a thread, which this MPI does not allow.\n"
+                'Use save, or give it process_group=dist.new_group(backend="gloo").'
+            )
+        if not self._saver:
+            ours = self._group
+            group = Group(self._for_saves, f"saves {ours.name}", ours.job, ours.members, ours.hosts)
+            self._saver = Worker(group, self._timeout.seconds)
+        return self._saver
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
         work = self.allreduce_coalesced([_only(tensors)], opts)
@@ -64,22 +94,22 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         reduce = functools.partial(operations.allreduce, op=operator_of(opts), site=users_lines())
-        return self._run(opts, reduce, tensors)
+        return self._run("all_reduce", opts, reduce, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
         reduce = functools.partial(operations.reduce, site=users_lines())
-        return self._run(opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
+        return self._run("reduce", opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
 
     def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = 0) -> Any:
         root = getattr(opts, "rootRank", opts)
-        return self._run(opts, collectives.broadcast, _only(tensors), root, "")
+        return self._run("broadcast", opts, collectives.broadcast, _only(tensors), root, "")
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
-        return self._run(opts, operations.allgather, _only(outputs), _only(inputs))
+        return self._run("all_gather", opts, operations.allgather, _only(outputs), _only(inputs))
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         by_input = list(map(list, zip(*outputs, strict=True)))
-        return self._run(opts, _for_each(operations.allgather), by_input, inputs)
+        return self._run("all_gather", opts, _for_each(operations.allgather), by_input, inputs)
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -87,22 +117,26 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
-        return self._run(opts, _for_each(collectives.allgather_into), outputs, inputs, "")
+        return self._run(
+            "all_gather", opts, _for_each(collectives.allgather_into), outputs, inputs, ""
+        )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         parts = _only(outputs) if outputs else []
-        return self._run(opts, operations.gather, parts, _only(inputs), opts.rootRank)
+        return self._run("gather", opts, operations.gather, parts, _only(inputs), opts.rootRank)
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        return self._run(opts, operations.gather_whole, output, input, opts.rootRank)
+        return self._run("gather", opts, operations.gather_whole, output, input, opts.rootRank)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = _only(inputs) if inputs else []
-        return self._run(opts, operations.scatter, _only(outputs), parts, opts.rootRank)
+        return self._run("scatter", opts, operations.scatter, _only(outputs), parts, opts.rootRank)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Any:
         op = operator_of(opts)
-        return self._run(opts, operations.reduce_scatter, _only(outputs), _only(inputs), op)
+        return self._run(
+            "reduce_scatter", opts, operations.reduce_scatter, _only(outputs), _only(inputs), op
+        )
 
     def reduce_scatter_single(
         self, output: torch.Tensor, input: torch.Tensor, opts: Any = None
@@ -113,10 +147,10 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
         operation = _for_each(operations.reduce_scatter_whole)
-        return self._run(opts, operation, outputs, inputs, operator_of(opts))
+        return self._run("reduce_scatter", opts, operation, outputs, inputs, operator_of(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        return self._run(opts, operations.alltoall, outputs, inputs)
+        return self._run("all_to_all", opts, operations.alltoall, outputs, inputs)
 
     def all_to_all_single(
         self,
@@ -126,10 +160,12 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> Any:
-        return self._run(opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits)
+        return self._run(
+            "all_to_all", opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits
+        )
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._run(opts, lambda group, _: group.barrier(), [])
+        return self._run("barrier", opts, lambda group, _: group.barrier(), [])
 
     # Earlier versions of torch call these names.
     _allgather_base, allgather_into_tensor_coalesced = (
@@ -141,17 +177,42 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MessageWork:
-        self._require_open()
-        return MessageWork(self._messages, self._messages.send(_plain(_only(tensors)), dst, tag))
+        return self._post(self._messages.send, tensors, dst, tag)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> MessageWork:
+        return self._post(self._messages.receive, tensors, src, tag)
+
+    def _post(self, post: Callable[..., Any], tensors: Tensors, *address: Any) -> MessageWork:
         self._require_open()
-        return MessageWork(self._messages, self._messages.receive(_plain(_only(tensors)), src, tag))
+        self._group.refuse_if_forked("torch.distributed")
+        self._timeout.require_usable()
+        title = "send" if post == self._messages.send else "recv"
+        message = post(_plain(_only(tensors)), *address, begin_span(f"{NAME}:{title}"))
+        return MessageWork(self._messages, message, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MessageWork:
         return self.recv(tensors, None, tag)
 
-    split_group = _unsupported("split_group", "Use new_group.")
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> Any:
+        """Every member calls it, with the ranks of its own part. Returns None outside them."""
+        self._require_open()
+        self._splits += 1
+        agree = functools.partial(splitting.agree_on_parts, self._group, ranks)
+        self._worker.run(agree, [], later=False)
+        if self._group.rank not in ranks:
+            return None
+        members = [self._group.members[rank] for rank in ranks]
+        name = group_name or splitting.name_of_part(self._name, self._splits, members)
+        return splitting.make_part(NAME, members, name, timeout, group_desc)
+
     merge_remote_group = _unsupported("merge_remote_group", "Start all ranks in one job.")
     monitored_barrier = _unsupported("monitored_barrier", "Use barrier, which names late ranks.")
     _start_coalescing = _unsupported("coalescing by device", "Leave the device out.")
@@ -162,8 +223,13 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def _get_backend(self, device: torch.device) -> "MpiProcessGroup":
         return self
 
-    def set_timeout(self, timeout: Any) -> None:
-        self._group.channel.set_timeout(timeout.total_seconds())
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for worker in filter(None, [self._worker, self._saver]):
+            worker.timeout.set(timeout.total_seconds())
 
     def getBackendName(self) -> str:
         return NAME
@@ -193,12 +259,27 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
             # A `finally` may bring a failed rank here. It must not wait for the others.
             if sys.exc_info()[1] is None:
                 self._worker.stop()
-                self._messages.close()
-                self._group.free()
+                self._free()
+
+    def _free(self) -> None:
+        """But no communicator that holds a call which was given up: its number would be reused."""
+        if not self._timeout.has_run_out():
+            self._messages.close()
+            self._group.free()
+        if not self._saver:
+            self._for_saves.Free()
+        elif not self._saver.timeout.has_run_out():
+            self._saver.group.free()
 
     def _finish_at_exit(self) -> None:
         if not (hasattr(sys, "last_value") or self._group.is_forked or MPI.Is_finalized()):
             self.shutdown()
+
+
+def _own_timeout_s(options: Any) -> float | None:
+    """As in `barrier(timeout=...)`. It is negative where the program gave none."""
+    timeout = getattr(options, "timeout", None)
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 def _only(items: Any) -> Any:

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp.comm.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
-from ddp.torch_backend.work import Worker
+from ddp.torch_backend.work import Worker, unseen_by_dispatch_modes
+from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.frames import users_lines
 
 # Other hooks, such as that of local SGD, may let replicas differ on purpose.
@@ -21,6 +22,7 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")
 _checks: "weakref.WeakKeyDictionary[nn.Module, ReplicaCheck]" = weakref.WeakKeyDictionary()
 
 
+@with_hidden_methods
 class Replicas:
     """The wrappers that use one group. A backward that reduces on it counts for them all."""
 
@@ -89,6 +91,7 @@ def _before_forward(wrapper: Any, _: object) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or engine.inside_backward():
         return
     if check := _checks.get(wrapper):
-        check.before_forward()
+        with unseen_by_dispatch_modes():
+            check.before_forward()
         if wrapper.module.training and wrapper.require_backward_grad_sync:
             check.begun, check.site = check.begun + 1, users_lines()
