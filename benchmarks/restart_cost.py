@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 BIN, JOB = Path(sys.executable).parent, Path(__file__).with_name("restart_job.py")
+_RUN = [f"{BIN}/ddp", "run", "-n", "2", "--max-restarts", "2"]
 LAUNCHERS = {
-    "ddp run": [f"{BIN}/ddp", "run", "-n", "2", "--max-restarts", "2", "--", sys.executable],
+    "ddp run": [*_RUN, "--", sys.executable],
+    "ddp run --no-standby": [*_RUN, "--no-standby", "--", sys.executable],
     "torchrun": [f"{BIN}/torchrun", "--nproc-per-node", "2", "--max-restarts", "2"],
 }
 _SETTLE_S, _START_WITHIN_S = 15.0, 120.0

@@ -60,11 +60,18 @@ class Backup:
     """The ranks agree on each copy one step ahead, by passing the results of `votes` to `agree`."""
 
     def __init__(
-        self, session: Session, state: TrainingState, folder: Path, companions: Sequence[Path]
+        self,
+        session: Session,
+        state: TrainingState,
+        folder: Path,
+        companions: Sequence[Path],
+        may_skip_steps: bool,
     ) -> None:
         self._session, self._state = session, state
         self._owner = str(folder), session.rank, session.size, [*map(str, companions)]
         self._mode = backup_mode() if RUN_ID in os.environ else "off"
+        if self._mode == "auto" and not may_skip_steps:
+            self._mode = "every-step"
         self._on = self.due = all(session.world.exchange(self._mode != "off", "backup"))
         self._slots: deque[_Slot] = deque()
         self._layout: FileLayout | None = None

@@ -42,6 +42,7 @@ class Cadence:
     steps: int | None
     minutes: float  # 0 for never
     keep: int
+    backup_may_skip_steps: bool = True  # to hold down its cost
 
 
 def _contents(paths: Iterable[Path]) -> dict[str, bytes]:
@@ -82,7 +83,8 @@ class Saver:
         # The first rank of each other host that has a folder of its own. One keeps copies there.
         self._apart = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
         self._copies = Store(folder / _COPIES)
-        self.backup = Backup(session, state, folder, companions if session.rank == 0 else ())
+        mine = companions if session.rank == 0 else ()
+        self.backup = Backup(session, state, folder, mine, cadence.backup_may_skip_steps)
 
     def resume(self) -> bool:
         """Load the newest good checkpoint that any host has. False if there is none."""

@@ -13,7 +13,6 @@ from ddp.horovod.negotiation import Negotiator, Request
 from ddp.horovod.replicas import Named, Replicas, weakly
 from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout
-from ddp.sync.replicas import describe
 
 
 class Gradients(Replicas):
@@ -29,13 +28,9 @@ class Gradients(Replicas):
     def watch(self, named: Named) -> None:
         """Collective."""
         super().watch(named)
-        talks, cap_bytes, agreed = self._talks, DEFAULT_CAP_MB << 20, []
-        # The layout would compare these too, but name the odd ranks by their places in the set.
-        if not isinstance(talks.group.members, range):
-            agreed = [f"({len(named)} parameters)", f"({self._reduction})"]
-            agreed += [f"({describe(name, parameter)})" for name, parameter in named]
+        talks, cap_bytes = self._talks, DEFAULT_CAP_MB << 20
         job = functools.partial(Layout, talks.group, named, set(), cap_bytes, self._reduction)
-        self._layout: Layout = talks.call(self._name, ["allgather", agreed, None], job)
+        self._layout: Layout = talks.call(self._name, ["allgather", [], None], job)
         for bucket in self._layout.buckets:
             bucket.missing = len(bucket.slots)
             talks.stand_ins[name := self._name_of(bucket)] = weakly(bucket.average_zeros)

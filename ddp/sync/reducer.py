@@ -267,7 +267,7 @@ class Reducer:
             return
         if not ranks_agree and self.check.enabled:
             views = self.group.exchange([unfinished, self.check.line], "skipped passes")
-            self.check.warn_of_skips(dict(enumerate(views)))
+            self.check.warn_of_skips(dict(zip(self.group.members, views, strict=True)))
         if is_due:
             self.check.compare()
 

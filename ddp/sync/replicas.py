@@ -53,7 +53,8 @@ def require_same(group: Group, descriptions: list[str], what: str) -> None:
     if len(set(digests)) == 1:
         return
     entries = itertools.zip_longest(*group.exchange(descriptions, what), fillvalue="nothing there")
-    views = dict(enumerate(next(entry for entry in entries if len(set(entry)) > 1)))
+    unequal = next(entry for entry in entries if len(set(entry)) > 1)
+    views = dict(zip(group.members, unequal, strict=True))
     raise MismatchError(
         f"the ranks' {what} differ: {describe_disagreement(views, 'had')}.\n"
         f"Build the same {what} on every rank. Look for a setting taken from the rank or its data.",

@@ -13,12 +13,13 @@ from ddp.horovod.elastic.commits import LastCommit
 from ddp.horovod.elastic.state import State
 from ddp.horovod.process_sets import negotiator
 from ddp.session import current_session
-from ddp_launch.settings import BACKUP, RUN_ID, backup_mode
+from ddp_launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 
 Result = TypeVar("Result")
 
-_TO_DISK = Cadence(steps=None, minutes=10, keep=2)
+# The program paces its commits itself, so the backup must not pass any over.
+_TO_DISK = Cadence(steps=None, minutes=10, keep=2, backup_may_skip_steps=False)
 _calls = itertools.count(1)
 
 
@@ -47,8 +48,7 @@ def _keeping_commits(state: State) -> Iterator[None]:
     """Collective. Begins with the last commit, or else with the state of rank 0."""
     session, number, last = current_session(), next(_calls), LastCommit(state)
     folder = session.run_dir / ("commits" + f"-{number}" * (number > 1))
-    with _backing_up_every_step():
-        saver = Saver(session, last, folder, _TO_DISK)
+    saver = Saver(session, last, folder, _TO_DISK)
 
     def keep() -> None:
         last.take(saver.step + 1)
@@ -75,14 +75,3 @@ def _keeping_commits(state: State) -> Iterator[None]:
         state._after_commit = None
         saver.release()
         signals.stop_listening()
-
-
-@contextlib.contextmanager
-def _backing_up_every_step() -> Iterator[None]:
-    """The program paces its commits itself, so `auto` must not pass any over."""
-    mode = backup_mode()
-    os.environ[BACKUP] = "every-step" if mode == "auto" else mode
-    try:
-        yield
-    finally:
-        os.environ[BACKUP] = mode

@@ -110,7 +110,8 @@ class ReplicaCheck:
         group, (then, self._after_update) = self._group, (self._after_update, None)
         others = self._other_tensors()
         sums = weights.checksums(others)
-        mine = then and replicas.digest(then), replicas.digest(sums), self.begun, self.line
+        updated = replicas.digest(then) if then else None
+        mine = updated, replicas.digest(sums), self.begun, self.line
         views = group.exchange([*mine, group.job.late_checks.values], "replica check")
         digests, other_digests, begun, lines, late_values = zip(*views, strict=True)
         if group.size == group.job.watchdog.identity.size:

@@ -47,6 +47,9 @@ class Pending:
     def is_collective(self) -> bool:
         return self.entry[4] == ANY and not self.receives
 
+    def has_begun(self) -> bool:
+        return not self.reached or self.reached()
+
     def open(self, either: bool) -> None:
         """`either` says that the wait can end by a timeout that the program expects."""
         caller, self._caller = self._caller, None  # a frame holds the program's tensors
@@ -165,7 +168,9 @@ class PendingCalls:
         if not self._knows_gpu and (device := next(devices, None)):
             self._knows_gpu = True
             gpu.prepare_thread(device)
-        awaited, holds_up_main = self._awaited([call for call in calls if not self._reap(call)])
+        calls = [call for call in calls if not self._reap(call)]
+        self._journal.note_gpu(behind=bool(calls) and not any(call.has_begun() for call in calls))
+        awaited, holds_up_main = self._awaited(calls)
         if self._role != (role := Role.MAIN if holds_up_main else Role.OTHER):
             self._role = role
             lane.assign(role)
@@ -183,7 +188,7 @@ class PendingCalls:
             if in_torch or self._followed.get(call):
                 firsts.setdefault((call.group, call.entry[4], call.receives), call)
         # A GPU that has not reached a call is held up by its own work, or by an earlier call.
-        awaited = [c for c in firsts.values() if not c.waited and (not c.reached or c.reached())]
+        awaited = [c for c in firsts.values() if not c.waited and c.has_begun()]
         return awaited, in_torch or any(call.group.on_nccl for call in awaited)
 
     def let_go(self) -> None:

@@ -246,3 +246,16 @@ def test_an_old_mismatch_is_judged_at_a_call_that_enough_ranks_still_have():
 
     verdict = find_proved_fault(job_of(rank(0, 300), rank(1, 301), rank(2, 300, odd=True)))
     assert (outcome(verdict), verdict.settled) == (("mismatch", [2]), True)
+
+
+def test_a_rank_whose_host_has_run_ahead_of_a_stuck_kernel_is_the_stall():
+    on_gpu, barrier = Call("allreduce", 1, comm="world (NCCL)"), Call("barrier", 2)
+    counts = {on_gpu.comm: Counts(1, 0), "world": Counts(1, 1)}
+    first = waiting(0, on_gpu, counts=counts)
+    ahead = waiting(1, barrier, counts=counts | {"world": Counts(2, 1)}, gpu_is_behind=True)
+    verdict = explain_silence(job_of(first, ahead))
+    assert (outcome(verdict), verdict.call, verdict.unbreakable) == (
+        ("stalled", [1]),
+        on_gpu,
+        False,
+    )

@@ -51,6 +51,14 @@ def test_a_rank_whose_gpu_has_not_reached_a_call_does_not_wait_in_it(tmp_path):
     rank = Rank(tmp_path)
     rank.issue(reached=False)
     assert rank.look() == ([], 0)
+    assert rank.reader.read().facts["gpu_is_behind"]
+
+
+def test_a_gpu_that_waits_in_an_earlier_call_is_not_behind(tmp_path):
+    rank = Rank(tmp_path)
+    works = rank.issue(), rank.issue(reached=False)
+    assert rank.look() == ([("allreduce", 1, True)], 0), works
+    assert not rank.reader.read().facts["gpu_is_behind"]
 
 
 def test_the_messages_of_a_batch_end_with_its_work(tmp_path):

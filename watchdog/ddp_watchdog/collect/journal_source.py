@@ -242,10 +242,11 @@ class JournalSource:
 
     def _with_network_in_mind(self, rank: RankSnapshot) -> Failure | None:
         """MPI gives up on a connection by raising an error, by aborting, or by a bare exit."""
-        failure, route = rank.failure, self.identities[rank.rank].route
+        identity = self.identities[rank.rank]
+        failure, route = rank.failure, identity.route
         if failure and failure.kind == "network" and not route.networked:
             return dataclasses.replace(failure, kind="exception")
-        if route.library or not (route.networked and rank.waiting_threads):
+        if (route.library and not identity.mpi) or not (route.networked and rank.waiting_threads):
             return failure
         if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
             if route.transport != "tcp":

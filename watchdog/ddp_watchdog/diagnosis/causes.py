@@ -54,6 +54,9 @@ def explain_silence(job: JobSnapshot) -> Verdict:
     if roots := graph.roots():
         return _blame_roots(roots, job)
     cycle = graph.cycle_members()
+    # A host runs ahead of its GPU, and so may wait for the very ranks that wait for its kernels.
+    if behind := [rank for rank in cycle if job.ranks[rank].gpu_is_behind]:
+        return _verdict(Cause.STALLED, behind, job)
     if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
         few = few_in_other_collectives(job, cycle)
         verdict = _verdict(Cause.MISMATCH if few else Cause.DEADLOCK, few or cycle, job)

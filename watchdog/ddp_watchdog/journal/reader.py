@@ -88,6 +88,7 @@ class JournalReader:
             "waited_s": memoryview(header).cast("d")[at.WAITED_S],
             "forgot_communicators": bool(words[at.FORGOT]),
             "waits_for_gpu": bool(words[at.GPU_WAITS]),
+            "gpu_is_behind": bool(words[at.GPU_BEHIND]),
             "may_move_on": not words[at.ONE_THREAD] or words[at.JOINING] == at.WITH_TIMEOUT,
             "counts": counts,
             "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},

@@ -345,6 +345,9 @@ class Journal:
             with self._lock:
                 self._words[at.GPU_WAITS] -= 1
 
+    def note_gpu(self, behind: bool) -> None:
+        self._words[at.GPU_BEHIND] = behind
+
     def note_threads(self, only_main: bool) -> None:
         """Whether the main thread is the program's only one that might make a call."""
         self._words[at.ONE_THREAD] = only_main

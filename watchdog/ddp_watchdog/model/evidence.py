@@ -151,6 +151,7 @@ class RankSnapshot:
     exit_status: int | None = None  # as `wait` gives it, if it is dead and that is known
     out_of_memory: bool = False  # it was killed for lack of memory
     step_is_counted: bool = False  # from an optimizer, which may also step in an endless loop
+    gpu_is_behind: bool = False  # it has issued calls to NCCL, and its GPU has reached none
 
     @property
     def died_silently(self) -> bool:

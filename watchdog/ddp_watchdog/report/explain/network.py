@@ -71,7 +71,7 @@ def transport_advice(findings: Findings) -> list[str]:
     ]
     if route.overruled_by:
         advice.insert(0, f"Change or unset your own {' '.join(route.overruled_by)}.")
-    if route.library:
+    if route.library and not advice:  # on our own path, it follows the choice of transport
         variable = f"{route.library.upper()}_SOCKET_IFNAME"
         advice = [f"Run again on another network, by setting {variable} to its interface."]
         advice += ["NCCL_DEBUG=INFO shows which one NCCL chose."] * (route.library == "NCCL")

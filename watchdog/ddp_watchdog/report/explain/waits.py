@@ -21,10 +21,11 @@ _ADVICE = {
 def wait_of_rank(findings: Findings, rank: int) -> Wait | None:
     """None for a rank that is busy, or that waits for other ranks."""
     seen, sample = findings.rank(rank), findings.evidence.samples.get(rank, Sample())
-    if not seen.alive or seen.failure or any(call.main for call in seen.waits):
+    waits_for_ranks = any(call.main for call in seen.waits) and not seen.gpu_is_behind
+    if not seen.alive or seen.failure or waits_for_ranks:
         return None
     # CUDA spins while it waits, so such a rank looks busy.
-    if seen.waits_for_gpu or native.waits_for_gpu(sample.native):
+    if seen.waits_for_gpu or seen.gpu_is_behind or native.waits_for_gpu(sample.native):
         return Wait("gpu", next((s for s in sample.native if native.waits_for_gpu([s])), "CUDA"))
     activity = findings.evidence.activity(rank)
     return None if activity and activity.busy else sample.waits_on
