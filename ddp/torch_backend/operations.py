@@ -48,7 +48,7 @@ class Operator:
 
 def operator_of(options: Any) -> Operator:
     """From a collective's options, or from a bare ReduceOp."""
-    op = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
+    op: Any = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
     name = getattr(op, "op", op).name
     if name not in _OPERATORS:
         raise UsageError(

@@ -8,7 +8,7 @@ import torch
 
 def begin_span(name: str) -> Callable[[], None]:
     """Returns what ends it, on any thread."""
-    if not torch.autograd._profiler_enabled():
+    if not torch._C._autograd._profiler_enabled():
         return _nothing
     ended: Any = torch.futures.Future()
     with torch.profiler.record_function(name) as span:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer, Store
 
 from ddp.session import Session
 from ddp.torch_backend import splitting
@@ -22,11 +23,11 @@ from ddp_watchdog.model.errors import UsageError
 _OLDEST_TORCH = "2.7"
 
 _starts = itertools.count(1)
-_stores: list[dist.Store] = []  # torch keeps only their C++ halves alive
+_stores: list[Store] = []  # torch keeps only their C++ halves alive
 _worlds = 0
 
 
-def start(session: Session, timeout: timedelta | None, store: dist.Store | None) -> None:
+def start(session: Session, timeout: timedelta | None, store: Store | None) -> None:
     if torch.__version__ < _OLDEST_TORCH:
         raise UsageError(
             f"ddp.torch_backend needs torch {_OLDEST_TORCH} or later, not {torch.__version__}.\n"
@@ -68,7 +69,7 @@ def start(session: Session, timeout: timedelta | None, store: dist.Store | None)
 def _adapt_torch() -> None:
     splitting.replace_split_group(NAME)
     # Under `join`, the reducer keeps only the C++ half of a handle, and would wait on it for ever.
-    reducer: Any = dist.Reducer
+    reducer: Any = Reducer
     original = reducer._set_forward_pass_work_handle
     handles: weakref.WeakKeyDictionary[Any, dist.Work] = weakref.WeakKeyDictionary()
 

@@ -80,7 +80,7 @@ class JournalReader:
                 groups[name] = self._groups[group]
         phase_ms = _optional(words[at.PHASE_MS])
         every_peer = enumerate(struct.iter_unpack("qqq", peers), start=-1)
-        facts = {
+        facts: dict[str, Any] = {
             "finalising": bool(words[at.FINALISING]),
             "step": _optional(words[at.LATEST_STEP]),
             "phase": _text(header[at.PHASE_NAME]),
