@@ -19,7 +19,7 @@ from ddp.comm.group import Group
 from ddp.comm.messages import Messages
 from ddp.sync import engine
 from ddp.sync.drift.check import is_checked
-from ddp.torch_backend import operations, splitting
+from ddp.torch_backend import debug_level, operations, splitting
 from ddp.torch_backend.operations import operator_of
 from ddp.torch_backend.profiling import begin_span
 from ddp.torch_backend.replicas import Replicas
@@ -255,6 +255,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def shutdown(self) -> None:
         if self._open:
             self._open = False
+            debug_level.follow_variable()
             atexit.unregister(self._finish_at_exit)
             # A `finally` may bring a failed rank here. It must not wait for the others.
             if sys.exc_info()[1] is None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Reducer, Store
 
 from ddp.session import Session
-from ddp.torch_backend import splitting
+from ddp.torch_backend import debug_level, splitting
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
 from ddp_recorders.torch_distributed.recorder import Recorder
@@ -55,6 +55,7 @@ def start(session: Session, timeout: timedelta | None, store: Store | None) -> N
 
     _describe_job(session)
     _adapt_torch()
+    debug_level.follow_variable()
     Recorder.of(watchdog).groups.begin_anew()  # for any groups on Gloo or NCCL
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     folder = watchdog.scratch if len(session.hosts) == 1 else watchdog.identity.job_folder

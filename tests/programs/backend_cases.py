@@ -360,6 +360,10 @@ def case_torchruns_variables_are_set():
 
 if __name__ == "__main__":
     run_cases(globals())
+    dist.set_debug_level(dist.DebugLevel.INFO)
     dist.destroy_process_group()
+    assert dist.get_debug_level() == dist.DebugLevel.INFO
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "OFF"
     ddp.torch_backend.init_process_group()  # it can be started again, and need not be destroyed
+    assert dist.get_debug_level() == dist.DebugLevel.OFF
     dist.all_reduce(torch.ones(1), async_op=True)

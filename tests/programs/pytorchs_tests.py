@@ -118,7 +118,6 @@ def main():
     for name in names:
         ddp.torch_backend.init_process_group("gloo", timeout=timedelta(minutes=5))
         torch.manual_seed(0)
-        dist.set_debug_level(dist.DebugLevel.OFF)  # some tests leave it on
         started = time.monotonic()
         suite.BACKEND = dist.get_backend() if name == "test_get_backend" else "gloo"
         outcomes[name] = outcome_of(getattr(tests(name), name), codes_of_skips)
