@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import ddp
-from ddp.cli import attach, bench, doctor, report, run, sbatch, status, watch
+from ddp.cli import attach, bench, doctor, predict, report, run, sbatch, status, watch
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -24,6 +24,7 @@ def main() -> int:
     run.register(commands.add_parser("run", help="launch a job, and restart it after a failure"))
     sbatch.register(commands.add_parser("sbatch", help="write or submit a SLURM batch script"))
     bench.register(commands.add_parser("bench", help="measure how fast this cluster is"))
+    predict.register(commands.add_parser("predict", help="use a trained model on new samples"))
     arguments = parser.parse_args()
     try:
         return int(arguments.run(arguments) or 0)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives, gpus
+from ddp.comm import collectives
+from ddp.comm.devices import choose_device
 from ddp.comm.group import Group
 from ddp.mpi_library import in_a_child
 from ddp_watchdog.model.frames import users_lines
@@ -27,7 +28,7 @@ class Communicator:
     @functools.cached_property
     def device(self) -> torch.device:
         """This rank's GPU, which becomes the current one; or the CPU, if there is none."""
-        return gpus.choose_device("auto", self.local_rank)
+        return choose_device("auto", self.local_rank)
 
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""

@@ -10,23 +10,7 @@ from mpi4py import MPI
 
 from ddp.comm.waiting import wait_until
 from ddp_launch.settings import switch
-from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.watchdog import Watchdog
-
-
-def choose_device(name: str, local_rank: int) -> torch.device:
-    """`name` is auto, cpu or cuda. A host's ranks take its GPUs in turn."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        reason = "it sees no GPU" if torch.version.cuda else "it was built for the CPU alone"
-        raise UsageError(
-            f"The device is cuda, but torch {torch.__version__} cannot use one: {reason}.\n"
-            "Ask the scheduler for GPUs and install a CUDA build of torch, or choose cpu."
-        )
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    return device
 
 
 @functools.cache
@@ -68,13 +52,6 @@ def readable_by_mpi(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.contiguous()
     settle(tensor)
     return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-
-
-def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """A plain `to` would wait for all that the GPU has been given."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 class Pin:

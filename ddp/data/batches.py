@@ -21,6 +21,11 @@ class Share(NamedTuple):
     global_size: int
 
 
+def is_stream(dataset: Any) -> bool:
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, IterableDataset) or not indexed
+
+
 def share_of(count: int, part: int, parts: int) -> slice:
     """Consecutive and as even as can be; the first parts take the remainder."""
     each, extra = divmod(count, parts)

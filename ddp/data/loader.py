@@ -24,6 +24,7 @@ from ddp.data.batches import (
     Share,
     Splitter,
     StreamedBatches,
+    is_stream,
     mix,
 )
 from ddp.session import current_session
@@ -219,11 +220,6 @@ class DataLoader:
                 f"loader workers need {size_text(needed)} of {SHM}, and {size_text(free)} is "
                 f"free. Loading without workers. Enlarge {SHM} (docker run --shm-size)."
             )
-
-
-def is_stream(dataset: Any) -> bool:
-    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    return isinstance(dataset, torch.utils.data.IterableDataset) or not indexed
 
 
 def _unchanged(share: Any) -> Any:

@@ -1,12 +1,14 @@
 """The lines that open a run's output."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ddp.checkpoint.saver import Saver
 from ddp.comm.transport_check import confirmation
 from ddp.session import Session
 from ddp.sync.reducer import Reducer
-from ddp.train.data.sources import Source
+from ddp.train.data.datasets import SPLITS, Source
 from ddp.train.data.survey import Survey
 from ddp.train.learner import Learner
 from ddp.train.schedule import Schedule
@@ -20,18 +22,22 @@ def header(
     facts: Survey,
     schedule: Schedule,
     saver: Saver,
-) -> str:
-    options = learner.options
+    left_out: Sequence[str],
+) -> dict[str, str]:
+    options, objective = learner.options, learner.objective
     hosts = ", ".join(session.hosts[:4] + ["..."] * (len(session.hosts) > 4))
     buckets = [bucket for reducer in Reducer.active for bucket in reducer.layout.buckets]
     window = any(bucket.buffer.shared for bucket in buckets)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())
-    shape = list(learner.present(facts.examples[0][:1]).shape[1:])
+    present, example = objective.present, facts.examples.batch(1)[0]
+    shape: object = list(present(example).shape[1:])
+    if present.passing != "lone":
+        shape = f"({', '.join(present.fields or example)})"
     sizes = f"{facts.train_size:,} train" if facts.train_size else "streamed"
-    if source.test is None:
-        sizes += ", no test set"
-    elif hasattr(source.test, "__len__"):
-        sizes += f", {len(source.test):,} test"
+    for split in ("val", "test"):
+        if hasattr(dataset := source.splits.get(split, 0), "__len__"):
+            sizes += f", {len(dataset):,} {SPLITS[split]}"
+    sizes += ", no test set" * (len(source.splits) == 1)
     batch = f"{options.batch_size}" + (f" x {options.accumulate}" if options.accumulate > 1 else "")
     rows = {
         "ranks": f"{session.size} on {counted(len(session.hosts), 'host')} ({hosts}), "
@@ -39,11 +45,14 @@ def header(
         "transport": _transport(session, window),
         "model": f"{options.model}, {parameters:,} parameters, {options.precision}"
         + f", on {learner.device.type}" * (learner.device.type != "cpu"),
-        "data": f"{source.name}: {sizes}, inputs {shape}, {facts.task}",
+        "data": f"{source.name}: {sizes}, inputs {shape}, {objective.task}",
+        **source.description.notes,
         "training": f"{schedule.steps:,} steps, batch {batch}, "
         f"{options.optimizer}, lr {schedule.peak:g}",
-        "run folder": session.run_dir,
+        "run folder": str(session.run_dir),
     }
+    if objective.function or objective.from_model:
+        rows["loss"] = options.loss or "the model's own"
     if options.compress:
         unused = session.size == 1 or (len(session.hosts) == 1 and window)
         rows["compress"] = options.compress + ", unused: no gradient leaves this host" * unused
@@ -51,7 +60,13 @@ def header(
         rows["resumed"] = f"after step {saver.step:,}, from {saver.latest}"
     elif options.init_from:
         rows["weights"] = f"from {options.init_from}"
-    return "\n".join(f"{name:11}{value}" for name, value in rows.items())
+        rows["weights"] += f"; left out {', '.join(left_out)}, for a new head" * bool(left_out)
+    return rows
+
+
+def as_text(rows: dict[str, str]) -> str:
+    shown = {name: text if text.isprintable() else ascii(text) for name, text in rows.items()}
+    return "\n".join(f"{name:11}{text}" for name, text in shown.items())
 
 
 def _transport(session: Session, window: bool) -> str:

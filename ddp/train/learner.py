@@ -5,31 +5,22 @@ import functools
 from dataclasses import dataclass
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from ddp.comm import collectives, gpus
+from ddp.comm import collectives
 from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp.train.data.inputs import Presentation
+from ddp.train.data.collating import Pair
+from ddp.train.data.inputs import Inputs, on_device, tensors_of
 from ddp.train.modes import evaluating
+from ddp.train.objective import Objective, scores_in
 from ddp.train.options import Options
 from ddp.train.output.breakdown import Breakdown
-from ddp.train.task import Task
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The figures of one pass over a held-out set."""
-
-    loss: float
-    accuracy: float | None
-    samples: int
-
-    def __str__(self) -> str:
-        accuracy = "" if self.accuracy is None else f"  accuracy {self.accuracy:.2%}"
-        return f"test loss {self.loss:.4g}{accuracy}"
+from ddp.train.scores import Evaluation, Sums
+from ddp_watchdog.model.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -39,8 +30,7 @@ class Learner:
     world: Group
     model: DistributedDataParallel
     optimizer: torch.optim.Optimizer
-    task: Task
-    present: Presentation
+    objective: Objective
     options: Options
     device: torch.device
     breakdown: Breakdown
@@ -48,10 +38,6 @@ class Learner:
     @functools.cached_property
     def _runs_even_without_samples(self) -> bool:
         return spans_ranks(self.model)
-
-    def _inputs_and_targets(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The targets stay where they can be counted and checked without waiting for a GPU."""
-        return gpus.send_to(self.device, batch.data[0]), self.task.targets(batch.data[1])
 
     def update(self, batch: Batch, rate: float) -> torch.Tensor:
         """Return this rank's term of the global mean loss. Nothing here waits for a GPU."""
@@ -68,9 +54,14 @@ class Learner:
 
     def _backward(self, batch: Batch) -> torch.Tensor:
         term = torch.zeros((), dtype=torch.float64, device=self.device)
-        inputs, targets = self._inputs_and_targets(batch)
-        count = self.task.count(targets)
-        weight = batch.weight_by(count) if self.task.per_position else batch.weight
+        # The targets stay where they can be counted and checked without waiting for a GPU.
+        inputs, targets, objective = (
+            on_device(self.device, batch.data[0]),
+            batch.data[1],
+            self.objective,
+        )
+        count = objective.task.count(targets)
+        weight = batch.weight_by(count) if objective.task.per_position else batch.weight
         parts, half = self.options.accumulate, self.options.precision == "bf16"
         if not self._runs_even_without_samples:
             parts = min(parts, batch.size)
@@ -78,12 +69,12 @@ class Learner:
             self.model.sync_gradients()
             self.breakdown.lap("backward")
             return term
-        pairs = zip(inputs.tensor_split(parts), targets.tensor_split(parts), strict=True)
+        pairs = _in_parts(inputs, targets, parts)
         for number, (some_inputs, some_targets) in enumerate(pairs, start=1):
             with contextlib.nullcontext() if number == parts else self.model.no_sync():
                 with torch.autocast(self.device.type, torch.bfloat16, half):
-                    outputs = self.model(self.present(some_inputs))
-                loss = self.task.loss_sum(outputs, some_targets) * (weight / max(count, 1))
+                    outputs = objective.call(self.model, some_inputs, some_targets)
+                loss = objective.loss_sum(outputs, some_targets) * (weight / max(count, 1))
                 term += loss.detach().double() / self.world.size
                 self.breakdown.lap("forward")
                 loss.backward()
@@ -102,16 +93,27 @@ class Learner:
     def evaluate(self, loader: DataLoader) -> Evaluation:
         """In full precision, so that the saved weights give the same figure."""
         self.model.sync_buffers()
-        totals = torch.zeros(4, dtype=torch.float64)
+        objective, sums = self.objective, Sums(self.objective.task)
         with evaluating(self.model):
             for batch in loader:
                 if batch.size:
-                    inputs, targets = self._inputs_and_targets(batch)
-                    outputs = self.model(self.present(inputs))
-                    correct = self.task.correct(outputs, targets) if self.task.classes else 0
-                    loss_sum = self.task.loss_sum(outputs, targets).item()
-                    sums = [loss_sum, correct, self.task.count(targets), batch.size]
-                    totals += torch.tensor(sums, dtype=torch.float64)
-        collectives.allreduce(self.world, totals, "sum", "evaluation")
-        loss, accuracy = (totals[:2] / totals[2]).tolist()
-        return Evaluation(loss, accuracy if self.task.classes else None, int(totals[3]))
+                    inputs, targets = batch.data
+                    outputs = objective.call(self.model, on_device(self.device, inputs), targets)
+                    scores = scores_in(outputs) if objective.task.scored else None
+                    sums.add(scores, targets, objective.loss_sum(outputs, targets).item())
+        collectives.allreduce(self.world, sums.values, "sum", "evaluation")
+        return sums.result()
+
+
+def _in_parts(inputs: Inputs, targets: torch.Tensor, parts: int) -> list[Pair]:
+    if parts == 1:
+        return [(inputs, targets)]
+    if any(tensor.shape[:1] != targets.shape[:1] for tensor in tensors_of(inputs)):
+        raise UsageError(
+            "--accumulate cannot divide a batch in which a tensor has no row for each sample.\n"
+            "Leave it out, or make the collate function give such rows."
+        )
+    return [
+        (tree_map_only(torch.Tensor, lambda t, n=number: t.tensor_split(parts)[n], inputs), some)
+        for number, some in enumerate(targets.tensor_split(parts))
+    ]

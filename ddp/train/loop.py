@@ -2,30 +2,47 @@
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Saver
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
+from ddp.train.best import Best
+from ddp.train.data.datasets import SPLITS
 from ddp.train.drill import Drill
 from ddp.train.learner import Learner
 from ddp.train.losses import Losses
+from ddp.train.output.events import Events
+from ddp.train.output.page import render_page
 from ddp.train.output.progress import Progress
-from ddp.train.output.run_folder import WEIGHTS_NAME, Metrics
+from ddp.train.output.run_folder import PAGE_NAME, WEIGHTS_NAME, Metrics, writing_to
 from ddp.train.output.trace import Trace
 from ddp.train.output.weights import save_weights
 from ddp.train.schedule import Schedule
+from ddp.train.scores import Evaluation
 from ddp_watchdog.model.errors import DdpError, UsageError
+from ddp_watchdog.report.phrases import counted
+from ddp_watchdog.system.files import write_text
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """Where rank 0 logs each step."""
+    """Where rank 0 logs each step, and what it says of the run at its end."""
 
     metrics: Metrics
     progress: Progress
+    events: Events | None
+    header: dict[str, str]
+    labels: tuple[str, ...]
+
+    def add(self, **row: Any) -> None:
+        self.metrics.add(**row)
+        if self.events:
+            self.events.add(row)
 
 
 @dataclass(frozen=True)
@@ -36,7 +53,9 @@ class Training:
     learner: Learner
     schedule: Schedule
     train_loader: DataLoader
-    test_loader: DataLoader | None
+    held_out: dict[str, DataLoader]  # by split
+    begin_epoch: Callable[[int], None]
+    best: Best
     most_epochs: int | None
     drill: Drill | None
     saver: Saver
@@ -46,18 +65,24 @@ class Training:
 
     def run(self) -> None:
         started, saver, resumed_at = time.perf_counter(), self.saver, self.saver.step
+        results: dict[str, Evaluation] = {}
         try:
             for epoch in self.train_loader.epochs(self.most_epochs or sys.maxsize):
+                if self.best.out_of_patience:
+                    break
+                self.begin_epoch(epoch)
                 if saver.step < self.schedule.steps:
                     self._train_epoch()
                 with phase("evaluate"):
-                    self._evaluate(epoch)
+                    results = self._evaluate(epoch)
                 if saver.step == self.schedule.steps:
                     break
             if saver.saved_step < saver.step:
                 saver.save()
             with phase("save"):
-                self._save(saver.step - resumed_at, time.perf_counter() - started)
+                lines = self._save(saver.step - resumed_at, time.perf_counter() - started)
+            with phase("evaluate"):
+                self._conclude(lines, results)
             saver.settle()
             saver.backup.close()
         finally:
@@ -97,22 +122,27 @@ class Training:
         if self.outputs:
             where = {"split": "train", "step": step, "epoch": epoch}
             speed = round(samples / seconds, 1)
-            self.outputs.metrics.add(**where, loss=loss, samples_per_s=speed, lr=rate)
+            self.outputs.add(**where, loss=loss, samples_per_s=speed, lr=rate)
             self.outputs.progress.trained(step, loss, samples, seconds)
 
-    def _evaluate(self, epoch: int) -> None:
-        started = time.perf_counter()
-        result = None if self.test_loader is None else self.learner.evaluate(self.test_loader)
-        if not self.outputs:
-            return
-        if result:
-            speed = round(result.samples / (time.perf_counter() - started), 1)
-            where = {"split": "test", "step": self.saver.step, "epoch": epoch}
-            accuracy = {} if result.accuracy is None else {"accuracy": result.accuracy}
-            self.outputs.metrics.add(**where, loss=result.loss, samples_per_s=speed, **accuracy)
-        self.outputs.progress.evaluated(epoch, str(result or ""))
+    def _evaluate(self, epoch: int) -> dict[str, Evaluation]:
+        results = {}
+        for split, loader in self.held_out.items():
+            started = time.perf_counter()
+            result = results[split] = self.learner.evaluate(loader)
+            if self.outputs:
+                speed = round(result.samples / (time.perf_counter() - started), 1)
+                where = {"split": split, "step": self.saver.step, "epoch": epoch}
+                self.outputs.add(**where, loss=result.loss, samples_per_s=speed, **result.metrics)
+        if "val" in results:
+            self.best.consider(self.learner.model.module, results["val"].loss, epoch)
+        if self.outputs:
+            briefs = (f"{split} {result.brief}" for split, result in results.items())
+            self.outputs.progress.evaluated(epoch, "  ".join(briefs))
+        return results
 
-    def _save(self, steps: int, seconds: float) -> None:
+    def _save(self, steps: int, seconds: float) -> list[str]:
+        """Returns the lines that end the output."""
         module, path = self.learner.model.module, self.session.run_dir / WEIGHTS_NAME
         if any(parameter.isnan().any() for parameter in module.parameters()):
             raise DdpError(
@@ -125,7 +155,27 @@ class Training:
         lines = [self.learner.breakdown.summary(steps)] if steps else []
         if self.trace:
             lines.append(f"Trace, for https://ui.perfetto.dev: {self.trace.write()}")
-        if self.outputs:
-            lines.append(f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}")
-            self.outputs.progress.say("\n".join(lines))
+        if self.best.out_of_patience:
+            epochs = counted(self.learner.options.patience or 0, "epoch")
+            lines.append(f"Stopped early: the validation loss had not fallen for {epochs}.")
         self.session.world.barrier("saved")
+        return [*lines, f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}"]
+
+    def _conclude(self, lines: list[str], results: dict[str, Evaluation]) -> None:
+        """It leaves the best weights in the model, so nothing may be saved after it."""
+        weights, run_dir = "Final weights", self.session.run_dir
+        if self.best.exists:
+            weights = f"Best weights, of epoch {self.best.restore(self.learner.model.module)}"
+            results = {split: self.learner.evaluate(each) for split, each in self.held_out.items()}
+            lines.append(f"{weights}: {self.best.path}")
+        if out := self.outputs:
+            if out.events:
+                out.events.close()
+            lines += [f"  {SPLITS[split]:12}{result}" for split, result in results.items()]
+            page = render_page(
+                run_dir, out.header, out.metrics.rows(), weights, results, out.labels
+            )
+            with writing_to(run_dir):
+                write_text(run_dir / PAGE_NAME, page, shared=True)
+            out.progress.say("\n".join([*lines, f"Curves: {run_dir / PAGE_NAME}"]))
+        self.session.world.barrier("concluded")

@@ -37,11 +37,13 @@ class BuiltIn(nn.Module):
         self.register_buffer("output_scale", torch.ones(blueprint.outputs))
         self.network = _NETWORKS[blueprint.name](blueprint)
 
-    def calibrate(self, inputs: torch.Tensor, regression_targets: torch.Tensor | None) -> None:
-        if not self.blueprint.tokens:
+    def calibrate(
+        self, inputs: torch.Tensor | None, regression_targets: torch.Tensor | None
+    ) -> None:
+        if inputs is not None and not self.blueprint.tokens:
             _measure(inputs.transpose(0, 1).flatten(1), self.input_mean, self.input_scale)
         if regression_targets is not None:
-            columns = regression_targets.reshape(len(inputs), -1).t()
+            columns = regression_targets.reshape(len(regression_targets), -1).t()
             _measure(columns, self.output_mean, self.output_scale)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:

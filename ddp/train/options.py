@@ -1,8 +1,9 @@
 """The trainer's command line."""
 
 import argparse
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from ddp.train.drill import Drill
@@ -11,7 +12,10 @@ from ddp_launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 
 BUILT_IN_MODELS = ("mlp", "cnn", "resnet", "transformer")
+PRETRAINED = "hf:"
+TASKS = ("classification", "regression", "binary", "multilabel")
 DEFAULT_EPOCHS = 20
+_MODELS = f"{', '.join(BUILT_IN_MODELS)}, hf:NAME_OR_FOLDER or FILE.py:FUNCTION"
 DEFAULT_LR = {"adamw": 0.002, "sgd": 0.05}
 DEFAULT_WEIGHT_DECAY = {"adamw": 0.01, "sgd": 0.0}
 
@@ -22,6 +26,16 @@ class Options:
 
     model: str = "mlp"
     data: str | None = None
+    target: str | None = None
+    text: str | None = None
+    ignore: list[str] = field(default_factory=list)
+    task: str | None = None
+    image_size: int | None = None
+    augment: bool = False
+    loss: str | None = None
+    val_fraction: float | None = None
+    patience: int | None = None
+    tensorboard: bool = False
     workers: int = 0
     epochs: int | None = None
     steps: int | None = None
@@ -53,6 +67,16 @@ class Options:
     trace: bool = False
 
     @property
+    def built_in(self) -> bool:
+        return self.model in BUILT_IN_MODELS
+
+    @property
+    def pretrained(self) -> str:
+        """The name or folder of a Hugging Face model."""
+        name = self.model.removeprefix(PRETRAINED) if self.model.startswith(PRETRAINED) else ""
+        return os.path.expanduser(name)
+
+    @property
     def samples_per_step(self) -> int:
         return self.batch_size * self.accumulate
 
@@ -76,7 +100,30 @@ def parse_options(arguments: list[str], show_help: bool) -> Options:
     parser = _build_parser()
     if not show_help and {"-h", "--help"} & set(arguments):
         sys.exit(0)
-    return parser.parse_args(arguments, Options())
+    options = parser.parse_args(arguments, Options())
+    if not options.pretrained:
+        if options.text:
+            parser.error(
+                "--text needs a model that reads text, such as --model hf:distilbert-base-uncased"
+            )
+        return options
+    # Pretrained weights want smaller steps, and fewer of them.
+    lr, epochs = 5e-5 if options.optimizer == "adamw" else None, None if options.steps else 3
+    gentle = replace(Options(), epochs=epochs, batch_size=16, lr=lr, clip_norm=1.0)
+    return parser.parse_args(arguments, gentle)
+
+
+def refuse_options(options: Options, data: str, *names: str) -> None:
+    """Those that would do nothing for this kind of data."""
+    if options.pretrained and "text" in names and data != "a text file":
+        raise UsageError(
+            f"--model {options.model} reads text, and cannot train on {data}.\n"
+            "Give --data a .txt file, or a table with --text COLUMN and --target COLUMN."
+        )
+    for name in names:
+        if getattr(options, name):
+            option = f"--{name.replace('_', '-')}"
+            raise UsageError(f"{option} does nothing for {data}.\nLeave it out, or check --data.")
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -84,11 +131,19 @@ def _build_parser() -> argparse.ArgumentParser:
         prog="mpirun -n 4 python -m ddp.train",
         usage="%(prog)s [options]",
         description="Train a model on all ranks. With no options: an MLP on the UCI digits.",
+        epilog="For --model hf: the defaults are 3 epochs, batch 16, --lr 5e-5, --clip-norm 1.",
         allow_abbrev=False,  # or a new option could change what an old script means
     )
     add = parser.add_argument_group("model and data").add_argument
-    add("--model", type=_model, help=f"{', '.join(BUILT_IN_MODELS)} or FILE.py:FUNCTION (mlp)")
-    add("--data", help="a folder of IDX or .npy files, an .npz, or FILE.py:FUNCTION (the digits)")
+    add("--model", type=_model, help=f"{_MODELS} (mlp)")
+    add("--data", help="a table, images, text, arrays, or FILE.py:FUNCTION (the digits)")
+    add("--target", metavar="COLUMN", help="what to predict, in a table or in dict samples")
+    add("--text", metavar="COLUMN", help="the table's text, for --model hf:")
+    add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="not to learn from")
+    add("--task", type=str.lower, choices=TASKS, help="(as the targets suggest)")
+    add("--image-size", type=whole(4, 4096), metavar="PIXELS", help="the side of a square")
+    add("--augment", action="store_true", help="crop and flip the training images at random")
+    add("--loss", metavar="FILE.py:FUNCTION", help="of the model's output and the targets")
     add("--workers", type=whole(0, 256), metavar="N", help="loader processes a rank (0)")
 
     add = parser.add_argument_group("training").add_argument
@@ -104,6 +159,11 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--clip-norm", type=real(zero=False), metavar="X", help="limit on the gradient's norm")
     add("--precision", choices=["fp32", "bf16"], help="bf16 autocasts the forward pass (fp32)")
     add("--seed", type=whole(0, 2**32 - 1), metavar="N", help="(0)")
+
+    add = parser.add_argument_group("validation").add_argument
+    add("--val-fraction", type=_fraction, metavar="X", help="(0.1 of tables, images and text)")
+    add("--patience", type=whole(1), metavar="EPOCHS", help="stop after so many with no new best")
+    add("--tensorboard", action="store_true", help="write event files into the run folder")
 
     add = parser.add_argument_group("speed").add_argument
     add_device_option(add)
@@ -125,7 +185,13 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _model(text: str) -> str:
-    if text not in BUILT_IN_MODELS and ".py" not in text:
-        choices = ", ".join(BUILT_IN_MODELS)
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {choices} or FILE.py:FUNCTION")
+    pretrained = text.startswith(PRETRAINED) and text != PRETRAINED
+    if text not in BUILT_IN_MODELS and ".py" not in text and not pretrained:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {_MODELS}")
     return text
+
+
+def _fraction(text: str) -> float:
+    if (value := real(zero=True)(text)) >= 1:
+        raise argparse.ArgumentTypeError(f"must be below 1, such as 0.2 for a fifth, not {text!r}")
+    return value

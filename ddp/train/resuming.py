@@ -12,12 +12,13 @@ import torch
 from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.comm.agreement import together
-from ddp.data.batches import OwnRandomness
-from ddp.data.loader import DataLoader, is_stream
+from ddp.data.batches import OwnRandomness, is_stream
+from ddp.data.loader import DataLoader
 from ddp.session import Session
-from ddp.train.data.sources import Arrays, Source, as_tensor
+from ddp.train.data.collating import Collator, as_tensor
+from ddp.train.data.datasets import Arrays, Source
+from ddp.train.data.inputs import tensors_of
 from ddp.train.learner import Learner
-from ddp.train.options import BUILT_IN_MODELS
 from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
 from ddp.train.schedule import Schedule
 from ddp_watchdog.model.errors import UsageError
@@ -36,9 +37,9 @@ def open_run(
     metrics, decay = Metrics(run_dir), optimizer.param_groups[0]["weight_decay"]
     planned = asdict(schedule) | {"weight_decay": decay}
     stored = dict(planned)
-    kind = options.model if options.model in BUILT_IN_MODELS else "your own"
+    kind = options.model if options.built_in else "your own"
     objects = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
-    traits = {"model": {"the kind": kind}, "training set": _digests(source.train, session.rank)}
+    traits = {"model": {"the kind": kind}, "training set": _digests(source, session.rank)}
     state = TrainingState(objects | {"schedule": stored, "metrics": metrics}, traits)
     every = Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints)
     saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, every, [run_dir / METRICS_NAME])
@@ -64,15 +65,16 @@ def open_run(
     return saver, metrics
 
 
-def _digests(dataset: Any, rank: int) -> dict[str, str]:
+def _digests(source: Source, rank: int) -> dict[str, str]:
     """Of the contents, so that a dataset may be moved or renamed."""
+    dataset = source.train
     if rank and not is_stream(dataset):  # a stream that counts its passes must stay in step
         return {}
     if isinstance(dataset, Arrays):
         fields = [_array_digest(dataset.inputs), _array_digest(dataset.targets)]
     else:
         # What varies between two readings, with the global generators alike, cannot be compared.
-        once, again = _sample_digests(dataset), _sample_digests(dataset)
+        once, again = (_sample_digests(dataset, source.collate) for _ in range(2))
         fields = [a if a == b else "random" for a, b in zip(once, again, strict=True)]
     return {"the digest of the inputs": fields[0], "the digest of the targets": fields[1]}
 
@@ -83,14 +85,15 @@ def _array_digest(array: np.ndarray) -> str:
     return _digest(map(as_tensor, np.array_split(spread, _CHUNKS)))
 
 
-def _sample_digests(dataset: Any) -> list[str]:
+def _sample_digests(dataset: Any, collate: Collator) -> list[str]:
     with OwnRandomness(0).in_force():
         if is_stream(dataset):
             samples = list(itertools.islice(dataset, _HASHED_SAMPLES))
         else:
             places = range(0, len(dataset), -(-len(dataset) // _HASHED_SAMPLES))
             samples = [dataset[place] for place in places]
-    return [_digest(as_tensor(sample[field]) for sample in samples) for field in (0, 1)]
+        pairs = [collate([sample]) for sample in samples]
+    return [_digest(tensors_of([pair[field] for pair in pairs])) for field in (0, 1)]
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> str:

@@ -1,28 +1,41 @@
-"""The loss and the accuracy, for classification and for regression."""
+"""What the targets mean, and the usual loss for each meaning."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch.nn import functional
 
-from ddp.comm.gpus import send_to
+from ddp.comm.devices import send_to
 from ddp_watchdog.model.errors import UsageError
 
 IGNORED = -100  # a position with this label does not count, as in PyTorch
+ANY_LENGTH = (-1,)  # as a shape
+NO_TARGET = (0,)
 
 
 @dataclass(frozen=True)
 class Task:
-    """What the targets mean, and how outputs are scored against them."""
+    """How a model's scores are compared with the targets."""
 
     classes: int  # 0 for regression
     shape: tuple[int, ...]  # of one sample's labels or values
     one_hot: bool = False
+    multilabel: bool = False
+    next_token: bool = False  # each position predicts the label of the one after it
+    scored: bool = True  # if not, only the user's own loss can judge the outputs
 
     def __str__(self) -> str:
+        if not self.scored:
+            return "judged by its loss alone"
+        if self.next_token:
+            return "predicting each next token"
+        if self.multilabel:
+            return f"{math.prod(self.shape)} labels, each yes or no"
         if not self.classes:
-            return f"regression on {torch.Size(self.shape).numel()} float target(s)"
-        return f"{self.classes} classes" + (f" at each of {list(self.shape)}" if self.shape else "")
+            return f"regression on {math.prod(self.shape)} float target(s)"
+        places = "position" if self.shape == ANY_LENGTH else f"of {list(self.shape)}"
+        return f"{self.classes} classes" + f" at each {places}" * bool(self.shape)
 
     @property
     def per_position(self) -> bool:
@@ -31,15 +44,20 @@ class Task:
     def targets(self, saved: torch.Tensor) -> torch.Tensor:
         if self.one_hot:
             return saved.flatten(1).argmax(1)
-        shaped = saved.reshape(len(saved), *self.shape)
+        shaped = saved if self.shape == ANY_LENGTH else saved.reshape(len(saved), *self.shape)
+        if self.next_token:
+            shaped = functional.pad(shaped.long()[:, 1:], (0, 1), value=IGNORED)
         return shaped.long() if self.classes else shaped
 
-    def count(self, targets: torch.Tensor) -> int:
+    def count(self, saved: torch.Tensor) -> int:
         """The denominator of the mean loss."""
-        return int((targets != IGNORED).sum()) if self.per_position else targets.numel()
+        if self.per_position:
+            return int((self.targets(saved) != IGNORED).sum())
+        return saved.numel() if self.scored and not self.classes else len(saved)
 
-    def loss_sum(self, outputs: object, targets: torch.Tensor) -> torch.Tensor:
-        aligned = self.align(outputs, targets)
+    def loss_sum(self, scores: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
+        targets = self.targets(saved)
+        aligned = self.align(scores, targets)
         if not self.classes:
             values = send_to(aligned.device, targets.to(aligned.dtype))
             return functional.mse_loss(aligned, values, reduction="sum")
@@ -49,31 +67,25 @@ class Task:
             raise labels_out_of_range(int(counted.min()), int(counted.max()), aligned.shape[1])
         return functional.cross_entropy(aligned, send_to(aligned.device, labels), reduction="sum")
 
-    def correct(self, outputs: object, targets: torch.Tensor) -> int:
-        return int(
-            (self.align(outputs, targets).argmax(1).to(targets.device) == targets.flatten()).sum()
-        )
-
-    def align(self, outputs: object, targets: torch.Tensor) -> torch.Tensor:
+    def align(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """One row of scores for each label; or for regression, the targets' shape."""
-        outputs = getattr(outputs, "logits", outputs)
-        if not isinstance(outputs, torch.Tensor):
-            raise UsageError(
-                f"The model returned a {type(outputs).__name__}.\nMake it return one tensor."
-            )
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        one_each = scores.squeeze().shape == targets.squeeze().shape
         if not self.classes:
-            if outputs.squeeze().shape == targets.squeeze().shape:
-                return outputs.reshape(targets.shape)
+            if one_each:
+                return scores.reshape(targets.shape)
             fix = "Make them equal. If the targets are classes, save them as integers."
         else:
-            if outputs.shape[:-1] == targets.shape:
-                return outputs.flatten(0, -2)
-            if outputs.ndim > 2 and outputs.movedim(1, -1).shape[:-1] == targets.shape:
-                return outputs.movedim(1, -1).flatten(0, -2)
-            fix = "Make it return one score for each class. For regression, save floats."
+            if one_each and self.classes == 2:
+                # Beside a zero, cross-entropy takes a lone score for the log odds of a yes.
+                return functional.pad(scores.reshape(-1, 1), (1, 0))
+            if scores.shape[:-1] == targets.shape:
+                return scores.flatten(0, -2)
+            if scores.ndim > 2 and scores.movedim(1, -1).shape[:-1] == targets.shape:
+                return scores.movedim(1, -1).flatten(0, -2)
+            fix = "Make it return one score for each class, or pass --task regression."
         raise UsageError(
-            f"The model returned shape {list(outputs.shape)} "
+            f"The model returned shape {list(scores.shape)} "
             f"for {'labels' if self.classes else 'float targets'} "
             f"of shape {list(targets.shape)}.\n{fix}"
         )

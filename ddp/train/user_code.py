@@ -3,11 +3,17 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
+import random
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
 
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import is_ours, place_text, stack_of, telling_frame
@@ -17,7 +23,47 @@ def names_function(text: str) -> bool:
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def absolute(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    return f"{Path(file).expanduser().absolute()}:{name}" if file.endswith(".py") else text
+
+
 def call_function(text: str, option: str) -> Any:
+    function = _find_function(text, option)
+    with blamed_on(f"{option}: {text.rpartition(':')[2]}()"):
+        return function()
+
+
+def make_module(text: str) -> nn.Module:
+    if not isinstance(model := call_function(text, "--model"), nn.Module):
+        raise UsageError(
+            f"--model: {text} returned a {type(model).__name__}.\nMake it return a torch.nn.Module."
+        )
+    return model
+
+
+def load_loss(text: str) -> Any:
+    """The function is the loss, or makes it if it takes no arguments."""
+    function = _find_function(text, "--loss")
+    makes_it = inspect.isclass(function) or (
+        inspect.isfunction(function) and not inspect.signature(function).parameters
+    )
+    loss = call_function(text, "--loss") if makes_it else function
+    if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
+        raise UsageError(
+            f"--loss: {text} has parameters, which nothing would train.\n"
+            "Make it part of the model, and have the model return its loss."
+        )
+    return loss
+
+
+def _find_function(text: str, option: str) -> Any:
     file, _, name = text.rpartition(":")
     if not file.endswith(".py"):
         raise UsageError(f"{option} {text} names no function.\nWrite {option} FILE.py:FUNCTION.")
@@ -35,8 +81,7 @@ def call_function(text: str, option: str) -> Any:
         raise UsageError(
             f"{option}: {file} has no function {name!r}.\nIt has: {', '.join(own) or 'none'}."
         )
-    with blamed_on(f"{option}: {name}()"):
-        return function()
+    return function
 
 
 @contextlib.contextmanager

@@ -16,14 +16,20 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from ddp.train.data.datasets import SPLIT_NAMES
 from ddp_watchdog.model.errors import UsageError
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
-_FORMATS = "a folder of IDX files, a folder of .npy files, an .npz file, or FILE.py:FUNCTION"
+KEYS = ("x_train", "y_train", "x_val", "y_val", "x_test", "y_test")
+_FORMATS = (
+    "a table (.csv, .tsv, .parquet, .jsonl), a folder of images for each class, a .txt file with "
+    "--model hf:, an .npz file, a folder of .npy or IDX files, or FILE.py:FUNCTION"
+)
+_NPY_NAME = re.compile(r"([xy])(?:_([a-z]+))?\.npy")
 _IDX_NAME = re.compile(r"(?:[\w-]+-)?(train|t10k|test)[-_](images|labels)[-._]idx\d[-._]\w+(\.gz)?")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NPY_HEADER_READERS = {1: np.lib.format.read_array_header_1_0}
 
+_Choose = Callable[[list[str], Callable[[str], str | None], Path], dict[str, str]]
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, Fortran order, dtype
 
 
@@ -41,28 +47,58 @@ class Stored(NamedTuple):
         return np.memmap(self.file, self.dtype, "r", self.offset, tuple(self.shape), order)
 
 
+def store(array: np.ndarray, path: Path) -> Stored:
+    try:
+        path.write_bytes(np.ascontiguousarray(array).data.cast("B"))
+    except OSError as error:
+        raise UsageError(
+            f"--data: converting it into {path.parent.parent} failed: {error.strerror}.\n"
+            "Set TMPDIR to a local disk with room for it."
+        ) from None
+    return Stored(str(path), 0, array.shape, False, array.dtype.str)
+
+
+def has_arrays(path: Path) -> bool:
+    names = os.listdir(path) if path.is_dir() else ()
+    return any("x_train" in (_npy_key(name), _idx_key(name)) for name in names)
+
+
 def locate_arrays(path: Path, scratch: Path) -> dict[str, Stored]:
     """Compressed arrays are unpacked into `scratch`."""
-    with _reading(path):
+    return _locate(path, scratch, _for_training)
+
+
+def locate_to_predict(path: Path, scratch: Path) -> dict[str, Stored]:
+    """As x_test, and y_test if there are targets."""
+    if path.suffix.lower() != ".npy":
+        return _locate(path, scratch, _to_predict)
+    with path.open("rb") as file:
+        return {"x_test": _in_place(file, _npy_header, path, path.stat().st_size)}
+
+
+def _locate(path: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
+    with reading(path):
         if path.is_dir():
-            return _in_folder(path, scratch)
+            return _in_folder(path, scratch, choose)
         if not path.exists():
             raise UsageError(f"--data: there is nothing at {path.absolute()}.\nGive {_FORMATS}.")
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+            raise UsageError(f"--data: {path} is a workbook.\nSave its sheet as CSV UTF-8.")
         if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
             raise UsageError(f"--data: {path} is not an .npz file.\nGive {_FORMATS}.")
-        return _in_archive(path, scratch)
+        return _in_archive(path, scratch, choose)
 
 
-def _in_folder(folder: Path, scratch: Path) -> dict[str, Stored]:
+def _in_folder(folder: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
     names = sorted(entry.name for entry in folder.iterdir() if entry.is_file())
     # A download is often kept beside its unpacked copy.
     names = [n for n in names if not (n.lower().endswith(".gz") and n[:-3] in names)]
-    npy = [name for name in names if _npy_key(name)]
-    key_of, read_header = (_npy_key, _npy_header) if npy else (_idx_key, _idx_header)
+    idx = any(map(_idx_key, names)) and not any(_npy_key(name) in KEYS for name in names)
+    key_of, read_header = (_idx_key, _idx_header) if idx else (_npy_key, _npy_header)
     found = {}
-    for key, name in _by_key(names, key_of, folder).items():
+    for key, name in choose(names, key_of, folder).items():
         path = folder / name
-        with _reading(path), path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             compressed = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             if compressed:
@@ -73,10 +109,10 @@ def _in_folder(folder: Path, scratch: Path) -> dict[str, Stored]:
     return found
 
 
-def _in_archive(path: Path, scratch: Path) -> dict[str, Stored]:
+def _in_archive(path: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
     found = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-        for key, name in _by_key(archive.namelist(), _npy_key, path).items():
+        for key, name in choose(archive.namelist(), _npy_key, path).items():
             member = archive.getinfo(name)
             if member.compress_type == zipfile.ZIP_STORED:
                 file.seek(member.header_offset + 26)  # the lengths that end a member's header
@@ -90,7 +126,9 @@ def _in_archive(path: Path, scratch: Path) -> dict[str, Stored]:
 
 
 def _npy_key(name: str) -> str | None:
-    return next((key for key in KEYS if name.lower() == f"{key}.npy"), None)
+    if not (match := _NPY_NAME.fullmatch(name.lower())) or match[2] not in (None, *SPLIT_NAMES):
+        return None
+    return f"{match[1]}_{SPLIT_NAMES[match[2]]}" if match[2] else match[1]
 
 
 def _idx_key(name: str) -> str | None:
@@ -110,12 +148,35 @@ def _by_key(names: list[str], key_of: Callable[[str], str | None], place: Path) 
                     f"--data: {place} has both {found[key]} and {name}.\nKeep one of them there."
                 )
             found.setdefault(key, name)
-    wanted = KEYS if found.keys() & KEYS[2:] else KEYS[:2]
+    return found
+
+
+def _to_predict(
+    names: list[str], key_of: Callable[[str], str | None], place: Path
+) -> dict[str, str]:
+    found = _by_key(names, key_of, place)
+    for end in ("_test", "", "_val", "_train"):
+        if f"x{end}" in found:
+            return {f"{side}_test": found[side + end] for side in "xy" if side + end in found}
+    if len(names) == 1 and names[0].endswith(".npy"):
+        return {"x_test": names[0]}
+    raise UsageError(
+        f"--data: {place} has no x_test. It holds: {_listed(names)}.\n"
+        "Name the samples x_test or x, and any targets y_test or y."
+    )
+
+
+def _for_training(
+    names: list[str], key_of: Callable[[str], str | None], place: Path
+) -> dict[str, str]:
+    found = {key: name for key, name in _by_key(names, key_of, place).items() if key in KEYS}
+    wanted = [key for key in KEYS if key[2:] in {"train", *(other[2:] for other in found)}]
     if missing := [key for key in wanted if key not in found]:
         raise UsageError(
             f"--data: {place} has no {' or '.join(missing)}. It holds: {_listed(names)}.\n"
             f"Name the arrays {', '.join(KEYS)}; or for IDX files, train-images-idx3-ubyte, "
-            "train-labels-idx1-ubyte, t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte."
+            "train-labels-idx1-ubyte, t10k-images-idx3-ubyte and t10k-labels-idx1-ubyte; "
+            "or give images a folder for each class."
         )
     return found
 
@@ -179,7 +240,7 @@ def _unpack(
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except PermissionError:

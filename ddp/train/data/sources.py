@@ -1,87 +1,64 @@
-"""Opens what --data names, as a training set and perhaps a test set of (input, target) pairs."""
+"""Opens what --data names on every rank."""
 
 import contextlib
 import tempfile
-from collections.abc import Iterable, Sized
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset
 
-from ddp.comm.agreement import together
-from ddp.data.loader import DataLoader, is_stream
-from ddp.session import Session
-from ddp.train import user_code
-from ddp.train.data.array_files import Stored, locate_arrays
-from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.log import ignoring
+from ddp.comm.agreement import AgreedError, together
+from ddp.data.batches import is_stream, share_of
+from ddp.data.loader import DataLoader
+from ddp.session import Session, phase
+from ddp.train import pretrained, user_code
+from ddp.train.data.array_files import Stored
+from ddp.train.data.collating import Collator
+from ddp.train.data.datasets import SPLITS, Arrays, Description, Source, hold_out
+from ddp.train.data.files import make_dataset, read_files
+from ddp.train.data.own_data import from_function
+from ddp.train.options import Options, refuse_options
+from ddp.train.recipe import Reading
+from ddp.train.task import Task
+from ddp_watchdog.system.files import decode, encode
 
-Pair = tuple[torch.Tensor, torch.Tensor]
-
-
-class Arrays:
-    """Samples in two arrays, which may be mapped files. Reads a whole batch at once."""
-
-    def __init__(self, inputs: np.ndarray, targets: np.ndarray) -> None:
-        self.inputs, self.targets = inputs, targets
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def __getitem__(self, index: Any) -> Pair:
-        return as_tensor(self.inputs[index]), as_tensor(self.targets[index])
-
-    __getitems__ = __getitem__
+_DOWNLOAD_S = 3600.0
 
 
-def as_tensor(values: Any) -> torch.Tensor:
-    """In a dtype that every operation takes. uint8 stays, to mark pixels."""
-    if isinstance(values, torch.Tensor):
-        return values
-    array = np.asarray(values)
-    if array.dtype.kind not in "buif":
-        raise TypeError(f"a {type(values).__name__} is not a tensor, an array or a number")
-    floating = np.float64 if array.itemsize > 4 else np.float32
-    integer = np.uint8 if array.dtype == np.uint8 else np.int64
-    return torch.from_numpy(
-        np.array(array, floating if array.dtype.kind == "f" else integer, order="C")
+def make_loader(source: Source, split: str, batch_size: int, options: Options) -> DataLoader:
+    loader = DataLoader(
+        source.splits[split],
+        batch_size,
+        shuffle=split == "train",
+        seed=options.seed,
+        num_workers=options.workers,
+        collate_fn=source.collate,
     )
-
-
-def _collate(samples: Any) -> Pair:
-    if isinstance(samples, tuple):  # `Arrays` has made the batch already
-        return samples
-    inputs, targets = ([as_tensor(sample[field]) for sample in samples] for field in (0, 1))
-    return torch.stack(inputs), torch.stack(targets)
-
-
-def make_loader(dataset: Any, batch_size: int, **options: Any) -> DataLoader:
-    loader = DataLoader(dataset, batch_size, collate_fn=_collate, **options)
     loader._own_randomness = False  # the trainer seeds each rank apart
     return loader
 
 
-@dataclass(frozen=True)
-class Source:
-    """The datasets that --data names."""
-
-    name: str
-    train: Any
-    test: Any | None
-
-
-def open_source(session: Session, data: str | None) -> Source:
+def open_source(session: Session, options: Options) -> Source:
     """Collective."""
-    if data is None:
-        return _digits()
-    if not user_code.names_function(data):
-        return _from_files(session, data)
+    if options.pretrained:
+        with phase("download model", _DOWNLOAD_S), together(session.world, "download model"):
+            if session.local_rank == 0:
+                pretrained.download(options.pretrained)
+    if options.data and not user_code.names_function(options.data):
+        return _from_files(session, options.data, options)
     with together(session.world, "data"):
-        source = _from_function(data)
+        if options.data:
+            refuse_options(options, "a data function", "text", "image_size", "augment")
+            reading = Reading(target=options.target or "", ignored=tuple(options.ignore))
+            source = from_function(options.data, reading)
+        else:
+            refuse_options(
+                options, "the digits", "target", "text", "ignore", "image_size", "augment"
+            )
+            source = _digits()
     return source
 
 
@@ -91,68 +68,49 @@ def _digits() -> Source:
         images, labels = arrays["images"].astype(np.float32) / 16, arrays["labels"]
     held_out = np.arange(len(labels)) % 5 == 0
     train, test = (Arrays(images[rows], labels[rows]) for rows in (~held_out, held_out))
-    return Source("UCI optical digits", train, test)
+    return Source("UCI optical digits", {"train": train, "test": test})
 
 
-def _from_files(session: Session, data: str) -> Source:
-    """One rank a host unpacks what is compressed. All map the same pages."""
+def _from_files(session: Session, data: str, options: Options) -> Source:
+    """One rank a host reads and converts the files. All map the same pages."""
     with contextlib.ExitStack() as cleanup:
-        located = {}
+        found = ""
         with together(session.world, "find data"):
             if session.local_rank == 0:
                 scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ddp-data-"))
-                located = locate_arrays(Path(data).expanduser(), Path(scratch))
-        located = session.world.exchange(located, "data files")[session.local_ranks[0]]
+                found = encode(read_files(Path(data).expanduser(), options, Path(scratch)))
+        found = session.world.exchange(found, "data files")[session.local_ranks[0]]
+        located, description = decode(found, tuple[dict[str, Stored], Description])
+        reading, seed = description.reading, options.seed if options.augment else None
         with together(session.world, "map data"), user_code.blamed_on(f"--data: mapping {data}"):
-            arrays = {key: Stored(*fields).map() for key, fields in located.items()}
-            train = _paired(arrays, "train")
-            test = _paired(arrays, "test") if "x_test" in arrays else None
-    return Source(data, train, test)
-
-
-def _paired(arrays: dict[str, np.ndarray], split: str) -> Arrays:
-    inputs, targets = arrays[f"x_{split}"], arrays[f"y_{split}"]
-    if len(inputs) > 1 and targets.shape == (1, len(inputs)):  # a row vector, as MATLAB saves one
-        targets = targets[0]
-    if len(inputs) != len(targets):
-        raise UsageError(
-            f"--data: the {split} set has {len(inputs):,} samples but {len(targets):,} labels "
-            f"(shapes {inputs.shape} and {targets.shape}).\n"
-            "Give both one row for each sample, along the first axis."
+            arrays = {key: stored.map() for key, stored in located.items()}
+            splits = {
+                s: make_dataset(reading, arrays, s, seed) for s in SPLITS if f"x_{s}" in arrays
+            }
+    if len(set(session.world.exchange(repr(reading.labels), "classes"))) > 1:
+        raise AgreedError(
+            f"--data: {data} has other classes on some hosts.\nGive all the same copy."
         )
-    return Arrays(inputs, targets)
+    return Source(data, splits, Collator(padding_id=reading.padding_id), description)
 
 
-def _from_function(data: str) -> Source:
-    made = user_code.call_function(data, "--data")
-    is_pair = isinstance(made, tuple | list) and len(made) == 2 and _is_dataset(made[0])
-    train, test = made if is_pair else (made, None)
-    splits = {"training": train} if test is None else {"training": train, "test": test}
-    for split, dataset in splits.items():
-        if not _is_dataset(dataset):
-            raise UsageError(
-                f"--data: {data} returned a {type(dataset).__name__} as the {split} set.\n"
-                "Return a Dataset of (input, target) pairs, or a (train, test) pair of them. "
-                "For tensors use TensorDataset; for a generator, an IterableDataset."
-            )
-        if not is_stream(dataset) and not len(dataset):
-            raise UsageError(f"--data: the {split} set of {data} is empty.\nGive it samples.")
-    return Source(data, _as_arrays(train), _as_arrays(test))
-
-
-def _is_dataset(candidate: Any) -> bool:
-    if isinstance(candidate, torch.Tensor | np.ndarray | str | dict | torch.utils.data.DataLoader):
-        return False
-    if isinstance(candidate, tuple | list):
-        return all(isinstance(sample, tuple | list) for sample in candidate[:1])
-    if hasattr(candidate, "__next__"):  # it could be read only once
-        return False
-    indexed = isinstance(candidate, Sized) and hasattr(candidate, "__getitem__")
-    return indexed or isinstance(candidate, Iterable)
-
-
-def _as_arrays(dataset: Any) -> Any:
-    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
-        with ignoring(TypeError):  # a dtype that NumPy lacks
-            return Arrays(*(tensor.detach().numpy() for tensor in dataset.tensors))
-    return dataset
+def with_validation(session: Session, source: Source, task: Task, options: Options) -> Source:
+    """Collective. Holds out --val-fraction of arrays, or of the user's own dataset."""
+    train, groups = source.train, list[Any]()
+    if is_stream(train) or "val" in source.splits:
+        reason = "is a stream" if is_stream(train) else "has a validation set of its own"
+        raise AgreedError(f"--data {reason}, and cannot be split.\nLeave out --val-fraction.")
+    mine = range(len(train))[share_of(len(train), session.rank, session.size)]
+    with together(session.world, "read labels"), user_code.blamed_on("--data: reading a sample"):
+        if not task.classes or task.per_position:
+            groups = [0] * len(mine)
+        elif isinstance(train, Arrays):
+            labels = Arrays(train.targets, train.targets)[mine.start : mine.stop][1]
+            groups = task.targets(labels).tolist()
+        else:
+            groups = [int(task.targets(source.collate([train[index]])[1])) for index in mine]
+    everyones = np.concatenate(session.world.exchange(groups, "labels"))
+    with together(session.world, "validation set"):
+        held = hold_out(everyones, options.val_fraction, options.seed)
+    parts = {split: Subset(train, rows.tolist()) for split, rows in held.items()}
+    return replace(source, splits=parts | {s: d for s, d in source.splits.items() if s != "train"})

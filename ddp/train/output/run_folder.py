@@ -1,8 +1,10 @@
 """The run folder, which only rank 0 writes."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from ddp_watchdog.system.files import nearest_existing
 METRICS_FORMAT = 1
 _LONGEST_ROW = 4096
 METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME = "metrics.jsonl", "model.safetensors", "checkpoints"
+BEST_NAME, BEST_FOLDER, PAGE_NAME = "best.safetensors", "best", "training.html"
 _OF_A_RUN = (METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME)
 
 
@@ -50,17 +53,20 @@ class Metrics:
         run_dir = self._run_dir
         # A finished run without a usable checkpoint is set aside, not trained over.
         finished = not resumed and (run_dir / WEIGHTS_NAME).exists()
-        try:
+        with writing_to(run_dir):
             require_free(run_dir, resume)
-            close_earlier_attempt(run_dir, (METRICS_NAME, WEIGHTS_NAME) if finished else ())
+            results = (METRICS_NAME, WEIGHTS_NAME, PAGE_NAME) if finished else ()
+            close_earlier_attempt(run_dir, results if resumed else (*results, BEST_NAME))
             flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
             self._descriptor = os.open(run_dir / METRICS_NAME, flags, 0o666)
             start = max(min(self._length, os.fstat(self._descriptor).st_size) - _LONGEST_ROW, 0)
             tail = os.pread(self._descriptor, min(self._length - start, _LONGEST_ROW), start)
             self._length = start + tail.rfind(b"\n") + 1
             os.ftruncate(self._descriptor, self._length)
-        except OSError as error:
-            raise _unwritable(run_dir, error.strerror) from None
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        with (self._run_dir / METRICS_NAME).open("rb") as file:
+            yield from map(json.loads, file)
 
     def add(self, **fields: Any) -> None:
         # JSON has no NaN.
@@ -70,11 +76,17 @@ class Metrics:
         }
         line = f"{json.dumps({'format': METRICS_FORMAT} | row)}\n".encode()
         self._length += len(line)
-        try:
+        with writing_to(self._run_dir):
             while line:
                 line = line[os.write(self._descriptor, line) :]
-        except OSError as error:
-            raise _unwritable(self._run_dir, error.strerror) from None
+
+
+@contextlib.contextmanager
+def writing_to(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _unwritable(run_dir, error.strerror) from None
 
 
 def _taken(run_dir: Path) -> UsageError:

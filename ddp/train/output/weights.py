@@ -14,14 +14,15 @@ from torch import nn
 from ddp.train.models import Blueprint, BuiltIn
 from ddp.train.output.run_folder import WEIGHTS_NAME
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.report.phrases import first_difference
 
 FORMAT = 1
 
 
-def save_weights(model: nn.Module, path: Path) -> None:
+def save_weights(model: nn.Module, path: Path, epoch: int | None = None) -> None:
     """The file is whole or absent."""
     metadata = {"format": "pt", "ddp_format": str(FORMAT)}  # other libraries look for "pt"
+    if epoch:
+        metadata["ddp_epoch"] = str(epoch)
     if isinstance(model, BuiltIn):
         metadata["ddp_model"] = json.dumps(asdict(model.blueprint))
     # Copies, so that tied weights are stored under each name and load strictly.
@@ -57,49 +58,38 @@ def _order_metadata(file: BinaryIO) -> None:
         file.flush()
 
 
-def _weights_file(place: str | os.PathLike[str]) -> Path:
+def weights_file(place: str | os.PathLike[str]) -> Path:
     return Path(place, WEIGHTS_NAME) if Path(place).is_dir() else Path(place)
 
 
-def initialise_from(model: nn.Module, place: str) -> None:
-    path = _weights_file(os.path.expanduser(place))
-    try:
-        given = safetensors.torch.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(
-            f"--init-from: cannot read {path}: {error}.\n"
-            "Give a safetensors file, such as another run's model.safetensors."
-        ) from None
-    own = model.state_dict()
-    # Other libraries store tied weights under only one of their names.
-    stored = {
-        own[name].untyped_storage().data_ptr()
-        for name in given
-        if name in own and not own[name].is_sparse
-    }
-    needed = {
-        name: value
-        for name, value in own.items()
-        if name in given or value.is_sparse or value.untyped_storage().data_ptr() not in stored
-    }
-    shapes = ({name: str(list(t.shape)) for name, t in side.items()} for side in (given, needed))
-    if difference := first_difference(*shapes):
-        raise UsageError(
-            f"--init-from: {path} is of a different model: {difference}.\n"
-            "Give the --model, and data of the shape, that it was trained with."
-        )
-    model.load_state_dict(given, strict=False)
-
-
-def load_built_in(place: str | os.PathLike[str]) -> nn.Module:
-    path = _weights_file(place)
+def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
+        tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
     if int(metadata.get("ddp_format", FORMAT)) > FORMAT:
         raise UsageError(f"{path} was written by a later mpi-ddp.\nUpgrade mpi-ddp.")
+    return tensors, metadata
+
+
+def load_weights(model: nn.Module, path: Path) -> dict[str, str]:
+    """Returns the file's metadata."""
+    tensors, metadata = read_weights(path)
+    sparse = {n: tensors[n].to_sparse() for n, t in model.state_dict().items() if t.is_sparse}
+    try:
+        model.load_state_dict(tensors | sparse)
+    except RuntimeError as error:
+        problem = str(error).splitlines()[1].strip()[:200]
+        raise UsageError(
+            f"{path} does not fit the model: {problem}\nGive the model that was trained."
+        ) from None
+    return metadata
+
+
+def load_built_in(place: str | os.PathLike[str]) -> nn.Module:
+    tensors, metadata = read_weights(path := weights_file(place))
     if "ddp_model" not in metadata:
         raise UsageError(
             f"{path} does not hold a built-in model.\n"
@@ -107,5 +97,5 @@ def load_built_in(place: str | os.PathLike[str]) -> nn.Module:
         )
     fields = json.loads(metadata["ddp_model"])
     model = BuiltIn(Blueprint(**fields | {"input_shape": tuple(fields["input_shape"])}))
-    model.load_state_dict(safetensors.torch.load_file(path))
+    model.load_state_dict(tensors)
     return model.eval()

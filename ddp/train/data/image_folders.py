@@ -1,0 +1,133 @@
+"""Lists the images in a folder for each class."""
+
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ddp.train.data.datasets import SPLIT_NAMES, Description, hold_out, refuse_second_validation_set
+from ddp.train.data.images import is_grey, opened
+from ddp.train.options import Options
+from ddp.train.recipe import Reading
+from ddp.train.task import IGNORED, NO_TARGET, Task
+from ddp_watchdog.model.errors import UsageError
+
+_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+)
+_LOOKS = 512
+_LARGEST_KEPT, _LARGEST_CHOSEN = 128, 64  # sides, without --image-size
+
+
+def _is_stray(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def _folders(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if not _is_stray(p.name) and p.is_dir())
+
+
+def _images(folder: Path) -> list[str]:
+    found = []
+    for place, below, names in os.walk(folder, onerror=_raise, followlinks=True):
+        below[:] = [name for name in below if not _is_stray(name)]
+        names = [n for n in names if n.lower().endswith(_SUFFIXES) and not _is_stray(n)]
+        found += [os.path.join(place, name) for name in names]
+    return sorted(found)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _by_class(folder: Path) -> dict[str, list[str]]:
+    return {each.name: files for each in _folders(folder) if (files := _images(each))}
+
+
+def _names(files: Iterable[str]) -> np.ndarray:
+    return np.array([os.fsencode(os.path.abspath(file)) for file in files])
+
+
+def _number(name: str, labels: Sequence[str]) -> int:
+    alike = [place for place, label in enumerate(labels) if label.casefold() == name.casefold()]
+    return labels.index(name) if name in labels else next(iter(alike), IGNORED)
+
+
+def read_for_training(
+    folder: Path, options: Options
+) -> tuple[dict[str, np.ndarray], Description] | None:
+    """None if no folder in it has an image."""
+    tops = {
+        SPLIT_NAMES[p.name.lower()]: p for p in _folders(folder) if p.name.lower() in SPLIT_NAMES
+    }
+    # Among other folders, `train` may be a class of vehicles.
+    has_splits = "train" in tops and (len(tops) > 1 or _by_class(tops["train"]))
+    tops = tops if has_splits else {"train": folder}
+    found = {split: _by_class(top) for split, top in tops.items()}
+    if len(labels := tuple(found["train"])) < 2:
+        if not labels and not _images(tops["train"]):
+            return None
+        raise UsageError(
+            f"--data: {tops['train']} has images in {len(labels)} folder(s).\n"
+            "Put each class's images in a folder of its own, and give the folder above those."
+        )
+    arrays, notes = {}, {"classes": ", ".join(labels[:12]) + ", ..." * (len(labels) > 12)}
+    for split, classes in found.items():
+        if unknown := [name for name in classes if _number(name, labels) == IGNORED]:
+            raise UsageError(
+                f"--data: {tops[split] / unknown[0]} is a class that {tops['train']} lacks.\n"
+                "Give the classes the same names in both, or move that folder away."
+            )
+        if not classes:
+            notes["left out"] = f"{tops[split]}, which has no folder for each class"
+            continue
+        arrays[f"x_{split}"] = _names(file for files in classes.values() for file in files)
+        numbers = [_number(name, labels) for name in classes]
+        arrays[f"y_{split}"] = np.repeat(numbers, [*map(len, classes.values())])
+    if "x_val" in arrays:
+        refuse_second_validation_set(options.val_fraction)
+    else:
+        files, targets = arrays["x_train"], arrays["y_train"]
+        for split, rows in hold_out(targets, options.val_fraction, options.seed).items():
+            arrays |= {f"x_{split}": files[rows], f"y_{split}": targets[rows]}
+    size, mode = _choose_form(arrays["x_train"], options.image_size)
+    notes["images"] = f"{size[0]} x {size[1]} (see --image-size), "
+    notes["images"] += ("grey" if mode == "L" else "colour") + ", augmented" * options.augment
+    reading = Reading("images", labels=labels, image_size=size, image_mode=mode)
+    return arrays, Description(reading, Task(len(labels), ()), notes)
+
+
+def _choose_form(files: np.ndarray, side: int | None) -> tuple[tuple[int, int], str]:
+    sizes, grey = [], True
+    for file in files[:: -(-len(files) // _LOOKS)]:
+        with opened(file) as image:
+            sizes.append((image.height, image.width))
+            grey &= is_grey(image)
+    if not side and len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
+        return sizes[0], "L" if grey else "RGB"
+    side = side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN)
+    return (side, side), "L" if grey else "RGB"
+
+
+def read_to_predict(path: Path, reading: Reading) -> dict[str, np.ndarray]:
+    """One image, or all below a folder. A folder that is named for a class gives its targets."""
+    if not (files := _images(path) if path.is_dir() else [str(path)]):
+        raise UsageError(f"--data: {path} has no images.\nGive an image, or a folder of them.")
+    folders = [Path(os.path.relpath(file, path)).parts[:-1] for file in files]
+    numbers = {name: _number(name, reading.labels) for name in set().union(*folders)}
+    known = ([numbers[name] for name in names if numbers[name] != IGNORED] for names in folders)
+    targets = np.array([some[-1] if some else IGNORED for some in known])
+    unlabelled = np.zeros((len(files), *NO_TARGET))
+    return {"x_test": _names(files), "y_test": targets if (targets >= 0).any() else unlabelled}

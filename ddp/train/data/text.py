@@ -1,0 +1,106 @@
+"""Text as token ids: a table's cells for a classifier, or a whole file for a language model."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ddp.train.data.collating import as_tensor
+from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
+from ddp.train.options import Options
+from ddp.train.recipe import Reading
+from ddp.train.task import ANY_LENGTH, Task
+from ddp_watchdog.model.errors import UsageError
+
+_MOST_TOKENS = 512
+_BLOCK_TOKENS = 128
+_TEXTS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = 1 << 20
+
+
+class Tokens:
+    """Samples of unequal lengths, end to end in one array. With no targets, each is its own."""
+
+    def __init__(self, ids: np.ndarray, ends: np.ndarray, targets: np.ndarray | None) -> None:
+        self._ids, self._ends, self._targets = ids, ends, targets
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> tuple[dict[str, torch.Tensor], torch.Tensor] | Any:
+        ids = as_tensor(self._ids[self._ends[index - 1] if index else 0 : self._ends[index]])
+        if self._targets is None:
+            return {"input_ids": ids, "labels": ids}
+        return {"input_ids": ids}, as_tensor(self._targets[index])
+
+
+def _limit(tokenizer: Any, most: int = _MOST_TOKENS) -> int:
+    return int(min(tokenizer.model_max_length, most))
+
+
+def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarray]:
+    return {f"x_{split}": np.concatenate(samples), f"ends_{split}": np.cumsum([*map(len, samples)])}
+
+
+def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndarray]:
+    samples = []
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        some = texts[start : start + _TEXTS_AT_ONCE]
+        found = tokenizer(some, truncation=True, max_length=_limit(tokenizer))["input_ids"]
+        samples += [np.array(ids or [tokenizer.pad_token_id], np.int32) for ids in found]
+    return _end_to_end(samples, split)
+
+
+def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
+    lengths = np.diff(ends, prepend=0)
+    cut = int((lengths >= _limit(tokenizer)).sum())
+    return f"{lengths.mean():.0f} tokens on average" + f"; {cut:,} cut at {lengths.max()}" * (
+        cut > 0
+    )
+
+
+def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
+    pieces = [np.zeros(0, np.int32)]
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while lines := file.readlines(_CHARACTERS_AT_ONCE):
+                ids = tokenizer("".join(lines), add_special_tokens=False)["input_ids"]
+                pieces.append(np.array(ids, np.int32))
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from None
+    ids, size = np.concatenate(pieces), _limit(tokenizer, _BLOCK_TOKENS)
+    if len(ids) < 2:
+        raise UsageError(f"{path} has {len(ids)} token(s).\nGive a file with text in it.")
+    # A last block of one token would have nothing to predict.
+    starts = [*range(0, len(ids) - 1, size)]
+    return [
+        ids[low : min(high, low + size)] for low, high in itertools.pairwise([*starts, len(ids)])
+    ]
+
+
+def read_for_training(
+    paths: Mapping[str, Path], options: Options, tokenizer: Any
+) -> tuple[dict[str, np.ndarray], Description]:
+    blocks = {split: _blocks(path, tokenizer) for split, path in paths.items()}
+    if "val" in blocks:
+        refuse_second_validation_set(options.val_fraction)
+    else:
+        held = hold_out(np.zeros(len(whole := blocks["train"])), options.val_fraction, options.seed)
+        blocks |= {split: [whole[row] for row in rows] for split, rows in held.items()}
+    arrays: dict[str, np.ndarray] = {}
+    for split, samples in blocks.items():
+        arrays |= _end_to_end(samples, split)
+    note = f"{len(arrays['x_train']):,} tokens, in blocks of {_limit(tokenizer, _BLOCK_TOKENS)}"
+    task = Task(len(tokenizer), ANY_LENGTH, next_token=True)
+    return arrays, Description(
+        Reading("text", padding_id=tokenizer.pad_token_id), task, {"text": note}
+    )
+
+
+def read_to_predict(path: Path, tokenizer: Any) -> dict[str, np.ndarray]:
+    return _end_to_end(_blocks(path, tokenizer), "test")

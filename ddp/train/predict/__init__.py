@@ -1,0 +1,1 @@
+"""`ddp predict`: a finished run's model, on new samples."""

@@ -1,0 +1,96 @@
+"""Opens a run's model, and new data as that run would have read it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ddp.train import pretrained, user_code
+from ddp.train.data import array_files, text
+from ddp.train.data.collating import Collator
+from ddp.train.data.files import TABLE_SUFFIXES, make_dataset
+from ddp.train.data.own_data import from_function
+from ddp.train.options import BUILT_IN_MODELS, PRETRAINED
+from ddp.train.output.run_folder import BEST_NAME, WEIGHTS_NAME
+from ddp.train.output.weights import load_built_in, load_weights
+from ddp.train.recipe import Recipe
+from ddp.train.task import NO_TARGET
+from ddp_watchdog.model.errors import UsageError
+
+
+def choose_weights(run_dir: Path) -> Path:
+    for name in (BEST_NAME, WEIGHTS_NAME):
+        if (run_dir / name).exists():
+            return run_dir / name
+    raise UsageError(f"The run in {run_dir} has saved no weights yet.\nFinish it, with --resume.")
+
+
+def open_model(recipe: Recipe, weights: Path, own: str | None) -> nn.Module:
+    if recipe.model in BUILT_IN_MODELS and not own:
+        return load_built_in(weights)
+    if recipe.model.startswith(PRETRAINED) and not own:
+        model = pretrained.build_model(str(weights.parent), recipe.reading)
+    else:
+        model = user_code.make_module(own or recipe.model)
+    load_weights(model, weights)
+    return model.eval()
+
+
+def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
+    return pretrained.load_tokenizer(str(run_dir)) if recipe.model.startswith(PRETRAINED) else None
+
+
+@contextmanager
+def open_samples(recipe: Recipe, data: str, tokenizer: Any) -> Iterator[tuple[Any, Collator]]:
+    """Of several splits, the one for testing."""
+    reading, path = recipe.reading, Path(data).expanduser()
+    if user_code.names_function(data):
+        user_code.seed_all(recipe.seed)
+        source = from_function(data, reading)
+        yield [*source.splits.values()][-1], source.collate
+        return
+    if not path.exists():
+        raise UsageError(f"--data: there is nothing at {path.absolute()}.\nCheck the path.")
+    with tempfile.TemporaryDirectory(prefix="ddp-data-") as scratch:
+        with array_files.reading(path):
+            arrays = _read(recipe, path, tokenizer, Path(scratch))
+        yield make_dataset(reading, arrays, "test"), Collator(padding_id=reading.padding_id)
+
+
+def _read(recipe: Recipe, path: Path, tokenizer: Any, scratch: Path) -> dict[str, np.ndarray]:
+    reading = recipe.reading
+    if reading.kind == "table":
+        from ddp.train.data import tables
+
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            raise UsageError(
+                f"--data: this run learnt from a table, and {path} is none.\n"
+                f"Give a file that ends in {', '.join(TABLE_SUFFIXES)}."
+            )
+        return tables.read_to_predict(path, reading, tokenizer)
+    if reading.kind == "images":
+        from ddp.train.data import image_folders
+
+        return image_folders.read_to_predict(path, reading)
+    if reading.kind == "text":
+        return text.read_to_predict(path, tokenizer)
+    arrays = {key: each.map() for key, each in array_files.locate_to_predict(path, scratch).items()}
+    return {"y_test": np.zeros((len(arrays["x_test"]), *NO_TARGET))} | arrays
+
+
+def require_like_training(recipe: Recipe, inputs: Any) -> None:
+    if not (recipe.input_shape and isinstance(inputs, torch.Tensor)):
+        return
+    found = tuple(inputs.shape[1:]), inputs.dtype == torch.uint8
+    if found != (recipe.input_shape, recipe.pixels):
+        dtypes = {True: "uint8, which is divided by 255", False: "not uint8"}
+        raise UsageError(
+            f"--data: a sample has shape {list(found[0])} and is {dtypes[found[1]]}. In training "
+            f"it had {list(recipe.input_shape)} and was {dtypes[recipe.pixels]}.\n"
+            "Save the samples as those were saved."
+        )

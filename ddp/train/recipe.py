@@ -1,0 +1,67 @@
+"""`preparation.json`: how a run read its data and called its model, for `ddp predict` to repeat."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp.train.data.inputs import Presentation
+from ddp.train.task import Task
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.files import decode
+
+FORMAT = 1
+RECIPE_NAME = "preparation.json"
+
+
+@dataclass(frozen=True)
+class Column:
+    """How a column of a table becomes inputs. It holds numbers unless it has categories."""
+
+    name: str
+    categories: tuple[str, ...] = ()
+    mean: float = 0.0
+    scale: float = 1.0
+    has_gaps: bool = False  # then a second input says whether the number is missing
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How samples are made from the user's files."""
+
+    kind: str = "arrays"  # or "table", "images", or "text" for a plain text file
+    target: str = ""  # a column, or a key of a sample
+    labels: tuple[str, ...] = ()  # the classes' names, if they have any
+    ignored: tuple[str, ...] = ()  # keys of a sample
+    columns: tuple[Column, ...] = ()
+    text: str = ""  # the column to tokenise, in place of `columns`
+    padding_id: int = 0
+    image_size: tuple[int, int] = (0, 0)  # height and width
+    image_mode: str = ""  # as Pillow names it
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The whole file."""
+
+    format: int
+    model: str  # as for --model, with any file's path made absolute
+    reading: Reading
+    presentation: Presentation
+    task: Task
+    input_shape: tuple[int, ...]  # of one sample as it is read; empty if that varies
+    pixels: bool  # whether that was uint8
+    seed: int  # so that a data function splits as it did
+
+
+def load_recipe(run_dir: Path) -> Recipe:
+    path = run_dir / RECIPE_NAME
+    try:
+        text = path.read_text(encoding="utf-8")
+        if json.loads(text)["format"] > FORMAT:
+            raise UsageError(f"{path} was written by a later mpi-ddp.\nUpgrade mpi-ddp.")
+        return decode(text, Recipe)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(
+            f"Cannot read {path}: {getattr(error, 'strerror', error)}.\nGive a run folder of the "
+            "trainer. If it is one, repeat its command with --resume, which writes that file."
+        ) from None
