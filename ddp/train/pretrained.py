@@ -56,10 +56,9 @@ def load_tokenizer(name: str) -> Any:
 def load_model(name: str, reading: Reading) -> nn.Module:
     """A language model, or one with a head for the target column."""
     common = {"local_files_only": True, "dtype": "float32", "pad_token_id": reading.padding_id}
-    model: nn.Module
     with _library(name) as transformers:
         if reading.kind == "text":
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, **common)
+            model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(name, **common)
         else:
             labels = reading.labels or (reading.target,)
             model = transformers.AutoModelForSequenceClassification.from_pretrained(

@@ -96,9 +96,11 @@ def _read_separated(path: Path, expected: Sequence[str]) -> Table:
     try:
         table = arrow_csv.read_csv(
             path,
-            arrow_csv.ReadOptions(False, _BLOCK_BYTES, skip_rows=line, column_names=places),
+            arrow_csv.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, skip_rows=line, column_names=places
+            ),
             arrow_csv.ParseOptions(
-                separator,
+                delimiter=separator,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=note,

@@ -64,7 +64,7 @@ def _chart(title: str, series: Mapping[str, list[tuple[int, float]]]) -> Chart:
     }
     values = np.concatenate([line[:, 1] for line in lines.values()])
     last = max(points[-1][0] for points in series.values())
-    logarithmic = title == "Loss" and 0 < 20 * values.min() < values.max()
+    logarithmic = title == "Loss" and bool(0 < 20 * values.min() < values.max())
     scale, unscale = (math.log, math.exp) if logarithmic else (float, float)
     low, high = scale(values.min()), scale(values.max())
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.system.files import nearest_existing
 
@@ -66,7 +67,9 @@ class Metrics:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         with (self._run_dir / METRICS_NAME).open("rb") as file:
-            yield from map(json.loads, file)
+            for line in file:
+                with ignoring(ValueError):  # a damaged row is no reason to stop a run
+                    yield json.loads(line)
 
     def add(self, **fields: Any) -> None:
         # JSON has no NaN.

@@ -80,7 +80,7 @@ def predict_part(request: Request, rank: int = 0, ranks: int = 1, local_rank: in
 
 
 def _batches(dataset: Any, size: int, rank: int, ranks: int) -> Iterator[tuple[int, Any]]:
-    """By their first sample. The ranks take turns, so that even the rounding is that of one."""
+    """By their first sample. The ranks take turns."""
     if is_stream(dataset):
         stream = iter(dataset)
         batches = iter(lambda: list(itertools.islice(stream, size)), [])

@@ -1,0 +1,91 @@
+"""Hugging Face's models in the trainer, at a size that is made on the spot."""
+
+import csv
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from sample_data import assert_same, metrics, train_many
+from user_files import save_table
+
+pytestmark = pytest.mark.examples
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", *"abcdefghij"]
+SGD = ["--optimizer", "sgd", "--epochs", 2, "--batch-size", 5]
+RUNS = {
+    "classifier": [
+        *SGD,
+        "--model",
+        "hf:bert",
+        "--data",
+        "reviews.csv",
+        "--text",
+        "REVIEW",
+        "--target",
+        "mood",
+        "--tensorboard",
+    ],
+    "language": [*SGD, "--model", "hf:gpt", "--data", "noise.txt", "--lr", 0.3],
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    import transformers
+
+    folder, generator = tmp_path_factory.mktemp("text"), np.random.default_rng(0)
+    vocabulary = {word: number for number, word in enumerate(WORDS)}
+    sizes = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    bert = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    gpt = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    for name, config in (("bert", bert), ("gpt", gpt)):
+        transformers.AutoModel.from_config(config).save_pretrained(folder / name)
+        transformers.BertTokenizer(vocabulary, model_max_length=16).save_pretrained(folder / name)
+    reviews = [
+        [" ".join([WORDS[4 + n % 2], *WORDS[6 : 6 + n % 7]]), WORDS[4 + n % 2]] for n in range(31)
+    ]
+    save_table(folder / "reviews.csv", [["review", "mood"], *reviews])
+    (folder / "noise.txt").write_text(" ".join(generator.choice(WORDS[6:], 2005)))
+    missing = {"missing": [*RUNS["language"], "--model", "hf:./nowhere"]}
+    assert train_many(folder, RUNS, ranks=1) == {}
+    assert "cannot load ./nowhere" in train_many(folder, RUNS | missing, ranks=2).pop("missing")
+    return folder
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_ranks_equal_one(folder, name):
+    assert_same(*(folder / f"{ranks}-ranks" / name for ranks in (1, 2)), tolerance=1e-4)
+
+
+def test_a_language_model_learns_no_more_than_random_text_holds(folder):
+    from transformers import AutoModelForCausalLM
+
+    run = folder / "2-ranks/language"
+    assert metrics(run, "val")[-1]["loss"] == pytest.approx(math.log(10), abs=0.1)
+    loaded = AutoModelForCausalLM.from_pretrained(run).state_dict()
+    torch.testing.assert_close(dict(loaded), load_file(run / "model.safetensors"))
+
+
+def test_hugging_face_predicts_what_we_do(folder, ddp_main, tmp_path):
+    from transformers import pipeline
+
+    run, data = folder / "2-ranks/classifier", folder / "reviews.csv"
+    assert ddp_main("predict", run, "--data", data, "--out", tmp_path / "p.csv").returncode == 0
+    ours, texts = (
+        list(csv.DictReader(p.read_text().splitlines())) for p in (tmp_path / "p.csv", data)
+    )
+    theirs = pipeline("text-classification", str(run / "best"))([row["review"] for row in texts])
+    assert [row["prediction"] for row in ours] == [row["label"] for row in theirs]
+    chances = [float(row[f"probability_{row['prediction']}"]) for row in ours]
+    assert chances == pytest.approx([row["score"] for row in theirs], abs=1e-5)
+
+
+def test_tensorboard_reads_the_losses(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = folder / "2-ranks/classifier"
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss/val")
+    assert [e.value for e in events] == pytest.approx([r["loss"] for r in metrics(run, "val")])
