@@ -41,3 +41,20 @@ def test_an_abort_inside_mpi_counts_only_if_it_came_before_the_sigterm(tmp_path,
         rank.wait(30)
         time.sleep(0.05)  # a file's time is as coarse as the kernel's tick
     assert find_proved_fault(JournalSource(JournalFolder(tmp_path)).look()).cause == cause
+
+
+def test_a_rank_that_was_killed_before_the_first_look_was_not_cancelled(tmp_path, monkeypatch):
+    commands = ([sys.executable, "-c", RANK_INSIDE_A_CALL, tmp_path, rank] for rank in "01")
+    survivor, killed = (subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands)
+    survivor.stdout.readline(), killed.stdout.readline()
+    killed.kill(), killed.wait(30)
+    source = JournalSource(folder := JournalFolder(tmp_path))
+    follow, in_order = source._exits.follow, sorted(folder.identities(), key=lambda i: i.rank)
+
+    def follow_and_lose(process):
+        follow(process), survivor.terminate(), survivor.wait(30)
+
+    monkeypatch.setattr(JournalFolder, "identities", lambda _: in_order)
+    monkeypatch.setattr(source._exits, "follow", follow_and_lose)
+    verdict = find_proved_fault(source.look())
+    assert (verdict.cause, verdict.culprits) == ("crashed", (1,))

@@ -177,7 +177,8 @@ class JournalSource:
             if identity.pid not in self._died_at:
                 self._died_at[identity.pid] = self._looked_at  # one look gives deaths no order
                 # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
-                if self._sigterm_came_first():
+                # One that was dead before we ever saw it has no place in the order of exits.
+                if identity.pid in self._alive_at and self._sigterm_came_first():
                     self._killed_after_sigterm.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or exit_record.read_fatal_signal(files)
