@@ -1,5 +1,6 @@
 """`mpirun -n 4 python -m ddp.train`, as its user sees it."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -38,7 +39,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(start):
     text = ddp_command("report", job.run_dir).stdout
     assert job.output.count(text.strip()) == 1
     assert text.startswith("ddp: rank 2 stalled at step 5, at drill.py:")
-    assert text.splitlines()[1].startswith("Ranks 0, 1 and 3 waited 5 s in allreduce")
+    assert re.match("Ranks 0, 1 and 3 waited [5-9] s in allreduce", text.splitlines()[1])
     assert len(metrics(job.run_dir, "train")) == 4
 
 

@@ -49,7 +49,9 @@ class Job:
         launcher = ["mpirun", "-n", str(ranks)] if ranks else []
         ours = {"TEST_JOB": self._mark, "DDP_RUN_DIR": str(self.run_dir)}
         # An mpirun that was killed leaves a folder in /tmp, which stops the next one with its pid.
-        ours["PRTE_MCA_prte_tmpdir_base"] = str(folder / f"mpirun-{self._mark[:8]}")
+        ours["PRTE_MCA_prte_tmpdir_base"] = own = str(folder / f"mpirun-{self._mark[:8]}")
+        # Open MPI names its shared memory by 16 bits of a hash, so two jobs can get the same.
+        ours |= {} if prefix else {"OMPI_MCA_btl_sm_backing_directory": own}
         env = job_environment(bin_dir) | ours | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
