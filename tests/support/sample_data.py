@@ -51,10 +51,10 @@ def save_idx(folder, arrays, rename=lambda name: name):
     return folder
 
 
-def train_many(folder, runs, ranks):
+def train_many(folder, runs, ranks, env=QUICK):
     """Return the message of each run that was refused."""
     (folder / "runs.json").write_text(json.dumps({k: list(map(str, v)) for k, v in runs.items()}))
-    Job(folder, [PROGRAMS / "train_many.py"], ranks, QUICK).succeed(deadline_s=240)
+    Job(folder, [PROGRAMS / "train_many.py"], ranks, env).succeed(deadline_s=240)
     return json.loads((folder / f"refusals-{ranks}.json").read_text())
 
 
