@@ -19,7 +19,7 @@ from ddp.train.models import Blueprint, BuiltIn
 from ddp.train.modes import evaluating
 from ddp.train.objective import LossFunction, Objective, loss_in, scores_in
 from ddp.train.options import Options
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp.train.task import ANY_LENGTH, IGNORED, Task, labels_out_of_range
 from ddp_watchdog.model.errors import UsageError
 

@@ -8,9 +8,10 @@ from ddp.checkpoint.saver import Saver
 from ddp.comm.transport_check import confirmation
 from ddp.session import Session
 from ddp.sync.reducer import Reducer
-from ddp.train.data.datasets import SPLITS, Source
+from ddp.train.data.datasets import Source
 from ddp.train.data.survey import Survey
 from ddp.train.learner import Learner
+from ddp.train.reading import SPLITS
 from ddp.train.schedule import Schedule
 from ddp_watchdog.report.phrases import counted
 

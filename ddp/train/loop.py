@@ -12,7 +12,6 @@ from ddp.checkpoint.saver import Saver
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
 from ddp.train.best import Best
-from ddp.train.data.datasets import SPLITS
 from ddp.train.drill import Drill
 from ddp.train.learner import Learner
 from ddp.train.losses import Losses
@@ -22,6 +21,7 @@ from ddp.train.output.progress import Progress
 from ddp.train.output.run_folder import PAGE_NAME, WEIGHTS_NAME, Metrics, writing_to
 from ddp.train.output.trace import Trace
 from ddp.train.output.weights import save_weights
+from ddp.train.reading import SPLITS
 from ddp.train.schedule import Schedule
 from ddp.train.scores import Evaluation
 from ddp_watchdog.model.errors import DdpError, UsageError

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ddp.train.output.run_folder import BEST_FOLDER, BEST_NAME, WEIGHTS_NAME
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp_watchdog.model.errors import UsageError
 
 

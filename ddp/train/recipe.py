@@ -5,38 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddp.train.data.inputs import Presentation
+from ddp.train.reading import Reading
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode
 
 FORMAT = 1
 RECIPE_NAME = "preparation.json"
-
-
-@dataclass(frozen=True)
-class Column:
-    """How a column of a table becomes inputs. It holds numbers unless it has categories."""
-
-    name: str
-    categories: tuple[str, ...] = ()
-    mean: float = 0.0
-    scale: float = 1.0
-    has_gaps: bool = False  # then a second input says whether the number is missing
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How samples are made from the user's files."""
-
-    kind: str = "arrays"  # or "table", "images", or "text" for a plain text file
-    target: str = ""  # a column, or a key of a sample
-    labels: tuple[str, ...] = ()  # the classes' names, if they have any
-    ignored: tuple[str, ...] = ()  # keys of a sample
-    columns: tuple[Column, ...] = ()
-    text: str = ""  # the column to tokenise, in place of `columns`
-    padding_id: int = 0
-    image_size: tuple[int, int] = (0, 0)  # height and width
-    image_mode: str = ""  # as Pillow names it
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,9 @@ def folder(tmp_path_factory):
     (folder / "noise.txt").write_text(" ".join(generator.choice(WORDS[6:], 2005)))
     missing = {"missing": [*RUNS["language"], "--model", "hf:./nowhere"]}
     assert train_many(folder, RUNS, ranks=1, env={}) == {}
-    assert "cannot load ./nowhere" in train_many(folder, RUNS | missing, ranks=2, env={}).pop("missing")
+    assert "cannot load ./nowhere" in train_many(folder, RUNS | missing, ranks=2, env={}).pop(
+        "missing"
+    )
     return folder
 
 

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from ddp.train.data.datasets import SPLIT_NAMES
+from ddp.train.reading import SPLIT_NAMES
 from ddp_watchdog.model.errors import UsageError
 
 KEYS = ("x_train", "y_train", "x_val", "y_val", "x_test", "y_test")

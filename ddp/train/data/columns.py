@@ -7,7 +7,7 @@ import numpy as np
 
 from ddp.train.data.cells import Cells
 from ddp.train.data.table_files import listed
-from ddp.train.recipe import Column
+from ddp.train.reading import Column
 from ddp_watchdog.model.errors import UsageError
 
 _MOST_CATEGORIES = 100

@@ -8,13 +8,10 @@ import numpy as np
 import torch
 
 from ddp.train.data.collating import Collator, as_tensor
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 
-SPLITS = {"train": "training", "val": "validation", "test": "test"}
-SPLIT_NAMES = {name: split for split, word in SPLITS.items() for name in (split, word)}
-SPLIT_NAMES |= {"valid": "val", "dev": "val", "testing": "test"}
 DEFAULT_VAL_FRACTION = 0.1
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from ddp.train import pretrained
 from ddp.train.data import array_files, text
 from ddp.train.data.array_files import Stored
-from ddp.train.data.datasets import SPLIT_NAMES, Arrays, Description
+from ddp.train.data.datasets import Arrays, Description
 from ddp.train.options import Options, refuse_options
-from ddp.train.recipe import Reading
+from ddp.train.reading import SPLIT_NAMES, Reading
 from ddp_watchdog.model.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ddp.train.data.datasets import SPLIT_NAMES, Description, hold_out, refuse_second_validation_set
+from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
 from ddp.train.data.images import is_grey, opened
 from ddp.train.options import Options
-from ddp.train.recipe import Reading
+from ddp.train.reading import SPLIT_NAMES, Reading
 from ddp.train.task import IGNORED, NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ddp.train.data.collating import as_tensor
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp_watchdog.model.errors import UsageError
 
 _LARGEST_SHIFT = 1 / 8  # of a side

@@ -17,11 +17,11 @@ from ddp.session import Session, phase
 from ddp.train import pretrained, user_code
 from ddp.train.data.array_files import Stored
 from ddp.train.data.collating import Collator
-from ddp.train.data.datasets import SPLITS, Arrays, Description, Source, hold_out
+from ddp.train.data.datasets import Arrays, Description, Source, hold_out
 from ddp.train.data.files import make_dataset, read_files
 from ddp.train.data.own_data import from_function
 from ddp.train.options import Options, refuse_options
-from ddp.train.recipe import Reading
+from ddp.train.reading import SPLITS, Reading
 from ddp.train.task import Task
 from ddp_watchdog.system.files import decode, encode
 

@@ -12,7 +12,7 @@ from ddp.train.data.cells import Cells
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set, strata
 from ddp.train.data.table_files import listed, read_table
 from ddp.train.options import Options
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp.train.task import NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
 

@@ -11,7 +11,7 @@ import torch
 from ddp.train.data.collating import as_tensor
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
 from ddp.train.options import Options
-from ddp.train.recipe import Reading
+from ddp.train.reading import Reading
 from ddp.train.task import ANY_LENGTH, Task
 from ddp_watchdog.model.errors import UsageError
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from ddp.train.data.datasets import SPLITS
+from ddp.train.reading import SPLITS
 from ddp.train.scores import Evaluation
 
 _MOST_POINTS = 300
