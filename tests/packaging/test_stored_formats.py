@@ -11,6 +11,7 @@ import torch
 from ddp.train import load_model
 from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.system.files import encode
+from launching import PROGRAMS
 from sample_data import metrics
 
 FORMAT_1 = Path(__file__).parents[1] / "samples" / "format-1"
@@ -80,3 +81,12 @@ def test_a_missing_run_folder_gets_a_message(ddp_main, tmp_path):
     result = ddp_main("report", tmp_path / "absent")
     assert result.returncode == 2
     assert "no run folder" in result.stderr
+
+
+def test_a_format_1_preparation_gives_its_predictions(ddp_main, tmp_path):
+    run, out, model = FORMAT_1 / "table", tmp_path / "p.csv", PROGRAMS / "own_tasks.py:three_scores"
+    done = ddp_main("predict", run, "--data", run / "rows.csv", "--out", out, "--model", model)
+    assert done.returncode == 0, done.stderr
+    ours, stored = (np.loadtxt(p, str, delimiter=",") for p in (out, run / "predictions.csv"))
+    assert (ours[0].tolist(), ours[:, 0].tolist()) == (stored[0].tolist(), stored[:, 0].tolist())
+    np.testing.assert_allclose(ours[1:, 1:].astype(float), stored[1:, 1:].astype(float), 1e-4)

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import itertools
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ _BLOCK_BYTES = 16 << 20  # also the longest row
 
 def folded(text: str) -> str:
     """As it is compared. A lone letter keeps its case, since `a` and `A` may be two classes."""
-    text = " ".join(text.split())
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
     return text.casefold() if len(text) > 1 else text
 
 

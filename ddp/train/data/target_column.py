@@ -42,6 +42,9 @@ def find_labels(cells: Cells, name: str, asked: str | None) -> tuple[tuple[str, 
             f"--target: column {name!r} has {len(labels):,} different value(s) in {len(rows):,} "
             f"rows: {listed(labels, 5)}.\nChoose a column of numbers, or of classes that repeat."
         )
+    targets = encode_targets(cells, name, labels)
+    if lone := [labels[n] for n in np.flatnonzero(np.bincount(targets[targets >= 0]) == 1)]:
+        hint += f"; in one row only, so perhaps a typo: {listed(lone, 5)}"
     return labels, f"{name}: the classes {listed(labels)}{hint}"
 
 

@@ -113,6 +113,14 @@ def test_a_few_whole_numbers_are_classes_unless_asked(tmp_path):
     assert set(read(path, task="regression")[0]["y_train"].flat) == {9, 10}
 
 
+def test_one_label_has_one_class_in_any_unicode_form_and_a_lone_one_is_pointed_out(tmp_path):
+    kinds = ["caf\u00e9", "cafe\u0301", "tea", "Tea", "teaa"]
+    path = save_table(tmp_path / "t.csv", [["x", "kind"], *enumerate(kinds)])
+    description = read(path, val_fraction=0)[1]
+    assert description.reading.labels == ("caf\u00e9", "tea", "teaa")
+    assert description.notes["target"].endswith("typo: teaa")
+
+
 def test_validation_takes_its_share_of_each_class_by_the_seed():
     groups = np.repeat([0, 1, 2], [80, 19, 1])
     held = hold_out(groups, 0.25, 0)
