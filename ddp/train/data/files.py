@@ -47,7 +47,8 @@ def _convert(path: Path, options: Options) -> tuple[dict[str, np.ndarray], Descr
         from ddp.train.data import image_folders
 
         if found := image_folders.read_for_training(path, options):
-            refuse_options(options, "a folder of images", "target", "text", "ignore")
+            unusable = ["task"] * (options.task in ("regression", "multilabel"))
+            refuse_options(options, "a folder of images", "target", "text", "ignore", *unusable)
         return found
     return None
 
