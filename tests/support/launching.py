@@ -51,7 +51,7 @@ class Job:
         # An mpirun that was killed leaves a folder in /tmp, which stops the next one with its pid.
         ours["PRTE_MCA_prte_tmpdir_base"] = own = str(folder / f"mpirun-{self._mark[:8]}")
         # Open MPI names its shared memory by 16 bits of a hash, so two jobs can get the same.
-        ours |= {} if prefix else {"OMPI_MCA_btl_sm_backing_directory": own}
+        ours |= {"OMPI_MCA_btl_sm_backing_directory": own} if ranks and not prefix else {}
         env = job_environment(bin_dir) | ours | (env or {})
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
