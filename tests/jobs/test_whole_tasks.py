@@ -167,7 +167,16 @@ def test_saved_weights_take_a_new_head_and_new_scales(folder):
 def predict(folder, ddp_main, monkeypatch, tmp_path):
     def run(name, data):
         monkeypatch.chdir(folder)
-        done = ddp_main("predict", f"3-ranks/{name}", "--data", data, "--out", tmp_path / "p.csv")
+        done = ddp_main(
+            "predict",
+            f"3-ranks/{name}",
+            "--data",
+            data,
+            "--out",
+            tmp_path / "p.csv",
+            "--batch-size",
+            7,
+        )
         assert done.returncode == 0, done.stderr
         return list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines())), done.stdout
 

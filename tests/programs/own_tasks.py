@@ -42,7 +42,8 @@ def own_labels():
 
 
 def one_score():
-    return nn.Linear(4, 1)
+    (model := nn.Linear(4, 1)).register_forward_hook(lambda *call: call[-1].squeeze())
+    return model
 
 
 def three_scores():

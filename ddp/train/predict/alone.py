@@ -69,6 +69,7 @@ def predict_part(request: Request, rank: int = 0, ranks: int = 1, local_rank: in
             loading.require_like_training(recipe, inputs)
             given = _for_the_model(task, saved)
             scores = scores_in(present.call(model, on_device(device, inputs), given)).cpu()
+            scores = _with_a_row_each(scores, len(saved))
             columns = rows.columns_for(recipe, scores, inputs, tokenizer)
             if recipe.reading.kind == "images" and hasattr(dataset, "files"):
                 names = [_short(file, request.data) for file in dataset.files[start : start + size]]
@@ -89,6 +90,17 @@ def _batches(dataset: Any, size: int, rank: int, ranks: int) -> Iterator[tuple[i
     many = getattr(dataset, "__getitems__", lambda some: [dataset[index] for index in some])
     for start in range(rank * size, len(dataset), ranks * size):
         yield start, many(list(range(start, min(start + size, len(dataset)))))
+
+
+def _with_a_row_each(scores: torch.Tensor, samples: int) -> torch.Tensor:
+    if scores.shape[:1] == (samples,):
+        return scores
+    if samples == 1:  # a model that ends in squeeze() drops the batch's axis too
+        return scores.unsqueeze(0)
+    raise UsageError(
+        f"The model returned shape {list(scores.shape)} for {samples} samples.\n"
+        "Make it return a row of scores for each sample."
+    )
 
 
 def _for_the_model(task: Task, saved: torch.Tensor) -> torch.Tensor | None:
