@@ -1,5 +1,6 @@
 """What can be told from the ranks' own records, when no monitor saw them die."""
 
+import os
 import subprocess
 import sys
 import time
@@ -9,6 +10,8 @@ import pytest
 from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.system.exits import Exits, hold_exit_pipe
+from ddp_watchdog.system.processes import Process
 
 RANK_INSIDE_A_CALL = """
 import os, pathlib, resource, sys, time
@@ -51,10 +54,22 @@ def test_a_rank_that_was_killed_before_the_first_look_was_not_cancelled(tmp_path
     source = JournalSource(folder := JournalFolder(tmp_path))
     follow, in_order = source._exits.follow, sorted(folder.identities(), key=lambda i: i.rank)
 
-    def follow_and_lose(process):
-        follow(process), survivor.terminate(), survivor.wait(30)
+    def follow_and_lose(*process):
+        follow(*process), survivor.terminate(), survivor.wait(30)
 
     monkeypatch.setattr(JournalFolder, "identities", lambda _: in_order)
     monkeypatch.setattr(source._exits, "follow", follow_and_lose)
     verdict = find_proved_fault(source.look())
     assert (verdict.cause, verdict.culprits) == ("crashed", (1,))
+
+
+def test_a_rank_that_began_to_exit_first_is_first_though_another_was_gone_before_it(tmp_path):
+    slow, quick = (subprocess.Popen(["sleep", "60"]) for _ in range(2))
+    exits, processes = Exits(), [Process.of(slow.pid), Process.of(quick.pid)]
+    pipe = hold_exit_pipe(tmp_path / "0")  # for the slow one, whose exit closes this early
+    for number, process in enumerate(processes):
+        exits.follow(process, tmp_path / str(number))
+    os.close(pipe)
+    for child in (quick, slow):
+        child.kill(), child.wait(30)
+    assert exits.first() == processes[0]

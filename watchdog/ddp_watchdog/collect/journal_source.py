@@ -192,7 +192,7 @@ class JournalSource:
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
             self._alive_at[identity.pid] = self._looked_at
-            if self._exits.follow(process) and self._monitors:
+            if self._exits.follow(process, files.exit_pipe) and self._monitors:
                 with ignoring(OSError):
                     files.followed.touch()
         snapshot = RankSnapshot(

@@ -82,6 +82,7 @@ class RankFiles:
     requested_dump: Path
     sites: Path
     followed: Path  # exists once the monitor would notice when this rank exits
+    exit_pipe: Path
 
     def save_identity(self, identity: Identity) -> None:
         write_text(self.identity, encode(identity))

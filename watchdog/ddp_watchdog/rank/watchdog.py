@@ -21,6 +21,7 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.closing import close_if_last, wait_for_report
 from ddp_watchdog.rank.error_notes import ErrorNotes
 from ddp_watchdog.rank.monitor_thread import MonitorThread
+from ddp_watchdog.system.exits import hold_exit_pipe
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
@@ -42,6 +43,7 @@ class Watchdog:
         self.forked = False
         self.problem = ""
         self._started = False
+        self._exit_pipe: int | None = None
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
@@ -62,6 +64,9 @@ class Watchdog:
         self.journal = Journal(files, self.identity.size)
         exit_record.record_signals(files)
         self._notes = ErrorNotes(files.noted)
+        if self.identity.launcher_kills_at_once:
+            with ignoring(OSError):
+                self._exit_pipe = hold_exit_pipe(files.exit_pipe)
         files.save_identity(self.identity)
         self._folder, self._monitor = journals, MonitorThread(journals, self._look_inside)
         self._monitor.start()
@@ -198,6 +203,10 @@ class Watchdog:
     def _on_fork(self) -> None:
         self.forked = True
         self.journal.let_go()
+        if self._exit_pipe is not None:
+            with ignoring(OSError):
+                os.close(self._exit_pipe)
+            self._exit_pipe = None
         exit_record.stop_recording_signals()
         if self._monitor:
             self._monitor.release()

@@ -5,14 +5,27 @@ import os
 import select
 import struct
 import weakref
+from pathlib import Path
 
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process
 
 _WITHOUT_PIDFD_S = 0.15
+_HIGH_DESCRIPTOR = 900
 # Linux 6.15 keeps a process's wait status for those who hold a pidfd.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")
+
+
+def hold_exit_pipe(path: Path) -> int:
+    """A named pipe that closes as this process exits, before its launcher can know of that.
+
+    The launcher sees its own pipes close, and may kill the other ranks so fast that one of them is
+    gone first. The kernel releases the highest descriptor first, so this takes a high one.
+    """
+    os.mkfifo(path, 0o600)
+    with open(path, "r+b", buffering=0) as pipe:
+        return fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
 
 
 class Exits:
@@ -21,18 +34,25 @@ class Exits:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._descriptors: dict[Process, int | None] = {}
+        self._followed: dict[int, Process] = {}  # by pidfd, and by exit pipe
         self._order: list[Process] = []
         self._statuses: dict[Process, int] = {}
 
-    def follow(self, process: Process) -> bool:
+    def follow(self, process: Process, exit_pipe: Path) -> bool:
         """Returns whether it is new."""
         if new := process not in self._descriptors:
             self._descriptors[process] = None
             with ignoring(OSError):  # the kernel may have no pidfd
                 descriptor = self._descriptors[process] = process.open_pidfd()
-                weakref.finalize(self, os.close, descriptor)
-                self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
+                self._register(descriptor, process)
+                if exit_pipe.exists():
+                    self._register(os.open(exit_pipe, os.O_RDONLY | os.O_NONBLOCK), process)
         return new
+
+    def _register(self, descriptor: int, process: Process) -> None:
+        self._followed[descriptor] = process
+        weakref.finalize(self, os.close, descriptor)
+        self._epoll.register(descriptor, select.EPOLLIN | select.EPOLLONESHOT)
 
     def wait(self, timeout_s: float) -> None:
         """Return early if one exits."""
@@ -41,10 +61,9 @@ class Exits:
         self._note(self._epoll.poll(timeout_s))
 
     def _note(self, events: list[tuple[int, int]]) -> None:
-        processes = {descriptor: process for process, descriptor in self._descriptors.items()}
         for descriptor, _ in events:
-            self._order.append(processes[descriptor])
-            self.status(processes[descriptor])
+            self._order.append(self._followed[descriptor])
+            self.status(self._followed[descriptor])
 
     def first(self) -> Process | None:
         self._note(self._epoll.poll(0))
