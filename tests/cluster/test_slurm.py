@@ -57,6 +57,8 @@ def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
         "checkpoints",
         "metrics.jsonl",
         "model.safetensors",
+        "preparation.json",
+        "training.html",
     ]
     assert cluster.lab.journal_folders() == []
 
