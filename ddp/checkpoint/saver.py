@@ -113,7 +113,7 @@ class Saver:
             self.step = self.saved_step = world.exchange(saved and saved.step, "checkpoint step")[
                 root
             ]
-            if root or place.parent != self._store.folder:
+            if root or place.parent.name == _COPIES:  # by name, since ranks' folders may differ
                 self._fetch_companions(place, root)
         return True
 

@@ -77,7 +77,7 @@ def case_its_join_can_divide_by_the_ranks_that_have_data():
 
 
 def case_the_compiler_around_it():
-    model = DistributedDataParallel(network(), bucket_cap_mb=0.01)
+    model = DistributedDataParallel(network())
     train(network(), torch.compile(model, backend="aot_eager"))
 
     @torch.compile(backend="aot_eager")
