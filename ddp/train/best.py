@@ -20,7 +20,10 @@ class Best:
     def __init__(self, world: Group, run_dir: Path, patience: int | None) -> None:
         self._world, self._patience, self.path = world, patience or math.inf, run_dir / BEST_NAME
         self._loss, self._stale = math.inf, 0
-        self.exists = False
+
+    @property
+    def exists(self) -> bool:
+        return self._loss < math.inf
 
     @property
     def out_of_patience(self) -> bool:
@@ -42,7 +45,7 @@ class Best:
 
     def _count(self, loss: float) -> bool:
         if improved := loss < self._loss:
-            self._loss, self.exists = loss, True
+            self._loss = loss
         self._stale = 0 if improved else self._stale + 1
         return improved
 

@@ -13,7 +13,7 @@ from ddp.train.data.survey import Survey
 from ddp.train.learner import Learner
 from ddp.train.reading import SPLITS
 from ddp.train.schedule import Schedule
-from ddp_watchdog.report.phrases import counted
+from ddp_watchdog.report.phrases import counted, first_few
 
 
 def header(
@@ -26,7 +26,7 @@ def header(
     left_out: Sequence[str],
 ) -> dict[str, str]:
     options, objective = learner.options, learner.objective
-    hosts = ", ".join(session.hosts[:4] + ["..."] * (len(session.hosts) > 4))
+    hosts = first_few(session.hosts, 4)
     buckets = [bucket for reducer in Reducer.active for bucket in reducer.layout.buckets]
     window = any(bucket.buffer.shared for bucket in buckets)
     parameters = sum(parameter.numel() for parameter in learner.model.parameters())

@@ -18,6 +18,7 @@ import numpy as np
 
 from ddp.train.reading import SPLIT_NAMES
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_few
 
 KEYS = ("x_train", "y_train", "x_val", "y_val", "x_test", "y_test")
 _FORMATS = (
@@ -186,8 +187,7 @@ def _plain(name: str) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:8] + ["..."] * (len(names) > 8)) or "no files"
+    return first_few(names, 8) or "no files"
 
 
 def _npy_header(file: IO[bytes]) -> _Header:

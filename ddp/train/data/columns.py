@@ -9,6 +9,7 @@ from ddp.train.data.cells import Cells
 from ddp.train.data.table_files import listed
 from ddp.train.reading import Column
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_few
 
 _MOST_CATEGORIES = 100
 _SURELY_CATEGORIES = 20
@@ -34,11 +35,7 @@ def fit_columns(
             + f": {listed(said['left out'])}" * bool(names)
             + ".\nGive it numbers or categories. For text, use --text COLUMN --model hf:NAME."
         )
-    notes = {
-        heading: ", ".join(texts[:_MOST_NAMED]) + ", ..." * (len(texts) > _MOST_NAMED)
-        for heading, texts in said.items()
-        if texts
-    }
+    notes = {heading: first_few(texts, _MOST_NAMED) for heading, texts in said.items() if texts}
     return tuple(columns), notes
 
 

@@ -13,6 +13,7 @@ from ddp.train.options import Options
 from ddp.train.reading import SPLIT_NAMES, Reading
 from ddp.train.task import IGNORED, NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import first_few
 
 _SUFFIXES = (
     ".png",
@@ -73,7 +74,7 @@ def read_for_training(
         SPLIT_NAMES[p.name.lower()]: p for p in _folders(folder) if p.name.lower() in SPLIT_NAMES
     }
     # Among other folders, `train` may be a class of vehicles.
-    has_splits = "train" in tops and (len(tops) > 1 or _by_class(tops["train"]))
+    has_splits = "train" in tops and (len(tops) > 1 or any(map(_images, _folders(tops["train"]))))
     tops = tops if has_splits else {"train": folder}
     found = {split: _by_class(top) for split, top in tops.items()}
     if len(labels := tuple(found["train"])) < 2:
@@ -83,7 +84,7 @@ def read_for_training(
             f"--data: {tops['train']} has images in {len(labels)} folder(s).\n"
             "Put each class's images in a folder of its own, and give the folder above those."
         )
-    arrays, notes = {}, {"classes": ", ".join(labels[:12]) + ", ..." * (len(labels) > 12)}
+    arrays, notes = {}, {"classes": first_few(labels, 12)}
     for split, classes in found.items():
         if unknown := [name for name in classes if _number(name, labels) == IGNORED]:
             raise UsageError(

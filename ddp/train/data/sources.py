@@ -16,7 +16,7 @@ from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
 from ddp.train import pretrained, user_code
 from ddp.train.data.array_files import Stored
-from ddp.train.data.collating import Collator
+from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Description, Source, hold_out
 from ddp.train.data.files import make_dataset, read_files
 from ddp.train.data.own_data import from_function
@@ -105,7 +105,7 @@ def with_validation(session: Session, source: Source, task: Task, options: Optio
         if not task.classes or task.per_position:
             groups = [0] * len(mine)
         elif isinstance(train, Arrays):
-            labels = Arrays(train.targets, train.targets)[mine.start : mine.stop][1]
+            labels = as_tensor(train.targets[mine.start : mine.stop])
             groups = task.targets(labels).tolist()
         else:
             groups = [int(task.targets(source.collate([train[index]])[1])) for index in mine]

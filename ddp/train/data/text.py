@@ -1,6 +1,5 @@
 """Text as token ids: a table's cells for a classifier, or a whole file for a language model."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -77,10 +76,7 @@ def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
     if len(ids) < 2:
         raise UsageError(f"{path} has {len(ids)} token(s).\nGive a file with text in it.")
     # A last block of one token would have nothing to predict.
-    starts = [*range(0, len(ids) - 1, size)]
-    return [
-        ids[low : min(high, low + size)] for low, high in itertools.pairwise([*starts, len(ids)])
-    ]
+    return [ids[low : low + size] for low in range(0, len(ids) - 1, size)]
 
 
 def read_for_training(

@@ -45,6 +45,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def first_few(names: Iterable[str], most: int) -> str:
+    names = list(names)
+    return ", ".join(names[:most] + ["..."] * (len(names) > most))
+
+
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
