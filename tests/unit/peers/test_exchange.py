@@ -5,6 +5,9 @@ import math
 import pytest
 
 from ddp_watchdog.model.evidence import Call, Failure, Kind
+from ddp_watchdog.peers.exchange import leave_mailbox
+from ddp_watchdog.peers.job_folder import JobFolder
+from ddp_watchdog.peers.status import FINAL
 from simulation import Host, late, simulate, waiting
 
 
@@ -86,3 +89,14 @@ def test_hosts_without_a_common_mailbox_blame_nobody():
     assert simulate(*hosts, timeout_s=3, shared=False, until_s=90).verdict == ("undecided", [])
     assert all(host.verdict in (None, ("undecided", [])) for host in hosts)
     assert 30 <= hosts[0].ended_at < math.inf
+
+
+def test_the_mailbox_stays_for_a_host_that_has_finished_and_waits_for_the_report(tmp_path):
+    mailbox = JobFolder(tmp_path / "live/job")
+    for name in ("n1", "n2"):
+        mailbox.claim(FINAL, name)
+    leave_mailbox(mailbox, "n1", hosts=2)
+    assert mailbox.names(FINAL) == ["n1", "n2"]
+    leave_mailbox(mailbox, "n2", hosts=2)
+    leave_mailbox(mailbox, "n2", hosts=2)  # its last rank, and then its monitor
+    assert list(tmp_path.iterdir()) == []

@@ -18,7 +18,7 @@ from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobE
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus, PaceOnly
 
-_QUESTIONS, _CLAIMS = "questions", "claims"
+_QUESTIONS, _CLAIMS, _LEFT = "questions", "claims", "left"
 _END = "end"
 _LISTEN_AFTER_S = 0.9  # of silence
 _POLL_S = 0.05
@@ -223,7 +223,7 @@ class EvidenceExchange:
         """Without evidence if this host's last rank has already posted it."""
         if final:
             post_final_evidence(self.mailbox, self._name, final)
-            tidy_if_last(self.mailbox, final.route.hosts)
+            leave_mailbox(self.mailbox, self._name, final.route.hosts)
         elif self._name not in self.mailbox.names(FINAL):
             self.mailbox.remove()  # that rank also tidied up, and then we wrote again
 
@@ -241,7 +241,12 @@ def final_evidence(mailbox: Mailbox, hosts: int) -> list[HostEvidence]:
     return [evidence for evidence in read if evidence]
 
 
-def tidy_if_last(mailbox: Mailbox, hosts: int) -> None:
-    """While any host may yet wake, the mailbox stays, to tell it that the job is over."""
-    if hosts == 1 or len(mailbox.names(FINAL)) >= (hosts or len(mailbox.names(HOSTS))):
+def leave_mailbox(mailbox: Mailbox, name: str, hosts: int) -> None:
+    """The last host to leave removes it. Until then it tells the others that the job is over.
+
+    Final evidence is no sign of leaving: a host posts it, and may then wait for a report.
+    """
+    if hosts != 1 and mailbox.names(""):
+        mailbox.claim(_LEFT, name)
+    if hosts == 1 or len(mailbox.names(_LEFT)) >= (hosts or len(mailbox.names(HOSTS))):
         mailbox.remove()

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import psutil
 
+from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.files import GuardedIO, decode, encode, write_text
 
 T = TypeVar("T")
@@ -83,7 +84,10 @@ class JobFolder:
 
     def remove(self) -> None:
         def remove() -> None:
-            shutil.rmtree(self.path, ignore_errors=True)
+            # In one step, so that a host that writes late finds all of it or none.
+            with ignoring(FileNotFoundError):
+                aside = self.path.rename(self.path.with_name(f".{uuid.uuid4().hex}"))
+                shutil.rmtree(aside, ignore_errors=True)
             self.path.parent.rmdir()
 
         self._attempt(remove)

@@ -9,7 +9,7 @@ from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.host_evidence import JobEvidence
-from ddp_watchdog.peers.exchange import final_evidence, post_final_evidence, tidy_if_last
+from ddp_watchdog.peers.exchange import final_evidence, leave_mailbox, post_final_evidence
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS
 
@@ -40,8 +40,7 @@ def close_if_last(journals: JournalFolder, started: bool) -> bool:
         return False
     if complete:
         journals.remove()
-        if len(evidence) >= hosts:  # or the last host has yet to compare them
-            tidy_if_last(folder, hosts)
+        leave_mailbox(folder, journals.path.name, hosts)
     return True
 
 
