@@ -16,13 +16,14 @@ from ddp.checkpoint import trees
 from ddp.checkpoint.snapshot import form_of
 from ddp.comm.transfers import type_name
 from ddp.data.loader import DataLoader
-from ddp.sync import sharded_state
+from ddp.sync import powersgd, sharded_state
+from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp_watchdog.model.errors import UsageError
 
 State = dict[str, Any]
-
+FEEDBACK = "powersgd"  # in the own state of a rank that compresses
 
 Traits = Mapping[str, Mapping[str, str]]  # by object: what must be as it was, for a state to fit
 
@@ -93,6 +94,10 @@ class TrainingState:
                 thing.load_state_dict(state)
             else:
                 thing.update(state)
+        for name, model in self.models.items():
+            feedback = (own or {}).get(FEEDBACK, {}).get(name, {})
+            for key, parameter in model.named_parameters():
+                powersgd.restore_feedback(parameter, feedback.get(key))
         if own:
             version, words, spare = own["random"]["python"]
             random.setstate((version, tuple(words.tolist()), spare))
@@ -131,14 +136,17 @@ def _own_state(objects: Mapping[str, Any]) -> State:
     """What differs between ranks."""
     version, words, spare = random.getstate()
     numpy: Any = np.random.get_state()
+    compresses = any(reducer.layout.low_rank for reducer in Reducer.active)
+    models = {n: thing for n, thing in objects.items() if isinstance(thing, nn.Module)}
     return {
+        **({FEEDBACK: {n: _feedback(model) for n, model in models.items()}} if compresses else {}),
         "random": {
             "python": [version, torch.frombuffer(array("q", words), dtype=torch.int64), spare],
             "numpy": numpy,
             "torch": torch.get_rng_state(),
             **({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}),
         },
-        "buffers": {n: _buffers(o) for n, o in objects.items() if isinstance(o, nn.Module)},
+        "buffers": {n: _buffers(model) for n, model in models.items()},
         "slices": {n: o._slices() for n, o in objects.items() if isinstance(o, ShardedOptimizer)},
     }
 
@@ -147,6 +155,11 @@ def _buffers(module: nn.Module) -> State:
     buffers = dict(module.named_buffers())
     stored = module.state_dict().keys() if buffers else ()
     return {name: buffer for name, buffer in buffers.items() if name in stored}
+
+
+def _feedback(module: nn.Module) -> State:
+    found = ((name, powersgd.saved_feedback(p)) for name, p in module.named_parameters())
+    return {name: feedback for name, feedback in found if feedback}
 
 
 def random_digest() -> str:

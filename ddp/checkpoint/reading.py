@@ -56,6 +56,9 @@ def hand_out(world: Group, saved: Saved | None, root: int) -> tuple[State, State
     with world.call("bcast", "checkpoint"):
         if saved is None:
             return _unpacked(comm.bcast(None, root)), _unpacked(comm.scatter(None, root))
+        # The ranks' errors of compression largely cancel, so some of them are worse than none.
+        for state in saved.own if len(saved.own) != world.size else ():
+            state.pop(contents.FEEDBACK, None)
         own: list[State | None] = [*saved.own, *[saved.own[0] if alike else None] * world.size]
         if world.size > 1:
             comm.bcast(_packed(saved.common), root)

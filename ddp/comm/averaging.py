@@ -8,7 +8,9 @@ import torch
 from ddp.comm import compression, transfers
 from ddp.comm.group import Group
 from ddp.comm.window import Arena, Window, split_evenly
+from ddp_watchdog.model.errors import UsageError
 
+DEFAULT_LOW_RANK = 1
 # A block is summed, scaled and handed out while it is still in the core's cache.
 _BLOCK_BYTES = 256 * 1024
 
@@ -19,6 +21,24 @@ class Reduction:
 
     mean: bool = True  # or the sum
     wire: torch.dtype | None = None  # what MPI carries in place of full precision
+    low_rank: int = 0  # of PowerSGD's factors, which only a group on several hosts uses
+
+    @classmethod
+    def named(cls, compress: str | None, rank: int | None) -> "Reduction":
+        """From the wrapper's arguments."""
+        names = [*compression.WIRE_TYPES, "powersgd"]
+        if compress is not None and compress not in names:
+            raise UsageError(f"compress is {compress!r}.\nGive one of {names}, or None.")
+        if rank is not None and compress != "powersgd":
+            raise UsageError('compress_rank is for PowerSGD.\nAdd compress="powersgd", or drop it.')
+        if rank is not None and (type(rank) is not int or rank < 1):
+            raise UsageError(f"compress_rank is {rank!r}.\nGive a whole number from 1, such as 4.")
+        if compress == "powersgd":
+            return cls(low_rank=rank or DEFAULT_LOW_RANK)
+        return cls(wire=compression.WIRE_TYPES.get(compress or ""))
+
+    def low_rank_on(self, group: Group) -> int:
+        return self.low_rank if len(group.hosts) > 1 else 0
 
     def scale(self, ranks: int) -> float:
         return 1 / ranks if self.mean else 1.0

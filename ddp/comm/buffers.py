@@ -18,7 +18,8 @@ def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction
     """Collective."""
     devices = [device for _, _, device in shapes if device.type == "cuda"]
     on_gpu = bool(devices)
-    if paths.library_for(group, devices[0] if on_gpu else torch.device("cpu")):
+    library = paths.library_for(group, devices[0] if on_gpu else torch.device("cpu"))
+    if library or reduction.low_rank_on(group):
         flats = (torch.zeros(count, dtype=dtype, device=device) for count, dtype, device in shapes)
         return [GpuBuffer(group, flat, reduction, None) for flat in flats]
     readable = on_gpu and (group.size == 1 or gpus.mpi_reads_gpu_memory())

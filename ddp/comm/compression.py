@@ -7,17 +7,10 @@ ranks: on its way to the rank that sums it, and on the way back.
 import torch
 
 from ddp.comm import transfers
-from ddp_watchdog.model.errors import UsageError
 
 WIRE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPRESSIBLE = (torch.float32, torch.float64)
 _ROW_COUNT, _LARGEST_PIECE_COUNT = 1 << 18, 1 << 24
-
-
-def wire_type(name: str | None) -> torch.dtype | None:
-    if name is not None and name not in WIRE_TYPES:
-        raise UsageError(f"compress is {name!r}.\nGive one of {list(WIRE_TYPES)}, or None.")
-    return WIRE_TYPES[name] if name else None
 
 
 def scaled_sum(

@@ -1,6 +1,7 @@
 """A flat buffer whose average is ordered by streams and events, while backward goes on."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ddp.comm.library_path import Span
 class GpuBuffer:
     """With a `host` buffer the values pass through that, and otherwise through the group's path.
 
-    Under Gloo it lies on the CPU, where streams and events do nothing.
+    Under Gloo or PowerSGD it may lie on the CPU, where streams and events do nothing.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class GpuBuffer:
         self._group, self._reduction, self._host, self._pin = group, reduction, host, pin
         self.flat, self.shared = flat, bool(host and host.shared)
         self.owners: list[Span] = []  # if each rank needs only its own part of the average
+        self.compressed_average: Callable[[str], None] | None = None  # is given the label
         self._backend = torch.get_device_module(flat.device)
         self._stream = gpus.side_stream(flat.device) if flat.is_cuda else None
         self._averaged: Any = None  # an event, until the program's streams wait for it
@@ -55,7 +57,9 @@ class GpuBuffer:
                 self._filled.wait(self._stream)
             else:  # outside the call, so that a rank whose GPU is stuck has not arrived
                 gpus.wait_for(self._filled)
-            if self._host:
+            if self.compressed_average:
+                self.compressed_average(label)
+            elif self._host:
                 self._host.flat.copy_(flat, non_blocking=True)
                 gpus.settle(flat)
                 self._host.start(label, arguments)

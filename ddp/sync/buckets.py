@@ -7,9 +7,11 @@ from torch import nn
 
 from ddp.comm.averaging import Reduction
 from ddp.comm.buffers import Buffer, allocate_buffers
+from ddp.comm.gpu_averaging import GpuBuffer
 from ddp.comm.group import Group
 from ddp.comm.window import aligned
 from ddp.sync import replicas
+from ddp.sync.powersgd import PowerSgd
 
 DEFAULT_CAP_MB = 4
 _LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving all or part of it
@@ -131,7 +133,8 @@ class Layout:
         ]
         descriptions.append(f"buckets of {cap_bytes:,} bytes")
         descriptions.append(f"{'means' if reduction.mean else 'sums'} of gradients")
-        descriptions.append(f"compression to {reduction.wire}")
+        form = f"rank {reduction.low_rank}" if reduction.low_rank else reduction.wire
+        descriptions.append(f"compression to {form}")
         replicas.require_same(group, descriptions, "models")
         self.key = replicas.digest(descriptions)
         # Backward usually reaches parameters in the reverse of the order they were made in.
@@ -142,6 +145,10 @@ class Layout:
             Bucket(index, buffer, members, self.key)
             for index, (buffer, members) in enumerate(zip(buffers, groups, strict=True))
         ]
+        self.low_rank = reduction.low_rank_on(group)
+        for bucket in self.buckets if self.low_rank else ():
+            assert isinstance(bucket.buffer, GpuBuffer)
+            bucket.buffer.compressed_average = PowerSgd(group, bucket.slots, self.low_rank).average
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
         self.places = [(p, self.slots.get(id(p))) for _, p in named]
         self.is_ordered = len(self.buckets) < 2

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from ddp.comm.averaging import Reduction
-from ddp.comm.compression import wire_type
 from ddp.comm.group import Group
 from ddp.session import current_session
 from ddp.sync import engine, replicas
@@ -39,6 +38,7 @@ class DistributedDataParallel(nn.Module):
         *,
         bucket_cap_mb: float = DEFAULT_CAP_MB,
         compress: str | None = None,
+        compress_rank: int | None = None,
         gradients_in_place: bool = True,
         check_replicas: bool = True,
     ) -> None:
@@ -47,7 +47,7 @@ class DistributedDataParallel(nn.Module):
             raise UsageError(f"Cannot wrap a {type(module).__name__}.\nPass a torch.nn.Module.")
         if not 0 <= bucket_cap_mb < math.inf:
             raise UsageError(f"bucket_cap_mb is {bucket_cap_mb}.\nGive a size in MiB, such as 4.")
-        self.module, reduction = module, Reduction(wire=wire_type(compress))
+        self.module, reduction = module, Reduction.named(compress, compress_rank)
         world = current_session().world
         state = [*module.named_parameters(), *module.named_buffers()]
         replicas.require_supported(state)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from ddp.checkpoint.saver import Saver
+from ddp.comm.averaging import DEFAULT_LOW_RANK
 from ddp.comm.transport_check import confirmation
 from ddp.session import Session
 from ddp.sync.reducer import Reducer
 from ddp.train.data.datasets import Source
 from ddp.train.data.survey import Survey
 from ddp.train.learner import Learner
+from ddp.train.options import Options
 from ddp.train.reading import SPLITS
 from ddp.train.schedule import Schedule
 from ddp_watchdog.report.phrases import counted, first_few
@@ -55,8 +57,7 @@ def header(
     if objective.function or objective.from_model:
         rows["loss"] = options.loss or "the model's own"
     if options.compress:
-        unused = session.size == 1 or (len(session.hosts) == 1 and window)
-        rows["compress"] = options.compress + ", unused: no gradient leaves this host" * unused
+        rows["compress"] = _compression(session, options, window)
     if saver.step:
         rows["resumed"] = f"after step {saver.step:,}, from {saver.latest}"
     elif options.init_from:
@@ -68,6 +69,14 @@ def header(
 def as_text(rows: dict[str, str]) -> str:
     shown = {name: text if text.isprintable() else ascii(text) for name, text in rows.items()}
     return "\n".join(f"{name:11}{text}" for name, text in shown.items())
+
+
+def _compression(session: Session, options: Options, window: bool) -> str:
+    low_rank = options.compress == "powersgd"
+    name = f"powersgd of rank {options.compress_rank or DEFAULT_LOW_RANK}" if low_rank else "bf16"
+    if session.size == 1 or (len(session.hosts) == 1 and (window or low_rank)):
+        return f"{name}, unused: no gradient leaves this host (between hosts it is inexact)"
+    return f"{name}, inexact: the result differs from one process's"
 
 
 def _transport(session: Session, window: bool) -> str:

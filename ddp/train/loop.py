@@ -152,7 +152,8 @@ class Training:
         if self.outputs:
             self.outputs.progress.close()
             save_weights(module, path)
-        lines = [self.learner.breakdown.summary(steps)] if steps else []
+        learner = self.learner
+        lines = [learner.breakdown.summary(steps, learner.options.compress)] if steps else []
         if self.trace:
             lines.append(f"Trace, for https://ui.perfetto.dev: {self.trace.write()}")
         if self.best.out_of_patience:

@@ -63,6 +63,7 @@ class Options:
     init_from: str | None = None
     device: str = "auto"
     compress: str | None = None
+    compress_rank: int | None = None
     bucket_cap_mb: float | None = None
     trace: bool = False
 
@@ -101,6 +102,8 @@ def parse_options(arguments: list[str], show_help: bool) -> Options:
     if not show_help and {"-h", "--help"} & set(arguments):
         sys.exit(0)
     options = parser.parse_args(arguments, Options())
+    if options.compress_rank and options.compress != "powersgd":
+        parser.error("--compress-rank needs --compress powersgd")
     if not options.pretrained:
         if options.text:
             parser.error(
@@ -167,7 +170,8 @@ def _build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("speed").add_argument
     add_device_option(add)
-    add("--compress", choices=["bf16"], help="halve the gradients' bytes on the network (off)")
+    add("--compress", choices=["bf16", "powersgd"], help="send fewer bytes, inexactly (off)")
+    add("--compress-rank", type=whole(1), metavar="R", help="of powersgd; higher is closer (1)")
     add("--bucket-cap-mb", type=real(zero=False), metavar="X", help="see `ddp bench` (4)")
     add("--trace", action="store_true", help="write trace.json into the run folder, for Perfetto")
 

@@ -67,9 +67,11 @@ def prepare(session: Session, options: Options) -> Training:
             taken = initialise_from(module, options.init_from)
         if isinstance(objective.function, nn.Module):
             objective.function.to(device)
-    cap_mb = options.bucket_cap_mb or DEFAULT_CAP_MB
     model = DistributedDataParallel(
-        module.to(device), bucket_cap_mb=cap_mb, compress=options.compress
+        module.to(device),
+        bucket_cap_mb=options.bucket_cap_mb or DEFAULT_CAP_MB,
+        compress=options.compress,
+        compress_rank=options.compress_rank,
     )
     # The user's own model might edit its weights in place, which shared weights do not allow.
     kind = ScatteringOptimizer if library else HostShardedOptimizer

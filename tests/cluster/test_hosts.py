@@ -90,10 +90,25 @@ def test_the_library_is_exact_on_unequal_hosts(lab, tmp_path, program, hosts):
 
 def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
     job = lab.mpirun(tmp_path, [PROGRAMS / "wire_bytes.py"], QUICK, hosts="h1:2,h2:2").succeed()
-    plain, compressed, trainers = map(float, job.output.split()[-3:])
+    plain, compressed, low_rank, trainers = map(float, job.output.split()[-4:])
     assert 1 <= plain < 1.1
     assert 0.5 <= compressed < 0.55
+    assert 0 < low_rank < 0.02
     assert 1 <= trainers < 1.1  # its sharded optimizer sends no weights
+
+
+def test_a_compressed_run_says_so_and_resumes_bit_for_bit_or_on_other_ranks(lab, tmp_path):
+    command = [*TRAIN, "--compress", "powersgd", "--compress-rank", 2, "--checkpoint-every", 20]
+    job = lab.mpirun(tmp_path, command, QUICK, "h1:2,h2:1").succeed()
+    assert "powersgd of rank 2, inexact" in job.output
+    weights = job.run_dir / "model.safetensors"
+    undisturbed = load_file(weights)
+    for hosts, tolerance in (("h1:2,h2:1", 0), ("h1:1,h2:1", 0.02)):
+        shutil.rmtree(max(job.run_dir.glob("checkpoints/step-*")))
+        weights.unlink()
+        output = lab.mpirun(tmp_path, [*command, "--resume"], QUICK, hosts).succeed().output
+        assert "after step 20" in output
+        torch.testing.assert_close(load_file(weights), undisturbed, rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,12 @@ def test_silent_mistakes_are_named_and_their_look_alikes_spared(case_runs, case)
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("case", case_names("powersgd_cases"))
+def test_low_rank_compression(case_runs, case):
+    case_runs.check("powersgd_cases", 3, case)
+
+
+@pytest.mark.heavy
 def test_a_tensor_over_2_gib(start):
     job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env=QUICK | {"DDP_NO_SHM": "1"})
     assert job.succeed(deadline_s=400).output.count("checked") == 2

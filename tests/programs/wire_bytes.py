@@ -1,4 +1,4 @@
-"""Prints the bytes that rank 0's host sends for each byte of gradient, in three ways."""
+"""Prints the bytes that rank 0's host sends for each byte of gradient, in four ways."""
 
 import psutil
 import torch
@@ -16,7 +16,8 @@ def sent_for_each_byte(compress=None, make_optimizer=None):
     for _ in range(3):
         model.zero_grad()
         model(torch.full((1, 2048), comm.rank + 1.0)).sum().backward()
-        assert model.module.weight.grad.eq((comm.size + 1) / 2).all()
+        error = model.module.weight.grad - (comm.size + 1) / 2
+        assert error.abs().max() <= 1e-4 * (compress == "powersgd")
         if optimizer:
             optimizer.step()
     comm.barrier()
@@ -27,7 +28,8 @@ def sent_for_each_byte(compress=None, make_optimizer=None):
 def main():
     from ddp.sync.sharded import HostShardedOptimizer
 
-    found = [sent_for_each_byte(*way) for way in ([], ["bf16"], [None, HostShardedOptimizer])]
+    ways = [], ["bf16"], ["powersgd"], [None, HostShardedOptimizer]
+    found = [sent_for_each_byte(*way) for way in ways]
     if comm.rank == 0:
         print(*found)
 

@@ -1,10 +1,13 @@
 """Splits the time of a step into its parts."""
 
 import time
+from typing import TYPE_CHECKING
 
-from ddp.comm.group import Group
 from ddp.comm.timeline import timeline
 from ddp_watchdog.report.phrases import duration_text
+
+if TYPE_CHECKING:
+    from ddp.comm.group import Group
 
 _EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
 _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")
@@ -13,7 +16,7 @@ _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and
 class Breakdown:
     """Adds up the time of each part of a step."""
 
-    def __init__(self, world: Group) -> None:
+    def __init__(self, world: "Group") -> None:
         self._world = world
         self._seconds = dict.fromkeys(_PARTS, 0.0)
         self.restart()
@@ -32,7 +35,7 @@ class Breakdown:
         self._seconds[_LATE] += late_s
         timeline.record(part, before[0], self._marks[0], step=self._world.journal.step)
 
-    def summary(self, steps: int) -> str:
+    def summary(self, steps: int, compress: str | None) -> str:
         """Collective."""
         everyones = self._world.exchange([self._seconds[part] for part in _PARTS], "step times")
         columns = [[max(s, 0) / steps for s in column] for column in zip(*everyones, strict=True)]
@@ -43,4 +46,17 @@ class Breakdown:
             if part == _LATE and mean_s > sum(means) / 10 and min(column) < mean_s / 2:
                 line += f"  (rank {column.index(min(column))} waited least)"
             lines.append(line)
+        if means[_PARTS.index(_EXPOSED)] > sum(means) / 3:
+            world = self._world
+            cure = _remedy(len(world.hosts), compress, world.job.may_share_memory)
+            lines.append(f"Communication is over a third of a step. {cure}")
         return "\n".join(lines)
+
+
+def _remedy(hosts: int, compress: str | None, may_share_memory: bool) -> str:
+    if hosts > 1 and compress != "powersgd":
+        milder = "" if compress else ", and --compress bf16 half"
+        return f"--compress powersgd would send a small share of the bytes{milder} (inexact)."
+    if hosts == 1 and not may_share_memory:
+        return "Without --no-shm, the ranks would sum in shared memory."
+    return "A larger --batch-size, or --accumulate, would sync less often."
