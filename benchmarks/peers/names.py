@@ -3,13 +3,18 @@
 TORCH_DEFAULT = "PyTorch DDP, defaults"
 TORCH_TUNED = "PyTorch DDP, bucket views"
 ZERO = "PyTorch DDP, ZeRO"
+TORCH_BF16 = "PyTorch DDP, bf16 hook"
+TORCH_LOW_RANK = "PyTorch DDP, PowerSGD hook"
 TORCH_ON_OURS = "PyTorch DDP on our backend"
 WRAPPER = "mpi-ddp"
 BF16 = "mpi-ddp, bf16 on the wire"
+LOW_RANK = "mpi-ddp, PowerSGD"
+RANK_4 = "mpi-ddp, PowerSGD of rank 4"
 SHARDED = "mpi-ddp, sharded"
 SHARED = "mpi-ddp, sharded and shared"
 NO_SYNC = "no sync"
 
 ON_ONE_HOST = [TORCH_DEFAULT, TORCH_TUNED, ZERO, TORCH_ON_OURS, WRAPPER, SHARDED, SHARED, NO_SYNC]
-ACROSS_HOSTS = [TORCH_DEFAULT, TORCH_TUNED, WRAPPER, BF16, NO_SYNC]
+COMPRESSED = [TORCH_BF16, TORCH_LOW_RANK, BF16, LOW_RANK, RANK_4]
+ACROSS_HOSTS = [TORCH_DEFAULT, TORCH_TUNED, WRAPPER, *COMPRESSED, NO_SYNC]
 GROWING = [WRAPPER, NO_SYNC]

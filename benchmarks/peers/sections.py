@@ -1,8 +1,11 @@
 """Launches the jobs of each section of the benchmark."""
 
+import itertools
 import json
 import os
+import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from peers import names
 Results = dict[str, Any]
 
 _ROOT = Path(__file__).parents[2]
+_FASHION = "/usr/share/datasets/fashion-mnist"
 _DEADLINE_S = 1200
 _MIB = 1 << 20
 _SIZES = [4, 256, 4096, 16 << 10, 64 << 10, 256 << 10, _MIB, 4 * _MIB, 25 * _MIB, 256 * _MIB]
@@ -78,6 +82,22 @@ def links(rounds: int) -> Results:
     return results
 
 
+def accuracy(_: int) -> Results:
+    """The trainer's CNN on Fashion-MNIST, on two hosts, for three seeds."""
+    train = ["-m", "ddp.train", "--data", _FASHION, "--model", "cnn", "--epochs", 2]
+    low_rank, results = ["--compress", "powersgd", "--compress-rank"], defaultdict(list)
+    ways = {"exact": [], "PowerSGD of rank 1": [*low_rank, 1], "of rank 4": [*low_rank, 4]}
+    with Lab() as lab:
+        for seed, (way, options) in itertools.product(range(3), ways.items()):
+            with tempfile.TemporaryDirectory() as name:
+                command = [*train, "--seed", seed, *options]
+                job = lab.mpirun(Path(name), command, _ENVIRONMENT, "h1:1,h2:1")
+                found = re.findall(r"accuracy ([\d.]+)", job.succeed(_DEADLINE_S).output)
+            results[way].append(float(found[-1]))
+            print(f"seed {seed}, {way}: {found[-1]}%", flush=True)
+    return results
+
+
 def memory(_: int) -> Results:
     contenders = (names.TORCH_TUNED, names.ZERO, names.WRAPPER, names.SHARED)
     return {name: _run("footprint", ["mlp x10", name, 2], ranks=4) for name in contenders}
@@ -90,5 +110,5 @@ def growth(rounds: int) -> Results:
 
 
 SECTIONS: dict[str, Callable[[int], Results]] = {
-    section.__name__: section for section in (allreduce, steps, links, memory, growth)
+    section.__name__: section for section in (allreduce, steps, links, accuracy, memory, growth)
 }

@@ -1,7 +1,7 @@
 """The results as Markdown tables. A cell is a median, with its quartiles in brackets."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from ddp.bench.timing import Spread
@@ -47,7 +47,11 @@ def _steps(title: str, run: Results) -> str:
         "the faster DDP": best_torch(times),
         "DDP's defaults": times[names.TORCH_DEFAULT],
     }
-    peers |= {name: times[name] for name in (names.ZERO, names.NO_SYNC) if name in times}
+    peers |= {
+        name: times[name]
+        for name in (names.ZERO, names.TORCH_LOW_RANK, names.NO_SYNC)
+        if name in times
+    }
     rows = (
         [name, _time(own), *(_ratio(peer, own) for peer in peers.values())]
         for name, own in times.items()
@@ -93,6 +97,11 @@ def _projection(where: str, sizes: dict[str, Times], step: Results) -> str:
     return _table(f"A projection from {where}", heads, rows)
 
 
+def accuracy(results: Results) -> Iterator[str]:
+    rows = ([way, ", ".join(map(str, each)), f"{mean(each):.2f}"] for way, each in results.items())
+    yield _table("Test accuracy on Fashion-MNIST, %", ["", "by seed", "mean"], rows)
+
+
 def memory(results: Results) -> Iterator[str]:
     pss = {name: run["readings"][-1]["pss_bytes"] for name, run in results.items()}
     rows = (
@@ -121,5 +130,5 @@ def growth(results: Results) -> Iterator[str]:
 
 
 TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
-    table.__name__: table for table in (allreduce, steps, links, memory, growth)
+    table.__name__: table for table in (allreduce, steps, links, accuracy, memory, growth)
 }
