@@ -21,8 +21,8 @@ from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
 from ddp.checkpoint.snapshot import take_snapshot
 from ddp.checkpoint.writing import Commit, Write
-from ddp.comm import collectives
 from ddp.comm.agreement import together
+from ddp.comm.allreduce import allreduce
 from ddp.session import Session, phase
 from ddp.sync.drift.check import compare_before_saving
 from ddp_launch.checkpoint_store import Store, step_of
@@ -161,7 +161,7 @@ class Saver:
         flags = torch.tensor(
             [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()]
         )
-        collectives.allreduce(self._world, flags, "max", "checkpoint due")
+        allreduce(self._world, flags, "max", "checkpoint due")
         number, due, busy, failed, *votes = flags.tolist()
         self.backup.agree(*votes)
         self._owed |= bool(due)

@@ -8,8 +8,9 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm import paths, transfers
-from ddp.comm.collectives import contents, describe_reduction, for_path, write_back
+from ddp.comm.allreduce import describe_reduction
 from ddp.comm.group import Group
+from ddp.comm.tensors import contents, for_path, write_back
 from ddp.comm.transfers import ByPeer
 from ddp_watchdog.model.errors import MismatchError, UsageError
 

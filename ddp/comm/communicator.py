@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.devices import choose_device
 from ddp.comm.group import Group
+from ddp.comm.tensors import require_dense
 from ddp.mpi_library import in_a_child
 from ddp_watchdog.model.frames import users_lines
 
@@ -32,7 +34,7 @@ class Communicator:
 
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""
-        collectives.allreduce(self._group, t, op, label, () if label else users_lines())
+        allreduce(self._group, t, op, label, () if label else users_lines())
         return t
 
     def broadcast(self, t: torch.Tensor, root: int = 0, label: str = "") -> torch.Tensor:
@@ -45,7 +47,7 @@ class Communicator:
 
         Gradients flow back to every rank's `t`, so a backward through it is collective too.
         """
-        collectives.require_dense(t, "allgather")
+        require_dense(t, "allgather")
         rows: torch.Tensor = _Allgather.apply(t, self._group, label)  # type: ignore[no-untyped-call]
         return rows
 
@@ -70,7 +72,7 @@ class _Allgather(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         total = gradient.clone(memory_format=torch.contiguous_format)
-        collectives.allreduce(ctx.group, total, "sum", ctx.label)
+        allreduce(ctx.group, total, "sum", ctx.label)
         return total[ctx.group.rank], None, None
 
 

@@ -15,9 +15,9 @@ from mpi4py.util import pkl5
 from ddp.comm.call_order import CallOrder
 from ddp.comm.hosts import HostLayout
 from ddp.comm.job_context import JobContext
-from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch
+from ddp.comm.meeting import ANSWERS, Meeting, MpiMeeting, Payload
+from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch, line_numbers
 from ddp.comm.timeline import timeline
-from ddp.comm.waiting import wait_until
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
 
@@ -50,9 +50,10 @@ class Group:
         self.latest_call = b""  # as the journal describes it
         self.on_free: list[Callable[[], None]] = []
         self._layout: HostLayout | None = None
-        # MPI does not keep the buffer of a non-blocking call alive.
-        self._header = array("q", [0] * 7)
-        self._header_message = [MPI.buffer(self._header), 7, MPI.INT64_T]
+        self.over_mpi = MpiMeeting(mpi)
+        self.meeting: Meeting = self.over_mpi
+        self.allreduces = 0
+        self.plans: dict[object, tuple[Payload, tuple[str, str, str, int]]] = {}
         self._order = CallOrder()
 
     def call(
@@ -64,14 +65,19 @@ class Group:
         on_behalf_of: Signature | None = None,
         site: Site = (),
         vote: bool = False,
+        payload: Payload | None = None,
+        address: int = 0,
+        begun: bool = False,
     ) -> "_Call":
         """A context for one collective. On entry, every rank is known to be making the same one.
 
         `arguments` spells out whatever else must agree; `size` is in bytes. Reports show the
         call `on_behalf_of` which this one is made. `site` is where the program made it.
-        Entering gives whether any rank's `vote` was true.
+        Entering gives whether any rank's `vote` was true. A `payload` sends the values at
+        `address` along. A call is `begun` if compiled code has journalled and posted it.
         """
-        return _Call(self, (op, label, arguments, size), on_behalf_of, site, vote)
+        fields = op, label, arguments, size
+        return _Call(self, fields, on_behalf_of, site, (vote, payload, address), begun)
 
     @functools.cached_property
     def path(self) -> "MpiPath":
@@ -164,7 +170,17 @@ class Group:
 class _Call:
     """One collective: entering it journals the call and makes the roll call."""
 
-    __slots__ = ("_arrived", "_fields", "_group", "_lane", "_shown", "_site", "_started", "_vote")
+    __slots__ = (
+        "_arrived",
+        "_begun",
+        "_fields",
+        "_group",
+        "_lane",
+        "_sent",
+        "_shown",
+        "_site",
+        "_started",
+    )
 
     def __init__(
         self,
@@ -172,10 +188,11 @@ class _Call:
         fields: tuple[str, str, str, int],
         shown: Signature | None,
         site: Site,
-        vote: bool,
+        sent: tuple[bool, Payload | None, int],
+        begun: bool,
     ) -> None:
         self._group, self._fields, self._shown, self._site = group, fields, shown, site
-        self._vote = vote
+        self._sent, self._begun = sent, begun
 
     def __enter__(self) -> bool:
         group, (op, label, arguments, size) = self._group, self._fields
@@ -184,18 +201,23 @@ class _Call:
         header, description = answer_to_roll(op, label, arguments, step, size)
         if self._shown:
             description = answer_to_roll(*self._shown)[1]
-        seq, group.latest_call = group.channel.enter(), description
         lane = self._lane = group.journal.lane()
-        lane.begin(description, group.channel.index, seq)
+        meeting, site, group.latest_call = group.meeting, self._site, description
+        if self._begun:
+            seq = group.channel.entered
+            lane.take_over()
+        else:
+            lane.begin(description, group.channel.index, seq := group.channel.enter())
         self._started = self._arrived = monotonic()
         try:
-            answers = group._header
-            answers[:] = header
-            answers[6] = self._vote
-            if site := self._site:
-                answers[4] = lines = site[0][1] << 24 | site[-1][1]
-                answers[5] = -lines
-            wait_until(group.mpi.Iallreduce(MPI.IN_PLACE, group._header_message, MPI.MAX).Test)
+            answers = meeting.answers
+            if not self._begun:
+                answers[:ANSWERS] = header
+                answers[6], payload, address = self._sent
+                if lines := line_numbers(site):
+                    answers[4], answers[5] = lines, -lines
+                meeting.post(payload, address)
+            meeting.wait()
             self._arrived = arrived = monotonic()
             if not lane.is_ours:
                 timeline.late_s += arrived - self._started

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
-from ddp.comm.waiting import wait_until
+from ddp.comm.waiting import patience, wait_until
 
 
 class HostLayout:
@@ -37,7 +37,7 @@ class HostLayout:
 
         MPI's own hand-over of a message has the release and acquire fences that this takes.
         """
-        wait_until(self.within.Ibarrier().Test)
+        wait_until(self.within.Ibarrier().Test, patience.check)
 
     def free(self) -> None:
         if len(self.hosts) > 1:

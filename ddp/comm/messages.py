@@ -15,9 +15,9 @@ from mpi4py import MPI
 
 from ddp.comm import gpus, waiting
 from ddp.comm.background import threads_may_call_mpi
-from ddp.comm.collectives import contents, for_mpi, write_back
 from ddp.comm.deferred import timed_out
 from ddp.comm.group import Group
+from ddp.comm.tensors import contents, for_mpi, write_back
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.evidence import ANY, Call, Kind

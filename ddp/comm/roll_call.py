@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ddp_watchdog.journal.writer import describe
 from ddp_watchdog.model.errors import MismatchError
 from ddp_watchdog.model.evidence import Call, Kind
+from ddp_watchdog.model.frames import Site
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import describe_disagreement
 
@@ -43,6 +44,11 @@ def answer_to_roll(
     steps = (_ANY, _ANY) if step is None else (step, -step)
     header = array("q", (number, -number, *steps, _ANY, _ANY, 0))  # then its line, and a vote
     return header, describe(Kind.CHECKED, op, size, "", label, step)
+
+
+def line_numbers(site: Site) -> int:
+    """0 for a call whose lines are not compared."""
+    return site[0][1] << 24 | site[-1][1] if site else 0
 
 
 def describe_mismatch(by_rank: Mapping[int, Signature], comm: str, seq: int) -> MismatchError:

@@ -65,8 +65,8 @@ class WindowPath(transfers.MpiPath):
 
     def __init__(self, group: Group, window: Window, chunk_bytes: int) -> None:
         super().__init__(group.mpi)
-        self._layout, self._across, self._chunk_bytes = window.layout, window.across, chunk_bytes
-        self._outboxes = [region.view(0, chunk_bytes) for region in window.regions]
+        self._layout, self._across, self.chunk_bytes = window.layout, window.across, chunk_bytes
+        self.outboxes = [region.view(0, chunk_bytes) for region in window.regions]
         self._arrivals = [region.view(chunk_bytes, 8).cast("q") for region in window.regions]
         self._plan = functools.lru_cache(maxsize=256)(self._make_plan)
 
@@ -77,17 +77,17 @@ class WindowPath(transfers.MpiPath):
             split_evenly(size, slices)[place : place + 2] if place < slices else (size, size)
         )
         rest = (part for part in (slice(0, low), slice(high, size)) if part.start < part.stop)
-        others = (*self._outboxes[:place], *self._outboxes[place + 1 :])
+        others = (*self.outboxes[:place], *self.outboxes[place + 1 :])
         offered = [outbox[low:high] for outbox in others if low < high]
-        outbox = [(part, self._outboxes[place][part]) for part in rest]
+        outbox = [(part, self.outboxes[place][part]) for part in rest]
         return _Plan(slice(low, high), outbox, offered, [_typed(o, dtype) for o in offered])
 
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
         memory: Any = transfers.buffer(tensor)
         whole, dtype = memoryview(memory), tensor.dtype
         with np.errstate(all="ignore"):
-            for start in range(0, len(whole), self._chunk_bytes):
-                chunk = whole[start : start + self._chunk_bytes]
+            for start in range(0, len(whole), self.chunk_bytes):
+                chunk = whole[start : start + self.chunk_bytes]
                 plan = self._plan(len(chunk), dtype)
                 for part, place in plan.outbox:
                     place[:] = chunk[part]

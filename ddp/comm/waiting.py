@@ -5,8 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from mpi4py import MPI
-
 _SPIN_S = 0.002
 _CHECK_AFTER_S = 0.1
 _LONGEST_NAP_S = 0.01
@@ -32,8 +30,6 @@ patience = _Patience()
 def wait_until(is_done: Callable[[], object], check: Check | None = None) -> None:
     if is_done():
         return
-    if not check and isinstance(getattr(is_done, "__self__", None), MPI.Request):
-        check = patience.check
     started = time.perf_counter()
     while not is_done():
         for work in background_work:

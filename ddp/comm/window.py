@@ -5,12 +5,15 @@ This is a mapped file rather than an MPI window, because a file's pages can be r
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +27,8 @@ SHM = Path("/dev/shm")
 _ALIGNMENT = 64
 # MPI's own segments there are not reserved, and would fault if we took the last pages.
 _SPARE_BYTES_PER_RANK = 4 << 20
+
+Exchange = Callable[[Any], list[Any]]  # gives every rank's value
 
 
 class Arena:
@@ -72,8 +77,14 @@ class Window:
     across: DataPath | None  # to the ranks that own our slice on the other hosts
 
 
-def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) -> Window | None:
-    """Collective. Every host gets a region, or one for each rank. Or every rank gets None."""
+def open_window(
+    group: Group, region_bytes: int, each_rank: bool, purpose: str, exchange: Exchange | None = None
+) -> Window | None:
+    """Collective. Every host gets a region, or one for each rank. Or every rank gets None.
+
+    With a `purpose`, a failure is warned of. Inside a call, give an `exchange` that makes none.
+    """
+    exchange = exchange or functools.partial(group.exchange, label="shared window")
     if group.size == len(group.hosts) or not region_bytes or not group.job.may_share_memory:
         return None
     layout = group.layout()
@@ -81,29 +92,31 @@ def open_window(group: Group, region_bytes: int, each_rank: bool, purpose: str) 
     region_bytes, regions = aligned(region_bytes, mmap.PAGESIZE), len(local) if each_rank else 1
     total = region_bytes * regions
     offer = [uuid.uuid4().hex, total + len(local) * _SPARE_BYTES_PER_RANK, free_shared_bytes()]
-    offers = group.exchange(offer, "shared window")
+    offers = exchange(offer)
     _, needed, free = max(offers, key=lambda offer: offer[1] - offer[2])
     if needed > free:
         problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
     else:
         try:
-            memory = _map_together(group, layout, SHM / f"ddp-window-{offers[local[0]][0]}", total)
+            path = SHM / f"ddp-window-{offers[local[0]][0]}"
+            memory = _map_together(exchange, layout, path, total)
             across = group.job.path_over(layout.across) if layout.across else None
             return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
         except OSError as error:
             problem = f"could not get {size_text(total)} of {SHM} ({error})"
-    group.job.warn(
-        f"the shared window for {purpose} {problem}. Using plain MPI, which is slower. "
-        f"Enlarge {SHM} (docker run --shm-size), or set DDP_NO_SHM=1 to silence this."
-    )
+    if purpose:
+        group.job.warn(
+            f"the shared window for {purpose} {problem}. Using plain MPI, which is slower. "
+            f"Enlarge {SHM} (docker run --shm-size), or set DDP_NO_SHM=1 to silence this."
+        )
     return None
 
 
-def _map_together(group: Group, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
+def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
     """Raises the same OSError on every rank, or on none."""
 
     def agree(problem: str) -> None:
-        if problems := list(filter(None, group.exchange(problem, "shared window"))):
+        if problems := list(filter(None, exchange(problem))):
             raise OSError(problems[0])
 
     with contextlib.ExitStack() as cleanup:
@@ -121,7 +134,7 @@ def _map_together(group: Group, layout: HostLayout, path: Path, size: int) -> mm
                 path.unlink()
         # Ranks in separate containers can share a host name and yet not a /dev/shm.
         status = os.fstat(descriptor)
-        files = group.exchange([status.st_dev, status.st_ino], "shared window")
+        files = exchange([status.st_dev, status.st_ino])
         if any(files[r] != files[ranks[0]] for ranks in layout.hosts for r in ranks):
             raise OSError("the ranks do not see the same one")
         try:

@@ -14,7 +14,7 @@ import torch
 import torch.utils.data
 from torch.utils._pytree import tree_leaves
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.window import SHM, free_shared_bytes
 from ddp.data import order
 from ddp.data.batches import (
@@ -54,7 +54,7 @@ class Batch:
         """Collective. The weight for a mean over `count` items, such as unmasked tokens."""
         world = current_session().world
         total = torch.tensor(float(count), dtype=torch.float64)
-        collectives.allreduce(world, total, "sum", "loss denominator")
+        allreduce(world, total, "sum", "loss denominator")
         return float(count) * world.size / total.item() if total else 0.0
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ddp.comm import all_to_all, collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.group import Group
 
 _NEGLIGIBLE = torch.finfo(torch.float64).tiny ** 0.5  # of a squared norm
@@ -42,7 +43,7 @@ def _pair_up(group: Group, blocks: list[torch.Tensor], label: str) -> list[torch
     products = torch.stack(
         [torch.stack([(a * b).sum(1), (a * a).sum(1), (b * b).sum(1)]) for a, b in pairs]
     )
-    collectives.allreduce(group, products, "sum", label)
+    allreduce(group, products, "sum", label)
     dots, squares = products[:, :1], products[:, 1:]
     weights = torch.where(squares < _NEGLIGIBLE, 1.0, 1 - dots / (2 * squares)).unsqueeze(-1)
     return [

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ddp.comm import all_to_all, collectives
+from ddp.comm.tensors import require_dense
 from ddp.comm.transfers import type_name
 from ddp.horovod import reduction
 from ddp.horovod.errors import BadValue, Unsupported
@@ -32,13 +33,13 @@ def listed(tensors: Iterable[torch.Tensor], op: str) -> Tensors:
     if not (found := list(tensors)):
         raise UsageError(f"grouped_{op} got an empty list.\nGive it at least one tensor.")
     for tensor in found:
-        collectives.require_dense(tensor, op)
+        require_dense(tensor, op)
     return found
 
 
 def _form(tensor: torch.Tensor, op: str, any_rows: bool = False) -> str:
     """What the ranks must agree on. It also refuses what cannot be sent."""
-    collectives.require_dense(tensor, op)
+    require_dense(tensor, op)
     if op in ("alltoall", "reducescatter") and not tensor.ndim:
         raise UsageError(f"{op} got a tensor with no dimensions.\nGive it one: .unsqueeze(0).")
     shape = f"rows of shape {list(tensor.shape[1:])}" if any_rows else list(tensor.shape)
@@ -52,7 +53,7 @@ def _agreed(forms: list[str]) -> list[str]:
 
 
 def _copy(tensor: torch.Tensor, op: str) -> torch.Tensor:
-    collectives.require_dense(tensor, op)
+    require_dense(tensor, op)
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 

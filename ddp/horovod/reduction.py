@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp.comm import all_to_all, collectives
+from ddp.comm import all_to_all
+from ddp.comm.allreduce import allreduce as allreduce_tensor
+from ddp.comm.allreduce import describe_reduction
 from ddp.comm.group import Group
 from ddp.comm.transfers import WIDER, type_name
 from ddp.horovod import adasum
@@ -27,7 +29,7 @@ def chosen_op(average: bool | None, op: int | None) -> int:
 
 def require_reducible(op: int, dtype: torch.dtype) -> None:
     if op != Adasum:
-        collectives.describe_reduction("sum" if _rounds(op, dtype) else NAMES[op], dtype, 0)
+        describe_reduction("sum" if _rounds(op, dtype) else NAMES[op], dtype, 0)
     elif not dtype.is_floating_point:
         raise UsageError(
             f"Adasum cannot combine {type_name(dtype)} values.\nConvert the tensor to float32."
@@ -64,10 +66,10 @@ def allreduce(
 def _allreduce_one(group: Group, tensor: torch.Tensor, op: int, label: str, site: Site) -> None:
     if _rounds(op, tensor.dtype):
         total = tensor.to(WIDER.get(tensor.dtype, tensor.dtype))
-        collectives.allreduce(group, total, "sum", label, site)
+        allreduce_tensor(group, total, "sum", label, site)
         tensor.copy_(total // group.size)
     else:
-        collectives.allreduce(group, tensor, NAMES[op], label, site)
+        allreduce_tensor(group, tensor, NAMES[op], label, site)
 
 
 def reducescatter(group: Group, rows: torch.Tensor, op: int, label: str) -> torch.Tensor:

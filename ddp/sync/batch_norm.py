@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.session import current_session
 from ddp.sync.join_announcements import STATISTICS, announce
 from ddp_watchdog.model.errors import UsageError
@@ -97,7 +97,7 @@ class _SumOverRanks(torch.autograd.Function):
     def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
         announce(STATISTICS, len(values))
         total = values.clone()
-        collectives.allreduce(current_session().world, total, "sum", STATISTICS)
+        allreduce(current_session().world, total, "sum", STATISTICS)
         return total
 
     @staticmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.sync import sharded
 from ddp.sync.join_announcements import GRADIENTS, SHARDED_STEP, STATISTICS, JoinState
 from ddp.sync.join_state_copy import catch_up
@@ -39,4 +39,4 @@ def _stand_in(join_state: JoinState, kind: str, detail: Any) -> None:
         sharded.by_number[detail]._step_without_data(join_state)
     else:
         zeros = torch.zeros(detail, dtype=torch.float64)
-        collectives.allreduce(join_state.world, zeros, "sum", STATISTICS)
+        allreduce(join_state.world, zeros, "sum", STATISTICS)

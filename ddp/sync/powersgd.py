@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.compression import COMPRESSIBLE
 from ddp.comm.group import Group
 
@@ -98,7 +98,7 @@ class PowerSgd:
         self._used.copy_(torch.tensor([slot.filled for slot, _ in self._matrices]))
         if self._exact:
             torch._foreach_copy_(self._packed_exact, self._exact)
-        collectives.allreduce(self._group, self._first, "mean", label)
+        allreduce(self._group, self._first, "mean", label)
         if self._exact:
             torch._foreach_copy_(self._exact, self._packed_exact)
 
@@ -114,7 +114,7 @@ class PowerSgd:
             # Unlike processors round a QR differently, so all take the basis of rank 0.
             if self._group.rank:
                 basis.zero_()
-        collectives.allreduce(self._group, self._second, "sum", f"{label}, right factors")
+        allreduce(self._group, self._second, "sum", f"{label}, right factors")
         return own
 
     def _expand(self, feedback: list[Feedback], own: list[torch.Tensor]) -> None:

@@ -8,6 +8,7 @@ import torch
 from ddp.comm import collectives
 from ddp.comm.group import Group
 from ddp.comm.library_path import Span
+from ddp.comm.tensors import contents
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp_watchdog.model.errors import UsageError
@@ -123,7 +124,7 @@ class Block:
             return
         if not layout:
             return collectives.allgather_slices(self._group, self._flat, self._bounds, "weights")
-        arguments = f"({collectives.contents(self._flat)})"
+        arguments = f"({contents(self._flat)})"
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
             if layout.across and layout.local_rank == 0:
                 bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]

@@ -6,7 +6,7 @@ for other programs, whose code between backward and the update expects a whole `
 
 import torch
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.gpu_averaging import GpuBuffer
 from ddp.comm.library_path import Span
 from ddp.sync.buckets import Bucket
@@ -36,7 +36,7 @@ class ScatteringOptimizer(ShardedOptimizer):
             return
         norms = torch._foreach_norm([piece.cut(grad) for piece, grad in graded])
         squares = torch.stack([norm.double() for norm in norms]).square().sum()
-        collectives.allreduce(self._world, squares, "sum", "gradient norm")
+        allreduce(self._world, squares, "sum", "gradient norm")
         scale = (limit / (squares.sqrt() + 1e-6)).clamp(max=1)
         torch._foreach_mul_([grad for _, grad in graded], scale)
 

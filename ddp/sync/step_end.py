@@ -11,6 +11,7 @@ from mpi4py import MPI
 from torch import nn
 
 from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.group import Group
 from ddp.sync.buckets import Layout, Slot, gradient_type
 
@@ -69,7 +70,7 @@ def _average_dense(group: Group, parameter: nn.Parameter, label: str) -> torch.T
     total = torch.zeros_like(parameter, dtype=gradient_type(parameter))
     if parameter.grad is not None:
         total.add_(parameter.grad.detach())
-    collectives.allreduce(group, total, "mean", label)
+    allreduce(group, total, "mean", label)
     return total
 
 
@@ -77,7 +78,7 @@ def _average_sparse(group: Group, parameter: nn.Parameter, label: str) -> torch.
     grad = parameter.grad
     # A rank without a gradient must learn how the others index theirs.
     sparse_dims = torch.tensor(0 if grad is None else grad.sparse_dim())
-    collectives.allreduce(group, sparse_dims, "max", label)
+    allreduce(group, sparse_dims, "max", label)
     dims = int(sparse_dims)
     if grad is None:
         indices = parameter.new_empty(dims, 0, dtype=torch.int64)

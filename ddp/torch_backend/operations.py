@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 from ddp.comm import all_to_all, collectives
+from ddp.comm.allreduce import allreduce as allreduce_tensor
 from ddp.comm.group import Group
+from ddp.comm.tensors import for_mpi, write_back
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import Site
 
@@ -63,7 +65,7 @@ def allreduce(group: Group, tensors: Tensors, op: Operator, site: Site) -> None:
     for tensor in tensors:
         total = op.scaled(tensor)
         if not tensor.is_sparse:
-            collectives.allreduce(group, total, op.name, "", site)
+            allreduce_tensor(group, total, op.name, "", site)
         elif op.name == "sum":
             total = collectives.sum_sparse(group, total, "")
         else:
@@ -77,7 +79,7 @@ def allreduce(group: Group, tensors: Tensors, op: Operator, site: Site) -> None:
 def reduce(group: Group, tensor: torch.Tensor, op: Operator, root: int, site: Site) -> None:
     collectives.require_root(group, root, "reduce")
     total = op.scaled(tensor if group.rank == root else tensor.clone())
-    collectives.allreduce(group, total, op.name, f"reduce to rank {group.members[root]}", site)
+    allreduce_tensor(group, total, op.name, f"reduce to rank {group.members[root]}", site)
     if group.rank == root and total is not tensor:
         tensor.copy_(total)
 
@@ -100,9 +102,9 @@ def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root:
             f"gather got room for {output.numel():,} values from inputs of {tensor.numel():,}.\n"
             f"Give {group.size} times as much as each rank sends."
         )
-    whole = collectives.for_mpi(output, "gather")
+    whole = for_mpi(output, "gather")
     gather(group, whole.view(group.size, *tensor.shape).unbind(), tensor, root)
-    collectives.write_back(output, whole)
+    write_back(output, whole)
 
 
 def scatter(group: Group, output: torch.Tensor, inputs: Tensors, root: int) -> None:

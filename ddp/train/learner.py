@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ddp.comm import collectives
+from ddp.comm.allreduce import allreduce
 from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
@@ -101,7 +101,7 @@ class Learner:
                     outputs = objective.call(self.model, on_device(self.device, inputs), targets)
                     scores = scores_in(outputs) if objective.task.scored else None
                     sums.add(scores, targets, objective.loss_sum(outputs, targets).item())
-        collectives.allreduce(self.world, sums.values, "sum", "evaluation")
+        allreduce(self.world, sums.values, "sum", "evaluation")
         return sums.result()
 
 

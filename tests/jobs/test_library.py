@@ -31,6 +31,12 @@ def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("sharded_cases", ranks, f"{case}-{path}", None if ranks == 2 else f"-{path}")
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("case", case_names("board_cases"))
+def test_the_compiled_allreduce_equals_pythons(case_runs, case):
+    case_runs.check("board_cases", 3, case)
+
+
 @pytest.mark.parametrize("case", case_names("drift_cases"))
 def test_silent_mistakes_are_named_and_their_look_alikes_spared(case_runs, case):
     case_runs.check("drift_cases", 3, case)

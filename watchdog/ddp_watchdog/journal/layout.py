@@ -40,6 +40,7 @@ MOST_WAITS = 16
 
 # A lane's words. Its ring follows them, and then the records of its latest failed test.
 FIRST_OPEN, EITHER, POLLS, POLLED, THREAD, ROLE = range(6)
+LATEST = 6  # the number of its latest record, where Python and C take turns to write
 LANE_HEADER_BYTES = 8 * WORD
 LANE_BYTES = LANE_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size
 LANES = 16

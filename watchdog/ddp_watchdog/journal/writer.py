@@ -19,7 +19,7 @@ from types import CodeType, FrameType
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
-from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, RING, WAITED_S
+from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, LATEST, RING, WAITED_S
 from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
 from ddp_watchdog.model.log import ignoring
 
@@ -50,12 +50,12 @@ class Lane:
         start = at.LANES_START + index * at.LANE_BYTES
         self._journal, self._memory = journal, journal.memory
         self._ring = start + at.LANE_HEADER_BYTES
-        self._words = memoryview(self._memory)[start : self._ring].cast("q")
+        self.words = memoryview(self._memory)[start : self._ring].cast("q")
         self._times = memoryview(self._memory).cast("d")
         offsets = (self._ring + place * at.RECORD.size for place in range(RING))
         self._places = [(offset, offset // at.WORD + at.ENDED) for offset in offsets]
         self._sites = journal.sites
-        self._number, self._ended_at = 0, self._places[0][1]
+        self._ended_at = self._places[0][1]
         self._polling = False
         self._started = 0.0
         self.open = False
@@ -63,12 +63,12 @@ class Lane:
 
     def assign(self, role: at.Role) -> None:
         """Give the lane to the current thread."""
-        self._words[at.THREAD], self._words[at.POLLS] = threading.get_native_id(), 0
-        self._words[at.ROLE], self.is_ours = role, role >= Role.HELPER
+        self.words[at.THREAD], self.words[at.POLLS] = threading.get_native_id(), 0
+        self.words[at.ROLE], self.is_ours = role, role >= Role.HELPER
 
     def wait_for_any(self, either: bool) -> None:
         """Whether one of the calls begun next would end the wait, as in MPI_Waitany."""
-        self._words[at.EITHER] = either
+        self.words[at.EITHER] = either
 
     def begin(
         self,
@@ -81,7 +81,7 @@ class Lane:
         caller: FrameType | None = None,
     ) -> None:
         """Several begun before one `end` are all waited for."""
-        number = self._number = self._number + 1
+        number = self.words[LATEST] = self.words[LATEST] + 1
         if caller is None:
             site = instruction = 0
         else:
@@ -96,27 +96,32 @@ class Lane:
         # fmt: on
         if not self.open:
             self.open = True
-            self._words[FIRST_OPEN] = number
+            self.words[FIRST_OPEN] = number
 
     @property
     def number(self) -> int:
         """Of its latest record."""
-        return self._number
+        return self.words[LATEST]
 
     def resume(self) -> None:
         """Open the latest record again, for the wait that follows a call's issue."""
         self._times[self._ended_at] = 0.0
-        self.open, self._words[FIRST_OPEN] = True, self._number
+        self.open, self.words[FIRST_OPEN] = True, self.number
+
+    def take_over(self) -> None:
+        """Go on with a record that compiled code has begun."""
+        self._ended_at = self._places[self.number % RING][1]
+        self.open, self._started = True, self._times[self._ended_at - 1]
 
     def end(self, counts_as_waiting: bool = False) -> None:
         self._times[self._ended_at] = now = monotonic()
         if counts_as_waiting:
             self._times[WAITED_S] += now - self._started
-        self._words[FIRST_OPEN] = 0
+        self.words[FIRST_OPEN] = 0
         self.open = False
         if self._polling:
             self._polling = False
-            self._words[at.POLLS] = 0
+            self.words[at.POLLS] = 0
 
     def fail_poll(self, entries: Sequence[Entry]) -> None:
         """A test that found nothing. It stays out of the ring, and is no progress."""
@@ -126,14 +131,14 @@ class Lane:
             fields = seq, history, channel, peer, tag, 0, 0, description
             _pack_record(self._memory, offset, 1, 0.0, 0.0, *fields, 1)
         self._polling = True
-        self._words[at.POLLED] = len(entries)
-        self._words[at.POLLS] += 1
+        self.words[at.POLLED] = len(entries)
+        self.words[at.POLLS] += 1
 
 
 class Channel:
     """One communicator's counts of the collectives that this rank has entered and completed."""
 
-    __slots__ = ("_words", "index", "name")
+    __slots__ = ("index", "name", "words")
 
     def __init__(self, memory: mmap.mmap, index: int, name: str, group: int | None) -> None:
         """With no `group`, it is open already."""
@@ -143,36 +148,36 @@ class Channel:
             place = memoryview(bytearray(at.CHANNEL.size))
         if group is not None:
             at.CHANNEL.pack_into(place, 0, 0, 0, NO_LIMIT, group, 0, name.encode())
-        self.index, self.name, self._words = index, name, place.cast("q")
+        self.index, self.name, self.words = index, name, place.cast("q")
 
     @property
     def entered(self) -> int:
-        return self._words[ENTERED]
+        return self.words[ENTERED]
 
     @property
     def group(self) -> int:
-        return self._words[at.GROUP]
+        return self.words[at.GROUP]
 
     def enter(self) -> int:
         """Returns the number of the new collective."""
-        self._words[ENTERED] = seq = self._words[ENTERED] + 1
+        self.words[ENTERED] = seq = self.words[ENTERED] + 1
         return seq
 
     @property
     def completed(self) -> int:
-        return self._words[COMPLETED]
+        return self.words[COMPLETED]
 
     def complete(self, seq: int) -> None:
-        if seq > self._words[COMPLETED]:  # requests may be waited for in any order
-            self._words[COMPLETED] = seq
+        if seq > self.words[COMPLETED]:  # requests may be waited for in any order
+            self.words[COMPLETED] = seq
 
     def trust_until(self, seq: int) -> None:
         """Later numbers may be out of step with the other ranks', and so prove nothing."""
-        self._words[at.TRUSTED_UNTIL] = min(self._words[at.TRUSTED_UNTIL], seq)
+        self.words[at.TRUSTED_UNTIL] = min(self.words[at.TRUSTED_UNTIL], seq)
 
     def set_timeout(self, timeout_s: float | None) -> None:
         """In place of the hang timeout, for waits on this communicator."""
-        self._words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
+        self.words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
 
 
 class _ThreadsLane(threading.local):

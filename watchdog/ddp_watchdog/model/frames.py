@@ -24,6 +24,10 @@ _COMPILED_LIBRARY = re.compile(r"\.so(\.\d+)*$|^/usr/(local/)?include/|/include/
 _USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
 
 Site = tuple[tuple[CodeType, int], ...]
+# Its code, which keeps its id taken, and for the user's the lines found so far, by instruction.
+_Function = tuple[CodeType, dict[int, tuple[CodeType, int]] | None]
+_functions: dict[int, _Function] = {}
+_MOST_FUNCTIONS = 4096
 
 
 def telling_frame(stack: Stack) -> Frame | None:
@@ -50,23 +54,33 @@ def as_stack(walked: Iterable[tuple[FrameType, int]]) -> Stack:
 
 def users_lines() -> Site:
     """The two innermost lines of the user's code that led here. Quick enough for every call."""
-    found: Site = ()
-    frame: FrameType | None = sys._getframe(1)
-    while frame and len(found) < 2:
-        if _is_users(frame.f_code.co_filename):
-            found += ((frame.f_code, frame.f_lineno),)
+    try:
+        frame: FrameType | None = sys._getframe(2)
+    except ValueError:  # our caller was called from C++, on a thread of its own
+        return ()
+    first = None
+    while frame:
+        _, lines = _functions.get(id(frame.f_code)) or _note_function(frame.f_code)
+        if lines is not None:
+            if not (line := lines.get(frame.f_lasti)):
+                line = lines[frame.f_lasti] = frame.f_code, frame.f_lineno or 0
+            if first:
+                return first, line
+            first = line
         frame = frame.f_back
-    return found
+    return (first,) if first else ()
+
+
+def _note_function(code: CodeType) -> _Function:
+    if len(_functions) >= _MOST_FUNCTIONS:
+        _functions.clear()
+    is_users = _remoteness(Frame(code.co_filename, 0, "")) == _USERS
+    return _functions.setdefault(id(code), (code, {} if is_users else None))
 
 
 def site_text(site: Site) -> str:
     lines = (f"{os.path.basename(code.co_filename)}:{line}" for code, line in site)
     return ", called from ".join(lines) or "an unknown line"
-
-
-@functools.cache
-def _is_users(file: str) -> bool:
-    return _remoteness(Frame(file, 0, "")) == _USERS
 
 
 def stack_of(error: BaseException) -> Stack:

@@ -1,0 +1,43 @@
+"""The inner loops in C, built with the host's own compiler. Python can do all that they do."""
+
+import ctypes
+import functools
+import os
+import shlex
+from pathlib import Path
+
+from ddp_recorders.native import compiling
+from ddp_watchdog.journal.c_layout import c_header
+from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.log import ignoring
+
+_SOURCES = sorted(Path(__file__).with_name("c").glob("*.c"))
+_NAME = "loops.so"
+# Integers wrap, and each operation on floats is rounded, as in NumPy.
+_OPTIONS = [*compiling.OPTIONS, "-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
+
+
+@functools.cache
+def compiled_loops(journal: Journal) -> ctypes.CDLL | None:
+    """None if they cannot be built, and the debug log says why."""
+    outer, journal.phase = journal.phase, ("compiling", 2 * compiling.DEADLINE_S)
+    try:
+        with ignoring(compiling.NotBuilt, OSError, ValueError):
+            return ctypes.CDLL(str(_built()))
+        return None
+    finally:
+        journal.phase = outer
+
+
+def _built() -> Path:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *_OPTIONS]
+    facts = [*command, c_header(), *(source.read_text() for source in _SOURCES)]
+    folder = compiling.cache_folder("loops", facts)
+
+    def build(aside: Path) -> None:
+        (aside / "layout.h").write_text(c_header())
+        files = [f"-I{aside}", "-o", str(aside / _NAME), *map(str, _SOURCES)]
+        compiling.run_compiler([*command, *files], "Set CC to a C compiler.")
+
+    compiling.build_once(folder, [_NAME], build)
+    return folder / _NAME
