@@ -11,14 +11,16 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddp
 from ddp.bench.workload import adamw, stepper
+from ddp.comm.averaging import DEFAULT_LOW_RANK
 from peers import names
 from peers.models import MODELS
 
 _COMPRESSIONS: dict[str, dict[str, Any]] = {
     names.BF16: {"compress": "bf16"},
     names.LOW_RANK: {"compress": "powersgd"},
-    names.RANK_4: {"compress": "powersgd", "compress_rank": 4},
+    names.RANK_1: {"compress": "powersgd", "compress_rank": 1},
 }
+_HOOK_RANKS = {names.TORCH_LOW_RANK: DEFAULT_LOW_RANK, names.TORCH_RANK_1: 1}
 
 
 def make_step(contender: str, model_name: str, gloo: dist.ProcessGroup) -> Callable[[], None]:
@@ -48,12 +50,12 @@ def _wrapped(contender: str, module: nn.Module, gloo: dist.ProcessGroup) -> nn.M
         gradient_as_bucket_view=True,
         forward_sync_buffers=False,  # nor do we
         # Its PowerSGD hook starts collectives from callbacks, which on Gloo two buckets can cross.
-        bucket_cap_mb=1024 if contender == names.TORCH_LOW_RANK else None,
+        bucket_cap_mb=1024 if contender in _HOOK_RANKS else None,
     )
     if contender == names.TORCH_BF16:
         model.register_comm_hook(gloo, _bf16_hook)
-    elif contender == names.TORCH_LOW_RANK:  # of rank 1, as ours is
-        state = powerSGD_hook.PowerSGDState(gloo, start_powerSGD_iter=2)
+    elif contender in _HOOK_RANKS:
+        state = powerSGD_hook.PowerSGDState(gloo, _HOOK_RANKS[contender], start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return model
 

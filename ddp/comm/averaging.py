@@ -10,7 +10,7 @@ from ddp.comm.group import Group
 from ddp.comm.window import Arena, Window, split_evenly
 from ddp_watchdog.model.errors import UsageError
 
-DEFAULT_LOW_RANK = 1
+DEFAULT_LOW_RANK = 4
 # A block is summed, scaled and handed out while it is still in the core's cache.
 _BLOCK_BYTES = 256 * 1024
 

@@ -11,7 +11,7 @@ from ddp_watchdog.journal.c_layout import c_header
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.log import ignoring
 
-_SOURCES = sorted(Path(__file__).with_name("c").glob("*.c"))
+_SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 _NAME = "loops.so"
 # Integers wrap, and each operation on floats is rounded, as in NumPy.
 _OPTIONS = [*compiling.OPTIONS, "-O3", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing"]
@@ -36,7 +36,8 @@ def _built() -> Path:
 
     def build(aside: Path) -> None:
         (aside / "layout.h").write_text(c_header())
-        files = [f"-I{aside}", "-o", str(aside / _NAME), *map(str, _SOURCES)]
+        sources = (str(source) for source in _SOURCES if source.suffix == ".c")
+        files = [f"-I{aside}", "-o", str(aside / _NAME), *sources]
         compiling.run_compiler([*command, *files], "Set CC to a C compiler.")
 
     compiling.build_once(folder, [_NAME], build)

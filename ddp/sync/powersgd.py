@@ -12,20 +12,26 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ddp.comm.allreduce import allreduce
+from ddp.comm.compiled import compiled_loops
 from ddp.comm.compression import COMPRESSIBLE
 from ddp.comm.group import Group
+from ddp.comm.thin_products import ThinProducts
 
 if TYPE_CHECKING:
     from ddp.sync.buckets import Slot
 
-_BLOCK_BYTES = 256 << 10  # stays in a core's cache while its terms are added
-
 
 class Feedback(NamedTuple):
-    """What one matrix carries from step to step."""
+    """What one matrix carries from step to step.
 
-    error: torch.Tensor  # what this rank has yet to pass on
-    start: torch.Tensor  # the right factor, in rows of length 1
+    This rank has yet to pass on `total + left.T @ right`. Adding those up waits for the next
+    gradient, which saves a pass over memory.
+    """
+
+    total: torch.Tensor
+    left: torch.Tensor
+    right: torch.Tensor
+    start: torch.Tensor  # the last right factor of the mean, in rows of length 1
 
 
 # By parameter, so that it outlives a layout, and can be restored before a model is wrapped.
@@ -39,18 +45,18 @@ def saved_feedback(parameter: torch.Tensor) -> dict[str, torch.Tensor] | None:
 def restore_feedback(parameter: torch.Tensor, saved: Mapping[str, torch.Tensor] | None) -> None:
     _feedback.pop(parameter, None)
     if saved:
-        _feedback[parameter] = Feedback(saved["error"].clone(), saved["start"].clone())
+        _feedback[parameter] = Feedback(*(saved[name].clone() for name in Feedback._fields))
 
 
 def _feedback_for(parameter: torch.Tensor, matrix: torch.Tensor, rank: int) -> Feedback:
-    error, start = _feedback.get(parameter) or (None, None)
-    if error is None or error.shape != matrix.shape:
-        error = torch.zeros_like(matrix)
-    if start is None or start.shape != (rank, matrix.shape[1]):
-        noise = torch.Generator().manual_seed(0)
-        start = torch.randn(rank, matrix.shape[1], generator=noise, device="cpu")
-        start /= start.norm(dim=1, keepdim=True)
-    feedback = _feedback[parameter] = Feedback(error.to(matrix), start.to(matrix))
+    """It starts afresh if what was restored is of another rank or shape."""
+    rows, columns = matrix.shape
+    shapes = [(rows, columns), (rank, rows), (rank, columns), (rank, columns)]
+    parts = _feedback.get(parameter, ())
+    if [part.shape for part in parts] != shapes:
+        start = torch.randn(shapes[-1], generator=torch.Generator().manual_seed(0), device="cpu")
+        parts = *map(matrix.new_zeros, shapes[:-1]), start / start.norm(dim=1, keepdim=True)
+    feedback = _feedback[parameter] = Feedback(*(part.to(matrix).contiguous() for part in parts))
     return feedback
 
 
@@ -69,6 +75,7 @@ class PowerSgd:
 
     def __init__(self, group: Group, slots: Sequence["Slot"], rank: int) -> None:
         self._group, self._rank = group, rank
+        self._products = ThinProducts(compiled_loops(group.journal))
         views = [(slot, _as_matrix(slot.view, rank)) for slot in slots]
         self._matrices = [(slot, matrix) for slot, matrix in views if matrix is not None]
         self._exact = [slot.view for slot, matrix in views if matrix is None]
@@ -88,13 +95,13 @@ class PowerSgd:
             feedback = [_feedback_for(s.parameter, m, self._rank) for s, m in self._matrices]
             self._average_lefts(feedback, label)
             if feedback:
-                self._expand(feedback, self._average_rights(feedback, label))
+                self._average_rights(feedback, label)
+                self._expand(feedback)
 
     def _average_lefts(self, feedback: list[Feedback], label: str) -> None:
-        for (error, start), (_, matrix), left in zip(
-            feedback, self._matrices, self._lefts, strict=True
-        ):
-            torch.mm(start, error.add_(matrix).t(), out=left)
+        for kept, (_, matrix), left in zip(feedback, self._matrices, self._lefts, strict=True):
+            taken = kept.left, kept.right
+            self._products.add_and_project(kept.total, matrix, taken, kept.start, left)
         self._used.copy_(torch.tensor([slot.filled for slot, _ in self._matrices]))
         if self._exact:
             torch._foreach_copy_(self._packed_exact, self._exact)
@@ -102,53 +109,31 @@ class PowerSgd:
         if self._exact:
             torch._foreach_copy_(self._exact, self._packed_exact)
 
-    def _average_rights(self, feedback: list[Feedback], label: str) -> list[torch.Tensor]:
-        """Returns this rank's own right factors."""
-        own = []
-        for (error, _), left, basis, right in zip(
-            feedback, self._lefts, self._bases, self._rights, strict=True
-        ):
+    def _average_rights(self, feedback: list[Feedback], label: str) -> None:
+        factors = zip(feedback, self._lefts, self._bases, self._rights, strict=True)
+        for kept, left, basis, right in factors:
             basis.copy_(torch.linalg.qr(left.t()).Q.t())
-            own.append(basis @ error)
-            torch.div(own[-1], self._group.size, out=right)
+            self._products.combine_rows(kept.total, basis, kept.right)
+            torch.div(kept.right, self._group.size, out=right)
             # Unlike processors round a QR differently, so all take the basis of rank 0.
             if self._group.rank:
                 basis.zero_()
         allreduce(self._group, self._second, "sum", f"{label}, right factors")
-        return own
 
-    def _expand(self, feedback: list[Feedback], own: list[torch.Tensor]) -> None:
-        for (error, start), (_, matrix), used, basis, right, mine in zip(
-            feedback,
-            self._matrices,
-            self._used.tolist(),
-            self._bases,
-            self._rights,
-            own,
-            strict=True,
-        ):
-            if not used:  # it gets no `.grad`, so what we took from its error would be lost
-                continue
-            _multiply_out(basis, right, matrix)
+    def _expand(self, feedback: list[Feedback]) -> None:
+        factors = zip(feedback, self._bases, self._rights, self._used.tolist(), strict=True)
+        for (_, matrix), (kept, basis, right, used) in zip(self._matrices, factors, strict=True):
+            self._products.multiply_out(matrix, basis, right)
             lengths = right.norm(dim=1, keepdim=True)
-            if lengths.isfinite().all():
-                error.addmm_(basis.t(), mine, alpha=-1)
+            if not lengths.isfinite().all():
+                # A loss scaler skips this step, and the next must not inherit its overflow.
+                torch._foreach_zero_([kept.total, kept.left, kept.right])
+            elif not used:  # it gets no `.grad`, so nothing has been passed on
+                kept.left.zero_()
+            else:
+                torch.neg(basis, out=kept.left)
                 # A start of zeros would never find a direction again.
-                start.copy_(torch.where(lengths > 0, right / lengths, start))
-            else:  # a loss scaler skips this step, and the next must not inherit its overflow
-                error.zero_()
-
-
-def _multiply_out(left: torch.Tensor, right: torch.Tensor, product: torch.Tensor) -> None:
-    """Term by term. A matrix product's rounding depends on the processor and the number of
-    threads, and replicas must get the same bits.
-    """
-    in_blocks = product.is_cpu and len(left) > 1
-    rows = max(_BLOCK_BYTES // product[0].nbytes, 1) if in_blocks else len(product)
-    for block, factors in zip(product.split(rows), left.unsqueeze(2).split(rows, 1), strict=True):
-        torch.mul(factors[0], right[0], out=block)
-        for term in range(1, len(left)):
-            block.add_(factors[term] * right[term])
+                kept.start.copy_(torch.where(lengths > 0, right / lengths, kept.start))
 
 
 def _packed(

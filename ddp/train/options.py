@@ -171,7 +171,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("speed").add_argument
     add_device_option(add)
     add("--compress", choices=["bf16", "powersgd"], help="send fewer bytes, inexactly (off)")
-    add("--compress-rank", type=whole(1), metavar="R", help="of powersgd; higher is closer (1)")
+    add("--compress-rank", type=whole(1), metavar="R", help="of powersgd; higher is closer (4)")
     add("--bucket-cap-mb", type=real(zero=False), metavar="X", help="see `ddp bench` (4)")
     add("--trace", action="store_true", help="write trace.json into the run folder, for Perfetto")
 

@@ -51,6 +51,13 @@ def test_a_rank_that_leaves_is_blamed_not_those_killed_after_it(start, fault, ca
     assert_verdict(start([FAULTS, "rank-1", fault], ranks=3, env=NEVER), cause, [1])
 
 
+@pytest.mark.slow
+def test_a_stall_is_named_once_the_roll_call_is_compiled(start):
+    job = start([FAULTS, "stall_beside_a_compiled_allreduce"], ranks=3, env=SHORT)
+    report = assert_verdict(job, "stalled", [1])
+    assert (report["waiting"], report["collective"]["label"]) == ([0, 2], "loss")
+
+
 def test_waits_are_followed_to_their_root(start):
     job = start([FAULTS, "blame_crosses_communicators"], ranks=3, env=SHORT)
     assert_verdict(job, "stalled", [2])

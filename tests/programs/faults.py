@@ -256,6 +256,16 @@ def mismatch():
     comm.allreduce(torch.zeros(3), label="loss")
 
 
+def stall_beside_a_compiled_allreduce():
+    import torch
+
+    comm = ddp.init()
+    for number in range(40):
+        if number == 30 and comm.rank == 1:
+            blocked()
+        comm.allreduce(torch.zeros(3), label="loss")
+
+
 def stall_inside_backward():
     import torch
 

@@ -8,6 +8,8 @@ from torch import nn
 
 import ddp
 from cases import run_cases
+from ddp.comm.compiled import compiled_loops
+from ddp.comm.thin_products import ThinProducts
 from ddp.session import current_session
 from twins import (
     assert_close,
@@ -114,7 +116,7 @@ def case_an_unused_matrix_keeps_what_it_is_owed():
 
 
 def case_replicas_stay_equal_with_unlike_threads_and_under_autocast():
-    torch.set_num_threads(1 + comm.rank)
+    torch.set_num_threads(1 + comm.rank)  # with three, torch makes the products
     for rows, columns, rank in ((10, 256, 2), (517, 1031, 4), (33, 65, 1)):
         model = compressed(nn.Linear(columns, rows), rank)
         with torch.autocast("cpu", torch.bfloat16):
@@ -122,6 +124,23 @@ def case_replicas_stay_equal_with_unlike_threads_and_under_autocast():
                 gradient = everyones(step, rows, columns)[comm.rank].float()
                 assert_same_on_all_ranks(averaged(model, gradient))
     torch.set_num_threads(1)
+
+
+def case_the_compiled_products_equal_torchs():
+    loops = compiled_loops(WORLD.journal)
+    assert loops
+    for rank, rows, columns in ((1, 5, 3), (4, 33, 70), (6, 64, 1031), (9, 7, 32)):
+        results = []
+        for products in (ThinProducts(loops), ThinProducts(None)):
+            torch.manual_seed(0)
+            total, matrix, product = torch.randn(3, rows, columns)
+            lefts, rights = torch.randn(2, rank, rows), torch.randn(3, rank, columns)
+            products.add_and_project(total, matrix, (lefts[0], rights[0]), rights[1], lefts[1])
+            products.combine_rows(matrix, lefts[0], rights[2])
+            products.multiply_out(product, lefts[0], rights[0])
+            results.append((total, lefts, rights, product))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
+        assert torch.equal(results[0][-1], results[1][-1])  # hosts may differ in having a compiler
 
 
 def case_a_resumed_run_is_bit_identical():

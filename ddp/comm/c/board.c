@@ -4,22 +4,14 @@
  * handle signals, calls it again. Sums are made in the order of small_sums.py and staging.py.
  */
 #include "layout.h"
+#include "loops.h"
 
 #include <sched.h>
 #include <stdbool.h>
 #include <string.h>
 #include <time.h>
 
-#define EXPORTED __attribute__((visibility("default")))
 #define PUBLISH(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#if defined(__x86_64__) && __has_attribute(target_clones)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
-#endif
-
 #define UNSAID (-(1L << 62)) /* a step or a line that agrees with every other */
 #define SPIN_S 200e-6
 #define SPINS_BEFORE_YIELDING 400
