@@ -20,6 +20,7 @@ MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
 .PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
 .PHONY: test-gpu test-versions test-pythons setup-examples lint bench bench-watch bench-restart
+.PHONY: bench-horovod
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -83,6 +84,23 @@ bench-restart: $(READY)
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/checkpoint_pause.py
 	timeout 900 "$(BIN)/ddp" run -n 2 --run-dir build/backup-cost -- python benchmarks/backup_cost.py
 	"$(BIN)/python" benchmarks/restart_cost.py $(ARGS)
+
+# With the operating system's MPI.
+bench-horovod: build/horovod/.built
+	PATH="/usr/bin:$$PATH" OMP_NUM_THREADS=1 mpirun --bind-to none --timeout 600 -n 2 \
+		build/horovod/bin/python benchmarks/horovod_step.py
+	PATH="/usr/bin:$$PATH" build/horovod/bin/python tests/programs/on_real_horovod.py
+
+# Its last release asks for C++14, and torch's headers need C++17.
+build/horovod/.built:
+	micromamba create --quiet --yes -p "$(abspath $(@D))" -c conda-forge pip python=3.10 \
+		"pytorch=2.6.*=cpu*" "setuptools<70" wheel "cmake<4" "pybind11<3"
+	cd "$(@D)" && export PATH="$$PWD/bin:/usr/bin:/bin" && pip install --quiet -e ../.. pytest && \
+	pip download --quiet --no-deps --no-build-isolation horovod==0.28.1 && tar xf horovod-*.tar.gz && \
+	cd horovod-0.28.1 && sed -i "s/CXX_STANDARD 14/CXX_STANDARD 17/" CMakeLists.txt horovod/torch/CMakeLists.txt && \
+	HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 MAKEFLAGS=-j2 \
+		pip install --quiet --no-build-isolation .
+	touch "$@"
 
 # An environment with another MPI, which borrows torch and the rest from the main one.
 build/%/.ready: $(READY)

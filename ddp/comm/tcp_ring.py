@@ -38,6 +38,8 @@ class RingPath(MpiPath):
                     part = scratch[: len(total)]
                     self.swap({right: blocks[rank - turn]}, {left: part})
                     OPERATORS[op].torch(total, part, out=total)
+                if op == "mean":  # on one block, while it is in the cache
+                    total.div_(size)
                 self._pass_round([*blocks[1:], blocks[0]])
 
     def allgather(self, flat: torch.Tensor, bounds: list[int]) -> None:

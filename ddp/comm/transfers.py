@@ -119,8 +119,6 @@ class MpiPath:
                 self.allreduce(piece, op)
         elif tensor.dtype in _MPI_TYPES:
             self._reduce(tensor, op)
-            if op == "mean":
-                tensor.div_(self.size)
         else:
             self.allreduce(wide := tensor.to(WIDER[tensor.dtype]), op)
             tensor.copy_(wide)
@@ -128,6 +126,8 @@ class MpiPath:
     def _reduce(self, tensor: torch.Tensor, op: str) -> None:
         message = buffer(tensor), _MPI_TYPES[tensor.dtype]
         self.comm.Allreduce(MPI.IN_PLACE, message, OPERATORS[op].mpi)
+        if op == "mean":
+            tensor.div_(self.size)
 
     def broadcast(self, flat: torch.Tensor, root: int) -> None:
         for piece in _pieces(flat):
