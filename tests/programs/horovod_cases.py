@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import ddp
 import ddp.horovod as hvd
 from cases import run_cases
+from ddp.horovod.compression import Compressor
 from ddp.horovod.elastic import TorchState
 from ddp.horovod.elastic.sampler import ElasticSampler
 from ddp_watchdog.model.errors import DivergedError
@@ -392,7 +393,7 @@ def case_adasum_replicas_are_checked():
     assert info.value.culprits == (1,)
 
 
-class Quantized(hvd.Compressor):
+class Quantized(Compressor):
     """Each rank has a scale of its own, so their weights drift apart."""
 
     @staticmethod

@@ -1,6 +1,8 @@
-"""Runs each of horovod_cases.py on Horovod itself, in a job of its own, and prints how it ends."""
+"""Runs each of horovod_cases.py on Horovod itself, and prints the statements that fail there."""
 
-import re
+import ast
+import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -17,26 +19,55 @@ OURS_ALONE = {
 }
 
 
+class GoingOn(ast.NodeTransformer):
+    """Puts each plain statement under `noting`, and drops those that expect an error."""
+
+    def visit_With(self, node):
+        expects_error = "pytest.raises" in ast.unparse(node.items[0])
+        return ast.Pass() if expects_error else self.generic_visit(node)
+
+    def visit_Assert(self, node):
+        guarded = ast.parse(f"with noting({node.lineno}): pass").body[0]
+        guarded.body = [node]
+        return guarded
+
+    visit_Expr = visit_Assign = visit_Assert
+
+
+@contextlib.contextmanager
+def noting(line):
+    try:
+        yield
+    except Exception as error:
+        words = " ".join(str(error).split())[:170]
+        os.write(1, f"  line {line}: {type(error).__name__} {words}\n".encode())
+
+
 def run_on_this_rank(name):
     source = CASES.read_text().replace("ddp.horovod", "horovod.torch")
     source = source.replace("ddp.init().size > 2", "True")
     source = source.replace(" is PAIR.included() is", " is")  # Horovod raises before init
-    namespace = {"__name__": "cases"}
-    exec(compile(source, CASES.name, "exec"), namespace)
+    tree = ast.parse(source)
+    for function in tree.body:
+        if getattr(function, "name", "") == f"case_{name}":
+            GoingOn().generic_visit(function)
+    namespace = {"__name__": "cases", "noting": noting}
+    exec(compile(ast.fix_missing_locations(tree), CASES.name, "exec"), namespace)
     namespace[f"case_{name}"]()
 
 
-def outcome(name):
-    command = ["mpirun", "--oversubscribe", "--timeout", "40", "-n", "3", sys.executable]
-    done = subprocess.run([*command, __file__, name], capture_output=True, text=True, timeout=90)
-    lines = re.findall(rf'{CASES.name}", line (\d+), in case_', done.stderr)
-    errors = re.findall(r"^[\w.]*(?:Error|Failed).*", done.stderr, re.MULTILINE)
-    return f"line {lines[:1]}: {errors[:1] or 'no end'}" if done.returncode else "passed"
+def differences(name):
+    """In a job of its own, which may hang. Horovod's Adasum needs a power of two of ranks."""
+    launcher = ["mpirun", "--oversubscribe", "--timeout", "40", "-n", "4"]
+    command = [*launcher, "-x", "HOROVOD_DYNAMIC_PROCESS_SETS=1", sys.executable, __file__, name]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    by_line = {line.partition(":")[0]: line for line in reversed(done.stdout.splitlines())}
+    return [*sorted(by_line.values()), *["  the job failed"] * bool(done.returncode)]
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         run_on_this_rank(sys.argv[1])
     else:
-        for name in case_names(CASES.stem):
-            print(f"{name}: {'ours alone' if name in OURS_ALONE else outcome(name)}", flush=True)
+        for name in (name for name in case_names(CASES.stem) if name not in OURS_ALONE):
+            print(name, *differences(name), sep="\n", flush=True)
