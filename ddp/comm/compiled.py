@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import shlex
+import threading
 from pathlib import Path
 
 from ddp_recorders.native import compiling
@@ -20,13 +21,17 @@ _OPTIONS = [*compiling.OPTIONS, "-O3", "-fwrapv", "-ffp-contract=off", "-fno-str
 @functools.cache
 def compiled_loops(journal: Journal) -> ctypes.CDLL | None:
     """None if they cannot be built, and the debug log says why."""
-    outer, journal.phase = journal.phase, ("compiling", 2 * compiling.DEADLINE_S)
+    # Another thread's change of phase could undo one that the program makes meanwhile.
+    is_main, outer = threading.current_thread() is threading.main_thread(), journal.phase
+    if is_main:
+        journal.phase = "compiling", 2 * compiling.DEADLINE_S
     try:
         with ignoring(compiling.NotBuilt, OSError, ValueError):
             return ctypes.CDLL(str(_built()))
         return None
     finally:
-        journal.phase = outer
+        if is_main:
+            journal.phase = outer
 
 
 def _built() -> Path:

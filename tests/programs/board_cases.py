@@ -86,6 +86,18 @@ def case_a_planned_call_is_still_checked_and_moves_no_data(comm):
     WORLD.journal.step = None
 
 
+def case_a_group_too_large_to_gather_its_answers():
+    for hosts in (ONE_HOST, TWO_HOSTS):
+        with mock.patch("ddp.comm.meeting._MOST_TO_GATHER", 2):
+            group = WORLD.duplicate(f"board {next(_numbers)}")
+        group.hosts, comm = hosts, ddp.Communicator(group, RANK)
+        for _ in range(allreduce.BOARD_AFTER_CALLS + 1):
+            assert comm.allreduce(torch.tensor(RANK + 0.5)) == 4.5
+            with pytest.raises(ddp.MismatchError, match="rank 2 called"):
+                comm.allreduce(torch.ones(1 + RANK // 2))
+        assert isinstance(group.meeting, Board) == (hosts == ONE_HOST)
+
+
 @on_each_board
 def case_swapped_lines_are_still_noticed(comm):
     def loss():
