@@ -18,7 +18,7 @@ class Communicator:
     """All ranks of the job. Get it from `ddp.init()`.
 
     Every rank must make the same calls in the same order, with the same dtype, number of values,
-    `op`, `root` and `label`. If they do not, each raises `MismatchError` and no data moves.
+    `op`, `root` and `label`. If they do not, each raises `MismatchError` and no tensor changes.
     """
 
     def __init__(self, group: Group, local_rank: int) -> None:

@@ -17,6 +17,26 @@ OURS_ALONE = {
     "calls_out_of_order_are_refused",
     "adasum_replicas_are_checked",
 }
+# The differences that docs/horovod.md lists, taken out so that they hide no others.
+CHANGES = {
+    "ddp.horovod": "horovod.torch",
+    "ddp.init().size > 2": "True",
+    " is PAIR.included() is": " is",
+    "lr=0.01 + RANK": "lr=0.01",
+    "hvd.broadcast_optimizer_state(optimizer, root_rank=0)": "pass",
+    "set_to_none=bool(step)": "",
+    "splits=torch.arange(SIZE)": "splits=torch.arange(SIZE).int()",
+    "hvd.synchronize(handles[name]).tolist()": "first(hvd.synchronize(handles[name])).tolist()",
+    "mine(2, 3).t()": "mine(3, 2)",
+    "mine().long()": "mine(1).long()",
+    "[mine(RANK, 2), mine()]": "[mine(RANK, 2), mine(1)]",
+    "([RANK, 2], [])": "([RANK, 2], [1])",
+    ".char()": ".int()",
+}
+
+
+def first(result):
+    return result[0] if isinstance(result, tuple) else result
 
 
 class GoingOn(ast.NodeTransformer):
@@ -44,16 +64,18 @@ def noting(line):
 
 
 def run_on_this_rank(name):
-    source = CASES.read_text().replace("ddp.horovod", "horovod.torch")
-    source = source.replace("ddp.init().size > 2", "True")
-    source = source.replace(" is PAIR.included() is", " is")  # Horovod raises before init
+    source = CASES.read_text()
+    for ours, theirs in CHANGES.items():
+        assert ours in source, ours
+        source = source.replace(ours, theirs)
     tree = ast.parse(source)
     for function in tree.body:
         if getattr(function, "name", "") == f"case_{name}":
             GoingOn().generic_visit(function)
-    namespace = {"__name__": "cases", "noting": noting}
+    namespace = {"__name__": "cases", "noting": noting, "first": first}
     exec(compile(ast.fix_missing_locations(tree), CASES.name, "exec"), namespace)
     namespace[f"case_{name}"]()
+    namespace["hvd"].barrier()  # the first rank to exit shuts Horovod down for all
 
 
 def differences(name):
