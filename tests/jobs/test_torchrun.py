@@ -35,6 +35,12 @@ def test_a_fault_in_ranks_that_the_program_forked(start, name):
 
 
 @pytest.mark.slow
+def test_an_error_is_named_however_long_its_clean_up_takes(start):
+    job = watch(start, "raises_and_lingers", "fork")
+    assert "ValueError: an unreadable sample" in assert_verdict(job, "crashed", [2])["summary"]
+
+
+@pytest.mark.slow
 def test_a_crash_under_spawn_names_the_error_and_not_the_exit(start):
     report = assert_diagnosed(watch(start, "raises", "spawn"), "raises")
     assert "ValueError: an unreadable sample" in report["summary"]

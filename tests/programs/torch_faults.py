@@ -87,6 +87,19 @@ def segfault():
             ctypes.string_at(0)  # segfault
 
 
+def raises_and_lingers():
+    try:
+        for now in steps(2):
+            if now:
+                # As on a host so busy that the watchdog's thread gets no turn.
+                sys.modules["ddp_watchdog.rank.watchdog"].Watchdog.running._monitor.stop()
+                raise ValueError("an unreadable sample")
+    finally:
+        dist.destroy_process_group()
+        if os.environ["RANK"] == "2":
+            time.sleep(600)
+
+
 def raises():
     try:
         for now in steps(2):

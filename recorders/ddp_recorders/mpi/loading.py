@@ -117,7 +117,7 @@ def _watch_finalize(original: Callable[[], None]) -> Callable[[], None]:
     @functools.wraps(original)
     def finalize() -> None:
         if Startup.current and Startup.current.intercepts:
-            Startup.current.watchdog.journal.mark_finalising()
+            Startup.current.watchdog.note_leaving()
         original()
 
     return finalize

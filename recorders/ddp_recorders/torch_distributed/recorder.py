@@ -74,7 +74,7 @@ class Recorder:
         """Before the default group is destroyed."""
         self.pending.let_go()
         if _started_for_torch(self._watchdog):  # or it may go on to call MPI
-            self.journal.mark_finalising()
+            self._watchdog.note_leaving()
 
     def _note_nccl(self) -> None:
         route = self._watchdog.identity.route

@@ -29,7 +29,7 @@ class ErrorNotes:
     """Keeps one note in a file: the exit, else the error being handled, else a thread's."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._pid, self._lock = path, os.getpid(), threading.Lock()
+        self._path, self._pid, self._lock = path, os.getpid(), threading.RLock()
         self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
         self._handled_id = id(None)  # not the error itself, whose frames may hold much memory
         self._closed = False
@@ -38,12 +38,13 @@ class ErrorNotes:
         self._watch_exit_code()
 
     def look(self) -> None:
-        """For another thread to call now and then."""
-        state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-        error = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
-        if id(error) != self._handled_id and not self._closed:
-            self._handled_id = id(error)
-            self._note("handling", _behind_any_mismatch(error))
+        """Note what the main thread is handling. Any thread may call it."""
+        with self._lock:
+            state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+            error = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
+            if id(error) != self._handled_id and not self._closed:
+                self._handled_id = id(error)
+                self._note("handling", _behind_any_mismatch(error))
 
     def close(self, fatal: BaseException) -> None:
         """A mismatch that was raised in a finally block must not hide what led there."""

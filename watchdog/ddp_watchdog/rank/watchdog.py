@@ -133,6 +133,13 @@ class Watchdog:
         atexit.unregister(self._on_exit)
         self.close()
 
+    def note_leaving(self) -> None:
+        """The program ends its part in the job. In a `finally`, an error may be the reason."""
+        if self._folder and not self.forked:
+            with ignoring(Exception):
+                self._notes.look()  # now, since the watchdog's thread may get no turn in time
+        self.journal.mark_finalising()
+
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""
         for action in self.before_close:
