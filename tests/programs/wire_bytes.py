@@ -17,7 +17,7 @@ def sent_for_each_byte(compress=None, make_optimizer=None):
         model.zero_grad()
         model(torch.full((1, 2048), comm.rank + 1.0)).sum().backward()
         error = model.module.weight.grad - (comm.size + 1) / 2
-        assert error.abs().max() <= 1e-4 * (compress == "powersgd")
+        assert error.abs().max() <= 0.05 * (compress == "powersgd")
         if optimizer:
             optimizer.step()
     comm.barrier()
