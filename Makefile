@@ -95,7 +95,8 @@ bench-horovod: build/horovod/.built
 build/horovod/.built:
 	micromamba create --quiet --yes -p "$(abspath $(@D))" -c conda-forge pip python=3.10 \
 		"pytorch=2.6.*=cpu*" "setuptools<70" wheel "cmake<4" "pybind11<3"
-	cd "$(@D)" && export PATH="$$PWD/bin:/usr/bin:/bin" && pip install --quiet -e ../.. pytest && \
+	cd "$(@D)" && export PATH="$$PWD/bin:/usr/bin:/bin" CPLUS_INCLUDE_PATH="$$PWD/include" && \
+	pip install --quiet -e ../.. pytest && \
 	pip download --quiet --no-deps --no-build-isolation horovod==0.28.1 && tar xf horovod-*.tar.gz && \
 	cd horovod-0.28.1 && sed -i "s/CXX_STANDARD 14/CXX_STANDARD 17/" CMakeLists.txt horovod/torch/CMakeLists.txt && \
 	HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 MAKEFLAGS=-j2 \
