@@ -1,6 +1,5 @@
 """The ways to train a model on all ranks."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import ddp
 from ddp.bench.workload import adamw, stepper
 from ddp.comm.averaging import DEFAULT_LOW_RANK
-from ddp.sync.host_sharded import HostShardedOptimizer
 from peers import names
 from peers.models import MODELS
 
@@ -29,10 +27,7 @@ def make_step(contender: str, model_name: str, gloo: dist.ProcessGroup) -> Calla
     build, shape = MODELS[model_name]
     torch.manual_seed(0)
     model = _wrapped(contender, build(), gloo)
-    optimizer = _optimizer(contender, model, gloo)
-    step = stepper(model, optimizer, dist.get_rank(), shape)
-    if isinstance(optimizer, HostShardedOptimizer):
-        return functools.partial(_step_and_update_early, step, model, optimizer)
+    step = stepper(model, _optimizer(contender, model, gloo), dist.get_rank(), shape)
 
     def step_and_wait() -> None:
         """Any sync waits for the slower rank, so that is no cost of ours."""
@@ -40,13 +35,6 @@ def make_step(contender: str, model_name: str, gloo: dist.ProcessGroup) -> Calla
         ddp.init().barrier()
 
     return step_and_wait if contender == names.NO_SYNC else step
-
-
-def _step_and_update_early(
-    step: Callable[[], None], model: Any, optimizer: HostShardedOptimizer
-) -> None:
-    with model._own_reducer.beside_last_bucket(optimizer.update_early):
-        step()
 
 
 def _wrapped(contender: str, module: nn.Module, gloo: dist.ProcessGroup) -> nn.Module:
@@ -86,6 +74,4 @@ def _optimizer(contender: str, model: nn.Module, gloo: dist.ProcessGroup) -> tor
         )
     if contender in (names.SHARDED, names.SHARED):
         return ddp.ShardedOptimizer(model, torch.optim.AdamW, contender == names.SHARED, fused=True)
-    if contender == names.TRAINER:
-        return HostShardedOptimizer(model, torch.optim.AdamW, True, fused=True)
     return adamw(model)

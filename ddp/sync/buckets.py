@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from ddp.comm.averaging import AveragingBuffer, Reduction
+from ddp.comm.averaging import Reduction
 from ddp.comm.buffers import Buffer, allocate_buffers
 from ddp.comm.gpu_averaging import GpuBuffer
 from ddp.comm.group import Group
@@ -152,8 +152,6 @@ class Layout:
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
         self.places = [(p, self.slots.get(id(p))) for _, p in named]
         self.is_ordered = len(self.buckets) < 2
-        plain = all(isinstance(buffer, AveragingBuffer) for buffer in buffers)
-        self.can_overlap_last = plain and len(buffers) > 1 and len(group.hosts) > 1
 
     def learn_order(self, group: Group, filled: Sequence[Bucket]) -> None:
         """Collective. From now on, send the buckets in the order in which they were `filled`.

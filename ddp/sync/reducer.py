@@ -4,10 +4,9 @@ It is driven by hooks on the parameters, not by the wrapper's forward, so it goe
 however the module is called.
 """
 
-import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,15 +16,13 @@ from torch.utils.hooks import RemovableHandle
 from ddp.comm.averaging import Reduction
 from ddp.comm.background import Background
 from ddp.comm.group import Group
-from ddp.sync import engine, in_place, replicas, step_end
+from ddp.sync import engine, in_place, replicas
 from ddp.sync.buckets import Bucket, Layout
 from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.join_announcements import GRADIENTS, JoinState, announce
 from ddp.sync.model_fingerprint import ModelFingerprint
+from ddp.sync.step_end import close_step
 from ddp_watchdog.model.errors import UsageError
-
-# Gets the parameters whose `.grad` is whole, while the last bucket is still on the network.
-EarlyWork = Callable[[list[nn.Parameter]], None]
 
 
 class _Claim(NamedTuple):
@@ -66,7 +63,6 @@ class Reducer:
         self.group = group
         self.syncing = self.writes_in_place = True
         self.unsynced = False  # some `.grad` may hold this rank's gradient alone
-        self._early_work: EarlyWork | None = None
         self._module = weakref.ref(module)
         self._cap_bytes, self._reduction = cap_bytes, reduction
         self._surveyed: _Survey | None = None
@@ -165,15 +161,6 @@ class Reducer:
         )
         return self._surveyed
 
-    @contextlib.contextmanager
-    def beside_last_bucket(self, work: EarlyWork) -> Iterator[None]:
-        """On every rank. An averaging inside may call `work`, once all have ended backward."""
-        self._early_work = work
-        try:
-            yield
-        finally:
-            self._early_work = None
-
     def on_output_gradient(self) -> None:
         """Inside a plain backward, at one of the wrapper's outputs."""
         if self._closer and self._closer():
@@ -263,8 +250,13 @@ class Reducer:
         unsent = self.layout.buckets[sent:]
         for bucket in unsent:
             bucket.take_gradients(final=True)
+        self._background.join()
+        for bucket in unsent:
+            bucket.start()
+        for bucket in self.layout.buckets:
+            bucket.buffer.finish()
         unfinished, self.unfinished = self.unfinished, 0
-        ranks_agree = self._average(unsent, unfinished)
+        ranks_agree = close_step(self.group, self.layout, unfinished)
         if not self.layout.is_ordered:
             self.layout.learn_order(self.group, filled)
         self.unsynced = False
@@ -278,25 +270,6 @@ class Reducer:
             self.check.warn_of_skips(dict(zip(self.group.members, views, strict=True)))
         if is_due:
             self.check.compare()
-
-    def _average(self, unsent: list[Bucket], count: int) -> bool:
-        """Sets every `.grad`. Returns whether all ranks gave the same `count`."""
-        layout, work = self.layout, self._early_work
-        # A replica check comes next if one is due, and must not meet a half-made update.
-        overlaps = work and layout.can_overlap_last and self.check.passes_to_wait > 1
-        last = unsent.pop() if overlaps else None
-        self._background.join()
-        for bucket in unsent:
-            bucket.start()
-        for bucket in layout.buckets:
-            bucket.buffer.finish()
-        flags, ranks_agree = step_end.agree_on_gradients(self.group, layout, count)
-        if work and last:
-            self._background.submit(last.average)
-            work(step_end.set_gradients_before(last, layout, flags))
-            self._background.join()
-        step_end.set_gradients(self.group, layout, flags)
-        return ranks_agree
 
     def _make_up_for_absentees(self, join_state: JoinState) -> None:
         for _, parameter in () if join_state.divide_by_all else self.layout.named:

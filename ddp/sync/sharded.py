@@ -221,3 +221,14 @@ class ShardedOptimizer(optim.Optimizer):
         state = vars(self).pop("state")  # PyTorch put it there, past our property
         for piece in (piece for group in self._pieces for piece in group):
             sharded_state.keep_slice(self._inner, piece, state.get(piece.parameter))
+
+
+class HostShardedOptimizer(ShardedOptimizer):
+    """Each host makes the whole update, so that no weights cross the network."""
+
+    def _find_sharers(self) -> Group:
+        world = self._world
+        if len(world.hosts) == 1:
+            return world
+        neighbours = next(ranks for ranks in world.hosts if world.rank in ranks)
+        return world.subgroup(f"optimizer {self._number}, host of {neighbours[0]}", neighbours)

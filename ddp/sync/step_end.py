@@ -5,7 +5,6 @@ gradient, or one that arrived after its bucket had left.
 """
 
 from array import array
-from collections.abc import Sequence
 
 import torch
 from mpi4py import MPI
@@ -14,40 +13,27 @@ from torch import nn
 from ddp.comm import collectives
 from ddp.comm.allreduce import allreduce
 from ddp.comm.group import Group
-from ddp.sync.buckets import Bucket, Layout, Slot, gradient_type
+from ddp.sync.buckets import Layout, Slot, gradient_type
 
 _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 
 
-def agree_on_gradients(group: Group, layout: Layout, count: int) -> tuple[Sequence[int], bool]:
-    """Returns each parameter's flags, and whether all ranks gave the same `count`."""
+def close_step(group: Group, layout: Layout, count: int) -> bool:
+    """Returns whether all ranks gave the same `count`, which travels with the flags."""
     flags = array("i", [_IN_BUCKET if s and s.placed else _flags(p, s) for p, s in layout.places])
     flags.append(1 << min(max(count, 0), 30))
     arguments = f"(gradient layout {layout.key})"
     with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
         group.mpi.Allreduce(MPI.IN_PLACE, [flags, MPI.INT], MPI.BOR)
     counts = flags.pop()
-    return flags, counts.bit_count() == 1
 
-
-def set_gradients_before(last: Bucket, layout: Layout, flags: Sequence[int]) -> list[nn.Parameter]:
-    """Sets `.grad` where it needs neither that bucket nor a leftover. Returns those parameters."""
-    whole = []
-    for (parameter, slot), flag in zip(layout.places, flags, strict=True):
-        if flag == _IN_BUCKET and slot and slot.graph is None and slot.bucket is not last:
-            parameter.grad = slot.alias()
-            whole.append(parameter)
-    return whole
-
-
-def set_gradients(group: Group, layout: Layout, flags: Sequence[int]) -> None:
-    """Collective."""
     for (parameter, slot), flag, (name, _) in zip(layout.places, flags, layout.named, strict=True):
         if flag == _IN_BUCKET and slot and slot.graph is None:
             if not slot.placed:
                 parameter.grad = slot.alias()
         elif flag:
             _assemble(group, name, parameter, slot, flag)
+    return counts.bit_count() == 1
 
 
 def _assemble(

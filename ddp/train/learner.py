@@ -11,7 +11,6 @@ from ddp.comm.allreduce import allreduce
 from ddp.comm.group import Group
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
-from ddp.sync.host_sharded import HostShardedOptimizer
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train.data.collating import Pair
@@ -44,11 +43,11 @@ class Learner:
         """Return this rank's term of the global mean loss. Nothing here waits for a GPU."""
         self.breakdown.lap("data")
         self.optimizer.zero_grad()
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
         loss = self._backward(batch)
         if self.options.clip_norm:
             self._clip(self.options.clip_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
         self.optimizer.step()
         self.breakdown.lap("optimizer")
         return loss
@@ -67,8 +66,7 @@ class Learner:
         if not self._runs_even_without_samples:
             parts = min(parts, batch.size)
         if not parts:
-            with self._updating_early():
-                self.model.sync_gradients()
+            self.model.sync_gradients()
             self.breakdown.lap("backward")
             return term
         pairs = _in_parts(inputs, targets, parts)
@@ -79,23 +77,9 @@ class Learner:
                 loss = objective.loss_sum(outputs, some_targets) * (weight / max(count, 1))
                 term += loss.detach().double() / self.world.size
                 self.breakdown.lap("forward")
-                with self._updating_early():
-                    loss.backward()
+                loss.backward()
             self.breakdown.lap("backward")
         return term
-
-    def _updating_early(self) -> contextlib.AbstractContextManager[None]:
-        """Clipping needs every gradient before any weight may change."""
-        optimizer, reducer = self.optimizer, self.model._own_reducer
-        if self.options.clip_norm or not (reducer and isinstance(optimizer, HostShardedOptimizer)):
-            return contextlib.nullcontext()
-
-        def update(parameters: list[torch.nn.Parameter]) -> None:
-            self.breakdown.lap("backward")
-            optimizer.update_early(parameters)
-            self.breakdown.lap("optimizer")
-
-        return reducer.beside_last_bucket(update)
 
     def _clip(self, limit: float) -> None:
         for parameter in self.model.parameters():

@@ -12,8 +12,7 @@ from ddp.comm.devices import choose_device
 from ddp.data.batches import share_of
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
-from ddp.sync.host_sharded import HostShardedOptimizer
-from ddp.sync.sharded import ShardedOptimizer
+from ddp.sync.sharded import HostShardedOptimizer, ShardedOptimizer
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp.train import fitting, pretrained, user_code

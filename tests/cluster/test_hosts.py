@@ -29,8 +29,7 @@ def verdict(lab, job, cause, culprits):
 
 def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, start, tmp_path):
     start(TRAIN, ranks=0, env=QUICK).succeed()
-    in_buckets = [*TRAIN, "--bucket-cap-mb", 0.05]  # so that the update begins before the last
-    job = lab.mpirun(tmp_path, in_buckets, QUICK | {"DDP_RUN_DIR": None}).succeed()
+    job = lab.mpirun(tmp_path, TRAIN, QUICK | {"DDP_RUN_DIR": None}).succeed()
     (run_dir,) = (tmp_path / "runs").iterdir()
     weights = [load_file(folder / "model.safetensors") for folder in (run_dir, tmp_path / "run")]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)

@@ -49,13 +49,6 @@ def test_low_rank_compression(case_runs, case):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("path", ["window", "mpi"])
-@pytest.mark.parametrize("case", case_names("early_update_cases"))
-def test_an_update_that_begins_within_backward(case_runs, case, path):
-    case_runs.check("early_update_cases", 3, f"{case}-{path}")
-
-
-@pytest.mark.heavy
 def test_a_tensor_over_2_gib(start):
     job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env=QUICK | {"DDP_NO_SHM": "1"})
     assert job.succeed(deadline_s=400).output.count("checked") == 2

@@ -26,7 +26,7 @@ def sent_for_each_byte(compress=None, make_optimizer=None):
 
 
 def main():
-    from ddp.sync.host_sharded import HostShardedOptimizer
+    from ddp.sync.sharded import HostShardedOptimizer
 
     ways = [], ["bf16"], ["powersgd"], [None, HostShardedOptimizer]
     found = [sent_for_each_byte(*way) for way in ways]
