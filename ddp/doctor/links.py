@@ -1,19 +1,16 @@
 """Latency and bandwidth between hosts. Every wait has a deadline, since a link may be dead."""
 
 import os
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 
 from mpi4py import MPI
 
+from ddp.doctor import link_speed
 from ddp.doctor.facts import Link
 
 ROUND_S = 5.0
 MOST_ROUNDS = 7  # every pair of up to 8 hosts; beyond that, 7 partners for each host
-_SIZES = (8, 64 << 10, 1 << 20, 8 << 20)
-_REPEATS = 5
-_LONG_ENOUGH_S = 0.05  # for one echo; the next size would take several times as long
 _TAG = 1
 
 # MPI may yet write to the buffer of a message that we gave up on.
@@ -44,32 +41,23 @@ def measure_links(comm: MPI.Intracomm, leaders: Sequence[int], names: Sequence[s
 
 
 def _probe(comm: MPI.Intracomm, peer: int, hosts: tuple[str, str], deadline: float) -> Link:
-    latency_us = megabits = None
-    for size in _SIZES:
-        out, back, times = bytearray(size), bytearray(size), []
-        for _ in range(_REPEATS):
-            started = time.perf_counter()
-            requests = [comm.Irecv(back, peer, _TAG), comm.Isend(out, peer, _TAG)]
-            if not finish(requests, deadline):
-                abandoned.append((out, back))
-                return Link(hosts, latency_us, megabits, lost_bytes=size)
-            times.append(time.perf_counter() - started)
-            if size > _SIZES[0] and min(times) > 2 * _LONG_ENOUGH_S:
-                break
-        if latency_us is None:
-            latency_us = round(min(times) / 2 * 1e6, 1)
-        else:
-            # Not the best time: a link with a rate limit lets the first burst through at once.
-            usual_s = statistics.median(times)
-            megabits = round(2 * size * 8 / usual_s / 1e6, 1)
-            if usual_s > _LONG_ENOUGH_S:
-                break
-    finish([comm.Isend(b"", peer, _TAG)], deadline)
-    return Link(hosts, latency_us, megabits)
+    out, back = (memoryview(bytearray(link_speed.SIZES[-1])) for _ in range(2))
+
+    def time_echo(size: int) -> float | None:
+        started = time.perf_counter()
+        requests = [comm.Irecv(back[:size], peer, _TAG), comm.Isend(out[:size], peer, _TAG)]
+        return time.perf_counter() - started if finish(requests, deadline) else None
+
+    link = link_speed.measure(hosts, time_echo)
+    if link.lost_bytes:
+        abandoned.append((out, back))
+    else:
+        finish([comm.Isend(b"", peer, _TAG)], deadline)
+    return link
 
 
 def _echo(comm: MPI.Intracomm, peer: int, deadline: float) -> None:
-    buffer, status = bytearray(_SIZES[-1]), MPI.Status()
+    buffer, status = bytearray(link_speed.SIZES[-1]), MPI.Status()
     while finish([comm.Irecv(buffer, peer, _TAG)], deadline, status):
         if not (size := status.Get_count()):
             return
