@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -176,7 +175,6 @@ def test_ddp_run_warns_of_a_launcher_that_waits_for_a_host(lab, tmp_path):
 def test_ctrl_c_blames_nobody(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
     running_ranks(job, 4)
-    time.sleep(1.5)  # for each sentinel to have seen its ranks alive
     job.process.send_signal(signal.SIGINT)
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 

@@ -13,7 +13,7 @@ import pytest
 from compiling import CASES, assert_case, build
 from ddp_recorders.native.functions import declared_in
 from launching import BIN, PROGRAMS, job_environment
-from verdicts import NEVER, SHORT, assert_verdict, running_ranks, sentinels_of
+from verdicts import NEVER, SHORT, assert_verdict, monitored_ranks, sentinel_of
 
 QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
 CORE = {"every_kind_of_call", "exits_without_finalize"}
@@ -99,7 +99,7 @@ def test_the_function_is_named_with_no_unwinder_and_no_debug_symbols(watch, tmp_
 @pytest.mark.slow
 def test_a_cancelled_job_blames_nobody(watch, program):
     job = watch(program, "steady", env=NEVER)
-    running_ranks(job)
+    monitored_ranks(job)
     job.process.send_signal(signal.SIGTERM)
     assert_verdict(job, "cancelled", [])
 
@@ -107,9 +107,7 @@ def test_a_cancelled_job_blames_nobody(watch, program):
 @pytest.mark.slow
 def test_a_sentinel_that_dies_is_replaced(watch, program):
     job = watch(program, "steady", env=SHORT)
-    running_ranks(job)
-    for sentinel in job.wait_until(lambda: sentinels_of(job)):
-        sentinel.kill()
+    sentinel_of(job).kill()
     (job.folder / "block").touch()
     assert_verdict(job, "stalled", [1])
 

@@ -19,8 +19,9 @@ from verdicts import (
     journal_folders_of,
     lines_of,
     marked_line,
+    monitored_ranks,
     running_ranks,
-    sentinels_of,
+    sentinel_of,
 )
 
 
@@ -43,7 +44,7 @@ def test_a_healthy_job_is_left_alone(start, arguments):
 @pytest.mark.slow
 def test_time_suspended_does_not_count(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
-    frozen = running_ranks(job) + sentinels_of(job)
+    frozen = [*running_ranks(job), sentinel_of(job)]
     for process in frozen:
         process.suspend()
     time.sleep(3)
@@ -56,8 +57,7 @@ def test_time_suspended_does_not_count(start):
 def test_a_killed_sentinel_is_replaced(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=SHORT)
     ranks = running_ranks(job)
-    job.wait_until(lambda: len(sentinels_of(job)) == 1)
-    sentinels_of(job)[0].kill()
+    sentinel_of(job).kill()
     ranks[2].suspend()
     assert_verdict(job, "stopped", [2])
 
@@ -80,15 +80,9 @@ def test_without_py_spy_the_stack_comes_from_faulthandler(start, tmp_path, scrip
     assert "faulthandler" in job.output
 
 
-def let_the_sentinel_look():
-    """It can order deaths only among ranks that it has seen alive. It looks twice a second."""
-    time.sleep(1.5)
-
-
 def test_ctrl_c_blames_nobody(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
-    running_ranks(job)
-    let_the_sentinel_look()
+    monitored_ranks(job)  # deaths have an order only among ranks that were seen alive
     job.process.send_signal(signal.SIGINT)
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
@@ -96,8 +90,7 @@ def test_ctrl_c_blames_nobody(start):
 @pytest.mark.slow
 def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
-    ranks = running_ranks(job)
-    let_the_sentinel_look()
+    ranks = monitored_ranks(job)
     job.process.send_signal(signal.SIGSTOP)  # or the launcher would race us to rank 2
     ranks[0].terminate()
     job.wait_until(lambda: ranks[0].status() == "zombie" and ranks[0].num_threads() == 1)
@@ -109,8 +102,7 @@ def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
 def test_journals_give_the_verdict_when_the_monitor_died_too(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
     ranks = running_ranks(job)
-    job.wait_until(lambda: len(sentinels_of(job)) == 1)
-    (sentinel,) = sentinels_of(job)
+    sentinel = sentinel_of(job)
     assert "still running" in ddp_command("report", job.run_dir).stdout
     sentinel.suspend()  # it keeps its lock, so none replaces it
     ranks[1].kill()

@@ -17,20 +17,35 @@ def journal_folders_of(job):
     ]
 
 
-def sentinels_of(job):
+def running_ranks(job, count=3):
+    files = [job.folder / f"running-{rank}" for rank in range(count)]
+    job.wait_until(lambda: all(file.exists() and file.read_text() for file in files))
+    return [psutil.Process(int(file.read_text())) for file in files]
+
+
+def monitored_ranks(job, count=3):
+    """The ranks of a job on this host, once its sentinel has seen each of them alive."""
+    ranks = running_ranks(job, count)
+    (journals,) = journal_folders_of(job)
+    job.wait_until(lambda: all(journals.files(rank.pid).followed.exists() for rank in ranks))
+    return ranks
+
+
+def sentinel_of(job, count=3):
+    """A sentinel forks as it starts, so a look before it is at work may find two, or none."""
+
     def is_sentinel(process):
         try:
             return "ddp_watchdog.monitor.sentinel" in process.cmdline()
         except psutil.Error:
             return False
 
-    return list(filter(is_sentinel, job.processes()))
+    def the_only_one():
+        found = list(filter(is_sentinel, job.processes()))
+        return len(found) == 1 and found[0]
 
-
-def running_ranks(job, count=3):
-    files = [job.folder / f"running-{rank}" for rank in range(count)]
-    job.wait_until(lambda: all(file.exists() and file.read_text() for file in files))
-    return [psutil.Process(int(file.read_text())) for file in files]
+    monitored_ranks(job, count)
+    return job.wait_until(the_only_one)
 
 
 def assert_verdict(job, cause, culprits):
