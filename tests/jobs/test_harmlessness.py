@@ -63,6 +63,19 @@ def test_a_killed_sentinel_is_replaced(start):
 
 
 @pytest.mark.slow
+def test_ranks_wait_for_a_sentinel_that_is_slow_to_start(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time; time.sleep(2 * ('ddp_watchdog.monitor.sentinel' in sys.orig_argv))"
+    )
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER | {"PYTHONPATH": str(tmp_path)})
+    ranks = running_ranks(job)
+    (journals,) = journal_folders_of(job)
+    assert all(journals.files(rank.pid).followed.exists() for rank in ranks)
+    ranks[1].kill()
+    assert_verdict(job, "crashed", [1])
+
+
+@pytest.mark.slow
 def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.executable = '/nonexistent'")
     job = start([FAULTS, "rank-1", "blocked"], ranks=3, env=SHORT | {"PYTHONPATH": str(tmp_path)})

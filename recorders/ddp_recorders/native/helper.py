@@ -50,8 +50,7 @@ def enrol(pid: int, library: str) -> None:
     write_text(files.identity.with_suffix(".started"), encode(started))
     files.save_identity(identity)
     start_monitor(journals)
-    must_be_followed = identity.launcher_kills_at_once or route.hosts != 1
-    print(launch.rank, launch.size, launch.local_size, int(must_be_followed))
+    print(launch.rank, launch.size, launch.local_size)
     print(journals.path)
     for name, value in os.environ.items() - before.items():
         print(f"{name}={value}")

@@ -169,14 +169,10 @@ class Watchdog:
         """The ranks have met, so every rank of this host has its journal."""
         self._started = True
         self.correct(variables=listed_variables())
-        if self._folder and (
-            self.identity.launcher_kills_at_once or self.identity.route.hosts != 1
-        ):
-            # Only the times of exits may then tell who died first, so the monitor must be watching.
-            followed, deadline = (
-                self._folder.files(os.getpid()).followed,
-                time.monotonic() + _FOLLOW_S,
-            )
+        if self._folder:
+            # A monitor that came after a death could not tell it from the launcher's kills.
+            followed = self._folder.files(os.getpid()).followed
+            deadline = time.monotonic() + _FOLLOW_S
             while not followed.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
 

@@ -25,7 +25,7 @@ bool shared_with_python;
 
 static bool has_tried, has_started, has_left;
 static pid_t enrolled_pid;
-static int launch_rank, launch_size, local_size, must_be_followed, startup_channel;
+static int launch_rank, launch_size, local_size, startup_channel;
 
 bool records_its_end(void) { return enrolled_pid == getpid() && !shared_with_python; }
 
@@ -130,8 +130,8 @@ void enrol(void) {
     has_tried = true;
     PMPI_Get_library_version(library, &length);
     char *output = run_helper("enrol", library), *rest = output, *line = strsep(&rest, "\n");
-    if (rest && sscanf(line, "%d %d %d %d", &launch_rank, &launch_size, &local_size,
-                       &must_be_followed) == 4 && map_journal(strsep(&rest, "\n"))) {
+    if (rest && sscanf(line, "%d %d %d", &launch_rank, &launch_size, &local_size) == 3 &&
+        map_journal(strsep(&rest, "\n"))) {
         while ((line = strsep(&rest, "=")) && rest) setenv(line, strsep(&rest, "\n"), true);
         enrolled_pid = getpid();
         startup_channel = open_channel("startup", 0);
@@ -178,8 +178,8 @@ HANDLER(init) {
     journal[ONE_THREAD] = level != MPI_THREAD_MULTIPLE;
     adopt_predefined();
     start_keeping_a_monitor();
-    /* Only the times of exits may tell who died first, so the monitor must be watching. */
-    for (int tick = 0; must_be_followed && tick < FOLLOW_TICKS; tick++)
+    /* A monitor that came after a death could not tell it from the launcher's kills. */
+    for (int tick = 0; tick < FOLLOW_TICKS; tick++)
         if (!access(rank_file(path, "followed"), F_OK) || usleep(TICK_US)) break;
     has_started = recording = true;
     return result;
