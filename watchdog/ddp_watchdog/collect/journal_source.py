@@ -158,11 +158,11 @@ class JournalSource:
                 self.identities[rank] = dataclasses.replace(like, rank=rank, **vars(process))
                 yield rank, RankSnapshot(rank, like.host, process.pid, **_flags(state))
 
-    def _sigterm_came_first(self) -> bool:
-        first = self._exits.first()
-        return first is not None and bool(
-            exit_record.read_dump(self.folder.files(first.pid).sigterm_dump)
-        )
+    def _exited_after_a_sigterm(self, process: Process) -> bool:
+        """Open MPI's SIGKILL follows its SIGTERM as soon as one rank is gone, so the others may
+        have had no time to run their handlers."""
+        dumps = (self.folder.files(other.pid).sigterm_dump for other in self._exits.before(process))
+        return any(map(exit_record.read_dump, dumps))
 
     def _snapshot(
         self, identity: Identity, state: str | None, journal: JournalContents
@@ -176,9 +176,8 @@ class JournalSource:
         if state is None:
             if identity.pid not in self._died_at:
                 self._died_at[identity.pid] = self._looked_at  # one look gives deaths no order
-                # A launcher's SIGKILL can follow its SIGTERM before a rank has run its handler.
                 # One that was dead before we ever saw it has no place in the order of exits.
-                if identity.pid in self._alive_at and self._sigterm_came_first():
+                if identity.pid in self._alive_at and self._exited_after_a_sigterm(process):
                     self._killed_after_sigterm.add(identity.pid)
             # A program may handle these signals and carry on, so they count only once it is dead.
             failure = failure or exit_record.read_fatal_signal(files)

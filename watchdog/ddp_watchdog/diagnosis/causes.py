@@ -18,7 +18,7 @@ from ddp_watchdog.model.evidence import Call, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
-# Deaths this close together have no knowable order. Open MPI waits longer before it kills.
+# The times of deaths this close together do not tell their order.
 SAME_MOMENT_S = 0.15
 FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 

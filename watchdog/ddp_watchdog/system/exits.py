@@ -1,6 +1,7 @@
 """When and how processes that are not our children exit."""
 
 import fcntl
+import itertools
 import os
 import select
 import struct
@@ -68,6 +69,10 @@ class Exits:
     def first(self) -> Process | None:
         self._note(self._epoll.poll(0))
         return next(iter(self._order), None)
+
+    def before(self, process: Process) -> list[Process]:
+        self._note(self._epoll.poll(0))
+        return list(itertools.takewhile(lambda other: other != process, self._order))
 
     def status(self, process: Process) -> int | None:
         """The wait status of one that is dead. An older kernel shows it only for a moment."""
