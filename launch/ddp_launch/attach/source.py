@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ddp_launch.attach import calls
 from ddp_launch.attach.ranks import FoundJob, uses_mpi
-from ddp_launch.attach.traffic import shared_memory_digest
+from ddp_launch.attach.traffic import SharedMemory
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Call, Counts, JobSnapshot, RankSnapshot, Stack
@@ -48,7 +48,8 @@ class _Rank:
         # Horovod's threads exchange messages all the time, also when the job hangs.
         self.always_talks = "/horovod/" in maps
         self.spins_in_calls = uses_mpi(process) or "/libnccl" in maps or "/libcuda" in maps
-        self._has_segments = uses_mpi(process) and not self.always_talks
+        has_segments = uses_mpi(process) and not self.always_talks
+        self._memory = SharedMemory(process) if has_segments else None
         self.stack: Stack = ()
         self.states: list[str] = []
         self.reading: _Reading | None = None
@@ -64,8 +65,8 @@ class _Rank:
         """Look without pausing it. Returns what has changed since the last look, if anything."""
         self.states.append(self.process.state() or "")
         changes = [self._mark("has ended", not self.states[-1])]
-        if self._has_segments:
-            digest = shared_memory_digest(self.process)
+        if self._memory:
+            digest = self._memory.digest()
             changes.append(self._mark("passes messages through shared memory", digest))
         if not self.compiled and self.states[-1] and self._failures < _MOST_FAILURES:
             place = self._python_place()

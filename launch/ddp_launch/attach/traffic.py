@@ -3,10 +3,12 @@
 import mmap
 import re
 import zlib
+from collections.abc import Iterator
+from itertools import islice
 
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.connections import listening_ports
-from ddp_watchdog.system.processes import Mapped, Process
+from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.waits import polled_by
 
 # Devices, of which a read may have an effect, and what changes even while a job hangs: semaphores,
@@ -17,27 +19,37 @@ _MOST_PAGES = 1 << 16
 _PRESENT = 0x80  # in the highest byte of a page's entry
 
 
-def shared_memory_digest(process: Process) -> int:
-    """It changes when MPI passes a message through shared memory, and not while MPI only polls."""
-    shared = (m for m in process.mappings() if m.permissions == "rw-s")
-    digest, left = 0, _MOST_BYTES
-    with ignoring(OSError), open(f"/proc/{process.pid}/mem", "rb", 0) as memory:
+class SharedMemory:
+    """The pages through which MPI may pass messages to a rank."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        # The kernel takes a page out of the rank's page table while it moves or swaps it. That is
+        # no message, so a page keeps its last checksum for as long as it is away.
+        self._checksums: dict[int, int] = {}
+
+    def digest(self) -> int:
+        """It changes when MPI passes a message, and not while MPI only polls."""
+        with ignoring(OSError), open(f"/proc/{self._process.pid}/mem", "rb", 0) as memory:
+            for address, present in islice(self._used_pages(), _MOST_BYTES // mmap.PAGESIZE):
+                if present:
+                    memory.seek(address)
+                    self._checksums[address] = zlib.crc32(memory.read(mmap.PAGESIZE))
+        return hash(frozenset(self._checksums.items()))
+
+    def _used_pages(self) -> Iterator[tuple[int, bool]]:
+        """Each with whether it is present. To read any other would make the kernel allocate it."""
+        shared = (m for m in self._process.mappings() if m.permissions == "rw-s")
         for mapped in sorted(shared, key=lambda m: m.end - m.start):
-            for address in () if _NO_MESSAGES.search(mapped.path) else _resident(process, mapped):
-                if (left := left - mmap.PAGESIZE) < 0:
-                    return digest
-                memory.seek(address)
-                digest = zlib.crc32(memory.read(mmap.PAGESIZE), digest)
-    return digest
-
-
-def _resident(process: Process, mapped: Mapped) -> list[int]:
-    """To read any other page would make the kernel allocate it."""
-    pages = range(mapped.start, mapped.end, mmap.PAGESIZE)[:_MOST_PAGES]
-    with open(f"/proc/{process.pid}/pagemap", "rb", 0) as table:
-        table.seek(mapped.start // mmap.PAGESIZE * 8)
-        flags = table.read(8 * len(pages))[7::8]
-    return [page for page, flag in zip(pages, flags, strict=False) if flag & _PRESENT]
+            if _NO_MESSAGES.search(mapped.path):
+                continue
+            pages = range(mapped.start, mapped.end, mmap.PAGESIZE)[:_MOST_PAGES]
+            with open(f"/proc/{self._process.pid}/pagemap", "rb", 0) as table:
+                table.seek(mapped.start // mmap.PAGESIZE * 8)
+                flags = table.read(8 * len(pages))[7::8]
+            for page, flag in zip(pages, flags, strict=False):
+                if flag & _PRESENT or page in self._checksums:
+                    yield page, bool(flag & _PRESENT)
 
 
 def store_ports(process: Process) -> set[str]:

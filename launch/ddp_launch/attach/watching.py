@@ -58,22 +58,10 @@ def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
     sees_sockets = _enter(first, "net")
     _enter(first, "uts")
     source = StackSource(job, processes, socket.gethostname())
-    collector, started, looks = HostCollector(source), time.monotonic(), 0
-
-    def moves() -> bool:
-        return bool(source.change) and source.changed_at - started > _SETTLE_S
-
-    while True:
-        changed_at = source.changed_at
-        collector.look()
-        looks = looks + 1 if source.changed_at == changed_at else 1
-        still_s = time.monotonic() - source.changed_at
-        if moves() or (still_s >= STILL_S and looks >= _FEWEST_LOOKS) or not collector.job.ranks:
-            break
-        time.sleep(_BETWEEN_LOOKS_S)
+    collector = HostCollector(source)
+    moved = watch_for_movement(source, collector)
     # The last stacks may restart the collector's measurements.
     activity, changed_at = collector.evidence().activity, source.changed_at
-    moved = moves() or not collector.job.ranks
     evidence = collector.evidence(EvidenceRequest(stacks=not moved))
     connections = evidence.network.connections if sees_sockets else None
     store = tuple(f":{port}" for process in processes.values() for port in store_ports(process))
@@ -103,6 +91,25 @@ def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
         source.always_talks,
         source.spins_in_calls,
     )
+
+
+def watch_for_movement(source: StackSource, collector: HostCollector) -> bool:
+    """Look until the job moves or ends, which gives True, or has been still for long enough."""
+    clock = collector.clock
+    started, looks, settled = clock.monotonic(), 0, False
+    while True:
+        changed_at, began = source.changed_at, clock.monotonic()
+        collector.look()
+        changed = source.changed_at != changed_at
+        if (changed and settled) or not collector.job.ranks:
+            return True
+        looks = 1 if changed else looks + 1
+        if clock.monotonic() - source.changed_at >= STILL_S and looks >= _FEWEST_LOOKS:
+            return False
+        # On a crowded host a look takes seconds. What the next one finds changed may have
+        # happened at any time since this one began.
+        settled = began - started > _SETTLE_S
+        clock.sleep(_BETWEEN_LOOKS_S)
 
 
 def _enter(process: Process, kind: str) -> bool:
