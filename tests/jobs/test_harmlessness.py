@@ -29,6 +29,7 @@ from verdicts import (
     "arguments",
     [
         ["rank-1", "busy_worker"],
+        ["rank-1", "starved"],
         ["rank-1", "patient_phase"],
         ["rank-1", "at_a_prompt"],
         ["rank-1", "workers_die_and_errors_are_logged"],

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pdb
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -92,6 +93,17 @@ def busy_worker():
     worker = multiprocessing.get_context("fork").Process(target=busy)
     worker.start()
     worker.join()
+
+
+def starved():
+    """It shares one core with another user's program, as it were, at the lowest priority."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    # The shell exits at once, so that the loop is no child of this rank.
+    subprocess.run("timeout 4 sh -c 'while :; do :; done' &", shell=True, check=True)
+    os.nice(19)
+    busy(3.5)
+    os.sched_setaffinity(0, cores)
 
 
 def patient_phase():

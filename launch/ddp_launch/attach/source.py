@@ -201,9 +201,11 @@ class StackSource:
         names = process.thread_names()
         spinning = [thread for thread in names if names[thread].startswith(_LIBRARY_THREADS)]
         spinning += reading.library_threads if reading else []
-        cpu_s, io_bytes = process.work_done(other.process for other in self._ranks.values())
+        helpers = process.helpers(other.process for other in self._ranks.values())
+        cpu_s, io_bytes = process.work_done(helpers)
         # All of a waiting rank's CPU time may be spent on the wait.
-        return Work(0.0 if rank.waits else cpu_s - process.thread_cpu_s(spinning), io_bytes)
+        cpu_s = 0.0 if rank.waits else cpu_s - process.thread_cpu_s(spinning)
+        return Work(cpu_s, io_bytes, wants_core=any(map(Process.wants_core, helpers)))
 
     def sample(self, rank: int, native_samples: int) -> Sample:
         seen = self._ranks[rank]

@@ -199,6 +199,25 @@ def test_a_busy_rank_gets_ten_times_the_timeout(cores, bytes_per_s, limit):
     assert limit_s(job, nobody_waits, evidence, 10) == (10 if limit == 10 else math.inf)
 
 
+@pytest.mark.parametrize(
+    ("work", "busy"),
+    [
+        (lambda second: Work(0.01 * second, 0, wants_core=True), True),
+        (lambda second: Work(0, 0, wants_core=second != 3), True),
+        (lambda second: Work(0.01 * second, 0, wants_core=second % 4 == 1), False),
+        (lambda second: Work(0, 0, 0.01 * second, 2 * second, poller_wants_core=True), True),
+        (lambda second: Work(0, 0, 0.01 * second, 5000 * second, poller_wants_core=True), False),
+    ],
+    ids=["computes", "gets no turn", "wakes now and then", "computes between polls", "only polls"],
+)
+def test_a_rank_that_waits_for_a_core_is_not_idle(work, busy):
+    silence = SilenceTimer()
+    for second in range(8):
+        silence.advance(job_of(late(0)), 1.0)
+        silence.add_work_sample({0: work(second)}, 10)
+    assert silence.activity(0).busy == busy
+
+
 def test_the_late_ranks_phase_sets_the_timeout():
     assert timeout_in_force(job_of(waiting(0), late(1, phase_timeout_s=900)), 10) == 900
     assert timeout_in_force(job_of(waiting(0), late(1, phase_timeout_s=2)), 10) == 2

@@ -13,10 +13,11 @@ STACK = (Frame("/project/data.py", 88, "load"),)
 LOCK = Wait("lock", "/cache/a.lock, held by pid 100 (python)", 100)
 
 
-def report_of(sample, cores=0.0, **state):
+def report_of(sample, cores=0.0, wants_core=False, **state):
     waiter = RankSnapshot(0, "n1", 100, counts={"world": Counts(1)}, waits=(Call("barrier", 1),))
     job = JobSnapshot(2, {0: waiter, 1: RankSnapshot(1, "n1", 101, **state)})
-    host = HostEvidence("n1", job, activity={1: Activity(cores, 0)}, samples={1: sample})
+    activity = Activity(cores, 0, wants_core=wants_core)
+    host = HostEvidence("n1", job, activity={1: activity}, samples={1: sample})
     return build_report(Findings(job, explain_silence(job), 5, JobEvidence([host])))
 
 
@@ -33,6 +34,11 @@ def test_a_busy_rank_waits_for_nothing():
     report = report_of(Sample(STACK, waits_on=LOCK), cores=1)
     assert report.ranks[1].waits_on is None
     assert report.summary.endswith("on host n1.")
+
+
+@pytest.mark.parametrize(("cores", "words"), [(0.01, "what else runs on n1"), (1, "loop for ever")])
+def test_a_rank_that_gets_no_core_is_told_from_one_that_loops(cores, words):
+    assert words in report_of(Sample(STACK), cores, wants_core=True).advice[0]
 
 
 def test_a_rank_that_spins_for_its_gpu_waits_for_that():

@@ -81,11 +81,20 @@ class JournalSource:
 
     def work(self, rank: RankSnapshot) -> Work:
         process = self.process(rank.rank)
-        # Lightning's rank 0 is the parent of the other ranks.
-        cpu_s, io_bytes = process.work_done(apart_from=list(map(self.process, self.identities)))
+        helpers = process.helpers(map(self.process, self.identities))
+        cpu_s, io_bytes = process.work_done(helpers)
         polling_s = process.thread_cpu_s(rank.polling_threads)
         spinning_s = process.thread_cpu_s(rank.waiting_threads)
-        return Work(cpu_s - spinning_s - polling_s, io_bytes, polling_s, rank.polls)
+        main_polls = process.pid in rank.polling_threads
+        in_mpi = main_polls or process.pid in rank.waiting_threads
+        return Work(
+            cpu_s - spinning_s - polling_s,
+            io_bytes,
+            polling_s,
+            rank.polls,
+            wants_core=any(map(Process.wants_core, helpers if in_mpi else {process, *helpers})),
+            poller_wants_core=main_polls and process.wants_core(),
+        )
 
     def sample(self, rank: int, native_samples: int) -> Sample:
         late = rank in self._ranks and not any(call.main for call in self._ranks[rank].waits)

@@ -18,12 +18,18 @@ _SAMPLES_PER_WINDOW = 60
 
 
 class Work(NamedTuple):
-    """A rank's totals so far, children included."""
+    """A rank's totals so far and its state now, children included."""
 
     cpu_s: float  # without the threads that are inside MPI or polling it
     io_bytes: int
     polling_cpu_s: float = 0.0
     polls: int = 0
+    wants_core: bool = False  # outside MPI
+    poller_wants_core: bool = False
+
+    @property
+    def totals(self) -> tuple[float, ...]:
+        return self.cpu_s, self.io_bytes, self.polling_cpu_s, self.polls
 
 
 class SilenceTimer:
@@ -93,14 +99,21 @@ class SilenceTimer:
         if rank not in before or rank not in after:
             return None
         # A total that falls means that a child has gone, which is a sign of life too.
-        changes = (
-            abs(b - a) / (now - then) for a, b in zip(before[rank], after[rank], strict=True)
+        totals = zip(before[rank].totals, after[rank].totals, strict=True)
+        cores, bytes_per_s, polling_cores, polls_per_s = (
+            abs(b - a) / (now - then) for a, b in totals
         )
-        cores, bytes_per_s, polling_cores, polls_per_s = changes
+        # On a crowded host, or at a low priority, a rank that works may get next to no CPU time.
+        samples = [work[rank] for _, work in self._work if rank in work]
+        wants_core = 2 * sum(each.wants_core for each in samples) > len(samples)
+        poller_wants_core = 2 * sum(each.poller_wants_core for each in samples) > len(samples)
+        fewest_cores = 0.0 if poller_wants_core else _CROWDED_CORES
         works = polling_cores > max(_WORKING_POLLER_CORES, polls_per_s * _WORK_BETWEEN_POLLS_S)
-        works |= polling_cores > max(_CROWDED_CORES, polls_per_s * _LONG_WORK_S)
+        works |= polling_cores > max(fewest_cores, polls_per_s * _LONG_WORK_S)
         only_polls = polls_per_s > 0 and not works
-        return Activity(cores + (0 if only_polls else polling_cores), bytes_per_s, only_polls)
+        if not only_polls:
+            cores, wants_core = cores + polling_cores, wants_core or poller_wants_core
+        return Activity(cores, bytes_per_s, only_polls, wants_core)
 
 
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:

@@ -72,10 +72,15 @@ class Activity:
     cores: float
     bytes_per_s: float
     only_polls: bool = False
+    wants_core: bool = False  # at most looks
+
+    @property
+    def starved(self) -> bool:
+        return self.wants_core and self.cores <= _BUSY_CORES
 
     @property
     def busy(self) -> bool:
-        return self.cores > _BUSY_CORES or self.bytes_per_s > _BUSY_BYTES_PER_S
+        return self.starved or self.cores > _BUSY_CORES or self.bytes_per_s > _BUSY_BYTES_PER_S
 
 
 @dataclass(frozen=True)

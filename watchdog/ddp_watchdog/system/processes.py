@@ -192,13 +192,21 @@ class Process:
                 ticks += int(fields[11]) + int(fields[12])
         return ticks / os.sysconf("SC_CLK_TCK")
 
-    def work_done(self, apart_from: Iterable["Process"] = ()) -> tuple[float, int]:
-        """CPU seconds and bytes of I/O so far, with those of its children, alive or reaped."""
-        cpu_s, io_bytes = 0.0, 0
+    def wants_core(self) -> bool:
+        """Whether its main thread runs now, or is in the queue for a core."""
+        return self.state() == "R"
+
+    def helpers(self, ranks: Iterable["Process"]) -> set["Process"]:
+        """The descendants that work for it. Lightning's rank 0 is also the parent of the ranks."""
         members = set(self.descendants())
-        for other in members.intersection(apart_from):
+        for other in members.intersection(ranks):
             members -= {other, *other.descendants()}
-        for member in [self, *members]:
+        return members
+
+    def work_done(self, helpers: Iterable["Process"]) -> tuple[float, int]:
+        """CPU seconds and bytes of I/O so far, with those of its helpers, alive or reaped."""
+        cpu_s, io_bytes = 0.0, 0
+        for member in [self, *helpers]:
             with ignoring(psutil.Error, AttributeError):  # not every kernel counts I/O
                 process = psutil.Process(member.pid)
                 cpu_s += sum(process.cpu_times()[:4])

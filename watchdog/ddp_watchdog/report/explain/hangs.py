@@ -42,6 +42,8 @@ def stalled(findings: Findings) -> Explanation:
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
+    if activity and activity.starved:
+        advice[0] = f"It mostly waited for a core. Find what else runs on {culprit.host}."
     if (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "gpu":
         advice[0] = (
             f"Check `nvidia-smi` and `dmesg` on {culprit.host}. To find a kernel that never ends, "
