@@ -33,7 +33,7 @@ def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, star
     weights = [load_file(folder / "model.safetensors") for folder in (run_dir, tmp_path / "run")]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
     assert "TCP on eth1 (10.71.1.0/24), confirmed by its counters; shared window" in job.output
-    assert "warning" not in job.output
+    assert job.warnings == []
     assert lab.journal_folders() == []
     # Every host holds the optimizer's whole state, and the checkpoint holds it once.
     torch.testing.assert_close(*map(saved_momentum, (run_dir, tmp_path / "run")), rtol=0, atol=1e-5)

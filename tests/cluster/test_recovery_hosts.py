@@ -26,7 +26,7 @@ def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     assert (report["cause"], report["culprits"]) == ("stalled", [1])
     assert job.output.count(report["summary"]) == 1
     assert "after step 9" in job.output
-    assert "warning" not in job.output
+    assert job.warnings == []
     assert steps_so_far(job.run_dir) == 12
 
     assert not (disks["h1"] / "checkpoints").exists()

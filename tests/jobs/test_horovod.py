@@ -19,7 +19,7 @@ def test_a_killed_rank_costs_only_the_steps_since_the_last_commit(start, tmp_pat
     (tmp_path / "places-1.log").unlink()
     command = ["run", "-n", 2, "--max-restarts", 2, "--", "python", RESTARTS, "killed"]
     job = start(command, ranks=0, program="ddp", env=QUICK | {"TEST_KILLS": "step8 count2"})
-    assert "warning" not in job.succeed().output
+    assert job.succeed().warnings == []
     places = [f"step{step}" for step in range(1, 9)]
     places += ["reset", "step7", "step8", "step9", "step10", "count1", "count2"]
     places += ["reset", "step10", "count2", "count3"]

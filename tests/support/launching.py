@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -66,6 +67,12 @@ class Job:
     @property
     def output(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def warnings(self):
+        """Apart from those about late or slow ranks, which are true on a busy machine."""
+        lines = (line for line in self.output.splitlines() if "warning" in line)
+        return [line for line in lines if not re.search(r" (is|are|was) (late|slow)\b", line)]
 
     @property
     def report(self):

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
+
 from ddp_launch.launcher import Launch
 from ddp_launch.transport.selection import Decision, Host
 from ddp_watchdog.model.errors import UsageError
@@ -12,6 +14,7 @@ from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.system import adapters
 
 DEADLINE_S = 15.0
+_MOST_EXTRA_S = 45.0
 _HOSTS, _PLAN = "rendezvous", "plan"
 
 
@@ -49,7 +52,10 @@ def rendezvous(
     decide: Callable[[list[Host]], Decision],
 ) -> Plan:
     """Whoever writes the plan first settles it for all, even if that is to give up."""
-    started, deadline_s = time.monotonic(), DEADLINE_S + mailbox.lag_s
+    # Where imports are slow, as on a crowded host or file server, hosts also arrive far apart.
+    start_up_s = time.time() - psutil.Process().create_time()
+    deadline_s = DEADLINE_S + min(max(start_up_s, 0.0), _MOST_EXTRA_S) + mailbox.lag_s
+    started = time.monotonic()
     info, name = HostInfo(host, launch.rank, launch.local_size, launch.job), str(launch.rank)
     if launch.rank == 0 and name in mailbox.names(_HOSTS):
         mailbox.remove()
