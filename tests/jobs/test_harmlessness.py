@@ -113,6 +113,22 @@ def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
+@pytest.mark.slow
+def test_a_launcher_that_hangs_after_the_verdict_is_ended(start):
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
+    ranks = monitored_ranks(job)
+    job.process.send_signal(signal.SIGSTOP)  # stands in for a deadlock that Open MPI 4.1 can have
+    ranks[1].kill()
+    assert_verdict(job, "crashed", [1])
+
+
+@pytest.mark.slow
+def test_a_script_around_the_ranks_may_go_on_after_the_verdict(start):
+    script = ["-c", '"$@"; sleep 10; echo tidied up', "sh", "python", FAULTS, "rank-1", "blocked"]
+    job = start(script, ranks=2, env=SHORT, program="/bin/sh").finish()
+    assert (job.report["culprits"], job.output.count("tidied up")) == ([1], 2), job.output
+
+
 def test_journals_give_the_verdict_when_the_monitor_died_too(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
     ranks = running_ranks(job)

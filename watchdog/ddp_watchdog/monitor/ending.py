@@ -32,18 +32,19 @@ def end_job(source: JournalSource, culprits: tuple[int, ...]) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def end_launcher(source: JournalSource) -> None:
-    """A launcher waits for ever to hear from a frozen host."""
+def end_launcher(source: JournalSource, spans_hosts: bool) -> None:
+    """A launcher waits for ever to hear from a frozen host, and mpirun can hang as it exits."""
     if not (launcher := source.settings.launcher):
         return
     # It also waits for the output of the rank whose stderr we hold.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     # mpirun goes before its daemons, or it could take their loss for a reason to exit with 0.
-    deadline = time.monotonic() + _LAUNCHER_GRACE_S * (
-        1 if launcher.name.startswith(("mpi", "prterun", "orterun")) else 2
-    )
+    first = spans_hosts and launcher.name.startswith(("mpi", "prterun", "orterun"))
+    deadline = time.monotonic() + _LAUNCHER_GRACE_S * (1 if first else 2)
     while launcher.state() and time.monotonic() < deadline:
         time.sleep(0.05)
     descendants = launcher.descendants()
+    if not spans_hosts and any(process.state() for process in descendants):
+        return  # a script around the ranks goes on, and the launcher rightly waits for it
     launcher.send(signal.SIGKILL)
     terminate(descendants, _GRACE_S)

@@ -50,8 +50,8 @@ def run_monitor(folder: JournalFolder) -> None:
         if failed:
             end_job(source, findings.verdict.culprits if findings else ())
     folder.remove()
-    if failed and exchange:
-        end_launcher(source)
+    if failed:
+        end_launcher(source, spans_hosts=bool(exchange))
 
 
 class Monitor:
