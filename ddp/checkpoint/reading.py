@@ -80,5 +80,6 @@ def _packed(state: State | None) -> Any:
 
 def _unpacked(packed: Any) -> Any:
     outline, arrays = packed
-    tensors = {n: torch.empty(0) if a is None else torch.from_numpy(a) for n, a in arrays.items()}
+    nothing = torch.empty(0, device="cpu")
+    tensors = {n: nothing if a is None else torch.from_numpy(a) for n, a in arrays.items()}
     return trees.unflatten(outline, tensors)

@@ -159,7 +159,8 @@ class Saver:
             self.before_copy()
             self.backup.after_step(self.step)
         flags = torch.tensor(
-            [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()]
+            [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()],
+            device="cpu",
         )
         allreduce(self._world, flags, "max", "checkpoint due")
         number, due, busy, failed, *votes = flags.tolist()

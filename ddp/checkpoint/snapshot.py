@@ -67,7 +67,7 @@ class FileLayout:
 
         def home(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not (count := tensor.numel()):
-                return torch.empty(tensor.shape, dtype=tensor.dtype)
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             offset = start + self.opening_size + self.starts[name]
             flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=offset)
             return flat.view(tensor.shape)

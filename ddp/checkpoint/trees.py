@@ -92,8 +92,8 @@ def _tensor(outline: dict[str, Any], stored: torch.Tensor) -> torch.Tensor:
     """`stored` may be bare bytes."""
     dtype = getattr(torch, outline["dtype"])
     if not stored.numel():
-        return torch.empty(outline["shape"], dtype=dtype)
+        return stored.new_empty(outline["shape"], dtype=dtype)
     values = stored.reshape(-1).view(dtype).view(outline["shape"])
     if list(values.stride()) != outline["strides"]:  # fused optimizers depend on the layout
-        values = torch.empty_strided(values.shape, outline["strides"], dtype=dtype).copy_(values)
+        values = values.new_empty_strided(values.shape, outline["strides"]).copy_(values)
     return values.to_sparse(outline["sparse"]) if outline["sparse"] else values

@@ -138,7 +138,7 @@ class AveragingBuffer:
     def _average_my_slice(self) -> None:
         wide_type = transfers.WIDER.get(self.flat.dtype)
         # A tensor, since a Python number would be converted to one for every block.
-        scale = torch.tensor(self._scale, dtype=wide_type or self.flat.dtype)
+        scale = self.flat.new_tensor(self._scale, dtype=wide_type)
         for index, (mine, neighbours, *others) in enumerate(self._blocks):
             # Summing into a block that had to be read anyway is the least memory traffic.
             total = neighbours.to(wide_type) if wide_type else neighbours
@@ -170,7 +170,7 @@ class AveragingBuffer:
             compression.scaled_sum(self._across, totals, scale, wire)
         else:
             self._across.allreduce(totals, "sum")
-        factor = torch.tensor(scale, dtype=totals.dtype)
+        factor = totals.new_tensor(scale)
         for total, regions in blocks:
             if not wire:
                 total.mul_(factor)

@@ -48,7 +48,7 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
 def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
     """Every rank's rows, in rank order. Their numbers may differ."""
     values = for_path(group, rows, "allgather")
-    counts = allgather(group, torch.tensor(len(rows)), label).tolist()
+    counts = allgather(group, torch.tensor(len(rows), device="cpu"), label).tolist()
     bounds = [0, *itertools.accumulate(counts)]
     whole = values.new_empty(bounds[-1], *rows.shape[1:])
     whole[bounds[group.rank] : bounds[group.rank + 1]] = values
@@ -71,7 +71,9 @@ def sum_sparse(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
     tensor = tensor.detach().coalesce()
     indices = concatenate(group, tensor.indices().t(), label).t()
     values = concatenate(group, tensor.values(), label)
-    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce()
+    return torch.sparse_coo_tensor(
+        indices, values, tensor.shape, device=tensor.device, check_invariants=False
+    ).coalesce()
 
 
 def require_root(group: Group, root: int, op: str) -> None:

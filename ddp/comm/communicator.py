@@ -53,7 +53,7 @@ class Communicator:
 
     def any(self, flag: object, label: str = "") -> bool:
         """Whether `flag` is true on some rank. With it, all can skip a batch or stop together."""
-        return bool(self.allreduce(torch.tensor(int(bool(flag))), "max", label))
+        return bool(self.allreduce(torch.tensor(int(bool(flag)), device="cpu"), "max", label))
 
     def barrier(self, label: str = "") -> None:
         """Wait until every rank has arrived."""

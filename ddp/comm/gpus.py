@@ -51,7 +51,9 @@ def readable_by_mpi(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_cuda or mpi_reads_gpu_memory():
         return tensor.contiguous()
     settle(tensor)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(
+        tensor
+    )
 
 
 class Pin:

@@ -47,7 +47,7 @@ class Arena:
     def tensor(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """A flat tensor with a storage of its own, so that saving it saves nothing else."""
         if not count:
-            return torch.empty(0, dtype=dtype)
+            return torch.empty(0, dtype=dtype, device="cpu")
         return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=self._start + offset)
 
 

@@ -53,7 +53,7 @@ class Batch:
     def weight_by(self, count: int | torch.Tensor) -> float:
         """Collective. The weight for a mean over `count` items, such as unmasked tokens."""
         world = current_session().world
-        total = torch.tensor(float(count), dtype=torch.float64)
+        total = torch.tensor(float(count), dtype=torch.float64, device="cpu")
         allreduce(world, total, "sum", "loss denominator")
         return float(count) * world.size / total.item() if total else 0.0
 

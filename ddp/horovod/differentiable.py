@@ -77,7 +77,7 @@ def grouped_allgather(
     shapes = [tensor.shape for tensor in tensors]
 
     def adjoint(gradients: Tensors) -> Tensors:
-        mine = torch.tensor([[shape[0] if shape else 1 for shape in shapes]])
+        mine = torch.tensor([[shape[0] if shape else 1 for shape in shapes]], device="cpu")
         counts = allgather(mine, None, process_set).t().tolist()
         means, place = grouped_allreduce(gradients, process_set=process_set), process_set.rank()
         return [

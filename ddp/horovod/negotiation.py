@@ -228,7 +228,10 @@ class Negotiator:
 
     def _stand_in(self, name: str, op: int = 0, forms: Sequence[tuple[int, str]] = ()) -> None:
         if forms:
-            zeros = [torch.zeros(count, dtype=getattr(torch, dtype)) for count, dtype in forms]
+            zeros = [
+                torch.zeros(count, dtype=getattr(torch, dtype), device="cpu")
+                for count, dtype in forms
+            ]
             reduction.allreduce(self.group, zeros, op, name)
         elif name:
             self.stand_ins[name]()

@@ -255,10 +255,8 @@ def alltoall_async(
     label = talks.name_for("alltoall", name)
 
     def job() -> Any:
-        received = torch.empty(group.size, dtype=torch.int32)
-        all_to_all.alltoall_rows(
-            group, received, torch.tensor(sent, dtype=torch.int32), label=label
-        )
+        counts = torch.tensor(sent, dtype=torch.int32, device="cpu")
+        all_to_all.alltoall_rows(group, received := torch.empty_like(counts), counts, label=label)
         output = rows.new_empty(int(received.sum()), *rows.shape[1:])
         all_to_all.alltoall_rows(group, output, rows, received.tolist(), sent, label)
         return output if splits is None else (output, received)

@@ -64,7 +64,7 @@ class Replicas:
     def _stop_comparing(self) -> None:
         """The check goes on with a constant, since other ranks may still expect this one at it."""
         ids = self.check.ids
-        self.check.cover({"nothing": torch.zeros(1)})
+        self.check.cover({"nothing": torch.zeros(1, device="cpu")})
         self.check.ids = ids
 
     def _trained(self, named: Named) -> Named:

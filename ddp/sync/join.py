@@ -38,5 +38,5 @@ def _stand_in(join_state: JoinState, kind: str, detail: Any) -> None:
     elif kind == SHARDED_STEP:
         sharded.by_number[detail]._step_without_data(join_state)
     else:
-        zeros = torch.zeros(detail, dtype=torch.float64)
+        zeros = torch.zeros(detail, dtype=torch.float64, device="cpu")
         allreduce(join_state.world, zeros, "sum", STATISTICS)

@@ -38,7 +38,7 @@ def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> d
         for key, (dtype_name, number) in max(views, key=len).items():
             dtype = getattr(torch, dtype_name)
             if key in _PER_PARAMETER:
-                value = torch.tensor(number, dtype=dtype)
+                value = torch.tensor(number, dtype=dtype, device="cpu")
             else:
                 mine = state.get(key, piece.home.new_empty(0, dtype=dtype))
                 value = shaped_like(collectives.concatenate(group, mine, key), piece.home)

@@ -77,11 +77,13 @@ def _average_dense(group: Group, parameter: nn.Parameter, label: str) -> torch.T
 def _average_sparse(group: Group, parameter: nn.Parameter, label: str) -> torch.Tensor:
     grad = parameter.grad
     # A rank without a gradient must learn how the others index theirs.
-    sparse_dims = torch.tensor(0 if grad is None else grad.sparse_dim())
+    sparse_dims = torch.tensor(0 if grad is None else grad.sparse_dim(), device="cpu")
     allreduce(group, sparse_dims, "max", label)
     dims = int(sparse_dims)
     if grad is None:
         indices = parameter.new_empty(dims, 0, dtype=torch.int64)
         values = parameter.new_empty(0, *parameter.shape[dims:], dtype=gradient_type(parameter))
-        grad = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        grad = torch.sparse_coo_tensor(
+            indices, values, parameter.shape, device=parameter.device, check_invariants=False
+        )
     return collectives.sum_sparse(group, grad.detach().coalesce() / group.size, label)
