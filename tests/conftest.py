@@ -55,12 +55,18 @@ def ddp_main(monkeypatch, capsys):
     return run
 
 
+def is_a_repeat(item):
+    """`repeat("core")` holds only where that marker has chosen the tests."""
+    tier = item.config.getoption("markexpr")
+    return any(not mark.args or tier in mark.args for mark in item.iter_markers("repeat"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Tests that share a launched job must run on the same worker, or each would launch it."""
     if os.environ.get("TEST_REPEATS") == "0":
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("repeat")])
-        items[:] = [item for item in items if not item.get_closest_marker("repeat")]
+        config.hook.pytest_deselected(items=[item for item in items if is_a_repeat(item)])
+        items[:] = [item for item in items if not is_a_repeat(item)]
     for item in items:
         if "unit" in item.path.parts:
             item.add_marker(pytest.mark.pythons)

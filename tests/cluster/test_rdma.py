@@ -14,12 +14,16 @@ pytestmark = pytest.mark.rdma
 
 STEPS, GRADIENT_BYTES, MTU = 20, 340_000, 1024
 TRAIN = f"-m ddp.train --steps {STEPS} --optimizer sgd --no-shm"
-# Emulated, torch takes minutes to start, so the job that fails does without it.
-SCRIPT = f"""
-packets() {{ cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts >> packets.txt; }}
+COUNT_PACKETS = """
+packets() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts >> packets.txt; }
 packets
+"""
+TRAINING = f"""
 ddp run -n 2 -x PYTHONPATH={QUICK_START} -- python {TRAIN} --transport ib --run-dir ib > ib.txt 2>&1
 packets
+"""
+# Emulated, torch takes minutes to start, so the job that fails does without it.
+FAILING = f"""
 ddp run -n 2 --max-restarts 1 --hang-timeout 20 --transport ib --no-shm --run-dir failing -- \\
     python {FAULTS} large_messages_until_told > failing.txt 2>&1 &
 until [ -s running-1 ] || ! kill -0 $!; do sleep 1; done
@@ -32,16 +36,13 @@ packets
 """
 
 
-@pytest.fixture(scope="module")
-def guest(tmp_path_factory):
-    return run_in_guest(tmp_path_factory.mktemp("rdma"), SCRIPT, deadline_s=900)
-
-
 def packets(guest):
     return list(map(int, (guest / "packets.txt").read_text().split()))
 
 
-def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(guest, start):
+@pytest.mark.repeat
+def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(tmp_path, start):
+    guest = run_in_guest(tmp_path, COUNT_PACKETS + TRAINING, deadline_s=900)
     output = (guest / "ib.txt").read_text()
     assert "RDMA on rxe0:1, confirmed by its counters" in output
     assert packets(guest)[1] - packets(guest)[0] > STEPS * 2 * GRADIENT_BYTES / MTU
@@ -51,11 +52,13 @@ def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(guest, start):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
 
 
-def test_a_failed_link_is_the_transports_fault_and_the_job_finishes_on_tcp(guest):
+def test_a_failed_link_is_the_transports_fault_and_the_job_finishes_on_tcp(tmp_path):
+    guest = run_in_guest(tmp_path, COUNT_PACKETS + FAILING, deadline_s=600)
     output = (guest / "failing.txt").read_text()
     assert (guest / "failing.status").read_text() == "0\n", output
     report = json.loads((guest / "failing/attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("transport", []), output
     assert [(p["name"], p["state"]) for p in report["transport"]["ports"]] == [("rxe0:1", "DOWN")]
     assert "restart 1 of 1: the transport failed, so now with --transport tcp" in output
-    assert packets(guest)[3] == packets(guest)[2]
+    at_first, at_the_restart, at_the_end = packets(guest)
+    assert at_first < at_the_restart == at_the_end

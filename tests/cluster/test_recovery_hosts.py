@@ -15,6 +15,7 @@ TRAIN = ["python", "-m", "ddp.train", *NOISY]
 
 
 @pytest.mark.core
+@pytest.mark.repeat("core")
 def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     def run(hosts, *options):
         command = ["run", "-n", 2, "-H", hosts, "--max-restarts", 1, "--", *TRAIN, *options]
