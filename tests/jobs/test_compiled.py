@@ -123,7 +123,7 @@ def test_a_job_without_mpi_hears_of_no_compiler_and_loads_no_mpi(start):
         job = start(["watch", "--", "cat", "/proc/self/maps"], 0, env=env, program="ddp").succeed()
         assert ("/preload.so" in job.output) == (not env)
         assert "libmpi" not in job.output
-        assert "warning" not in job.output
+        assert job.warnings == []
 
 
 @pytest.mark.core

@@ -100,7 +100,7 @@ def test_spawned_workers_may_run_init_again(start):
 @pytest.mark.slow
 def test_rank_zero_may_edit_its_model_after_training_and_finalise_alone(start):
     job = start([FAULTS, "rank_zero_edits_after_training"], ranks=2, env=QUICK).succeed()
-    assert "warning" not in job.output
+    assert job.warnings == []
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_the_trainer_runs_as_it_would_unwatched(start):
     command = ["mpirun", "-n", 2, "python", "-m", "ddp.train", "--steps", 3, "--transport", "tcp"]
     job = start(["watch", "--", *command, "--iface", "lo"], ranks=0, program="ddp").succeed()
     assert "TCP on lo" in job.output
-    assert "warning" not in job.output
+    assert job.warnings == []
 
 
 @pytest.mark.slow
