@@ -64,6 +64,22 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
+def case_the_programs_default_device_is_not_used_for_our_own_tensors():
+    """`meta` stands in for a GPU."""
+    module, x = nn.Conv2d(2, 4, 2).to(memory_format=torch.channels_last), torch.ones(1, 2, 2, 2)
+    module.register_buffer("empty", torch.zeros(0))
+    with torch.device("meta"):
+        for began in (0, 1):
+            model = ddp.DistributedDataParallel(module)
+            with ddp.Checkpoints({"model": model}, every_steps=1, folder="default") as checkpoints:
+                assert checkpoints.steps == began
+                module.zero_grad()
+                model(x * comm.rank).sum().backward()
+                checkpoints.step()
+        assert comm.any(comm.rank == 1)
+    assert module.weight.grad.eq((comm.size - 1) / 2).all()
+
+
 def case_an_interrupted_loop_ends_with_the_same_state_on_each_rank():
     for sharded in (False, True):
         *_, expected = train(f"whole-{sharded}", sharded)
