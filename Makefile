@@ -41,7 +41,7 @@ test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
 # It installs nothing, so that it runs with no network: VENV may be any environment that has it all.
 test-gpu:
 	"$(BIN)/python" -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	status=0; timeout 420 $(PYTEST) tests/jobs/test_cuda.py $(ARGS) || status=$$?; \
+	status=0; timeout 420 $(PYTEST) tests/jobs/test_cuda.py tests/jobs/test_nccl.py $(ARGS) || status=$$?; \
 	PYTHONPATH=tests/programs/shared_gpu timeout 150 "$(BIN)/ddp" run -n 2 -- \
 		"$(BIN)/python" benchmarks/library_step.py nccl && exit $$status
 

@@ -1,13 +1,15 @@
 """GPUs. Most of these skip where there is none."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from cases import case_names
 from launching import PROGRAMS, QUICK_START, RANKS_MAY_SHARE_A_GPU
-from torch_jobs import TORCH_FAULTS, watch
-from verdicts import assert_verdict, lines_of, marked_line
+from sample_data import NOISY, assert_same
+from verdicts import assert_verdict
 
 PATH_FAULTS = PROGRAMS / "path_faults.py"
 ON_NCCL = RANKS_MAY_SHARE_A_GPU | {"DDP_DATA_PATH": "nccl"}
@@ -57,11 +59,14 @@ def test_the_trainer_gives_the_cpus_weights_and_resumes(start, tmp_path, env):
 
 
 @needs_a_gpu
-def test_ddp_watch_names_the_late_rank_while_the_others_wait_for_nccl(start):
-    env = {"NCCL_SOCKET_IFNAME": "lo", "DDP_HANG_TIMEOUT": "10"}
-    report = assert_verdict(watch(start, "waits_in_item", env=env), "stalled", [2])
-    assert (report["waiting"], report["collective"]["op"]) == ([0, 1], "allreduce")
-    assert marked_line("waits_in_item", TORCH_FAULTS) in lines_of(report["ranks"][2])
+def test_the_trainer_names_a_stalled_rank_and_goes_on_from_the_backup(start, tmp_path):
+    train = ["--", "python", "-m", "ddp.train", *NOISY, "--steps", 30]
+    drill = ["--inject", "stall:rank=1,step=25", "--hang-timeout", 5, "--run-dir", "drill"]
+    for options in (train, ["--max-restarts", 1, *train, *drill]):
+        job = start(["run", "-n", 2, *options], ranks=0, program="ddp", env=ON_NCCL).succeed()
+    assert json.loads((tmp_path / "drill/attempts/1/report.json").read_text())["culprits"] == [1]
+    assert "on cuda" in job.output and "the backup in memory takes" in job.output
+    assert_same(tmp_path / "drill", tmp_path / "run")
 
 
 @pytest.mark.heavy

@@ -1,7 +1,7 @@
-"""torch.distributed programs on Gloo that know nothing of mpi-ddp: `torch_faults.py NAME [HOW]`.
+"""torch.distributed programs that know nothing of mpi-ddp: `torch_faults.py NAME [HOW]`.
 
-With HOW, `spawn` or `fork`, the program starts its three ranks itself. A comment names the line
-that a report must show.
+With HOW, `spawn` or `fork`, the program starts its three ranks itself. They use Gloo, or share a
+GPU with TEST_BACKEND=nccl. A comment names the line that a report must show.
 """
 
 import contextlib
@@ -25,18 +25,25 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 LONG_S = 3 * float(os.environ.get("DDP_HANG_TIMEOUT", 0))
+BACKEND = os.environ.get("TEST_BACKEND", "gloo")
 
 
 def join(timeout_s=1800):
     if "RANK" not in os.environ:  # as scripts for srun do
         os.environ["RANK"] = os.environ["SLURM_PROCID"]
         os.environ["WORLD_SIZE"] = os.environ["SLURM_NTASKS"]
-    dist.init_process_group("gloo", timeout=timedelta(seconds=timeout_s))
+    if BACKEND == "nccl":  # ranks that seem to be on different hosts may share a GPU
+        os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
+        torch.cuda.set_device(0)
+        torch.set_default_device("cuda")
+    dist.init_process_group(BACKEND, timeout=timedelta(seconds=timeout_s))
     return dist.get_rank()
 
 
 def reduce(**options):
-    return dist.all_reduce(torch.ones(1000), **options)
+    work = dist.all_reduce(values := torch.ones(1000), **options)
+    values[0].item()  # on NCCL, it is here that a rank waits
+    return work
 
 
 def steps(faulty_rank, count=5, timeout_s=1800):
@@ -196,15 +203,21 @@ def waits_later():
         done.wait()
 
 
-def waits_in_item():
-    """On NCCL. Ranks that seem to be on different hosts may share a GPU."""
-    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
-    dist.init_process_group("nccl")
+def stuck_kernel():
+    for now in steps(1):
+        if now:
+            torch.cuda._sleep(10**12)
+
+
+def stalls_in_training():
+    rank = join()
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
     for step in range(5):
-        if (dist.get_rank(), step) == (2, 3):
-            time.sleep(600)  # waits_in_item
-        dist.all_reduce(loss := torch.ones(1, device="cuda:0"))
-        loss.item()
+        if step == 3:
+            Path(f"running-{rank}").write_text(str(os.getpid()))
+            time.sleep(600 * (rank == 2))  # stalls_in_training
+        model(torch.ones(4)).sum().backward()
+        model.module.weight.grad.sum().item()
 
 
 def own_timeout():
@@ -256,7 +269,8 @@ def runs_until_told():
     rank = join()
     Path(f"running-{rank}").write_text(str(os.getpid()))
     while True:
-        dist.all_reduce(torch.ones(100_000))
+        dist.all_reduce(values := torch.ones(100_000))
+        values[0].item()
         time.sleep(0.02)
 
 
@@ -283,6 +297,44 @@ def healthy():
     if rank == 1:
         os._exit(0)
     compute(LONG_S * (rank == 0))  # saving the model
+    dist.destroy_process_group()
+
+
+def healthy_on_nccl():
+    """Calls that Gloo lacks or makes otherwise, and then waits that outlast the timeout."""
+    rank, size = join(), dist.get_world_size()
+    mine, got = torch.tensor([float(rank)]), torch.zeros(1)
+    reduce()
+    ring = (dist.isend, mine, (rank + 1) % size), (dist.irecv, got, (rank - 1) % size)
+    for work in dist.batch_isend_irecv([dist.P2POp(*message) for message in ring]):
+        work.wait()
+    assert got.item() == (rank - 1) % size
+    if rank < 2:
+        (dist.recv if rank else dist.send)(got, 1 - rank)
+    with dist._coalescing_manager():
+        dist.all_reduce(first := mine.clone())
+        dist.all_reduce(second := mine + 1)
+    assert (first.item(), second.item()) == (3, 6)
+    dist.all_to_all(parts := list(torch.zeros(size, 1)), [mine] * size)
+    assert torch.cat(parts).tolist() == [0, 1, 2]
+    dist.all_gather_object(objects := [None] * size, "x" * rank)
+    assert objects == ["", "x", "xx"]
+    reduce(async_op=True)  # and nobody waits for it
+    dist.barrier()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(total := mine.clone())
+        time.sleep(1)  # so that the watcher looks at its events during the capture
+    graph.replay()
+    assert total.item() == 3
+    compute(LONG_S / 2 * (rank == 0))  # an evaluation, while the others wait on the GPU
+    reduce()
+    deadline = time.monotonic() + LONG_S / 2
+    while rank == 1 and time.monotonic() < deadline:  # and one on the GPU
+        torch.cuda._sleep(10**8)
+        torch.cuda.synchronize()
+    reduce()
+    del graph
     dist.destroy_process_group()
 
 
