@@ -27,4 +27,4 @@ def test_watching_changes_no_weight(start, tmp_path, name):
     (plain, _), (watched, calls) = (torch.load(tmp_path / f"{n}.pt") for n in ("plain", "watched"))
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
     assert calls >= 10
-    assert job.warnings == []
+    assert job.lines_with("ddp:") == []

@@ -68,11 +68,14 @@ class Job:
     def output(self):
         return self._log.read_text(errors="replace")
 
+    def lines_with(self, text):
+        """Apart from those about late or slow ranks, which are true on a busy machine."""
+        lines = (line for line in self.output.splitlines() if text in line)
+        return [line for line in lines if not re.search(r" (is|are|was) (late|slow)\b", line)]
+
     @property
     def warnings(self):
-        """Apart from those about late or slow ranks, which are true on a busy machine."""
-        lines = (line for line in self.output.splitlines() if "warning" in line)
-        return [line for line in lines if not re.search(r" (is|are|was) (late|slow)\b", line)]
+        return self.lines_with("warning")
 
     @property
     def report(self):
