@@ -43,7 +43,7 @@ class ThinProducts:
 
     def combine_rows(self, matrix: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
         """`right` becomes `left @ matrix`."""
-        if not self._compiled("combine_rows", matrix, left, right):
+        if not self._compiled("combine_rows", matrix, left, right, torch.empty_like(right)):
             torch.mm(left, matrix, out=right)
 
     def multiply_out(self, product: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -112,7 +112,9 @@ class PowerSgd:
     def _average_rights(self, feedback: list[Feedback], label: str) -> None:
         factors = zip(feedback, self._lefts, self._bases, self._rights, strict=True)
         for kept, left, basis, right in factors:
-            basis.copy_(torch.linalg.qr(left.t()).Q.t())
+            # A QR in float32 leaves the rows of the basis oblique by 1e-5 or more. Where the
+            # gradient's rank is lower than ours, that error gathers in a few of its rows.
+            basis.copy_(torch.linalg.qr(left.t().double()).Q.t())
             self._products.combine_rows(kept.total, basis, kept.right)
             torch.div(kept.right, self._group.size, out=right)
             # Unlike processors round a QR differently, so all take the basis of rank 0.

@@ -85,6 +85,17 @@ def case_a_gradient_of_low_rank_is_exact_in_any_memory_format():
         assert_same_gradients(plain, wrapped, 1e-6)
 
 
+def case_rounding_does_not_grow_with_the_rows_of_a_gradient_of_lower_rank():
+    """Equal entries are the worst case, since each rounding in their sum goes the same way."""
+    rows = 8192
+    # The bound is derived in wire_bytes.py. Here a sum has 128 blocks of 64 rows.
+    tolerance = (128 + 64) * 3 * 2 * 2**-24
+    for value in (2.5, 1.7, 0.3):
+        model = compressed(nn.Linear(64, rows))
+        for _ in range(6):
+            assert_close(averaged(model, value), torch.full((rows, 64), value), "weight", tolerance)
+
+
 def case_one_host_stays_exact():
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:

@@ -6,6 +6,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define TERMS 4  /* taken in one loop */
+#define BLOCK_ROWS 64
 #define LANES 32 /* partial sums of a dot product, which a compiler may not reorder by itself */
 
 /* target = (base + more) + the sum of factors[k * gap] * (row k of rows), in that order. */
@@ -56,13 +57,21 @@ VECTORISED EXPORTED void ddp_add_and_project(int64_t rank, int64_t rows, int64_t
     }
 }
 
+/* One running sum over all rows would round once for each. So each block of rows is summed by
+ * itself in `partial`, which has the shape of `result`. */
 VECTORISED EXPORTED void ddp_combine_rows(int64_t rank, int64_t rows, int64_t columns,
-                                          const float *matrix, const float *left, float *result) {
+                                          const float *matrix, const float *left,
+                                          float *restrict result, float *restrict partial) {
     memset(result, 0, rank * columns * sizeof *result);
-    for (int64_t i = 0; i < rows; i += TERMS)
-        for (int64_t k = 0; k < rank; k++)
-            add_terms(result + k * columns, result + k * columns, NULL, left + k * rows + i, 1,
-                      matrix + i * columns, MIN(TERMS, rows - i), columns);
+    for (int64_t first = 0; first < rows; first += BLOCK_ROWS) {
+        int64_t end = MIN(first + BLOCK_ROWS, rows);
+        memset(partial, 0, rank * columns * sizeof *partial);
+        for (int64_t i = first; i < end; i += TERMS)
+            for (int64_t k = 0; k < rank; k++)
+                add_terms(partial + k * columns, partial + k * columns, NULL, left + k * rows + i,
+                          1, matrix + i * columns, MIN(TERMS, end - i), columns);
+        for (int64_t j = 0; j < rank * columns; j++) result[j] += partial[j];
+    }
 }
 
 VECTORISED EXPORTED void ddp_multiply_out(int64_t rank, int64_t rows, int64_t columns,
