@@ -35,6 +35,7 @@ class Settings:
 
     run_dir: Path = field(default_factory=_fresh_run_dir)
     hang_timeout_s: float = DEFAULT_HANG_TIMEOUT_S
+    start_timeout_s: float = 0.0
     no_shm: bool = False
     share_evidence: bool = False
     check_replicas: bool = True
@@ -53,9 +54,14 @@ def resolve_settings(
 ) -> Settings:
     """A flag beats its variable."""
     run_dir = run_dir or os.environ.get("DDP_RUN_DIR")
+    if hang_timeout_s is None:
+        hang_timeout_s = _seconds(
+            "DDP_HANG_TIMEOUT", DEFAULT_HANG_TIMEOUT_S, "to warn without ending the job"
+        )
     return Settings(
         run_dir=Path(os.path.expanduser(run_dir)) if run_dir else _fresh_run_dir(),
-        hang_timeout_s=_hang_timeout() if hang_timeout_s is None else hang_timeout_s,
+        hang_timeout_s=hang_timeout_s,
+        start_timeout_s=_seconds("DDP_START_TIMEOUT", 0.0, "to start under the hang timeout"),
         no_shm=no_shm or switch("DDP_NO_SHM"),
         share_evidence=switch("DDP_SHARE_EVIDENCE"),
         check_replicas=switch("DDP_CHECK_REPLICAS", default="1"),
@@ -109,16 +115,16 @@ def _choice(transport: str | None, iface: str | None) -> Choice:
     return Choice(transport, iface)
 
 
-def _hang_timeout() -> float:
-    text = os.environ.get("DDP_HANG_TIMEOUT", "").strip()
+def _seconds(name: str, default: float, meaning_of_zero: str) -> float:
+    text = os.environ.get(name, "").strip()
     try:
-        seconds = float(text) if text else DEFAULT_HANG_TIMEOUT_S
+        seconds = float(text) if text else default
     except ValueError:
         seconds = math.nan
     if not 0 <= seconds < math.inf:
         raise UsageError(
-            f"DDP_HANG_TIMEOUT is {text!r}, which is not a number of seconds.\n"
-            "Set it to a number such as 300, or to 0 to warn without ending the job."
+            f"{name} is {text!r}, which is not a number of seconds.\n"
+            f"Set it to a number such as 300, or to 0 {meaning_of_zero}."
         )
     return seconds
 

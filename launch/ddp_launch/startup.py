@@ -108,6 +108,7 @@ def identify(
         memory_kills=KillCounter.of_this_process(),
         parent=launch.parent if WATCH in os.environ else None,
         rank_variable=launch.rank_variable,
+        start_timeout_s=settings.start_timeout_s,
     )
 
 

@@ -46,7 +46,8 @@ def enrol(pid: int, library: str) -> None:
     Journal(files, launch.size)
     files.requested_dump.touch(0o600)  # which tells the monitor that it may ask for one
     # The rank moves this one into place once MPI has started.
-    started = replace(identity, mpi=" ".join(re.split("[,\n]", library)[0].split()))
+    mpi = " ".join(re.split("[,\n]", library)[0].split())
+    started = replace(identity, mpi=mpi, start_timeout_s=0.0)
     write_text(files.identity.with_suffix(".started"), encode(started))
     files.save_identity(identity)
     start_monitor(journals)

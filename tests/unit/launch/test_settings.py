@@ -11,6 +11,7 @@ import pytest
 import ddp
 from ddp_launch.cores import thread_share
 from ddp_launch.settings import resolve_settings
+from ddp_watchdog.journal.folder import Identity
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,20 @@ def test_a_flag_beats_its_variable(monkeypatch):
     plain, flagged = resolve_settings(), resolve_settings("flag", 0)
     assert (plain.run_dir.name, plain.hang_timeout_s, plain.no_shm) == ("variable", 7, True)
     assert (flagged.run_dir.name, flagged.hang_timeout_s) == ("flag", 0)
+
+
+@pytest.mark.parametrize("name", ["DDP_HANG_TIMEOUT", "DDP_START_TIMEOUT"])
+@pytest.mark.parametrize("text", ["soon", "-1", "inf", "nan"])
+def test_a_timeout_must_be_a_number_of_seconds(monkeypatch, name, text):
+    monkeypatch.setenv(name, text)
+    with pytest.raises(ddp.UsageError, match=f"{name} is '{text}', which is not a number"):
+        resolve_settings()
+
+
+@pytest.mark.parametrize(("hang", "start", "timeout"), [(5, 60, 60), (5, 1, 5), (0, 60, 0)])
+def test_the_start_timeout_never_ends_a_job_sooner(hang, start, timeout):
+    identity = Identity(0, 2, "n1", 0, 0, "run", hang_timeout_s=hang, start_timeout_s=start)
+    assert identity.timeout_now_s == timeout
 
 
 def test_importing_loads_neither_torch_nor_mpi():

@@ -49,7 +49,7 @@ class JournalSource:
     @property
     def settings(self) -> Identity:
         """Those of the lowest rank, but with the most patient rank's timeout."""
-        timeouts = [identity.hang_timeout_s for identity in self.identities.values()]
+        timeouts = [identity.timeout_now_s for identity in self.identities.values()]
         lowest = self.identities[min(self.identities)]
         if lowest.finds_peers and len(self.identities) == lowest.size:
             lowest = dataclasses.replace(lowest, route=dataclasses.replace(lowest.route, hosts=1))
@@ -200,7 +200,8 @@ class JournalSource:
                 cancelled_by = cancelled_by or "SIGTERM"
         else:
             self._alive_at[identity.pid] = self._looked_at
-            if self._exits.follow(process, files.exit_pipe) and self._monitors:
+            self._exits.follow(process, files.exit_pipe)
+            if self._monitors:
                 with ignoring(OSError):
                     files.followed.touch()
         snapshot = RankSnapshot(

@@ -49,6 +49,12 @@ class Identity:
     parent: Process | None = None
     rank_variable: str = ""
     finds_peers: bool = False  # `attempt` is its own, until rank 0's host has given the job's
+    start_timeout_s: float = 0.0  # the rank sets it to 0 once it has joined the job
+
+    @property
+    def timeout_now_s(self) -> float:
+        """The start-up timeout can only lengthen the hang timeout, for which 0 means never."""
+        return self.hang_timeout_s and max(self.hang_timeout_s, self.start_timeout_s)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class RankFiles:
     sigterm_dump: Path
     requested_dump: Path
     sites: Path
-    followed: Path  # exists once the monitor would notice when this rank exits
+    followed: Path  # touched at each look of a monitor that would notice this rank's exit
     exit_pipe: Path
 
     def save_identity(self, identity: Identity) -> None:

@@ -175,6 +175,7 @@ class Watchdog:
             deadline = time.monotonic() + _FOLLOW_S
             while not followed.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
+        self.correct(start_timeout_s=0.0)
 
     def lets_wait_time_out(self, waited_s: float) -> bool:
         """Whether the monitor has gathered the evidence about a wait of that age."""

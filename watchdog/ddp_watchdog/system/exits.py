@@ -39,16 +39,14 @@ class Exits:
         self._order: list[Process] = []
         self._statuses: dict[Process, int] = {}
 
-    def follow(self, process: Process, exit_pipe: Path) -> bool:
-        """Returns whether it is new."""
-        if new := process not in self._descriptors:
+    def follow(self, process: Process, exit_pipe: Path) -> None:
+        if process not in self._descriptors:
             self._descriptors[process] = None
             with ignoring(OSError):  # the kernel may have no pidfd
                 descriptor = self._descriptors[process] = process.open_pidfd()
                 self._register(descriptor, process)
                 if exit_pipe.exists():
                     self._register(os.open(exit_pipe, os.O_RDONLY | os.O_NONBLOCK), process)
-        return new
 
     def _register(self, descriptor: int, process: Process) -> None:
         self._followed[descriptor] = process

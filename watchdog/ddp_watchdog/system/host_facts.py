@@ -12,7 +12,8 @@ from ddp_watchdog.model.log import ignoring, probe
 
 _PACKAGES = ("mpi-ddp", "torch", "mpi4py")
 _VARIABLES = (
-    *("DDP_HANG_TIMEOUT", "DDP_TRANSPORT", "DDP_IFACE", "DDP_NO_SHM", "OMP_NUM_THREADS"),
+    *("DDP_HANG_TIMEOUT", "DDP_START_TIMEOUT", "DDP_TRANSPORT", "DDP_IFACE", "DDP_NO_SHM"),
+    "OMP_NUM_THREADS",
     *("OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_btl_tcp_if_include", "UCX_TLS", "UCX_NET_DEVICES"),
     *("FI_PROVIDER", "FI_TCP_IFACE", "I_MPI_FABRICS", "SLURM_JOB_ID", "SLURM_STEP_ID"),
     *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_IB_HCA"),
