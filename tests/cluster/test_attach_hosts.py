@@ -21,6 +21,7 @@ def black_hole(lab):
         lab.drop_large_packets(host)
 
 
+@pytest.mark.repeat
 @pytest.mark.hosts
 def test_a_link_that_loses_large_packets_is_told_from_one_that_works(lab, tmp_path):
     job = lab.mpirun(tmp_path, [UNWATCHED, "mpi", "large_messages"], OVER_ETH1, "h1:1,h2:1")
@@ -36,6 +37,7 @@ def test_a_link_that_loses_large_packets_is_told_from_one_that_works(lab, tmp_pa
     job.succeed()
 
 
+@pytest.mark.repeat
 @pytest.mark.hosts
 def test_one_host_of_two_shows_a_stuck_connection(lab, start, tmp_path):
     store = {"MASTER_ADDR": "h1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"} | OVER_ETH1
@@ -79,6 +81,7 @@ def on_login_node(cluster, folder, *arguments):
     return attach(folder, *arguments, prefix=cluster.lab.on("h3"), env=cluster.env)
 
 
+@pytest.mark.repeat
 @pytest.mark.slurm
 def test_a_stall_on_another_node_is_named_and_the_job_completes(running_cluster, submit, tmp_path):
     job = submit("srun --mpi=pmix", "stall", 3)
@@ -105,6 +108,7 @@ def test_a_mismatch_under_mpirun_in_a_batch_job(running_cluster, submit, tmp_pat
     assert "# mpi barrier" in source_lines(verdict_of(result, "mismatch", [0], "allreduce"), 0)
 
 
+@pytest.mark.repeat
 @pytest.mark.slurm
 def test_a_batch_job_makes_progress_until_its_link_fails(running_cluster, submit, lab, tmp_path):
     job = submit("srun --mpi=pmix", "large_messages", 2)

@@ -3,6 +3,7 @@
 import pytest
 
 from compiling import CASES, assert_case, build
+from tiers import repeats_but
 
 pytestmark = pytest.mark.hosts
 
@@ -14,20 +15,23 @@ def program(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    [
+    repeats_but(
+        [
+            "blocked",
+            "segfault",
+            "mpi_gives_up_on_an_argument",
+            "exits_without_finalize",
+            "bcast_of_another_type",
+            "rank_zero_evaluates_for_long",
+        ],
         "blocked",
-        "segfault",
-        "mpi_gives_up_on_an_argument",
-        "exits_without_finalize",
-        "bcast_of_another_type",
-        "rank_zero_evaluates_for_long",
-    ],
+    ),
 )
 def test_the_verdict_is_right(lab, tmp_path, program, name):
     mpirun = ["mpirun", "-n", 3, "-host", "h1:2,h2:1", "--bind-to", "none"]
     mpirun += ["--mca", "btl_tcp_if_include", "eth1"]  # or MPI tries the hosts' docker0
     mpirun += ["--mca", "opal_abort_delay", 0]
-    job = lab.ddp(tmp_path, ["watch", "--", *mpirun, program, name], CASES[name].timeout(2))
+    job = lab.ddp(tmp_path, ["watch", "--", *mpirun, program, name], CASES[name].variables(2))
     report = assert_case(job, name)
     assert not report or [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"]
     assert lab.journal_folders() == []

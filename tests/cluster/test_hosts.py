@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from cases import case_names
+from ddp_watchdog.peers.status import published
 from launching import PROGRAMS, QUICK, QUICK_START, ddp_command
+from tolerances import SGD_ROUNDING
 from verdicts import FAULTS, NEVER, assert_verdict, lines_of, marked_line, running_ranks
 
 pytestmark = pytest.mark.hosts
@@ -26,17 +28,19 @@ def verdict(lab, job, cause, culprits):
     return report
 
 
+@pytest.mark.alone
 def test_training_equals_one_process_despite_a_decoy_and_with_no_flags(lab, start, tmp_path):
     start(TRAIN, ranks=0, env=QUICK).succeed()
     job = lab.mpirun(tmp_path, TRAIN, QUICK | {"DDP_RUN_DIR": None}).succeed()
     (run_dir,) = (tmp_path / "runs").iterdir()
     weights = [load_file(folder / "model.safetensors") for folder in (run_dir, tmp_path / "run")]
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+    torch.testing.assert_close(*weights, rtol=0, atol=SGD_ROUNDING)
     assert "TCP on eth1 (10.71.1.0/24), confirmed by its counters; shared window" in job.output
     assert job.warnings == []
     assert lab.journal_folders() == []
     # Every host holds the optimizer's whole state, and the checkpoint holds it once.
-    torch.testing.assert_close(*map(saved_momentum, (run_dir, tmp_path / "run")), rtol=0, atol=1e-5)
+    momenta = map(saved_momentum, (run_dir, tmp_path / "run"))
+    torch.testing.assert_close(*momenta, rtol=0, atol=SGD_ROUNDING)
 
 
 @pytest.mark.repeat
@@ -96,13 +100,16 @@ def test_each_gradient_byte_leaves_a_host_once(lab, tmp_path):
     assert 1 <= trainers < 1.1  # its sharded optimizer sends no weights
 
 
+@pytest.mark.repeat
 def test_a_compressed_run_says_so_and_resumes_bit_for_bit_or_on_other_ranks(lab, tmp_path):
     command = [*TRAIN, "--compress", "powersgd", "--compress-rank", 2, "--checkpoint-every", 20]
     job = lab.mpirun(tmp_path, command, QUICK, "h1:2,h2:1").succeed()
     assert "powersgd of rank 2, inexact" in job.output
     weights = job.run_dir / "model.safetensors"
     undisturbed = load_file(weights)
-    for hosts, tolerance in (("h1:2,h2:1", 0), ("h1:1,h2:1", 0.02)):
+    # Another rank count drops what compression had left out, which moves a weight by 0.0013. The
+    # five steps after the checkpoint move one by 0.026, so a fifth of that tells the two apart.
+    for hosts, tolerance in (("h1:2,h2:1", 0), ("h1:1,h2:1", 0.005)):
         shutil.rmtree(max(job.run_dir.glob("checkpoints/step-*")))
         weights.unlink()
         output = lab.mpirun(tmp_path, [*command, "--resume"], QUICK, hosts).succeed().output
@@ -114,8 +121,8 @@ def test_a_compressed_run_says_so_and_resumes_bit_for_bit_or_on_other_ranks(lab,
     ("rank", "fault", "cause", "env"),
     [
         pytest.param(2, "blocked", "stalled", SHORT, marks=pytest.mark.core),
-        (2, "raises", "crashed", NEVER),
-        (3, "segfault", "crashed", NEVER),
+        pytest.param(2, "raises", "crashed", NEVER, marks=pytest.mark.repeat),
+        pytest.param(3, "segfault", "crashed", NEVER, marks=pytest.mark.repeat),
         (3, "exits", "exited", NEVER),
     ],
 )
@@ -130,7 +137,9 @@ def test_a_fault_on_another_host_is_named(lab, tmp_path, rank, fault, cause, env
         assert report["waiting"] == [other for other in range(4) if other != rank]
 
 
-@pytest.mark.parametrize("rank", [1, pytest.param(2, marks=pytest.mark.core)])
+@pytest.mark.parametrize(
+    "rank", [pytest.param(1, marks=pytest.mark.repeat), pytest.param(2, marks=pytest.mark.core)]
+)
 def test_a_killed_rank_is_blamed_not_the_peers_that_mpi_aborts(lab, tmp_path, rank):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
     running_ranks(job, 4)[rank].kill()
@@ -142,8 +151,12 @@ def test_a_frozen_host_is_unreachable(lab, tmp_path):
     running_ranks(job, 4)
     # From outside the lab: a heading, each rank, and the age of each host's word.
     job.wait_until(lambda: len(ddp_command("status", job.run_dir).stdout.splitlines()) == 1 + 4 + 3)
+    # A host that falls silent is judged by the timeout that it last published.
+    job.wait_until(
+        lambda: [s.outline.hang_timeout_s for s in published(job.run_dir)] == [TIMEOUT_S] * 3
+    )
     lab.signal("h3", signal.SIGSTOP)
-    job.wait_until(lambda: job.process.poll() is not None, 40)
+    job.wait_until(lambda: job.process.poll() is not None)
     assert (job.report["cause"], job.report["culprits"]) == ("unreachable", [3])
     assert job.process.returncode != 0
     lab.signal("h3", signal.SIGCONT)  # it wakes to find the job over, and changes nothing
@@ -160,18 +173,20 @@ def test_ddp_run_goes_on_without_a_host_that_died(lab, tmp_path):
     assert "restart 1 of 1: unreachable, so now without host h3" in job.succeed().output
 
 
+@pytest.mark.repeat
 def test_ddp_run_warns_of_a_launcher_that_waits_for_a_host(lab, tmp_path):
     lab.at_login("h3", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done")
     impatient = "import ddp.cli, ddp_launch.run.helpers as h; h.START_WITHIN_S = 1; "
     impatient += "raise SystemExit(ddp.cli.main())"
     run = ["run", "-n", 2, "-H", "h1,h3", "--", "python", FAULTS, "healthy_until_told"]
     job = lab.python(tmp_path, ["-c", impatient, *run])
-    job.wait_until(lambda: "may be waiting for a host" in job.output, 15)
+    job.wait_until(lambda: "may be waiting for a host" in job.output)
     (tmp_path / "go").touch()
     assert job.succeed().output.count("warning") == 1
     assert (tmp_path / "running-1").exists()
 
 
+@pytest.mark.repeat
 def test_ctrl_c_blames_nobody(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], NEVER)
     running_ranks(job, 4)
@@ -179,6 +194,7 @@ def test_ctrl_c_blames_nobody(lab, tmp_path):
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize(
     ("case", "cause", "culprits"),
     [
@@ -199,6 +215,7 @@ def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
     assert lab.journal_folders() == []
 
 
+@pytest.mark.repeat
 def test_a_slow_rank_on_another_host_is_named_once(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "rank_two_is_slow"])
     job.wait_until(lambda: "slow" in job.output)
@@ -214,11 +231,12 @@ def test_a_slow_link_is_not_a_hang(lab, tmp_path):
     assert "ddp:" not in job.succeed().output
 
 
+@pytest.mark.repeat
 def test_dropped_large_packets_fail_the_start_up_check_and_ddp_run_moves_on(lab, tmp_path):
     lab.drop_large_packets("h3")
     run = ["run", "-n", 4, "-H", "h1:2,h2,h3", "--max-restarts", 1, "--", "python", *TRAIN]
     job = lab.ddp(tmp_path, run, QUICK)
-    job.wait_until(lambda: "ddp: transport" in job.output, 30)
+    job.wait_until(lambda: "ddp: transport" in job.output)
     report = json.loads((job.succeed().run_dir / "attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("transport", [])
     assert report["collective"]["bytes"] == 4 << 20
@@ -229,13 +247,15 @@ def test_dropped_large_packets_fail_the_start_up_check_and_ddp_run_moves_on(lab,
     assert (job.run_dir / "model.safetensors").exists()
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.core
 def test_a_network_that_fails_in_mid_run_is_found_soon_after_the_timeout(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], SHORT)
     running_ranks(job, 4)
     lab.drop_large_packets("h2")
-    job.wait_until((job.run_dir / "report.json").exists, TIMEOUT_S + 5)
-    assert verdict(lab, job, "transport", [])["collective"]["label"] == "payload"
+    report = verdict(lab, job, "transport", [])
+    assert report["collective"]["label"] == "payload"
+    assert report["waited_s"] <= TIMEOUT_S + 5  # by the monitor's own clock
 
 
 def test_reset_connections_are_the_transports_fault(lab, tmp_path):
@@ -245,6 +265,7 @@ def test_reset_connections_are_the_transports_fault(lab, tmp_path):
     verdict(lab, job, "transport", [])
 
 
+@pytest.mark.repeat
 def test_hosts_that_share_no_folder_say_so_and_their_copies_merge(lab, tmp_path):
     folders = list(lab.unshare(tmp_path / "run").values())
     env = {"DDP_HANG_TIMEOUT": "0.5", "DDP_IFACE": "eth1"}
@@ -290,6 +311,7 @@ def doctor(lab, folder):
     return record, [finding["message"] for finding in problems]
 
 
+@pytest.mark.repeat
 def test_the_doctor_names_a_slow_pair_and_an_odd_host(lab, tmp_path):
     lab.slow_down("h3", "2mbit")
     odd = tmp_path / "odd" / "torch-2.6.0.dist-info"

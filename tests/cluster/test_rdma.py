@@ -8,13 +8,16 @@ from safetensors.torch import load_file
 
 from emulator import run_in_guest
 from launching import QUICK_START
+from tolerances import SGD_ROUNDING
 from verdicts import FAULTS
 
-pytestmark = pytest.mark.rdma
+# A guest takes both cores, and the first one unpacks the kernel for the next.
+pytestmark = [pytest.mark.rdma, pytest.mark.alone]
 
 STEPS, GRADIENT_BYTES, MTU = 20, 340_000, 1024
 TRAIN = f"-m ddp.train --steps {STEPS} --optimizer sgd --no-shm"
 COUNT_PACKETS = """
+export DDP_START_TIMEOUT=600
 packets() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts >> packets.txt; }
 packets
 """
@@ -40,7 +43,6 @@ def packets(guest):
     return list(map(int, (guest / "packets.txt").read_text().split()))
 
 
-@pytest.mark.repeat
 def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(tmp_path, start):
     guest = run_in_guest(tmp_path, COUNT_PACKETS + TRAINING, deadline_s=900)
     output = (guest / "ib.txt").read_text()
@@ -49,9 +51,10 @@ def test_rdma_carries_the_gradients_and_gives_the_weights_of_tcp(tmp_path, start
     over_tcp = start([*TRAIN.split(), "--transport", "tcp"], ranks=2).succeed()
     assert "TCP on lo, confirmed by its counters" in over_tcp.output
     weights = [load_file(run / "model.safetensors") for run in (guest / "ib", over_tcp.run_dir)]
-    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+    torch.testing.assert_close(*weights, rtol=0, atol=SGD_ROUNDING)
 
 
+@pytest.mark.repeat
 def test_a_failed_link_is_the_transports_fault_and_the_job_finishes_on_tcp(tmp_path):
     guest = run_in_guest(tmp_path, COUNT_PACKETS + FAILING, deadline_s=600)
     output = (guest / "failing.txt").read_text()

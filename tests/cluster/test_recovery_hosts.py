@@ -7,6 +7,7 @@ import pytest
 
 from launching import QUICK
 from sample_data import NOISY, assert_same, steps_so_far
+from tiers import repeats_but
 from verdicts import FAULTS, assert_verdict, lines_of, marked_line
 
 pytestmark = pytest.mark.hosts
@@ -14,8 +15,9 @@ pytestmark = pytest.mark.hosts
 TRAIN = ["python", "-m", "ddp.train", *NOISY]
 
 
+@pytest.mark.alone
 @pytest.mark.core
-@pytest.mark.repeat("core")
+@pytest.mark.repeat
 def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     def run(hosts, *options):
         command = ["run", "-n", 2, "-H", hosts, "--max-restarts", 1, "--", *TRAIN, *options]
@@ -37,6 +39,7 @@ def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     assert lab.journal_folders() == []
 
 
+@pytest.mark.repeat
 def test_a_lost_host_falls_back_on_the_last_checkpoint_and_says_so(lab, tmp_path):
     options = ["-n", 2, "-H", "h1,h2,h3", "--ranks-per-host", 1, "--max-restarts", 1]
     train = [*TRAIN, "--steps", 10**6, "--checkpoint-every", 20]
@@ -53,7 +56,9 @@ def test_a_lost_host_falls_back_on_the_last_checkpoint_and_says_so(lab, tmp_path
     job.finish()
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("blocked", "stalled"), ("killed", "crashed")])
+@pytest.mark.parametrize(
+    ("fault", "cause"), repeats_but([("blocked", "stalled"), ("killed", "crashed")], "killed")
+)
 def test_ddp_watch_gives_one_verdict_with_no_shared_folder(lab, tmp_path, fault, cause):
     lab.unshare(tmp_path / "run")
     mpirun = ["mpirun", "-n", 3, "-H", "h1,h2,h3", "--bind-to", "none"]

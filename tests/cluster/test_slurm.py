@@ -9,6 +9,7 @@ from compiling import CASES, build
 from lab import HOSTS
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
+from tiers import repeats_but
 from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
 from verdicts import FAULTS, running_ranks
 
@@ -42,12 +43,15 @@ def report_of(cluster, job):
 
 @pytest.mark.parametrize(
     ("script", "shape", "launcher", "words"),
-    [
-        pytest.param("one-node", ["--ntasks=2"], "", "2 on 1 host", marks=pytest.mark.repeat),
-        ("cpu-nodes", TWO_NODES, "mpirun", "2 on 2 hosts"),
-        ("tcp", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
-        ("container", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
-    ],
+    repeats_but(
+        [
+            ("one-node", ["--ntasks=2"], "", "2 on 1 host"),
+            ("cpu-nodes", TWO_NODES, "mpirun", "2 on 2 hosts"),
+            ("tcp", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
+            ("container", [], "srun", "TCP on eth1 (10.71.1.0/24), confirmed"),
+        ],
+        "tcp",
+    ),
 )
 def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
     command = ["sbatch", *shape, SCRIPTS / f"{script}.sh", "--steps", 5]
@@ -66,7 +70,7 @@ def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
 @pytest.mark.parametrize(
     ("launcher", "fault", "cause"),
     [
-        ("srun", "blocked", "stalled"),
+        pytest.param("srun", "blocked", "stalled", marks=pytest.mark.repeat),
         ("mpirun", "blocked", "stalled"),
         ("srun", "killed", "crashed"),
     ],
@@ -82,7 +86,9 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
     assert cluster.lab.journal_folders() == []
 
 
-@pytest.mark.parametrize("name", ["blocked_before_init", "raises"])
+@pytest.mark.parametrize(
+    "name", repeats_but(["blocked_before_init", "raises"], "blocked_before_init")
+)
 def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, name):
     env = variables_for(name, "eth1") | {"MASTER_ADDR": "h1", "MASTER_PORT": "29500"}
     wrap = f"--wrap=ddp watch -- srun --mpi=none python {TORCH_FAULTS} {name}"
@@ -114,6 +120,7 @@ def test_srun_without_an_mpi_plugin_is_refused(cluster, tmp_path):
     assert job.output.count("each rank believes that it is alone") == 1
 
 
+@pytest.mark.repeat
 def test_a_host_blamed_twice_is_left_out_and_arguments_arrive_unchanged(cluster, tmp_path):
     words = ["a b", "it's $HOME", "x\n#SBATCH --nodes=9"]
     program = (
@@ -143,6 +150,7 @@ def test_the_ranks_are_chosen_deliberately(cluster, tmp_path, options, hosts, wo
     assert words in job.output
 
 
+@pytest.mark.repeat
 def test_a_heterogeneous_job_is_refused(cluster, tmp_path):
     job = cluster.submit(tmp_path, "sbatch", "-N1", ":", "-N1", "--wrap=ddp run -- hostname")
     job.wait_until(lambda: "heterogeneous" in job.output)
@@ -154,6 +162,7 @@ def steps(job):
     return len(metrics(job.run_dir, "train")) if (job.run_dir / "metrics.jsonl").exists() else 0
 
 
+@pytest.mark.repeat
 def test_a_job_requeues_before_its_time_limit_and_on_preemption_and_completes(cluster, tmp_path):
     # This much warning of a two-minute limit comes at SLURM's next look, within 30 s.
     options = ["-N", 2, "-t", 2, "--directive", "signal=B:USR1@115"]
@@ -175,7 +184,7 @@ def test_a_job_requeues_before_its_time_limit_and_on_preemption_and_completes(cl
     assert not (job.run_dir / "report.json").exists()
 
 
-@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+@pytest.mark.parametrize("launcher", repeats_but(["srun", "mpirun"], "srun"))
 def test_scancel_leaves_nothing_and_the_report_says_who_was_late(cluster, tmp_path, launcher):
     options = ["-N", 2, "--tasks-per-node", 2, "--launcher", launcher, "--hang-timeout", 0]
     job = submit(cluster, tmp_path, *options, "--", "python", FAULTS, "rank-2", "waits_for_a_go")
@@ -193,6 +202,7 @@ def test_scancel_leaves_nothing_and_the_report_says_who_was_late(cluster, tmp_pa
     assert cluster.lab.journal_folders() == []
 
 
+@pytest.mark.repeat
 def test_a_c_program_is_watched_under_srun(cluster, tmp_path):
     watch = f"ddp watch --run-dir run --hang-timeout 2 -- srun --mpi=pmix {build(tmp_path, '-g')}"
     shape = ["--nodes=2", "--ntasks=3", "--wrap", f"{watch} blocked"]

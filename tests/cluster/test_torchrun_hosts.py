@@ -3,7 +3,8 @@
 import pytest
 
 from ddp_watchdog.report.text import printable
-from torch_jobs import TORCH_FAULTS, assert_expected, cases_repeated_but, variables_for
+from tiers import repeats_but
+from torch_jobs import EXPECTED, TORCH_FAULTS, assert_expected, variables_for
 from verdicts import assert_verdict, running_ranks
 
 pytestmark = pytest.mark.hosts
@@ -24,7 +25,7 @@ def on_two_hosts(lab, folder, name, env=None):
 
 
 def report_of(lab, jobs):
-    output, report = "".join(job.finish(90).output for job in jobs), jobs[0].report
+    output, report = "".join(job.finish().output for job in jobs), jobs[0].report
     assert output.count(printable(report["summary"])) == 1, output
     assert all(job.returncode for job in jobs), output
     assert [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"], output
@@ -33,7 +34,7 @@ def report_of(lab, jobs):
     return report
 
 
-@pytest.mark.parametrize("name", cases_repeated_but("blocked", "killed", "leaves_early"))
+@pytest.mark.parametrize("name", repeats_but(EXPECTED, "blocked"))
 def test_a_fault_on_two_hosts_gets_one_report(lab, tmp_path, name):
     assert_expected(report_of(lab, on_two_hosts(lab, tmp_path, name)), name)
 
@@ -48,14 +49,16 @@ def test_a_link_that_swallows_packets_is_transport(lab, tmp_path):
     assert "GLOO_SOCKET_IFNAME" in report["advice"][0]
 
 
+@pytest.mark.repeat
 def test_a_healthy_job_is_spared_and_leaves_nothing_with_no_run_folder_named(lab, tmp_path):
-    env = {"DDP_RUN_DIR": None, "DDP_HANG_TIMEOUT": "1.5"}
+    env = {"DDP_RUN_DIR": None}
     for job in on_two_hosts(lab, tmp_path, "healthy", env):
         assert "ddp:" not in job.succeed().output
     assert lab.journal_folders() == []
     assert list(tmp_path.glob("runs/*")) == []
 
 
+@pytest.mark.repeat
 def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path):
     program = "from mpi4py import MPI; import time; c = MPI.COMM_WORLD; time.sleep(600 * c.rank)"
     mpirun = [

@@ -13,6 +13,7 @@ import pytest
 
 from attaching import GLOO, UNWATCHED, assert_progress, attach, source_lines, torchrun, verdict_of
 from launching import BIN, PROGRAMS, QUICK, Job, ddp_command, job_environment
+from tiers import repeats_but
 from verdicts import FAULTS, running_ranks
 
 slow = pytest.mark.slow
@@ -41,14 +42,18 @@ def test_a_stall_is_named_and_the_job_runs_on(start, tmp_path):
 @slow
 @pytest.mark.parametrize(
     ("case", "cause", "culprits", "op"),
-    [
-        ("mismatch", "mismatch", [0], "allreduce"),
-        ("stall_before_pickled_calls", "stalled", [1], "allreduce"),
-        ("stall_while_one_polls", "stalled", [1], "wait"),
-        ("stopped", "stopped", [1], "allreduce"),
-        ("early_exit", "exited", [0], "allreduce"),
-        ("two_communicators", "undecided", [], "barrier"),
-    ],
+    repeats_but(
+        [
+            ("mismatch", "mismatch", [0], "allreduce"),
+            ("stall_before_pickled_calls", "stalled", [1], "allreduce"),
+            ("stall_while_one_polls", "stalled", [1], "wait"),
+            ("stopped", "stopped", [1], "allreduce"),
+            ("early_exit", "exited", [0], "allreduce"),
+            ("two_communicators", "undecided", [], "barrier"),
+        ],
+        "mismatch",
+        "two_communicators",
+    ),
 )
 def test_an_mpi4py_job_gets_its_verdict_from_any_rank(start, tmp_path, case, cause, culprits, op):
     ranks = running_ranks(start([UNWATCHED, "mpi", case], ranks=3))
@@ -57,6 +62,7 @@ def test_an_mpi4py_job_gets_its_verdict_from_any_rank(start, tmp_path, case, cau
     assert [rank.status() == "stopped" for rank in ranks] == [False, case == "stopped", False]
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.parametrize(
     "case",
     [
@@ -83,7 +89,9 @@ def compiled(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("case", "culprit"), [("stall", 1), ("mismatch", 0), ("fast_loop", None)])
+@pytest.mark.parametrize(
+    ("case", "culprit"), repeats_but([("stall", 1), ("mismatch", 0), ("fast_loop", None)], "stall")
+)
 def test_a_compiled_job_behind_a_wrapper_script(start, tmp_path, compiled, case, culprit):
     job = start(["-c", '"$@"; exit', "sh", compiled, case], ranks=3, program="/bin/sh")
     ranks = running_ranks(job)
@@ -111,6 +119,7 @@ def test_torchrun_ranks_wait_inside_backward_and_for_an_asynchronous_call(start,
     assert address in report["summary"] and address in report["advice"][0]
 
 
+@pytest.mark.repeat
 @slow
 def test_spawned_ranks_are_found_and_the_stores_traffic_is_no_progress(start, tmp_path):
     job = start([UNWATCHED, "spawn", "stall_while_the_store_is_asked"], ranks=0, env=GLOO | QUICK)
@@ -119,6 +128,7 @@ def test_spawned_ranks_are_found_and_the_stores_traffic_is_no_progress(start, tm
     assert report["ranks"][1]["pid"] == ranks[1].pid
 
 
+@pytest.mark.repeat
 @slow
 def test_a_job_that_uses_our_library_is_understood_too(start, tmp_path):
     job = start([FAULTS, "rank-1", "waits_for_a_go"], ranks=2, env={"DDP_HANG_TIMEOUT": "0"})
@@ -140,6 +150,7 @@ def test_another_users_job_gets_the_command_to_run(start):
     assert f"Run: sudo -u root {BIN / 'ddp'} attach {rank.pid}" in result.stderr
 
 
+@pytest.mark.repeat
 @slow
 def test_where_tracing_is_forbidden_it_says_what_proc_shows_and_the_cure(start, tmp_path):
     job = start([UNWATCHED, "mpi", "stall"], ranks=2)

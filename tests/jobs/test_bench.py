@@ -9,6 +9,7 @@ from launching import QUICK
 from sample_data import OWN
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_ddp_bench_starts_its_own_ranks_and_its_figures_fit_together(start):
     arguments = ["bench", "--json", "--rounds", 2, "--max-mb", 4]
@@ -36,7 +37,7 @@ def test_the_summary_puts_a_slow_ranks_time_where_it_belongs(start):
     rows = re.findall(r"^  (\D+?) +\S+ [µm]?s +(\d+)%", output, re.MULTILINE)
     shares = {part: int(share) for part, share in rows}
     assert {"data", "backward", "exposed communication", "optimizer"} < shares.keys()
-    assert sum(shares.values()) == pytest.approx(100, abs=4)
+    assert sum(shares.values()) == pytest.approx(100, abs=len(shares) / 2)  # each is rounded
     # One rank of two sleeps in forward, for as long as the other waits.
     assert sorted(shares, key=shares.get)[-2:] in (
         ["forward", "waiting for the slowest rank"],

@@ -17,8 +17,9 @@ from safetensors.torch import load_file
 from cases import case_names
 from ddp.checkpoint import lock
 from ddp_watchdog.model.errors import UsageError
-from launching import PATIENCE, QUICK, Job
+from launching import DEADLINE_S, QUICK, Job
 from sample_data import NOISY, OWN, STEADY, assert_same, images, metrics, steps_so_far, train_many
+from tolerances import SGD_ROUNDING
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format-1"
 PLAIN = [*STEADY, "--data", "plain.npz", "--optimizer", "sgd"]
@@ -124,7 +125,7 @@ def test_only_the_newest_few_are_kept(folder):
 
 @pytest.mark.parametrize("name", ["three ranks", "flipped", "cut", "manifest", "all lost"])
 def test_it_resumes_at_another_rank_count_and_past_damage(folder, refusals, name):
-    assert_same(folder / name, folder / "whole", tolerance=1e-5)
+    assert_same(folder / name, folder / "whole", tolerance=SGD_ROUNDING)
     assert ("step-00000006" in checkpoints(folder / name)) == (name != "three ranks")
     warned = f"damaged checkpoint {folder / name}/checkpoints/step-00000006"
     assert any(warned in log.read_text() for log in folder.glob("output-*")) == (
@@ -154,12 +155,12 @@ def test_init_from_starts_from_those_weights(folder, refusals):
 
 
 def test_a_format_1_checkpoint_resumes(folder, refusals):
-    assert_same(folder / "format 1", folder / "fresh", tolerance=1e-5)
+    assert_same(folder / "format 1", folder / "fresh", tolerance=SGD_ROUNDING)
     assert metrics(folder / "format 1", "train")[0] == metrics(SAMPLE / "checkpointed", "train")[0]
 
 
 def test_a_format_1_run_folder_goes_on_and_keeps_its_history(folder, refusals):
-    assert_same(folder / "whole folder", folder / "fresh", tolerance=1e-5)
+    assert_same(folder / "whole folder", folder / "fresh", tolerance=SGD_ROUNDING)
     for name in ("attempts/1/report.json", "trace.json"):
         kept, stored = folder / "whole folder" / name, SAMPLE / "restarted" / name
         assert kept.read_bytes() == stored.read_bytes()
@@ -205,6 +206,7 @@ def test_another_hosts_lock_holds_only_while_it_is_rewritten(tmp_path, monkeypat
     assert not path.exists()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_rank_that_never_reaches_a_step_still_obeys_sigterm(start):
     program = """
@@ -222,6 +224,7 @@ with ddp.Checkpoints({}):
     assert (job.report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_a_full_disk_is_explained_and_leaves_the_last_checkpoint_good(start, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
@@ -248,7 +251,7 @@ def test_twenty_kills_change_nothing(start, tmp_path):
         job = start(train, ranks=2, env=QUICK)
         job.wait_until(lambda job=job: "run folder" in job.output)
         victims, goal = job.processes(), steps_so_far(run_dir) + chance.randint(0, 5)
-        deadline = time.monotonic() + 60 * PATIENCE
+        deadline = time.monotonic() + DEADLINE_S
         while steps_so_far(run_dir) < goal or (
             number % 2 and not any(run_dir.glob("checkpoints/.step*/rank*"))
         ):

@@ -13,10 +13,13 @@ import pytest
 from compiling import CASES, assert_case, build
 from ddp_recorders.native.functions import declared_in
 from launching import BIN, PROGRAMS, job_environment
+from tiers import marks_for
 from verdicts import NEVER, SHORT, assert_verdict, monitored_ranks, sentinel_of
 
 QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
+OTHER_CAUSES = {"stopped", "segfault", "exits_without_finalize", "everyone_sends_first"}
 CORE = {"every_kind_of_call", "exits_without_finalize"}
+FURTHER = [pytest.mark.slow, pytest.mark.repeat]
 WITH_EXTENSION = PROGRAMS / "with_extension.py"
 _ROLES_BY_TYPE = {
     "": "_",
@@ -56,20 +59,21 @@ def watch(start):
 
 
 def marks_of(name):
-    return [pytest.mark.slow] * (name not in QUICK) + [pytest.mark.core] * (name in CORE)
+    return marks_for(name, QUICK, OTHER_CAUSES) + ([pytest.mark.core] if name in CORE else [])
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
 def test_the_verdict_is_right(watch, program, name):
-    assert_case(watch(program, name, env=CASES[name].timeout(1.5)), name)
+    assert_case(watch(program, name, env=CASES[name].variables(1.5)), name)
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.parametrize(
     ("case", "cause", "culprit"),
     [
         pytest.param("stalls_after_calls_in_both_languages", "stalled", 2, marks=pytest.mark.core),
-        pytest.param("c_starts_mpi_and_makes_another_call", "mismatch", 1, marks=pytest.mark.slow),
-        pytest.param("stalls_without_mpi4py", "stalled", 2, marks=pytest.mark.slow),
+        pytest.param("c_starts_mpi_and_makes_another_call", "mismatch", 1, marks=FURTHER),
+        pytest.param("stalls_without_mpi4py", "stalled", 2, marks=FURTHER),
     ],
 )
 def test_calls_from_an_extension_are_matched_with_pythons(watch, extension, case, cause, culprit):
@@ -84,6 +88,7 @@ def test_calls_from_an_extension_are_matched_with_pythons(watch, extension, case
     assert len(report["wait_for"]) <= 1
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_the_function_is_named_with_no_unwinder_and_no_debug_symbols(watch, tmp_path):
     tools = tmp_path / "tools"
@@ -104,6 +109,7 @@ def test_a_cancelled_job_blames_nobody(watch, program):
     assert_verdict(job, "cancelled", [])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_sentinel_that_dies_is_replaced(watch, program):
     job = watch(program, "steady", env=SHORT)
@@ -126,6 +132,7 @@ def test_a_job_without_mpi_hears_of_no_compiler_and_loads_no_mpi(start):
         assert job.warnings == []
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.core
 @pytest.mark.slow
 def test_a_program_of_the_systems_mpi_is_watched_or_left_alone(watch, tmp_path):

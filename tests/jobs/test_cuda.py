@@ -9,11 +9,12 @@ from safetensors.torch import load_file
 from cases import case_names
 from launching import PROGRAMS, QUICK_START, RANKS_MAY_SHARE_A_GPU
 from sample_data import NOISY, assert_same
+from tiers import NO_GPU
 from verdicts import assert_verdict
 
 PATH_FAULTS = PROGRAMS / "path_faults.py"
 ON_NCCL = RANKS_MAY_SHARE_A_GPU | {"DDP_DATA_PATH": "nccl"}
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 
 @needs_a_gpu
@@ -55,6 +56,7 @@ def test_the_trainer_gives_the_cpus_weights_and_resumes(start, tmp_path, env):
         assert "on cuda" in output
         assert ("data path NCCL" in output) == (env is ON_NCCL)
     weights = [load_file(tmp_path / run / "model.safetensors") for run in ("run", "cpu")]
+    # A GPU may multiply in TF32, which rounds each of the two factors by 2**-11.
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 

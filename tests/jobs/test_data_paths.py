@@ -4,6 +4,7 @@ import pytest
 
 from cases import case_names
 from launching import PROGRAMS, QUICK
+from tiers import repeats_but
 from verdicts import assert_verdict
 
 FAULTS = PROGRAMS / "path_faults.py"
@@ -16,12 +17,14 @@ def test_collectives_are_exact(case_runs, case):
     case_runs.check("comm_cases", 3, case, data_path="gloo")
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 @pytest.mark.parametrize("case", case_names("gradient_cases"))
 def test_gradients_equal_one_process(case_runs, case):
     case_runs.check("gradient_cases", 2, f"{case}-mpi", "-mpi", "gloo")
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 @pytest.mark.versions
 @pytest.mark.parametrize("case", case_names("sharded_cases"))
@@ -29,6 +32,7 @@ def test_sharded_updates_equal_one_process(case_runs, case):
     case_runs.check("sharded_cases", 2, f"{case}-mpi", "-mpi", "gloo")
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_the_trainer_names_its_path_and_a_stalled_rank(start):
     drill = ["--data-path", "gloo", "--inject", "stall:rank=1,step=3", "--hang-timeout", 3]
@@ -41,18 +45,22 @@ def test_the_trainer_names_its_path_and_a_stalled_rank(start):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "culprits"),
-    [
-        ("stuck_library", "transport", []),
-        ("killed", "crashed", [1]),
-        ("stand_in_stuck_library", "transport", []),
-        ("stand_in_stuck_kernel", "stalled", [1]),
-    ],
+    repeats_but(
+        [
+            ("stuck_library", "transport", []),
+            ("killed", "crashed", [1]),
+            ("stand_in_stuck_library", "transport", []),
+            ("stand_in_stuck_kernel", "stalled", [1]),
+        ],
+        "stuck_library",
+    ),
 )
 def test_a_fault_past_the_roll_call_is_named(start, fault, cause, culprits):
     report = assert_verdict(start([FAULTS, fault], ranks=2, env=GLOO), cause, culprits)
     assert report["collective"]["label"] == "payload"
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_library_that_does_not_start_is_given_up(start):
     job = start([FAULTS, "never_starts"], ranks=2, env=GLOO).finish()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from launching import EXAMPLES, QUICK
+from tolerances import ADAMW_ROUNDING
 
 pytestmark = pytest.mark.examples
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.examples
 def no_warnings(tmp_path):
     yield
     for log in tmp_path.glob("output-*.txt"):
-        assert not re.search("ddp: warning: (?!.*(is late|is slow|are slow))", log.read_text())
+        assert "ddp: warning" not in log.read_text()
 
 
 def losses(job, pattern=r"loss (\S+)"):
@@ -24,19 +25,22 @@ def losses(job, pattern=r"loss (\S+)"):
 
 def test_the_own_loop_learns_the_same_at_any_rank_count(start):
     alone, together = (losses(start([EXAMPLES / "own_loop.py"], n, env=QUICK)) for n in (0, 2))
-    assert together == pytest.approx(alone * 2, abs=2e-4)
+    assert together == pytest.approx(alone * 2, abs=2e-4)  # each is printed to 4 decimals
     assert alone[0] < 0.5
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize("name", ["with_hugging_face", "with_lightning"])
 def test_a_framework_on_our_backend_equals_one_process(start, name):
     jobs = [start([EXAMPLES / f"{name}.py"], ranks).succeed() for ranks in (0, 2)]
     alone, together = (losses(job, r"final loss (\S+)") for job in jobs)
     assert "20 steps on 2 ranks" in jobs[1].output
-    assert together == pytest.approx(alone, abs=1e-3)
+    # Hugging Face trains with AdamW, and a loss may differ ten times as much as a weight.
+    assert together == pytest.approx(alone, abs=10 * ADAMW_ROUNDING)
     assert alone[0] < 0.5
 
 
+@pytest.mark.repeat
 def test_the_wgan_grows_and_resumes_to_the_same_picture(start, tmp_path):
     from PIL import Image
 
@@ -73,6 +77,7 @@ def test_bert_is_fine_tuned_with_a_last_batch_of_one_sample(start, pretrained):
     assert found[-1] < found[0] - 0.03
 
 
+@pytest.mark.repeat
 def test_a_missing_vocabulary_is_reported_once(start, pretrained, tmp_path):
     (tmp_path / "bare").mkdir()
     for name in ("config.json", "model.safetensors"):
@@ -83,18 +88,22 @@ def test_a_missing_vocabulary_is_reported_once(start, pretrained, tmp_path):
     assert "Traceback" not in job.output
 
 
+@pytest.mark.repeat
 def test_the_pipeline_equals_one_process(start):
     assert "weights that one process got" in start([EXAMPLES / "pipeline.py"]).succeed().output
 
 
+@pytest.mark.repeat
 def test_fewer_microbatches_than_stages_are_refused(start):
     job = start([EXAMPLES / "pipeline.py", "--microbatches", 1], ranks=2).finish()
     assert job.returncode != 0
     assert job.output.count("cannot fill 2 stages") == 1, job.output
 
 
+@pytest.mark.repeat
 def test_the_channel_parallel_convolution_equals_one_process(start):
     job = start([EXAMPLES / "channel_parallel.py"])
+    # Both are printed to 6 decimals, and a float32 loss near 2 is rounded by 2e-7 for each term.
     assert losses(job) == pytest.approx(losses(job, r"one process (\d\S+)"), abs=1e-5)
     assert re.findall(r"(\d) samples", job.output) == ["9", "2"] * 5
     assert "weights that one process got" in job.output

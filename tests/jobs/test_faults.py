@@ -51,6 +51,7 @@ def test_a_rank_that_leaves_is_blamed_not_those_killed_after_it(start, fault, ca
     assert_verdict(start([FAULTS, "rank-1", fault], ranks=3, env=NEVER), cause, [1])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_stall_is_named_once_the_roll_call_is_compiled(start):
     job = start([FAULTS, "stall_beside_a_compiled_allreduce"], ranks=3, env=SHORT)
@@ -87,22 +88,27 @@ def test_an_error_that_ended_a_thread_is_the_cause(start):
     assert "ValueError: unreadable sample" in assert_verdict(job, "crashed", [1])["summary"]
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_to_have_imported_a_notebooks_kernel_spares_no_job(start):
     assert_verdict(start([FAULTS, "looks_like_a_notebook"], ranks=2, env=SHORT), "stalled", [1])
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_spawned_workers_may_run_init_again(start):
     start([FAULTS, "spawned_workers"], ranks=2, env=QUICK).succeed()
 
 
+@pytest.mark.repeat
+@pytest.mark.alone
 @pytest.mark.slow
 def test_rank_zero_may_edit_its_model_after_training_and_finalise_alone(start):
     job = start([FAULTS, "rank_zero_edits_after_training"], ranks=2, env=QUICK).succeed()
     assert job.warnings == []
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_stall_inside_backward_is_named(start):
     job = start([FAULTS, "stall_inside_backward"], ranks=2, env={"DDP_HANG_TIMEOUT": "3"})

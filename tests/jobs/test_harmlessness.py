@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launching import BIN, PROGRAMS, QUICK, Job, ddp_command
+from launching import BIN, PROGRAMS, QUICK, SLOW_START, Job, ddp_command
 from verdicts import (
     FAULTS,
     NEVER,
@@ -29,7 +30,6 @@ from verdicts import (
     "arguments",
     [
         ["rank-1", "busy_worker"],
-        ["rank-1", "starved"],
         ["rank-1", "patient_phase"],
         ["rank-1", "at_a_prompt"],
         ["rank-1", "workers_die_and_errors_are_logged"],
@@ -38,8 +38,22 @@ from verdicts import (
 )
 def test_a_healthy_job_is_left_alone(start, arguments):
     job = start([FAULTS, *arguments], ranks=2, env=SHORT).succeed()
+    assert job.warnings == []
     assert journal_folders_of(job) == []
     assert list(job.run_dir.glob("*")) == []
+
+
+def test_a_rank_that_is_starved_of_its_core_is_at_most_called_late(start):
+    """This test alone takes the cores from a rank on purpose, so it alone may ignore lateness."""
+    job = start([FAULTS, "rank-1", "starved"], ranks=2, env=SHORT).succeed()
+    assert [line for line in job.warnings if not re.search("rank 1 .*is (late|slow)", line)] == []
+    assert journal_folders_of(job) == []
+    assert list(job.run_dir.glob("*")) == []
+
+
+def test_the_start_timeout_holds_only_until_the_ranks_have_joined(start):
+    job = start([FAULTS, "slow_to_start_and_then_blocked"], ranks=2, env=SHORT | SLOW_START)
+    assert assert_verdict(job, "stalled", [1])["collective"]["label"] == "round 3"
 
 
 @pytest.mark.slow
@@ -51,6 +65,7 @@ def test_time_suspended_does_not_count(start):
     time.sleep(3)
     for process in frozen:
         process.resume()
+    job.outlast_the_timeout()
     (job.folder / "go").touch()
     job.succeed()
 
@@ -76,6 +91,7 @@ def test_ranks_wait_for_a_sentinel_that_is_slow_to_start(start, tmp_path):
     assert_verdict(job, "crashed", [1])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.executable = '/nonexistent'")
@@ -84,7 +100,10 @@ def test_a_rank_runs_the_monitor_where_no_sentinel_can_start(start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["echo Permission Denied >&2; exit 1", "exec sleep 60"])
+@pytest.mark.parametrize(
+    "script",
+    ["echo Permission Denied >&2; exit 1", pytest.param("exec sleep 60", marks=pytest.mark.repeat)],
+)
 def test_without_py_spy_the_stack_comes_from_faulthandler(start, tmp_path, script):
     (tmp_path / "py-spy").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "py-spy").chmod(0o755)
@@ -113,6 +132,7 @@ def test_a_rank_killed_before_it_could_record_sigterm_is_not_blamed(start):
     assert (job.finish().report["cause"], job.report["culprits"]) == ("cancelled", [])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_launcher_that_hangs_after_the_verdict_is_ended(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
@@ -122,6 +142,7 @@ def test_a_launcher_that_hangs_after_the_verdict_is_ended(start):
     assert_verdict(job, "crashed", [1])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_script_around_the_ranks_may_go_on_after_the_verdict(start):
     script = ["-c", '"$@"; sleep 10; echo tidied up', "sh", "python", FAULTS, "rank-1", "blocked"]
@@ -145,6 +166,7 @@ def test_journals_give_the_verdict_when_the_monitor_died_too(start):
     assert journal_folders_of(job) == []
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_journals_of_a_killed_attempt_do_not_pass_for_the_next_ones(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
@@ -180,13 +202,13 @@ def test_a_bad_variable_gets_one_message(start):
 @pytest.mark.slow
 def test_damaged_evidence_ends_no_job_and_blames_nobody(start):
     job = start([FAULTS, "healthy_until_told"], ranks=3, env={"DDP_HANG_TIMEOUT": "0.5"})
-    pids = [rank.pid for rank in running_ranks(job)]
+    pids = [rank.pid for rank in monitored_ranks(job)]
     (journals,) = journal_folders_of(job)
     with journals.files(pids[0]).journal.open("r+b") as journal:
         journal.write(b"garbage!")
     journals.files(pids[1]).identity.write_text('{"rank": ')
     journals.files(pids[2]).exception.write_text("[1, 2")
-    time.sleep(3)
+    job.outlast_the_timeout()
     (job.folder / "go").touch()
     assert "ddp:" not in job.succeed().output
     assert not journals.path.exists()
@@ -202,6 +224,7 @@ def test_two_jobs_on_one_host_are_judged_apart(start, tmp_path):
     healthy.succeed()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_with_no_py_spy_at_all_the_verdict_stands(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import shutil; shutil.which = lambda *a, **k: None")
@@ -216,7 +239,11 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts file systems a
 @pytest.mark.slow
 @needs_root
 @pytest.mark.parametrize(
-    "mount", ["size=4k none run && head -c 4096 /dev/zero > run/x", "ro none run"]
+    "mount",
+    [
+        "size=4k none run && head -c 4096 /dev/zero > run/x",
+        pytest.param("ro none run", marks=pytest.mark.repeat),
+    ],
 )
 def test_a_full_or_read_only_run_folder_costs_only_the_file(start, tmp_path, mount):
     (tmp_path / "run").mkdir()

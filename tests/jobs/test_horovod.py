@@ -10,6 +10,8 @@ from verdicts import assert_verdict
 RESTARTS = PROGRAMS / "horovod_restarts.py"
 
 
+@pytest.mark.repeat
+@pytest.mark.alone
 @pytest.mark.heavy
 def test_a_killed_rank_costs_only_the_steps_since_the_last_commit(start, tmp_path):
     def results(name):

@@ -11,20 +11,23 @@ from launching import EXAMPLES, PROGRAMS, QUICK
 from verdicts import NEVER, assert_verdict
 
 FAULTS = PROGRAMS / "interface_faults.py"
-ELSEWHERE_TOO, HEAVY = [pytest.mark.core, pytest.mark.versions], pytest.mark.heavy
+HEAVY = pytest.mark.heavy
+# The backend refuses an older torch, so that version's suite leaves its cases out.
+ELSEWHERE_TOO = [pytest.mark.core, *([pytest.mark.versions] if torch.__version__ >= "2.7" else [])]
 SHORT = {"DDP_HANG_TIMEOUT": "2"}
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.parametrize("case", case_names("backend_cases"))
 @pytest.mark.parametrize(
     "ranks",
     [pytest.param(2, marks=ELSEWHERE_TOO), pytest.param(4, marks=[HEAVY, pytest.mark.repeat])],
 )
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="the backend refuses this torch")
 def test_the_backend(case_runs, ranks, case):
     case_runs.check("backend_cases", ranks, case)
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 @pytest.mark.parametrize("case", case_names("parallelism_cases"))
 def test_pytorchs_parallelism_equals_one_process(case_runs, case):
@@ -36,6 +39,7 @@ def test_the_horovod_layer(case_runs, case):
     case_runs.check("horovod_cases", 3, case)
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 @pytest.mark.parametrize("program", ["backend_cases", "horovod_cases"])
 def test_without_threads_in_mpi(start, program):
@@ -52,6 +56,7 @@ def test_without_threads_in_mpi(start, program):
     assert outcomes == [dict.fromkeys(cases, "passed")] * 2
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_pytorchs_own_distributed_tests_pass(start):
     job = start([PROGRAMS / "pytorchs_tests.py"], ranks=3).succeed(deadline_s=300)
@@ -66,8 +71,8 @@ def test_pytorchs_own_distributed_tests_pass(start):
     ("fault", "env", "op"),
     [
         ("stall_under_torch", NEVER | {"TIMEOUT_S": "2"}, "allreduce"),
-        ("stall_under_horovod", SHORT, "allreduce"),
-        ("stall_behind_gloo", SHORT | QUICK, "allreduce"),
+        pytest.param("stall_under_horovod", SHORT, "allreduce", marks=pytest.mark.repeat),
+        pytest.param("stall_behind_gloo", SHORT | QUICK, "allreduce", marks=pytest.mark.repeat),
     ],
 )
 def test_a_stalled_rank_is_named(start, fault, env, op):
@@ -79,17 +84,20 @@ def test_a_stalled_rank_is_named(start, fault, env, op):
         assert (report["collective"]["step"], report["waited_s"] >= 2) == (4, True)
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.slow
 @pytest.mark.core
 def test_a_program_that_catches_its_timeout_goes_on(start):
     start([FAULTS, "timeouts_are_caught"], ranks=2, env=NEVER | QUICK).succeed()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_rank_that_runs_out_of_batches_under_pytorchs_wrapper_is_named_at_once(start):
     assert_verdict(start([FAULTS, "exit_under_torch"], ranks=2, env=NEVER), "exited", [1])
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_the_backend_refuses_a_torch_that_would_hang(start):
     program = """
@@ -107,6 +115,7 @@ def test_a_groups_own_timeout_spares_a_slow_rank(start):
     start([FAULTS, "slow_within_a_groups_timeout"], ranks=2, env=SHORT | QUICK).succeed()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_rank_that_waits_for_its_gpu_is_named_as_such(start):
     report = assert_verdict(start([FAULTS, "gpu_never_answers"], 2, env=SHORT), "stalled", [1])
@@ -114,6 +123,7 @@ def test_a_rank_that_waits_for_its_gpu_is_named_as_such(start):
     assert "nvidia-smi" in report["advice"][0]
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_stuck_stage_is_named_with_the_transfers_that_wait_for_it(start):
     job = start([EXAMPLES / "pipeline.py", "--stick", 2], env={"DDP_HANG_TIMEOUT": "5"})

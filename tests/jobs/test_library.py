@@ -31,6 +31,7 @@ def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
     case_runs.check("sharded_cases", ranks, f"{case}-{path}", None if ranks == 2 else f"-{path}")
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.core
 @pytest.mark.parametrize("case", case_names("board_cases"))
 def test_the_compiled_allreduce_equals_pythons(case_runs, case):
@@ -48,12 +49,14 @@ def test_low_rank_compression(case_runs, case):
     case_runs.check("powersgd_cases", 3, case)
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_a_tensor_over_2_gib(start):
     job = start([PROGRAMS / "huge_tensor.py"], ranks=2, env=QUICK | {"DDP_NO_SHM": "1"})
     assert job.succeed(deadline_s=400).output.count("checked") == 2
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_torch_compile_inside_and_outside_the_wrapper(start):
     job = start([PROGRAMS / "compiled.py"], ranks=2)

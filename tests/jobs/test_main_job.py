@@ -94,6 +94,7 @@ def test_a_terminal_gets_a_progress_bar(start):
     assert "100%|" in job.succeed().output
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_a_small_dev_shm_means_a_warning_and_a_fallback(start, tmp_path):
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:

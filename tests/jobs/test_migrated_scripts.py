@@ -23,6 +23,7 @@ def torchrun(start, processes, *arguments):
     return start(command, ranks=0, env=ENV, program="torchrun")
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_under_ddp_run_it_ends_with_the_weights_of_torchrun_on_gloo(start, tmp_path, migrated):
     torchrun(start, 2, ORIGINAL, "gloo.pt").succeed()

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from attaching import assert_progress, attach, source_lines, torchrun, verdict_of
+from tiers import NO_GPU
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, watch
 from verdicts import assert_verdict, running_ranks
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 NCCL = {"TEST_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
 SHORT = NCCL | {"DDP_HANG_TIMEOUT": "5"}
@@ -30,6 +31,7 @@ def test_a_stuck_kernel_is_its_ranks_stall(start):
     assert "waiting for its GPU" in assert_verdict(job, "stalled", [1])["summary"]
 
 
+@pytest.mark.alone
 def test_a_healthy_job_is_spared(start):
     assert watch(start, "healthy_on_nccl", env=SHORT).succeed().warnings == []
 

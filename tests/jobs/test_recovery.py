@@ -24,7 +24,7 @@ def ddp_run(start, restarts, *arguments, env=None, ranks=2):
     ("loop", "kills"),
     [
         ("trainer", 5),
-        ("own", 5),
+        pytest.param("own", 5, marks=pytest.mark.repeat),
         pytest.param("trainer", 20, marks=pytest.mark.repeat),
         pytest.param("own", 20, marks=pytest.mark.repeat),
     ],
@@ -50,6 +50,7 @@ def test_kills_in_backward_update_save_and_recovery_change_nothing(start, tmp_pa
             assert (job.run_dir / name).read_bytes() == (tmp_path / "calm" / name).read_bytes()
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_stall_loses_no_step_with_no_checkpoint_due(start, tmp_path):
     train = [*TRAIN, "--steps", 30]
@@ -100,7 +101,7 @@ def standbys_of(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("standby_dies", [False, True])
+@pytest.mark.parametrize("standby_dies", [False, pytest.param(True, marks=pytest.mark.repeat)])
 def test_a_standby_waits_without_mpi_and_takes_over(start, tmp_path, standby_dies):
     job = ddp_run(start, 1, "--", "python", FAULTS, "healthy_until_told")
     victim = running_ranks(job, 2)[1]

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tiers import repeats_but
 from verdicts import FAULTS, journal_folders_of, running_ranks
 
 
@@ -18,6 +19,7 @@ def causes(job):
     return [json.loads(path.read_text())["cause"] for path in paths]
 
 
+@pytest.mark.repeat("core")
 @pytest.mark.core
 @pytest.mark.parametrize(
     ("fault", "cause"), [("stalls_once", "stalled"), ("killed_once", "crashed")]
@@ -44,7 +46,9 @@ def test_it_does_not_retry_what_will_fail_again(start, arguments, expected, word
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", repeats_but([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], signal.SIGTERM)
+)
 def test_a_signal_ends_the_job_and_leaves_nothing(start, number):
     job = ddp_run(start, FAULTS, "healthy_until_told")
     running_ranks(job)

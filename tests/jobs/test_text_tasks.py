@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from sample_data import assert_same, metrics, train_many
+from tolerances import SGD_ROUNDING
 from user_files import save_table
 
 pytestmark = pytest.mark.examples
@@ -59,13 +60,15 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_two_ranks_equal_one(folder, name):
-    assert_same(*(folder / f"{ranks}-ranks" / name for ranks in (1, 2)), tolerance=1e-4)
+    tolerance = 6 * SGD_ROUNDING  # the language model's rate is 6 times the default
+    assert_same(*(folder / f"{ranks}-ranks" / name for ranks in (1, 2)), tolerance=tolerance)
 
 
 def test_a_language_model_learns_no_more_than_random_text_holds(folder):
     from transformers import AutoModelForCausalLM
 
     run = folder / "2-ranks/language"
+    # Ten equally likely words give log(10), and a model that had ruled one out would gain 0.105.
     assert metrics(run, "val")[-1]["loss"] == pytest.approx(math.log(10), abs=0.1)
     loaded = AutoModelForCausalLM.from_pretrained(run).state_dict()
     torch.testing.assert_close(dict(loaded), load_file(run / "model.safetensors"))
@@ -82,6 +85,7 @@ def test_hugging_face_predicts_what_we_do(folder, ddp_main, tmp_path):
     theirs = pipeline("text-classification", str(run / "best"))([row["review"] for row in texts])
     assert [row["prediction"] for row in ours] == [row["label"] for row in theirs]
     chances = [float(row[f"probability_{row['prediction']}"]) for row in ours]
+    # Theirs come from unpadded batches, so float32 sums in another order: some 100 times 2**-24.
     assert chances == pytest.approx([row["score"] for row in theirs], abs=1e-5)
 
 

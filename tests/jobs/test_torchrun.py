@@ -5,17 +5,21 @@ import signal
 
 import pytest
 
-from torch_jobs import EXPECTED, assert_diagnosed, cases_repeated_but, free_port, watch
+from tiers import marks_for, repeats_but
+from torch_jobs import EXPECTED, assert_diagnosed, free_port, watch
 from verdicts import assert_verdict, journal_folders_of, running_ranks
 
-_QUICK = ("raises", "loader_worker", "own_timeout")
+_ALL_VERSIONS = {
+    "raises": [pytest.mark.versions],
+    "loader_worker": [pytest.mark.versions],
+    "own_timeout": [pytest.mark.versions, pytest.mark.repeat("versions")],
+}
+_OTHER_CAUSES = ("leaves_early", "all_send_first", "stopped")
 _FORKED = [name for name in EXPECTED if name not in ("blocked_before_init", "compiled")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", cases_repeated_but("blocked_before_init", "killed", "other_size", "compiled")
-)
+@pytest.mark.parametrize("name", repeats_but(EXPECTED, "other_size"))
 def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
     job = watch(start, name)
     report = assert_diagnosed(job, name)
@@ -26,7 +30,7 @@ def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(n, marks=pytest.mark.versions if n in _QUICK else pytest.mark.slow)
+        pytest.param(n, marks=_ALL_VERSIONS.get(n) or marks_for(n, (), _OTHER_CAUSES))
         for n in _FORKED
     ],
 )
@@ -40,26 +44,29 @@ def test_an_error_is_named_however_long_its_clean_up_takes(start):
     assert "ValueError: an unreadable sample" in assert_verdict(job, "crashed", [2])["summary"]
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_crash_under_spawn_names_the_error_and_not_the_exit(start):
     report = assert_diagnosed(watch(start, "raises", "spawn"), "raises")
     assert "ValueError: an unreadable sample" in report["summary"]
 
 
+@pytest.mark.repeat("versions")
 @pytest.mark.parametrize(
     "how",
     [
         pytest.param("fork", marks=pytest.mark.versions),
-        pytest.param("torchrun", marks=[pytest.mark.slow, pytest.mark.repeat]),
+        pytest.param("torchrun", marks=pytest.mark.slow),
     ],
 )
 def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how):
-    job = watch(start, "healthy", how, env={"DDP_HANG_TIMEOUT": "1.5"}).succeed()
+    job = watch(start, "healthy", how).succeed()
     assert "ddp:" not in job.output
     assert journal_folders_of(job) == []
     assert list(job.run_dir.iterdir()) == []
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_torchruns_restart_goes_on_after_a_verdict(start):
     options = [
@@ -76,10 +83,9 @@ def test_torchruns_restart_goes_on_after_a_verdict(start):
     assert "1 earlier attempt failed" in job.output
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.repeat)]
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_job_that_is_cancelled_blames_nobody(start, number):
     job = watch(start, "runs_until_told")
     running_ranks(job)

@@ -12,6 +12,7 @@ from torch import nn
 import own_code
 from ddp.train import load_model
 from sample_data import OWN, changed, images, metrics, save_idx, save_npy, train_many
+from tolerances import ADAMW_ROUNDING, SGD_ROUNDING
 
 # 11 samples at batch 9: on 4 ranks, two get nothing in an epoch's last step.
 BASE = ["--data", "plain.npz", "--batch-size", 9, "--epochs", 2]
@@ -91,24 +92,25 @@ def runs(tmp_path_factory):
     return lambda name, ranks=4: folder / f"{ranks}-ranks" / name
 
 
-def assert_same_run(first, second, tolerance=1e-5):
+def assert_same_run(first, second, tolerance=SGD_ROUNDING):
     weights = [load_file(run / "model.safetensors") for run in (first, second)]
     torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
     for split in ("train", "test"):
         for a, b in zip(metrics(first, split), metrics(second, split), strict=True):
+            # A loss gathers the differences of all weights, so it may differ ten times as much.
             assert a["loss"] == pytest.approx(b["loss"], rel=1e-4, abs=1e-6)
             assert (a["step"], a.get("accuracy")) == (b["step"], b.get("accuracy"))
 
 
 @pytest.mark.parametrize("name", SETUPS)
 def test_four_ranks_equal_one(runs, name):
-    # AdamW magnifies rounding, by an amount that depends on the CPU's kernels.
-    assert_same_run(runs(name), runs(name, ranks=1), 1e-4 if name == "mlp" else 1e-5)
+    tolerance = ADAMW_ROUNDING if name == "mlp" else SGD_ROUNDING
+    assert_same_run(runs(name), runs(name, ranks=1), tolerance)
 
 
 @pytest.mark.parametrize("name", ON_GLOO)
 def test_four_ranks_on_gloo_equal_one_with_the_loss_read_a_step_late(runs, name):
-    tolerance = 1e-4 if name == "mlp" else 1e-5
+    tolerance = ADAMW_ROUNDING if name == "mlp" else SGD_ROUNDING
     assert_same_run(runs(f"{name}, gloo, late"), runs(name, ranks=1), tolerance)
 
 

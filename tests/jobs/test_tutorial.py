@@ -8,6 +8,7 @@ import pytest
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says(start, tmp_path):
     output, commands = "", 0

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from launching import PROGRAMS
+from tiers import repeats_but
 from torch_jobs import free_port
 
 pytestmark = pytest.mark.examples
@@ -15,9 +16,7 @@ _LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt", "lightning", pytest.param("hugging_face", marks=pytest.mark.repeat)]
-)
+@pytest.mark.parametrize("name", repeats_but(_LAUNCHERS, "gpt"))
 def test_watching_changes_no_weight(start, tmp_path, name):
     for weights, watch in (("plain.pt", []), ("watched.pt", ["ddp", "watch", "--"])):
         launcher = _LAUNCHERS[name].format(port=free_port()).split()
@@ -27,4 +26,4 @@ def test_watching_changes_no_weight(start, tmp_path, name):
     (plain, _), (watched, calls) = (torch.load(tmp_path / f"{n}.pt") for n in ("plain", "watched"))
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
     assert calls >= 10
-    assert job.lines_with("ddp:") == []
+    assert "ddp:" not in job.output

@@ -12,7 +12,7 @@ import pytest
 
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import sample_rank
-from launching import PATIENCE, PROGRAMS, QUICK
+from launching import PROGRAMS, QUICK
 from verdicts import FAULTS, SHORT, assert_verdict
 
 WAYS = (
@@ -30,7 +30,7 @@ def test_a_wait_is_named_also_after_a_pause_has_interrupted_it(tmp_path, way):
         try:
             kind, words = child.stdout.readline().rstrip("\n").split("\t")
             for native_samples in (1, 0):
-                deadline = time.monotonic() + 10 * PATIENCE
+                deadline = time.monotonic() + 10
                 while True:  # it takes a moment to get from its message to the wait
                     wait = sample_rank(Process.of(child.pid), native_samples, late=True).waits_on
                     if wait and wait.kind == kind and words in wait.detail:

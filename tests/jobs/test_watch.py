@@ -1,6 +1,5 @@
 """`python -m ddp.watch` on programs that know nothing of it."""
 
-import ast
 import subprocess
 import sys
 import tarfile
@@ -9,15 +8,10 @@ from importlib.metadata import version
 import pytest
 
 from launching import PROGRAMS, ddp_command
-from verdicts import NEVER, SHORT, assert_verdict, running_ranks
+from plain_jobs import CASES, PLAIN, WATCH, watch
+from tiers import marks_for
+from verdicts import SHORT, assert_verdict, running_ranks
 
-WATCH, PLAIN = ["-m", "ddp.watch"], PROGRAMS / "plain_mpi.py"
-SOURCE = PLAIN.read_text()
-CASES = {
-    node.name.removeprefix("case_"): node
-    for node in ast.parse(SOURCE).body
-    if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
-}
 QUICK = {
     "waitall_spares_the_peer_that_answered",
     "a_bystander_is_not_in_the_cycle",
@@ -25,32 +19,25 @@ QUICK = {
     "the_sender_sent_one_message_fewer",
     "equal_calls_spelled_differently",
 }
+OTHER_CAUSES = {"abort", "late_before_init", "work_between_polls"}
 CORE = {"dtypes_differ_and_mpi_lets_it_pass": pytest.mark.core}
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=CORE.get(n, ()) if n in QUICK else pytest.mark.slow) for n in CASES],
+    [pytest.param(n, marks=CORE.get(n) or marks_for(n, QUICK, OTHER_CAUSES)) for n in CASES],
 )
 def test_the_verdict_is_right(start, name):
-    case = CASES[name]
-    cause, *expected = ast.get_docstring(case).split()
-    proved = cause in ("crashed", "exited", "mismatch")  # so it must not need the timeout
-    job = start([*WATCH, PLAIN, case.name], ranks=3, env=NEVER if proved else SHORT)
-    if cause == "healthy":
+    case, job = CASES[name], watch(start, name)
+    if case.cause == "healthy":
         job.succeed()
         return
-    culprits, op = list(map(int, expected[0].split(","))), expected[1]
-    report = assert_verdict(job, cause, culprits)
-    assert op in ("-", report["collective"] and report["collective"]["op"].replace(" ", "_")), (
-        job.output
-    )
-    lines = enumerate(SOURCE.splitlines()[case.lineno : case.end_lineno], case.lineno + 1)
-    for marked in (number for number, line in lines if line.endswith("# here")):
-        for culprit in culprits:
-            assert marked in [frame["line"] for frame in report["ranks"][culprit]["stack"]], (
-                job.output
-            )
+    report = assert_verdict(job, case.cause, case.culprits)
+    op = report["collective"] and report["collective"]["op"].replace(" ", "_")
+    assert case.op in ("-", op), job.output
+    for culprit in case.culprits:
+        lines = {frame["line"] for frame in report["ranks"][culprit]["stack"]}
+        assert lines >= set(case.lines), job.output
 
 
 def test_a_program_cannot_tell_that_it_is_watched(start):
@@ -85,6 +72,7 @@ def test_mpi4py_futures_runs(start, tmp_path):
     assert "total 328350" in job.succeed().output
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_the_library_works_in_a_watched_program(start):
     job = start(
@@ -93,6 +81,7 @@ def test_the_library_works_in_a_watched_program(start):
     assert assert_verdict(job, "stalled", [1])["collective"]["label"].startswith("bucket")
 
 
+@pytest.mark.repeat
 @pytest.mark.heavy
 def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", tmp_path]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from launching import BIN, PROGRAMS, QUICK, job_environment
+from launching import BIN, PROGRAMS, QUICK, TIMED_START, job_environment
 from torch_jobs import assert_diagnosed, watch
 from verdicts import SHORT, assert_verdict
 
@@ -80,11 +80,13 @@ def test_a_verdict_on_mpi4py_fails_a_script_that_ignores_it(start):
         "from mpi4py import MPI"
     )
     script = ["sh", "-c", 'mpirun -n 3 python -c "$0"; true', program]
-    job = start(["watch", "--", *script], ranks=0, env=SHORT, program="ddp")
+    job = start(["watch", "--", *script], ranks=0, env=SHORT | TIMED_START, program="ddp")
     report = assert_verdict(job, "stalled", [1])
     assert (report["collective"]["op"], report["ranks"][1]["stack"][0]["line"]) == ("init", 2)
 
 
+@pytest.mark.repeat
+@pytest.mark.alone
 @pytest.mark.slow
 def test_the_trainer_runs_as_it_would_unwatched(start):
     command = ["mpirun", "-n", 2, "python", "-m", "ddp.train", "--steps", 3, "--transport", "tcp"]
@@ -99,6 +101,7 @@ def test_torch_distributed_needs_no_mpi_library(start):
     assert_diagnosed(job, "blocked")
 
 
+@pytest.mark.repeat
 @pytest.mark.slow
 def test_a_gloo_subgroup_of_our_backend_is_journalled(start):
     job = start([PROGRAMS / "interface_faults.py", "other_dtype_on_gloo"], ranks=3, env=QUICK)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from launching import PROGRAMS, QUICK, Job
 from sample_data import assert_same, metrics, train_many
+from tolerances import SGD_ROUNDING
 from user_files import HEADER, rows, save_images, save_table
 
 OWN = PROGRAMS / "own_tasks.py"
@@ -108,8 +109,10 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", TASKS)
 def test_three_ranks_equal_one(folder, name):
     runs = [folder / f"{ranks}-ranks" / name for ranks in (1, 3)]
-    assert_same(*runs, tolerance=1e-4)
-    np.testing.assert_allclose(*([r["loss"] for r in metrics(run, "val")] for run in runs), 1e-3)
+    assert_same(*runs, tolerance=SGD_ROUNDING)
+    # A loss adds up the differences of many weights, so it gets a hundred times their tolerance.
+    losses = [[row["loss"] for row in metrics(run, "val")] for run in runs]
+    np.testing.assert_allclose(*losses, rtol=100 * SGD_ROUNDING)
 
 
 @pytest.mark.parametrize("name", REFUSALS)

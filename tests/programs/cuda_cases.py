@@ -20,6 +20,8 @@ from twins import (
     wrap,
 )
 
+TF32 = 1e-3  # a GPU may multiply in that format, which rounds each factor by 2**-11
+
 
 def batch(*shape):
     return [x.to(comm.device) for x in shares(*shape)]
@@ -34,14 +36,14 @@ def case_collectives():
 
 
 def case_gradients():
-    train_both(mlp(6, 600, 700, 2).to(comm.device), batch=batch, tolerance=1e-3)
+    train_both(mlp(6, 600, 700, 2).to(comm.device), batch=batch, tolerance=TF32)
 
 
 def case_a_bucket_waits_for_the_kernels_that_fill_it():
     plain = mlp().to(comm.device)
     wrapped = wrap(plain)
     wrapped.module[-2].weight.register_hook(lambda _: torch.cuda._sleep(200_000_000))
-    train_both(plain, wrapped, batch, tolerance=1e-3)
+    train_both(plain, wrapped, batch, tolerance=TF32)
 
 
 def case_on_nccl_the_host_runs_ahead_of_the_gpu():

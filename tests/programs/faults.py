@@ -13,7 +13,9 @@ from pathlib import Path
 
 import ddp
 from ddp.session import start_session
+from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import is_restart, resolve_settings
+from pauses import begin_pause, busy_pause, idle_pause
 
 
 def at_round_three(fault, ranks, world=None):
@@ -83,10 +85,8 @@ def exits():
     sys.exit(0)
 
 
-def busy(seconds=4):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        pass
+def busy():
+    busy_pause()
 
 
 def busy_worker():
@@ -99,21 +99,28 @@ def starved():
     """It shares one core with another user's program, as it were, at the lowest priority."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})
+    lasts = begin_pause()
     # The shell exits at once, so that the loop is no child of this rank.
-    subprocess.run("timeout 4 sh -c 'while :; do :; done' &", shell=True, check=True)
+    subprocess.run(f"while [ -e pause-{os.getpid()} ]; do :; done &", shell=True, check=True)
     os.nice(19)
-    busy(3.5)
+    while lasts():
+        pass
     os.sched_setaffinity(0, cores)
 
 
 def patient_phase():
     with ddp.phase("download", timeout_s=60):
-        time.sleep(4)
+        idle_pause()
 
 
 def at_a_prompt():
     read_end, write_end = os.pipe()
-    threading.Timer(4, os.write, [write_end, b"continue\n"]).start()
+
+    def type_at_last():
+        idle_pause()
+        os.write(write_end, b"continue\n")
+
+    threading.Thread(target=type_at_last).start()
     pdb.Pdb(stdin=os.fdopen(read_end), stdout=sys.stdout).set_trace()
     return None
 
@@ -198,7 +205,14 @@ def exits_with_an_error():
     world = start_session(resolve_settings()).world
     if world.rank == 1:
         sys.exit(3)  # exits_with_an_error
-    busy(600)
+    while True:
+        pass
+
+
+def slow_to_start_and_then_blocked():
+    if detect_launch().rank == 1:
+        idle_pause()
+    at_round_three(blocked, [1])
 
 
 def looks_like_a_notebook():

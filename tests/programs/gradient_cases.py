@@ -140,6 +140,7 @@ def case_compression_rounds_twice_at_most():
     plain, batch = mlp(6, random.randint(300, 400), 500, 2), shares()
     wrapped = ddp.DistributedDataParallel(copy.deepcopy(plain), compress="bf16")
     backward_both(plain, wrapped, batch)
+    # bfloat16 rounds by 2**-8: each rank's share, which may exceed the mean, and then their sum.
     assert_same_gradients(plain, wrapped, tolerance=2e-2)
     shared = wrapped._own_reducer.layout.buckets[0].buffer.shared
     on_a_wire = comm.size > 1 and (len(current_session().hosts) > 1 or not shared)
@@ -433,6 +434,7 @@ def case_converted_after_wrapping():
     for dtypes in ([torch.float64], [torch.float32], [torch.float64, torch.float32]):
         for dtype in dtypes:
             plain.to(dtype), wrapped.to(dtype)
+        # The weights have been through float32, so its tolerance holds for float64 too.
         train_both(plain, wrapped, lambda d=dtype: [x.to(d) for x in shares()], tolerance=2e-5)
 
 

@@ -196,6 +196,7 @@ def batches():
 
 
 def assert_same(plain, model, tolerance=1e-9):
+    """For float64, which rounds by 1e-16, whereas a pass through float32 would leave 6e-8."""
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=tolerance)
 
 
@@ -245,7 +246,7 @@ def case_clipping_after_synchronize():
     reference.step()
     with optimizer.skip_synchronize():
         optimizer.step()
-    assert_same(plain, model, 1e-12)
+    assert_same(plain, model, 1e-12)  # the clipped step is a thousandth of the usual one
 
 
 def case_calls_out_of_order_are_refused():

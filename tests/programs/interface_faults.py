@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ddp
+from pauses import idle_pause
 
 
 def stall():
@@ -72,7 +73,7 @@ def slow_within_a_groups_timeout():
     ddp.torch_backend.init_process_group()
     patient = dist.new_group(timeout=timedelta(minutes=10))
     if dist.get_rank() == 1:
-        time.sleep(3 * float(os.environ["DDP_HANG_TIMEOUT"]))
+        idle_pause()
     dist.barrier(patient)
 
 

@@ -44,6 +44,7 @@ def train(plain, model, optimizer=None, share=lambda x: x.chunk(4)[RANK]):
             each.zero_grad()
     for expected, actual in zip(plain.parameters(), model.parameters(), strict=True):
         whole = actual.full_tensor() if isinstance(actual, DTensor) else actual
+        # Float64 rounds by 1e-16, and a pass through float32 would leave 6e-8.
         torch.testing.assert_close(whole, expected, rtol=0, atol=1e-10)
 
 

@@ -19,7 +19,6 @@
     void name(void)
 #define WORLD MPI_COMM_WORLD
 #define LARGE (1 << 18)
-#define LONG_S 5 /* over three times the tests' timeout */
 #define CHECK(condition) if (!(condition)) MPI_Abort(WORLD, __LINE__)
 
 static struct { const char *name; void (*run)(void); } cases[64];
@@ -42,6 +41,14 @@ static int is_at_fault(int culprit) {
 
 static void compute(double seconds) {
     for (double end = MPI_Wtime() + seconds; MPI_Wtime() < end;) {}
+}
+
+/* Computes until the test deletes the file, as in pauses.py. */
+static void busy_pause(void) {
+    char name[32];
+    snprintf(name, sizeof name, "pause-%d", getpid());
+    fclose(fopen(name, "w"));
+    while (!access(name, F_OK)) compute(0.001);
 }
 
 static MPI_Comm bridge(void) {
@@ -212,7 +219,7 @@ CASE(a_persistent_send_is_never_started, "deadlock 0,1 -") {
 }
 
 CASE(rank_zero_evaluates_for_long, "healthy") {
-    if (is_at_fault(0)) compute(LONG_S);
+    if (is_at_fault(0)) busy_pause();
     reduce(WORLD);
 }
 

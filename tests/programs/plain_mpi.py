@@ -15,6 +15,8 @@ from pathlib import Path
 import mpi4py
 import numpy as np
 
+from pauses import begin_pause, busy_pause
+
 mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
 from mpi4py import MPI  # noqa: E402
 
@@ -23,14 +25,13 @@ if sys.argv[1] == "case_late_before_init" and os.environ["OMPI_COMM_WORLD_RANK"]
 MPI.Init_thread()
 world = MPI.COMM_WORLD
 rank, right, left = world.rank, (world.rank + 1) % world.size, (world.rank - 1) % world.size
-LONG_S = 5  # over three times the tests' timeout
 
 
 def big():
     return np.zeros(1 << 18)
 
 
-def compute(seconds=LONG_S):
+def compute(seconds):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         sum(range(50_000))
@@ -281,16 +282,17 @@ def case_an_error_before_the_call_is_no_mismatch():
 def case_two_ranks_work_while_one_waits():
     """healthy"""
     pair = world.Split(rank // 2)
-    for _ in range(LONG_S * 4 if rank < 2 else 0):
-        time.sleep(0.25)
-        pair.Barrier()
+    if rank < 2:
+        lasts = begin_pause()
+        while pair.allreduce(lasts()):
+            time.sleep(0.25)
     world.Barrier()
 
 
 def case_work_between_polls():
     """healthy"""
-    deadline = time.monotonic() + LONG_S
-    while time.monotonic() < deadline and not world.Iprobe():
+    lasts = begin_pause()
+    while lasts() and not world.Iprobe():
         compute(0.002)
 
 
@@ -298,15 +300,15 @@ def case_work_beside_listener_threads():
     """healthy"""
     listener = threading.Thread(target=world.recv)
     listener.start()
-    compute()
+    busy_pause()
     world.send("stop", right)
     listener.join()
 
 
 def case_one_sided_work_on_an_idle_host():
     """healthy"""
-    window, deadline = MPI.Win.Allocate(8, comm=world), time.monotonic() + LONG_S
-    while rank and time.monotonic() < deadline:
+    window, lasts = MPI.Win.Allocate(8, comm=world), begin_pause()
+    while rank and lasts():
         window.Lock(0)
         window.Put(np.ones(1), 0)
         window.Unlock(0)
@@ -342,7 +344,7 @@ def case_many_communicators_and_threads():
 def case_idle_after_finalize():
     """healthy"""
     MPI.Finalize()
-    time.sleep(LONG_S * (rank == 0))
+    time.sleep(5 * (rank == 0))  # not a pause, since the monitor leaves with the other ranks
 
 
 def slow_rank():

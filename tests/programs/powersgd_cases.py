@@ -150,6 +150,7 @@ def case_the_compiled_products_equal_torchs():
             products.combine_rows(matrix, lefts[0], rights[2])
             products.multiply_out(product, lefts[0], rights[0])
             results.append((total, lefts, rights, product))
+        # The longest sum has 1,031 terms, and reaches about 100: sqrt(1031) * 100 * 2**-24 is 2e-4.
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3)
         assert torch.equal(results[0][-1], results[1][-1])  # hosts may differ in having a compiler
 

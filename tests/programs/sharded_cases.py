@@ -42,6 +42,7 @@ def twins(kind=optim.AdamW, groups=lambda model: model.parameters(), plain=None,
 
 
 def train(plain, wrapped, optimizers, after=(), batch=doubles, loss=double_loss, tolerance=1e-8):
+    """The default is for float64, whose 1e-16 Adam may magnify by 1 over its `eps` of 1e-8."""
     for _ in range(3):
         backward_both(plain, wrapped, batch(), loss)
         set_to_none = random.random() < 0.5
@@ -120,6 +121,7 @@ def case_tied_weights_memory_formats_and_dtypes():
     def loss(layers, x, rank):
         return sum(square_loss(layer, x.to(layer.weight.dtype), rank) for layer in layers)
 
+    # One of the layers is in float32, so that type's tolerance holds.
     train(plain, wrapped.module, optimizers, (), lambda: shares(3, 4, 4), loss, tolerance=2e-5)
     assert_same_state(*optimizers)
 
@@ -127,6 +129,7 @@ def case_tied_weights_memory_formats_and_dtypes():
 def case_half_precision_weights():
     for dtype in (torch.bfloat16, torch.float16):
         made = twins(optim.SGD, plain=mlp().to(dtype), lr=0.5)
+        # bfloat16 rounds a weight by 2**-8 in each of three steps, and its gradient as much again.
         train(*made, batch=lambda d=dtype: [x.to(d) for x in shares()], tolerance=2e-2)
 
 

@@ -24,7 +24,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-LONG_S = 3 * float(os.environ.get("DDP_HANG_TIMEOUT", 0))
+from pauses import begin_pause, busy_pause, idle_pause
+
 BACKEND = os.environ.get("TEST_BACKEND", "gloo")
 
 
@@ -54,10 +55,9 @@ def steps(faulty_rank, count=5, timeout_s=1800):
         reduce()
 
 
-def compute(seconds):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        torch.rand(10_000).sort()
+def compute_on(rank):
+    if int(os.environ["RANK"]) == rank:
+        busy_pause()
 
 
 def blocked():
@@ -276,10 +276,11 @@ def runs_until_told():
 
 def healthy():
     """Each part looks like a fault for longer than the timeout."""
-    time.sleep(LONG_S * ("TORCHELASTIC_RUN_ID" in os.environ))  # all are slow to start
-    compute(LONG_S * (os.environ["RANK"] == "1"))  # and one is slower
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        idle_pause()  # all are slow to start
+    compute_on(1)  # and one is slower
     rank = join()
-    compute(LONG_S * (rank == 0))  # an evaluation
+    compute_on(0)  # an evaluation
     every_kind_of_call(rank, dist.get_world_size())
     model = DistributedDataParallel(torch.nn.Linear(4, 4))
     with model.join():
@@ -287,7 +288,7 @@ def healthy():
             model(torch.ones(4)).sum().backward()
     store = dist.distributed_c10d._get_default_store()
     dist.destroy_process_group()
-    compute(LONG_S * (rank == 2))  # between two process groups
+    compute_on(2)  # between two process groups
     size = int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", store=dist.PrefixStore("2", store), rank=rank, world_size=size)
     if rank == 0:
@@ -296,7 +297,7 @@ def healthy():
     dist.barrier()
     if rank == 1:
         os._exit(0)
-    compute(LONG_S * (rank == 0))  # saving the model
+    compute_on(0)  # saving the model
     dist.destroy_process_group()
 
 
@@ -327,10 +328,10 @@ def healthy_on_nccl():
         time.sleep(1)  # so that the watcher looks at its events during the capture
     graph.replay()
     assert total.item() == 3
-    compute(LONG_S / 2 * (rank == 0))  # an evaluation, while the others wait on the GPU
+    compute_on(0)  # an evaluation, while the others wait on the GPU
     reduce()
-    deadline = time.monotonic() + LONG_S / 2
-    while rank == 1 and time.monotonic() < deadline:  # and one on the GPU
+    lasts = begin_pause()
+    while rank == 1 and lasts():  # and one on the GPU
         torch.cuda._sleep(10**8)
         torch.cuda.synchronize()
     reduce()

@@ -11,6 +11,10 @@ import ddp
 from ddp.session import current_session
 
 comm = ddp.init()
+# Each is a share of the tensor's largest entry. The twins add the same terms in different orders,
+# and each term may be rounded by half of the type's epsilon. For float32 that allows 335 roundings,
+# about the length of the longest sums here. A 16-bit sum is made in float32 and then rounded once,
+# so 10 roundings cover the layers and the ranks. Float64 only has to lie far below float32's 6e-8.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 

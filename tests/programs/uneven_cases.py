@@ -60,6 +60,7 @@ def case_batch_norm_under_a_gradient_penalty():
 def case_batch_norm_keeps_its_precision_and_dtype():
     parts = [1000 + torch.randn(n, 3, 2, 2) for n in (5, 2, 1)]
     expected = nn.BatchNorm2d(3).double()(torch.cat(parts).double()).split([5, 2, 1])[comm.rank]
+    # Float32 rounds a mean of 1,000 by 6e-5, and a mean of the squares by 0.06, which must fail.
     assert_close(ddp.SyncBatchNorm(3)(parts[comm.rank]), expected.float(), "output", 1e-3)
     assert ddp.SyncBatchNorm(3)(parts[comm.rank].bfloat16()).dtype == torch.bfloat16
 

@@ -7,10 +7,10 @@ import ddp
 
 comm = ddp.init()
 # The gradient has rank 1, so PowerSGD leaves out nothing but float32's rounding, of 2**-24 an
-# operation. A right factor sums 2,048 rows as 32 blocks of 64, which is 96 roundings. An entry takes
-# that error once from the first factor, and at most twice from the spare ones, whose entries sum to
-# 2 in size. The step before passes its own error on, which doubles it. So the mean of 2.5 is off by
-# at most 2.5 * 96 * 3 * 2 * 2**-24, or 8.6e-5.
+# operation. A right factor sums 2,048 rows as 32 blocks of 64, which is 96 roundings. An entry
+# takes that error once from the first factor, and at most twice from the spare ones, whose entries
+# sum to 2 in size. The step before passes its own error on, which doubles it. So the mean of 2.5 is
+# off by at most 2.5 * 96 * 3 * 2 * 2**-24, or 8.6e-5.
 POWERSGD_ROUNDING = 1e-4
 
 

@@ -4,7 +4,7 @@ import json
 import socket
 import subprocess
 
-from launching import BIN, PATIENCE, PROGRAMS, job_environment
+from launching import BIN, DEADLINE_S, PROGRAMS, job_environment
 
 UNWATCHED = PROGRAMS / "unwatched.py"
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -18,7 +18,7 @@ def attach(folder, *arguments, prefix=(), env=None):
         env=job_environment() | (env or {}),
         capture_output=True,
         text=True,
-        timeout=60 * PATIENCE,
+        timeout=DEADLINE_S,
     )
     path = folder / "attached" / "report.json"
     result.report = json.loads(path.read_text()) if path.exists() else None

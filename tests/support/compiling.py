@@ -2,32 +2,18 @@
 
 import re
 import subprocess
-from typing import NamedTuple
 
 from launching import PROGRAMS, job_environment
-from verdicts import assert_verdict
+from verdicts import Case, assert_verdict
 
 SOURCE = PROGRAMS / "plain_mpi.c"
-
-
-class Case(NamedTuple):
-    cause: str
-    culprits: list[int]
-    op: str
-    lines: list[int]
-
-    def timeout(self, short_s):
-        """A fault that is proved must not need the timeout."""
-        proved = self.cause in ("crashed", "exited", "mismatch")
-        return {"DDP_HANG_TIMEOUT": "600" if proved else str(short_s)}
 
 
 def _read_cases():
     cases, lines = {}, []
     for number, line in enumerate(SOURCE.read_text().splitlines(), 1):
-        if found := re.match(r'CASE\((\w+), "(\w+) ?([\d,]*) ?(\S*)"', line):
-            name, cause, culprits, op = found.groups()
-            cases[name] = Case(cause, [int(r) for r in culprits.split(",") if r], op, lines := [])
+        if found := re.match(r'CASE\((\w+), "(\w.*)"', line):
+            cases[found[1]] = Case.parse(found[2], lines := [])
         elif line.endswith("// here"):
             lines.append(number)
     return cases

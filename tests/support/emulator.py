@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from lab import shell
-from launching import BIN, PATIENCE
+from launching import BIN
 
 _ROOT = Path(__file__).parents[2]
 _KERNELS = _ROOT / "build" / "kernel"
@@ -89,6 +89,5 @@ def run_in_guest(folder, script, deadline_s):
         -virtfs local,path=/,mount_tag=outside,readonly=on,{share}
         -virtfs local,path={results},mount_tag=results,{share}
     """
-    deadline_s *= PATIENCE
     subprocess.run(shlex.split(command), stdin=subprocess.DEVNULL, check=True, timeout=deadline_s)
     return results

@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launching import BIN, Job
+from launching import BIN, SLOW_START, Job
 
 HOSTS = ("h1", "h2", "h3")
 PLACES = "h1:2,h2:1,h3:1"
@@ -128,23 +128,24 @@ class Lab:
 
     def mpirun(self, folder, arguments, env=None, hosts=PLACES, **options):
         """A job under plain mpirun, started on h1."""
-        env = {"DDP_RUN_DIR": str(folder / "run")} | (env or {})
+        env = {"DDP_RUN_DIR": str(folder / "run")} | SLOW_START | (env or {})
         ranks = sum(int(place.partition(":")[2]) for place in hosts.split(","))
         prefix = [*self.on("h1"), "mpirun", "-n", str(ranks), "-host", hosts]
         if not (BIN / "hydra_pmi_proxy").exists():
             prefix += ["--bind-to", "none"]
             prefix += [word for name in env if env[name] is not None for word in ("-x", name)]
-        return self._started(Job(folder, arguments, 0, self.variables | env, prefix, **options))
+        return self._start(folder, arguments, env, prefix, options)
 
     def python(self, folder, arguments, env=None, host="h1", **options):
         """One process."""
-        env = self.variables | (env or {})
-        return self._started(Job(folder, arguments, 0, env, self.on(host), **options))
+        return self._start(folder, arguments, env or {}, self.on(host), options)
 
     def ddp(self, folder, arguments, env=None, **options):
         return self.python(folder, arguments, env, program="ddp", **options)
 
-    def _started(self, job):
+    def _start(self, folder, arguments, env, prefix, options):
+        memories = [self.memory / host for host in HOSTS]
+        job = Job(folder, arguments, 0, self.variables | env, prefix, memories=memories, **options)
         self._jobs.append(job)
         return job
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -13,13 +12,20 @@ from pathlib import Path
 import psutil
 import pytest
 
+from watched_time import Pauses
+
 PROGRAMS = Path(__file__).parents[1] / "programs"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUICK_START = PROGRAMS / "quick_start"
 QUICK = {"PYTHONPATH": str(QUICK_START)}
 RANKS_MAY_SHARE_A_GPU = {"PYTHONPATH": str(PROGRAMS / "shared_gpu")}
 BIN = Path(sys.executable).parent
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 1))  # stretches deadlines, for a busy machine
+# A deadline only turns a hang into a failure. It is far beyond what a slow host needs, and well
+# short of the 600 s for which faults last.
+DEADLINE_S = 120
+# A job's short hang timeout begins once all its ranks have joined, however long they take to start.
+SLOW_START = {"DDP_START_TIMEOUT": "600"}
+TIMED_START = {"DDP_START_TIMEOUT": None}  # for the tests of what happens before that
 _SMALL_MACHINE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -32,17 +38,26 @@ _SMALL_MACHINE = {
 def job_environment(bin_dir=BIN):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DDP_", "OMP_"))}
     inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank would compile our source
-    return inherited | _SMALL_MACHINE | {"PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}"}
+    path = {"PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}"}
+    return inherited | _SMALL_MACHINE | SLOW_START | path
 
 
 class Job:
     """`python ARGUMENTS` on some ranks, in `folder`, with `folder/run` as its run folder.
 
-    A variable in `env` that is None is left unset.
+    A variable in `env` that is None is left unset. `memories` are its hosts' /dev/shm.
     """
 
     def __init__(
-        self, folder, arguments, ranks, env=None, prefix=(), bin_dir=BIN, program="python"
+        self,
+        folder,
+        arguments,
+        ranks,
+        env=None,
+        prefix=(),
+        bin_dir=BIN,
+        program="python",
+        memories=(Path("/dev/shm"),),
     ):
         self.folder, self.run_dir = folder, folder / "run"
         self._mark = uuid.uuid4().hex
@@ -54,6 +69,7 @@ class Job:
         # Open MPI names its shared memory by 16 bits of a hash, so two jobs can get the same.
         ours |= {"OMPI_MCA_btl_sm_backing_directory": own} if ranks and not prefix else {}
         env = job_environment(bin_dir) | ours | (env or {})
+        self._pauses = Pauses(folder, env.get("DDP_HANG_TIMEOUT"), memories)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*prefix, *launcher, str(bin_dir / program), *map(str, arguments)],
@@ -68,14 +84,10 @@ class Job:
     def output(self):
         return self._log.read_text(errors="replace")
 
-    def lines_with(self, text):
-        """Apart from those about late or slow ranks, which are true on a busy machine."""
-        lines = (line for line in self.output.splitlines() if text in line)
-        return [line for line in lines if not re.search(r" (is|are|was) (late|slow)\b", line)]
-
     @property
     def warnings(self):
-        return self.lines_with("warning")
+        """Mark a test `alone` if it expects none: beside other jobs, a rank may truly be slow."""
+        return [line for line in self.output.splitlines() if "warning" in line]
 
     @property
     def report(self):
@@ -92,15 +104,21 @@ class Job:
             and process.info["status"] != psutil.STATUS_ZOMBIE
         ]
 
-    def wait_until(self, condition, deadline_s=60):
-        deadline = time.monotonic() + deadline_s * PATIENCE
+    def wait_until(self, condition, deadline_s=DEADLINE_S):
+        deadline = time.monotonic() + deadline_s
         while not (result := condition()):
             if time.monotonic() > deadline:
                 pytest.fail(f"Gave up waiting after {deadline_s} s:\n{self.output}")
+            self._pauses.end_those_watched_long_enough()
             time.sleep(0.05)
         return result
 
-    def finish(self, deadline_s=120):
+    def outlast_the_timeout(self):
+        """Wait until the monitor has looked for longer than that, or has ended the job."""
+        (pause := self.folder / "pause-test").touch()
+        self.wait_until(lambda: not pause.exists() or self.process.poll() is not None)
+
+    def finish(self, deadline_s=2 * DEADLINE_S):
         """Wait for the end. A job that hangs, or leaves a process behind, fails the test."""
         try:
             self.wait_until(lambda: self.process.poll() is not None, deadline_s)
@@ -110,7 +128,7 @@ class Job:
         self.returncode = self.process.returncode
         return self
 
-    def succeed(self, deadline_s=120):
+    def succeed(self, deadline_s=2 * DEADLINE_S):
         self.finish(deadline_s)
         assert self.returncode == 0, self.output
         assert not (self.run_dir / "report.json").exists(), self.output

@@ -74,4 +74,5 @@ def assert_same(first, second, tolerance=0):
     rows = [
         [(row["step"], row["loss"]) for row in metrics(run, "train")] for run in (first, second)
     ]
+    # A loss gathers the differences of all weights, and a small loss makes them a larger share.
     np.testing.assert_allclose(*rows, rtol=100 * tolerance)

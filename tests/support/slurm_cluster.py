@@ -101,7 +101,7 @@ class Cluster:
     def run(self, *command, cwd=None, env=None):
         return subprocess.run(
             [*self.lab.on("h1"), *map(str, command)],
-            env=self.env | (env or {}),
+            env={k: value for k, value in (self.env | (env or {})).items() if value is not None},
             cwd=cwd,
             stdout=subprocess.PIPE,
             text=True,

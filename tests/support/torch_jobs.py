@@ -2,9 +2,7 @@
 
 import socket
 
-import pytest
-
-from launching import PROGRAMS, QUICK
+from launching import PROGRAMS, QUICK, TIMED_START
 from verdicts import NEVER, assert_verdict, lines_of, marked_line
 
 TORCH_FAULTS = PROGRAMS / "torch_faults.py"
@@ -13,7 +11,7 @@ SHORT = {"DDP_HANG_TIMEOUT": "2"}
 # The cause, the culprits, the call that is waited for, and whether the timeout has a part in it.
 EXPECTED = {
     "blocked": ("stalled", [2], "allreduce", SHORT),
-    "blocked_before_init": ("stalled", [1], "init", SHORT),
+    "blocked_before_init": ("stalled", [1], "init", SHORT | TIMED_START),
     "holds_the_gil": ("stalled", [1], "allreduce", SHORT),
     "stopped": ("stopped", [2], "allreduce", SHORT),
     "killed": ("crashed", [2], None, NEVER),
@@ -33,12 +31,10 @@ EXPECTED = {
     "compiled": ("stalled", [1], "allreduce", SHORT),
     "fsdp": ("stalled", [2], "reduce_scatter", SHORT),
 }
+_VARIABLES = {name: expected[-1] for name, expected in EXPECTED.items()}
+# The healthy program also looks hung before it joins.
+_VARIABLES["healthy"] = {"DDP_HANG_TIMEOUT": "1.5"} | TIMED_START
 _WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch")
-
-
-def cases_repeated_but(*kept):
-    """Every fault. Ranks that are forked start soonest, so CI runs most faults only on those."""
-    return [pytest.param(n, marks=() if n in kept else pytest.mark.repeat) for n in EXPECTED]
 
 
 def free_port():
@@ -48,7 +44,7 @@ def free_port():
 
 def variables_for(name, interface="lo"):
     quick = {} if name in ("compiled", "fsdp") else QUICK
-    return quick | EXPECTED.get(name, [SHORT])[-1] | {"GLOO_SOCKET_IFNAME": interface}
+    return quick | _VARIABLES.get(name, SHORT) | {"GLOO_SOCKET_IFNAME": interface}
 
 
 def watch(start, name, how="torchrun", options=(), env=None):

@@ -1,13 +1,36 @@
 """What the fault tests ask of a job and its report."""
 
+from typing import NamedTuple
+
 import psutil
 
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.report.text import printable
-from launching import PROGRAMS
+from launching import DEADLINE_S, PROGRAMS, TIMED_START
 
 FAULTS = PROGRAMS / "faults.py"
 SHORT, NEVER = {"DDP_HANG_TIMEOUT": "1.5"}, {"DDP_HANG_TIMEOUT": "600"}
+
+
+class Case(NamedTuple):
+    """The right verdict for a program, and the lines that each culprit's stack must have."""
+
+    cause: str
+    culprits: list[int]
+    op: str  # "-" for any
+    lines: list[int]
+
+    @classmethod
+    def parse(cls, text, lines):
+        """From text such as "deadlock 0,1 send" or "healthy"."""
+        cause, culprits, op = (*text.split(), "", "")[:3]
+        return cls(cause, [int(rank) for rank in culprits.split(",") if rank], op, lines)
+
+    def variables(self, short_s):
+        """A fault that is proved must not need the timeout."""
+        if self.cause in ("crashed", "exited", "mismatch"):
+            return NEVER
+        return {"DDP_HANG_TIMEOUT": str(short_s)} | (TIMED_START if self.op == "init" else {})
 
 
 def journal_folders_of(job):
@@ -49,7 +72,7 @@ def sentinel_of(job, count=3):
 
 
 def assert_verdict(job, cause, culprits):
-    report = job.finish(deadline_s=60).report
+    report = job.finish(DEADLINE_S).report
     assert (report["cause"], report["culprits"]) == (cause, culprits), job.output
     assert job.returncode != 0
     assert job.output.count(printable(report["summary"])) == 1, job.output

@@ -22,6 +22,7 @@ def echoes(megabits, delay_s, burst=0):
 def test_a_link_is_measured_well_inside_a_round(megabits):
     time_echo, times = echoes(megabits, delay_s=20e-6)
     link = measure(HOSTS, time_echo)
+    # The delay counts as time on the wire, which matters only on the fastest link.
     assert link.megabits == pytest.approx(megabits, rel=0.02)
     assert link.lost_bytes is None
     assert sum(times) < 3

@@ -4,6 +4,7 @@ import pytest
 
 from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind
 from simulation import Host, late, simulate, waiting
+from tolerances import ONE_LOOK_S
 
 
 def one_is_late(**fields):
@@ -12,7 +13,7 @@ def one_is_late(**fields):
 
 def test_an_idle_rank_is_blamed_at_the_timeout():
     host = simulate(Host(one_is_late()))
-    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(10, abs=0.6))
+    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(10, abs=ONE_LOOK_S))
 
 
 def test_an_optimizer_that_steps_alone_for_ever_is_no_progress():
@@ -22,7 +23,7 @@ def test_an_optimizer_that_steps_alone_for_ever_is_no_progress():
 
 def test_a_busy_rank_gets_ten_times_as_long_and_one_warning():
     host = simulate(Host(one_is_late(), busy=[1]), until_s=200)
-    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(100, abs=0.6))
+    assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(100, abs=ONE_LOOK_S))
     (warning,) = host.said
     assert "rank 1 is late at data.py:88 in load" in warning
     assert "The limit is 100 s." in warning
@@ -77,7 +78,7 @@ def test_ranks_that_are_all_idle_outside_mpi_are_all_blamed():
 
 def test_a_hang_with_nobody_to_blame_gets_ten_times_the_timeout():
     host = simulate(Host(lambda _: [waiting(0), waiting(1)]), timeout_s=3)
-    assert (host.verdict, host.ended_at) == (("transport", []), pytest.approx(30, abs=0.6))
+    assert (host.verdict, host.ended_at) == (("transport", []), pytest.approx(30, abs=ONE_LOOK_S))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_ranks_that_save_after_a_signal_are_left_to_finish():
         return [late(0, **told), late(1, **told) if now > 20 else late(1)]
 
     host = simulate(Host(script))
-    assert (host.verdict, host.ended_at) == (("cancelled", []), pytest.approx(20, abs=0.6))
+    assert (host.verdict, host.ended_at) == (("cancelled", []), pytest.approx(20, abs=ONE_LOOK_S))
 
 
 def in_barrier(rank, comm, **fields):
@@ -141,7 +142,8 @@ def in_barrier(rank, comm, **fields):
 def test_a_lone_call_is_the_lone_ranks_mismatch(may_move_on, ends_at):
     ranks = [in_barrier(r, "world" if r else "other", may_move_on=may_move_on) for r in range(3)]
     host = simulate(Host(lambda _: ranks))
-    assert (host.verdict, host.ended_at) == (("mismatch", [0]), pytest.approx(ends_at, abs=0.6))
+    assert host.verdict == ("mismatch", [0])
+    assert host.ended_at == pytest.approx(ends_at, abs=ONE_LOOK_S)
 
 
 def test_a_cycle_with_no_majority_is_a_deadlock():

@@ -7,6 +7,7 @@ import pytest
 
 from ddp_watchdog.model.evidence import Counts, Failure
 from simulation import Host, late, simulate, waiting
+from tolerances import ONE_LOOK_S
 
 
 def timed(seconds):
@@ -29,14 +30,15 @@ def goes_on(now):
 
 def test_a_caught_timeout_ends_nothing():
     host = simulate(job(4, goes_on), timeout_s=300)
-    assert (host.findings, host.timed_out_at) == (None, pytest.approx(4, abs=0.6))
+    assert (host.findings, host.timed_out_at) == (None, pytest.approx(4, abs=ONE_LOOK_S))
 
 
 def test_an_uncaught_one_is_reported_as_the_hang_was_seen():
     failed = replace(timed(4), failure=Failure("timeout", "Timed out", at=5))
     moved_on = late(1, failure=Failure("exception", "Rank 0 gave up waiting", at=5))
     host = simulate(job(4, lambda _: [failed, moved_on]), timeout_s=300)
-    assert (host.verdict, host.findings.waited_s) == (("stalled", [1]), pytest.approx(4, abs=0.6))
+    assert host.verdict == ("stalled", [1])
+    assert host.findings.waited_s == pytest.approx(4, abs=ONE_LOOK_S)
 
 
 def test_a_later_crash_is_not_taken_for_the_timeout():
@@ -46,12 +48,13 @@ def test_a_later_crash_is_not_taken_for_the_timeout():
 
 def test_a_rank_that_cannot_raise_is_ended_soon_after():
     host = simulate(Host(lambda _: [timed(4), late(1)]), timeout_s=300)
+    # The timeout and the wait after it may each end a look late.
     assert (host.verdict, host.ended_at) == (("stalled", [1]), pytest.approx(9, abs=1.1))
 
 
 def test_a_busy_rank_still_gets_ten_times_as_long():
     host = simulate(Host(lambda _: [timed(3), late(1)], busy=[1]), timeout_s=300)
-    assert host.timed_out_at == pytest.approx(30, abs=0.6)
+    assert host.timed_out_at == pytest.approx(30, abs=ONE_LOOK_S)
 
 
 def test_a_proved_hang_waits_only_for_a_short_timeout():
@@ -72,4 +75,5 @@ def test_ranks_raise_whichever_host_has_decided(order):
 
     waits = Host(script)
     host = simulate(*[waits, Host(lambda _: [late(culprit)])][::order], timeout_s=300)
+    # Between hosts it takes up to three looks: to ask, to answer and to pass the decision on.
     assert (host.findings, waits.timed_out_at) == (None, pytest.approx(5, abs=1.5))

@@ -63,6 +63,8 @@ def test_the_slow_rank_is_named_once(layout, work_s, name):
 def test_the_warning_gives_the_cost():
     (line,) = said(hosts_of(APART, lambda rank, _: 0.2 if rank == 1 else 0.1))
     cost_s, length_s = map(float, re.search(r"others (\S+) s of (\S+) s", line).groups())
+    # A step of 0.21 s holds 0.1 s of waiting. Either end of the span may cut a step, and both
+    # figures are rounded for printing.
     assert cost_s / length_s == pytest.approx(0.48, abs=0.05)
 
 

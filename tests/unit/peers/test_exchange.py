@@ -39,7 +39,7 @@ def test_a_busy_rank_elsewhere_is_warned_of_once_for_all_hosts():
 
 def test_a_phase_elsewhere_sets_the_timeout():
     reporter = simulate(*hosts_with(lambda _: [late(2, phase_timeout_s=25)]))
-    assert reporter.ended_at == pytest.approx(25, abs=2)
+    assert reporter.ended_at == pytest.approx(25, abs=2)  # a look, and three to ask the others
 
 
 @pytest.mark.parametrize(

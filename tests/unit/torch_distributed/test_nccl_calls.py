@@ -3,15 +3,11 @@
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-import pytest
-
+from ddp_recorders.torch_distributed import groups, pending
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.journal.reader import JournalReader
 from ddp_watchdog.journal.writer import Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
-
-groups = pytest.importorskip("ddp_recorders.torch_distributed.groups", exc_type=ImportError)
-pending = pytest.importorskip("ddp_recorders.torch_distributed.pending", exc_type=ImportError)
 
 
 class Rank:

@@ -1,10 +1,8 @@
 """The step that reports give for a program that only has optimizers to show it."""
 
-import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from ddp_recorders.torch_distributed.steps import StepCounter  # noqa: E402
+from ddp_recorders.torch_distributed.steps import StepCounter
 
 
 class Optimizer:

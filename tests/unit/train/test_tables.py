@@ -90,7 +90,7 @@ def test_only_training_rows_decide_how_a_column_is_read(tmp_path):
     assert description.reading == before
     assert arrays["x_val"][0, 0] > 1e4
     assert arrays["x_val"][0, 2:4].tolist() == [0, 0]
-    np.testing.assert_allclose(arrays["x_train"][:, 0].mean(), 0, atol=1e-6)
+    np.testing.assert_allclose(arrays["x_train"][:, 0].mean(), 0, atol=1e-6)  # float32 has 1e-7
 
 
 @pytest.mark.parametrize(

@@ -24,4 +24,4 @@ def test_a_host_that_started_slowly_waits_longer_for_the_others(tmp_path, start_
     ):
         plan = rendezvous.rendezvous(mailbox, launch, Host("n1", (), ()), "run", decide=None)
     assert plan == rendezvous.Plan()
-    assert sum(slept) - mailbox.lag_s == pytest.approx(waited_s, abs=0.6)
+    assert sum(slept) - mailbox.lag_s == pytest.approx(waited_s, abs=0.6)  # a sleep is 0.5 s

@@ -1,0 +1,47 @@
+"""Runs each watched program for real, and stores what its monitor saw for the unit tier.
+
+Usage: record_evidence.py [PART ...]. With parts, only the cases whose names contain one are run.
+"""
+
+import functools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import compiling
+import plain_jobs
+import torch_jobs
+from launching import PROGRAMS, Job
+from replay import store
+
+RECORDING = os.pathsep.join([str(PROGRAMS / "recording"), str(Path(__file__).parent)])
+
+
+def watch_c(start, name, env):
+    program = compiling.build(Path(env["TEST_EVIDENCE"]).parent, "-g")
+    env = compiling.CASES[name].variables(1.5) | env
+    return start(["watch", "--", "mpirun", "-n", 3, program, name], 0, env=env, program="ddp")
+
+
+RECORDERS = {
+    "mpi4py": (plain_jobs.CASES, plain_jobs.watch),
+    "c": (compiling.CASES, watch_c),
+    "torch": ([*torch_jobs.EXPECTED, "healthy"], torch_jobs.watch),
+}
+
+
+def main(parts):
+    for recorder, (names, watch) in RECORDERS.items():
+        for name in names:
+            if any(part in f"{recorder}/{name}" for part in parts):
+                with tempfile.TemporaryDirectory() as folder:
+                    log = Path(folder, "evidence.jsonl")
+                    env = {"PYTHONPATH": RECORDING, "TEST_EVIDENCE": str(log)}
+                    watch(functools.partial(Job, log.parent), name, env=env).finish()
+                    store(log, f"{recorder}/{name}")
+                print(f"recorded {recorder}/{name}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or [""])
