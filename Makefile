@@ -4,7 +4,7 @@ RANKS ?= 4
 # Tests run side by side, since most of them wait for a timeout.
 JOBS ?= 3
 BIN := $(VENV)/bin
-PYTEST := "$(BIN)/python" -m pytest -n $(JOBS)
+PYTEST = "$(BIN)/python" -m pytest -n $(JOBS)
 READY := $(VENV)/.ready
 # "system" is the MPI that the operating system has. Any other name is a wheel.
 OTHER_MPIS ?= system mpich
@@ -12,6 +12,11 @@ OTHER_MPIS ?= system mpich
 VERSIONS ?= 3.10-2.6 3.13-2
 # Without torch: one that starts no thread while it exits, and the newest.
 PYTHONS ?= 3.12.1 3.14
+MPI_ENVIRONMENTS := $(OTHER_MPIS:%=build/%/.ready)
+VERSION_ENVIRONMENTS := $(VERSIONS:%=build/conda-%/.ready)
+PYTHON_ENVIRONMENTS := $(PYTHONS:%=build/python-%/.ready)
+SUITES ?= lint test test-slow test-heavy test-examples test-hosts test-slurm test-rdma test-mpis \
+	test-pythons test-versions
 
 # Open MPI otherwise refuses root, and more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
@@ -20,7 +25,7 @@ MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
 .PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
 .PHONY: test-gpu test-versions test-pythons setup-examples lint bench bench-watch bench-restart
-.PHONY: bench-horovod
+.PHONY: bench-horovod test-ci test-release record-evidence setup-tests
 
 train: $(READY)
 	$(MPIRUN) -n $(RANKS) "$(BIN)/python" -m ddp.train $(ARGS)
@@ -28,6 +33,8 @@ train: $(READY)
 setup: $(READY)
 
 setup-examples: $(VENV)/.examples
+
+setup-tests: setup-examples $(MPI_ENVIRONMENTS) $(VERSION_ENVIRONMENTS) $(PYTHON_ENVIRONMENTS)
 
 unit: $(READY)
 	"$(BIN)/python" -m pytest tests/unit $(ARGS)
@@ -38,6 +45,20 @@ test: $(READY)
 test-slow test-heavy test-hosts test-rdma test-slurm: $(READY)
 	$(PYTEST) -m $(@:test-%=%) $(ARGS)
 
+# One suite at a time, since they would take the cores from each other. With CI set, a skip fails.
+test-ci: export TEST_REPEATS := 0
+test-release: export TEST_REPEATS := 1
+test-ci test-release:
+	@failed=; for suite in $(SUITES); do \
+		started=$$(date +%s); \
+		CI=true $(MAKE) --no-print-directory "$$suite" || failed="$$failed $$suite"; \
+		echo "make $$suite took $$(($$(date +%s) - started)) s"; \
+	done; \
+	[ -z "$$failed" ] || { echo "These failed:$$failed"; exit 1; }
+
+record-evidence: $(READY)
+	PYTHONPATH=tests/support:tests/programs "$(BIN)/python" tests/support/record_evidence.py $(ARGS)
+
 # It installs nothing, so that it runs with no network: VENV may be any environment that has it all.
 test-gpu:
 	"$(BIN)/python" -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
@@ -45,21 +66,24 @@ test-gpu:
 	PYTHONPATH=tests/programs/shared_gpu timeout 150 "$(BIN)/ddp" run -n 2 -- \
 		"$(BIN)/python" benchmarks/library_step.py nccl && exit $$status
 
+# One at a time, since each fails on any warning, and a second job could make a rank late.
+test-examples: JOBS = 0
 test-examples: $(VENV)/.examples
 	$(PYTEST) -m examples $(ARGS)
 
-test-mpis: $(OTHER_MPIS:%=build/%/.ready)
+test-mpis: $(MPI_ENVIRONMENTS)
 	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -n $(JOBS) -m core $(ARGS) || exit; done
 
-test-versions: $(VERSIONS:%=build/conda-%/.ready)
+test-versions: $(VERSION_ENVIRONMENTS)
 	for versions in $(VERSIONS); do \
 		"build/conda-$$versions/bin/python" -m pytest -n $(JOBS) -m versions $(ARGS) || exit; \
 	done
 
-test-pythons: $(PYTHONS:%=build/python-%/.ready)
+test-pythons: $(PYTHON_ENVIRONMENTS)
 	for version in $(PYTHONS); do \
 		"build/python-$$version/bin/python" -m pytest -n $(JOBS) -m pythons $(ARGS) \
-			tests/unit tests/jobs/test_faults.py --ignore tests/unit/train || exit; \
+			tests/unit tests/jobs/test_faults.py --ignore tests/unit/train \
+			--ignore tests/unit/torch_distributed || exit; \
 	done
 
 lint: $(READY)
