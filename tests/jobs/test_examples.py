@@ -1,5 +1,6 @@
 """Every example, at a small size."""
 
+import math
 import re
 import shutil
 from pathlib import Path
@@ -70,11 +71,25 @@ def pretrained():
         pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
-def test_bert_is_fine_tuned_with_a_last_batch_of_one_sample(start, pretrained):
-    sizes = ["--samples", 9, "--batch-size", 6, "--micro-batch", 2, "--epochs", 3]
-    found = losses(start([EXAMPLES / "bert.py", "--model", pretrained, *sizes], ranks=2))
+def bert_losses(start, pretrained, samples, epochs):
+    sizes = ["--samples", samples, "--batch-size", 6, "--micro-batch", 2, "--epochs", epochs]
+    return losses(start([EXAMPLES / "bert.py", "--model", pretrained, *sizes], ranks=2))
+
+
+@pytest.mark.repeat
+def test_bert_is_fine_tuned(start, pretrained):
+    found = bert_losses(start, pretrained, samples=8, epochs=3)
     assert len(found) == 3
     assert found[-1] < found[0] - 0.03
+
+
+def test_bert_takes_a_last_batch_of_one_sample(start, pretrained):
+    # Rank 1 waits while rank 0 has the last of the 7 training samples. If that happened in several
+    # epochs, rank 0 would rightly be named as slow.
+    found = bert_losses(start, pretrained, samples=9, epochs=1)
+    # A new classifier guesses, at a loss of ln 2. Leaving a sample out would take a seventh of
+    # that away, and the tolerance is half as much.
+    assert found == [pytest.approx(math.log(2), rel=1 / 14)]
 
 
 @pytest.mark.repeat
