@@ -151,8 +151,10 @@ def test_a_script_around_the_ranks_may_go_on_after_the_verdict(start):
 
 
 def test_journals_give_the_verdict_when_the_monitor_died_too(start):
-    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER)
-    ranks = running_ranks(job)
+    """Only one rank survives. Of two, Open MPI kills the second as soon as the first is gone, at
+    times before it has recorded SIGTERM, and then the journals prove no culprit."""
+    job = start([FAULTS, "healthy_until_told"], ranks=2, env=NEVER)
+    ranks = running_ranks(job, 2)
     sentinel = sentinel_of(job)
     assert "still running" in ddp_command("report", job.run_dir).stdout
     sentinel.suspend()  # it keeps its lock, so none replaces it

@@ -162,6 +162,24 @@ def test_deaths_on_different_hosts_are_never_ordered_by_their_clocks():
     assert outcome(find_proved_fault(first_here)) == ("undecided", [])
 
 
+@pytest.mark.parametrize(
+    ("rank_0", "rank_1", "verdict"),
+    [
+        ({}, {}, ("undecided", [])),
+        ({"cancelled_by": "SIGTERM"}, {}, ("crashed", [1])),
+        ({}, {"out_of_memory": True}, ("crashed", [1])),
+        ({"out_of_memory": True}, {"out_of_memory": True}, ("crashed", [0, 1])),
+        ({"seen_alive_at": 4.9}, {"seen_alive_at": 4.9}, ("crashed", [0, 1])),
+    ],
+)
+def test_with_no_monitor_a_rank_that_the_launcher_may_have_killed_is_not_blamed(
+    rank_0, rank_1, verdict
+):
+    ends = enumerate([rank_0, rank_1, {"cancelled_by": "SIGTERM"}])
+    job = job_of(*(late(rank, alive=False, died_at=5.0, **end) for rank, end in ends))
+    assert outcome(find_proved_fault(job)) == verdict
+
+
 def test_a_mute_host_is_blamed_only_if_no_rank_that_is_seen_is_late():
     mute = {2: late(2, host="c")}
     job = dataclasses.replace(job_of(waiting(0), waiting(1), size=3), mute=mute)

@@ -190,9 +190,19 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
     dead = [rank for rank in dead if rank.out_of_memory] or dead
     if not job.unseen:  # or this host's first to die may follow another's
         dead = [rank for rank in dead if rank.died_first] or dead
-    if job.size > 1 and len(dead) == len(job.ranks):
+    if (job.size > 1 and len(dead) == len(job.ranks)) or _may_include_cancelled(dead, job):
         return _verdict(Cause.UNDECIDED, [], job)
     return _verdict(Cause.CRASHED, [rank.rank for rank in dead], job)
+
+
+def _may_include_cancelled(dead: list[RankSnapshot], job: JobSnapshot) -> bool:
+    """A launcher's SIGKILL can come before a rank has recorded its SIGTERM. Only a monitor that
+    saw the order of the exits can tell such a rank from the one that died first."""
+    cancelling = {rank.host for rank in job.ranks.values() if rank.cancelled_by}
+    return len(dead) > 1 and any(
+        rank.host in cancelling and rank.seen_alive_at is None and not rank.out_of_memory
+        for rank in dead
+    )
 
 
 def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
