@@ -155,7 +155,7 @@ def test_journals_give_the_verdict_when_the_monitor_died_too(start):
     times before it has recorded SIGTERM, and then the journals prove no culprit."""
     job = start([FAULTS, "healthy_until_told"], ranks=2, env=NEVER)
     ranks = running_ranks(job, 2)
-    sentinel = sentinel_of(job)
+    sentinel = sentinel_of(job, 2)
     assert "still running" in ddp_command("report", job.run_dir).stdout
     sentinel.suspend()  # it keeps its lock, so none replaces it
     ranks[1].kill()
