@@ -7,7 +7,7 @@ import pytest
 
 from tiers import marks_for, repeats_but
 from torch_jobs import EXPECTED, assert_diagnosed, free_port, watch
-from verdicts import assert_verdict, journal_folders_of, running_ranks
+from verdicts import NEVER, assert_verdict, journal_folders_of, running_ranks
 
 _ALL_VERSIONS = {
     "raises": [pytest.mark.versions],
@@ -42,6 +42,13 @@ def test_a_fault_in_ranks_that_the_program_forked(start, name):
 def test_an_error_is_named_however_long_its_clean_up_takes(start):
     job = watch(start, "raises_and_lingers", "fork")
     assert "ValueError: an unreadable sample" in assert_verdict(job, "crashed", [2])["summary"]
+
+
+@pytest.mark.slow
+def test_an_error_that_was_caught_before_a_mismatch_is_not_its_cause(start):
+    job = watch(start, "other_size_after_a_caught_error", "fork", env=NEVER)
+    assert_verdict(job, "mismatch", [2])
+    assert "KeyError" not in job.output
 
 
 @pytest.mark.repeat

@@ -132,6 +132,20 @@ def other_call():
             dist.broadcast(torch.zeros(1000), 0)  # other_call
 
 
+def other_size_after_a_caught_error():
+    # The watchdog's thread sees the error, and gets no further turn before Gloo aborts a rank.
+    for now in steps(2):
+        if now or os.environ["RANK"] == "1":
+            watchdog = sys.modules["ddp_watchdog.rank.watchdog"].Watchdog.running
+            watchdog._monitor.stop()
+            try:
+                {}[os.environ["RANK"]]
+            except KeyError:
+                watchdog._look_inside()
+        dist.barrier()
+        dist.all_reduce(torch.ones(5000 if now else 1000))
+
+
 def other_size():
     for now in steps(2):
         dist.barrier()

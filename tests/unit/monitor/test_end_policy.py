@@ -1,5 +1,7 @@
 """When the monitor of a single host warns, when it ends the job, and when it must not."""
 
+from dataclasses import replace
+
 import pytest
 
 from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind
@@ -163,3 +165,25 @@ def test_an_error_being_handled_is_the_cause_unless_all_ranks_handle_it(handlers
     ranks = [in_barrier(r, "world" if r else "other", noted=notes.get(r)) for r in range(3)]
     expected = ("crashed", [1]) if handlers == [1] else ("mismatch", [0])
     assert simulate(Host(lambda _: ranks)).verdict == expected
+
+
+@pytest.mark.parametrize(
+    ("looked_at", "expected"), [(4.9, ("mismatch", [0])), (5.1, ("crashed", [1]))]
+)
+def test_an_error_is_the_cause_only_if_it_was_seen_during_the_call(looked_at, expected):
+    ranks = [in_barrier(r, "world" if r else "other") for r in range(3)]
+    ranks[1] = replace(
+        ranks[1],
+        waits=(Call("barrier", 8, started=5.0),),
+        noted=Failure("handling", "KeyError: 'size'", at=4.0),
+        looked_at=looked_at,
+    )
+    assert simulate(Host(lambda _: ranks)).verdict == expected
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("handling", "exited"), ("leaving", "crashed")])
+def test_an_error_is_why_a_rank_left_only_if_it_left_while_handling_it(kind, cause):
+    note = Failure(kind, "KeyError: 'size'", at=4.0)
+    counts = {"world": Counts(7, 7)}
+    ranks = [in_barrier(0, "world"), late(1, finalising=True, noted=note, counts=counts)]
+    assert simulate(Host(lambda _: ranks)).verdict == (cause, [1])

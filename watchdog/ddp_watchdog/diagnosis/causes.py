@@ -93,16 +93,19 @@ def with_hidden_error(findings: Findings) -> Findings:
     job, verdict = findings.job, findings.verdict
     noted = {number: rank.noted for number, rank in job.ranks.items() if rank.noted}
     if verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
-        hidden = {number: note for number, note in noted.items() if note.kind == "handling"}
-        if len(hidden) == len(job.ranks) and len({note.message for note in hidden.values()}) == 1:
+        if len(noted) == len(job.ranks) and len({note.message for note in noted.values()}) == 1:
             return findings  # the whole program runs inside an except block
+        hidden = {
+            number: error
+            for number, rank in job.ranks.items()
+            if (error := rank.error_behind_its_call)
+        }
     elif verdict.cause in (Cause.STALLED, Cause.EXITED):
         hidden = {
             number: note
             for number, note in noted.items()
             if number in verdict.culprits
-            # One that has left its process group and is still handling an error left because of it.
-            if note.kind == "thread" or (note.kind == "handling" and job.ranks[number].finalising)
+            if note.kind in ("thread", "leaving")
             if all(call.started < (note.at or 0) for call in job.ranks[number].recent)
         }
     else:

@@ -86,6 +86,7 @@ class JournalReader:
             "phase": _text(header[at.PHASE_NAME]),
             "phase_timeout_s": None if phase_ms is None else phase_ms / 1000,
             "waited_s": memoryview(header).cast("d")[at.WAITED_S],
+            "looked_at": memoryview(header).cast("d")[at.LOOKED_AT],
             "forgot_communicators": bool(words[at.FORGOT]),
             "waits_for_gpu": bool(words[at.GPU_WAITS]),
             "gpu_is_behind": bool(words[at.GPU_BEHIND]),

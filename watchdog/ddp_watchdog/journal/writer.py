@@ -357,6 +357,14 @@ class Journal:
         """Whether the main thread is the program's only one that might make a call."""
         self._words[at.ONE_THREAD] = only_main
 
+    def note_look(self, began: float) -> None:
+        """The rank's note of the error that it is handling is no older than that time."""
+        memoryview(self.memory).cast("d")[at.LOOKED_AT] = began
+
+    @property
+    def finalising(self) -> bool:
+        return bool(self._words[at.FINALISING])
+
     def mark_finalising(self, finalising: bool = True) -> None:
         """A rank of torch.distributed can take it back, by joining a new default group."""
         self._words[at.FINALISING] = finalising

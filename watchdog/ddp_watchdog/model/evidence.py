@@ -98,8 +98,9 @@ class Failure:
     # "exception", "refusal" (one of our errors), "mismatch", "diverged", "interrupt", "signal",
     # or "network": MPI itself gave up, as it also does when a peer has died. Gloo and NCCL give up
     # with "connection", or with "timeout" when the program's own has run out. One that is only
-    # `noted` is "handling" (in an except or finally block), "thread" (it ended one), "exit", or
-    # "unfinalised": an exit with code 0 and no MPI_Finalize, which some launchers forgive.
+    # `noted` is "handling" (the rank was last seen in an except or finally block), "leaving" (it
+    # left the job from such a block), "thread" (it ended one), "exit", or "unfinalised": an exit
+    # with code 0 and no MPI_Finalize, which some launchers forgive.
     kind: str
     message: str
     stack: Stack = ()
@@ -147,6 +148,7 @@ class RankSnapshot:
     seen_alive_at: float | None = None  # the last time, if it is dead
     waits_for_gpu: bool = False
     noted: Failure | None = None  # an error that has not ended the process
+    looked_at: float = 0.0  # when the rank last checked what error it is handling
     may_move_on: bool = True  # another thread, or a timeout, could yet get it past its wait
     exit_status: int | None = None  # as `wait` gives it, if it is dead and that is known
     out_of_memory: bool = False  # it was killed for lack of memory
@@ -156,6 +158,20 @@ class RankSnapshot:
     @property
     def died_silently(self) -> bool:
         return not (self.alive or self.finalising or self.failure or self.cancelled_by)
+
+    @property
+    def error_behind_its_call(self) -> Failure | None:
+        """The error in whose except or finally block the rank made its last call, if that is sure.
+
+        A rank checks only twice a second, and most errors are caught and forgotten. So its note
+        counts only if it checked during the call that it waits in, or as it left the job.
+        """
+        if not self.noted or self.noted.kind not in ("handling", "leaving"):
+            return None
+        if self.finalising or not self.waits:
+            return self.noted if self.noted.kind == "leaving" else None
+        calls = (*self.recent, *self.waits)
+        return self.noted if all(call.started <= self.looked_at for call in calls) else None
 
     @property
     def network_failed(self) -> bool:

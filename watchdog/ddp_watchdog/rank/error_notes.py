@@ -17,7 +17,7 @@ from typing import Any
 from ddp_watchdog.journal.exit_record import describe_error, how_torch_gave_up
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, MismatchError
 from ddp_watchdog.model.evidence import Failure
-from ddp_watchdog.model.frames import is_ours
+from ddp_watchdog.model.frames import is_ours, stack_of
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import replace_attribute
 from ddp_watchdog.system.files import write_json
@@ -31,28 +31,41 @@ class ErrorNotes:
     def __init__(self, path: Path) -> None:
         self._path, self._pid, self._lock = path, os.getpid(), threading.RLock()
         self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
-        self._handled_id = id(None)  # not the error itself, whose frames may hold much memory
+        self._handled: object = None  # not the error itself, whose frames may hold much memory
         self._closed = False
         self.gave_up: BaseException | None = None  # a lost peer's error, which led to an exit
         self._previous_hook, threading.excepthook = threading.excepthook, self._on_thread_error
         self._watch_exit_code()
 
-    def look(self) -> None:
-        """Note what the main thread is handling. Any thread may call it."""
+    def look(self, leaving: bool = False) -> None:
+        """Note what the main thread is handling now. Any thread may call it.
+
+        The main thread itself passes `leaving` as the rank ends its part in the job.
+        """
         with self._lock:
+            if self._closed:
+                return
             state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-            error = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
-            if id(error) != self._handled_id and not self._closed:
-                self._handled_id = id(error)
-                self._note("handling", _behind_any_mismatch(error))
+            handled = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
+            error = _behind_any_mismatch(handled)
+            # An id alone is not enough, since the next error often gets the memory of the last.
+            identity = error and (id(error), type(error), stack_of(error)[:1])
+            note = self._notes["handling"]
+            if identity != self._handled:
+                self._handled, note = identity, _describe("handling", error)
+            self._save(
+                "handling", note and replace(note, kind="leaving" if leaving else "handling")
+            )
 
     def close(self, fatal: BaseException) -> None:
         """A mismatch that was raised in a finally block must not hide what led there."""
-        self._closed = True
-        self._note("handling", _behind_any_mismatch(fatal) if _is_mismatch(fatal) else None)
+        with self._lock:
+            self._closed = True
+            earlier = _behind_any_mismatch(fatal) if _is_mismatch(fatal) else None
+            self._save("handling", _describe("leaving", earlier))
 
     def _on_thread_error(self, arguments: Any) -> None:
-        self._note("thread", _behind_any_mismatch(arguments.exc_value))
+        self._save("thread", _describe("thread", _behind_any_mismatch(arguments.exc_value)))
         self._previous_hook(arguments)
 
     def _watch_exit_code(self) -> None:
@@ -85,9 +98,6 @@ class ErrorNotes:
         message = f"code {code}" if isinstance(code, int) else f'the message "{code}"'
         self._save("exit", replace(failure, message=message, stack=stack))
 
-    def _note(self, kind: str, error: BaseException | None) -> None:
-        self._save(kind, describe_error(kind, error) if error else None)
-
     def _save(self, kind: str, failure: Failure | None) -> None:
         if os.getpid() != self._pid or failure == self._notes[kind]:
             return
@@ -97,6 +107,10 @@ class ErrorNotes:
                 write_json(self._path, first)
             else:
                 self._path.unlink()
+
+
+def _describe(kind: str, error: BaseException | None) -> Failure | None:
+    return describe_error(kind, error) if error else None
 
 
 def _is_mismatch(error: BaseException | None) -> bool:
@@ -110,7 +124,13 @@ def _behind_any_mismatch(error: BaseException | None) -> BaseException | None:
     if isinstance(error, SystemExit):
         return error if error.code else None
     is_error = isinstance(error, Exception) and not isinstance(error, StopIteration)
-    return error if is_error else None
+    return error if error and is_error and not _is_handled_by_an_import(error) else None
+
+
+def _is_handled_by_an_import(error: BaseException) -> bool:
+    """Python's import system catches errors all the time, even inside a call that imports late."""
+    trace = error.__traceback__
+    return bool(trace and trace.tb_frame.f_code.co_filename.startswith("<frozen importlib"))
 
 
 def _answers_a_signal(error: SystemExit) -> bool:

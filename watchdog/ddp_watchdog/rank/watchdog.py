@@ -47,6 +47,7 @@ class Watchdog:
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
+        self._look_lock = threading.RLock()
         # A last collective, for which the ranks may wait as they would in MPI_Finalize.
         self.at_finish: Callable[[], None] | None = None
         self.before_close: list[Callable[[], None]] = []
@@ -72,7 +73,11 @@ class Watchdog:
         self._monitor.start()
 
     def _look_inside(self) -> None:
-        self._notes.look()
+        with self._look_lock:
+            if not self.journal.finalising:  # or the note of `note_leaving` stands
+                began = time.monotonic()
+                self._notes.look()
+                self.journal.note_look(began)
         others = (
             thread for thread in threading.enumerate() if thread is not threading.main_thread()
         )
@@ -135,10 +140,13 @@ class Watchdog:
 
     def note_leaving(self) -> None:
         """The program ends its part in the job. In a `finally`, an error may be the reason."""
-        if self._folder and not self.forked:
+        if not self._folder or self.forked:
+            self.journal.mark_finalising()
+            return
+        with self._look_lock:
             with ignoring(Exception):
-                self._notes.look()  # now, since the watchdog's thread may get no turn in time
-        self.journal.mark_finalising()
+                self._notes.look(leaving=True)
+            self.journal.mark_finalising()
 
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""

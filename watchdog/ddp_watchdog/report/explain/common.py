@@ -77,6 +77,8 @@ def noted(rank: RankSnapshot) -> str:
     """Words that go on from a sentence about the rank."""
     if not rank.noted or rank.noted.is_exit:
         return ""
+    if rank.noted.kind == "handling" and (rank.finalising or not rank.alive):
+        return ""  # it has stopped checking, so that error may be long past
     when = "after a thread of its own died of" if rank.noted.kind == "thread" else "while handling"
     line = telling_frame(rank.noted.stack)
     return f", {when} {rank.noted.message.splitlines()[0]}" + (
