@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from ddp_watchdog.journal.exit_record import read_failure
+from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.rank.error_notes import ErrorNotes
 
 
@@ -16,10 +17,13 @@ def look(tmp_path, monkeypatch):
     monkeypatch.setattr(threading, "excepthook", threading.excepthook)
     monkeypatch.setattr(threading, "main_thread", threading.current_thread)
     monkeypatch.setattr(ErrorNotes, "_watch_exit_code", lambda self: None)
-    notes = ErrorNotes(tmp_path / "noted")
+    notes = ErrorNotes(tmp_path / "noted", Journal(None, 1))
 
-    def check(**options):
-        notes.look(**options)
+    def check(leaving=False):
+        if leaving:
+            notes.leave()
+        else:
+            notes.look()
         return read_failure(tmp_path / "noted")
 
     return check
@@ -45,6 +49,7 @@ def test_an_error_keeps_its_first_time_when_the_rank_leaves(look):
     except ValueError:
         first, last = look(), look(leaving=True)
     assert (first.kind, last.kind, last.at) == ("handling", "leaving", first.at)
+    assert look() == last  # a later check leaves it as it is
 
 
 def test_an_error_that_an_import_catches_is_not_noted(look, tmp_path, monkeypatch):

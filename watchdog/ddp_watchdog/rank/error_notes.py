@@ -9,12 +9,14 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ddp_watchdog.journal.exit_record import describe_error, how_torch_gave_up
+from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, MismatchError
 from ddp_watchdog.model.evidence import Failure
 from ddp_watchdog.model.frames import is_ours, stack_of
@@ -28,7 +30,8 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 class ErrorNotes:
     """Keeps one note in a file: the exit, else the error being handled, else a thread's."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, journal: Journal) -> None:
+        self._journal = journal
         self._path, self._pid, self._lock = path, os.getpid(), threading.RLock()
         self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
         self._handled: object = None  # not the error itself, whose frames may hold much memory
@@ -37,25 +40,20 @@ class ErrorNotes:
         self._previous_hook, threading.excepthook = threading.excepthook, self._on_thread_error
         self._watch_exit_code()
 
-    def look(self, leaving: bool = False) -> None:
-        """Note what the main thread is handling now. Any thread may call it.
-
-        The main thread itself passes `leaving` as the rank ends its part in the job.
-        """
+    def look(self) -> None:
+        """Note what the main thread is handling now. Any thread may call it."""
         with self._lock:
-            if self._closed:
-                return
-            state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-            handled = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
-            error = _behind_any_mismatch(handled)
-            # An id alone is not enough, since the next error often gets the memory of the last.
-            identity = error and (id(error), type(error), stack_of(error)[:1])
-            note = self._notes["handling"]
-            if identity != self._handled:
-                self._handled, note = identity, _describe("handling", error)
-            self._save(
-                "handling", note and replace(note, kind="leaving" if leaving else "handling")
-            )
+            if not self._journal.finalising:  # or the note that `leave` made stands
+                began = time.monotonic()
+                self._note_handled_error("handling")
+                self._journal.note_look(began)
+
+    def leave(self) -> None:
+        """Mark the rank as finalising, and note the error that it is handling at that moment."""
+        with self._lock:
+            with ignoring(Exception):
+                self._note_handled_error("leaving")
+            self._journal.mark_finalising()
 
     def close(self, fatal: BaseException) -> None:
         """A mismatch that was raised in a finally block must not hide what led there."""
@@ -63,6 +61,19 @@ class ErrorNotes:
             self._closed = True
             earlier = _behind_any_mismatch(fatal) if _is_mismatch(fatal) else None
             self._save("handling", _describe("leaving", earlier))
+
+    def _note_handled_error(self, kind: str) -> None:
+        if self._closed:
+            return
+        state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+        handled = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
+        error = _behind_any_mismatch(handled)
+        # An id alone is not enough, since the next error often gets the memory of the last.
+        identity = error and (id(error), type(error), stack_of(error)[:1])
+        note = self._notes["handling"]
+        if identity != self._handled:
+            self._handled, note = identity, _describe(kind, error)
+        self._save("handling", note and replace(note, kind=kind))
 
     def _on_thread_error(self, arguments: Any) -> None:
         self._save("thread", _describe("thread", _behind_any_mismatch(arguments.exc_value)))

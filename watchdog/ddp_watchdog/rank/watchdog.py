@@ -47,7 +47,6 @@ class Watchdog:
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
-        self._look_lock = threading.RLock()
         # A last collective, for which the ranks may wait as they would in MPI_Finalize.
         self.at_finish: Callable[[], None] | None = None
         self.before_close: list[Callable[[], None]] = []
@@ -64,7 +63,7 @@ class Watchdog:
         files = journals.files(os.getpid())
         self.journal = Journal(files, self.identity.size)
         exit_record.record_signals(files)
-        self._notes = ErrorNotes(files.noted)
+        self._notes = ErrorNotes(files.noted, self.journal)
         if self.identity.launcher_kills_at_once:
             with ignoring(OSError):
                 self._exit_pipe = hold_exit_pipe(files.exit_pipe)
@@ -73,11 +72,7 @@ class Watchdog:
         self._monitor.start()
 
     def _look_inside(self) -> None:
-        with self._look_lock:
-            if not self.journal.finalising:  # or the note of `note_leaving` stands
-                began = time.monotonic()
-                self._notes.look()
-                self.journal.note_look(began)
+        self._notes.look()
         others = (
             thread for thread in threading.enumerate() if thread is not threading.main_thread()
         )
@@ -140,12 +135,9 @@ class Watchdog:
 
     def note_leaving(self) -> None:
         """The program ends its part in the job. In a `finally`, an error may be the reason."""
-        if not self._folder or self.forked:
-            self.journal.mark_finalising()
-            return
-        with self._look_lock:
-            with ignoring(Exception):
-                self._notes.look(leaving=True)
+        if self._folder and not self.forked:
+            self._notes.leave()
+        else:
             self.journal.mark_finalising()
 
     def close(self) -> None:
