@@ -31,3 +31,4 @@ class Reading:
     padding_id: int = 0
     image_size: tuple[int, int] = (0, 0)  # height and width
     image_mode: str = ""  # as Pillow names it
+    image_range: tuple[float, ...] = ()  # the values of black and white, above 8 bits a pixel
