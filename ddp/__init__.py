@@ -3,8 +3,11 @@
 Importing this package neither imports torch nor starts MPI.
 """
 
+import atexit
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from ddp.lone_copies import warn_if_never_joined
 
 if TYPE_CHECKING:
     from ddp.checkpoint.checkpoints import Checkpoints
@@ -43,6 +46,8 @@ _HOMES = {
 }
 _SUBPACKAGES = ("horovod", "torch_backend")
 _WITHOUT_MPI = ("ddp.session", "ddp_watchdog.model.errors")
+
+atexit.register(warn_if_never_joined)
 
 
 def __getattr__(name: str) -> Any:

@@ -186,6 +186,12 @@ def start_as_an_import_would() -> None:
     startup.watchdog.correct(hang_timeout_s=0.0)  # until `init`, we would not see its progress
 
 
+def may_have_joined() -> bool:
+    """MPI that only an import of ours has started does not count."""
+    is_the_programs = "mpi4py.MPI" in sys.modules and not Startup.current
+    return bool(_session) or is_the_programs
+
+
 def init(*, data_path: str | None = None) -> "Communicator":
     """Start the watchdog and MPI, and return the communicator of all ranks.
 

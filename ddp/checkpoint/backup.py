@@ -80,15 +80,20 @@ class Backup:
         self._copied_at = self._voted_at = time.perf_counter()
 
     def after_step(self, step: int) -> None:
-        """When a copy is `due`. Collective the first time."""
+        """Collective. When a copy is `due`."""
+        session, state, started = self._session, Description(), time.perf_counter()
+        with self._noting_problems():
+            state = self._state.describe(step, session.rank, session.size)
+        describing_s = time.perf_counter() - started  # the wait for other ranks is no cost of ours
+        state = state.without_duplicates(session.world)
         if not self._slots:
-            self._open(step)
+            self._open(state)
         started = time.perf_counter()
         with self._noting_problems():
             if not self._problem:
-                self._copy(step, self._describe(step))
+                self._copy(step, state)
         self._copied_at = time.perf_counter()
-        self._costs_s.append(self._copied_at - started)
+        self._costs_s.append(describing_s + self._copied_at - started)
 
     @contextlib.contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -101,14 +106,11 @@ class Backup:
             text = getattr(error, "strerror", None) or str(error) or type(error).__name__
             self._problem = text.partition("\n")[0].rstrip(".")
 
-    def _describe(self, step: int) -> Description:
-        return self._state.describe(step, self._session.rank, self._session.size)
-
-    def _open(self, step: int) -> None:
+    def _open(self, state: Description) -> None:
         session, size = self._session, 0
         with self._noting_problems():
             self._slots += _Slot(), _Slot()
-            size = len(self._slots) * sum(t.nbytes for t in self._describe(step).tensors.values())
+            size = len(self._slots) * sum(t.nbytes for t in state.tensors.values())
             call_helper("keep", *self._owner, descriptors=[s.descriptor for s in self._slots])
         sizes, free, problems = zip(
             *session.world.exchange([size, free_bytes(), self._problem], "backup"), strict=True

@@ -104,10 +104,16 @@ class Saver:
             traits = self._state.traits()
             if root:  # only rank 0 knows them all
                 traits = world.broadcast_object(traits, 0, "checkpoint traits")
+            unlike = reading.unlike_now(world, self._state)
             with together(world, "read checkpoint"):
                 if mine and session.rank == root:
                     reading.require_fit(mine, traits)
                     saved = reading.read(mine)
+                    reading.require_portable(mine, saved, world.size, self._state, unlike)
+                    if unlike and saved.format == 1:
+                        warn(
+                            f"{mine} has only rank 0's {', '.join(unlike)}, so all ranks get that."
+                        )
             self._state.restore(*reading.hand_out(world, saved, root))
             self.latest = place = Path(newest[root])
             self.step = self.saved_step = world.exchange(saved and saved.step, "checkpoint step")[
@@ -182,7 +188,8 @@ class Saver:
             compare_before_saving(self._world, self._state.models)
             with together(self._world, "checkpoint"):
                 state = self._state.describe(self.step, rank, self._session.size)
-                manifest, part = state.manifest, take_snapshot(state.tensors, state.outline)
+            state = state.without_duplicates(self._world)
+            manifest, part = state.manifest, take_snapshot(state.tensors, state.outline)
         name, keep = f".step-{self.step}-{self._token}.partial", self._cadence.keep
         parts: dict[int, Any] = {rank: part}
         store = self._store

@@ -52,11 +52,9 @@ def flatten(value: Any, name: str, tensors: Tensors) -> Any:
         return {kind: pairs} | ({"metadata": flatten(versions, name, tensors)} if versions else {})
     if isinstance(value, list | tuple | set):
         items = [flatten(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
-        return (
-            items
-            if isinstance(value, list)
-            else {"set" if isinstance(value, set) else "tuple": items}
-        )
+        if isinstance(value, set):  # sorted, so that equal sets have equal outlines on all ranks
+            return {"set": sorted(items, key=repr)}
+        return items if isinstance(value, list) else {"tuple": items}
     raise UsageError(
         f"A checkpoint cannot hold {name}, which is a {type(value).__name__}.\n"
         "Keep state in tensors, arrays, numbers, text, lists and dicts."

@@ -13,7 +13,15 @@ from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.job import JobSpec
 from ddp_launch.run.outcome import say
 from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
-from ddp_launch.settings import BACKUP, BACKUPS, backup_mode, resolve_settings, switch
+from ddp_launch.settings import (
+    BACKUP,
+    BACKUPS,
+    ONE_OFF_RUN_DIR,
+    backup_mode,
+    is_run_dir_chosen,
+    resolve_settings,
+    switch,
+)
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -49,6 +57,9 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     program = _program(command_after_options(arguments.command, "ddp run -n 4"))
+    variables = _variables(arguments)
+    # Our own variables mean the same after -x as in the environment, to this command too.
+    os.environ.update({name: text for name, text in variables.items() if name.startswith("DDP_")})
     run_dir = _trainers_run_dir(program) or arguments.run_dir
     settings = resolve_settings(
         run_dir, transport=arguments.transport, iface=arguments.iface, data_path=arguments.data_path
@@ -77,13 +88,16 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if not hosts and arguments.ranks > (arguments.ranks_per_host or arguments.ranks):
         raise UsageError("-n is more than --ranks-per-host, on one host.\nGive --hosts.")
+    variables["DDP_RUN_DIR"] = str(settings.run_dir.absolute())
+    if not (run_dir or is_run_dir_chosen()):
+        variables[ONE_OFF_RUN_DIR] = variables["DDP_RUN_DIR"]
     forward = [text.partition("=")[0] for text in arguments.x]
     job = JobSpec(
         find_launcher(arguments.launcher),
         Layout(arguments.ranks, {}, arguments.bind, forward, arguments.launcher_arg),
         hosts,
         per_host,
-        _variables(arguments) | {"DDP_RUN_DIR": str(settings.run_dir.absolute())},
+        variables,
         program,
         settings.run_dir.absolute(),
     )
@@ -129,4 +143,7 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
             raise UsageError(f"-x {text} names no variable that is set.\nWrite -x NAME=VALUE.")
         if wanted.get(name) is None or (equals and name == "PATH"):  # a flag beats its variable
             wanted[name] = value if equals else None
+    # With a seed each, the ranks would go through a set of strings in different orders.
+    if not (wanted.get("PYTHONHASHSEED") or os.environ.get("PYTHONHASHSEED")):
+        wanted["PYTHONHASHSEED"] = 0
     return {name: str(value) for name, value in wanted.items() if value is not None}

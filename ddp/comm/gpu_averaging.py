@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ddp.comm import gpus
 from ddp.comm.averaging import AveragingBuffer, Reduction, average_over
@@ -36,7 +37,8 @@ class GpuBuffer:
         self.seal()
 
     def part(self, start: int, count: int) -> torch.Tensor:
-        return self.flat[start : start + count].data  # with a version counter of its own
+        """With a storage and a version counter of its own."""
+        return from_dlpack(self.flat[start : start + count])
 
     def put(self, start: int, values: torch.Tensor) -> None:
         self.flat[start : start + len(values)] = values

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+Reseed = Callable[[int], None]  # seeds the generators that a dataset owns
+
 
 class Share(NamedTuple):
     """This rank's part of one global batch."""
@@ -81,14 +83,16 @@ class IndexedBatches(Dataset[Share]):
 class SeededBatches(Dataset[Share]):
     """A batch's random numbers depend on its place alone, so a resume repeats them."""
 
-    def __init__(self, batches: IndexedBatches, seed: int) -> None:
-        self._batches, self._seed = batches, seed
+    def __init__(self, batches: IndexedBatches, seed: int, reseed: Reseed | None = None) -> None:
+        self._batches, self._seed, self._reseed = batches, seed, reseed
 
     def __getitem__(self, index: int) -> Share:
         seed = mix(self._seed, index)
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
+        if self._reseed:
+            self._reseed(seed)
         return self._batches[index]
 
     def in_this_process(self, index: int) -> Share:
@@ -109,12 +113,17 @@ def mix(*numbers: int) -> int:
 class StreamedBatches(IterableDataset[Share]):
     """One epoch of an iterable dataset. Every rank reads all of it, and keeps its share."""
 
-    def __init__(self, dataset: Any, splitter: Splitter, seed: int, skip: int) -> None:
+    def __init__(
+        self, dataset: Any, splitter: Splitter, seed: int, skip: int, reseed: Reseed | None
+    ) -> None:
         self._dataset, self._splitter, self._seed, self._skip = dataset, splitter, seed, skip
+        self._reseed = reseed
 
     def __iter__(self) -> Iterator[Share]:
         # A stream that shuffles itself must do so in the same way on every rank.
         randomness = OwnRandomness(self._seed)
+        if self._reseed:
+            self._reseed(self._seed)
         with randomness.in_force():
             stream = iter(self._dataset)
         for index in itertools.count():

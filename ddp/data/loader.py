@@ -27,6 +27,8 @@ from ddp.data.batches import (
     is_stream,
     mix,
 )
+from ddp.data.dataset_generators import DatasetGenerators
+from ddp.data.generators import undisturbed
 from ddp.session import current_session
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import site_text, users_lines
@@ -35,6 +37,8 @@ from ddp_watchdog.report.phrases import size_text
 
 _BATCHES_IN_FLIGHT = 4  # for each worker: two prefetched, one being made, one in use
 _WITHOUT_RANDOMNESS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils.data.TensorDataset)
+
+GENERATORS = "random generators"  # the key of those that a dataset owns, in a loader's state
 
 _numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # of loaders, by line
 
@@ -92,6 +96,7 @@ class DataLoader:
         self._epoch = self._step = 0
         self._taken: int | None = None  # batches so far, while an epoch is under way
         self._resuming = False
+        self._generators = DatasetGenerators(dataset, collate_fn, session.rank)
         # With one seed on all ranks, the global generators would augment every share alike.
         self._own_randomness = session.size > 1 and not (
             type(dataset) in _WITHOUT_RANDOMNESS and collate_fn is None
@@ -109,12 +114,15 @@ class DataLoader:
         return range(self._epoch + (not self._resuming), total + 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch, "step": self._step, "taken": self._taken}
+        place = {"epoch": self._epoch, "step": self._step, "taken": self._taken}
+        owned = self._generators.state(within_epoch=self._taken is not None)
+        return place | ({GENERATORS: owned} if owned else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass finishes the epoch that was under way, even if no batch is left of it."""
         self._epoch, self._step, self._taken = state["epoch"], state["step"], state["taken"]
         self._resuming = self._taken is not None
+        self._generators.load(state.get(GENERATORS), within_epoch=self._resuming)
 
     def _traits(self) -> dict[str, str]:
         """What gives a position its meaning."""
@@ -155,9 +163,12 @@ class DataLoader:
     def _shares(self, epoch: int, skip: int) -> Iterator[Share]:
         common_seed = mix(self._seed, epoch)
         own_seed = mix(common_seed, self._session.rank)
+        owned = self._generators
+        owned.begin_epoch()
         if self._streamed:
             self._note_order(None, [])
-            stream = StreamedBatches(self._dataset, self._splitter, common_seed, skip)
+            reseed = owned.reseeder() if self._workers else None
+            stream = StreamedBatches(self._dataset, self._splitter, common_seed, skip, reseed)
             return self._from_workers(stream, None, own_seed) if self._workers else iter(stream)
         batches = IndexedBatches(
             self._dataset, self._splitter, common_seed if self._shuffle else None
@@ -166,11 +177,12 @@ class DataLoader:
         self._note_order(len(self._dataset), batches.first_indices(skip, 4))
         if self._workers and places and not self._fitted:
             self._fitted = True
-            with OwnRandomness(own_seed).in_force():
+            with OwnRandomness(own_seed).in_force(), undisturbed(owned.owners):
                 self._fit_workers(batches[0])
-        seeded = SeededBatches(batches, own_seed)
         if self._workers:
+            seeded = SeededBatches(batches, own_seed, owned.reseeder())
             return self._from_workers(seeded, places, own_seed)
+        seeded = SeededBatches(batches, own_seed)
         return map(seeded.in_this_process if self._own_randomness else batches.__getitem__, places)
 
     def _note_order(self, length: int | None, first: list[int]) -> None:
@@ -180,7 +192,8 @@ class DataLoader:
         lists = probe(lambda: order.describe_lists(self._dataset), list[object]())
         # With workers, reading here could open a file that they must each open for themselves.
         if not lists and not self._workers:
-            lists = order.describe_samples(self._dataset, first)
+            with undisturbed(self._dataset):
+                lists = order.describe_samples(self._dataset, first)
         self._session.world.job.late_checks.expect_same(
             self._topic,
             order.digest((length, lists)),

@@ -1,5 +1,6 @@
 """Reduces an optimizer's gradients in our buckets, each of which is a named request."""
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
@@ -12,7 +13,9 @@ from ddp.horovod.errors import OutOfOrder
 from ddp.horovod.negotiation import Negotiator, Request
 from ddp.horovod.replicas import Named, Replicas, weakly
 from ddp.sync.allocator import keep_freed_memory
-from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout
+from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout, sparing_kept
+
+Sent = dict[int, tuple[torch.Tensor | None, int]]  # by id of the parameter, with their versions
 
 
 class Gradients(Replicas):
@@ -22,7 +25,7 @@ class Gradients(Replicas):
         super().__init__(talks, passes, stay_equal=True)
         self._reduction, self._densify = reduction, densify
         self._requests: dict[Bucket, Request] = {}
-        self._sent: dict[int, tuple[torch.Tensor | None, int]] = {}  # with their versions
+        self._sent: Sent = {}
         keep_freed_memory()
 
     def watch(self, named: Named) -> None:
@@ -44,7 +47,7 @@ class Gradients(Replicas):
         if self.seen[id(parameter)] == self.passes:
             bucket = self._layout.slots[id(parameter)].bucket
             bucket.missing -= 1
-            if not bucket.missing:
+            if not bucket.missing and not bucket.kept():
                 self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
@@ -64,11 +67,19 @@ class Gradients(Replicas):
         named = [(name, p) for name, p in named if p.requires_grad or self._layout.holds(p)]
         if not self._layout.fits(named):
             if self._requests:  # the other ranks may have sent more buckets than this one
-                self._finish()
+                with self._sparing_kept():
+                    self._finish()
             self.watch(named)
-        sent = self._finish()
+        with self._sparing_kept():
+            self._set_gradients(named, self._finish())
+        self._check_if_due()
+
+    def _sparing_kept(self) -> contextlib.AbstractContextManager[None]:
+        return sparing_kept(b for b in self._layout.buckets if b not in self._requests)
+
+    def _set_gradients(self, named: Named, sent: Sent) -> None:
         for name, parameter in named:
-            (grad, version), average = sent[id(parameter)], self._layout.slots[id(parameter)].view
+            (grad, version), slot = sent[id(parameter)], self._layout.slots[id(parameter)]
             if parameter.grad is not grad or (grad is not None and grad._version != version):
                 raise OutOfOrder(
                     f"The gradient of {name} was changed while it was being averaged.\n"
@@ -76,12 +87,11 @@ class Gradients(Replicas):
                     "and step inside `with optimizer.skip_synchronize():`."
                 )
             if grad is not None and grad.is_sparse and not self._densify:
-                parameter.grad = average.to_sparse(grad.sparse_dim())
+                parameter.grad = slot.view.to_sparse(grad.sparse_dim())
             elif grad is not None or parameter.requires_grad:
-                parameter.grad = average.detach()
-        self._check_if_due()
+                parameter.grad = slot.alias()
 
-    def _finish(self) -> dict[int, tuple[torch.Tensor | None, int]]:
+    def _finish(self) -> Sent:
         for bucket in self._layout.buckets:
             if bucket not in self._requests:
                 self._send(bucket)

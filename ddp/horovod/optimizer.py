@@ -146,13 +146,6 @@ def _replicas(
     return Gradients(talks, passes, Reduction(op == Average, wire), densify)
 
 
-def alike_on_all_ranks(thing: object) -> set[int]:
-    """Of an optimizer: the ids of its parameters, and its own, if every rank has the same."""
-    if not isinstance(thing, _Distributed) or not (ids := thing._replicas.equal_on_all_ranks()):
-        return set()
-    return ids | {id(thing)} if isinstance(thing._replicas, Gradients) else ids
-
-
 def _names(optimizer: torch.optim.Optimizer, named: list[Any]) -> dict[int, str]:
     fix = "Give named_parameters=model.named_parameters(), or leave it out."
     if not all(isinstance(entry, tuple) and len(entry) == 2 for entry in named):

@@ -43,11 +43,6 @@ class Replicas:
     def synchronize(self, named: Named) -> None:
         """Leave the reduced gradients in `.grad`."""
 
-    def equal_on_all_ranks(self) -> set[int]:
-        """The ids of the parameters that the check holds to be so."""
-        whole = self.check.enabled and self._talks is negotiator() and not self._talks.stood_in
-        return set(map(id, self.check.parameters.values())) if whole else set()
-
     def watch(self, named: Named) -> None:
         require_supported(named)
         self.check.cover(dict(named))

@@ -1,6 +1,7 @@
 """Where each gradient lives while it is averaged."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from ddp.comm.buffers import Buffer, allocate_buffers
 from ddp.comm.gpu_averaging import GpuBuffer
 from ddp.comm.group import Group
 from ddp.comm.window import aligned
-from ddp.sync import replicas
+from ddp.sync import engine, replicas
 from ddp.sync.powersgd import PowerSgd
 
 DEFAULT_CAP_MB = 4
@@ -40,16 +41,22 @@ class Slot:
         self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
         self.start, self._address = start, self.view.data_ptr()
         self.large = self.view.nbytes >= _LARGE_BYTES
-        self._alias = self.view.detach()
+        # The same memory under a storage of its own, whose users are all the program's.
+        self._shown = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
+        self.users = engine.counter_of_users(self._shown)
+        self.idle_users = self.users()
+        # For `.grad`. It is a new tensor each time, so that a program which keeps one shows.
+        self.alias = self._shown.detach
         self.filled = False
         self.placed = False  # `.grad` already points here
         self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
 
-    def alias(self) -> torch.Tensor:
-        """For `.grad`. The view itself would leave its bucket on `p.grad.data = ...`."""
-        if self._alias.requires_grad or not self._alias.is_set_to(self.view):
-            self._alias = self.view.detach()
-        return self._alias
+    def holds(self, grad: torch.Tensor | None) -> bool:
+        return grad is not None and not grad.is_sparse and grad.data_ptr() == self._address
+
+    def is_kept(self) -> bool:
+        """Whether the program still has an earlier gradient that lies here, or a view of it."""
+        return self.users() > self.idle_users and not self.holds(self.parameter.grad)
 
     def take_gradient(self) -> None:
         """Move a dense gradient into the bucket, and leave `.grad` free for a late addition."""
@@ -81,6 +88,10 @@ class Bucket:
             self.slots.append(Slot(self, parameter, start))
             start += padded_count(parameter)
 
+    def kept(self) -> list[Slot]:
+        """With any, the bucket may be filled only inside `sparing_kept`."""
+        return [slot for slot in self.slots if slot.users() > slot.idle_users and slot.is_kept()]
+
     def take_gradients(self, final: bool = False) -> None:
         """`final` says that no more can arrive, which saves a pass over the parameters."""
         self.buffer.forget()
@@ -108,9 +119,27 @@ class Bucket:
 
     def average_zeros(self) -> None:
         self.buffer.forget()
-        self.buffer.flat.zero_()
-        self.buffer.seal()
-        self.average()
+        with sparing_kept([self]):
+            self.buffer.flat.zero_()
+            self.buffer.seal()
+            self.average()
+
+
+@contextlib.contextmanager
+def sparing_kept(buckets: Iterable[Bucket]) -> Iterator[None]:
+    """Around an average during which none of the program's code runs.
+
+    A gradient that the program has kept gets its values back, and the new one moves out of the
+    bucket. The kept one cannot move instead, since a NumPy array may point at its memory.
+    """
+    kept = [(slot, slot.view.clone()) for bucket in buckets for slot in bucket.kept()]
+    try:
+        yield
+    finally:
+        for slot, values in kept:
+            if slot.holds(slot.parameter.grad):
+                slot.parameter.grad = slot.view.clone()
+            slot.view.copy_(values)
 
 
 class Layout:

@@ -1,5 +1,7 @@
 """The few things that we need from autograd's engine. All use of its private names is here."""
 
+import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from operator import attrgetter
@@ -47,6 +49,15 @@ def gradient_is_observed(parameter: torch.Tensor) -> bool:
 # Changes when a conversion swaps the tensor behind a parameter, which drops its hooks.
 IDENTITY = "_cdata"
 identity: Callable[[torch.Tensor], int] = attrgetter(IDENTITY)
+
+
+def counter_of_users(tensor: torch.Tensor) -> Callable[[], int]:
+    """Counts the references to its storage, and so its views. The caller keeps it alive."""
+    storage = tensor.untyped_storage()._cdata
+    if count := getattr(torch._C, "_storage_Use_Count", None):
+        return functools.partial(count, storage)
+    # Older builds without CUDA lack that function. There the count follows the vtable's pointer.
+    return functools.partial(getattr, ctypes.c_uint32.from_address(storage + 8), "value")
 
 
 def hook_gradient(parameter: torch.Tensor, hook: Callable[[Any], None]) -> RemovableHandle:

@@ -17,7 +17,7 @@ from ddp.comm.averaging import Reduction
 from ddp.comm.background import Background
 from ddp.comm.group import Group
 from ddp.sync import engine, in_place, replicas
-from ddp.sync.buckets import Bucket, Layout
+from ddp.sync.buckets import Bucket, Layout, sparing_kept
 from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.join_announcements import GRADIENTS, JoinState, announce
 from ddp.sync.model_fingerprint import ModelFingerprint
@@ -175,12 +175,15 @@ class Reducer:
         key, is_open = id(parameter), self._closer and self._closer() and self.syncing
         if not is_open or key not in self._awaited or parameter.grad is not None:
             return None
-        view = self.layout.slots[key].view
-        if engine.gradient_is_observed(parameter) or view.dtype != parameter.dtype:
+        view = (slot := self.layout.slots[key]).view
+        if (
+            engine.gradient_is_observed(parameter)
+            or view.dtype != parameter.dtype
+            or slot.is_kept()
+        ):
             return None
         # Its bucket must stay until this very backward, not one inside it, has accumulated.
         self._awaited[key, engine.current_backward()] = self._awaited.pop(key)
-        torch.autograd.graph.increment_version(view)
         return view
 
     def _on_gradient(self, parameter: nn.Parameter) -> None:
@@ -199,10 +202,13 @@ class Reducer:
     def _send_full_buckets(self) -> None:
         """In order, whichever fills first: ranks may produce different gradients.
 
-        The last has nothing left to overlap with, and waits for the close.
+        The last has nothing left to overlap with, and waits for the close. So does one with a
+        gradient that the program has kept, since the rest of backward may read that.
         """
         buckets = self.layout.buckets
         while self._sent < len(buckets) - 1 and not buckets[self._sent].missing:
+            if buckets[self._sent].kept():
+                return
             buckets[self._sent].take_gradients()
             self._background.submit(buckets[self._sent].start)
             self._sent += 1
@@ -248,15 +254,16 @@ class Reducer:
         if not self._overlapping and not (survey := self._survey()).fits:
             self.layout, self._surveyed = self._lay_out(survey.named), None
         unsent = self.layout.buckets[sent:]
-        for bucket in unsent:
-            bucket.take_gradients(final=True)
-        self._background.join()
-        for bucket in unsent:
-            bucket.start()
-        for bucket in self.layout.buckets:
-            bucket.buffer.finish()
-        unfinished, self.unfinished = self.unfinished, 0
-        ranks_agree = close_step(self.group, self.layout, unfinished)
+        with sparing_kept(unsent):
+            for bucket in unsent:
+                bucket.take_gradients(final=True)
+            self._background.join()
+            for bucket in unsent:
+                bucket.start()
+            for bucket in self.layout.buckets:
+                bucket.buffer.finish()
+            unfinished, self.unfinished = self.unfinished, 0
+            ranks_agree = close_step(self.group, self.layout, unfinished)
         if not self.layout.is_ordered:
             self.layout.learn_order(self.group, filled)
         self.unsynced = False

@@ -11,6 +11,7 @@ from ddp.comm.library_path import Span
 from ddp.comm.tensors import contents
 from ddp.comm.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
+from ddp.sync.reducer import Reducer
 from ddp_watchdog.model.errors import UsageError
 
 _SMALL_BYTES = 64 << 10
@@ -35,7 +36,11 @@ class Piece:
         place = grad.data_ptr(), grad.stride(), grad.dtype
         if self._kept and self._kept[0] == place:
             return self._kept[1]
-        part = self.cut(grad)
+        # Through the bucket's own view, or it would seem that the program keeps this gradient.
+        reducer = Reducer.of(self.parameter)
+        slot = reducer.layout.slots.get(id(self.parameter)) if reducer else None
+        in_bucket = slot and slot.holds(grad) and place[1:] == (slot.view.stride(), slot.view.dtype)
+        part = self.cut(slot.view if slot and in_bucket else grad)
         self._kept = (place, part) if place[1] == self.home.stride() else None
         return part
 

@@ -4,8 +4,8 @@ import importlib.util
 import os
 import sys
 
+from ddp.watch.programs import run_program
 from ddp_launch.launcher import detect_launch, refuse
-from ddp_launch.python_programs import run_program
 from ddp_launch.settings import resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import arrange

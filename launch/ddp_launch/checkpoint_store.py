@@ -14,7 +14,7 @@ from typing import Any
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, _SUMS = "checkpoint.json", "SHA256SUMS"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _RECOVERED = "recovered"

@@ -17,9 +17,12 @@ DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
 # What `ddp run` tells its ranks.
 REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
+# Equal to DDP_RUN_DIR where that is a folder for this launch alone, and no choice of the user's.
+ONE_OFF_RUN_DIR = "DDP_ONE_OFF_RUN_DIR"
 WATCHED_PID = "DDP_WATCHED_PID"  # set by a rank of torch.distributed, so its children are no ranks
 BACKUP, BACKUPS = "DDP_BACKUP", ("auto", "every-step", "off")
 HELPER_NAME, STANDBY_NAME = "ddp-helper", "ddp-standby"  # of processes that only look like ranks
+STANDBY_ROLE = "DDP_STANDBY_ROLE"  # in a job with a standby: "live", "waiting" or "probe"
 _RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
 _YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
@@ -69,6 +72,11 @@ def resolve_settings(
         choice=_choice(transport, iface),
         data_path=data_path_named(data_path),
     )
+
+
+def is_run_dir_chosen() -> bool:
+    """Whether the user has set DDP_RUN_DIR, so that a later launch will have the same."""
+    return os.environ.get("DDP_RUN_DIR", "") not in ("", os.environ.get(ONE_OFF_RUN_DIR))
 
 
 def data_path_named(argument: str | None) -> str:

@@ -206,12 +206,17 @@ class ReplicaCheck:
             self._group.warn(warning)
 
 
+def checked_parameters(ranks: int) -> list[torch.Tensor]:
+    """Those that a check holds to be equal on all the ranks of the job."""
+    checks = (c for c in ReplicaCheck.active if c.enabled and c._group.size == ranks)
+    return [parameter for check in checks for parameter in check.parameters.values()]
+
+
 def compare_before_saving(world: Group, models: Mapping[str, nn.Module]) -> None:
-    """Collective. A checkpoint keeps the parameters of rank 0 alone, so all must have the same."""
+    """Collective. A checkpoint keeps the checked parameters of rank 0 alone, so all must agree."""
     if not is_checked(world):
         return
-    checks = [check for check in ReplicaCheck.active if check._group.size == world.size]
-    checked = {id(p) for check in checks if check.enabled for p in check.parameters.values()}
+    checked = set(map(id, checked_parameters(world.size)))
     named = (pair for name, model in models.items() for pair in model.named_parameters(name))
     parameters = {name: p for name, p in named if id(p) in checked}
     sums = weights.checksums(parameters)

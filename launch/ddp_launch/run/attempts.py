@@ -16,10 +16,11 @@ from ddp_launch.run.command import Command, on_one_host
 from ddp_launch.run.fetching import fetch_evidence, fetch_results
 from ddp_launch.run.helpers import START_WITHIN_S, Helpers
 from ddp_launch.run.job import JobSpec
+from ddp_launch.run.job_input import MOST_KEPT_BYTES, JobInput
 from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
 from ddp_launch.run.recovery import find_remains, recover
-from ddp_launch.run.restarts import KILLED, RestartPolicy, may_recover
-from ddp_launch.run.standby import Standby, as_standby
+from ddp_launch.run.restarts import KILLED, Outlook, RestartPolicy, may_recover
+from ddp_launch.run.standby import Standby, can_stand_by, prelude
 from ddp_launch.run.supervisor import Supervisor, sweep
 from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import is_listening
@@ -30,6 +31,10 @@ from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelve_report
 
 _UNDER_WAY_AFTER_S = 8.0  # for a program that never says so
+_INPUT_IS_LOST = (
+    f"over {MOST_KEPT_BYTES >> 20} MiB came through a pipe on standard input, and cannot be read "
+    "again. Give it as a file, with <"
+)
 
 
 class Run:
@@ -39,8 +44,10 @@ class Run:
         self._job, self._max_restarts, self._requeue = job, max_restarts, requeue
         self._supervisor, self._policy = Supervisor(requeue), RestartPolicy(job.fits_without)
         self._id = uuid.uuid4().hex
-        program = as_standby(job.program) if standby else None
-        self._standby_job = replace(job, program=program) if program else None
+        self._input, self._standby_job = JobInput(may_restart=max_restarts > 0), None
+        if standby and max_restarts and can_stand_by(job.program):
+            self._job = replace(job, prelude=prelude(waits=False))
+            self._standby_job = replace(job, prelude=prelude(waits=True))
         self._standby: Standby | None = None
         on_host = partial(on_one_host, job.launcher, job.layout.launcher_arguments)
         self._helpers = Helpers(self._supervisor, job.host_names, on_host, job.run_dir)
@@ -75,7 +82,9 @@ class Run:
         several = len(helped) == len(self._hosts) > 1
         when_under_way = partial(self._start_standby, restarts + 1)
         attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
-        code = supervisor.follow(self._launch(restarts), attempt)
+        self._input.feed(launcher := self._launch(restarts))
+        code = supervisor.follow(launcher, attempt)
+        self._input.stop()
         sweep(marks)
         status = KILLED - code if code < 0 else code
         report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))
@@ -89,6 +98,8 @@ class Run:
         remains = find_remains(self._helpers) if may_recover(report) else []
         outlook = self._policy.after(report, code, tuple(left.step for left in remains))
         outlook = self._policy.without(helped - set(self._helpers.hosts), outlook)
+        if outlook.restart and self._input.is_lost:
+            outlook = Outlook(False, _INPUT_IS_LOST)
         for left in remains:
             recover(self._helpers, left, self._hosts[0])
         self._helpers.call_all("forget")
@@ -131,7 +142,8 @@ class Run:
             standby.release()
             return standby.process
         self._dismiss_standby()
-        return self._supervisor.start(self._command(self._job, restarts))
+        stdin = subprocess.PIPE if self._input.repeats else None
+        return self._supervisor.start(self._command(self._job, restarts), stdin=stdin)
 
     def _standby_command(self, restarts: int) -> Command | None:
         possible = restarts <= self._max_restarts and set(self._hosts) <= set(self._helpers.hosts)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from ddp_launch.allocation import gpus_in
+from ddp_launch.settings import ONE_OFF_RUN_DIR
 from ddp_watchdog.model.errors import UsageError
 
 _WARNING_S = 120
@@ -64,7 +65,8 @@ def batch_script(
         "set -e",
         "trap '' USR1  # until ddp run is there to take it",
         *shell_lines,
-        'export DDP_RUN_DIR="${DDP_RUN_DIR:-runs/job-$SLURM_JOB_ID}"',
+        f'export {ONE_OFF_RUN_DIR}="runs/job-$SLURM_JOB_ID"',
+        f'export DDP_RUN_DIR="${{DDP_RUN_DIR:-${ONE_OFF_RUN_DIR}}}"',
         f"exec {' '.join(map(_quoted, command))}",
     ]
     return "\n".join(lines) + "\n"

@@ -24,6 +24,7 @@ class JobSpec:
     program: Sequence[str]
     run_dir: Path
     port: int = field(default_factory=free_port)  # for a program that opens a store of torch's
+    prelude: str = ""  # for the shell that starts each rank
 
     @property
     def host_names(self) -> list[str]:
@@ -41,8 +42,9 @@ class JobSpec:
     def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
         layout = replace(self.layout, hosts=self._placed(left_out))
         variables = self.variables | variables
+        given = os.environ | variables
         program = with_rank_variables(
-            self.program, self.launcher.family, layout.hosts, self.port, os.environ | variables
+            self.program, self.launcher.family, layout.hosts, self.port, given, self.prelude
         )
         return build_command(self.launcher, layout, variables, program)
 

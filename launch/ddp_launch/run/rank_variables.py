@@ -32,9 +32,10 @@ def with_rank_variables(
     hosts: Mapping[str, int],
     port: int,
     given: Mapping[str, str],
+    prelude: str = "",
 ) -> list[str]:
     """`hosts` has each host's count, in the order of their ranks. An address or a port that is
-    among the `given` variables stays.
+    among the `given` variables stays. The shell runs `prelude` last, with the program in "$@".
     """
     rank, size, local_rank, local_size = PLACE_VARIABLES[family]
     counts = list(hosts.values())
@@ -49,7 +50,7 @@ def with_rank_variables(
     values["MASTER_PORT"] = shlex.quote(given.get("MASTER_PORT") or str(port))
     exports = "".join(f"export {name}={value}; " for name, value in values.items())
     shell = _BASH if os.path.exists(_BASH[0]) else ["/bin/sh"]
-    return [*shell, "-c", f'{exports}exec "$@"', "ddp-rank", *program]
+    return [*shell, "-c", f'{exports}{prelude}exec "$@"', "ddp-rank", *program]
 
 
 def _number_of_host(counts: Sequence[int]) -> str:

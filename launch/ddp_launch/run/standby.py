@@ -1,34 +1,43 @@
-"""The next attempt, launched ahead of time. Its ranks do their imports, and then wait."""
+"""The next attempt, launched ahead of time. Its ranks load their libraries, and then wait."""
 
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_launch import standby
 from ddp_launch.run.command import Command
 from ddp_launch.run.helpers import Helpers
 from ddp_launch.run.supervisor import Supervisor
-from ddp_launch.settings import RESTARTS
+from ddp_launch.settings import RESTARTS, STANDBY_ROLE
 from ddp_watchdog.model.log import ignoring
 
 _HARMLESS_OPTION = re.compile(r"-[uBObqs]+|-[WX].+")
 _LEAVE_S = 2.0
 
 
-def as_standby(program: Sequence[str]) -> list[str] | None:
-    """None unless it is Python running a file or a module: a wrapper script cannot be held back."""
+def can_stand_by(program: Sequence[str]) -> bool:
+    """Whether it is Python with a file or a module. A wrapper script cannot be held back."""
     python, *rest = program
-    if not re.fullmatch(r"python[\d.]*t?", Path(python).name):
-        return None
-    options: list[str] = []
     while rest and (_HARMLESS_OPTION.fullmatch(rest[0]) or rest[0] in ("-W", "-X")):
-        count = 2 if rest[0] in ("-W", "-X") else 1
-        options, rest = options + rest[:count], rest[count:]
+        rest = rest[2 if rest[0] in ("-W", "-X") else 1 :]
     runs_file = rest and not rest[0].startswith("-") and os.path.isfile(rest[0])
-    if not (runs_file or (rest[:1] == ["-m"] and rest[1:])):
-        return None
-    return [python, *options, "-m", "ddp.standby", *rest]
+    is_python = re.fullmatch(r"python[\d.]*t?", Path(python).name)
+    return bool(is_python and (runs_file or (rest[:1] == ["-m"] and rest[1:])))
+
+
+def prelude(waits: bool) -> str:
+    """Shell commands for each rank. The launcher does not get them, as it may be a Python program.
+
+    A Python that passes over our `sitecustomize`, as one in a container might, would run the
+    program beside the live job. So a standby tries that first, and leaves if it is so.
+    """
+    site = shlex.quote(str(Path(standby.__file__).with_name("site")))
+    path = f'export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"; '
+    probe = f'{STANDBY_ROLE}=probe "$1" -c "raise SystemExit(1)" </dev/null || exit 0; '
+    return f"{path}{probe * waits}export {STANDBY_ROLE}={'waiting' if waits else 'live'}; "
 
 
 class Standby:
@@ -37,7 +46,7 @@ class Standby:
     def __init__(self, supervisor: Supervisor, helpers: Helpers, command: Command) -> None:
         self._helpers, self.command = helpers, command
         # With the job's input, it would take lines that are meant for the attempt that runs.
-        self.process = supervisor.start(command, stdin=subprocess.DEVNULL)
+        self.process = supervisor.start(command, stdin=subprocess.PIPE)
 
     def release(self) -> None:
         self._decide(True)

@@ -74,8 +74,12 @@ def users_lines() -> Site:
 def _note_function(code: CodeType) -> _Function:
     if len(_functions) >= _MOST_FUNCTIONS:
         _functions.clear()
-    is_users = _remoteness(Frame(code.co_filename, 0, "")) == _USERS
-    return _functions.setdefault(id(code), (code, {} if is_users else None))
+    return _functions.setdefault(id(code), (code, {} if is_users_file(code.co_filename) else None))
+
+
+def is_users_file(file: str) -> bool:
+    """Whether it is neither ours, nor Python's, nor of a library that came from an index."""
+    return _remoteness(Frame(file, 0, "")) == _USERS
 
 
 def site_text(site: Site) -> str:

@@ -1,0 +1,131 @@
+"""Loads the installed libraries that the live rank has loaded, and nothing of the user's."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from ddp_launch.standby.imports import Changes, Import, changes_since
+
+_FOLDERS = ("/site-packages/", "/dist-packages/")
+_OURS = ("ddp", "ddp_launch", "ddp_recorders", "ddp_watchdog")
+_ALWAYS_LIBRARIES = ("torch", "numpy")  # even where they were built from source
+_GENERATED = "_remote_module"  # torch writes such a module to a temporary folder as it loads
+_STARTS_MPI = "mpi4py.MPI"
+
+
+class TooFarError(BaseException):
+    """Loading a package would run the user's code, or start MPI or CUDA.
+
+    It is no `Exception`, so that the library does not take it for a missing option and go on.
+    """
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+
+def _package(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _published() -> set[str]:
+    """The packages that came from an index. pip records where any other came from (PEP 610)."""
+
+    def is_published(name: str) -> bool:
+        found = importlib.metadata.distribution(name)
+        by_conda = (found.read_text("INSTALLER") or "").strip() == "conda"
+        return by_conda or found.read_text("direct_url.json") is None
+
+    packages = importlib.metadata.packages_distributions().items()
+    return {package for package, names in packages if all(n and is_published(n) for n in names)}
+
+
+def divide(imports: Sequence[Import], program: str) -> tuple[list[Import], set[str]]:
+    """The libraries' modules, and the names of the user's packages. `program` is that of `-m`.
+
+    Python's own modules and ours are in neither.
+    """
+    published = (_published() | {*_ALWAYS_LIBRARIES}) - {_package(program)}
+    pythons = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
+    libraries, users = [], set()
+    for each in imports:
+        package, installed = _package(each.name), any(part in each.file for part in _FOLDERS)
+        if package in _OURS or package.startswith(_GENERATED) or not each.file:
+            continue
+        if installed and package in published:
+            libraries.append(each)
+        elif installed or not each.file.startswith(pythons):
+            users.add(package)
+    return [each for each in libraries if _package(each.name) not in users], users
+
+
+class _Guard:
+    """A finder that stops a library which imports what a standby may not."""
+
+    def __init__(self, users: Collection[str]) -> None:
+        self._users, self.loading = users, ""
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        # A library may also ask whether a module exists, which runs nothing.
+        if (name in self._users or name == _STARTS_MPI) and _is_importing():
+            raise TooFarError(self.loading)
+
+
+def _is_importing() -> bool:
+    return sys._getframe(3).f_code.co_name != "find_spec"
+
+
+def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[], bool]) -> None:
+    """In the live rank's order, each under the environment that it had then. May raise."""
+    guard = _Guard(users)
+    sys.meta_path.insert(0, guard)
+    try:
+        for name, file, changes in libraries:
+            if enough():
+                break
+            if name in sys.modules or name == _STARTS_MPI or not _is_the_same(name, file):
+                continue
+            guard.loading = _package(name)
+            with _environment(changes):
+                try:
+                    importlib.import_module(name)
+                except (Exception, SystemExit):  # it may be half loaded
+                    raise TooFarError(guard.loading) from None
+            cuda = sys.modules.get("torch.cuda")
+            if cuda and cuda.is_initialized():
+                raise TooFarError(guard.loading)
+    finally:
+        sys.meta_path.remove(guard)
+
+
+def _is_the_same(name: str, file: str) -> bool:
+    """The program may have changed `sys.path`, to take a library from elsewhere."""
+    parent = name.rpartition(".")[0]
+    if parent and getattr(sys.modules.get(parent), "__path__", None) is None:
+        return False
+    with contextlib.suppress(ImportError, ValueError):
+        return getattr(importlib.util.find_spec(name), "origin", None) == file
+    return False
+
+
+@contextlib.contextmanager
+def _environment(changes: Changes) -> Iterator[None]:
+    """Only what the library itself sets remains, since the program will set its own again."""
+    undoing = {name: os.environ.get(name) for name in changes}
+    _change(changes)
+    before = dict(os.environ)
+    yield
+    _change(undoing | changes_since(before))
+
+
+def _change(changes: Changes) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

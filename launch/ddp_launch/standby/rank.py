@@ -1,0 +1,83 @@
+"""A rank of a job with a standby, before Python opens its program. A standby's rank waits here."""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import sys
+import threading
+
+from ddp_launch.settings import RESTARTS, STANDBY_NAME, STANDBY_ROLE
+from ddp_launch.standby.imports import Import, ImportLog, ask_the_live_rank
+from ddp_watchdog.peers.helper_link import call_helper
+
+_LEFT_TO_LOAD = "DDP_STANDBY_IMPORTS"  # a descriptor, for a standby that has had to start over
+
+
+def begin(site_folder: str) -> None:
+    """Returns when the program is to run."""
+    role, handed_on = os.environ.pop(STANDBY_ROLE), os.environ.pop(_LEFT_TO_LOAD, None)
+    log = ImportLog()
+    if role != "live":
+        try:
+            _stand_by(site_folder, handed_on)
+        except BaseException:  # Python would go on to run the program, beside the live job
+            os._exit(0)
+    with contextlib.suppress(OSError):  # then the next standby loads less
+        log.serve()
+
+
+def _stand_by(site_folder: str, handed_on: str | None) -> None:
+    from ddp_launch.standby import libraries
+    from ddp_watchdog.system.processes import Process, name_this_process
+
+    name, released, at_start = Process.of(os.getpid()).name, threading.Event(), dict(os.environ)
+    name_this_process(STANDBY_NAME)
+    threading.Thread(target=_listen, args=[released], name="ddp-standby", daemon=True).start()
+    gc.disable()  # the imports' objects last, and would be scanned again and again
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else ""
+    imports = _take_over(int(handed_on)) if handed_on else ask_the_live_rank()
+    wanted, users = libraries.divide(imports, program)
+    try:
+        libraries.load(wanted, users, released.is_set)
+    except libraries.TooFarError as error:
+        left_out = {each.name for each in wanted if each.name.partition(".")[0] == error.package}
+        python_path = os.pathsep.join(filter(None, [site_folder, at_start.get("PYTHONPATH")]))
+        variables = at_start | {STANDBY_ROLE: "waiting", "PYTHONPATH": python_path}
+        _start_over([each for each in imports if each.name not in left_out], variables)
+    _load_ours({each.name for each in imports}, is_trainer=program == "ddp.train")
+    gc.freeze()
+    gc.enable()
+    released.wait()
+    name_this_process(name)
+
+
+def _listen(released: threading.Event) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        if call_helper("wait", os.environ[RESTARTS], deadline_s=None):
+            return released.set()
+    os._exit(0)
+
+
+def _load_ours(loaded: set[str], is_trainer: bool) -> None:
+    """Most of our modules need MPI, and only of the trainer do we know how it would load that."""
+    if "ddp.session" in loaded:
+        importlib.import_module("ddp.session")
+    if is_trainer:
+        importlib.import_module("ddp.mpi_library").load_mpi()  # which does not start it
+        importlib.import_module("ddp.train.preparation")
+
+
+def _start_over(imports: list[Import], variables: dict[str, str]) -> None:
+    """An import cannot be undone, so this process begins again with a shorter list."""
+    descriptor = os.memfd_create("ddp-imports", flags=0)
+    with open(descriptor, "w", closefd=False) as file:
+        json.dump(imports, file)
+    os.execve(sys.executable, sys.orig_argv, variables | {_LEFT_TO_LOAD: str(descriptor)})
+
+
+def _take_over(descriptor: int) -> list[Import]:
+    with open(descriptor) as file:
+        file.seek(0)
+        return [Import(*each) for each in json.load(file)]
