@@ -28,10 +28,11 @@ def _has_joined() -> bool:
     """Through us, through torch.distributed, or through mpi4py alone."""
     modules = sys.modules
     # torch keeps this name after the process group is destroyed.
-    backend = getattr(modules.get("torch.distributed.distributed_c10d"), "_backend", "undefined")
-    if session := modules.get("ddp.session"):
-        return bool(session.may_have_joined()) or backend != "undefined"
-    return "mpi4py.MPI" in modules or backend != "undefined"
+    backend = getattr(modules.get("torch.distributed.distributed_c10d"), "_backend", None)
+    if backend not in (None, "undefined"):
+        return True
+    session = modules.get("ddp.session")
+    return bool(session.may_have_joined()) if session else "mpi4py.MPI" in modules
 
 
 def _is_a_child() -> bool:

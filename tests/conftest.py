@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -48,7 +50,8 @@ def ddp_main(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["ddp", *map(str, arguments)])
         try:
-            code = ddp.cli.main()
+            with mock.patch.dict(os.environ):
+                code = ddp.cli.main()
         except SystemExit as leaving:
             code = leaving.code
         return subprocess.CompletedProcess(arguments, code, *capsys.readouterr())

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import random
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -62,8 +63,9 @@ def _parts(thing: Any) -> Iterator[tuple[object, Any]]:
     elif kind is types.FunctionType:
         yield from _variables(thing)
     elif issubclass(kind, type):
-        methods = (m for m in vars(thing).values() if type(m) is types.FunctionType)
-        if any(is_users_file(method.__code__.co_filename) for method in methods):
+        # A module with no file is built in, or was loaded from the user's path or command line.
+        file = getattr(sys.modules.get(thing.__module__), "__file__", None) or ""
+        if thing.__module__ not in sys.builtin_module_names and is_users_file(file):
             yield from (*vars(thing).items(), ("bases", thing.__bases__))
     else:
         yield from _attributes(thing)

@@ -38,9 +38,11 @@ def open_run(
     planned = asdict(schedule) | {"weight_decay": decay}
     stored = dict(planned)
     kind = options.model if options.built_in else "your own"
-    objects = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
+    objects: dict[str, Any] = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
     traits = {"model": {"the kind": kind}, "training set": _digests(source, session.rank)}
-    state = TrainingState(objects | {"schedule": stored, "metrics": metrics}, traits)
+    objects |= {"schedule": stored} | ({"metrics": metrics} if session.rank == 0 else {})
+    # The trainer takes the model's buffers from rank 0 for each evaluation, too.
+    state = TrainingState(objects, traits, from_rank_0=["model"])
     every = Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints)
     saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, every, [run_dir / METRICS_NAME])
     try:

@@ -81,7 +81,7 @@ def folder(tmp_path_factory):
     (folder / "cut" / newest / "rank-0.safetensors").write_bytes(b"")
     for name, old, new in (
         ("manifest", '"step": 6', '"step": 7'),
-        ("newer", '"format": 1', '"format": 9'),
+        ("newer", '"format": 2', '"format": 9'),
     ):
         path = folder / name / newest / "checkpoint.json"
         path.write_text(path.read_text().replace(old, new))

@@ -52,3 +52,27 @@ def test_under_torchrun_it_is_refused_once(start, migrated, arguments):
     assert job.output.count("ddp: torchrun started 2 processes") == 1, job.output
     assert "`ddp run -n 2" in job.output and "`ddp watch" in job.output
     assert not job.run_dir.exists()
+
+
+def test_lone_copies_under_a_bare_mpirun_are_warned_of_once(start):
+    job = start(["-c", "import ddp"], ranks=2).succeed()
+    assert job.output.count("ddp: warning: the launcher started 2 ranks") == 1
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI",
+        "raise ValueError",
+        pytest.param(
+            "import torch.distributed as d; d.init_process_group('gloo', store=d.HashStore(), "
+            "rank=0, world_size=1); d.destroy_process_group()",
+            marks=pytest.mark.versions,
+        ),
+    ],
+    ids=["mpi4py", "raises", "torch"],
+)
+def test_a_script_that_joins_in_its_own_way_or_fails_is_not(start, rest):
+    place = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    job = start(["-c", f"import ddp; {rest}"], ranks=0, env=ENV | place).finish()
+    assert (job.returncode != 0, "ddp:" in job.output) == ("raise" in rest, False), job.output

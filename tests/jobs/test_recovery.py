@@ -123,3 +123,68 @@ def test_a_standby_waits_without_mpi_and_takes_over(start, tmp_path, standby_die
     assert (set(running_ranks(job, 2)) == set(standbys)) == (not standby_dies)
     (tmp_path / "go").touch()
     job.succeed()
+
+
+RECORDING = """
+import os
+open(f"imports-{os.environ['RANK']}", "a").write(os.environ["DDP_RESTARTS"])
+progress = open("progress").read()
+"""
+BESIDE_A_STANDBY = """
+import json, os, sys, time
+from pathlib import Path
+ready = "plain_library" in sys.modules
+os.environ["SETTING"] = os.environ.get("SETTING", "") + "before"
+import with_plugin, plain_library, recording
+os.environ["SETTING"] = "after"
+import ddp
+comm = ddp.init()
+found = [ready, plain_library.setting, recording.progress, os.environ["PYTHONPATH"], hash("a")]
+Path(f"found-{comm.rank}").write_text(json.dumps([*found, "" if comm.rank else sys.stdin.readline(3)]))
+with ddp.Checkpoints({}):
+    Path(f"running-{comm.rank}").write_text(str(os.getpid()))
+    while os.environ["DDP_RESTARTS"] == "0":
+        comm.barrier()
+        time.sleep(0.05)
+"""
+
+
+@pytest.mark.slow
+def test_a_restart_runs_the_users_code_as_a_new_start_would(start, tmp_path):
+    """Its standby has loaded the libraries, and none of the user's code, not even as a plugin."""
+    packages, loaded = tmp_path / "site-packages", "open(f'loaded-{os.getpid()}', 'w')"
+    sources = {"plain_library": f"import os; setting = os.environ['SETTING']; {loaded}"}
+    for name, source in (sources | {"with_plugin": "import recording"}).items():
+        (info := packages / f"{name}-1.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (info / "top_level.txt").write_text(name)
+        (packages / f"{name}.py").write_text(source)
+    texts = {"recording.py": RECORDING, "job.py": BESIDE_A_STANDBY, "progress": "old", "in": "a b"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    path = f"{packages}:{tmp_path}:{QUICK['PYTHONPATH']}"
+    command = [
+        "run",
+        "-n",
+        2,
+        "--max-restarts",
+        1,
+        "-x",
+        "DDP_RUN_DIR=mine",
+        "--",
+        "python",
+        "job.py",
+    ]
+    env, from_a_file = {"PYTHONPATH": path, "PYTHONHASHSEED": None}, ["sh", "-c", '"$@" < in', "sh"]
+    job = start(command, ranks=0, program="ddp", env=env, prefix=from_a_file)
+    job.wait_until(lambda: len(list(tmp_path.glob("loaded-*"))) == 4)
+    assert (tmp_path / "imports-1").read_text() == "0"
+    before = [json.loads((tmp_path / f"found-{rank}").read_text()) for rank in (0, 1)]
+    (tmp_path / "progress").write_text("new")
+    running_ranks(job, 2)[1].kill()
+    assert "starting from step 0" in job.succeed().output
+    after = [json.loads((tmp_path / f"found-{rank}").read_text()) for rank in (0, 1)]
+    seed = before[0][4]
+    for found, ready, progress in ((before, False, "old"), (after, True, "new")):
+        assert found == [[ready, "before", progress, path, seed, text] for text in ("a b", "")]
+    assert (tmp_path / "mine/attempts/1/report.json").exists()

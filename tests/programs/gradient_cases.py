@@ -87,6 +87,51 @@ def case_large_gradients_are_written_in_place():
         train_both(nn.Sequential(large_square(), large_square()), None, wide, loss, steps=1)
 
 
+def case_a_kept_gradient_holds_its_value():
+    forms = lambda g: g, torch.Tensor.detach, lambda g: g.data, lambda g: g[:1], torch.Tensor.numpy
+    plain = nn.Sequential(large_square(), nn.Tanh(), large_square(), nn.Linear(520, 2))
+    for form in forms:
+        wrapped, kept = wrap(plain), {plain: [], None: []}
+        for _ in range(3):
+            plain.zero_grad(), wrapped.zero_grad()
+            backward_both(plain, wrapped, wide())
+            assert_same_gradients(plain, wrapped)
+            for model, key in ((plain, plain), (wrapped, None)):
+                kept[key] += [form(p.grad) for p in [*model.parameters()][::2]]
+        for actual, expected in zip(kept[None], kept[plain], strict=True):
+            assert_close(torch.as_tensor(actual), torch.as_tensor(expected), "a kept gradient")
+
+
+def case_a_kept_gradient_may_be_read_during_the_next_backward():
+    def scaled_by_a_gradient(model, x, rank):
+        return model(x @ kept[model is plain]).square().mean()
+
+    plain = nn.Sequential(large_square(), large_square())
+    wrapped = ddp.DistributedDataParallel(copy.deepcopy(plain), bucket_cap_mb=1e-5)
+    backward_both(plain, wrapped, wide())
+    kept = {True: plain[1].weight.grad, False: wrapped.module[1].weight.grad}
+    plain.zero_grad(), wrapped.zero_grad()
+    x, found = wide()[comm.rank], []
+    for model in (plain, wrapped):
+        scaled_by_a_gradient(model, x.requires_grad_(), comm.rank).backward()
+        found.append(x.grad)
+        x = x.detach()
+    assert_close(found[1], found[0], "the gradient of the input")
+
+
+def case_a_job_that_keeps_no_gradient_copies_none():
+    wrapped = wrap(nn.Sequential(large_square(), nn.Linear(520, 2)))
+    optimizer = ddp.ShardedOptimizer(wrapped, torch.optim.AdamW)
+    slots = wrapped._own_reducer.layout.slots.values()
+    for keeps, set_to_none in ((False, True), (False, False), (True, True), (False, True)):
+        kept = [p.grad for p in wrapped.parameters() if keeps]
+        optimizer.zero_grad(set_to_none=set_to_none)
+        square_loss(wrapped, wide()[comm.rank], comm.rank).backward()
+        assert {slot.holds(slot.parameter.grad) for slot in slots} == {not kept}
+        nn.utils.clip_grad_norm_(wrapped.parameters(), 1)
+        optimizer.step()
+
+
 def case_a_large_weight_used_several_times():
     def twice(model, x):
         return model.layer(model.layer(x).tanh())

@@ -46,6 +46,18 @@ def case_queries():
     assert hvd.broadcast_object({"from": RANK}, root_rank=1) == {"from": 1}
 
 
+def case_a_kept_gradient_holds_its_value():
+    model, kept = nn.Linear(2, 1, bias=False), []
+    hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+    for value in (1.0, -1.0, 3.0):
+        model.weight.grad = None
+        model(torch.full((2,), value * SIZE * RANK)).sum().backward()
+        optimizer.step()
+        kept.append(model.weight.grad)
+    assert [grad[0, 0].item() for grad in kept] == pytest.approx([TOTAL, -TOTAL, 3 * TOTAL])
+
+
 def case_allreduce():
     t = mine(50_000)
     assert hvd.allreduce(t).eq(TOTAL / SIZE).all() and t.eq(RANK).all()

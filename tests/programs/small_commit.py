@@ -1,7 +1,7 @@
-"""Commits a small state that differs between ranks, or resumes it, and writes down what it has."""
+"""Commits a small state that differs between ranks, or resumes it.
 
-import json
-from pathlib import Path
+`ddp run -n 2` of this program wrote the samples of stored commits.
+"""
 
 import torch
 from torch import nn
@@ -20,9 +20,13 @@ def train(state):
     return "resumed"
 
 
-hvd.init()
-model = nn.BatchNorm1d(1)
-optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
-state = hvd.elastic.TorchState(model, optimizer, seen=[])
-found = [train(state), state.seen, model.running_mean.item(), model.weight.item()]
-Path(f"state-{hvd.rank()}.json").write_text(json.dumps(found))
+def run():
+    hvd.init()
+    model = nn.BatchNorm1d(1)
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
+    state = hvd.elastic.TorchState(model, optimizer, seen=[])
+    return [train(state), state.seen, model.running_mean.item(), model.weight.item()]
+
+
+if __name__ == "__main__":
+    run()
