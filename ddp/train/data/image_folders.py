@@ -2,13 +2,18 @@
 
 import os
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import ImageOps
 
+from ddp.train.data import image_scale
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
-from ddp.train.data.images import is_grey, opened
+from ddp.train.data.image_files import deep_values, depth_of, is_grey, opened
+from ddp.train.data.images import describe_depth
 from ddp.train.options import Options
 from ddp.train.reading import SPLIT_NAMES, Reading
 from ddp.train.task import IGNORED, NO_TARGET, Task
@@ -27,6 +32,7 @@ _SUFFIXES = (
     ".webp",
     ".ppm",
     ".pgm",
+    ".pnm",
 )
 _LOOKS = 512
 _LARGEST_KEPT, _LARGEST_CHOSEN = 128, 64  # sides, without --image-size
@@ -103,23 +109,36 @@ def read_for_training(
         files, targets = arrays["x_train"], arrays["y_train"]
         for split, rows in hold_out(targets, options.val_fraction, options.seed).items():
             arrays |= {f"x_{split}": files[rows], f"y_{split}": targets[rows]}
-    size, mode = _choose_form(arrays["x_train"], options.image_size)
-    notes["images"] = f"{size[0]} x {size[1]} (see --image-size), "
-    notes["images"] += ("grey" if mode == "L" else "colour") + ", augmented" * options.augment
-    reading = Reading("images", labels=labels, image_size=size, image_mode=mode)
-    return arrays, Description(reading, Task(len(labels), ()), notes)
+    reading, form = _choose_form(arrays["x_train"], options.image_size)
+    notes["images"] = form + ", augmented" * options.augment
+    return arrays, Description(replace(reading, labels=labels), Task(len(labels), ()), notes)
 
 
-def _choose_form(files: np.ndarray, side: int | None) -> tuple[tuple[int, int], str]:
-    sizes, grey = [], True
+def _choose_form(files: np.ndarray, side: int | None) -> tuple[Reading, str]:
+    """How to read them, and that in words."""
+    sizes, by_depth = [], defaultdict(list)
     for file in files[:: -(-len(files) // _LOOKS)]:
         with opened(file) as image:
+            by_depth[depth_of(image)].append(file)
+            if max(image.size) <= _LARGEST_KEPT:  # or it becomes a square, however it is turned
+                ImageOps.exif_transpose(image, in_place=True)
             sizes.append((image.height, image.width))
-            grey &= is_grey(image)
-    if not side and len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_KEPT:
-        return sizes[0], "L" if grey else "RGB"
-    side = side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN)
-    return (side, side), "L" if grey else "RGB"
+    size = sizes[0]
+    if side or len(set(sizes)) > 1 or max(size) > _LARGEST_KEPT:
+        size = (side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN),) * 2
+    mode, word = ("L", "grey") if all(map(_is_grey, files)) else ("RGB", "colour")
+    form, limits = f"{size[0]} x {size[1]} (see --image-size), {word}", (0.0, 255.0)
+    if (depth := max(by_depth, key=lambda depth: len(by_depth[depth]))) != "8":
+        limits = image_scale.measure(deep_values(file)[0] for file in by_depth[depth])
+        mode += f";{depth}"
+        black, white = (f"{limit:.{4 if depth == 'F' else 10}g}" for limit in limits)
+        form += f", {describe_depth(depth)} values from {black} to {white}"
+    return Reading("images", image_size=size, image_mode=mode, image_range=limits), form
+
+
+def _is_grey(file: bytes) -> bool:
+    with opened(file) as image:
+        return is_grey(image)
 
 
 def read_to_predict(path: Path, reading: Reading) -> dict[str, np.ndarray]:

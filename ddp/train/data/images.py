@@ -1,69 +1,99 @@
-"""Reads an image when it is needed, in one size and mode."""
+"""Reads an image when it is needed, in one size, mode and scale."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
+from ddp.train.data import image_scale
 from ddp.train.data.collating import as_tensor
+from ddp.train.data.image_files import deep_values, depth_of, has_pages, opened
 from ddp.train.reading import Reading
 from ddp_watchdog.model.errors import UsageError
 
 _LARGEST_SHIFT = 1 / 8  # of a side
+_LUMA = np.array([[0.299], [0.587], [0.114]])  # as Pillow makes grey
 
 
-@contextlib.contextmanager
-def opened(file: bytes) -> Iterator[Image.Image]:
-    try:
-        with Image.open(name := os.fsdecode(bytes(file))) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        unknown = isinstance(error, UnidentifiedImageError)
-        reason = (
-            "it is damaged, or no image" if unknown else getattr(error, "strerror", "") or error
-        )
-        raise UsageError(
-            f"Cannot read the image {name}: {reason}.\nReplace or remove it."
-        ) from None
-
-
-def is_grey(image: Image.Image) -> bool:
-    return Image.getmodebase(image.mode) == "L"
+def describe_depth(depth: str) -> str:
+    return "float" if depth == "F" else f"{depth}-bit"
 
 
 class Images:
-    """Samples of uint8, channels first. With a seed, they are shifted and flipped at random."""
+    """Samples with channels first: uint8, or floats from about 0 to 1 if the run's are deeper.
+
+    With a seed, they are shifted and flipped at random.
+    """
 
     def __init__(
         self, files: np.ndarray, targets: np.ndarray, reading: Reading, seed: int | None
     ) -> None:
-        self.files, self._targets, self._reading, self._seed = files, targets, reading, seed
+        self.files, self._targets, self._seed = files, targets, seed
+        self._mode, _, depth = reading.image_mode.partition(";")
+        self._depth, self._range = depth or "8", reading.image_range
+        self._size = reading.image_size[1], reading.image_size[0]  # in Pillow's order
         self.epoch = 0  # before the first, images are shown as they are
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        with opened(self.files[index]) as image:
-            pixels = np.atleast_3d(np.asarray(self._uniform(image)))
+        pixels = self._read(self.files[index])
         if self._seed is not None and self.epoch:
             pixels = _augmented(pixels, np.random.default_rng([self._seed, self.epoch, index]))
         return as_tensor(pixels.transpose(2, 0, 1)), as_tensor(self._targets[index])
 
-    def _uniform(self, image: Image.Image) -> Image.Image:
-        mode, (height, width) = self._reading.image_mode, self._reading.image_size
-        image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG is decoded at a fraction
+    def _read(self, file: bytes) -> np.ndarray:
+        if not self._range:  # a run of format 1, which took 8 bits of any image
+            with opened(file, by_name=True) as image:
+                return self._shallow(image)
+        with opened(file) as image:
+            if has_pages(image):
+                raise UsageError(
+                    f"The image {os.fsdecode(bytes(file))} has several pages or frames.\n"
+                    "Save each as a file of its own, or give whole stacks as arrays."
+                )
+            depths = depth_of(image), self._depth
+            if depths == ("8", "8"):
+                return self._shallow(image)
+            if depths == ("8", "16") and image_scale.fills_16_bits(self._range):
+                widened = self._shallow(image) * 257.0
+                return image_scale.scaled(widened, self._range).astype(np.float32)
+        if depths[0] == self._depth:
+            return self._deep(*deep_values(file))
+        if depths == ("16", "8") and image_scale.survives_8_bits(deep_values(file)[0]):
+            with opened(file) as image:
+                return self._shallow(image)
+        found, usual = map(describe_depth, depths)
+        raise UsageError(
+            f"The image {os.fsdecode(bytes(file))} has {found} values, and this run reads "
+            f"{usual} ones, which are on another scale.\n"
+            f"Save it with {usual} values, as the training images have, or remove it."
+        )
+
+    def _shallow(self, image: Image.Image) -> np.ndarray:
+        image.draft(None, (2 * max(self._size),) * 2)  # a large JPEG is decoded at a fraction
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image if image.mode == mode else image.convert(mode)
-        return image if image.size == (width, height) else ImageOps.fit(image, (width, height))
+        image = image if image.mode == self._mode else image.convert(self._mode)
+        return np.atleast_3d(self._fitted(image))
+
+    def _deep(self, values: np.ndarray, opacity: np.ndarray | float) -> np.ndarray:
+        # Scaled first, so that resizing spreads neither a NaN nor a hot pixel.
+        pixels = image_scale.scaled(values, self._range) * opacity + (1.0 - opacity)
+        if self._mode == "L" and pixels.shape[2] > 1:
+            pixels = pixels @ _LUMA
+        planes = [*pixels.astype(np.float32).transpose(2, 0, 1)]
+        planes = [self._fitted(Image.fromarray(plane)) for plane in planes]
+        return np.stack(planes * (Image.getmodebands(self._mode) // len(planes)), axis=2)
+
+    def _fitted(self, image: Image.Image) -> np.ndarray:
+        return np.asarray(image if image.size == self._size else ImageOps.fit(image, self._size))
 
 
 def _augmented(pixels: np.ndarray, chance: np.random.Generator) -> np.ndarray:
