@@ -2,48 +2,64 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.replicas import require_supported
-from ddp.train import pretrained, user_code
+from ddp.train import next_token, padding, pretrained, user_code
 from ddp.train.data import inputs
-from ddp.train.data.collating import Pair
+from ddp.train.data.collating import IDS, Pair
 from ddp.train.data.inputs import Presentation, tensors_of
+from ddp.train.data.lengths import MASK
 from ddp.train.data.survey import Survey
 from ddp.train.models import Blueprint, BuiltIn
 from ddp.train.modes import evaluating
 from ddp.train.objective import LossFunction, Objective, loss_in, scores_in
 from ddp.train.options import Options
+from ddp.train.probing import FEW
 from ddp.train.reading import Reading
-from ddp.train.task import ANY_LENGTH, IGNORED, Task, labels_out_of_range
+from ddp.train.task import ANY_LENGTH, Task, labels_out_of_range
 from ddp_watchdog.model.errors import UsageError
 
 _MOST_CLASSES = 100_000
-_FEW = 5  # which no one's channels number: a convolution may read a batch as one image
 
 
-def make_model(
-    options: Options, survey: Survey, reading: Reading, has_lone_sample: bool
-) -> tuple[nn.Module, Objective]:
+class Fitted(NamedTuple):
+    """A model, and how to give it the data."""
+
+    model: nn.Module
+    objective: Objective
+    padding_id: int
+    notes: dict[str, str]  # for the header
+
+
+def make_model(options: Options, survey: Survey, reading: Reading, has_lone_sample: bool) -> Fitted:
     function = user_code.load_loss(options.loss) if options.loss else None
+    examples, notes = survey.examples, dict[str, str]()
     if options.built_in:
         model, objective = _built_in_model(options.model, survey, reading)
     elif options.pretrained:
-        model = pretrained.load_model(options.pretrained, reading)
-        present = Presentation("saved", "float32", "by name", ("input_ids", "attention_mask"))
-        objective = Objective(survey.task, present)
+        model, notes = pretrained.load_model(options.pretrained, reading)
+        objective = Objective(survey.task, Presentation("saved", "float32", "by name", (IDS, MASK)))
     else:
-        model = _own_model(options.model)
-        objective = _find_objective(model, survey, function, options.task is None)
+        model = _own_model(options.model, padding.is_ours(examples))
+        objective = _find_objective(model, survey, function)
         _require_storable(model)
         if has_lone_sample and not spans_ranks(model):
-            _require_lone_sample_works(model, objective, survey.examples.batch(1))
-    return model, replace(objective, function=function)
+            _require_lone_sample_works(model, objective, examples.batch(1))
+    objective = replace(objective, function=function)
+    with user_code.blamed_on("Trying the model" + " and --loss" * bool(function)):
+        if not options.task:
+            objective = next_token.settle(model, objective, examples.batch(FEW), options.model)
+        padding_id, objective = padding.choose(model, objective, examples)
+    if objective.present.unpadded:
+        notes["padding"] = (
+            "none, since it would change this model's results; each length gets a call of its own"
+        )
+    return Fitted(model, objective, padding_id, notes)
 
 
 def _built_in_model(name: str, survey: Survey, reading: Reading) -> tuple[nn.Module, Objective]:
@@ -84,8 +100,8 @@ def _built_in_model(name: str, survey: Survey, reading: Reading) -> tuple[nn.Mod
     return model, Objective(task, present)
 
 
-def _own_model(text: str) -> nn.Module:
-    model = user_code.make_module(text)
+def _own_model(text: str, pads: bool) -> nn.Module:
+    model = user_code.make_module(text, pads)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"--model: {text} has no trainable parameters.\nUnfreeze some.")
     require_supported((n, p) for n, p in model.named_parameters() if not nn.parameter.is_lazy(p))
@@ -104,11 +120,9 @@ def _require_storable(model: nn.Module) -> None:
             )
 
 
-def _find_objective(
-    model: nn.Module, survey: Survey, function: LossFunction | None, may_shift: bool
-) -> Objective:
+def _find_objective(model: nn.Module, survey: Survey, function: LossFunction | None) -> Objective:
     examples, refusals, failures = survey.examples, [], {}
-    batch, key = examples.batch(_FEW), examples.collate.target_key(examples.samples[0])
+    batch, key = examples.batch(FEW), examples.collate.target_key(examples.samples[0])
     with evaluating(model):
         for present in inputs.candidates(model, batch[0], key):
             try:
@@ -119,15 +133,11 @@ def _find_objective(
                 )
                 if present.targets_as and not wants_targets:
                     continue
-                objective = _objective_for(survey.task, present, outputs, batch[1], function)
+                return _objective_for(survey.task, present, outputs, batch[1], function)
             except UsageError as error:
                 refusals.append(error)
             except Exception as error:
                 failures[present] = error
-            else:
-                if may_shift and _would_copy_its_input(model, objective, batch):
-                    return Objective(replace(objective.task, next_token=True), present)
-                return objective
     if refusals:
         raise refusals[0]
     first = failures[min(failures, key=lambda way: bool(way.targets_as))]
@@ -160,41 +170,6 @@ def _objective_for(
     fixed = task.per_position and task.shape != ANY_LENGTH
     multilabel = fixed and task.classes == 2 and scores.numel() == saved.numel()
     return Objective(replace(task, multilabel=multilabel), present, from_model=from_model)
-
-
-def _would_copy_its_input(model: nn.Module, objective: Objective, batch: Pair) -> bool:
-    """Whether the labels are the input's own tokens, and no position looks at a later one."""
-    (fields, labels), task = batch, objective.task
-    if not (task.per_position and task.scored) or task.multilabel or labels.ndim != 2:
-        return False
-    counted = labels != IGNORED
-    same = (
-        tensor
-        for tensor in tensors_of(fields)
-        if tensor.shape == labels.shape and not tensor.is_floating_point()
-        if torch.equal(tensor[counted].long(), labels[counted].long())
-    )
-    if (ids := next(same, None)) is None or (middle := int(counted.sum(1).max()) // 2) < 1:
-        return False
-    other = ids.clone()
-    other[:, middle:] = torch.where(ids[:, middle:] == ids.max(), ids.min(), ids.max())
-    changed = tree_map_only(torch.Tensor, lambda t: other if t is ids else t, fields)
-    before, after = (
-        task.align(scores_in(objective.call(model, each, labels)), labels).view(*labels.shape, -1)
-        for each in (fields, changed)
-    )
-    return torch.allclose(before[:, :middle], after[:, :middle], rtol=1e-4, atol=1e-5)
-
-
-def loss_is_a_mean(model: nn.Module, objective: Objective, survey: Survey) -> bool:
-    """Only then do the ranks' shares of a batch add up to what one process would compute."""
-    sums = []
-    with evaluating(model), user_code.blamed_on("--loss" if objective.function else "--model"):
-        for count, start in ((3 * _FEW, 0), (_FEW, 0), (2 * _FEW, _FEW)):
-            fields, saved = survey.examples.batch(count, start)
-            sums.append(float(objective.loss_sum(objective.call(model, fields, saved), saved)))
-    whole, *parts = sums
-    return not math.isfinite(whole) or math.isclose(whole, sum(parts), rel_tol=1e-4, abs_tol=1e-6)
 
 
 def _require_lone_sample_works(model: nn.Module, objective: Objective, sample: Pair) -> None:

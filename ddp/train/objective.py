@@ -23,6 +23,7 @@ class Objective:
     present: Presentation
     function: LossFunction | None = None
     from_model: bool = False
+    shifts_for_function: bool = False  # so that it gets each position's next token
 
     def call(self, model: nn.Module, inputs: Inputs, saved: torch.Tensor) -> Any:
         return self.present.call(model, inputs, saved)
@@ -33,7 +34,8 @@ class Objective:
             return self.task.loss_sum(scores_in(outputs), saved)
         if self.function:
             device = scores_in(outputs).device
-            loss = self.function(outputs, send_to(device, widened(saved, self.present.floats)))
+            targets = self.task.targets(saved) if self.shifts_for_function else saved
+            loss = self.function(outputs, send_to(device, widened(targets, self.present.floats)))
         else:
             loss = loss_in(outputs)  # type: ignore[assignment]
         if self.task.per_position and loss.ndim and loss.numel() == saved.numel():

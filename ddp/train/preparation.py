@@ -15,7 +15,7 @@ from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.sharded import HostShardedOptimizer, ShardedOptimizer
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp.train import fitting, pretrained, user_code
+from ddp.train import fitting, pretrained, probing, user_code
 from ddp.train.best import Best
 from ddp.train.data.datasets import Source
 from ddp.train.data.inputs import tensors_of
@@ -61,7 +61,9 @@ def prepare(session: Session, options: Options) -> Training:
         if options.inject:
             options.inject.check(session.size, schedule.steps)
         lone = _has_lone_sample(options, facts.train_size, session.size)
-        module, objective = fitting.make_model(options, facts, reading, lone)
+        module, objective, padding_id, notes = fitting.make_model(options, facts, reading, lone)
+        source = _as_fitted(source, padding_id, notes)
+        facts = replace(facts, examples=replace(facts.examples, collate=source.collate))
         _check_own_loss(session, options, module, objective, facts)
         if options.init_from and session.rank == 0:  # wrapping sends them to the rest
             taken = initialise_from(module, options.init_from)
@@ -152,12 +154,23 @@ def _open_data(session: Session, options: Options) -> tuple[Source, Survey]:
     return source, facts
 
 
+def _as_fitted(source: Source, padding_id: int, notes: dict[str, str]) -> Source:
+    found = source.description
+    reading = replace(found.reading, padding_id=padding_id)
+    return replace(
+        source,
+        collate=replace(source.collate, padding_id=padding_id),
+        description=replace(found, reading=reading, notes=found.notes | notes),
+    )
+
+
 def _check_own_loss(
     session: Session, options: Options, module: nn.Module, objective: Objective, facts: Survey
 ) -> None:
     if not (objective.function or objective.from_model):
         return
-    if fitting.loss_is_a_mean(module, objective, facts) or session.size * options.accumulate == 1:
+    whole_batches = session.size * options.accumulate == 1
+    if probing.loss_is_a_mean(module, objective, facts.examples) or whole_batches:
         return
     problem = "is no plain mean over the samples, so its value depends on how a batch is divided"
     if objective.function:
@@ -165,8 +178,10 @@ def _check_own_loss(
             f"--loss: {options.loss} {problem}.\nReturn a loss for each sample, as with "
             'reduction="none", and see that the outputs and targets have the shapes it expects.'
         )
-    # Only a warning, since a model may draw random numbers even in evaluation.
-    session.warn(f"the model's loss {problem}, unless it is just random.")
+    raise UsageError(
+        f"--model: the loss that {options.model} returns {problem}.\nReturn a dict whose `loss` "
+        "has a value for each sample, or their mean; or train on one rank, without --accumulate."
+    )
 
 
 def _store_recipe(session: Session, learner: Learner, source: Source, facts: Survey) -> None:

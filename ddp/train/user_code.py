@@ -40,12 +40,24 @@ def call_function(text: str, option: str) -> Any:
         return function()
 
 
-def make_module(text: str) -> nn.Module:
+def make_module(text: str, pads: bool = True) -> nn.Module:
+    """`pads` says that any padding is the trainer's, so that it may choose the id."""
     if not isinstance(model := call_function(text, "--model"), nn.Module):
         raise UsageError(
             f"--model: {text} returned a {type(model).__name__}.\nMake it return a torch.nn.Module."
         )
+    for part in model.modules():
+        if pads and hasattr(part, "save_pretrained"):
+            _supply_pad_id(getattr(part, "config", None))
     return model
+
+
+def _supply_pad_id(config: Any) -> None:
+    """Hugging Face's causal classifiers take no batch without one, and GPT-2 has none."""
+    if getattr(config, "pad_token_id", 0) is None:
+        end = getattr(config, "eos_token_id", None)
+        is_known = isinstance(end, int) and end < getattr(config, "vocab_size", 0)
+        config.pad_token_id = end if is_known else -1  # which no token equals
 
 
 def load_loss(text: str) -> Any:

@@ -30,6 +30,7 @@ REFUSALS = {
     "float labels": (["--data", "float.npz", "--model", f"{OWN}:linear"], "save them as integers"),
     "cnn on a table": (["--data", "table.npz", "--model", "cnn"], "takes images"),
     "lone sample": ([*GOOD, "--model", f"{OWN}:normalised", "--batch-size", 9], "single sample"),
+    "summed loss": ([*GOOD, "--model", f"{OWN}:SummedLoss"], "no plain mean"),
     "missing file": (["--model", "nowhere.py:make"], "no file"),
     "missing function": (["--model", f"{OWN}:nothing"], "It has: linear"),
     "no function named": (["--model", OWN], "FILE.py:FUNCTION"),

@@ -8,12 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ddp.train import notices, pretrained
+from ddp.train.data import text
 from sample_data import assert_same, metrics, train_many
 from tolerances import SGD_ROUNDING
 from user_files import save_table
 
 pytestmark = pytest.mark.examples
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "good", "bad", *"abcdefghij"]
+HOLE = "encoder.layer.0.output.dense.weight"
 SGD = ["--optimizer", "sgd", "--epochs", 2, "--batch-size", 5]
 RUNS = {
     "classifier": [
@@ -30,6 +33,15 @@ RUNS = {
     ],
     "language": [*SGD, "--model", "hf:gpt", "--data", "noise.txt", "--lr", 0.3],
 }
+REVIEWS = ["--data", "reviews.csv", "--text", "review", "--target", "mood"]
+RUNS["encoder"] = [*RUNS["language"], "--model", "hf:bert", "--epochs", 1]
+RUNS["reads the last place"] = [*SGD, *REVIEWS, "--model", "hf:xlnet"]
+RUNS["no pad token"] = [*SGD, *REVIEWS, "--model", "hf:gpt"]
+ON_TWO_RANKS_ONLY = {
+    "missing": [*RUNS["language"], "--model", "hf:./nowhere"],
+    "never causal": [*RUNS["language"], "--model", "hf:xlnet"],
+    "holed": [*SGD, *REVIEWS, "--model", "hf:holed"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,19 +54,31 @@ def folder(tmp_path_factory):
     sizes["num_attention_heads"] = 2
     bert = transformers.BertConfig(**sizes, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     gpt = transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    for name, config in (("bert", bert), ("gpt", gpt)):
-        transformers.AutoModel.from_config(config).save_pretrained(folder / name)
-        transformers.BertTokenizer(vocabulary, model_max_length=16).save_pretrained(folder / name)
+    xlnet = transformers.XLNetConfig(
+        vocab_size=len(WORDS), d_model=16, n_layer=1, n_head=2, dropout=0, summary_last_dropout=0
+    )
+    for name, config in {"bert": bert, "holed": bert, "gpt": gpt, "xlnet": xlnet}.items():
+        weights = (model := transformers.AutoModel.from_config(config)).state_dict()
+        if name == "holed":
+            del weights[HOLE]
+        model.save_pretrained(folder / name, state_dict=weights)
+        inputs = {"model_input_names": ["input_ids", "attention_mask"]}
+        tokenizer = transformers.BertTokenizer(vocabulary, model_max_length=16, **inputs)
+        if name == "gpt":
+            tokenizer.pad_token, tokenizer.eos_token = None, "[UNK]"
+        tokenizer.save_pretrained(folder / name)
     reviews = [
         [" ".join([WORDS[4 + n % 2], *WORDS[6 : 6 + n % 7]]), WORDS[4 + n % 2]] for n in range(31)
     ]
     save_table(folder / "reviews.csv", [["review", "mood"], *reviews])
     (folder / "noise.txt").write_text(" ".join(generator.choice(WORDS[6:], 2005)))
-    missing = {"missing": [*RUNS["language"], "--model", "hf:./nowhere"]}
     assert train_many(folder, RUNS, ranks=1, env={}) == {}
-    assert "cannot load ./nowhere" in train_many(folder, RUNS | missing, ranks=2, env={}).pop(
-        "missing"
-    )
+    for log in folder.glob("output-*"):
+        log.unlink()
+    refusals = train_many(folder, RUNS | ON_TWO_RANKS_ONLY, ranks=2, env={})
+    assert refusals.keys() == {"missing", "never causal"}
+    assert "cannot load ./nowhere" in refusals["missing"]
+    assert "hf:xlnet is not causal" in refusals["never causal"]
     return folder
 
 
@@ -74,10 +98,36 @@ def test_a_language_model_learns_no_more_than_random_text_holds(folder):
     torch.testing.assert_close(dict(loaded), load_file(run / "model.safetensors"))
 
 
-def test_hugging_face_predicts_what_we_do(folder, ddp_main, tmp_path):
+def test_an_encoder_is_made_causal(folder):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder / "2-ranks/encoder")
+    first, second = (model(torch.tensor([[6, 7, last]])).logits[0, :2] for last in (8, 9))
+    assert torch.equal(first, second)
+
+
+def test_warnings_come_once_for_the_job(folder):
+    said = "".join(log.read_text() for log in folder.glob("output-*"))
+    assert said.count(HOLE) == 1
+    assert said.count("transformers: Model config: eos_token_id") == 1  # GPT-2's is out of range
+    assert "new head   classifier" in said
+    assert not any(noise in said for noise in ("LOAD REPORT", "it/s", "Token indices"))
+
+
+def test_texts_are_cut_only_where_the_model_ends_and_that_is_said(folder, monkeypatch):
+    monkeypatch.setattr(notices, "warn", (said := []).append)
+    tokenizer = pretrained.load_tokenizer(str(folder / "gpt"))
+    tokenizer.model_max_length = 600
+    ends = text.tokenised(tokenizer, ["a " * n for n in (550, 598, 599)], "test")["ends_test"]
+    assert np.diff(ends, prepend=0).tolist() == [552, 600, 600]
+    assert "cuts 1 of the 3" in said[0]
+
+
+@pytest.mark.parametrize("name", ["classifier", "reads the last place", "no pad token"])
+def test_hugging_face_predicts_what_we_do(folder, ddp_main, tmp_path, name):
     from transformers import pipeline
 
-    run, data = folder / "2-ranks/classifier", folder / "reviews.csv"
+    run, data = folder / "2-ranks" / name, folder / "reviews.csv"
     assert ddp_main("predict", run, "--data", data, "--out", tmp_path / "p.csv").returncode == 0
     ours, texts = (
         list(csv.DictReader(p.read_text().splitlines())) for p in (tmp_path / "p.csv", data)

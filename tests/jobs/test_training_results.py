@@ -1,5 +1,6 @@
 """What the trainer computes depends on neither the rank count nor how the data was saved."""
 
+import csv
 import json
 import math
 
@@ -35,6 +36,8 @@ SETUPS = {
     "own dataset": [*SGD, "--data", f"{OWN}:split_points"],
     "stream": [*SGD, "--data", f"{OWN}:stream", "--workers", 2],
     "masked labels": [*SGD, "--model", f"{OWN}:tagger", "--data", f"{OWN}:masked_tokens"],
+    "own pad id": [*SGD, "--model", f"{OWN}:LastToken", "--data", f"{OWN}:ragged_tokens"],
+    "no padding": [*SGD, "--model", f"{OWN}:MeanToken", "--data", f"{OWN}:ragged_tokens"],
     "colour": [*SGD, "--model", "cnn", "--data", "colour.npz"],
 }
 ON_FOUR_RANKS_ONLY = {
@@ -145,6 +148,20 @@ def test_the_saved_weights_give_the_logged_figures(runs, name):
     logged = metrics(runs(name), "test")[-1]
     assert logged["accuracy"] == (scores.argmax(1) == labels).double().mean().item()
     assert logged["loss"] == pytest.approx(nn.functional.cross_entropy(scores, labels).item(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"), [("own pad id", own_code.LastToken()), ("no padding", own_code.MeanToken())]
+)
+def test_a_sample_is_predicted_as_it_would_be_alone(runs, ddp_main, tmp_path, name, model):
+    out = tmp_path / "p.csv"
+    done = ddp_main("predict", runs(name), "--data", f"{OWN}:ragged_tokens", "--out", out)
+    assert done.returncode == 0, done.stderr
+    model.load_state_dict(load_file(runs(name) / "model.safetensors"))
+    samples = own_code.ragged_tokens()[1]
+    alone = [model(sample["input_ids"][None]).softmax(1)[0, 1].item() for sample in samples]
+    found = [float(row["probability_1"]) for row in csv.DictReader(out.read_text().splitlines())]
+    assert found == pytest.approx(alone, abs=1e-6)  # the file has seven digits
 
 
 def test_tied_weights_load_strictly(runs):

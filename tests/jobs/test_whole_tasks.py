@@ -54,7 +54,7 @@ TASKS = {
 STEADY = ["--schedule", "constant", "--warmup-steps", 0, "--data", "noise.npz", "--patience", 3]
 AUGMENTED = [*TASKS["images"], "--schedule", "constant", "--warmup-steps", 0, "--epochs", 9]
 ALONE = {
-    "both ways": own("both_ways", "own_labels", "--batch-size", 16, "--lr", 0.3),
+    "both ways": [*TASKS["causal"], "--model", f"{OWN}:both_ways", "--task", "classification"],
     "overfit": STEADY,
     "overfit, begun": [*STEADY, "--steps", 3, "--run-dir", "resumed"],
     "overfit, resumed": [*STEADY, "--run-dir", "resumed", "--resume"],

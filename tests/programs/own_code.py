@@ -61,6 +61,38 @@ def masked_tokens():
     return TensorDataset(tokens, tokens.where(torch.rand(11, 6) < 0.5, -100))
 
 
+def ragged_tokens():
+    rows = [torch.arange(n, n + 1 + n % 4) % 10 + 2 for n in range(18)]
+    samples = [{"input_ids": ids, "labels": int(ids[-1] % 2)} for ids in rows]
+    return samples[:11], samples[11:]
+
+
+class LastToken(nn.Embedding):
+    def __init__(self):
+        super().__init__(12, 2, padding_idx=1)
+
+    def forward(self, input_ids):
+        last = (input_ids != self.padding_idx).sum(1) - 1
+        return super().forward(input_ids)[torch.arange(len(last)), last]
+
+
+class MeanToken(nn.Embedding):
+    def __init__(self):
+        super().__init__(12, 2)
+
+    def forward(self, input_ids):
+        return super().forward(input_ids).mean(1)
+
+
+class SummedLoss(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 3)
+
+    def forward(self, x, labels):
+        scores = super().forward(x)
+        return nn.functional.cross_entropy(scores, labels, reduction="sum"), scores
+
+
 class Points(Dataset):
     def __len__(self):
         return 22

@@ -9,9 +9,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ddp.train.data.inputs import TARGET_NAMES, Inputs, tensors_of
+from ddp.train.data.lengths import MASK
 from ddp.train.task import IGNORED, NO_TARGET
 from ddp_watchdog.model.errors import UsageError
 
+IDS = "input_ids"
 Pair = tuple[Inputs, torch.Tensor]
 
 
@@ -95,9 +97,9 @@ class Collator:
         """Without those that are text. Token ids, and what is as long as them, are padded."""
         names = [name for name, value in samples[0].items() if not isinstance(value, str)]
         columns = {n: [as_tensor(s[n]) for s in samples] for n in names if n not in self.ignored}
-        if ids := columns.get("input_ids"):
-            columns.setdefault("attention_mask", [torch.ones_like(row) for row in ids])
-        fill = {"input_ids": self.padding_id, self._key_in(columns): IGNORED}
+        if ids := columns.get(IDS):
+            columns.setdefault(MASK, [torch.ones_like(row) for row in ids])
+        fill = {IDS: self.padding_id, self._key_in(columns): IGNORED}
         return {
             name: pad_sequence(rows, batch_first=True, padding_value=fill.get(name, 0))
             if ids and all(a.shape[:1] == b.shape[:1] for a, b in zip(rows, ids, strict=True))

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ddp.comm.devices import send_to
+from ddp.train.data.lengths import TARGETS, Fields, call_by_length
 
 Inputs = torch.Tensor | dict[str, Any]
 TARGET_NAMES = ("labels", "label", "targets", "target", "y")
@@ -26,6 +27,7 @@ class Presentation:
     passing: str = "lone"
     fields: tuple[str, ...] = ()  # those that the model takes by name
     targets_as: str = ""  # the name under which the model gets the targets, if it wants them
+    unpadded: tuple[str, ...] = ()  # the fields to cut to length, if it cannot ignore padding
 
     @property
     def floats(self) -> torch.dtype:
@@ -45,6 +47,16 @@ class Presentation:
         return inputs
 
     def call(self, model: nn.Module, inputs: Inputs, targets: torch.Tensor | None) -> Any:
+        if not (self.unpadded and isinstance(inputs, dict)):
+            return self._call(model, inputs, targets)
+
+        def on_some(fields: Fields) -> Any:
+            return self._call(model, {name: fields[name] for name in inputs}, fields.get(TARGETS))
+
+        fields = inputs if targets is None else inputs | {TARGETS: targets}
+        return call_by_length(on_some, fields, self.unpadded)
+
+    def _call(self, model: nn.Module, inputs: Inputs, targets: torch.Tensor | None) -> Any:
         given = {}
         if self.targets_as and targets is not None:
             device = tensors_of(inputs)[0].device

@@ -36,9 +36,8 @@ def from_function(data: str, reading: Reading) -> Source:
             )
     if not own:
         splits = {split: _as_arrays(dataset) for split, dataset in splits.items()}
-    return Source(
-        data, splits, Collator(own, reading.target, reading.ignored), Description(reading)
-    )
+    collate = Collator(own, reading.target, reading.ignored, reading.padding_id)
+    return Source(data, splits, collate, Description(reading))
 
 
 def _by_split(made: Any, data: str) -> dict[str, Any]:

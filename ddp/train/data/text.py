@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddp.train import notices
 from ddp.train.data.collating import as_tensor
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
 from ddp.train.options import Options
-from ddp.train.reading import Reading
+from ddp.train.reading import SPLITS, Reading
 from ddp.train.task import ANY_LENGTH, Task
 from ddp_watchdog.model.errors import UsageError
 
-_MOST_TOKENS = 512
 _BLOCK_TOKENS = 128
 _TEXTS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 1 << 20
@@ -36,8 +36,8 @@ class Tokens:
         return {"input_ids": ids}, as_tensor(self._targets[index])
 
 
-def _limit(tokenizer: Any, most: int = _MOST_TOKENS) -> int:
-    return int(min(tokenizer.model_max_length, most))
+def _block_size(tokenizer: Any) -> int:
+    return int(min(tokenizer.model_max_length, _BLOCK_TOKENS))
 
 
 def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarray]:
@@ -45,19 +45,25 @@ def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarr
 
 
 def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndarray]:
-    samples = []
+    samples, cut, limit = [], 0, int(tokenizer.model_max_length)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         some = texts[start : start + _TEXTS_AT_ONCE]
-        found = tokenizer(some, truncation=True, max_length=_limit(tokenizer))["input_ids"]
+        found = tokenizer(some, truncation=True, max_length=limit)["input_ids"]
         samples += [np.array(ids or [tokenizer.pad_token_id], np.int32) for ids in found]
+        if full := [text for text, ids in zip(some, found, strict=True) if len(ids) == limit]:
+            cut += sum(len(ids) > limit for ids in tokenizer(full, verbose=False)["input_ids"])
+    if cut:
+        notices.warn(
+            f"the model reads only the first {limit:,} tokens of a text, which cuts {cut:,} of "
+            f"the {len(texts):,} in the {SPLITS[split]} set."
+        )
     return _end_to_end(samples, split)
 
 
 def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
-    lengths = np.diff(ends, prepend=0)
-    cut = int((lengths >= _limit(tokenizer)).sum())
-    return f"{lengths.mean():.0f} tokens on average" + f"; {cut:,} cut at {lengths.max()}" * (
-        cut > 0
+    mean = np.diff(ends, prepend=0).mean()
+    return (
+        f"{mean:.0f} tokens on average, of the {tokenizer.model_max_length:,} that the model reads"
     )
 
 
@@ -66,13 +72,15 @@ def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             while lines := file.readlines(_CHARACTERS_AT_ONCE):
-                ids = tokenizer("".join(lines), add_special_tokens=False)["input_ids"]
+                ids = tokenizer("".join(lines), add_special_tokens=False, verbose=False)[
+                    "input_ids"
+                ]
                 pieces.append(np.array(ids, np.int32))
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from None
-    ids, size = np.concatenate(pieces), _limit(tokenizer, _BLOCK_TOKENS)
+    ids, size = np.concatenate(pieces), _block_size(tokenizer)
     if len(ids) < 2:
         raise UsageError(f"{path} has {len(ids)} token(s).\nGive a file with text in it.")
     # A last block of one token would have nothing to predict.
@@ -91,7 +99,7 @@ def read_for_training(
     arrays: dict[str, np.ndarray] = {}
     for split, samples in blocks.items():
         arrays |= _end_to_end(samples, split)
-    note = f"{len(arrays['x_train']):,} tokens, in blocks of {_limit(tokenizer, _BLOCK_TOKENS)}"
+    note = f"{len(arrays['x_train']):,} tokens, in blocks of {_block_size(tokenizer)}"
     task = Task(len(tokenizer), ANY_LENGTH, next_token=True)
     return arrays, Description(
         Reading("text", padding_id=tokenizer.pad_token_id), task, {"text": note}
