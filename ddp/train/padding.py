@@ -74,11 +74,9 @@ def _declared_ids(model: nn.Module) -> list[int]:
 def _by_length(examples: Examples) -> list[Fields]:
     """Each as a batch of one. There are none unless they have token ids, which we collate."""
     samples = []
-    for place in range(len(examples.samples)):
+    for place in range(0 if examples.collate.own else len(examples.samples)):
         inputs, targets = examples.batch(1, place)
-        if examples.collate.own or not isinstance(inputs, dict):
-            return []
-        if IDS not in inputs or inputs[IDS].ndim < 2:
+        if not isinstance(inputs, dict) or IDS not in inputs or inputs[IDS].ndim < 2:
             return []
         samples.append(inputs | {TARGETS: targets})
     return sorted(samples, key=_length)
@@ -120,7 +118,6 @@ def _can_go_apart(model: nn.Module, apart: Objective, examples: Examples) -> boo
 
 def _refusal(reason: str) -> UsageError:
     return UsageError(
-        f"--model: the samples differ in length, and {reason}. Its predictions would depend on "
-        f"the batch, and so on the rank count.\nMake it heed `{MASK}` or a `pad_token_id` of its "
-        "own, or pad every sample to the same length."
+        f"--model does not fit samples of unequal lengths: {reason}.\nPad every sample to the "
+        f"same length, or give a model that heeds `{MASK}` or a `pad_token_id` of its own."
     )

@@ -34,6 +34,8 @@ def _library(name: str) -> Iterator[Any]:
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
+    except UsageError:
+        raise
     except (OSError, ValueError, KeyError, RuntimeError) as error:
         raise UsageError(
             f"--model: cannot load {name}: {str(error).strip().splitlines()[0].rstrip('.')}.\n"
@@ -80,6 +82,11 @@ def load_model(name: str, reading: Reading) -> tuple[nn.Module, dict[str, str]]:
         config.pad_token_id = config.get_text_config().pad_token_id = reading.padding_id
         if reading.kind == "text":
             kind = transformers.AutoModelForCausalLM
+            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise UsageError(
+                    f"--model: hf:{name} has no causal form, so it cannot learn to continue a "
+                    "text.\nGive a causal language model, such as hf:distilbert/distilgpt2."
+                )
             is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
             if is_encoder and not getattr(config, "is_decoder", True):
                 config.is_decoder = True

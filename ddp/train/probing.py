@@ -57,9 +57,10 @@ def loss_is_a_mean(model: nn.Module, objective: Objective, examples: Examples) -
         batches = (examples.batch(*span) for span in ((3 * FEW, 0), (FEW, 0), (2 * FEW, FEW)))
         return [float(objective.loss_sum(objective.call(model, *b), b[1])) for b in batches]
 
+    share = max(1e-4, 4 * torch.finfo(objective.present.floats).eps)  # that rounding may change
     with evaluating(model), blamed_on("--loss" if objective.function else "--model"):
         whole, *parts = first = sums()
-        if not math.isfinite(whole) or math.isclose(whole, sum(parts), rel_tol=1e-4, abs_tol=1e-6):
+        if not math.isfinite(whole) or math.isclose(whole, sum(parts), rel_tol=share, abs_tol=1e-6):
             return True
         # A model may draw random numbers even in evaluation, as a variational one does.
         trials = torch.tensor([first, *(sums() for _ in range(_TRIALS - 1))], dtype=torch.float64)

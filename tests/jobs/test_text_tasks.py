@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ddp.train import notices, pretrained
+from ddp.train import notices, pretrained, user_code
 from ddp.train.data import text
 from sample_data import assert_same, metrics, train_many
 from tolerances import SGD_ROUNDING
@@ -121,6 +121,17 @@ def test_texts_are_cut_only_where_the_model_ends_and_that_is_said(folder, monkey
     ends = text.tokenised(tokenizer, ["a " * n for n in (550, 598, 599)], "test")["ends_test"]
     assert np.diff(ends, prepend=0).tolist() == [552, 600, 600]
     assert "cuts 1 of the 3" in said[0]
+
+
+@pytest.mark.parametrize(("end", "pad"), [(5, 5), (50256, -1)])
+def test_a_users_classifier_with_no_pad_id_is_given_one(tmp_path, end, pad):
+    (file := tmp_path / "mine.py").write_text(
+        "from transformers import GPT2Config, GPT2ForSequenceClassification as Classifier\n"
+        f"config = GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1, eos_token_id={end})\n"
+        "def model(): return Classifier(config)"
+    )
+    assert user_code.make_module(f"{file}:model", pads=False).config.pad_token_id is None
+    assert user_code.make_module(f"{file}:model").config.pad_token_id == pad
 
 
 @pytest.mark.parametrize("name", ["classifier", "reads the last place", "no pad token"])
