@@ -23,7 +23,7 @@ class _Once(logging.StreamHandler):  # type: ignore[type-arg]
         if text in self._said or any(words in text for words in _ABOUT_WEIGHTS):
             return False
         self._said.add(text)
-        return self.speaks
+        return self.speaks or getattr(record, "from_any_rank", False)
 
     def format(self, record: logging.LogRecord) -> str:
         source = "" if record.name == __name__ else f"{record.name.partition('.')[0]}: "
@@ -41,5 +41,6 @@ def take_over() -> None:
         warnings.filterwarnings("ignore", module="|".join(_LIBRARIES))
 
 
-def warn(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
+def warn(message: str, from_any_rank: bool = False) -> None:
+    """`from_any_rank` is for what the first rank may not meet."""
+    logging.getLogger(__name__).warning(message, extra={"from_any_rank": from_any_rank})

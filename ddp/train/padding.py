@@ -37,7 +37,7 @@ def choose(model: nn.Module, objective: Objective, examples: Examples) -> tuple[
     names = tuple(n for n in samples[0] if all(s[n].shape[1:2] == (_length(s),) for s in samples))
     # Where these all have one length, others may not, so they are cut short for the trial.
     twice = torch.zeros(2, dtype=torch.int64)
-    short = [s for s in samples if _length(s) < longest or not vary][:_TRIED_SAMPLES]
+    short = [s for s in samples if 0 < _length(s) < longest or not vary][:_TRIED_SAMPLES]
     short = [unpadded(s, names, twice, _length(s) if vary else longest // 2) for s in short]
     with probing(model):
         try:

@@ -114,13 +114,16 @@ def test_warnings_come_once_for_the_job(folder):
     assert not any(noise in said for noise in ("LOAD REPORT", "it/s", "Token indices"))
 
 
-def test_texts_are_cut_only_where_the_model_ends_and_that_is_said(folder, monkeypatch):
-    monkeypatch.setattr(notices, "warn", (said := []).append)
+@pytest.mark.parametrize(("words", "tokens"), [(550, 552), (598, 600), (599, 600)])
+def test_a_text_is_cut_only_at_the_models_limit_and_that_is_said(
+    folder, monkeypatch, words, tokens
+):
+    said = []
+    monkeypatch.setattr(notices, "warn", lambda message, **_: said.append(message))
     tokenizer = pretrained.load_tokenizer(str(folder / "gpt"))
     tokenizer.model_max_length = 600
-    ends = text.tokenised(tokenizer, ["a " * n for n in (550, 598, 599)], "test")["ends_test"]
-    assert np.diff(ends, prepend=0).tolist() == [552, 600, 600]
-    assert "cuts 1 of the 3" in said[0]
+    assert text.tokenised(tokenizer, ["a " * words], "test")["ends_test"].tolist() == [tokens]
+    assert len(said) == (words + 2 > 600)  # with [CLS] and [SEP]
 
 
 @pytest.mark.parametrize(("end", "pad"), [(5, 5), (50256, -1)])

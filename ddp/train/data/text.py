@@ -45,26 +45,26 @@ def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarr
 
 
 def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndarray]:
-    samples, cut, limit = [], 0, int(tokenizer.model_max_length)
+    samples, any_cut, limit = [], False, int(tokenizer.model_max_length)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         some = texts[start : start + _TEXTS_AT_ONCE]
         found = tokenizer(some, truncation=True, max_length=limit)["input_ids"]
         samples += [np.array(ids or [tokenizer.pad_token_id], np.int32) for ids in found]
-        if full := [text for text, ids in zip(some, found, strict=True) if len(ids) == limit]:
-            cut += sum(len(ids) > limit for ids in tokenizer(full, verbose=False)["input_ids"])
-    if cut:
+        full = (text for text, ids in zip(some, found, strict=True) if len(ids) == limit)
+        any_cut = any_cut or any(len(tokenizer.encode(t, verbose=False)) > limit for t in full)
+    if any_cut:
         notices.warn(
-            f"the model reads only the first {limit:,} tokens of a text, which cuts {cut:,} of "
-            f"the {len(texts):,} in the {SPLITS[split]} set."
+            f"the {SPLITS[split]} set has texts of more than {limit:,} tokens, and the model can "
+            f"read only their first {limit:,}.",
+            from_any_rank=split == "test",  # in predicting, each may have other rows
         )
     return _end_to_end(samples, split)
 
 
 def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
-    mean = np.diff(ends, prepend=0).mean()
-    return (
-        f"{mean:.0f} tokens on average, of the {tokenizer.model_max_length:,} that the model reads"
-    )
+    lengths, limit = np.diff(ends, prepend=0), tokenizer.model_max_length
+    cut = int((lengths >= limit).sum())
+    return f"{lengths.mean():.0f} tokens on average" + f"; {cut:,} cut at {limit:,}" * (cut > 0)
 
 
 def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
