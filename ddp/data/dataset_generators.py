@@ -1,4 +1,4 @@
-"""Makes the generators that a dataset owns give the same numbers after a resume."""
+"""Makes a dataset with random generators of its own draw the same numbers after a resume."""
 
 import functools
 from typing import Any
@@ -11,36 +11,55 @@ class DatasetGenerators:
     """Those of one loader's dataset and of its function that collates."""
 
     def __init__(self, dataset: Any, collate: Any, rank: int) -> None:
-        self._dataset, self._rank = dataset, rank
+        self._dataset, self._rank, self._streamed = dataset, rank, is_stream(dataset)
         self.owners = {"dataset": dataset, "collate_fn": collate}
         self._found: generators.Generators | None = None
-        self._at_epoch_start: dict[str, str] = {}  # of a stream, which a resume reads again
         self._loaded: dict[str, Any] | None = None  # until the interrupted epoch goes on
+        # A resume reads a stream's epoch again, so it needs the states with which that began.
+        self._states_at_start: dict[str, str] = {}
+        # A stream may also count its passes, to seed a new generator for each.
+        self._counters_at_start: dict[str, int] = {}
+        self._counts_passes = False
 
     def _find(self) -> generators.Generators:
         if self._found is None:
             self._found = generators.find_generators(self.owners)
         return self._found
 
+    def _counters(self) -> dict[str, int]:
+        attributes = getattr(self._dataset, "__dict__", {}) if self._streamed else {}
+        return {name: value for name, value in attributes.items() if type(value) is int}
+
     def state(self, within_epoch: bool) -> dict[str, Any] | None:
+        """None if there is nothing to save."""
         if self._loaded:
             return self._loaded
-        states = generators.states_of(self._find()) | (self._at_epoch_start if within_epoch else {})
-        return {"rank": self._rank, "states": states} if states else None
+        states = generators.states_of(self._find())
+        states |= self._states_at_start if within_epoch else {}
+        state = {"rank": self._rank, "states": states, "counts passes": self._counts_passes}
+        return state if states or self._counts_passes else None
 
-    def load(self, state: dict[str, Any] | None, within_epoch: bool) -> None:
+    def load(self, state: dict[str, Any] | None, within_epoch: bool, missed_passes: int) -> None:
         self._loaded = state if within_epoch else None
         if state:
+            self._counts_passes = state["counts passes"]
+            for _ in range(missed_passes * self._counts_passes):
+                self._pass_until_counted()
             self._restore(state)
 
+    def _pass_until_counted(self) -> None:
+        before = self._counters()
+        with OwnRandomness(0).in_force():
+            any(self._counters() != before for _ in self._dataset)
+
     def _restore(self, state: dict[str, Any]) -> None:
-        self._found, states, indexed = None, state["states"], not is_stream(self._dataset)
-        if indexed and not states.keys() <= self._find().keys():
+        self._found, states = None, state["states"]
+        if not self._streamed and not states.keys() <= self._find().keys():
             with OwnRandomness(0).in_force():
                 self._dataset[0]  # it may make its generator when it is first read
             self._found = None
         generators.restore_states(self._find(), states)
-        if indexed and state["rank"] != self._rank:  # or two ranks would draw the same numbers
+        if not self._streamed and state["rank"] != self._rank:  # or two ranks would draw alike
             generators.reseed(self._find(), states, self._rank)
 
     def begin_epoch(self) -> None:
@@ -48,13 +67,15 @@ class DatasetGenerators:
         loaded, self._loaded = self._loaded, None
         if loaded:
             self._restore(loaded)
-        self._found = None
-        if is_stream(self._dataset):
+        self._found, self._counters_at_start = None, self._counters()
+        if self._streamed:
             states = generators.states_of(self._find()).items()
-            self._at_epoch_start = {p: state for p, state in states if p.startswith("/dataset")}
+            self._states_at_start = {p: state for p, state in states if p.startswith("/dataset")}
+
+    def end_epoch(self) -> None:
+        self._counts_passes |= self._counters() != self._counters_at_start
 
     def reseeder(self) -> Reseed:
         """For workers. Each has a copy of the generators, and would repeat the others' numbers."""
-        return functools.partial(
-            generators.reseed, self._find(), generators.states_of(self._find())
-        )
+        found = self._find()
+        return functools.partial(generators.reseed, found, generators.states_of(found))

@@ -120,9 +120,11 @@ class DataLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass finishes the epoch that was under way, even if no batch is left of it."""
+        finished = self._epoch - self._resuming
         self._epoch, self._step, self._taken = state["epoch"], state["step"], state["taken"]
         self._resuming = self._taken is not None
-        self._generators.load(state.get(GENERATORS), within_epoch=self._resuming)
+        missed_passes = self._epoch - self._resuming - finished
+        self._generators.load(state.get(GENERATORS), self._resuming, missed_passes)
 
     def _traits(self) -> dict[str, str]:
         """What gives a position its meaning."""
@@ -157,6 +159,7 @@ class DataLoader:
         finally:
             if self._epoch == epoch and not self._resuming:
                 self._taken = None
+                self._generators.end_epoch()
             if announced is not None and journal.step == announced:
                 journal.step = outer_step
 

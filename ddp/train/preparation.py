@@ -10,6 +10,7 @@ from ddp.comm import paths
 from ddp.comm.agreement import AgreedError, together
 from ddp.comm.devices import choose_device
 from ddp.data.batches import share_of
+from ddp.data.generators import undisturbed
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.sharded import HostShardedOptimizer, ShardedOptimizer
@@ -89,7 +90,7 @@ def prepare(session: Session, options: Options) -> Training:
         for split in source.splits
         if split != "train"
     }
-    saver, metrics = open_run(session, learner, schedule, source, train_loader)
+    saver, metrics = open_run(session, learner, schedule, source, train_loader, held_out)
     saver.before_copy = (losses := Losses(world, device)).catch_up
     best, outputs = Best(world, session.run_dir, options.patience), None
     if "val" in held_out:
@@ -141,7 +142,8 @@ def _open_data(session: Session, options: Options) -> tuple[Source, Survey]:
     source = open_source(session, options)
     if not options.steps and not hasattr(source.train, "__len__"):
         session.warn("reading the training stream to count it. If it is endless, give --steps.")
-    facts = survey(session, source, options)
+    with undisturbed(source.splits):  # how many samples it reads depends on the time they take
+        facts = survey(session, source, options)
     if options.val_fraction and not source.description.task:  # or the reader has split it
         source = with_validation(session, source, facts.task, options)
         user_code.seed_all(options.seed)

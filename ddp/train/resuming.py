@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.comm.agreement import together
 from ddp.data.batches import OwnRandomness, is_stream
+from ddp.data.generators import undisturbed
 from ddp.data.loader import DataLoader
 from ddp.session import Session
 from ddp.train.data.collating import Collator, as_tensor
@@ -30,7 +31,12 @@ _HASHED_SAMPLES = 16  # of any other dataset
 
 
 def open_run(
-    session: Session, learner: Learner, schedule: Schedule, source: Source, loader: DataLoader
+    session: Session,
+    learner: Learner,
+    schedule: Schedule,
+    source: Source,
+    loader: DataLoader,
+    held_out: Mapping[str, DataLoader],
 ) -> tuple[Saver, Metrics]:
     """Collective."""
     options, run_dir, optimizer = learner.options, session.run_dir, learner.optimizer
@@ -41,8 +47,9 @@ def open_run(
     objects: dict[str, Any] = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
     traits = {"model": {"the kind": kind}, "training set": _digests(source, session.rank)}
     objects |= {"schedule": stored} | ({"metrics": metrics} if session.rank == 0 else {})
-    # The trainer takes the model's buffers from rank 0 for each evaluation, too.
-    state = TrainingState(objects, traits, from_rank_0=["model"])
+    # The trainer takes the model's buffers from rank 0 for each evaluation, too. The held-out
+    # loaders are saved for the random numbers that their datasets draw.
+    state = TrainingState({**objects, **held_out}, traits, from_rank_0=["model"], optional=held_out)
     every = Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints)
     saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, every, [run_dir / METRICS_NAME])
     try:
@@ -76,7 +83,8 @@ def _digests(source: Source, rank: int) -> dict[str, str]:
         fields = [_array_digest(dataset.inputs), _array_digest(dataset.targets)]
     else:
         # What varies between two readings, with the global generators alike, cannot be compared.
-        once, again = (_sample_digests(dataset, source.collate) for _ in range(2))
+        with undisturbed(dataset):
+            once, again = (_sample_digests(dataset, source.collate) for _ in range(2))
         fields = [a if a == b else "random" for a, b in zip(once, again, strict=True)]
     return {"the digest of the inputs": fields[0], "the digest of the targets": fields[1]}
 

@@ -29,6 +29,7 @@ INTERRUPTED = {
     "at an epoch's end": (NOISY, 7),
     "workers": ([*NOISY, "--workers", 2], 9),
     "stream": ([*NOISY, "--data", f"{OWN}:NoisyStream", "--workers", 1], 9),
+    "own generators": ([*NOISY, "--data", f"{OWN}:drawn_points"], 9),
     "gloo, late": ([*NOISY, "--data-path", "gloo", "--checkpoint-every", 4], 9),
     "shared weights": ([*PLAIN, "--model", "cnn", "--optimizer", "adamw"], 5),
 }
@@ -111,6 +112,11 @@ def refusals(folder):
 @pytest.mark.parametrize("name", INTERRUPTED)
 def test_a_resumed_run_has_the_same_weights_bit_for_bit(folder, name):
     assert_same(folder / name, folder / f"{name} whole")
+
+
+def test_a_resumed_run_evaluates_on_the_samples_that_an_undisturbed_one_draws(folder):
+    resumed, whole = (metrics(folder / f"own generators{end}", "test") for end in ("", " whole"))
+    assert [(r["step"], r["loss"]) for r in resumed] == [(r["step"], r["loss"]) for r in whole]
 
 
 def test_only_the_newest_few_are_kept(folder):

@@ -241,6 +241,16 @@ class DrawnStream(torch.utils.data.IterableDataset):
         return (self.generator.random(4) for _ in range(8))
 
 
+class CountingStream(torch.utils.data.IterableDataset):
+    def __init__(self, counts_first=True):
+        self.passes, self.counts_first = 0, counts_first
+
+    def __iter__(self):
+        self.passes += self.counts_first
+        yield from np.random.default_rng(self.passes).random((8, 4))
+        self.passes += not self.counts_first
+
+
 def case_a_datasets_own_generators_go_on_where_they_were():
     def read(kind, workers, folder, stop=None):
         loader, found = ddp.DataLoader(kind(), batch_size=4, num_workers=workers), []
@@ -255,7 +265,9 @@ def case_a_datasets_own_generators_go_on_where_they_were():
                         raise Interrupted
         return torch.cat(found)
 
-    for kind, workers, stop in itertools.product((Drawn, DrawnStream), (0, 1), (3, 4)):
+    kinds = [*itertools.product((Drawn, DrawnStream), (0, 1))]
+    kinds += (CountingStream, 0), (lambda: CountingStream(counts_first=False), 0)
+    for (kind, workers), stop in itertools.product(kinds, (3, 4)):
         name = f"{kind.__name__}-{workers}-{stop}"
         whole = read(kind, workers, f"{name}-whole")
         assert len(whole.unique()) == whole.numel()  # no epoch repeats another

@@ -139,6 +139,18 @@ class NoisyPoints(torch.utils.data.Dataset):
         return torch.arange(6.0) * (index % 3) + noise, index % 3
 
 
+class DrawnPoints(NoisyPoints):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.generator.normal(index % 3, size=6).astype("float32"), index % 3
+
+
+def drawn_points():
+    return DrawnPoints(), DrawnPoints()
+
+
 class NoisyStream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return map(NoisyPoints().__getitem__, range(56))
