@@ -21,6 +21,7 @@ class Share(NamedTuple):
     data: Any
     size: int
     global_size: int
+    digest: str = ""  # of all the samples of a stream's first batch, which the ranks compare
 
 
 def is_stream(dataset: Any) -> bool:
@@ -99,11 +100,11 @@ class SeededBatches(Dataset[Share]):
         """The program's own random numbers go on as they were."""
         if threading.current_thread() is not threading.main_thread():
             return self._batches[index]  # the main thread may be drawing some just now
-        state = _random_state()
+        state = random_state()
         try:
             return self[index]
         finally:
-            _set_random_state(state)
+            set_random_state(state)
 
 
 def mix(*numbers: int) -> int:
@@ -114,10 +115,16 @@ class StreamedBatches(IterableDataset[Share]):
     """One epoch of an iterable dataset. Every rank reads all of it, and keeps its share."""
 
     def __init__(
-        self, dataset: Any, splitter: Splitter, seed: int, skip: int, reseed: Reseed | None
+        self,
+        dataset: Any,
+        splitter: Splitter,
+        seed: int,
+        skip: int,
+        reseed: Reseed | None,
+        digest: Callable[[list[Any]], str] | None,
     ) -> None:
         self._dataset, self._splitter, self._seed, self._skip = dataset, splitter, seed, skip
-        self._reseed = reseed
+        self._reseed, self._digest = reseed, digest
 
     def __iter__(self) -> Iterator[Share]:
         # A stream that shuffles itself must do so in the same way on every rank.
@@ -132,7 +139,8 @@ class StreamedBatches(IterableDataset[Share]):
             if not members:
                 return
             if index >= self._skip:
-                yield self._splitter.take(members, list)
+                digest = self._digest(members) if self._digest and index == self._skip else ""
+                yield self._splitter.take(members, list)._replace(digest=digest)
 
 
 class OwnRandomness:
@@ -154,15 +162,15 @@ class OwnRandomness:
             self._swap()
 
     def _swap(self) -> None:
-        state, self._state = self._state, _random_state()
-        _set_random_state(state)
+        state, self._state = self._state, random_state()
+        set_random_state(state)
 
 
-def _random_state() -> Any:
+def random_state() -> Any:
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def _set_random_state(state: Any) -> None:
+def set_random_state(state: Any) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.set_rng_state(state[2])

@@ -149,7 +149,9 @@ class DataLoader:
 
         try:
             announce(self._step + 1)  # a stall while loading belongs to the coming step
-            for data, size, global_size in self._shares(epoch, taken):
+            for data, size, global_size, digest in self._shares(epoch, taken):
+                if digest:
+                    self._expect_same_order(digest)
                 self._step += 1
                 taken = self._taken = taken + 1
                 announce(self._step)
@@ -169,9 +171,11 @@ class DataLoader:
         owned = self._generators
         owned.begin_epoch()
         if self._streamed:
-            self._note_order(None, [])
+            digest = None if self._order_is_noted else order.digest_of_samples
             reseed = owned.reseeder() if self._workers else None
-            stream = StreamedBatches(self._dataset, self._splitter, common_seed, skip, reseed)
+            stream = StreamedBatches(
+                self._dataset, self._splitter, common_seed, skip, reseed, digest
+            )
             return self._from_workers(stream, None, own_seed) if self._workers else iter(stream)
         batches = IndexedBatches(
             self._dataset, self._splitter, common_seed if self._shuffle else None
@@ -188,21 +192,24 @@ class DataLoader:
         seeded = SeededBatches(batches, own_seed)
         return map(seeded.in_this_process if self._own_randomness else batches.__getitem__, places)
 
-    def _note_order(self, length: int | None, first: list[int]) -> None:
+    def _note_order(self, length: int, first: list[int]) -> None:
         if self._order_is_noted:
             return
-        self._order_is_noted = True
         lists = probe(lambda: order.describe_lists(self._dataset), list[object]())
         # With workers, reading here could open a file that they must each open for themselves.
         if not lists and not self._workers:
             with undisturbed(self._dataset):
                 lists = order.describe_samples(self._dataset, first)
+        self._expect_same_order(order.digest((length, lists)))
+
+    def _expect_same_order(self, digest: str) -> None:
+        self._order_is_noted = True
         self._session.world.job.late_checks.expect_same(
             self._topic,
-            order.digest((length, lists)),
+            digest,
             f"the dataset of the loader made at {self._line} has other samples, or another order, "
             "on RANKS. So some samples are dropped and others repeated. Give every rank the whole "
-            "dataset: sort lists of files, and seed random splits.",
+            "dataset: sort lists of files, seed random splits, and do not divide it by rank.",
         )
 
     def _from_workers(self, batches: Any, places: range | None, seed: int) -> Iterator[Share]:

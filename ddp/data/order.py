@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from ddp.data.batches import OwnRandomness
+from ddp_watchdog.model.log import probe
 
 _LOOKS = 32
 _DEEPEST = 6
@@ -47,6 +48,11 @@ def describe_samples(dataset: Any, indices: Sequence[int]) -> list[object]:
         with OwnRandomness(0).in_force():
             readings.append([_outline(dataset[index], 1) for index in indices])
     return readings[0] if repr(readings[0]) == repr(readings[1]) else []
+
+
+def digest_of_samples(samples: list[Any]) -> str:
+    """Empty if they cannot be described."""
+    return probe(lambda: digest(_outline(samples, 0)), "")
 
 
 def digest(description: object) -> str:

@@ -140,7 +140,8 @@ os.environ["SETTING"] = "after"
 import ddp
 comm = ddp.init()
 found = [ready, plain_library.setting, recording.progress, os.environ["PYTHONPATH"], hash("a")]
-Path(f"found-{comm.rank}").write_text(json.dumps([*found, "" if comm.rank else sys.stdin.readline(3)]))
+found.append("" if comm.rank else sys.stdin.readline(3))
+Path(f"found-{comm.rank}").write_text(json.dumps(found))
 with ddp.Checkpoints({}):
     Path(f"running-{comm.rank}").write_text(str(os.getpid()))
     while os.environ["DDP_RESTARTS"] == "0":

@@ -220,6 +220,19 @@ def case_datasets_in_another_order():
                 optimizer.step()
 
 
+def case_a_stream_that_is_already_divided_by_rank():
+    class Numbers(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (n + torch.rand(3) for n in range(100 * (ODD and divided), 1000))
+
+    for divided, workers in itertools.product((True, False), (0, 1)):
+        model, optimizer = prepared("wrapper")
+        with warnings_of(*["other samples, or another order, on rank 1"] * divided):
+            for batch in itertools.islice(ddp.DataLoader(Numbers(), 6, num_workers=workers), 5):
+                model(batch.data).mean().backward()
+                optimizer.step()
+
+
 def case_each_rank_augments_in_its_own_way_and_the_programs_generator_is_untouched():
     torch.manual_seed(0)
     before = torch.get_rng_state()

@@ -69,7 +69,7 @@ def count(state):
 
 
 def net():
-    return nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, 2))
+    return nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
 
 
 def distributed(model, **options):

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 
 from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Cadence, Saver
+from ddp.data.batches import random_state
 from ddp.horovod.elastic.commits import LastCommit
+from ddp.horovod.elastic.sampler import ElasticSampler
 from ddp.horovod.elastic.state import State
 from ddp.horovod.process_sets import negotiator
 from ddp.session import current_session
@@ -64,6 +66,9 @@ def _keeping_commits(state: State) -> Iterator[None]:
         saver.begin()
         state._after_commit = keep
         if resumed:
+            for thing in state._attributes().values():
+                if isinstance(thing, ElasticSampler):
+                    thing._random_state = random_state()
             state.on_reset()
         yield
         last.is_current = False

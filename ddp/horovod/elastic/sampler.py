@@ -3,9 +3,11 @@
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sized
+from typing import Any
 
 from torch.utils.data import Sampler
 
+from ddp.data.batches import set_random_state
 from ddp.horovod.basics import rank, size
 from ddp_watchdog.model.errors import UsageError
 
@@ -17,6 +19,7 @@ class ElasticSampler(Sampler[int]):
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.epoch = self.processed_num = 0
         self._just_loaded = False
+        self._random_state: Any = None  # of the global generators, as a restart found them
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
@@ -58,8 +61,16 @@ class ElasticSampler(Sampler[int]):
         self.num_samples, self.total_size = len(self.indices), len(left)
 
     def __iter__(self) -> Iterator[int]:
-        self._just_loaded = False
-        return iter(self.indices)
+        goes_on = self._just_loaded and self.processed_num
+        state, self._random_state, self._just_loaded = self._random_state, None, False
+        return _after_restoring(state if goes_on else None, self.indices)
 
     def __len__(self) -> int:
         return self.num_samples
+
+
+def _after_restoring(random_state: Any, indices: list[int]) -> Iterator[int]:
+    """PyTorch's loader draws a number for each pass, and the epoch that goes on has had its own."""
+    if random_state:
+        set_random_state(random_state)
+    yield from indices
