@@ -6,7 +6,6 @@ Calls that are made from C++, as by DDP's reducer and by compiled code, pass tha
 import functools
 import os
 import sys
-import threading
 import zlib
 from collections.abc import Callable
 from types import FrameType
@@ -22,6 +21,7 @@ from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
 from ddp_watchdog.journal.writer import Entry, Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.main_thread import main_frame
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -136,9 +136,7 @@ def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Gr
 
 def _caller() -> FrameType | None:
     """The program's line. For a thread of torch's own, as in backward, the main thread's."""
-    return _outside_torch(sys._getframe(1)) or _outside_torch(
-        sys._current_frames().get(threading.main_thread().ident or 0)
-    )
+    return _outside_torch(sys._getframe(1)) or _outside_torch(main_frame())
 
 
 def _outside_torch(frame: FrameType | None) -> FrameType | None:

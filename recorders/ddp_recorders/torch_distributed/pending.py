@@ -5,7 +5,6 @@ whether it is done, and journals those that are not as a failed test.
 """
 
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from ddp_recorders.torch_distributed.groups import Group
 from ddp_watchdog.journal.writer import Entry, Journal, Lane, Role
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.main_thread import main_frame
 
 _LOOK_EVERY_S = 0.25
 # Where torch's Python calls the C++ that waits for Gloo.
@@ -181,7 +181,7 @@ class PendingCalls:
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
         """The calls that wait for other ranks, and whether the main thread must wait for them."""
-        top = sys._current_frames().get(threading.main_thread().ident or 0)
+        top = main_frame()
         in_torch = top is not None and top.f_code.co_filename.startswith(_WAITS_FOR_CALLS)
         firsts: dict[object, Pending] = {}
         for call in calls:

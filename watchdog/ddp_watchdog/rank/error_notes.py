@@ -23,6 +23,7 @@ from ddp_watchdog.model.frames import is_ours, stack_of
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import replace_attribute
 from ddp_watchdog.system.files import write_json
+from ddp_watchdog.system.main_thread import handled_by_main
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -65,9 +66,7 @@ class ErrorNotes:
     def _note_handled_error(self, kind: str) -> None:
         if self._closed:
             return
-        state: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
-        handled = state[1] if isinstance(state, tuple) else state  # a tuple before Python 3.12
-        error = _behind_any_mismatch(handled)
+        error = _behind_any_mismatch(handled_by_main())
         # An id alone is not enough, since the next error often gets the memory of the last.
         identity = error and (id(error), type(error), stack_of(error)[:1])
         note = self._notes["handling"]

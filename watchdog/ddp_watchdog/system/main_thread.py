@@ -1,0 +1,36 @@
+"""What this process's main thread is doing, for any thread to ask."""
+
+import gc
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+def main_frame() -> FrameType | None:
+    frame: FrameType | None = _of_the_main_thread(sys._current_frames)
+    return frame
+
+
+def handled_by_main() -> BaseException | None:
+    state = _of_the_main_thread(sys._current_exceptions)
+    handled: BaseException | None = state[1] if isinstance(state, tuple) else state  # before 3.12
+    return handled
+
+
+def _of_the_main_thread(by_thread: Callable[[], dict[int, Any]]) -> Any:
+    """Before Python 3.12, a garbage collection inside these calls can deadlock the process.
+
+    The three steps run with no bytecode between them, so no other thread finds the collector off.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        found = by_thread()
+    else:
+        try:
+            _, found, _ = map(operator.methodcaller("__call__"), (gc.disable, by_thread, gc.enable))
+        except BaseException:
+            gc.enable()
+            raise
+    return found.get(threading.main_thread().ident or 0)
