@@ -20,6 +20,7 @@ class Import(NamedTuple):
     name: str
     file: str  # empty for one that is built in, or only a namespace
     changes: Changes  # what its environment had become by then
+    plain: bool = True  # torch still had its default dtype, which a library's constants would take
 
 
 def changes_since(before: dict[str, str]) -> Changes:
@@ -36,7 +37,7 @@ class ImportLog:
 
     def __init__(self) -> None:
         self._at_start, self._attempt = dict(os.environ), int(os.environ[RESTARTS])
-        self._changes_by_name: dict[str, Changes] = {}  # in the order of the imports
+        self._by_name: dict[str, tuple[Changes, bool]] = {}  # in the order of the imports
         self._changes: Changes = {}
         self._variables: object = None
         sys.meta_path.insert(0, self)
@@ -46,8 +47,8 @@ class ImportLog:
         if (variables := getattr(os.environ, "_data", os.environ)) != self._variables:
             self._variables, self._changes = dict(variables), changes_since(self._at_start)
         if name not in sys.modules:  # a program may ask whether one exists, and import it later
-            self._changes_by_name.pop(name, None)
-            self._changes_by_name[name] = self._changes
+            self._by_name.pop(name, None)
+            self._by_name[name] = self._changes, _has_default_dtype()
 
     def serve(self) -> None:
         """Answer the next attempt's rank of this number, once."""
@@ -64,10 +65,17 @@ class ImportLog:
     def _loaded(self) -> list[Import]:
         modules = dict(sys.modules)
         return [
-            Import(name, _file_of(modules[name]), changes)
-            for name, changes in dict(self._changes_by_name).items()
+            Import(name, _file_of(modules[name]), *then)
+            for name, then in dict(self._by_name).items()
             if modules.get(name) is not None
         ]
+
+
+def _has_default_dtype() -> bool:
+    torch = sys.modules.get("torch")
+    # Until this late function exists, torch is still loading, and the program cannot have used it.
+    is_loaded = torch is not None and "compile" in vars(torch)
+    return not (torch and is_loaded) or torch.get_default_dtype() is torch.float32
 
 
 def _file_of(module: object) -> str:

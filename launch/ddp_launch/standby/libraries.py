@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import random
 import sys
 import sysconfig
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,7 +21,7 @@ _STARTS_MPI = "mpi4py.MPI"
 
 
 class TooFarError(BaseException):
-    """Loading a package would run the user's code, or start MPI or CUDA.
+    """Loading a package would run the user's code, start MPI or CUDA, or draw random numbers.
 
     It is no `Exception`, so that the library does not take it for a missing option and go on.
     """
@@ -58,7 +59,7 @@ def divide(imports: Sequence[Import], program: str) -> tuple[list[Import], set[s
         if package in _OURS or package.startswith(_GENERATED) or not each.file:
             continue
         if installed and package in published:
-            libraries.append(each)
+            libraries += [each] * (each.plain or package == "torch")
         elif installed or not each.file.startswith(pythons):
             users.add(package)
     return [each for each in libraries if _package(each.name) not in users], users
@@ -85,22 +86,34 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
     guard = _Guard(users)
     sys.meta_path.insert(0, guard)
     try:
-        for name, file, changes in libraries:
+        for name, file, changes, _ in libraries:
             if enough():
                 break
             if name in sys.modules or name == _STARTS_MPI or not _is_the_same(name, file):
                 continue
-            guard.loading = _package(name)
+            guard.loading, before = _package(name), _random_states()
             with _environment(changes):
                 try:
                     importlib.import_module(name)
                 except (Exception, SystemExit):  # it may be half loaded
                     raise TooFarError(guard.loading) from None
             cuda = sys.modules.get("torch.cuda")
-            if cuda and cuda.is_initialized():
+            drew = not before.items() <= _random_states().items()
+            if drew or (cuda and cuda.is_initialized()):
                 raise TooFarError(guard.loading)
     finally:
         sys.meta_path.remove(guard)
+
+
+def _random_states() -> dict[str, object]:
+    """A library that draws as it loads does so after the program's seed, in a run anew."""
+    states: dict[str, object] = {"python": random.getstate()}
+    if numpy := sys.modules.get("numpy.random"):
+        _, words, place, *_ = numpy.get_state()
+        states["numpy"] = words.tobytes(), place
+    if torch := sys.modules.get("torch"):
+        states["torch"] = bytes(torch.get_rng_state().tolist())
+    return states
 
 
 def _is_the_same(name: str, file: str) -> bool:

@@ -1,14 +1,16 @@
 """Which programs get a standby, and what it may load."""
 
+import importlib
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from ddp_launch.run.standby import can_stand_by, prelude
 from ddp_launch.standby import libraries
-from ddp_launch.standby.imports import Import
+from ddp_launch.standby.imports import Import, ImportLog
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,24 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
     with pytest.raises(libraries.TooFarError) as caught:
         libraries.load([asks, takes], {"plugin"}, lambda: False)
     assert caught.value.package == "takes"
+
+
+@pytest.mark.parametrize(
+    "source", ["import random; random.random()", "import torch; torch.rand(1)"]
+)
+def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, source):
+    with pytest.raises(libraries.TooFarError):
+        libraries.load([install("draws", source)], (), bool)
+
+
+def test_one_that_was_loaded_under_another_default_dtype_is_left_out(install, monkeypatch):
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
+    monkeypatch.setenv("DDP_RESTARTS", "0")
+    log, before, after = ImportLog(), install("before"), install("after")
+    importlib.import_module(before.name)
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)
+    importlib.import_module(after.name)
+    assert libraries.divide(log._loaded(), "") == ([before], set())
 
 
 def test_a_library_that_the_program_takes_from_elsewhere_is_left_to_it(install):
