@@ -31,7 +31,6 @@ def run(arguments: argparse.Namespace) -> int:
             return predict_on_ranks(options)
         except UsageError as error:
             return refuse(error)
-    from ddp.train.predict.alone import Request, predict_part, write_parts
+    from ddp.train.predict.alone import predict_alone
 
-    print(write_parts(request := Request(**options), [predict_part(request)]))
-    return 0
+    return predict_alone(options)

@@ -29,6 +29,7 @@ class Options:
     target: str | None = None
     text: str | None = None
     ignore: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)
     task: str | None = None
     image_size: int | None = None
     augment: bool = False
@@ -104,6 +105,8 @@ def parse_options(arguments: list[str], show_help: bool) -> Options:
     options = parser.parse_args(arguments, Options())
     if options.compress_rank and options.compress != "powersgd":
         parser.error("--compress-rank needs --compress powersgd")
+    if options.keep and options.text:
+        parser.error("--keep does nothing with --text, which reads one column")
     if not options.pretrained:
         if options.text:
             parser.error(
@@ -143,6 +146,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--target", metavar="COLUMN", help="what to predict, in a table or in dict samples")
     add("--text", metavar="COLUMN", help="the table's text, for --model hf:")
     add("--ignore", nargs="+", action="extend", metavar="COLUMN", help="not to learn from")
+    add("--keep", nargs="+", action="extend", metavar="COLUMN", help="though it seems an ID")
     add("--task", type=str.lower, choices=TASKS, help="(as the targets suggest)")
     add("--image-size", type=whole(4, 4096), metavar="PIXELS", help="the side of a square")
     add("--augment", action="store_true", help="crop and flip the training images at random")

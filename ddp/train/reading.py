@@ -8,14 +8,25 @@ SPLIT_NAMES |= {"valid": "val", "dev": "val", "testing": "test"}
 
 
 @dataclass(frozen=True)
+class Dates:
+    """How the training file wrote a column's dates, and what is learnt besides their trend."""
+
+    order: str  # "day first", "month first" or "year first", if its spelling depended on that
+    first_year: int  # of the hundred in which a year of two digits lies
+    cycles: tuple[str, ...]  # of "week", "year" and "day"
+    zones: tuple[int, ...]  # in minutes ahead of UTC, the commonest first
+
+
+@dataclass(frozen=True)
 class Column:
-    """How a column of a table becomes inputs. It holds numbers unless it has categories."""
+    """How a column of a table becomes inputs: as numbers, unless it has categories or dates."""
 
     name: str
     categories: tuple[str, ...] = ()
     mean: float = 0.0
     scale: float = 1.0
-    has_gaps: bool = False  # then a second input says whether the number is missing
+    has_gaps: bool = False  # then a second input says whether the value is missing
+    dates: Dates | None = None  # then the mean and the scale are in days
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Reading:
     labels: tuple[str, ...] = ()  # the classes' names, if they have any
     ignored: tuple[str, ...] = ()  # keys of a sample
     columns: tuple[Column, ...] = ()
+    folds_as_format_1: bool = False  # where 1.10 is 1.1, and `none` is the empty cell
     text: str = ""  # the column to tokenise, in place of `columns`
     padding_id: int = 0
     image_size: tuple[int, int] = (0, 0)  # height and width

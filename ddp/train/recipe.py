@@ -1,17 +1,16 @@
 """`preparation.json`: how a run read its data and called its model, for `ddp predict` to repeat."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from ddp.train.data.inputs import Presentation
 from ddp.train.reading import Reading
+from ddp.train.recipe_formats import FORMAT, RECIPE_NAME, upgraded_text
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode
 
-FORMAT = 1
-RECIPE_NAME = "preparation.json"
+__all__ = ["FORMAT", "RECIPE_NAME", "Recipe", "load_recipe"]
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,7 @@ class Recipe:
 def load_recipe(run_dir: Path) -> Recipe:
     path = run_dir / RECIPE_NAME
     try:
-        text = path.read_text(encoding="utf-8")
-        if json.loads(text)["format"] > FORMAT:
-            raise UsageError(f"{path} was written by a later mpi-ddp.\nUpgrade mpi-ddp.")
-        return decode(text, Recipe)
+        return decode(upgraded_text(path), Recipe)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(
             f"Cannot read {path}: {getattr(error, 'strerror', error)}.\nGive a run folder of the "

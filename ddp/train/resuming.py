@@ -18,6 +18,7 @@ from ddp.session import Session
 from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Source
 from ddp.train.data.inputs import tensors_of
+from ddp.train.data.records import Expanded
 from ddp.train.learner import Learner
 from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
 from ddp.train.schedule import Schedule
@@ -79,10 +80,12 @@ def _digests(source: Source, rank: int) -> dict[str, str]:
     return {"the digest of the inputs": fields[0], "the digest of the targets": fields[1]}
 
 
-def _array_digest(array: np.ndarray) -> str:
+def _array_digest(array: np.ndarray | Expanded) -> str:
     rows = max(_HASHED_BYTES // max(array[:1].size * 8, 1), _HASHED_ROWS_AT_LEAST)
-    spread = array[:: -(-len(array) // rows)]
-    return _digest(map(as_tensor, np.array_split(spread, _CHUNKS)))
+    step = -(-len(array) // rows)
+    chunk = step * -(-rows // _CHUNKS)
+    starts = range(0, len(array), chunk)
+    return _digest(as_tensor(array[start : start + chunk : step]) for start in starts)
 
 
 def _sample_digests(dataset: Any, collate: Collator) -> list[str]:

@@ -7,15 +7,15 @@ import os
 import re
 import shutil
 import struct
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
+from ddp.train.data.scratch import Scratch, Stored, needing_room, stored_in
 from ddp.train.reading import SPLIT_NAMES
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
@@ -34,42 +34,17 @@ _Choose = Callable[[list[str], Callable[[str], str | None], Path], dict[str, str
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, Fortran order, dtype
 
 
-class Stored(NamedTuple):
-    """An array's bytes in a file that can be mapped."""
-
-    file: str
-    offset: int
-    shape: tuple[int, ...]
-    fortran: bool
-    dtype: str
-
-    def map(self) -> np.ndarray:
-        order: Any = "F" if self.fortran else "C"
-        return np.memmap(self.file, self.dtype, "r", self.offset, tuple(self.shape), order)
-
-
-def store(array: np.ndarray, path: Path) -> Stored:
-    try:
-        path.write_bytes(np.ascontiguousarray(array).data.cast("B"))
-    except OSError as error:
-        raise UsageError(
-            f"--data: converting it into {path.parent.parent} failed: {error.strerror}.\n"
-            "Set TMPDIR to a local disk with room for it."
-        ) from None
-    return Stored(str(path), 0, array.shape, False, array.dtype.str)
-
-
 def has_arrays(path: Path) -> bool:
     names = os.listdir(path) if path.is_dir() else ()
     return any("x_train" in (_npy_key(name), _idx_key(name)) for name in names)
 
 
-def locate_arrays(path: Path, scratch: Path) -> dict[str, Stored]:
+def locate_arrays(path: Path, scratch: Scratch) -> dict[str, Stored]:
     """Compressed arrays are unpacked into `scratch`."""
     return _locate(path, scratch, _for_training)
 
 
-def locate_to_predict(path: Path, scratch: Path) -> dict[str, Stored]:
+def locate_to_predict(path: Path, scratch: Scratch) -> dict[str, Stored]:
     """As x_test, and y_test if there are targets."""
     if path.suffix.lower() != ".npy":
         return _locate(path, scratch, _to_predict)
@@ -77,7 +52,7 @@ def locate_to_predict(path: Path, scratch: Path) -> dict[str, Stored]:
         return {"x_test": _in_place(file, _npy_header, path, path.stat().st_size)}
 
 
-def _locate(path: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
+def _locate(path: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stored]:
     with reading(path):
         if path.is_dir():
             return _in_folder(path, scratch, choose)
@@ -90,7 +65,7 @@ def _locate(path: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
         return _in_archive(path, scratch, choose)
 
 
-def _in_folder(folder: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
+def _in_folder(folder: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stored]:
     names = sorted(entry.name for entry in folder.iterdir() if entry.is_file())
     # A download is often kept beside its unpacked copy.
     names = [n for n in names if not (n.lower().endswith(".gz") and n[:-3] in names)]
@@ -110,7 +85,7 @@ def _in_folder(folder: Path, scratch: Path, choose: _Choose) -> dict[str, Stored
     return found
 
 
-def _in_archive(path: Path, scratch: Path, choose: _Choose) -> dict[str, Stored]:
+def _in_archive(path: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stored]:
     found = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for key, name in choose(archive.namelist(), _npy_key, path).items():
@@ -217,26 +192,18 @@ def _in_place(file: Any, read_header: Callable[[Any], _Header], name: Path, end:
     needed, present = math.prod(shape) * dtype.itemsize, end - file.tell()
     if present < needed:
         raise ValueError(f"it is cut short, with {present:,} of {needed:,} bytes")
-    return Stored(os.path.abspath(file.name), file.tell(), shape, fortran, dtype.str)
+    return stored_in(file, shape, fortran, dtype.str)
 
 
 def _unpack(
-    stream: Any, read_header: Callable[[Any], _Header], name: Path, scratch: Path
+    stream: Any, read_header: Callable[[Any], _Header], name: Path, scratch: Scratch
 ) -> Stored:
-    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
-        try:
-            shutil.copyfileobj(stream, copy)
-            copy.flush()
-        except OSError as error:
-            if error.errno is None:  # the data's fault, not the disk's
-                raise
-            raise UsageError(
-                f"--data: unpacking {name} into {scratch.parent} failed: {error.strerror}.\n"
-                "Set TMPDIR to a local disk with room for it, or store the data uncompressed."
-            ) from None
-        size = copy.tell()
-        copy.seek(0)
-        return _in_place(copy, read_header, name, size)
+    with needing_room():
+        shutil.copyfileobj(stream, copy := scratch.new_file())
+        copy.flush()
+    size = copy.tell()
+    copy.seek(0)
+    return _in_place(copy, read_header, name, size)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,19 @@
-"""Reads the cells of a table as numbers or as categories."""
+"""Reads some cells of one column as numbers or as words."""
 
-import functools
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from ddp.train.data.table_files import Table, folded
+from ddp.train.data.spellings import MISSING, typed
 from ddp_watchdog.model.errors import UsageError
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _NUMBER = r"^[+-]?(\d+MARK?\d*|MARK\d+)([eE][+-]?\d{1,3})?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # or three decimals: the cell alone cannot tell
 # As a spreadsheet shows a number: with groups of digits, a currency, a percent sign or brackets.
@@ -18,89 +21,84 @@ _DRESSED = (
     r"^[(+\x{2212}-]?\p{Sc}?\pZ?[+-]?(\d{1,3}([.,'\x{2019}\pZ]\d{3})+|\d+)([.,]\d+)?"
     r"\pZ?[%\p{Sc}]?[)-]?$"
 )
-_FEW_VALUES, _REPEATED = 12, 3
 
 
 class Numbers(NamedTuple):
-    """A column, as far as it can be read as numbers."""
+    """Cells, as far as they can be read as numbers."""
 
     values: np.ndarray  # NaN where a cell is missing or bad
     bad: np.ndarray
 
 
-def _matches(cells: Any, pattern: str) -> np.ndarray:
-    return np.asarray(compute.match_substring_regex(cells, pattern))
+def matches(text: Any, pattern: str) -> np.ndarray:
+    return np.asarray(compute.match_substring_regex(text, pattern))
 
 
+def is_among(text: Any, words: Sequence[str]) -> np.ndarray:
+    return np.asarray(compute.is_in(compute.utf8_lower(text), pa.array(words, text.type)))
+
+
+def are_dressed(text: Any) -> np.ndarray:
+    return matches(text, _DRESSED)
+
+
+def count_decimals(text: Any, mark: str) -> int:
+    """The cells that are a number only if this is the decimal mark."""
+    marked = text.filter(compute.match_substring(text, mark))
+    decimals = matches(marked, rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$")
+    return int((decimals & ~matches(marked, _THOUSANDS)).sum())
+
+
+def to_numbers(text: Any, mark: str) -> Numbers:
+    if mark == "." and matches(text[:1], _NUMBER.replace("MARK", "[.]")).all():
+        with contextlib.suppress(pa.ArrowInvalid):  # most columns need no closer look
+            if np.isfinite(values := np.asarray(text.cast(pa.float64()))).all():
+                return Numbers(values, np.zeros(len(text), bool))
+    good = matches(text, _NUMBER.replace("MARK", f"[{mark}]"))
+    values, bad = np.full(len(text), np.nan), ~good
+    values[good] = compute.replace_substring(text.filter(good), mark, ".").cast(pa.float64())
+    bad[~good] = ~is_among(text.filter(~good), MISSING)
+    bad |= np.isinf(values)
+    return Numbers(np.where(bad, np.nan, values), bad)
+
+
+@dataclass(frozen=True)
 class Cells:
-    """The columns of one file, which has one decimal mark."""
+    """One column of a batch of rows."""
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.numbers = functools.cache(self._numbers)
+    path: Path
+    name: str
+    text: Any  # an array of Arrow's, in which a missing cell is the empty text
+    rows: Sequence[int]  # as a spreadsheet would number them
+    decimal_mark: str
 
-    @functools.cached_property
-    def decimal_mark(self) -> str:
-        if not self.table.separator:
-            return "."
-        columns, proofs = self.table.columns.values(), {}
-        for mark in ",.":
-            marked = [cells.filter(compute.match_substring(cells, mark)) for cells in columns]
-            decimals = rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$"
-            proofs[mark] = sum(
-                (_matches(cells, decimals) & ~_matches(cells, _THOUSANDS)).sum() for cells in marked
-            )
-        unproved = self.table.separator == ";" and not proofs["."]
-        return "," if proofs[","] > proofs["."] or unproved else "."
+    def refusal(self, faulty: np.ndarray, problem: str, fix: str) -> UsageError:
+        """About the first faulty cell."""
+        value = self.text[place := int(faulty.argmax())].as_py()
+        what = f"{value[:60]!r} {problem}" if value else "it is empty"
+        where = f"{self.path}, row {self.rows[place]}, column {self.name!r}"
+        return UsageError(f"{where}: {what}.\n{fix}")
 
-    def _numbers(self, name: str) -> Numbers:
-        cells, mark = self.table.cells(name), self.decimal_mark
-        good = _matches(cells, _NUMBER.replace("MARK", f"[{mark}]"))
-        values, bad = np.full(len(cells), np.nan), ~good
-        values[good] = compute.replace_substring(cells.filter(good), mark, ".").cast(pa.float64())
-        others = compute.utf8_lower(cells.filter(~good))
-        bad[~good] = ~np.asarray(compute.is_in(others, pa.array(_MISSING, others.type)))
-        return Numbers(values, bad | np.isinf(values))
-
-    def are_numbers(self, name: str, rows: np.ndarray) -> bool:
-        """Whether they are meant to be, so that a word among them is a mistake."""
-        values, bad = (part[rows] for part in self.numbers(name))
+    def numbers(self, fix: str) -> np.ndarray:
+        """NaN where one is missing."""
+        values, bad = to_numbers(self.text, self.decimal_mark)
         if not bad.any():
-            return True
-        words = self.table.cells(name).take(rows[bad])
-        good, dressed = (~np.isnan(values)).sum(), _matches(words, _DRESSED).sum()
-        rarest = compute.min(words.value_counts().field("counts")).as_py()
-        few = len(self.table.cells(name).take(rows).unique()) <= _FEW_VALUES
-        if few and rarest >= _REPEATED:  # such as 0, 1, 2 and 3+
-            return False
-        return bool(good + dressed > bad.sum() - dressed)
-
-    def checked_numbers(self, name: str, fix: str) -> np.ndarray:
-        values, bad = self.numbers(name)
-        if bad.any():
-            raise self._not_a_number(name, int(bad.argmax()), fix)
-        return values
-
-    def _not_a_number(self, name: str, place: int, fix: str) -> UsageError:
-        if _matches(self.table.cells(name)[place : place + 1], _DRESSED)[0]:
+            return values
+        if are_dressed(self.text.filter(bad))[0]:
             fix = (
                 "Save numbers with no unit or thousands separator, and with one decimal mark. "
                 f"This file's seems to be {self.decimal_mark!r}."
             )
-        return self.table.bad_cell(name, place, "is not a plain number", fix)
+        raise self.refusal(bad, "is not a plain number", fix)
 
-    def categories(self, name: str) -> tuple[list[str], np.ndarray]:
-        """The distinct spellings in the order of their first rows, and each cell's place there."""
-        encoded = self.table.cells(name).dictionary_encode()
-        return encoded.dictionary.to_pylist(), np.asarray(encoded.indices)
+    def spellings(self) -> tuple[list[str], np.ndarray]:
+        """The distinct ones, and each cell's place among them."""
+        encoded = self.text.dictionary_encode()
+        distinct = [typed(text, self.decimal_mark) for text in encoded.dictionary.to_pylist()]
+        return distinct, np.asarray(encoded.indices)
 
-    def key(self, spelling: str) -> str:
-        """Equal for the spellings of one value, such as `Yes` and `yes`, or `1` and `1.0`."""
-        number = spelling.replace(self.decimal_mark, ".")
-        whole, point, rest = number.partition(".")
-        if point and whole.lstrip("-").isdecimal() and rest.isdecimal():
-            return number.rstrip("0").rstrip(".")
-        return folded(spelling)
-
-    def category(self, spelling: str) -> str:
-        return "" if spelling.lower() in _MISSING else self.key(spelling)
+    def count_into(self, counts: Counter[str], chosen: np.ndarray) -> None:
+        spellings, codes = self.spellings()
+        for spelling, count in zip(spellings, np.bincount(codes[chosen]).tolist(), strict=False):
+            if count:
+                counts[spelling] += count

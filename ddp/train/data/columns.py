@@ -1,82 +1,133 @@
-"""Decides from the training rows how each column becomes inputs, and makes those inputs."""
+"""Decides from the training rows how each column becomes inputs."""
 
-from collections import Counter
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
+from ddp.train.data import identifiers
 from ddp.train.data.cells import Cells
-from ddp.train.data.table_files import listed
+from ddp.train.data.dates import DateColumn, are_dates
+from ddp.train.data.profiles import Census, Profile
+from ddp.train.data.records import field_of
+from ddp.train.data.spellings import REPEATED, merge
+from ddp.train.data.table_files import Table, listed
 from ddp.train.reading import Column
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 
-_MOST_CATEGORIES = 100
-_SURELY_CATEGORIES = 20
+_SURELY_CATEGORIES, _COMMONEST, _MOST_CATEGORIES = 20, 100, 5000
 _MOST_NAMED = 40
-_FIX = "Correct it, empty it if the value is unknown, or leave the column out with --ignore."
+_AN_ID, _TEXT, _EMPTY = "an ID", "text that seldom repeats", "empty"
+_CYCLES = {"week": "weekday", "year": "season", "day": "time of day"}
+
+Fitted = tuple[Column | None, str]  # with a remark, which for None is the reason
+
+
+class Watcher(Protocol):
+    """Learns about a column from its batches."""
+
+    def add(self, cells: Cells, chosen: np.ndarray) -> None: ...
+
+
+def show(table: Table, watchers: Mapping[str, Watcher], chosen: np.ndarray | None = None) -> None:
+    """One pass over the table, unless no column is watched."""
+    for batch in table.batches() if watchers else ():
+        some = np.ones(len(batch.block.rows), bool) if chosen is None else chosen[batch.span]
+        for name, watcher in watchers.items():
+            watcher.add(batch.cells(name), some)
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What is known of one column."""
+
+    name: str
+    profile: Profile
+    closer_look: DateColumn | Census | None
+    keep: bool
+    counts_along: bool
 
 
 def fit_columns(
-    cells: Cells, names: Sequence[str], rows: np.ndarray
-) -> tuple[tuple[Column, ...], dict[str, str]]:
-    """Also returns the header's lines about them."""
+    table: Table, names: Sequence[str], training: np.ndarray, keep: Collection[str], blocks: int
+) -> tuple[tuple[Column, ...], dict[str, DateColumn], dict[str, str]]:
+    """Also returns the table's dates, and the header's lines. `count_blocks` gives `blocks`."""
+    profiles = {name: Profile() for name in names}
+    show(table, profiles, training)
+    looks = {name: look for name in names if (look := _closer_look(name, profiles[name]))}
+    show(table, looks, training)
     columns: list[Column] = []
-    said: dict[str, list[str]] = {"numbers": [], "categories": [], "left out": []}
-    for name in names:
-        is_number = cells.are_numbers(name, rows)
-        column, remark = (_fit_numbers if is_number else _fit_categories)(cells, name, rows)
+    said: dict[str, list[str]] = {"numbers": [], "categories": [], "dates": [], "left out": []}
+    could_keep = []
+    for name, profile in profiles.items():
+        counts_along = identifiers.is_id_by_order(name, profile, table.decimal_mark, blocks)
+        column, remark = _fit(_Evidence(name, profile, looks.get(name), name in keep, counts_along))
         columns += filter(None, [column])
-        heading = "left out" if not column else "numbers" if is_number else "categories"
-        said[heading].append(name + f" ({remark})" * bool(remark))
+        could_keep += [name] * (remark in (_AN_ID, _TEXT))
+        said[field_of(column) if column else "left out"].append(
+            name + f" ({remark})" * bool(remark)
+        )
+    keeping = f"--keep {shlex.quote(could_keep[0])}" if could_keep else ""
     if not columns:
         raise UsageError(
-            f"{cells.table.path} has no column to learn from"
+            f"{table.path} has no column to learn from"
             + f": {listed(said['left out'])}" * bool(names)
-            + ".\nGive it numbers or categories. For text, use --text COLUMN --model hf:NAME."
+            + ".\nGive it numbers, categories or dates"
+            + f", or pass {keeping}" * bool(keeping)
+            + ". For text, use --text COLUMN --model hf:NAME."
         )
     notes = {heading: first_few(texts, _MOST_NAMED) for heading, texts in said.items() if texts}
-    return tuple(columns), notes
+    if keeping:
+        notes["left out"] += f"; to learn from one, pass {keeping}"
+    dates = {name: look for name, look in looks.items() if isinstance(look, DateColumn)}
+    return tuple(columns), dates, notes
 
 
-def _fit_numbers(cells: Cells, name: str, rows: np.ndarray) -> tuple[Column | None, str]:
-    everyone = cells.checked_numbers(name, _FIX)
-    known = everyone[rows][~np.isnan(everyone[rows])]
-    if not len(known):
-        return None, "empty"
-    gaps = len(rows) - len(known)
-    mean, spread = float(known.mean()), float(known.std())
-    scale = spread if spread > 1e-12 * abs(mean) else 1.0
-    counts_rows = len(everyone) > _SURELY_CATEGORIES and (np.diff(everyone) == 1).all()
-    remark = "it counts the rows: consider --ignore" if counts_rows else ""
-    return Column(name, (), mean, scale, bool(gaps)), f"{gaps:,} missing" if gaps else remark
+def _closer_look(name: str, profile: Profile) -> DateColumn | Census | None:
+    if not identifiers.is_named_as_id(name) and are_dates(profile.first):
+        return DateColumn()
+    needs_counts = identifiers.may_be_named_as_id(name) or not profile.are_numbers
+    return Census() if needs_counts and profile.counts is None else None
 
 
-def _fit_categories(cells: Cells, name: str, rows: np.ndarray) -> tuple[Column | None, str]:
-    spellings, codes = cells.categories(name)
-    counts = Counter[str]()
-    for spelling, count in zip(spellings, np.bincount(codes[rows]).tolist(), strict=False):
-        if count:
-            counts[cells.category(spelling)] += count
-    if len(counts) > max(_SURELY_CATEGORIES, (len(rows) - counts[""]) / 2):
-        return None, "text that seldom repeats"
-    kept = tuple(key for key, _ in counts.most_common(_MOST_CATEGORIES))
-    rest = f" of {len(counts):,}" * (len(counts) > len(kept))
-    return Column(name, kept), f"{len(kept)}{rest}"
+def _fit(evidence: _Evidence) -> Fitted:
+    name, profile, look = evidence.name, evidence.profile, evidence.closer_look
+    if isinstance(look, DateColumn):
+        return _fit_dates(look.fit(name))
+    counts = merge(look.counts if look else profile.counts or {})
+    different = len(counts) - ("" in counts) + (look.forgotten if look else 0)
+    filled = profile.rows - counts[""]
+    is_id = identifiers.is_id_by_name(name, profile, different, filled)
+    if (is_id or evidence.counts_along) and not evidence.keep:
+        return None, _AN_ID
+    # The numbers of shops or products have no order, any more than their names would.
+    are_codes = identifiers.is_named_as_id(name) and profile.whole and not is_id
+    if profile.are_numbers and not are_codes:
+        return _fit_numbers(name, profile)
+    if not (profile.numbers or profile.words) and len(counts) < 2:
+        return None, _EMPTY
+    if different > max(_SURELY_CATEGORIES, filled / 2) and not evidence.keep:
+        return None, _TEXT
+    least = 1 if evidence.keep else REPEATED
+    commonest = enumerate(counts.most_common(_MOST_CATEGORIES))
+    kept = tuple(text for place, (text, rows) in commonest if place < _COMMONEST or rows >= least)
+    others = len(counts) > len(kept)
+    share = sum(counts[text] for text in kept) / profile.rows
+    return Column(name, kept), f"{len(kept):,}" + f", in {share:.0%} of the rows" * others
 
 
-def encode(cells: Cells, columns: Sequence[Column]) -> np.ndarray:
-    """A number is standardised, and missing is the mean. An unknown category sets no input."""
-    widths = [len(column.categories) or 1 + column.has_gaps for column in columns]
-    inputs = np.zeros((len(cells.table.rows), sum(widths)), np.float32)
-    for column, part in zip(columns, np.hsplit(inputs, np.cumsum(widths)[:-1]), strict=True):
-        if column.categories:
-            spellings, codes = cells.categories(column.name)
-            known = {key: place for place, key in enumerate(column.categories)}
-            places = np.array([known.get(cells.category(text), -1) for text in spellings])[codes]
-            part[places >= 0, places[places >= 0]] = 1
-        else:
-            values = cells.checked_numbers(column.name, _FIX)
-            part[:, 0] = np.nan_to_num((values - column.mean) / column.scale)
-            part[:, 1:] = np.isnan(values)[:, None]
-    return inputs
+def _fit_numbers(name: str, profile: Profile) -> Fitted:
+    gaps = profile.rows - profile.numbers
+    spread = profile.spread if profile.numbers else 0.0  # with none, a cell will be refused
+    scale = spread if spread > 1e-12 * abs(profile.mean) else 1.0
+    return Column(name, (), profile.mean, scale, bool(gaps)), f"{gaps:,} missing" * bool(gaps)
+
+
+def _fit_dates(column: Column | None) -> Fitted:
+    if not (column and column.dates):
+        return None, _EMPTY
+    learnt = ", ".join(["trend", *(_CYCLES[cycle] for cycle in column.dates.cycles)])
+    return column, "; ".join(filter(None, [column.dates.order, learnt]))

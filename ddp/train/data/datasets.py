@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ddp.train.data.collating import Collator, as_tensor
+from ddp.train.data.records import Expanded
 from ddp.train.reading import Reading
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
@@ -18,7 +19,7 @@ DEFAULT_VAL_FRACTION = 0.1
 class Arrays:
     """Samples in two arrays, which may be mapped files. Reads a whole batch at once."""
 
-    def __init__(self, inputs: np.ndarray, targets: np.ndarray) -> None:
+    def __init__(self, inputs: np.ndarray | Expanded, targets: np.ndarray) -> None:
         self.inputs, self.targets = inputs, targets
 
     def __len__(self) -> int:
@@ -54,22 +55,30 @@ class Source:
 
 
 def hold_out(groups: np.ndarray, fraction: float | None, seed: int) -> dict[str, np.ndarray]:
-    """The rows for training and validation. Each group gives its share, and keeps a row."""
-    fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
-    if not fraction:
+    """The rows for training and validation."""
+    if not (held := choose_held(groups, fraction, seed)).any():
         return {"train": np.arange(len(groups))}
+    return {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+
+
+def choose_held(groups: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
+    """Whether each row is for validation. Each group gives its share, and keeps a row."""
+    fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
     held = np.zeros(len(groups), bool)
+    if not fraction:
+        return held
     held[np.concatenate([*_shares(groups, fraction, seed)])] = True
     if not held.any():
         raise UsageError(
             f"--val-fraction {fraction:g} leaves none of the {len(groups):,} samples for "
             "validation.\nRaise it, or set it to 0 to train without."
         )
-    return {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
+    return held
 
 
 def _shares(groups: np.ndarray, fraction: float, seed: int) -> Iterator[np.ndarray]:
-    shuffled = np.random.default_rng(seed).permutation(len(groups))
+    shuffled = np.arange(len(groups), dtype=np.min_scalar_type(len(groups)))
+    np.random.default_rng(seed).shuffle(shuffled)
     by_group = shuffled[np.argsort(groups[shuffled], kind="stable")]
     start = 0
     for size in np.unique(groups, return_counts=True)[1].tolist():
@@ -84,7 +93,7 @@ def strata(targets: np.ndarray, are_classes: bool) -> np.ndarray:
     if are_classes:
         return targets
     edges = np.quantile(values := targets.reshape(len(targets), -1)[:, 0], [0.2, 0.4, 0.6, 0.8])
-    return np.searchsorted(edges, values)
+    return np.searchsorted(edges, values).astype(np.int8)
 
 
 def refuse_second_validation_set(fraction: float | None) -> None:

@@ -8,47 +8,59 @@ import numpy as np
 
 from ddp.train import pretrained
 from ddp.train.data import array_files, text
-from ddp.train.data.array_files import Stored
 from ddp.train.data.datasets import Arrays, Description
+from ddp.train.data.records import Expanded
+from ddp.train.data.scratch import Scratch, Stored
 from ddp.train.options import Options, refuse_options
 from ddp.train.reading import SPLIT_NAMES, Reading
 from ddp_watchdog.model.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
+FOR_TABLES = ("target", "text", "ignore", "keep")  # options
 
 
 def read_files(
-    path: Path, options: Options, scratch: Path
+    path: Path, options: Options, scratch: Scratch, earlier: Reading | None
 ) -> tuple[dict[str, Stored], Description]:
     """What has to be unpacked or converted goes into `scratch`, where it can be mapped."""
+    converted = None
     with array_files.reading(path):
-        converted = path.exists() and not array_files.has_arrays(path) and _convert(path, options)
+        if path.exists() and not array_files.has_arrays(path):
+            if paths := _by_split(path, TABLE_SUFFIXES):
+                return scratch.arrays, _read_tables(paths, options, scratch, earlier)
+            converted = _convert(path, options)
     if not converted:
         located = array_files.locate_arrays(path, scratch)
-        refuse_options(options, "arrays", "target", "text", "ignore", "image_size", "augment")
+        refuse_options(options, "arrays", *FOR_TABLES, "image_size", "augment")
         return located, Description()
     arrays, description = converted
-    return {name: array_files.store(a, scratch / name) for name, a in arrays.items()}, description
+    for name, array in arrays.items():
+        scratch.append(name, array)
+    return scratch.arrays, description
+
+
+def _read_tables(
+    paths: Mapping[str, Path], options: Options, scratch: Scratch, earlier: Reading | None
+) -> Description:
+    from ddp.train.data import tables  # and with it Arrow, which no other data needs
+
+    refuse_options(options, "a table", "image_size", "augment")
+    if options.pretrained and not options.text:
+        raise UsageError(f"{options.model} reads text.\nName its column, with --text COLUMN.")
+    return tables.read_for_training(paths, options, _tokenizer(options), scratch, earlier)
 
 
 def _convert(path: Path, options: Options) -> tuple[dict[str, np.ndarray], Description] | None:
-    """Arrow and Pillow are imported only for the data that needs them."""
-    if paths := _by_split(path, TABLE_SUFFIXES):
-        from ddp.train.data import tables
-
-        refuse_options(options, "a table", "image_size", "augment")
-        if options.pretrained and not options.text:
-            raise UsageError(f"{options.model} reads text.\nName its column, with --text COLUMN.")
-        return tables.read_for_training(paths, options, _tokenizer(options))
+    """Pillow is imported only for the data that needs it."""
     if options.pretrained and (paths := _by_split(path, (".txt",))):
-        refuse_options(options, "a text file", "target", "text", "ignore", "task", "augment")
+        refuse_options(options, "a text file", *FOR_TABLES, "task", "augment")
         return text.read_for_training(paths, options, _tokenizer(options))
     if path.is_dir():
         from ddp.train.data import image_folders
 
         if found := image_folders.read_for_training(path, options):
             unusable = ["task"] * (options.task in ("regression", "multilabel"))
-            refuse_options(options, "a folder of images", "target", "text", "ignore", *unusable)
+            refuse_options(options, "a folder of images", *FOR_TABLES, *unusable)
         return found
     return None
 
@@ -82,6 +94,8 @@ def make_dataset(
         from ddp.train.data.images import Images
 
         return Images(inputs, targets, reading, augment_seed if split == "train" else None)
+    if reading.columns:
+        return Arrays(Expanded(inputs, reading.columns), targets)
     if len(inputs) > 1 and targets.shape == (1, len(inputs)):  # a row vector, as MATLAB saves one
         targets = targets[0]
     if len(inputs) != len(targets):

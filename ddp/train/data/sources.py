@@ -1,7 +1,8 @@
 """Opens what --data names on every rank."""
 
 import contextlib
-import tempfile
+import json
+import os
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
@@ -15,14 +16,16 @@ from ddp.data.batches import is_stream, share_of
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
 from ddp.train import pretrained, user_code
-from ddp.train.data.array_files import Stored
 from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Description, Source, hold_out
-from ddp.train.data.files import make_dataset, read_files
+from ddp.train.data.files import FOR_TABLES, make_dataset, read_files
 from ddp.train.data.own_data import from_function
+from ddp.train.data.scratch import Scratch, Stored
 from ddp.train.options import Options, refuse_options
 from ddp.train.reading import SPLITS, Reading
+from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
 from ddp.train.task import Task
+from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode, encode
 
 _DOWNLOAD_S = 3600.0
@@ -51,13 +54,11 @@ def open_source(session: Session, options: Options) -> Source:
         return _from_files(session, options.data, options)
     with together(session.world, "data"):
         if options.data:
-            refuse_options(options, "a data function", "text", "image_size", "augment")
+            refuse_options(options, "a data function", "text", "keep", "image_size", "augment")
             reading = Reading(target=options.target or "", ignored=tuple(options.ignore))
             source = from_function(options.data, reading)
         else:
-            refuse_options(
-                options, "the digits", "target", "text", "ignore", "image_size", "augment"
-            )
+            refuse_options(options, "the digits", *FOR_TABLES, "image_size", "augment")
             source = _digits()
     return source
 
@@ -73,14 +74,20 @@ def _digits() -> Source:
 
 def _from_files(session: Session, data: str, options: Options) -> Source:
     """One rank a host reads and converts the files. All map the same pages."""
-    with contextlib.ExitStack() as cleanup:
+    path, earlier = Path(data).expanduser(), _reading_to_keep(session, options)
+    with contextlib.closing(Scratch()) as scratch:
         found = ""
         with together(session.world, "find data"):
             if session.local_rank == 0:
-                scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ddp-data-"))
-                found = encode(read_files(Path(data).expanduser(), options, Path(scratch)))
+                found = encode((os.getpid(), *read_files(path, options, scratch, earlier)))
         found = session.world.exchange(found, "data files")[session.local_ranks[0]]
-        located, description = decode(found, tuple[dict[str, Stored], Description])
+        pid, located, description = decode(found, tuple[int, dict[str, Stored], Description])
+        with together(session.world, "share data"):
+            try:
+                if session.local_rank:
+                    located = {key: stored.lent_by(pid) for key, stored in located.items()}
+            except OSError:  # as between containers, so this rank needs a copy of its own
+                located, _ = read_files(path, options, scratch, earlier)
         reading, seed = description.reading, options.seed if options.augment else None
         with together(session.world, "map data"), user_code.blamed_on(f"--data: mapping {data}"):
             arrays = {key: stored.map() for key, stored in located.items()}
@@ -92,6 +99,20 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
             f"--data: {data} has other classes on some hosts.\nGive all the same copy."
         )
     return Source(data, splits, Collator(padding_id=reading.padding_id), description)
+
+
+def _reading_to_keep(session: Session, options: Options) -> Reading | None:
+    """Collective. A run that began under format 1 has weights for the inputs of that format."""
+    if not options.resumes:
+        return None
+    text = ""
+    if session.rank == 0:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, UsageError):
+            stored = json.loads(upgraded_text(session.run_dir / RECIPE_NAME))["reading"]
+            if stored["folds_as_format_1"] and any(session.run_dir.glob("checkpoints/step-*")):
+                text = json.dumps(stored)
+    text = session.world.exchange(text, "earlier reading")[0]
+    return decode(text, Reading) if text else None
 
 
 def with_validation(session: Session, source: Source, task: Task, options: Options) -> Source:

@@ -1,16 +1,20 @@
-"""Turns tables into arrays."""
+"""Turns tables into arrays in the scratch space, a batch of rows at a time."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from ddp.train.data import columns, target_column, text
-from ddp.train.data.cells import Cells
-from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set, strata
-from ddp.train.data.table_files import listed, read_table
+from ddp.train.data import columns, identifiers, target_column, text
+from ddp.train.data.datasets import Description, choose_held, refuse_second_validation_set, strata
+from ddp.train.data.encoding import Encoder
+from ddp.train.data.scratch import Scratch
+from ddp.train.data.table_files import Batch, Table, listed
+from ddp.train.data.target_column import Targets
 from ddp.train.options import Options
 from ddp.train.reading import Reading
 from ddp.train.task import NO_TARGET, Task
@@ -18,50 +22,120 @@ from ddp_watchdog.model.errors import UsageError
 
 
 def read_for_training(
-    paths: Mapping[str, Path], options: Options, tokenizer: Any
-) -> tuple[dict[str, np.ndarray], Description]:
-    named = [name for name in (options.target, options.text, *options.ignore) if name]
-    files = {split: Cells(read_table(path, named)) for split, path in paths.items()}
-    table = (first := files["train"]).table
+    paths: Mapping[str, Path],
+    options: Options,
+    tokenizer: Any,
+    scratch: Scratch,
+    earlier: Reading | None = None,
+) -> Description:
+    """`earlier` is how the run that is being resumed read them, if that has to be kept."""
+    named = [
+        name for name in (options.target, options.text, *options.ignore, *options.keep) if name
+    ]
+    files = {s: Table(path, named, as_format_1=bool(earlier)) for s, path in paths.items()}
+    table = files["train"]
     if not options.target:
         raise UsageError(
-            f"{table.path} is a table, with the columns {listed([*table.columns])}.\n"
+            f"{table.path} is a table, with the columns {listed([*table.places])}.\n"
             "Name the one to predict, with --target COLUMN."
         )
-    target, *spoken_for = map(table.require, named)
-    labels, choice = target_column.find_labels(first, target, options.task)
-    targets = {s: target_column.checked_targets(f, target, labels) for s, f in files.items()}
-    rows = {split: (split, np.arange(len(values))) for split, values in targets.items()}
+    keep = {*map(table.require, options.keep)}
+    target, *spoken_for = map(table.require, named[: len(named) - len(options.keep)])
+    if both := keep.intersection([target, *spoken_for]):
+        raise UsageError(f"--keep: {both.pop()!r} is the target, or is ignored.\nName it once.")
+    earlier = earlier if earlier and earlier.target == target else None
+    reading, notes, targets = _read_targets(table, target, options, earlier)
+    held = np.zeros(len(targets), bool)
     if "val" in files:
         refuse_second_validation_set(options.val_fraction)
     else:
-        held = hold_out(strata(targets["train"], bool(labels)), options.val_fraction, options.seed)
-        rows |= {split: ("train", some) for split, some in held.items()}
+        held = choose_held(
+            strata(targets, bool(reading.labels)), options.val_fraction, options.seed
+        )
 
-    reading, notes = Reading("table", target, labels), {"target": choice}
-    arrays = {f"y_{split}": targets[file][some] for split, (file, some) in rows.items()}
+    dates = None
     if options.text:
-        reading = replace(reading, text=spoken_for[0], padding_id=tokenizer.pad_token_id)
-        for split, (file, some) in rows.items():
-            texts = files[file].table.cells(reading.text).take(some).to_pylist()
-            arrays |= text.tokenised(tokenizer, texts, split)
-        notes["text"] = f"{reading.text}: {text.describe_lengths(tokenizer, arrays['ends_train'])}"
-    else:
-        names = [name for name in table.columns if name not in (target, *spoken_for)]
-        fitted, about_columns = columns.fit_columns(first, names, rows["train"][1])
+        column = table.require(options.text)
+        reading = replace(reading, text=column, padding_id=tokenizer.pad_token_id)
+    elif not earlier:
+        names = [name for name in table.places if name not in (target, *spoken_for)]
+        blocks = identifiers.count_blocks(targets, len(reading.labels))
+        fitted, dates, about_columns = columns.fit_columns(table, names, ~held, keep, blocks)
         reading, notes = replace(reading, columns=fitted), notes | about_columns
-        inputs = {split: columns.encode(cells, fitted) for split, cells in files.items()}
-        arrays |= {f"x_{split}": inputs[file][some] for split, (file, some) in rows.items()}
-    return arrays, Description(reading, Task(len(labels), () if labels else (1,)), notes)
+    for split, file in files.items():
+        writer = _Writer(file, reading, tokenizer, scratch, dates if file is table else None)
+        for batch in file.batches():
+            if file is table:
+                parts = {"train": ~held[batch.span]} | (
+                    {"val": held[batch.span]} if held.any() else {}
+                )
+                writer.add(batch, targets[batch.span], parts)
+            else:
+                checked = writer.targets.checked(batch.cells(target))
+                writer.add(batch, checked, {split: np.ones(len(checked), bool)})
+    if options.text:
+        lengths = text.describe_lengths(tokenizer, scratch.arrays["ends_train"].map())
+        notes["text"] = f"{reading.text}: {lengths}"
+    pa.default_memory_pool().release_unused()
+    return Description(reading, Task(len(reading.labels), () if reading.labels else (1,)), notes)
 
 
-def read_to_predict(path: Path, reading: Reading, tokenizer: Any) -> dict[str, np.ndarray]:
+def _read_targets(
+    table: Table, name: str, options: Options, earlier: Reading | None
+) -> tuple[Reading, dict[str, str], np.ndarray]:
+    column = [batch.cells(name) for batch in table.batches()]
+    if earlier:
+        reading, choice = earlier, f"{name}, with the columns read as when this run began"
+    else:
+        labels, choice = target_column.find_labels(column, options.task)
+        reading = Reading("table", name, labels)
+    targets = np.concatenate([*map(Targets(reading).checked, column)])
+    return reading, {"target": choice}, targets
+
+
+def read_to_predict(
+    path: Path,
+    reading: Reading,
+    tokenizer: Any,
+    scratch: Scratch,
+    is_mine: Callable[[np.ndarray], np.ndarray],
+) -> list[str]:
+    """Keeps the rows whose places `is_mine` chooses. Returns what to say about all of them."""
     needed = [reading.text] if reading.text else [column.name for column in reading.columns]
-    cells = Cells(table := read_table(path, needed))
-    targets = np.zeros((len(table.rows), *NO_TARGET))
-    if table.find(reading.target):
-        targets = target_column.encode_targets(cells, reading.target, reading.labels)
-    if reading.text:
-        texts = table.cells(reading.text).to_pylist()
-        return text.tokenised(tokenizer, texts, "test") | {"y_test": targets}
-    return {"x_test": columns.encode(cells, reading.columns), "y_test": targets}
+    table = Table(path, needed, with_empty_rows=True, as_format_1=reading.folds_as_format_1)
+    writer = _Writer(table, reading, tokenizer, scratch)
+    for batch in table.batches():
+        targets = np.zeros((len(batch.block.rows), *NO_TARGET))
+        if table.find(reading.target):
+            targets = writer.targets.encode(batch.cells(reading.target))
+        writer.add(batch, targets, {"test": is_mine(np.arange(batch.span.start, batch.span.stop))})
+    return writer.encoder.describe_unknown()
+
+
+class _Writer:
+    """Appends the batches of one file to the arrays of the splits."""
+
+    def __init__(
+        self, table: Table, reading: Reading, tokenizer: Any, scratch: Scratch, dates: Any = None
+    ) -> None:
+        self.encoder, self.targets = Encoder(table, reading, dates), Targets(reading)
+        self._text, self._tokenizer, self._scratch = reading.text, tokenizer, scratch
+        self._tokens = Counter[str]()
+
+    def add(self, batch: Batch, targets: np.ndarray, parts: Mapping[str, np.ndarray]) -> None:
+        inputs: Any = batch.text(self._text) if self._text else self.encoder.encode(batch)
+        for split, chosen in parts.items():
+            self._scratch.append(f"y_{split}", targets[chosen])
+            if self._text:
+                self._add_tokens(inputs.filter(chosen).to_pylist(), split)
+            else:
+                self._scratch.append(f"x_{split}", inputs[chosen])
+
+    def _add_tokens(self, texts: list[str], split: str) -> None:
+        ids, ends = np.zeros(0, np.int32), np.zeros(0, np.int64)
+        if texts:
+            arrays = text.tokenised(self._tokenizer, texts, split)
+            ids, ends = arrays[f"x_{split}"], arrays[f"ends_{split}"]
+        self._scratch.append(f"x_{split}", ids)
+        self._scratch.append(f"ends_{split}", ends + self._tokens[split])
+        self._tokens[split] += len(ids)

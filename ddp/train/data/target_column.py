@@ -6,7 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp.train.data.cells import Cells
-from ddp.train.data.table_files import folded, listed
+from ddp.train.data.profiles import Profile
+from ddp.train.data.records import index_type
+from ddp.train.data.spellings import MISSING, UNKNOWN, Vocabulary, caseless, merge
+from ddp.train.data.table_files import listed
+from ddp.train.reading import Reading
 from ddp.train.task import IGNORED
 from ddp_watchdog.model.errors import UsageError
 
@@ -16,62 +20,70 @@ _NOT_A_NUMBER = "Correct it, or pass --task classification if the values are cla
 _NO_TARGET = "Every row needs a target: fill it in, or delete the row."
 
 
-def find_labels(cells: Cells, name: str, asked: str | None) -> tuple[tuple[str, ...], str]:
+def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, ...], str]:
     """The classes' names, or none for regression; and the header's line about that choice."""
     if asked == "multilabel":
         raise UsageError(
             "--task multilabel needs several targets a sample, and a table has one.\n"
             "Save the data as an .npz, with a column of 0 and 1 for each label in y_train."
         )
-    rows = np.arange(len(cells.table.rows))
-    values, bad = cells.numbers(name)
-    distinct, hint = np.unique(values[~np.isnan(values)]), ""
-    if asked == "regression" or (not asked and len(distinct) and cells.are_numbers(name, rows)):
-        cells.checked_numbers(name, _NOT_A_NUMBER)
-        whole = bool((distinct == distinct.round()).all())
-        few = len(distinct) <= max(2, min(_MOST_NUMBERED_CLASSES, len(rows) / _ROWS_A_CLASS))
-        if asked or not (whole and few):
-            other = "; if these are classes, pass --task classification" * (whole and not asked)
-            return (), f"{name}: a number from {distinct[0]:g} to {distinct[-1]:g}{other}"
-        hint = "; if these are amounts, pass --task regression" * (len(distinct) > 2)
+    name, profile, hint = column[0].name, Profile(), ""
+    for cells in column:
+        profile.add(cells, np.ones(len(cells.rows), bool))
+    if asked == "regression" or (not asked and profile.numbers and profile.are_numbers):
+        for cells in column if profile.words else ():
+            cells.numbers(_NOT_A_NUMBER)
+        values = {float(text) for text in profile.counts or () if text.lower() not in MISSING}
+        most = max(2, min(_MOST_NUMBERED_CLASSES, profile.rows / _ROWS_A_CLASS))
+        if asked or not (profile.whole and 0 < len(values) <= most):
+            unsure = profile.whole and not asked
+            other = "; if these are classes, pass --task classification" * unsure
+            return (), f"{name}: a number from {profile.lowest:g} to {profile.highest:g}{other}"
+        hint = "; if these are amounts, pass --task regression" * (len(values) > 2)
+    counts = Counter[str]()
+    for cells in column:
+        cells.count_into(counts, np.ones(len(cells.rows), bool))
+    counts = merge(counts)
+    numbered = bool(profile.numbers) and not profile.words
     # Among numbers, NA marks a gap. Among words, it may well be a class.
-    labels = _names(cells, name, ~np.isnan(values) if len(distinct) and not bad.any() else None)
-    crowded = len(labels) > max(_MOST_NUMBERED_CLASSES, len(rows) / 2) and not asked
+    names = [text for text in counts if text and not (numbered and text.lower() in MISSING)]
+    labels = tuple(sorted(names, key=lambda n: (float(n) if numbered else 0, caseless(n), n)))
+    crowded = len(labels) > max(_MOST_NUMBERED_CLASSES, profile.rows / 2) and not asked
     if len(labels) < 2 or crowded or (asked == "binary" and len(labels) > 2):
         raise UsageError(
-            f"--target: column {name!r} has {len(labels):,} different value(s) in {len(rows):,} "
-            f"rows: {listed(labels, 5)}.\nChoose a column of numbers, or of classes that repeat."
+            f"--target: column {name!r} has {len(labels):,} different value(s) in "
+            f"{profile.rows:,} rows: {listed(labels, 5)}.\n"
+            "Choose a column of numbers, or of classes that repeat."
         )
-    targets = encode_targets(cells, name, labels)
-    if lone := [labels[n] for n in np.flatnonzero(np.bincount(targets[targets >= 0]) == 1)]:
+    if numbered and not asked and not profile.are_numbers:
+        hint = "; if these are amounts, pass --task regression"
+    if lone := [label for label in labels if counts[label] == 1]:
         hint += f"; in one row only, so perhaps a typo: {listed(lone, 5)}"
     return labels, f"{name}: the classes {listed(labels)}{hint}"
 
 
-def _names(cells: Cells, name: str, numbered: np.ndarray | None) -> tuple[str, ...]:
-    """Sorted, each in its commonest spelling."""
-    spellings, codes = cells.categories(name)
-    counts = Counter(codes[numbered].tolist() if numbered is not None else codes.tolist())
-    names: dict[str, str] = {}
-    for code, _ in counts.most_common():
-        if key := cells.key(spelling := spellings[code]):
-            names.setdefault(key, " ".join(spelling.split()) if key == folded(spelling) else key)
-    order = sorted(names) if numbered is None else sorted(names, key=float)
-    return tuple(names[key] for key in order)
+class Targets:
+    """Makes them from cells."""
 
+    def __init__(self, reading: Reading) -> None:
+        self._labels = reading.labels
+        self._vocabulary = Vocabulary(reading.labels, reading.folds_as_format_1, are_classes=True)
 
-def encode_targets(cells: Cells, name: str, labels: Sequence[str]) -> np.ndarray:
-    """One that is missing, or is no known class, becomes IGNORED or NaN."""
-    if not labels:
-        return cells.checked_numbers(name, _NOT_A_NUMBER)[:, None]
-    spellings, codes = cells.categories(name)
-    known = {folded(label): number for number, label in enumerate(labels)}
-    return np.take([known.get(cells.key(text), IGNORED) for text in spellings], codes)
+    def encode(self, cells: Cells) -> np.ndarray:
+        """One that is missing is IGNORED or NaN. A class that training lacked is UNKNOWN."""
+        if not self._labels:
+            return cells.numbers(_NOT_A_NUMBER)[:, None]
+        spellings, codes = cells.spellings()
+        places = np.array([*map(self._place, spellings)], index_type(len(self._labels)))
+        return places.take(codes)
 
+    def _place(self, text: str) -> int:
+        place = self._vocabulary.place(text)
+        return IGNORED if place == UNKNOWN and text.lower() in MISSING else place
 
-def checked_targets(cells: Cells, name: str, labels: Sequence[str]) -> np.ndarray:
-    targets = encode_targets(cells, name, labels)
-    if (unusable := targets == IGNORED if labels else np.isnan(targets)).any():
-        problem = "is no class of the training rows" if labels else "is no number"
-        raise cells.table.bad_cell(name, int(unusable.argmax()), problem, _NO_TARGET)
-    return targets
+    def checked(self, cells: Cells) -> np.ndarray:
+        targets = self.encode(cells)
+        if (unusable := targets < 0 if self._labels else np.isnan(targets)).any():
+            problem = "is no class of the training rows" if self._labels else "is no number"
+            raise cells.refusal(unusable, problem, _NO_TARGET)
+        return targets

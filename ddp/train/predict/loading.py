@@ -1,8 +1,9 @@
 """Opens a run's model, and new data as that run would have read it."""
 
-import tempfile
+import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from ddp.data.batches import is_stream
 from ddp.train import pretrained, user_code
 from ddp.train.data import array_files, text
 from ddp.train.data.collating import Collator
 from ddp.train.data.files import TABLE_SUFFIXES, make_dataset
 from ddp.train.data.own_data import from_function
+from ddp.train.data.scratch import Scratch
 from ddp.train.options import BUILT_IN_MODELS, PRETRAINED
 from ddp.train.output.run_folder import BEST_NAME, WEIGHTS_NAME
 from ddp.train.output.weights import load_built_in, load_weights
@@ -45,34 +48,79 @@ def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
     return pretrained.load_tokenizer(str(run_dir)) if recipe.model.startswith(PRETRAINED) else None
 
 
-@contextmanager
-def open_samples(recipe: Recipe, data: str, tokenizer: Any) -> Iterator[tuple[Any, Collator]]:
+@dataclass(frozen=True)
+class Turns:
+    """The ranks take batches in turn."""
+
+    size: int
+    rank: int
+    ranks: int
+
+    def is_mine(self, places: np.ndarray) -> np.ndarray:
+        mine: np.ndarray = places // self.size % self.ranks == self.rank
+        return mine
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Those to predict for."""
+
+    dataset: Any
+    collate: Collator
+    turns: Turns
+    remarks: list[str] = field(default_factory=list)  # about all of them, for the user
+
+    def batches(self) -> Iterator[tuple[int, Any]]:
+        """This rank's, each with the place of its first sample in the dataset."""
+        dataset, size, rank, ranks = (
+            self.dataset,
+            self.turns.size,
+            self.turns.rank,
+            self.turns.ranks,
+        )
+        if is_stream(dataset):
+            stream = iter(dataset)
+            batches = iter(lambda: list(itertools.islice(stream, size)), [])
+            yield from itertools.islice(zip(itertools.count(0, size), batches), rank, None, ranks)
+            return
+        many = getattr(dataset, "__getitems__", lambda some: [dataset[index] for index in some])
+        for start in range(rank * size, len(dataset), ranks * size):
+            yield start, many(list(range(start, min(start + size, len(dataset)))))
+
+
+def open_samples(recipe: Recipe, data: str, tokenizer: Any, turns: Turns) -> Samples:
     """Of several splits, the one for testing."""
-    reading, path = recipe.reading, Path(data).expanduser()
+    reading, path, remarks = recipe.reading, Path(data).expanduser(), []
     if user_code.names_function(data):
         user_code.seed_all(recipe.seed)
         source = from_function(data, reading)
-        yield [*source.splits.values()][-1], source.collate
-        return
+        return Samples([*source.splits.values()][-1], source.collate, turns)
     if not path.exists():
         raise UsageError(f"--data: there is nothing at {path.absolute()}.\nCheck the path.")
-    with tempfile.TemporaryDirectory(prefix="ddp-data-") as scratch:
-        with array_files.reading(path):
-            arrays = _read(recipe, path, tokenizer, Path(scratch))
-        yield make_dataset(reading, arrays, "test"), Collator(padding_id=reading.padding_id)
+    with closing(Scratch()) as scratch, array_files.reading(path):
+        if reading.kind == "table":
+            from ddp.train.data import tables
+
+            _require_table(path)
+            remarks = tables.read_to_predict(path, reading, tokenizer, scratch, turns.is_mine)
+            arrays = {key: stored.map() for key, stored in scratch.arrays.items()}
+            turns = replace(turns, rank=0, ranks=1)  # it has kept only its own rows
+        else:
+            arrays = _read(recipe, path, tokenizer, scratch)
+    collate = Collator(padding_id=reading.padding_id)
+    return Samples(make_dataset(reading, arrays, "test"), collate, turns, remarks)
 
 
-def _read(recipe: Recipe, path: Path, tokenizer: Any, scratch: Path) -> dict[str, np.ndarray]:
+def _require_table(path: Path) -> None:
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise UsageError(
+            f"--data: this run learnt from a table, and {path} is none.\n"
+            f"Give a file that ends in {', '.join(TABLE_SUFFIXES)}."
+        )
+
+
+def _read(recipe: Recipe, path: Path, tokenizer: Any, scratch: Scratch) -> dict[str, np.ndarray]:
     reading = recipe.reading
-    if reading.kind == "table":
-        from ddp.train.data import tables
-
-        if path.suffix.lower() not in TABLE_SUFFIXES:
-            raise UsageError(
-                f"--data: this run learnt from a table, and {path} is none.\n"
-                f"Give a file that ends in {', '.join(TABLE_SUFFIXES)}."
-            )
-        return tables.read_to_predict(path, reading, tokenizer)
     if reading.kind == "images":
         from ddp.train.data import image_folders
 

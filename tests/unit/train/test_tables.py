@@ -6,16 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from table_reading import read
 
 from ddp import UsageError
-from ddp.train.data import tables
 from ddp.train.data.datasets import hold_out
-from ddp.train.options import Options
 from user_files import HEADER, rows, save_table
-
-
-def read(path, **options):
-    return tables.read_for_training({"train": path}, Options(**{"target": "kind"} | options), None)
 
 
 def edited(row, column, value):

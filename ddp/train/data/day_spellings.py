@@ -1,0 +1,72 @@
+"""The days that a date's spelling may stand for."""
+
+import datetime
+import functools
+import re
+
+DAY_FIRST, MONTH_FIRST, YEAR_FIRST, CERTAIN = "day first", "month first", "year first", ""
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)}
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b( of)?")
+_FIELDS = {
+    "d": r"(?P<day>\d\d?)",
+    "m": r"(?P<month>\d\d?)",
+    "y": r"(?P<year>\d\d(\d\d)?)",
+    "year": r"(?P<year>\d{4})",
+    "name": r"(?P<month>[a-z]{3,9})",
+    "gap": r"(?P<gap>[-/.]|\. )",
+    "_": r"[-/., ]*",
+}
+_FORMS = [
+    (order, re.compile(form.format_map(_FIELDS)))
+    for order, form in [
+        (CERTAIN, "{year}{gap}{m}(?P=gap){d}"),
+        (CERTAIN, "{d}{_}{name}{_}{y}"),
+        (CERTAIN, "{name}{_}{d}[-/., ]+{y}"),
+        (CERTAIN, "{year}{_}{name}{_}{d}"),
+        (CERTAIN, "{name}{_}{year}"),
+        (CERTAIN, r"{year}[-/](?P<month>\d\d)"),
+        (CERTAIN, r"(?P<year>(19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"),
+        (DAY_FIRST, "{d}{gap}{m}(?P=gap){y}"),
+        (MONTH_FIRST, "{m}{gap}{d}(?P=gap){y}"),
+        (YEAR_FIRST, r"(?P<year>\d\d){gap}(?P<month>\d\d)(?P=gap)(?P<day>\d\d)"),
+    ]
+]
+# These could as well be a number, a school year or a version.
+_DOUBTFUL = re.compile(r"\d{8}|\d{4}[-/]\d\d|\d\.\d\d?\.\d\d|\d\d\.\d\.\d\d")
+_EPOCH = datetime.date(1970, 1, 1).toordinal()
+_LEAP_CENTURY = 2000
+
+Day = tuple[int, int, int]  # its year, which may have two digits, its month and its day
+
+
+@functools.lru_cache(maxsize=8192)
+def readings(text: str) -> dict[str, Day]:
+    """By the order of day and month in which each holds. `text` is in lower case."""
+    text, found = _ORDINAL.sub("", _WEEKDAY.sub("", text)), {}
+    for order, form in _FORMS:
+        if fields := (match := form.fullmatch(text)) and match.groupdict():
+            name, year = fields["month"], int(fields["year"])
+            month = int(name) if name.isdecimal() else _MONTH_NUMBERS.get(name, 0)
+            day = year, month, int(fields.get("day", 1))
+            try:
+                day_number(day, _LEAP_CENTURY)
+            except ValueError:
+                continue
+            found[order] = day
+    return found
+
+
+def is_doubtful(text: str) -> bool:
+    return bool(_DOUBTFUL.fullmatch(text))
+
+
+def full_year(year: int, first_year: int) -> int:
+    """One of two digits lies in the hundred years from `first_year`."""
+    return year if year >= 100 else first_year + (year - first_year) % 100
+
+
+def day_number(day: Day, first_year: int) -> int:
+    """From the start of 1970."""
+    return datetime.date(full_year(day[0], first_year), *day[1:]).toordinal() - _EPOCH

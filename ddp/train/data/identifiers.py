@@ -1,0 +1,90 @@
+"""Tells a column that only names the rows from one that measures something."""
+
+import re
+
+import numpy as np
+
+from ddp.train.data.cells import to_numbers
+from ddp.train.data.profiles import Profile
+
+_FEW_ROWS, _MOST_ROWS_AN_ID = 20, 10
+_EVEN_GAPS, _SURPRISING_TIES = 2.5, 5
+_SURELY = re.compile(
+    r"(.* )?(ids?|uu?id|guid|identifier)( \d+| no| nr| num| number)?|id .*"
+    r"|unnamed( \d+)*|index|idx|level 0|#"
+)
+_PERHAPS = re.compile(
+    r"(.* )?(no|nr|num|number|nummer|numero|index|idx|key|pk|code|ref|reference|serial|#)"
+    r"|row|rownum|rownames?|record|case|sample|subject|patient|participant|respondent|person"
+    r"|passenger|customer|client|user|member|student|employee|account|order|invoice|ticket"
+    r"|transaction|entry|item|specimen|accession|obs|observation|seq|mrn|sku"
+    r"|.*(?<!a|b|o)(?<!ac|gr|br|al|ol|um|ip|ap|qu|lu)id"  # userid, but not paid, valid or humid
+)
+_AMOUNT = re.compile(
+    r"\b(price|cost|amount|total|sum|value|income|salary|wage|pay|fee|revenue|sale|profit|budget"
+    r"|balance|debt|loan|rent|spend|usd|eur|gbp|dollar|euro|cent|count|quantity|qty|population"
+    r"|view|visit|score|point|rank|rate|level|dose|size|length|width|height|depth|weight|mass|area"
+    r"|sqft|volume|distance|mileage|mile|km|kg|mm|cm|gram|byte|altitude|elevation|speed|rpm|load"
+    r"|pressure|temp|temperature|humid|humidity|power|energy|voltage|frequency|wavelength|reading"
+    r"|measurement|age|year|yr|month|week|day|hour|minute|second|ms|time|timestamp|duration"
+    r"|cycle|step|period|bid|paid|valid)s?\b"
+)
+
+
+def _words(name: str) -> str:
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=Id\b)", " ", name)
+    return " ".join(re.findall(r"[^\W\d_]+|\d+|#", parted.lower()))
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_SURELY.fullmatch(_words(name)))
+
+
+def may_be_named_as_id(name: str) -> bool:
+    words = _words(name)
+    return is_named_as_id(name) or bool(_PERHAPS.fullmatch(words) and not _AMOUNT.search(words))
+
+
+def is_id_by_name(name: str, profile: Profile, different: int, filled: int) -> bool:
+    """A name like `shop_id` is not enough: with many rows for each value, it holds categories."""
+    if not may_be_named_as_id(name) or not (profile.whole or profile.words) or filled < 2:
+        return False
+    first = np.asarray(profile.first.dictionary_encode().indices)
+    if different >= 0.99 * filled and (is_named_as_id(name) or filled > _FEW_ROWS):
+        return True
+    if not is_named_as_id(name) or different <= _FEW_ROWS:
+        return False
+    rows_lie_together = (np.diff(first) >= 0).all()
+    return different > filled / 2 or bool(
+        rows_lie_together and different * _MOST_ROWS_AN_ID >= filled
+    )
+
+
+def is_id_by_order(name: str, profile: Profile, decimal_mark: str, blocks: int) -> bool:
+    """Whether it counts along a table that is sorted by its target, into so many blocks.
+
+    Amounts that were sorted rise too. But they have ties if they lie close, and else uneven gaps.
+    """
+    if not (blocks and profile.whole) or _AMOUNT.search(_words(name)):
+        return False
+    values = to_numbers(profile.first, decimal_mark).values
+    gaps = np.diff(values := values[~np.isnan(values)])
+    if len(values) <= _FEW_ROWS or len(np.unique(values)) < 0.99 * len(values):
+        return False
+    if max((gaps > 0).sum(), (gaps < 0).sum()) < len(gaps) - blocks - len(gaps) // 50:
+        return False
+    usual, large = np.quantile(np.abs(gaps), [0.5, 0.9])
+    return bool(large < _EVEN_GAPS * usual or len(values) / (2 * usual) > _SURPRISING_TIES)
+
+
+def count_blocks(targets: np.ndarray, classes: int) -> int:
+    """Of rows with one class, if the table is sorted by its target, and else 0.
+
+    Amounts in order are one block. Several sorted tables may have been joined.
+    """
+    values = targets.reshape(-1)
+    rises, falls = (values[1:] > values[:-1]).sum(), (values[1:] < values[:-1]).sum()
+    if not classes:
+        return int(min(rises, falls) <= len(values) // 100)
+    blocks = int(rises + falls) + 1
+    return blocks if blocks <= max(classes, min(4 * classes, len(values) // 20)) else 0

@@ -1,0 +1,88 @@
+"""Sums up a column as its batches go by, in memory that does not grow with the table."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+
+from ddp.train.data.cells import Cells, are_dressed, to_numbers
+from ddp.train.data.spellings import MISSING, REPEATED, twins
+
+_FIRST_CELLS = 2000
+_FEW_VALUES, _FEW_CODES, _MOST_CODES, _MOST_SPELLINGS = 12, 20, 100, 300
+_MOST_COUNTED, _KEPT_COUNTS = 50_000, 20_000
+
+
+class Profile:
+    """Of the chosen rows, but for `first`."""
+
+    def __init__(self) -> None:
+        self.rows = self.numbers = self.words = self._dressed = 0
+        self.mean = self._squares = 0.0
+        self.lowest, self.highest, self.whole = math.inf, -math.inf, True
+        self.counts: Counter[str] | None = Counter()  # of the spellings, while they are few
+        self.first: Any = pa.array([], pa.string())  # the cells that are filled, in order
+
+    def add(self, cells: Cells, chosen: np.ndarray) -> None:
+        if room := _FIRST_CELLS - len(self.first):
+            filled = cells.text.filter(compute.not_equal(cells.text, ""))
+            self.first = pa.concat_arrays([self.first, filled[:room]])
+        values, bad = to_numbers(cells.text, cells.decimal_mark)
+        self.rows += int(chosen.sum())
+        self._add_numbers(values[chosen & ~np.isnan(values)])
+        if (bad := bad & chosen).any():
+            self.words += int(bad.sum())
+            self._dressed += int(are_dressed(cells.text.filter(bad)).sum())
+        if self.counts is not None:
+            cells.count_into(self.counts, chosen)
+            self.counts = self.counts if len(self.counts) <= _MOST_SPELLINGS else None
+
+    def _add_numbers(self, values: np.ndarray) -> None:
+        if not len(values):
+            return
+        before, self.numbers = self.numbers, self.numbers + len(values)
+        shift, share = float(values.mean()) - self.mean, len(values) / self.numbers
+        self._squares += float(values.var()) * len(values) + shift * before * share * shift
+        self.mean += shift * share
+        self.lowest = min(self.lowest, float(values.min()))
+        self.highest = max(self.highest, float(values.max()))
+        self.whole &= bool((values == values.round()).all())
+
+    @property
+    def spread(self) -> float:
+        return math.sqrt(self._squares / self.numbers)
+
+    @property
+    def are_numbers(self) -> bool:
+        """Whether they are meant to be, so that a word among them is a mistake."""
+        if not self.words:
+            return bool(self.numbers) and not self._are_codes
+        if self.counts is not None and len(self.counts) <= _FEW_VALUES:
+            is_word = to_numbers(pa.array([*self.counts], pa.string()), ".").bad
+            if (np.array([*self.counts.values()])[is_word] >= REPEATED).all():
+                return False  # such as 0, 1, 2 and 3+
+        return self.numbers + self._dressed > self.words - self._dressed
+
+    @property
+    def _are_codes(self) -> bool:
+        """Such as 1.1 and 1.10, or 7 and 007. If most have a twin, the formats are just mixed."""
+        if self.counts is None or not (alike := twins(self.counts)):
+            return False
+        different = sum(text.lower() not in MISSING for text in self.counts)
+        return different <= _FEW_CODES or (different <= _MOST_CODES and alike < different / 2)
+
+
+class Census:
+    """Counts the spellings of a column with many. If they are very many, it forgets the rarest."""
+
+    def __init__(self) -> None:
+        self.counts, self.forgotten = Counter[str](), 0
+
+    def add(self, cells: Cells, chosen: np.ndarray) -> None:
+        cells.count_into(self.counts, chosen)
+        if len(self.counts) > _MOST_COUNTED:
+            self.forgotten += len(self.counts) - _KEPT_COUNTS
+            self.counts = Counter(dict(self.counts.most_common(_KEPT_COUNTS)))

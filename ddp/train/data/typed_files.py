@@ -1,0 +1,82 @@
+"""Reads a Parquet or JSON Lines file, a block of rows at a time."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import json, parquet
+
+from ddp.train.data import separated_files
+from ddp.train.data.separated_files import Block
+from ddp_watchdog.model.errors import UsageError
+
+_PARQUET_ROWS = 8192
+_PARQUET_BUFFER_BYTES = 64 << 10  # of each column
+
+
+class ParquetFile:
+    """Its rows count from 1."""
+
+    separator = ""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.names: list[str] = parquet.read_schema(path).names
+
+    def blocks(self, without_blank_lines: bool) -> Iterator[Block]:
+        row = 1
+        with parquet.ParquetFile(
+            self._path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False
+        ) as file:
+            for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
+                yield Block(batch.columns, range(row, row + len(batch)))
+                row += len(batch)
+
+
+class JsonLinesFile:
+    """Its rows count from 1, without blank lines. A row may leave out keys."""
+
+    separator = ""
+
+    def __init__(self, path: Path, times_as_typed: bool) -> None:
+        self._path, self._times_as_typed = path, times_as_typed
+        self._texts: list[tuple[str, Any]] = []  # the keys that Arrow would turn into times
+        self.names = [*{name: None for table, _ in self._tables() for name in table.column_names}]
+
+    def blocks(self, without_blank_lines: bool) -> Iterator[Block]:
+        for table, rows in self._tables():
+            found = dict(zip(table.column_names, table.columns, strict=True))
+            absent = pa.nulls(len(rows))
+            columns = [found[n].combine_chunks() if n in found else absent for n in self.names]
+            yield Block(columns, rows)
+
+    def _tables(self) -> Iterator[tuple[Any, range]]:
+        row = 1
+        with self._path.open("rb") as file:
+            while data := file.read(separated_files.BLOCK_BYTES) + file.readline():
+                if data.isspace():
+                    continue
+                table = self._parse(data, row)
+                times = [field.name for field in table.schema if pa.types.is_timestamp(field.type)]
+                if times and self._times_as_typed:
+                    self._texts += [(name, pa.string()) for name in times]
+                    table = self._parse(data, row).select(table.column_names)
+                yield table, range(row, row + len(table))
+                row += len(table)
+
+    def _parse(self, data: bytes, first_row: int) -> Any:
+        try:
+            return json.read_json(
+                pa.BufferReader(data),
+                json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                json.ParseOptions(explicit_schema=pa.schema(self._texts)),
+            )
+        except pa.ArrowInvalid as error:
+            if not (found := re.fullmatch(r"(.*?)\.? in row (\d+)", str(error))):
+                raise
+            raise UsageError(
+                f"{self._path}, row {first_row + int(found[2])}: {found[1]}.\n"
+                "Make each line a JSON object, and give each key values of one type, or null."
+            ) from None

@@ -1,0 +1,55 @@
+"""Measures predictions against the targets that the data has."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ddp.train.data.spellings import UNKNOWN
+from ddp.train.recipe import Recipe
+from ddp.train.scores import Sums
+from ddp.train.task import IGNORED, NO_TARGET
+from ddp_watchdog.report.phrases import counted
+
+
+class Tally:
+    """Of one rank. A table's classes that training lacked are one more, which is never guessed."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._task = task = recipe.task
+        self.may_have_new_classes = recipe.reading.kind == "table" and bool(task.classes)
+        self._sums = Sums(replace(task, classes=task.classes + self.may_have_new_classes))
+        self.samples = self._of_new_classes = 0
+
+    def add(self, scores: torch.Tensor, saved: torch.Tensor) -> None:
+        task = self._task
+        self.samples += len(saved)
+        if not task.scored or saved.shape[1:] == NO_TARGET:
+            return
+        rows = saved.unsqueeze(-1).flatten(1).double()
+        if not (known := ~(rows.isnan().any(1) | (rows == IGNORED).all(1))).any():
+            return
+        scores, saved = scores[known], saved[known]
+        if not self.may_have_new_classes:
+            self._sums.add(scores, saved, task.loss_sum(scores, saved).item())
+            return
+        trained, spare = task.align(scores, saved).tensor_split([task.classes], dim=1)
+        scores = torch.cat([trained, torch.full((len(saved), 1), -torch.inf), spare], dim=1)
+        self._of_new_classes += int((saved == UNKNOWN).sum())
+        self._sums.add(scores, saved.where(saved != UNKNOWN, task.classes), loss_sum=0.0)
+
+    def take_in(self, others: Sequence["Tally"]) -> None:
+        for other in others:
+            self._sums.values += other._sums.values
+            self.samples += other.samples
+            self._of_new_classes += other._of_new_classes
+
+    def describe(self) -> list[str]:
+        if not (result := self._sums.result()).samples:
+            return []
+        lines = [f"On {counted(result.samples, 'sample')}: {'  '.join(result.phrases())}"]
+        if new := self._of_new_classes:
+            lines.append(f"Counted as wrong: {new:,} of a class that training lacked.")
+        if unscored := self.samples - result.samples:
+            lines.append(f"Not counted: {unscored:,} with no target.")
+        return lines
