@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BIN = Path(sys.executable).parent
-TINY, ROWS_AT_ONCE, STEPS = 1000, 100_000, 2000
+TINY, ROWS_AT_ONCE, STEPS = 1000, 100_000, 500
 NAMES = "abcdefghijklmy"
 
 
@@ -65,7 +65,8 @@ def disk_used(pid: int, folder: Path) -> int:
 
 def measure(folder: Path, *command: object) -> Cost:
     (scratch := folder / "scratch").mkdir(exist_ok=True)
-    started, disk, env = time.perf_counter(), 0, os.environ | {"TMPDIR": str(scratch)}
+    env = os.environ | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "1"}
+    started, disk = time.perf_counter(), 0
     job = subprocess.Popen([*map(str, command)], env=env, stdout=subprocess.DEVNULL)
     while not (ended := os.wait4(job.pid, os.WNOHANG))[0]:
         with contextlib.suppress(OSError):

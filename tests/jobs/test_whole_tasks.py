@@ -248,10 +248,13 @@ def test_it_never_writes_over_its_data(folder, ddp_main):
 
 def test_ranks_predict_what_a_process_without_mpi_does(folder, tmp_path):
     shutil.copytree(folder / "3-ranks/table", tmp_path / "moved")
-    command = ["predict", "moved", "--data", folder / "table.csv", "--batch-size", 7, "--out"]
+    save_table(tmp_path / "new.csv", [HEADER, *rows(130), [""] * 4, ["1", "pink", "wasp", "900"]])
+    command = ["predict", "moved", "--data", "new.csv", "--batch-size", 2, "--out"]
     one_thread = QUICK | {"OMP_NUM_THREADS": "1"}
     no_mpi = one_thread | {"MPI4PY_LIBMPI": "/nowhere/libmpi.so", "MPI4PY_MPIABI": "none"}
     alone = Job(tmp_path, [*command, "1.csv"], 0, no_mpi, program="ddp").succeed()
     ranks = Job(tmp_path, [*command, "2.csv"], 2, one_thread, program="ddp").succeed()
     assert (tmp_path / "1.csv").read_bytes() == (tmp_path / "2.csv").read_bytes()
-    assert alone.output.splitlines()[-1] == ranks.output.splitlines()[-1]
+    assert len((tmp_path / "2.csv").read_text().splitlines()) == 1 + 132
+    assert alone.output.splitlines()[-4:] == ranks.output.splitlines()[-4:]
+    assert ranks.output.count("Column 'colour': 1 of 132 cells were unknown") == 1

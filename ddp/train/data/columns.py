@@ -62,6 +62,7 @@ def fit_columns(
     columns: list[Column] = []
     said: dict[str, list[str]] = {"numbers": [], "categories": [], "dates": [], "left out": []}
     could_keep = []
+    blocks *= len(names) > 1  # a table's only column is there to be learnt from
     for name, profile in profiles.items():
         counts_along = identifiers.is_id_by_order(name, profile, table.decimal_mark, blocks)
         column, remark = _fit(_Evidence(name, profile, looks.get(name), name in keep, counts_along))

@@ -18,7 +18,8 @@ from ddp.train.data.day_spellings import (
     Day,
     day_number,
     full_year,
-    is_doubtful,
+    may_be_no_date,
+    may_be_version,
     readings,
 )
 from ddp.train.data.spellings import MISSING
@@ -34,7 +35,7 @@ _OFFSET = re.compile(r"([+-])(\d\d?):?(\d\d)?$")
 _DAY_S = 86_400
 _DAYS_FOR_CYCLE = {"week": 6, "year": 360}  # between the first and the last
 _USUAL_FIRST_YEAR = 1950
-_FIRST_LOOK = 50
+_FIRST_LOOK, _FEW_VERSIONS = 50, 20
 _FIX = "Write it like 2024-12-31, empty it if it is unknown, or leave the column out with --ignore."
 
 
@@ -76,8 +77,11 @@ def are_dates(text: Any) -> bool:
         days, codes, _, _ = _take_apart(some)
         if not any(valid := [bool(readings(day)) for day in days]):
             return False
+    if len(days) <= _FEW_VERSIONS and any(map(may_be_version, days)):
+        return False
     counts, filled = np.bincount(codes), np.array([*map(bool, days)])
-    sure = np.array(valid) & ~np.array([*map(is_doubtful, days)])
+    sure = np.array(valid) & ~np.array([*map(may_be_no_date, days)])
+    # Where a spelling may be something else, only a whole column of them is convincing.
     return bool((filled == valid).all() or counts[sure].sum() > counts[filled].sum() / 2)
 
 

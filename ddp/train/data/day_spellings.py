@@ -33,8 +33,8 @@ _FORMS = [
         (YEAR_FIRST, r"(?P<year>\d\d){gap}(?P<month>\d\d)(?P=gap)(?P<day>\d\d)"),
     ]
 ]
-# These could as well be a number, a school year or a version.
-_DOUBTFUL = re.compile(r"\d{8}|\d{4}[-/]\d\d|\d\.\d\d?\.\d\d|\d\d\.\d\.\d\d")
+_VERSION = re.compile(r"\d\.\d\d?\.\d\d|\d\d\.\d\.\d\d")
+_NUMBER_OR_SCHOOL_YEAR = re.compile(r"\d{8}|\d{4}[-/]\d\d")
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
 _LEAP_CENTURY = 2000
 
@@ -58,8 +58,12 @@ def readings(text: str) -> dict[str, Day]:
     return found
 
 
-def is_doubtful(text: str) -> bool:
-    return bool(_DOUBTFUL.fullmatch(text))
+def may_be_version(text: str) -> bool:
+    return bool(_VERSION.fullmatch(text))
+
+
+def may_be_no_date(text: str) -> bool:
+    return may_be_version(text) or bool(_NUMBER_OR_SCHOOL_YEAR.fullmatch(text))
 
 
 def full_year(year: int, first_year: int) -> int:

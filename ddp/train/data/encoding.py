@@ -46,7 +46,8 @@ class Encoder:
             records[field][:, places[field]] = self._values(column, batch.cells(column.name))
             places[field] += 1
         self._rows += len(records)
-        return np.frombuffer(records, np.uint8).reshape(len(records), -1)
+        as_bytes: np.ndarray = records.view(np.uint8).reshape(len(records), -1)
+        return as_bytes
 
     def _values(self, column: Column, cells: Cells) -> np.ndarray:
         if column.dates:

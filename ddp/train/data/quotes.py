@@ -92,6 +92,7 @@ def find_swallowed_rows(columns: Sequence[Any], separator: str) -> tuple[int, in
             lines[-1] = lines[-1] + row[at + 1 :]
             if len(columns) == 1:
                 many = len(lines) >= _MANY_LINES_OF_ONE_CELL and len(suspects) <= _FEW_LONG_CELLS
+                many &= not re.search(r"\n\r?\n", row[at])  # which parts the paragraphs of a text
                 rows = sum(_is_lone_cell(line, usual(0), many) for line in lines)
             elif len(lines[0]) == len(lines[-1]) == len(columns):
                 many = len(lines) >= _MANY_LINES

@@ -11,7 +11,7 @@ UNKNOWN = -1
 REPEATED = 3  # rows, from which a spelling is no slip
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 _WHOLE_WITH_ZEROS = re.compile(r"([+-]?[0-9]+)\.0+")
-_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
 _FRACTION = re.compile(r"[+-]?[0-9]+\.0*[1-9][0-9]*")
 
 
@@ -31,8 +31,11 @@ def caseless(text: str) -> str:
 
 
 def _loose(text: str) -> str:
-    """Equal for `Yes` and `yes`, and for `1` and `1.0`."""
-    return whole[1] if (whole := _WHOLE_WITH_ZEROS.fullmatch(text)) else caseless(text)
+    """Equal for `Yes` and `yes`, for `1` and `1.0`, and for `0` and `-0`."""
+    if (value := value_of(text)) is None:
+        return caseless(text)
+    text = text.lstrip("+" if value else "+-")
+    return whole[1] if (whole := _WHOLE_WITH_ZEROS.fullmatch(text)) else text
 
 
 def value_of(text: str) -> Decimal | None:

@@ -33,7 +33,7 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     if asked == "regression" or (not asked and profile.numbers and profile.are_numbers):
         for cells in column if profile.words else ():
             cells.numbers(_NOT_A_NUMBER)
-        values = {float(text) for text in profile.counts or () if text.lower() not in MISSING}
+        values = {_amount(text) for text in profile.counts or () if text.lower() not in MISSING}
         most = max(2, min(_MOST_NUMBERED_CLASSES, profile.rows / _ROWS_A_CLASS))
         if asked or not (profile.whole and 0 < len(values) <= most):
             unsure = profile.whole and not asked
@@ -47,7 +47,7 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     numbered = bool(profile.numbers) and not profile.words
     # Among numbers, NA marks a gap. Among words, it may well be a class.
     names = [text for text in counts if text and not (numbered and text.lower() in MISSING)]
-    labels = tuple(sorted(names, key=lambda n: (float(n) if numbered else 0, caseless(n), n)))
+    labels = tuple(sorted(names, key=lambda n: (_amount(n) if numbered else 0, caseless(n), n)))
     crowded = len(labels) > max(_MOST_NUMBERED_CLASSES, profile.rows / 2) and not asked
     if len(labels) < 2 or crowded or (asked == "binary" and len(labels) > 2):
         raise UsageError(
@@ -60,6 +60,10 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     if lone := [label for label in labels if counts[label] == 1]:
         hint += f"; in one row only, so perhaps a typo: {listed(lone, 5)}"
     return labels, f"{name}: the classes {listed(labels)}{hint}"
+
+
+def _amount(text: str) -> float:
+    return float(text.replace(",", "."))
 
 
 class Targets:

@@ -1,6 +1,6 @@
 """Reads a Parquet or JSON Lines file, a block of rows at a time."""
 
-import re
+import bisect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,15 +68,28 @@ class JsonLinesFile:
 
     def _parse(self, data: bytes, first_row: int) -> Any:
         try:
-            return json.read_json(
-                pa.BufferReader(data),
-                json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-                json.ParseOptions(explicit_schema=pa.schema(self._texts)),
-            )
+            return self._read(data)
         except pa.ArrowInvalid as error:
-            if not (found := re.fullmatch(r"(.*?)\.? in row (\d+)", str(error))):
-                raise
+            lines = [line for line in data.splitlines() if line.strip()]
+            place = bisect.bisect(
+                range(len(lines)), False, key=lambda n: self._fail(lines[: n + 1])
+            )
+            reason = str(error).splitlines()[0].partition(" in row ")[0].rstrip(".")
             raise UsageError(
-                f"{self._path}, row {first_row + int(found[2])}: {found[1]}.\n"
-                "Make each line a JSON object, and give each key values of one type, or null."
+                f"{self._path}, row {first_row + place}: {reason}.\n"
+                "Make each line a JSON object, and give each key one type of value, or null."
             ) from None
+
+    def _fail(self, lines: list[bytes]) -> bool:
+        try:
+            self._read(b"\n".join(lines))
+        except pa.ArrowInvalid:
+            return True
+        return False
+
+    def _read(self, data: bytes) -> Any:
+        return json.read_json(
+            pa.BufferReader(data),
+            json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            json.ParseOptions(explicit_schema=pa.schema(self._texts)),
+        )

@@ -9,8 +9,18 @@ from pyarrow import parquet
 from table_reading import read
 
 from ddp import UsageError
+from ddp.train.data import separated_files, typed_files
 from ddp.train.data.datasets import hold_out
+from ddp.train.data.records import record_type
+from ddp.train.reading import Column
 from user_files import HEADER, rows, save_table
+
+
+@pytest.fixture(autouse=True, params=["one batch", "many batches"])
+def batches(request, monkeypatch):
+    if request.param == "many batches":
+        monkeypatch.setattr(separated_files, "BLOCK_BYTES", 100)
+        monkeypatch.setattr(typed_files, "_PARQUET_ROWS", 25)
 
 
 def edited(row, column, value):
@@ -69,6 +79,20 @@ def test_it_reads_as_the_clean_file_does(tmp_path, name):
 def test_what_is_wrong_is_named(tmp_path, table, words):
     with pytest.raises(UsageError, match=words):
         read(save_table(tmp_path / "bad.csv", table))
+
+
+def test_a_json_key_may_first_appear_late(tmp_path):
+    late = [*records(), *({"kind": "ant", "weight": n} for n in range(9))]
+    (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, late)))
+    assert read(path)[1].reading.columns[-1].name == "weight"
+    path.write_text(path.read_text() + "\n{oops")
+    with pytest.raises(UsageError, match="row 70: "):
+        read(path)
+
+
+def test_a_row_is_stored_in_few_bytes_however_many_categories_it_has():
+    categories = [Column(name, tuple(map(str, range(100)))) for name in "abc"]
+    assert record_type([Column("x"), *categories]).itemsize == 4 + 3
 
 
 def test_another_encoding_is_refused(tmp_path):
