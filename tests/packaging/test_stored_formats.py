@@ -15,6 +15,7 @@ from launching import PROGRAMS
 from sample_data import metrics
 
 FORMAT_1 = Path(__file__).parents[1] / "samples" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 
 
 def test_a_format_1_report_opens_whole(ddp_main, tmp_path):
@@ -83,8 +84,16 @@ def test_a_missing_run_folder_gets_a_message(ddp_main, tmp_path):
     assert "no run folder" in result.stderr
 
 
-def test_a_format_1_preparation_gives_its_predictions(ddp_main, tmp_path):
-    run, out, model = FORMAT_1 / "table", tmp_path / "p.csv", PROGRAMS / "own_tasks.py:three_scores"
+@pytest.mark.parametrize(
+    ("run", "model"),
+    [
+        (FORMAT_1 / "table", PROGRAMS / "own_tasks.py:three_scores"),
+        (FORMAT_1 / "folded-table", PROGRAMS / "own_tasks.py:three_scores"),  # 1.10 is 1.1 there
+        (FORMAT_2 / "table", FORMAT_2 / "table/model.py:linear"),
+    ],
+)
+def test_a_stored_preparation_gives_its_predictions(ddp_main, tmp_path, run, model):
+    out = tmp_path / "p.csv"
     done = ddp_main("predict", run, "--data", run / "rows.csv", "--out", out, "--model", model)
     assert done.returncode == 0, done.stderr
     ours, stored = (np.loadtxt(p, str, delimiter=",") for p in (out, run / "predictions.csv"))

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +18,7 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 
 _SURELY_CATEGORIES, _COMMONEST, _MOST_CATEGORIES = 20, 100, 5000
+_EARLIEST_DATE_AS_NUMBER = 19000101
 _MOST_NAMED = 40
 _AN_ID, _TEXT, _EMPTY = "an ID", "text that seldom repeats", "empty"
 _CYCLES = {"week": "weekday", "year": "season", "day": "time of day"}
@@ -40,17 +40,6 @@ def show(table: Table, watchers: Mapping[str, Watcher], chosen: np.ndarray | Non
             watcher.add(batch.cells(name), some)
 
 
-@dataclass(frozen=True)
-class _Evidence:
-    """What is known of one column."""
-
-    name: str
-    profile: Profile
-    closer_look: DateColumn | Census | None
-    keep: bool
-    counts_along: bool
-
-
 def fit_columns(
     table: Table, names: Sequence[str], training: np.ndarray, keep: Collection[str], blocks: int
 ) -> tuple[tuple[Column, ...], dict[str, DateColumn], dict[str, str]]:
@@ -64,8 +53,15 @@ def fit_columns(
     could_keep = []
     blocks *= len(names) > 1  # a table's only column is there to be learnt from
     for name, profile in profiles.items():
-        counts_along = identifiers.is_id_by_order(name, profile, table.decimal_mark, blocks)
-        column, remark = _fit(_Evidence(name, profile, looks.get(name), name in keep, counts_along))
+        look = looks.get(name)
+        if isinstance(look, DateColumn):
+            column, remark = _fit_dates(look.fit(name))
+        elif name not in keep and identifiers.counts_along(
+            name, profile, table.decimal_mark, blocks
+        ):
+            column, remark = None, _AN_ID
+        else:
+            column, remark = _fit(name, profile, look, name in keep)
         columns += filter(None, [column])
         could_keep += [name] * (remark in (_AN_ID, _TEXT))
         said[field_of(column) if column else "left out"].append(
@@ -88,21 +84,21 @@ def fit_columns(
 
 
 def _closer_look(name: str, profile: Profile) -> DateColumn | Census | None:
-    if not identifiers.is_named_as_id(name) and are_dates(profile.first):
+    may_be_dates = profile.words or profile.lowest >= _EARLIEST_DATE_AS_NUMBER
+    if may_be_dates and not identifiers.is_named_as_id(name) and are_dates(profile.first):
         return DateColumn()
     needs_counts = identifiers.may_be_named_as_id(name) or not profile.are_numbers
     return Census() if needs_counts and profile.counts is None else None
 
 
-def _fit(evidence: _Evidence) -> Fitted:
-    name, profile, look = evidence.name, evidence.profile, evidence.closer_look
-    if isinstance(look, DateColumn):
-        return _fit_dates(look.fit(name))
-    counts = merge(look.counts if look else profile.counts or {})
-    different = len(counts) - ("" in counts) + (look.forgotten if look else 0)
+def _fit(name: str, profile: Profile, census: Census | None, keep: bool) -> Fitted:
+    if profile.are_numbers and not identifiers.may_be_named_as_id(name):
+        return _fit_numbers(name, profile)
+    counts = merge(census.counts if census else profile.counts or {})
+    different = len(counts) - ("" in counts) + (census.forgotten if census else 0)
     filled = profile.rows - counts[""]
     is_id = identifiers.is_id_by_name(name, profile, different, filled)
-    if (is_id or evidence.counts_along) and not evidence.keep:
+    if is_id and not keep:
         return None, _AN_ID
     # The numbers of shops or products have no order, any more than their names would.
     are_codes = identifiers.is_named_as_id(name) and profile.whole and not is_id
@@ -110,9 +106,9 @@ def _fit(evidence: _Evidence) -> Fitted:
         return _fit_numbers(name, profile)
     if not (profile.numbers or profile.words) and len(counts) < 2:
         return None, _EMPTY
-    if different > max(_SURELY_CATEGORIES, filled / 2) and not evidence.keep:
+    if different > max(_SURELY_CATEGORIES, filled / 2) and not keep:
         return None, _TEXT
-    least = 1 if evidence.keep else REPEATED
+    least = 1 if keep else REPEATED
     commonest = enumerate(counts.most_common(_MOST_CATEGORIES))
     kept = tuple(text for place, (text, rows) in commonest if place < _COMMONEST or rows >= least)
     others = len(counts) > len(kept)

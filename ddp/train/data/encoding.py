@@ -53,7 +53,8 @@ class Encoder:
         if column.dates:
             return self._dates[column.name].encode(cells, column.dates)
         if not column.categories:
-            return (cells.numbers(_FIX) - column.mean) / column.scale
+            standardised: np.ndarray = (cells.numbers(_FIX) - column.mean) / column.scale
+            return standardised
         spellings, codes = cells.spellings()
         places = np.array([*map(self._vocabularies[column.name].place, spellings)])
         unknown = (places == UNKNOWN) & np.array([*map(bool, spellings)])

@@ -49,18 +49,17 @@ def is_id_by_name(name: str, profile: Profile, different: int, filled: int) -> b
     """A name like `shop_id` is not enough: with many rows for each value, it holds categories."""
     if not may_be_named_as_id(name) or not (profile.whole or profile.words) or filled < 2:
         return False
-    first = np.asarray(profile.first.dictionary_encode().indices)
     if different >= 0.99 * filled and (is_named_as_id(name) or filled > _FEW_ROWS):
         return True
     if not is_named_as_id(name) or different <= _FEW_ROWS:
         return False
-    rows_lie_together = (np.diff(first) >= 0).all()
+    rows_lie_together = (np.diff(profile.first.dictionary_encode().indices) >= 0).all()
     return different > filled / 2 or bool(
         rows_lie_together and different * _MOST_ROWS_AN_ID >= filled
     )
 
 
-def is_id_by_order(name: str, profile: Profile, decimal_mark: str, blocks: int) -> bool:
+def counts_along(name: str, profile: Profile, decimal_mark: str, blocks: int) -> bool:
     """Whether it counts along a table that is sorted by its target, into so many blocks.
 
     Amounts that were sorted rise too. But they have ties if they lie close, and else uneven gaps.

@@ -1,5 +1,6 @@
 """Sums up a column as its batches go by, in memory that does not grow with the table."""
 
+import functools
 import math
 from collections import Counter
 from typing import Any
@@ -9,7 +10,7 @@ import pyarrow as pa
 from pyarrow import compute
 
 from ddp.train.data.cells import Cells, are_dressed, to_numbers
-from ddp.train.data.spellings import MISSING, REPEATED, twins
+from ddp.train.data.spellings import REPEATED, twins
 
 _FIRST_CELLS = 2000
 _FEW_VALUES, _FEW_CODES, _MOST_CODES, _MOST_SPELLINGS = 12, 20, 100, 300
@@ -55,9 +56,9 @@ class Profile:
     def spread(self) -> float:
         return math.sqrt(self._squares / self.numbers)
 
-    @property
+    @functools.cached_property
     def are_numbers(self) -> bool:
-        """Whether they are meant to be, so that a word among them is a mistake."""
+        """Whether they are meant to be, so that a word among them is a mistake. Ask at the end."""
         if not self.words:
             return bool(self.numbers) and not self._are_codes
         if self.counts is not None and len(self.counts) <= _FEW_VALUES:
@@ -69,10 +70,10 @@ class Profile:
     @property
     def _are_codes(self) -> bool:
         """Such as 1.1 and 1.10, or 7 and 007. If most have a twin, the formats are just mixed."""
-        if self.counts is None or not (alike := twins(self.counts)):
+        if self.counts is None or len(self.counts) > _MOST_CODES:
             return False
-        different = sum(text.lower() not in MISSING for text in self.counts)
-        return different <= _FEW_CODES or (different <= _MOST_CODES and alike < different / 2)
+        alike, different = twins(self.counts), len(self.counts)
+        return alike > 0 and (different <= _FEW_CODES or alike < different / 2)
 
 
 class Census:

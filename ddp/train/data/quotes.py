@@ -1,6 +1,7 @@
 """Tells the quotes that enclose a cell from those that merely stand at its start."""
 
 import functools
+import itertools
 import mmap
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from pyarrow import compute
 
 from ddp.train.data.cells import matches
+from ddp.train.data.spellings import MISSING
 
 _LINE_END = re.compile(rb"\r\n?|\n|\Z")
 _MANY_LINES, _MANY_LINES_OF_ONE_CELL = 5, 20
@@ -81,42 +83,48 @@ def find_swallowed_rows(columns: Sequence[Any], separator: str) -> tuple[int, in
 
     Two stray quotes that pair up make such a cell, by all the rules of the format.
     """
-    usual = functools.cache(lambda place: _usual(columns[place]))
+    usual, width = functools.cache(lambda place: _usual(columns[place])), len(columns)
     for at, column in enumerate(columns):
         separators = np.asarray(compute.count_substring(column, separator))
-        suspects = np.flatnonzero(matches(column, r"[\r\n]") & (separators >= len(columns) - 1))
+        suspects = np.flatnonzero(matches(column, r"[\r\n]") & (separators >= width - 1))
         for place in suspects.tolist():
-            row = [each[place].as_py() for each in columns]
-            lines = [line.split(separator) for line in re.split(r"[\r\n]+", row[at].lstrip(" "))]
-            lines[0] = row[:at] + lines[0]
-            lines[-1] = lines[-1] + row[at + 1 :]
-            if len(columns) == 1:
-                many = len(lines) >= _MANY_LINES_OF_ONE_CELL and len(suspects) <= _FEW_LONG_CELLS
-                many &= not re.search(r"\n\r?\n", row[at])  # which parts the paragraphs of a text
-                rows = sum(_is_lone_cell(line, usual(0), many) for line in lines)
-            elif len(lines[0]) == len(lines[-1]) == len(columns):
-                many = len(lines) >= _MANY_LINES
-                rows = sum(len(c) == len(columns) and _is_row(c, at, usual, many) for c in lines)
+            cell = column[place].as_py().lstrip(" ")
+            lines = [line.split(separator) for line in re.split(r"[\r\n]+", cell)]
+            if width == 1:
+                stands_out = len(suspects) <= _FEW_LONG_CELLS and not re.search(r"\n\r?\n", cell)
+                are_rows = _are_lone_cells(lines, usual(0), stands_out)
             else:
-                continue
-            if rows > len(lines) / 2:
+                are_rows = _are_rows(lines, at, width, usual)
+            if are_rows:
                 return place, len(lines)
     return None
 
 
-def _is_row(cells: list[str], at: int, usual: Callable[[int], _Usual], many: bool) -> bool:
-    for place, cell in enumerate(cells):
-        known, value = usual(place), cell.strip()
-        if cell[:1] == " " and not known.has_indents:  # as after a comma in a sentence
-            return False
-        if place != at and value and value not in known.values:
-            is_new_word = known.repeats and any(map(str.isalpha, value))
-            if _form(value) not in known.forms or (is_new_word and not many):
-                return False
-    return True
+def _are_rows(lines: list[list[str]], at: int, width: int, usual: Callable[[int], _Usual]) -> bool:
+    """Whether they have the cells that rows would, and those suit their columns."""
+    first, *middle, last = lines
+    whole = [line for line in middle if len(line) == width]
+    if (len(first), len(last)) != (width - at, at + 1) or len(whole) < 0.75 * len(middle):
+        return False
+    many = len(lines) >= _MANY_LINES
+    cells = itertools.chain(enumerate(first, at), *map(enumerate, [*whole, last]))
+    return sum(_suits(cell, usual(place), place == at, many) for place, cell in cells) > 0
 
 
-def _is_lone_cell(cells: list[str], known: _Usual, many: bool) -> bool:
-    value = cells[0].strip()
-    alike = _form(value) in known.forms and (many or not any(map(str.isalpha, value)))
-    return len(cells) == 1 and bool(value) and (value in known.values or alike)
+def _suits(cell: str, known: _Usual, is_text: bool, many: bool) -> int:
+    """1 if it speaks for a row, -1 if against, and 0 if it says nothing."""
+    if cell[:1] == " " and not known.has_indents:  # as after a comma in a sentence
+        return -1
+    if is_text or (value := cell.strip()).lower() in MISSING:
+        return 0
+    is_new_word = known.repeats and any(map(str.isalpha, value)) and not many
+    return 1 if value in known.values or (_form(value) in known.forms and not is_new_word) else -1
+
+
+def _are_lone_cells(lines: list[list[str]], known: _Usual, stands_out: bool) -> bool:
+    """With no separators to go by, they must be numbers, values of other rows, or very many."""
+    many = stands_out and len(lines) >= _MANY_LINES_OF_ONE_CELL
+    values = [line[0].strip() for line in lines if len(line) == 1]
+    alike = (value for value in values if _form(value) in known.forms)
+    count = sum(many or value in known.values or _form(value) == _form("0") for value in alike)
+    return count >= 0.75 * len(lines)

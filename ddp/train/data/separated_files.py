@@ -80,7 +80,8 @@ class SeparatedFile:
             raise UsageError(f"{self._path} is empty.\nGive it a header and a row for each sample.")
         if any(fit[0] for fit, _ in found):
             return max(found, key=lambda candidate: candidate[0])[1]
-        return max(found, key=lambda candidate: len(candidate[1].names))[1]  # to list its columns
+        headers = (header for _, header in found)
+        return max(headers, key=lambda header: len(header.names))  # to list its columns
 
     def _cut(self, text: mmap.mmap) -> Iterator[tuple[int, int, bool]]:
         """The start and end of each block, and whether a cell in it has line breaks."""

@@ -48,17 +48,19 @@ class Table:
                 self._file = JsonLinesFile(path, times_as_typed=not as_format_1)
             else:
                 self._file = SeparatedFile(path, expected)
+        if not self._file.names:
+            raise UsageError(f"{path} is empty.\nGive it named columns, and a row for each sample.")
         self.places: dict[str, int] = {}  # of the columns that have a name
         for place, name in enumerate(map(str.strip, self._file.names)):
             if name in self.places:
                 raise UsageError(f"{path} has two columns named {name!r}.\nRename one of them.")
             if name and not name.startswith("__index_level_"):  # how pandas saves its row numbers
                 self.places[name] = place
+        self._by_caseless = {caseless(name): name for name in reversed(self.places)}
 
     def find(self, name: str) -> str | None:
         """The column's name as this file spells it."""
-        alike = (own for own in self.places if caseless(own) == caseless(name))
-        return name if name in self.places else next(alike, None)
+        return name if name in self.places else self._by_caseless.get(caseless(name))
 
     def require(self, name: str) -> str:
         if found := self.find(name):

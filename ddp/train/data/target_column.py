@@ -44,8 +44,8 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     for cells in column:
         cells.count_into(counts, np.ones(len(cells.rows), bool))
     counts = merge(counts)
-    numbered = bool(profile.numbers) and not profile.words
-    # Among numbers, NA marks a gap. Among words, it may well be a class.
+    # Among numbers, NA marks a gap. Among words or codes, it may well be a class.
+    numbered = profile.are_numbers and not profile.words
     names = [text for text in counts if text and not (numbered and text.lower() in MISSING)]
     labels = tuple(sorted(names, key=lambda n: (_amount(n) if numbered else 0, caseless(n), n)))
     crowded = len(labels) > max(_MOST_NUMBERED_CLASSES, profile.rows / 2) and not asked
@@ -55,7 +55,7 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
             f"{profile.rows:,} rows: {listed(labels, 5)}.\n"
             "Choose a column of numbers, or of classes that repeat."
         )
-    if numbered and not asked and not profile.are_numbers:
+    if profile.numbers == profile.rows and not (numbered or asked):
         hint = "; if these are amounts, pass --task regression"
     if lone := [label for label in labels if counts[label] == 1]:
         hint += f"; in one row only, so perhaps a typo: {listed(lone, 5)}"

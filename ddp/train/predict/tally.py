@@ -51,5 +51,5 @@ class Tally:
         if new := self._of_new_classes:
             lines.append(f"Counted as wrong: {new:,} of a class that training lacked.")
         if unscored := self.samples - result.samples:
-            lines.append(f"Not counted: {unscored:,} with no target.")
+            lines.append(f"Not counted: {unscored:,} with no known target.")
         return lines

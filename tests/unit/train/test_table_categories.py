@@ -29,6 +29,7 @@ def trained_on(tmp_path, words):
         ["1", "1.0", "1.1", "1.10"],
         ["007", "7", "12"],
         ["1.1", "1.10", "beta"],
+        ["1.1", "1.10", "none"],
         ["-", "drug", "NA", "none", "null"],
         ["NA", "none"],
         ["A", "a", "b"],
@@ -93,7 +94,7 @@ def test_a_class_that_training_lacked_counts_as_wrong(scores):
     assert tally.describe() == [
         "On 3 samples: accuracy 66.67%  F1 55.56%",
         "Counted as wrong: 1 of a class that training lacked.",
-        "Not counted: 1 with no target.",
+        "Not counted: 1 with no known target.",
     ]
 
 

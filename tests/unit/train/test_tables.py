@@ -1,6 +1,7 @@
 """A table gives the same arrays however it was saved, or a message that names the cell."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from ddp import UsageError
 from ddp.train.data import separated_files, typed_files
 from ddp.train.data.datasets import hold_out
 from ddp.train.data.records import record_type
+from ddp.train.data.scratch import Scratch
+from ddp.train.data.tables import read_for_training
+from ddp.train.options import Options
 from ddp.train.reading import Column
 from user_files import HEADER, rows, save_table
 
@@ -93,6 +97,25 @@ def test_a_json_key_may_first_appear_late(tmp_path):
 def test_a_row_is_stored_in_few_bytes_however_many_categories_it_has():
     categories = [Column(name, tuple(map(str, range(100)))) for name in "abc"]
     assert record_type([Column("x"), *categories]).itemsize == 4 + 3
+
+
+class Letters:
+    """A tokenizer with a token for each."""
+
+    pad_token_id, model_max_length = 0, 9
+
+    def __call__(self, texts, **_):
+        return {"input_ids": [[*text.encode()] for text in texts]}
+
+
+def test_texts_are_tokenised_end_to_end(tmp_path):
+    options = Options(target="kind", text="colour", val_fraction=0.05)
+    with closing(Scratch()) as scratch:
+        read_for_training({"train": save_table(tmp_path / "t.csv")}, options, Letters(), scratch)
+        arrays = {name: stored.map() for name, stored in scratch.arrays.items()}
+    for split, places in hold_out(np.arange(1, 61) % 3, 0.05, 0).items():
+        texts = np.split(arrays[f"x_{split}"], arrays[f"ends_{split}"][:-1])
+        assert ["".join(map(chr, text)) for text in texts] == [rows()[n][1] for n in places]
 
 
 def test_another_encoding_is_refused(tmp_path):

@@ -1,0 +1,5 @@
+from torch import nn
+
+
+def linear():
+    return nn.Linear(25, 3)
