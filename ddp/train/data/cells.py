@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from ddp.train.data.spellings import MISSING, typed
+from ddp.train.data.spellings import MISSING, REPEATED, typed
 from ddp_watchdog.model.errors import UsageError
 
 _NUMBER = r"^[+-]?(\d+MARK?\d*|MARK\d+)([eE][+-]?\d{1,3})?$"
@@ -71,6 +71,7 @@ class Cells:
     text: Any  # an array of Arrow's, in which a missing cell is the empty text
     rows: Sequence[int]  # as a spreadsheet would number them
     decimal_mark: str
+    mark_is_guessed: bool
 
     def refusal(self, faulty: np.ndarray, problem: str, fix: str) -> UsageError:
         """About the first faulty cell."""
@@ -83,6 +84,8 @@ class Cells:
         """NaN where one is missing."""
         values, bad = to_numbers(self.text, self.decimal_mark)
         if not bad.any():
+            if self.mark_is_guessed:
+                self._refuse_thousands()
             return values
         if are_dressed(self.text.filter(bad))[0]:
             fix = (
@@ -90,6 +93,15 @@ class Cells:
                 f"This file's seems to be {self.decimal_mark!r}."
             )
         raise self.refusal(bad, "is not a plain number", fix)
+
+    def _refuse_thousands(self) -> None:
+        """Beside many numbers like 950, and with no other decimals, 1.050 is over a thousand."""
+        if not compute.any(compute.match_substring(self.text, self.decimal_mark)).as_py():
+            return
+        grouped, hundreds = (matches(self.text, form) for form in (_THOUSANDS, r"^[+-]?\d{3}$"))
+        if min(grouped.sum(), hundreds.sum()) >= REPEATED:
+            fix = "Save numbers with no thousands separator."
+            raise self.refusal(grouped, "seems to be in thousands, as no cell has decimals", fix)
 
     def spellings(self) -> tuple[list[str], np.ndarray]:
         """The distinct ones, and each cell's place among them."""

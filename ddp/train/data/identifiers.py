@@ -31,17 +31,17 @@ _AMOUNT = re.compile(
 )
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=Id\b)", " ", name)
     return " ".join(re.findall(r"[^\W\d_]+|\d+|#", parted.lower()))
 
 
 def is_named_as_id(name: str) -> bool:
-    return bool(_SURELY.fullmatch(_words(name)))
+    return bool(_SURELY.fullmatch(words_of(name)))
 
 
 def may_be_named_as_id(name: str) -> bool:
-    words = _words(name)
+    words = words_of(name)
     return is_named_as_id(name) or bool(_PERHAPS.fullmatch(words) and not _AMOUNT.search(words))
 
 
@@ -64,7 +64,7 @@ def counts_along(name: str, profile: Profile, decimal_mark: str, blocks: int) ->
 
     Amounts that were sorted rise too. But they have ties if they lie close, and else uneven gaps.
     """
-    if not (blocks and profile.whole) or _AMOUNT.search(_words(name)):
+    if not (blocks and profile.whole) or _AMOUNT.search(words_of(name)):
         return False
     values = to_numbers(profile.first, decimal_mark).values
     gaps = np.diff(values := values[~np.isnan(values)])

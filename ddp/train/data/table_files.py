@@ -74,16 +74,21 @@ class Table:
     @functools.cached_property
     def decimal_mark(self) -> str:
         """A file has one."""
+        unproved = self._file.separator == ";" and not self.proofs["."]
+        return "," if self.proofs[","] > self.proofs["."] or unproved else "."
+
+    @functools.cached_property
+    def proofs(self) -> Counter[str]:
+        """How many cells show each mark to be the decimal one."""
         if not self._file.separator:
-            return "."
+            return Counter({".": _DECISIVE_CELLS})
         proofs = Counter[str]()
         for batch in self.batches():
             for text in map(batch.text, self.places):
                 proofs.update({mark: count_decimals(text, mark) for mark in ",."})
             if abs(proofs[","] - proofs["."]) >= _DECISIVE_CELLS:
                 break
-        unproved = self._file.separator == ";" and not proofs["."]
-        return "," if proofs[","] > proofs["."] or unproved else "."
+        return proofs
 
     def batches(self) -> Iterator["Batch"]:
         start = 0
@@ -127,8 +132,9 @@ class Batch:
         return text
 
     def cells(self, name: str) -> Cells:
-        table, name = self.table, self.table.require(name)
-        return Cells(table.path, name, self.text(name), self.block.rows, table.decimal_mark)
+        table, name, mark = self.table, self.table.require(name), self.table.decimal_mark
+        is_guessed = not table.proofs[mark]
+        return Cells(table.path, name, self.text(name), self.block.rows, mark, is_guessed)
 
 
 def _as_text(column: Any) -> Any:

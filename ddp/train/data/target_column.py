@@ -1,11 +1,13 @@
 """Decides what a table's target column asks for, and turns it into targets."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from ddp.train.data.cells import Cells
+from ddp.train.data.identifiers import words_of
 from ddp.train.data.profiles import Profile
 from ddp.train.data.records import index_type
 from ddp.train.data.spellings import MISSING, UNKNOWN, Vocabulary, caseless, merge
@@ -16,6 +18,7 @@ from ddp_watchdog.model.errors import UsageError
 
 _MOST_NUMBERED_CLASSES = 20
 _ROWS_A_CLASS = 3
+_NAMES_CLASSES = re.compile(r"(.* )?(class|label|category|species|type|id)(es|s)?")
 _NOT_A_NUMBER = "Correct it, or pass --task classification if the values are classes."
 _NO_TARGET = "Every row needs a target: fill it in, or delete the row."
 
@@ -33,13 +36,13 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     if asked == "regression" or (not asked and profile.numbers and profile.are_numbers):
         for cells in column if profile.words else ():
             cells.numbers(_NOT_A_NUMBER)
-        values = {_amount(text) for text in profile.counts or () if text.lower() not in MISSING}
-        most = max(2, min(_MOST_NUMBERED_CLASSES, profile.rows / _ROWS_A_CLASS))
-        if asked or not (profile.whole and 0 < len(values) <= most):
+        if asked or not _are_numbered_classes(name, profile):
             unsure = profile.whole and not asked
             other = "; if these are classes, pass --task classification" * unsure
             return (), f"{name}: a number from {profile.lowest:g} to {profile.highest:g}{other}"
-        hint = "; if these are amounts, pass --task regression" * (len(values) > 2)
+        hint = "; if these are amounts, pass --task regression" * (
+            profile.highest > profile.lowest + 1
+        )
     counts = Counter[str]()
     for cells in column:
         cells.count_into(counts, np.ones(len(cells.rows), bool))
@@ -60,6 +63,16 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     if lone := [label for label in labels if counts[label] == 1]:
         hint += f"; in one row only, so perhaps a typo: {listed(lone, 5)}"
     return labels, f"{name}: the classes {listed(labels)}{hint}"
+
+
+def _are_numbered_classes(name: str, profile: Profile) -> bool:
+    """A few whole numbers that repeat; or more, if they count from 0 or 1 under such a name."""
+    values = {_amount(text) for text in profile.counts or () if text.lower() not in MISSING}
+    most = profile.rows / _ROWS_A_CLASS
+    few = 0 < len(values) <= max(2, min(_MOST_NUMBERED_CLASSES, most))
+    counted = profile.lowest in (0, 1) and profile.highest <= most
+    counted &= profile.counts is None or len(values) == profile.highest - profile.lowest + 1
+    return profile.whole and (few or (counted and bool(_NAMES_CLASSES.fullmatch(words_of(name)))))
 
 
 def _amount(text: str) -> float:

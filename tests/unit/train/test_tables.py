@@ -155,6 +155,19 @@ def test_a_few_whole_numbers_are_classes_unless_asked(tmp_path):
     assert set(read(path, task="regression")[0]["y_train"].flat) == {9, 10}
 
 
+@pytest.mark.parametrize(("name", "classes"), [("label", 40), ("ClassId", 40), ("age", 0)])
+def test_many_whole_numbers_are_classes_if_named_so(tmp_path, name, classes):
+    path = save_table(tmp_path / "t.csv", [["x", name], *([n / 7, n % 40] for n in range(120))])
+    assert len(read(path, target=name)[1].reading.labels) == classes
+
+
+@pytest.mark.parametrize(("separator", "price"), [(";", "1,050"), ("\t", "1.050")])
+def test_thousands_are_not_taken_for_decimals(tmp_path, separator, price):
+    table = [["price", "kind"], *[["950", "ant"], [price, "bee"]] * 5]
+    with pytest.raises(UsageError, match=r"row 3, column 'price': .* in thousands"):
+        read(save_table(tmp_path / "t.csv", table, separator))
+
+
 def test_one_label_has_one_class_in_any_unicode_form_and_a_lone_one_is_pointed_out(tmp_path):
     kinds = ["caf\u00e9", "cafe\u0301", "tea", "Tea", "teaa"]
     path = save_table(tmp_path / "t.csv", [["x", "kind"], *enumerate(kinds)])
