@@ -16,6 +16,7 @@ from ddp.train.data import quotes
 from ddp.train.data.cells import matches
 from ddp.train.data.spellings import caseless
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import counted
 
 BLOCK_BYTES = 1 << 20
 _BYTES_A_COLUMN, _MOST_BYTES = 8 << 10, 64 << 20  # a wide table needs larger blocks to be quick
@@ -105,14 +106,17 @@ class SeparatedFile:
     def blocks(self, without_blank_lines: bool) -> Iterator[Block]:
         """A blank line that is not left out is a row of empty cells."""
         row = self._header.row + 1
-        if self._header.last_line > self._header.row:
-            self._require_whole([pa.array([name]) for name in self.names], row - 1)
+        for name in self.names:
+            breaks, separators = name.count("\n"), name.count(self.separator)
+            if breaks and separators >= breaks * max(len(self.names) - 1, 1):
+                raise self._swallowing(row - 1, breaks + 1)
         with self._path.open("rb") as file:
             for start, end, has_breaks in self._spans:
                 file.seek(start)
                 columns = self._parse(data := file.read(end - start), row)
                 if has_breaks and start not in self._checked:
-                    self._require_whole(columns, row)
+                    if found := quotes.find_swallowed_rows(columns, self.separator):
+                        raise self._swallowing(row + found[0], lines=found[1])
                     self._checked.add(start)
                 block = Block(columns, range(row, row + len(columns[0])))
                 row += len(block.rows)
@@ -169,14 +173,12 @@ class SeparatedFile:
         rows: Any = np.asarray(block.rows)[kept]
         return Block([column.filter(kept) for column in block.columns], rows)
 
-    def _require_whole(self, columns: Sequence[Any], first_row: int) -> None:
-        if swallowed := quotes.find_swallowed_rows(columns, self.separator):
-            place, lines = swallowed
-            raise UsageError(
-                f"{self._path}, row {first_row + place}: a cell begins with a quote, and so takes "
-                f"in {lines:,} lines that look like rows.\n{_QUOTE_FIX} "
-                "If those lines are one cell, save the table as .parquet or .jsonl."
-            )
+    def _swallowing(self, row: int, lines: int) -> UsageError:
+        return UsageError(
+            f"{self._path}, row {row}: a cell begins with a quote, and so takes in {lines:,} lines "
+            f"that look like rows.\n{_QUOTE_FIX} "
+            "If those lines are one cell, save the table as .parquet or .jsonl."
+        )
 
     def _uneven_row(self, found: Any, row: int) -> UsageError:
         if self._unclosed is not None and '"' in found.text:
@@ -184,10 +186,12 @@ class SeparatedFile:
                 f"{self._path}, row {self._row_at(self._unclosed)}: a cell begins with a quote "
                 f"that is never closed, and other cells rely on their quotes.\n{_QUOTE_FIX}"
             )
+        fix = f"Mend or delete that row. A cell that holds {self.separator!r} needs quotes."
+        if "\n" in found.text:
+            fix = f"A quote at the start of a cell joins the next lines to it. {_QUOTE_FIX}"
         return UsageError(
-            f"{self._path}, row {row}: it has {found.actual_columns} cells, and the header has "
-            f"{len(self.names)}. It begins {found.text[:60]!r}.\n"
-            f"Mend or delete that row. A cell that holds {self.separator!r} needs quotes."
+            f"{self._path}, row {row}: it has {counted(found.actual_columns, 'cell')}, and the "
+            f"header has {len(self.names)}. It begins {found.text[:60]!r}.\n{fix}"
         )
 
     def _row_at(self, offset: int) -> int:

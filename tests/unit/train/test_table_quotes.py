@@ -63,6 +63,13 @@ def test_a_pair_in_a_table_of_one_column_is_refused(tmp_path, notes_in, separato
         notes_in(path)
 
 
+def test_a_pair_that_begins_in_the_header_is_refused(tmp_path, notes_in, separator):
+    path, _ = with_notes(tmp_path, separator, 1, {20: '12"'})
+    path.write_text(path.read_text().replace("note", '"note'))
+    with pytest.raises(UsageError, match=r"row 1: .* 22 lines"):
+        notes_in(path)
+
+
 def test_a_stray_quote_among_quoted_cells(tmp_path, notes_in, separator):
     path, notes = with_notes(tmp_path, separator, 1, {3: '"a ""b"""', 9: '"cheap'})
     assert notes_in(path) == [*notes[:3], 'a "b"', *notes[4:]]
