@@ -1,21 +1,30 @@
 """A table gives the same arrays however it was saved, or a message that names the cell."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
+from table_reading import read
 
 from ddp import UsageError
-from ddp.train.data import tables
+from ddp.train.data import separated_files, typed_files
 from ddp.train.data.datasets import hold_out
+from ddp.train.data.records import record_type
+from ddp.train.data.scratch import Scratch
+from ddp.train.data.tables import read_for_training
 from ddp.train.options import Options
+from ddp.train.reading import Column
 from user_files import HEADER, rows, save_table
 
 
-def read(path, **options):
-    return tables.read_for_training({"train": path}, Options(**{"target": "kind"} | options), None)
+@pytest.fixture(autouse=True, params=["one batch", "many batches"])
+def batches(request, monkeypatch):
+    if request.param == "many batches":
+        monkeypatch.setattr(separated_files, "BLOCK_BYTES", 100)
+        monkeypatch.setattr(typed_files, "_PARQUET_ROWS", 25)
 
 
 def edited(row, column, value):
@@ -76,6 +85,39 @@ def test_what_is_wrong_is_named(tmp_path, table, words):
         read(save_table(tmp_path / "bad.csv", table))
 
 
+def test_a_json_key_may_first_appear_late(tmp_path):
+    late = [*records(), *({"kind": "ant", "weight": n} for n in range(9))]
+    (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, late)))
+    assert read(path)[1].reading.columns[-1].name == "weight"
+    path.write_text(path.read_text() + "\n{oops")
+    with pytest.raises(UsageError, match="row 70: "):
+        read(path)
+
+
+def test_a_row_is_stored_in_few_bytes_however_many_categories_it_has():
+    categories = [Column(name, tuple(map(str, range(100)))) for name in "abc"]
+    assert record_type([Column("x"), *categories]).itemsize == 4 + 3
+
+
+class Letters:
+    """A tokenizer with a token for each."""
+
+    pad_token_id, model_max_length = 0, 9
+
+    def __call__(self, texts, **_):
+        return {"input_ids": [[*text.encode()] for text in texts]}
+
+
+def test_texts_are_tokenised_end_to_end(tmp_path):
+    options = Options(target="kind", text="colour", val_fraction=0.05)
+    with closing(Scratch()) as scratch:
+        read_for_training({"train": save_table(tmp_path / "t.csv")}, options, Letters(), scratch)
+        arrays = {name: stored.map() for name, stored in scratch.arrays.items()}
+    for split, places in hold_out(np.arange(1, 61) % 3, 0.05, 0).items():
+        texts = np.split(arrays[f"x_{split}"], arrays[f"ends_{split}"][:-1])
+        assert ["".join(map(chr, text)) for text in texts] == [rows()[n][1] for n in places]
+
+
 def test_another_encoding_is_refused(tmp_path):
     (path := tmp_path / "old.csv").write_bytes(save_table(path).read_text().encode("utf-16"))
     with pytest.raises(UsageError, match="CSV UTF-8"):
@@ -111,6 +153,19 @@ def test_a_few_whole_numbers_are_classes_unless_asked(tmp_path):
     path = save_table(tmp_path / "t.csv", table)
     assert read(path)[1].reading.labels == ("9", "10")
     assert set(read(path, task="regression")[0]["y_train"].flat) == {9, 10}
+
+
+@pytest.mark.parametrize(("name", "classes"), [("label", 40), ("ClassId", 40), ("age", 0)])
+def test_many_whole_numbers_are_classes_if_named_so(tmp_path, name, classes):
+    path = save_table(tmp_path / "t.csv", [["x", name], *([n / 7, n % 40] for n in range(120))])
+    assert len(read(path, target=name)[1].reading.labels) == classes
+
+
+@pytest.mark.parametrize(("separator", "price"), [(";", "1,050"), ("\t", "1.050")])
+def test_thousands_are_not_taken_for_decimals(tmp_path, separator, price):
+    table = [["price", "kind"], *[["950", "ant"], [price, "bee"]] * 5]
+    with pytest.raises(UsageError, match=r"row 3, column 'price': .* in thousands"):
+        read(save_table(tmp_path / "t.csv", table, separator))
 
 
 def test_one_label_has_one_class_in_any_unicode_form_and_a_lone_one_is_pointed_out(tmp_path):
