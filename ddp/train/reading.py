@@ -42,5 +42,5 @@ class Reading:
     text: str = ""  # the column to tokenise, in place of `columns`
     padding_id: int = 0
     image_size: tuple[int, int] = (0, 0)  # height and width
-    image_mode: str = ""  # as Pillow names it
-    image_range: tuple[float, ...] = ()  # the values of black and white, above 8 bits a pixel
+    image_mode: str = ""  # "L" or "RGB", and any depth above 8 bits, as in "L;16" or "L;F"
+    image_range: tuple[float, ...] = ()  # the values of black and white; empty in format 1

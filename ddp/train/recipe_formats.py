@@ -17,4 +17,4 @@ def upgraded_text(path: Path) -> str:
     if stored["format"] == 1:
         # Its categories cannot be unfolded, so new cells have to be folded as they were.
         stored["reading"]["folds_as_format_1"] = stored["reading"]["kind"] == "table"
-    return json.dumps(stored | {"format": FORMAT})
+    return json.dumps(stored)

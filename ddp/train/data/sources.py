@@ -94,9 +94,10 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
             splits = {
                 s: make_dataset(reading, arrays, s, seed) for s in SPLITS if f"x_{s}" in arrays
             }
-    if len(set(session.world.exchange(repr(reading.labels), "classes"))) > 1:
+    alike = reading.labels, reading.image_size, reading.image_mode, reading.image_range
+    if len(set(session.world.exchange(repr(alike), "classes"))) > 1:
         raise AgreedError(
-            f"--data: {data} has other classes on some hosts.\nGive all the same copy."
+            f"--data: {data} has other classes or images on some hosts.\nGive all the same copy."
         )
     return Source(data, splits, Collator(padding_id=reading.padding_id), description)
 

@@ -45,7 +45,12 @@ def open_model(recipe: Recipe, weights: Path, own: str | None) -> nn.Module:
 
 
 def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
-    return pretrained.load_tokenizer(str(run_dir)) if recipe.model.startswith(PRETRAINED) else None
+    if not recipe.model.startswith(PRETRAINED):
+        return None
+    tokenizer = pretrained.load_tokenizer(str(run_dir))
+    if recipe.format == 1:  # which cut texts there, whatever the model could read
+        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
+    return tokenizer
 
 
 @dataclass(frozen=True)
