@@ -58,7 +58,7 @@ class IndexedBatches(Dataset[Share]):
 
     def __init__(self, dataset: Any, splitter: Splitter, shuffle_seed: int | None) -> None:
         self._dataset, self._splitter = dataset, splitter
-        self._order = np.arange(len(dataset))
+        self._order = np.arange(len(dataset), dtype=np.min_scalar_type(len(dataset)))
         if shuffle_seed is not None:
             np.random.default_rng(shuffle_seed).shuffle(self._order)
 

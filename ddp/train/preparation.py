@@ -34,7 +34,8 @@ from ddp.train.output.breakdown import Breakdown
 from ddp.train.output.events import Events, require_tensorboard
 from ddp.train.output.progress import Progress
 from ddp.train.output.trace import Trace
-from ddp.train.recipe import FORMAT, RECIPE_NAME, Recipe
+from ddp.train.recipe import Recipe
+from ddp.train.recipe_formats import FORMAT, RECIPE_NAME
 from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
 from ddp_launch.settings import is_restart

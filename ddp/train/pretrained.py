@@ -52,7 +52,7 @@ def download(name: str) -> None:
             transformers.AutoModel.from_pretrained(name)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, as_format_1: bool = False) -> Any:
     """With a pad token that the model knows, and a limit that it can read."""
     with _library(name) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=True)
@@ -67,7 +67,7 @@ def load_tokenizer(name: str) -> Any:
         )
     if tokenizer.pad_token_id != pads[0]:
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pads[0])
-    if tokenizer.model_max_length > _NO_LIMIT:
+    if tokenizer.model_max_length > (_USUAL_TOKENS if as_format_1 else _NO_LIMIT):
         tokenizer.model_max_length = _USUAL_TOKENS
     if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
         tokenizer.model_max_length = min(tokenizer.model_max_length, positions)

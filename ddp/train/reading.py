@@ -38,9 +38,10 @@ class Reading:
     labels: tuple[str, ...] = ()  # the classes' names, if they have any
     ignored: tuple[str, ...] = ()  # keys of a sample
     columns: tuple[Column, ...] = ()
-    folds_as_format_1: bool = False  # where 1.10 is 1.1, and `none` is the empty cell
+    # There 1.10 is 1.1, `none` is the empty cell, an image has 8 bits, and a text 512 tokens.
+    as_format_1: bool = False
     text: str = ""  # the column to tokenise, in place of `columns`
     padding_id: int = 0
     image_size: tuple[int, int] = (0, 0)  # height and width
     image_mode: str = ""  # "L" or "RGB", and any depth above 8 bits, as in "L;16" or "L;F"
-    image_range: tuple[float, ...] = ()  # the values of black and white; empty in format 1
+    image_range: tuple[float, ...] = ()  # the values of black and white

@@ -5,12 +5,10 @@ from pathlib import Path
 
 from ddp.train.data.inputs import Presentation
 from ddp.train.reading import Reading
-from ddp.train.recipe_formats import FORMAT, RECIPE_NAME, upgraded_text
+from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode
-
-__all__ = ["FORMAT", "RECIPE_NAME", "Recipe", "load_recipe"]
 
 
 @dataclass(frozen=True)

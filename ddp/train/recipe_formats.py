@@ -15,6 +15,6 @@ def upgraded_text(path: Path) -> str:
     if stored["format"] > FORMAT:
         raise UsageError(f"{path} was written by a later mpi-ddp.\nUpgrade mpi-ddp.")
     if stored["format"] == 1:
-        # Its categories cannot be unfolded, so new cells have to be folded as they were.
-        stored["reading"]["folds_as_format_1"] = stored["reading"]["kind"] == "table"
+        # Its weights have learnt from data as that format read it, so new data is read alike.
+        stored["reading"]["as_format_1"] = stored["reading"]["kind"] in ("table", "images")
     return json.dumps(stored)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ddp.train.data.array_files import locate_arrays
+from ddp.train.data.scratch import Scratch
 from sample_data import OWN, changed, images, save_idx, save_npy, train_many
 
 GOOD = ["--data", "good.npz"]
@@ -103,8 +104,7 @@ def test_refusals_touch_nothing(folder, refusals):
     assert not (folder / "2-ranks").exists()
 
 
-def test_uncompressed_arrays_are_mapped_where_they_lie(folder, tmp_path):
-    mapped = locate_arrays(folder / "good.npz", tmp_path)["x_test"].map()
+def test_uncompressed_arrays_are_mapped_where_they_lie(folder):
+    mapped = locate_arrays(folder / "good.npz", Scratch())["x_test"].map()
     assert str(mapped.filename) == str(folder / "good.npz")
     assert np.array_equal(mapped, images()["x_test"])
-    assert list(tmp_path.iterdir()) == []

@@ -30,7 +30,7 @@ class Encoder:
             table.require(column.name)
         self._dates = _read_dates(table, reading) if dates is None else dates
         self._vocabularies = {
-            column.name: Vocabulary(column.categories, reading.folds_as_format_1, are_classes=False)
+            column.name: Vocabulary(column.categories, reading.as_format_1, are_classes=False)
             for column in self._columns
             if column.categories
         }

@@ -28,7 +28,7 @@ def read_files(
         if path.exists() and not array_files.has_arrays(path):
             if paths := _by_split(path, TABLE_SUFFIXES):
                 return scratch.arrays, _read_tables(paths, options, scratch, earlier)
-            converted = _convert(path, options)
+            converted = _convert(path, options, earlier)
     if not converted:
         located = array_files.locate_arrays(path, scratch)
         refuse_options(options, "arrays", *FOR_TABLES, "image_size", "augment")
@@ -47,10 +47,12 @@ def _read_tables(
     refuse_options(options, "a table", "image_size", "augment")
     if options.pretrained and not options.text:
         raise UsageError(f"{options.model} reads text.\nName its column, with --text COLUMN.")
-    return tables.read_for_training(paths, options, _tokenizer(options), scratch, earlier)
+    return tables.read_for_training(paths, options, _tokenizer(options, earlier), scratch, earlier)
 
 
-def _convert(path: Path, options: Options) -> tuple[dict[str, np.ndarray], Description] | None:
+def _convert(
+    path: Path, options: Options, earlier: Reading | None
+) -> tuple[dict[str, np.ndarray], Description] | None:
     """Pillow is imported only for the data that needs it."""
     if options.pretrained and (paths := _by_split(path, (".txt",))):
         refuse_options(options, "a text file", *FOR_TABLES, "task", "augment")
@@ -58,15 +60,17 @@ def _convert(path: Path, options: Options) -> tuple[dict[str, np.ndarray], Descr
     if path.is_dir():
         from ddp.train.data import image_folders
 
-        if found := image_folders.read_for_training(path, options):
+        if found := image_folders.read_for_training(path, options, earlier):
             unusable = ["task"] * (options.task in ("regression", "multilabel"))
             refuse_options(options, "a folder of images", *FOR_TABLES, *unusable)
         return found
     return None
 
 
-def _tokenizer(options: Options) -> Any:
-    return pretrained.load_tokenizer(options.pretrained) if options.pretrained else None
+def _tokenizer(options: Options, earlier: Reading | None = None) -> Any:
+    return (
+        pretrained.load_tokenizer(options.pretrained, bool(earlier)) if options.pretrained else None
+    )
 
 
 def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:

@@ -73,9 +73,9 @@ def _number(name: str, labels: Sequence[str]) -> int:
 
 
 def read_for_training(
-    folder: Path, options: Options
+    folder: Path, options: Options, earlier: Reading | None = None
 ) -> tuple[dict[str, np.ndarray], Description] | None:
-    """None if no folder in it has an image."""
+    """None if no folder in it has an image. A resumed run may have to keep its `earlier` form."""
     tops = {
         SPLIT_NAMES[p.name.lower()]: p for p in _folders(folder) if p.name.lower() in SPLIT_NAMES
     }
@@ -109,7 +109,10 @@ def read_for_training(
         files, targets = arrays["x_train"], arrays["y_train"]
         for split, rows in hold_out(targets, options.val_fraction, options.seed).items():
             arrays |= {f"x_{split}": files[rows], f"y_{split}": targets[rows]}
-    reading, form = _choose_form(arrays["x_train"], options.image_size)
+    if earlier and earlier.kind == "images":
+        reading, form = earlier, "read as when this run began"
+    else:
+        reading, form = _choose_form(arrays["x_train"], options.image_size)
     notes["images"] = form + ", augmented" * options.augment
     return arrays, Description(replace(reading, labels=labels), Task(len(labels), ()), notes)
 

@@ -32,6 +32,7 @@ class Images:
         self.files, self._targets, self._seed = files, targets, seed
         self._mode, _, depth = reading.image_mode.partition(";")
         self._depth, self._range = depth or "8", reading.image_range
+        self._as_format_1 = reading.as_format_1
         self._size = reading.image_size[1], reading.image_size[0]  # in Pillow's order
         self.epoch = 0  # before the first, images are shown as they are
 
@@ -45,7 +46,7 @@ class Images:
         return as_tensor(pixels.transpose(2, 0, 1)), as_tensor(self._targets[index])
 
     def _read(self, file: bytes) -> np.ndarray:
-        if not self._range:  # a run of format 1, which took 8 bits of any image
+        if self._as_format_1:  # which took 8 bits of any image
             with opened(file, by_name=True) as image:
                 return self._shallow(image)
         with opened(file) as image:

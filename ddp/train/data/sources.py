@@ -110,7 +110,7 @@ def _reading_to_keep(session: Session, options: Options) -> Reading | None:
     if session.rank == 0:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, UsageError):
             stored = json.loads(upgraded_text(session.run_dir / RECIPE_NAME))["reading"]
-            if stored["folds_as_format_1"] and any(session.run_dir.glob("checkpoints/step-*")):
+            if stored["as_format_1"] and any(session.run_dir.glob("checkpoints/step-*")):
                 text = json.dumps(stored)
     text = session.world.exchange(text, "earlier reading")[0]
     return decode(text, Reading) if text else None

@@ -82,12 +82,12 @@ def twins(counts: Mapping[str, int]) -> int:
 class Vocabulary:
     """Finds a cell among the categories: as it is typed, or else as the only one like it."""
 
-    def __init__(self, names: Sequence[str], folds_as_format_1: bool, are_classes: bool) -> None:
+    def __init__(self, names: Sequence[str], as_format_1: bool, are_classes: bool) -> None:
         keys: list[Callable[[str], object]] = [_normal, _loose]
         values = [value for value in map(value_of, names) if value is not None]
         if len(set(values)) == len(values):  # so no zero has been seen to matter
             keys.append(value_of)
-        if folds_as_format_1:
+        if as_format_1:
             keys = [_format_1_class if are_classes else _format_1_category]
         self._ways = [(key, _places(map(key, names))) for key in keys]
 

@@ -102,7 +102,7 @@ def read_to_predict(
 ) -> list[str]:
     """Keeps the rows whose places `is_mine` chooses. Returns what to say about all of them."""
     needed = [reading.text] if reading.text else [column.name for column in reading.columns]
-    table = Table(path, needed, with_empty_rows=True, as_format_1=reading.folds_as_format_1)
+    table = Table(path, needed, with_empty_rows=True, as_format_1=reading.as_format_1)
     writer = _Writer(table, reading, tokenizer, scratch)
     for batch in table.batches():
         targets = np.zeros((len(batch.block.rows), *NO_TARGET))

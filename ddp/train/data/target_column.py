@@ -84,7 +84,7 @@ class Targets:
 
     def __init__(self, reading: Reading) -> None:
         self._labels = reading.labels
-        self._vocabulary = Vocabulary(reading.labels, reading.folds_as_format_1, are_classes=True)
+        self._vocabulary = Vocabulary(reading.labels, reading.as_format_1, are_classes=True)
 
     def encode(self, cells: Cells) -> np.ndarray:
         """One that is missing is IGNORED or NaN. A class that training lacked is UNKNOWN."""

@@ -47,10 +47,7 @@ def open_model(recipe: Recipe, weights: Path, own: str | None) -> nn.Module:
 def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
     if not recipe.model.startswith(PRETRAINED):
         return None
-    tokenizer = pretrained.load_tokenizer(str(run_dir))
-    if recipe.format == 1:  # which cut texts there, whatever the model could read
-        tokenizer.model_max_length = min(tokenizer.model_max_length, 512)
-    return tokenizer
+    return pretrained.load_tokenizer(str(run_dir), recipe.reading.as_format_1)
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,9 @@ def test_an_8_bit_copy_stands_for_an_image_that_fills_16_bits(tmp_path):
 
 def test_a_run_of_format_1_still_takes_the_high_byte(tmp_path):
     levels = save_classes(tmp_path, lambda a: (300 + 9 * a).astype("u2"))
-    reading = Reading("images", labels=("left", "right"), image_size=(16, 16), image_mode="L")
+    reading = Reading(
+        "images", labels=("left", "right"), image_size=(16, 16), image_mode="L", as_format_1=True
+    )
     assert np.array_equal(predicted(tmp_path, reading)[0], (300 + 9 * levels[0]) >> 8)
 
 

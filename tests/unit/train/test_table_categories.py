@@ -100,7 +100,7 @@ def test_a_class_that_training_lacked_counts_as_wrong(scores):
 
 def test_a_run_of_format_1_goes_on_with_its_inputs(tmp_path):
     columns = (Column("word", ("1.1", "", "Y")),)
-    earlier = Reading("table", "kind", ("ant", "bee"), columns=columns, folds_as_format_1=True)
+    earlier = Reading("table", "kind", ("ant", "bee"), columns=columns, as_format_1=True)
     path = save_columns(tmp_path / "t.csv", word=["1.10", "none", "Y", "y"], new=range(4))
     inputs = read(path, earlier, val_fraction=0)[0]["x_train"]
     assert inputs.tolist() == np.eye(4, 3).tolist()
