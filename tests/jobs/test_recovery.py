@@ -150,6 +150,7 @@ with ddp.Checkpoints({}):
 """
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_a_restart_runs_the_users_code_as_a_new_start_would(start, tmp_path):
     """Its standby has loaded the libraries, and none of the user's code, not even as a plugin."""

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from ddp_launch.run.standby import can_stand_by, prelude
 from ddp_launch.standby import libraries
@@ -93,14 +92,16 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
 
 
 @pytest.mark.parametrize(
-    "source", ["import random; random.random()", "import torch; torch.rand(1)"]
+    ("module", "call"), [("random", "random()"), ("numpy.random", "rand()"), ("torch", "rand(1)")]
 )
-def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, source):
+def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, module, call):
+    pytest.importorskip(module)
     with pytest.raises(libraries.TooFarError):
-        libraries.load([install("draws", source)], (), bool)
+        libraries.load([install("draws", f"import {module}; {module}.{call}")], (), bool)
 
 
 def test_one_that_was_loaded_under_another_default_dtype_is_left_out(install, monkeypatch):
+    torch = pytest.importorskip("torch")
     monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
     monkeypatch.setenv("DDP_RESTARTS", "0")
     log, before, after = ImportLog(), install("before"), install("after")
