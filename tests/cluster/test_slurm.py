@@ -1,6 +1,7 @@
 """Batch jobs under a real SLURM with three nodes."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,35 @@ def test_srun_without_an_mpi_plugin_is_refused(cluster, tmp_path):
     wrap = "--wrap=srun --mpi=none python -m ddp.train"
     job = cluster.submit(tmp_path, "sbatch", *TWO_NODES, wrap).finish("FAILED")
     assert job.output.count("each rank believes that it is alone") == 1
+
+
+OWN_LOOP = """
+import os, time
+import ddp, psutil
+comm = ddp.init()
+place = {"offset": 100 * comm.rank}
+with ddp.Checkpoints({"place": place}) as checkpoints:
+    for _ in range(3):
+        if comm.rank and checkpoints.steps == 2 and os.environ["DDP_RESTARTS"] == "0":
+            while len(waiting := [p for p in psutil.process_iter(["name", "cwd"])
+                                  if p.info == {"name": "ddp-standby", "cwd": os.getcwd()}]) < 2:
+                time.sleep(0.1)
+            print("waiting", *(p.pid for p in waiting), flush=True)
+            os.kill(os.getpid(), 9)
+        place["offset"] += 1
+        checkpoints.step()
+print(f"rank {comm.rank} at {place['offset']} in {os.getpid()}", flush=True)
+"""
+
+
+@pytest.mark.repeat
+def test_a_standby_takes_over_under_srun_and_the_same_submission_resumes(cluster, tmp_path):
+    (tmp_path / "loop.py").write_text(OWN_LOOP)
+    command = ["-N", 2, "--", "python", "loop.py"]
+    output = submit(cluster, tmp_path, *command).finish("COMPLETED").output
+    standbys = re.search(r"waiting (.*)", output)[1].split()
+    assert re.search(r"rank 1 at 105 in (\d+)", output)[1] in standbys
+    assert "rank 1 at 108" in submit(cluster, tmp_path, *command).finish("COMPLETED").output
 
 
 @pytest.mark.repeat
