@@ -37,9 +37,11 @@ def _has_joined() -> bool:
 
 def _is_a_child() -> bool:
     """A rank's child inherits the launcher's variables."""
+    from ddp_launch.settings import RANK_PID
+
     processes = sys.modules.get("multiprocessing.process")
     mine = str(os.getpid())
-    of_a_rank = os.environ.get("DDP_RANK_PID", mine) != mine
+    of_a_rank = os.environ.get(RANK_PID, mine) != mine
     return (
         os.getpid() != _IMPORTED_IN or of_a_rank or bool(processes and processes.parent_process())
     )

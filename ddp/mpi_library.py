@@ -5,11 +5,10 @@ import os
 import sys
 
 from ddp_launch.launcher import detect_launch
+from ddp_launch.settings import RANK_PID
 from ddp_launch.startup import Startup
 from ddp_launch.transport.vendors import without_libfabric
 from ddp_watchdog.model.errors import UsageError
-
-_OWNER = "DDP_RANK_PID"
 
 
 def load_mpi() -> None:
@@ -46,13 +45,13 @@ def start_mpi(startup: Startup | None) -> None:
             for name in quicker:  # or a job that this one launches would take them for the user's
                 del os.environ[name]
     if startup and detect_launch().launcher:
-        os.environ[_OWNER] = str(os.getpid())
+        os.environ[RANK_PID] = str(os.getpid())
 
 
 def is_child_of_a_rank() -> bool:
     """Whether `multiprocessing` started this process from one that has used up the rank's place."""
     module = sys.modules.get("multiprocessing.process")
-    if not module or os.environ.get(_OWNER) in (None, str(os.getpid())):
+    if not module or os.environ.get(RANK_PID) in (None, str(os.getpid())):
         return False
     # While it imports the script, a spawned process does not know its parent yet.
     return bool(module.parent_process() or getattr(module.current_process(), "_inheriting", False))

@@ -67,7 +67,7 @@ class Slot:
             return
         if grad.requires_grad:
             self.graph, grad = grad, grad.detach()
-        if grad.data_ptr() != self._address:
+        if not self.holds(grad):
             if self.large and grad.stride() == self.view.stride():
                 self.bucket.buffer.put(self.start, grad.as_strided((grad.numel(),), (1,)))
             else:
@@ -90,6 +90,7 @@ class Bucket:
 
     def kept(self) -> list[Slot]:
         """With any, the bucket may be filled only inside `sparing_kept`."""
+        # The first test is part of the second, and saves a call for each parameter at every step.
         return [slot for slot in self.slots if slot.users() > slot.idle_users and slot.is_kept()]
 
     def take_gradients(self, final: bool = False) -> None:

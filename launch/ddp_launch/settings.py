@@ -20,6 +20,7 @@ WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will lo
 # Equal to DDP_RUN_DIR where that is a folder for this launch alone, and no choice of the user's.
 ONE_OFF_RUN_DIR = "DDP_ONE_OFF_RUN_DIR"
 WATCHED_PID = "DDP_WATCHED_PID"  # set by a rank of torch.distributed, so its children are no ranks
+RANK_PID = "DDP_RANK_PID"  # set by a rank that has started MPI, for the same purpose
 BACKUP, BACKUPS = "DDP_BACKUP", ("auto", "every-step", "off")
 HELPER_NAME, STANDBY_NAME = "ddp-helper", "ddp-standby"  # of processes that only look like ranks
 STANDBY_ROLE = "DDP_STANDBY_ROLE"  # in a job with a standby: "live", "waiting" or "probe"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +74,7 @@ class Samples:
 
     def batches(self) -> Iterator[tuple[int, Any]]:
         """This rank's, each with the place of its first sample in the dataset."""
-        dataset, size, rank, ranks = (
-            self.dataset,
-            self.turns.size,
-            self.turns.rank,
-            self.turns.ranks,
-        )
+        dataset, (size, rank, ranks) = self.dataset, astuple(self.turns)
         if is_stream(dataset):
             stream = iter(dataset)
             batches = iter(lambda: list(itertools.islice(stream, size)), [])

@@ -30,7 +30,7 @@ class TooFarError(BaseException):
         self.package = package
 
 
-def _package(name: str) -> str:
+def package_of(name: str) -> str:
     return name.partition(".")[0]
 
 
@@ -51,18 +51,18 @@ def divide(imports: Sequence[Import], program: str) -> tuple[list[Import], set[s
 
     Python's own modules and ours are in neither.
     """
-    published = (_published() | {*_ALWAYS_LIBRARIES}) - {_package(program)}
+    published = (_published() | {*_ALWAYS_LIBRARIES}) - {package_of(program)}
     pythons = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
     libraries, users = [], set()
     for each in imports:
-        package, installed = _package(each.name), any(part in each.file for part in _FOLDERS)
+        package, installed = package_of(each.name), any(part in each.file for part in _FOLDERS)
         if package in _OURS or package.startswith(_GENERATED) or not each.file:
             continue
         if installed and package in published:
             libraries += [each] * (each.plain or package == "torch")
         elif installed or not each.file.startswith(pythons):
             users.add(package)
-    return [each for each in libraries if _package(each.name) not in users], users
+    return [each for each in libraries if package_of(each.name) not in users], users
 
 
 class _Guard:
@@ -91,7 +91,7 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
                 break
             if name in sys.modules or name == _STARTS_MPI or not _is_the_same(name, file):
                 continue
-            guard.loading, before = _package(name), _random_states()
+            guard.loading, before = package_of(name), _random_states()
             with _environment(changes):
                 try:
                     importlib.import_module(name)

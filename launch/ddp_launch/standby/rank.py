@@ -42,7 +42,7 @@ def _stand_by(site_folder: str, handed_on: str | None) -> None:
     try:
         libraries.load(wanted, users, released.is_set)
     except libraries.TooFarError as error:
-        left_out = {each.name for each in wanted if each.name.partition(".")[0] == error.package}
+        left_out = {one.name for one in wanted if libraries.package_of(one.name) == error.package}
         python_path = os.pathsep.join(filter(None, [site_folder, at_start.get("PYTHONPATH")]))
         variables = at_start | {STANDBY_ROLE: "waiting", "PYTHONPATH": python_path}
         _start_over([each for each in imports if each.name not in left_out], variables)
