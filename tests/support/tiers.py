@@ -46,8 +46,9 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not _is_a_repeat(item)]
     for item in items:
         if "unit" in item.path.parts:
-            item.add_marker(pytest.mark.pythons)
             item.add_marker(pytest.mark.versions)
+            if not item.get_closest_marker("needs_torch"):
+                item.add_marker(pytest.mark.pythons)
         if group := _group_of(item):
             item.add_marker(pytest.mark.xdist_group(group))
 

@@ -91,17 +91,19 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
     assert caught.value.package == "takes"
 
 
+@pytest.mark.needs_torch
 @pytest.mark.parametrize(
     ("module", "call"), [("random", "random()"), ("numpy.random", "rand()"), ("torch", "rand(1)")]
 )
 def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, module, call):
-    pytest.importorskip(module)
+    importlib.import_module(module)
     with pytest.raises(libraries.TooFarError):
         libraries.load([install("draws", f"import {module}; {module}.{call}")], (), bool)
 
 
+@pytest.mark.needs_torch
 def test_one_that_was_loaded_under_another_default_dtype_is_left_out(install, monkeypatch):
-    torch = pytest.importorskip("torch")
+    torch = importlib.import_module("torch")
     monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
     monkeypatch.setenv("DDP_RESTARTS", "0")
     log, before, after = ImportLog(), install("before"), install("after")
