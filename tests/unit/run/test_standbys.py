@@ -91,9 +91,13 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
     assert caught.value.package == "takes"
 
 
-@pytest.mark.needs_torch
 @pytest.mark.parametrize(
-    ("module", "call"), [("random", "random()"), ("numpy.random", "rand()"), ("torch", "rand(1)")]
+    ("module", "call"),
+    [
+        ("random", "random()"),
+        pytest.param("numpy.random", "rand()", marks=pytest.mark.needs_torch),
+        pytest.param("torch", "rand(1)", marks=pytest.mark.needs_torch),
+    ],
 )
 def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, module, call):
     importlib.import_module(module)
