@@ -179,11 +179,12 @@ def test_a_restart_runs_the_users_code_as_a_new_start_would(start, tmp_path):
     ]
     env, from_a_file = {"PYTHONPATH": path, "PYTHONHASHSEED": None}, ["sh", "-c", '"$@" < in', "sh"]
     job = start(command, ranks=0, program="ddp", env=env, prefix=from_a_file)
+    victim = running_ranks(job, 2)[1]
     job.wait_until(lambda: len(list(tmp_path.glob("loaded-*"))) == 4)
     assert (tmp_path / "imports-1").read_text() == "0"
     before = [json.loads((tmp_path / f"found-{rank}").read_text()) for rank in (0, 1)]
     (tmp_path / "progress").write_text("new")
-    running_ranks(job, 2)[1].kill()
+    victim.kill()
     assert "starting from step 0" in job.succeed().output
     after = [json.loads((tmp_path / f"found-{rank}").read_text()) for rank in (0, 1)]
     seed = before[0][4]

@@ -89,7 +89,9 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
         for name, file, changes, _ in libraries:
             if enough():
                 break
-            if name in sys.modules or name == _STARTS_MPI or not _is_the_same(name, file):
+            # Most of mpi4py's modules import `_STARTS_MPI`. To try one would mean starting over,
+            # and loading torch a second time.
+            if name in sys.modules or package_of(name) == "mpi4py" or not _is_the_same(name, file):
                 continue
             guard.loading, before = package_of(name), _random_states()
             with _environment(changes):

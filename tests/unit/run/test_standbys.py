@@ -1,6 +1,7 @@
 """Which programs get a standby, and what it may load."""
 
 import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -89,6 +90,13 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
     with pytest.raises(libraries.TooFarError) as caught:
         libraries.load([asks, takes], {"plugin"}, lambda: False)
     assert caught.value.package == "takes"
+
+
+def test_the_modules_of_mpi4py_are_passed_over_without_starting_again(install):
+    names = ("mpi4py", "mpi4py.util", "mpi4py.util.pkl5")
+    of_mpi4py = [Import(name, importlib.util.find_spec(name).origin, {}) for name in names]
+    libraries.load([*of_mpi4py, install("after_mpi4py")], (), bool)
+    assert "after_mpi4py" in sys.modules
 
 
 @pytest.mark.parametrize(
