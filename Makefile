@@ -21,6 +21,8 @@ SUITES ?= lint test test-slow test-heavy test-examples test-hosts test-slurm tes
 # Open MPI otherwise refuses root, and more ranks than cores.
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+# With this set, each of pytest's workers would compile the source and the tests again in each suite.
+unexport PYTHONDONTWRITEBYTECODE
 MPIRUN := "$(BIN)/mpirun" --oversubscribe --bind-to none
 
 .PHONY: train setup unit test test-slow test-heavy test-examples test-hosts test-mpis test-rdma test-slurm
