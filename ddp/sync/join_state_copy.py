@@ -39,7 +39,7 @@ def catch_up(join_state: JoinState) -> None:
 def _copy_models(join_state: JoinState, root: int) -> dict[int, str]:
     """Returns the names of their parameters, by id."""
     names: dict[int, str] = {}
-    for reducer in list(Reducer.active):
+    for reducer in Reducer.active:
         if reducer.group.name in join_state.models and (module := reducer.module) is not None:
             tensors = [*module.named_parameters(), *module.named_buffers()]
             replicas.copy_from(join_state.world, root, tensors)

@@ -21,6 +21,7 @@ from ddp.sync.buckets import Bucket, Layout, sparing_kept
 from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.join_announcements import GRADIENTS, JoinState, announce
 from ddp.sync.model_fingerprint import ModelFingerprint
+from ddp.sync.registry import Registry
 from ddp.sync.step_end import close_step
 from ddp_watchdog.model.errors import UsageError
 
@@ -50,7 +51,7 @@ class _Survey(NamedTuple):
 class Reducer:
     """Averages the gradients of one wrapped module."""
 
-    active: ClassVar[list["Reducer"]] = []  # oldest first, on every rank
+    active: ClassVar[Registry["Reducer"]] = Registry()  # oldest first, on every rank
     retired_groups: ClassVar[list[Group]] = []
     # By id of the parameter. One that is wrapped twice belongs to the later wrapper.
     _claims: ClassVar[dict[int, _Claim]] = {}
@@ -82,7 +83,7 @@ class Reducer:
         for parameter in module.parameters():
             if parameter.is_floating_point() or parameter.is_complex():
                 self._claim(parameter)
-        Reducer.active.append(self)
+        Reducer.active.add(self)
         # The module, not the wrapper, decides how long we live: programs may drop the wrapper.
         weakref.finalize(module, self._retire).atexit = False
 
@@ -111,14 +112,14 @@ class Reducer:
         self._owned.add(id(parameter))
 
     def _release(self, key: int) -> None:
-        self._owned.remove(key)
-        claim, self._surveyed = self._claims.pop(key), None
-        self._claimed.discard((key, claim.identity))
-        claim.hook.remove()
+        self._owned.discard(key)
+        self._surveyed = None
+        if claim := self._claims.pop(key, None):  # a collection may just have retired us
+            self._claimed.discard((key, claim.identity))
+            claim.hook.remove()
 
     def _retire(self) -> None:
-        if self in Reducer.active:
-            Reducer.active.remove(self)
+        if Reducer.active.discard(self):
             for key in list(self._owned):
                 self._release(key)
             self._background.stop()
@@ -286,7 +287,7 @@ class Reducer:
 
 def _close_open_steps() -> None:
     # One backward may pass through several models, in an order that differs between ranks.
-    for reducer in list(Reducer.active):
+    for reducer in Reducer.active:
         if reducer._closer and reducer._closer():
             reducer._close(announce(GRADIENTS, reducer.group.name))
 

@@ -93,7 +93,7 @@ class DistributedDataParallel(nn.Module):
             unfinished.pop().unfinished -= 1
         if not engine.accumulates_everywhere():
             return
-        if self._own_reducer in Reducer.active:
+        if self._own_reducer and self._own_reducer in Reducer.active:
             self._own_reducer.on_output_gradient()
         else:
             self._reducers()  # refuses a copy

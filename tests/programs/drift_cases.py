@@ -6,8 +6,10 @@ It runs on three ranks, and rank 1 makes the mistakes.
 import collections
 import contextlib
 import copy
+import gc
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ import ddp
 import ddp.horovod as hvd
 from cases import run_cases
 from ddp.session import current_session
+from ddp.sync.drift.check import ReplicaCheck
 from generated_programs import INTERFACES, Program, distribute
 
 comm = ddp.init()
@@ -70,6 +73,30 @@ def case_generated_programs_with_a_fault_name_its_rank():
         fault = random.Random(f"{seed}{interface}").choice(["rate", "clip", "weight", "no step"])
         with diverging("differs between replicas"):
             Program(seed, interface).train(comm, fault if ODD else None, steps=18)
+
+
+def case_a_model_may_be_collected_while_its_check_is_closed_or_listed():
+    for interface in ("wrapper", "horovod", "torch"):
+        gc.collect()
+        before = list(ReplicaCheck.active)
+        models = [prepared(interface) for _ in range(3)]
+        checks = [check for check in ReplicaCheck.active if check not in before]
+
+        def collect_the_first(*_, models=models):
+            del models[0]
+            gc.collect()
+
+        with mock.patch.object(checks[0]._last, "settle", side_effect=collect_the_first) as settle:
+            checks[0].close()
+        settle.assert_called_once()
+        listed = []
+        for check in ReplicaCheck.active:
+            listed.append(check)
+            if check is checks[1]:
+                collect_the_first()
+        assert listed == [*before, *checks[1:]]
+        assert list(ReplicaCheck.active) == [*before, checks[2]]
+        collect_the_first()
 
 
 def case_the_cause_is_named():

@@ -18,6 +18,7 @@ from ddp.sync import replicas
 from ddp.sync.drift import buffers, optimizers, weights
 from ddp.sync.drift.last_update import LastUpdate, judge_the_end
 from ddp.sync.drift.weights import Checksums, Tensors
+from ddp.sync.registry import Registry
 from ddp_watchdog.model.frames import Site, site_text
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import counted, name_ranks
@@ -32,7 +33,7 @@ def is_checked(group: Group) -> bool:
 class ReplicaCheck:
     """Watches the parameters whose gradients one group averages."""
 
-    active: ClassVar[list["ReplicaCheck"]] = []
+    active: ClassVar[Registry["ReplicaCheck"]] = Registry()
 
     def __init__(self, group: Group, topic: str, enabled: bool = True) -> None:
         """`topic` is the same on the group's ranks, and on no other check of the job."""
@@ -51,9 +52,9 @@ class ReplicaCheck:
         self._copies: dict[str, torch.Tensor | None] = {}
         self._updated = False  # since the last averaging
         self._said: set[str] = set()
-        ReplicaCheck.active.append(self)
+        ReplicaCheck.active.add(self)
         optimizers.watch_updates()
-        optimizers.listeners.append(self._after_step)
+        optimizers.listeners.add(self._after_step)
         if self.enabled:
             group.job.late_checks.at_end[topic] = self._describe_end, self._judge_end
 
@@ -72,10 +73,9 @@ class ReplicaCheck:
 
     def close(self) -> None:
         """Let go of the parameters, and keep what the check at the end needs."""
-        if self in ReplicaCheck.active:
+        if ReplicaCheck.active.discard(self):  # first, since a collection may call this again
+            optimizers.listeners.discard(self._after_step)
             self.cover({})
-            ReplicaCheck.active.remove(self)
-            optimizers.listeners.remove(self._after_step)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if self.enabled and not self.ids.isdisjoint(map(id, optimizers.parameters_of(optimizer))):

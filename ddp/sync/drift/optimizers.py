@@ -12,10 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp.sync import engine
 from ddp.sync.drift.weights import is_plain
+from ddp.sync.registry import Registry
 from ddp_watchdog.model.frames import site_text, users_lines
 from ddp_watchdog.report.phrases import counted, describe_disagreement
 
-listeners: list[Callable[[Optimizer], None]] = []
+listeners: Registry[Callable[[Optimizer], None]] = Registry()
 _first_steps: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 
 
@@ -29,7 +30,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     if optimizer not in _first_steps:
         _first_steps[optimizer] = site_text(users_lines()[:1])
-    for listener in list(listeners):
+    for listener in listeners:
         listener(optimizer)
 
 
