@@ -5,6 +5,7 @@ step, where weights may differ for a moment. So each takes its checksums after a
 compare those at the next averaging.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -12,9 +13,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp.comm.group import Group
-from ddp.sync import replicas
+from ddp.sync import engine, replicas
 from ddp.sync.drift import buffers, optimizers, weights
 from ddp.sync.drift.last_update import LastUpdate, judge_the_end
 from ddp.sync.drift.weights import Checksums, Tensors
@@ -53,8 +55,7 @@ class ReplicaCheck:
         self._updated = False  # since the last averaging
         self._said: set[str] = set()
         ReplicaCheck.active.add(self)
-        optimizers.watch_updates()
-        optimizers.listeners.add(self._after_step)
+        _watch_updates()
         if self.enabled:
             group.job.late_checks.at_end[topic] = self._describe_end, self._judge_end
 
@@ -74,7 +75,6 @@ class ReplicaCheck:
     def close(self) -> None:
         """Let go of the parameters, and keep what the check at the end needs."""
         if ReplicaCheck.active.discard(self):  # first, since a collection may call this again
-            optimizers.listeners.discard(self._after_step)
             self.cover({})
 
     def _after_step(self, optimizer: Optimizer) -> None:
@@ -204,6 +204,19 @@ class ReplicaCheck:
     def _judge_end(self, records: Mapping[int, Any]) -> None:
         if warning := judge_the_end(records):
             self._group.warn(warning)
+
+
+@functools.cache
+def _watch_updates() -> None:
+    register_optimizer_step_post_hook(_after_any_step)
+
+
+def _after_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or engine.inside_backward():  # there it is a partial update
+        return
+    optimizers.note_step(optimizer)
+    for check in ReplicaCheck.active:
+        check._after_step(optimizer)
 
 
 def checked_parameters(ranks: int) -> list[torch.Tensor]:

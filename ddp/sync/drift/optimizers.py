@@ -1,37 +1,22 @@
-"""What the program's optimizers show: when an update has ended, and how the ranks' differ."""
+"""Where the program's optimizers step, what they train, and how they differ between ranks."""
 
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp.sync import engine
 from ddp.sync.drift.weights import is_plain
-from ddp.sync.registry import Registry
 from ddp_watchdog.model.frames import site_text, users_lines
 from ddp_watchdog.report.phrases import counted, describe_disagreement
 
-listeners: Registry[Callable[[Optimizer], None]] = Registry()
 _first_steps: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def watch_updates() -> None:
-    register_optimizer_step_post_hook(_after_step)
-
-
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or engine.inside_backward():  # there it is a partial update
-        return
+def note_step(optimizer: Optimizer) -> None:
     if optimizer not in _first_steps:
         _first_steps[optimizer] = site_text(users_lines()[:1])
-    for listener in listeners:
-        listener(optimizer)
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
