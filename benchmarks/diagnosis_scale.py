@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from ddp_launch.attach.calls import SOME_CALL
 from ddp_launch.attach.watching import STILL_S, HostView
-from ddp_watchdog.diagnosis.causes import explain_silence
 from ddp_watchdog.diagnosis.flow import Blockage, measure_flow
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Call, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample

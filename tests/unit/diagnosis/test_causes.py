@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.limits import limit_s
 from ddp_watchdog.diagnosis.silence import SilenceTimer, Work, timeout_in_force
 from ddp_watchdog.diagnosis.stragglers import Stragglers

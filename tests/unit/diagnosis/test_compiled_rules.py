@@ -5,7 +5,8 @@ import functools
 import pytest
 
 from ddp_recorders.mpi.digests import call_digest, extend_history
-from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Call, Failure, Kind
 from simulation import job_of, late, outcome, waiting
 

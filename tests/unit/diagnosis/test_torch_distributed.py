@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.interrupted_waits import still_waiting
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.journal.exit_record import how_torch_gave_up

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import ddp
-from ddp_watchdog.diagnosis.causes import explain_silence, find_proved_fault
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Failure, Frame
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample

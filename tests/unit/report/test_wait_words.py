@@ -2,7 +2,7 @@
 
 import pytest
 
-from ddp_watchdog.diagnosis.causes import explain_silence
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import Activity, HostEvidence, JobEvidence, Sample, Wait

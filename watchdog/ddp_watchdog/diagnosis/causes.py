@@ -1,278 +1,30 @@
-"""From snapshots to a verdict. No clock and no I/O: when to act on it is decided elsewhere."""
+"""Chooses among the faults that the evidence proves. It uses no clock and no I/O."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
-
-from ddp_watchdog.diagnosis.death_order import fell_after_a_kill, host_that_died_first
+from ddp_watchdog.diagnosis.blame import blame
+from ddp_watchdog.diagnosis.deaths import first_end
+from ddp_watchdog.diagnosis.hangs import if_they_may_join_again
 from ddp_watchdog.diagnosis.proofs import (
-    few_in_other_collectives,
     find_early_exits,
     find_failed_exits,
     find_mismatch,
     find_unfinalised_exits,
-    is_unbreakable,
 )
-from ddp_watchdog.diagnosis.wait_graph import WaitGraph, has_entered, is_in_transfer
-from ddp_watchdog.model.evidence import Call, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.verdict import Cause, Verdict
-
-# The times of deaths this close together do not tell their order.
-SAME_MOMENT_S = 0.15
-FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 
 
 def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
-    job = _if_they_may_join_again(job)
+    job = if_they_may_join_again(job)
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
     if not (verdict := find_mismatch(job)) and (left := find_unfinalised_exits(job)):
-        return _verdict(Cause.EXITED, left, job)
-    verdict = verdict or _first_end(job)
+        return blame(Cause.EXITED, left, job)
+    verdict = verdict or first_end(job)
     if (not verdict or verdict.cause is Cause.CANCELLED) and (failed := find_failed_exits(job)):
-        return _verdict(Cause.EXITED, failed, job)
+        return blame(Cause.EXITED, failed, job)
     if verdict:
         # A launcher that loses a host ends the ranks of the others.
         lost = job.mute and verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
-        return _verdict(Cause.UNREACHABLE, job.mute, job) if lost else verdict
+        return blame(Cause.UNREACHABLE, job.mute, job) if lost else verdict
     gone = find_early_exits(job)
-    return _verdict(Cause.EXITED, gone, job) if gone else None
-
-
-def explain_silence(job: JobSnapshot) -> Verdict:
-    """Who holds the job up, supposing that it is hung."""
-    graph = WaitGraph(job := _if_they_may_join_again(job))
-    if not graph.waiters:
-        # Ranks may be idle on behalf of others that cannot be seen.
-        working = [r.rank for r in job.ranks.values() if r.alive and not r.finalising]
-        verdict = _blame_roots([] if job.unseen else working, job)
-        leaving = tuple(sorted(r.rank for r in job.ranks.values() if r.alive and r.finalising))
-        if leaving and verdict.culprits:
-            return Verdict(verdict.cause, verdict.culprits, leaving, FINALIZE)
-        return verdict
-    if roots := graph.roots():
-        return _blame_roots(roots, job)
-    cycle = graph.cycle_members()
-    # A host runs ahead of its GPU, and so may wait for the very ranks that wait for its kernels.
-    if behind := [rank for rank in cycle if job.ranks[rank].gpu_is_behind]:
-        return _verdict(Cause.STALLED, behind, job)
-    if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
-        few = few_in_other_collectives(job, cycle)
-        verdict = _verdict(Cause.MISMATCH if few else Cause.DEADLOCK, few or cycle, job)
-        return replace(verdict, unbreakable=is_unbreakable(job, cycle))
-    if job.unseen:
-        return _verdict(Cause.UNREACHABLE if job.mute else Cause.UNDECIDED, job.mute, job)
-    waits = [(rank, call) for rank, seen in graph.waiters.items() for call in seen.waits]
-    # A call on a file that every rank is in waits for the file system, as likely as the network.
-    if any(call.kind >= Kind.SHARED or call.op.startswith("file_") for _, call in waits):
-        return _verdict(Cause.UNDECIDED, [], job)
-    if finished := graph.finished_peers():
-        return _verdict(Cause.EXITED, finished, job)
-    all_there = any(call.collective or is_in_transfer(job, rank, call) for rank, call in waits)
-    verdict = _verdict(Cause.TRANSPORT if all_there else Cause.UNDECIDED, [], job)
-    if all_there and verdict.call and verdict.call.collective:
-        # Some ranks may have got through the call that hangs, and wait in the next.
-        alike = (call for _, call in waits if call.collective and call.comm == verdict.call.comm)
-        return replace(verdict, call=min(alike, key=lambda call: call.seq, default=verdict.call))
-    return verdict
-
-
-def _if_they_may_join_again(job: JobSnapshot) -> JobSnapshot:
-    """A living rank that has left its process group is only late for the next."""
-    if not any(call.op == "init" for rank in job.ranks.values() for call in rank.waits):
-        return job
-    late = {
-        n: replace(r, finalising=False) for n, r in job.ranks.items() if r.alive and r.finalising
-    }
-    return replace(job, ranks={**job.ranks, **late})
-
-
-def with_hidden_error(findings: Findings) -> Findings:
-    """An error that no traceback has shown yet may be why a rank made the wrong call, or none."""
-    job, verdict = findings.job, findings.verdict
-    noted = {number: rank.noted for number, rank in job.ranks.items() if rank.noted}
-    if verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
-        if len(noted) == len(job.ranks) and len({note.message for note in noted.values()}) == 1:
-            return findings  # the whole program runs inside an except block
-        hidden = {
-            number: error
-            for number, rank in job.ranks.items()
-            if (error := rank.error_behind_its_call)
-        }
-    elif verdict.cause in (Cause.STALLED, Cause.EXITED):
-        hidden = {
-            number: note
-            for number, note in noted.items()
-            if number in verdict.culprits
-            if note.kind in ("thread", "leaving")
-            if all(call.started < (note.at or 0) for call in job.ranks[number].recent)
-        }
-    else:
-        return findings
-    if not hidden:
-        return findings
-    failed = {
-        number: replace(job.ranks[number], failure=replace(note, kind="exception"))
-        for number, note in hidden.items()
-    }
-    job = replace(job, ranks={**job.ranks, **failed})
-    return replace(findings, job=job, verdict=_verdict(Cause.CRASHED, hidden, job))
-
-
-def before_the_end(job: JobSnapshot) -> JobSnapshot:
-    """The job as it stood when it was ended from outside."""
-    ranks = {
-        number: replace(rank, alive=True, cancelled_by="", failure=None)
-        if rank.cancelled_by or rank.network_failed or rank.died_silently
-        else rank
-        for number, rank in job.ranks.items()
-    }
-    return replace(job, ranks=ranks)
-
-
-def _blame_roots(roots: list[int], job: JobSnapshot) -> Verdict:
-    if frozen := [r for r in roots if job.ranks[r].stopped or job.ranks[r].in_kernel]:
-        return _verdict(Cause.STOPPED, frozen, job)
-    if late := [rank for rank in roots if not job.ranks[rank].finalising]:
-        return _verdict(Cause.STALLED, late, job)
-    return _verdict(Cause.EXITED if roots else Cause.UNDECIDED, roots, job)
-
-
-def _first_end(job: JobSnapshot) -> Verdict | None:
-    by_host: dict[str, list[RankSnapshot]] = defaultdict(list)
-    for rank in job.ranks.values():
-        if rank.died_silently or rank.cancelled_by or _has_own_failure(rank):
-            by_host[rank.host].append(rank)
-    # Hosts' clocks are unrelated, so each host has its own first to end.
-    firsts = [_earliest(ended) for ended in by_host.values()]
-    failed = [min(some, key=_end_time) for f in firsts if (some := [*filter(_has_own_failure, f)])]
-    silent = [
-        f for f in firsts if not any(map(_has_own_failure, f)) and any(r.died_silently for r in f)
-    ]
-    if len(silent) == 1:
-        failed = [rank for rank in failed if not fell_after_a_kill(rank, silent[0], SAME_MOMENT_S)]
-    # A rank that raised and is still there has not made the launcher kill anyone.
-    if failed and not (silent and all(rank.alive for rank in failed)):
-        return _recorded_failure(job, failed)
-    if silent:
-        return _silent_deaths(job, [[rank for rank in f if rank.died_silently] for f in silent])
-    noticed = [rank for rank in job.ranks.values() if rank.network_failed]
-    # MPI also gives up when its peers are cancelled. That would have reached this host too.
-    if any(
-        rank.died_first
-        or rank.timed_out
-        or all(
-            other.network_failed or _end_time(rank) < _end_time(other)
-            for other in by_host.get(rank.host, ())
-        )
-        for rank in noticed
-    ):
-        return _network_failure(job, noticed)
-    return _verdict(Cause.CANCELLED, [], job) if firsts else None
-
-
-def _has_own_failure(rank: RankSnapshot) -> bool:
-    """A lost connection is none, even in a rank that the launcher then ended."""
-    return bool(rank.failure) and not rank.network_failed
-
-
-def _earliest(ended: list[RankSnapshot]) -> list[RankSnapshot]:
-    earliest = min(map(_end_time, ended))
-    return [rank for rank in ended if _end_time(rank) <= earliest + SAME_MOMENT_S]
-
-
-def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdict:
-    if short_of_memory := [dead for dead in by_host if dead[0].host in job.out_of_memory]:
-        by_host = short_of_memory
-    elif len(by_host) > 1:  # all but one may be the launcher's work
-        if not (first := host_that_died_first(by_host, SAME_MOMENT_S)):
-            return _verdict(Cause.UNDECIDED, [], job)
-        by_host = [list(first)]
-    dead = [rank for on_host in by_host for rank in on_host]
-    dead = [rank for rank in dead if rank.out_of_memory] or dead
-    if not job.unseen:  # or this host's first to die may follow another's
-        dead = [rank for rank in dead if rank.died_first] or dead
-    if (job.size > 1 and len(dead) == len(job.ranks)) or _may_include_cancelled(dead, job):
-        return _verdict(Cause.UNDECIDED, [], job)
-    return _verdict(Cause.CRASHED, [rank.rank for rank in dead], job)
-
-
-def _may_include_cancelled(dead: list[RankSnapshot], job: JobSnapshot) -> bool:
-    """A launcher's SIGKILL can come before a rank has recorded its SIGTERM. Only a monitor that
-    saw the order of the exits can tell such a rank from the one that died first."""
-    cancelling = {rank.host for rank in job.ranks.values() if rank.cancelled_by}
-    return len(dead) > 1 and any(
-        rank.host in cancelling and rank.seen_alive_at is None and not rank.out_of_memory
-        for rank in dead
-    )
-
-
-def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
-    if gone := find_early_exits(before_the_end(job)):
-        return _verdict(Cause.EXITED, gone, job)
-    if any(rank.timed_out for rank in noticed):
-        return _after_timeouts(job, noticed)
-    verdict = _verdict(Cause.UNDECIDED if job.unseen else Cause.TRANSPORT, [], job)
-    last_calls = (call for rank in noticed for call in rank.waits or rank.recent[-1:])
-    return replace(verdict, call=next(last_calls, verdict.call))
-
-
-def _after_timeouts(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
-    """The program's own timeout has ended a hang, and the ranks that raised were its victims."""
-    verdict = explain_silence(before_the_end(job))
-    waited_s = {rank.rank: rank.waited_until_failure_s for rank in noticed}
-    # A rank that arrives after the others have given up fails at once.
-    brief_s = max(waited_s.values()) / 10
-    late = [r.rank for r in noticed if not r.timed_out and waited_s[r.rank] < brief_s]
-    return (
-        _verdict(Cause.STALLED, late, job) if late and verdict.cause is Cause.TRANSPORT else verdict
-    )
-
-
-def _end_time(rank: RankSnapshot) -> float:
-    if rank.failure and rank.failure.at is not None:
-        return rank.failure.at
-    return rank.died_at or 0.0
-
-
-def _recorded_failure(job: JobSnapshot, firsts: list[RankSnapshot]) -> Verdict:
-    failures = [rank.failure for rank in firsts if rank.failure]
-    for failure in failures:
-        if failure.kind in ("mismatch", "diverged"):
-            others = tuple(rank for rank in range(job.size) if rank not in failure.blames)
-            return Verdict(Cause(failure.kind), failure.blames, others, failure.call)
-    # A fatal signal closes connections, which can make ranks on other hosts raise.
-    failures = [failure for failure in failures if failure.kind == "signal"] or failures
-    places = {(failure.kind, failure.stack[:1]) for failure in failures}
-    # Ranks that fail at the same line share the bug; any other later failure may be an echo.
-    alike = [
-        rank.rank
-        for rank in job.ranks.values()
-        if rank.failure and (rank.failure.kind, rank.failure.stack[:1]) in places
-    ]
-    return _verdict(Cause.CRASHED, alike, job)
-
-
-def _verdict(cause: Cause, culprits: Iterable[int], job: JobSnapshot) -> Verdict:
-    blamed = set(culprits)
-    waiters = [
-        rank
-        for rank in job.ranks.values()
-        if rank.waits and (cause is Cause.DEADLOCK or rank.rank not in blamed)
-    ]
-    calls = [call for rank in waiters for call in rank.waits]
-    tally = Counter((call.comm, call.op, call.seq) for call in calls)
-    some_culprits = [job.ranks[rank] for rank in sorted(blamed)[:8] if rank in job.ranks]
-
-    def weight(call: Call) -> tuple[bool, bool, int, int]:
-        """The call to name is one that a culprit holds up directly, with the most ranks in it."""
-        direct = call.peer in blamed or (
-            call.collective
-            and any(call.comm in r.counts and not has_entered(r, call) for r in some_culprits)
-        )
-        ranks_in_it = tally[call.comm, call.op, call.seq]
-        return call.main, direct, ranks_in_it, -len(job.members(call.comm))
-
-    waiting = tuple(sorted(rank.rank for rank in waiters))
-    return Verdict(cause, tuple(sorted(blamed)), waiting, max(calls, key=weight, default=None))
+    return blame(Cause.EXITED, gone, job) if gone else None

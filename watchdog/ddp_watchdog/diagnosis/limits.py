@@ -2,8 +2,8 @@
 
 import math
 
-from ddp_watchdog.diagnosis.causes import FINALIZE
 from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.model.evidence import UNJOURNALLED, JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S, find_proved_fault, with_hidden_error
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S, with_hidden_error
 from ddp_watchdog.diagnosis.proofs import find_failed_exits
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import JobSnapshot

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ddp_watchdog.diagnosis import limits
-from ddp_watchdog.diagnosis.causes import explain_silence
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks

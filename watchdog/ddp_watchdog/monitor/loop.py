@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import JournalSource
-from ddp_watchdog.diagnosis.causes import SAME_MOMENT_S
+from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.log import ignoring, probe

@@ -7,12 +7,9 @@ from pathlib import Path
 
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import jobs_on_this_host
-from ddp_watchdog.diagnosis.causes import (
-    before_the_end,
-    explain_silence,
-    find_proved_fault,
-    with_hidden_error,
-)
+from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.diagnosis.deaths import before_the_end, with_hidden_error
+from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence

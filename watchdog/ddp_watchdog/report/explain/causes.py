@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
-from ddp_watchdog.report.explain import endings, hangs, mismatches
+from ddp_watchdog.report.explain import deadlocks, endings, exits, hangs, mismatches
 from ddp_watchdog.report.explain.common import (
     Explanation,
     happened,
@@ -46,12 +46,12 @@ _EXPLAINERS: dict[Cause, Callable[[Findings], Explanation]] = {
     Cause.STALLED: hangs.stalled,
     Cause.STOPPED: hangs.stopped,
     Cause.CRASHED: endings.crashed,
-    Cause.EXITED: endings.exited,
+    Cause.EXITED: exits.exited,
     Cause.MISMATCH: mismatches.disagreement,
     Cause.DIVERGED: mismatches.disagreement,
     Cause.TRANSPORT: hangs.transport,
     Cause.UNREACHABLE: hangs.unreachable,
-    Cause.DEADLOCK: hangs.deadlock,
+    Cause.DEADLOCK: deadlocks.deadlock,
     Cause.CANCELLED: endings.cancelled,
     Cause.UNDECIDED: endings.undecided,
 }

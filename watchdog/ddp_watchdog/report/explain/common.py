@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddp_watchdog.diagnosis.causes import FINALIZE
+from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.model.evidence import (
     Call,
     Frame,

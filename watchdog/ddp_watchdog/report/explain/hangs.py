@@ -1,8 +1,5 @@
 """Explains a job whose ranks are alive and make no progress."""
 
-from ddp_watchdog.model.evidence import (
-    Kind,
-)
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain.common import (
     Explanation,
@@ -63,20 +60,6 @@ def stopped(findings: Findings) -> Explanation:
         advice = f"Check the file systems and drivers of {findings.culprit.host}, and its `dmesg`."
         if sentence := wait_sentence(findings):
             summary, advice = summary + sentence, wait_advice(findings)
-    return Explanation(summary, waiters(findings), [advice])
-
-
-def deadlock(findings: Findings) -> Explanation:
-    summary = f"deadlock: {name_ranks(findings.verdict.culprits)} wait for each other."
-    advice = (
-        "Make every rank call the same collectives and backward passes in the same order. "
-        "Look for one under `if rank == 0`."
-    )
-    call = findings.verdict.call
-    if call and call.kind in (Kind.SEND, Kind.RECEIVE):
-        advice = "Use Sendrecv, or Isend and Irecv. Check that each message's tags and peers match."
-    if len(findings.verdict.culprits) == 1:
-        summary = f"deadlock: rank {findings.culprit.rank} waits for itself."
     return Explanation(summary, waiters(findings), [advice])
 
 
