@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ddp_launch.launcher import Launch, detect_launch
-from ddp_launch.settings import WATCH, Settings
+from ddp_launch.settings import RUN_ID, WATCH, Settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.torchrun import refuse_torchrun
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
@@ -109,6 +109,7 @@ def identify(
         parent=launch.parent if WATCH in os.environ else None,
         rank_variable=launch.rank_variable,
         start_timeout_s=settings.start_timeout_s,
+        supervised=WATCH in os.environ or RUN_ID in os.environ,
     )
 
 

@@ -11,7 +11,7 @@ from ddp_watchdog.peers.job_folder import JobFolder, place_for
 from ddp_watchdog.report.phrases import name_ranks
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import REPORT_NAME, load_report
-from ddp_watchdog.report.text import render
+from ddp_watchdog.report.text import closing_lines, render
 
 
 def stored_report(run_dir: Path, prefix: str = "") -> Report | None:
@@ -41,7 +41,9 @@ def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
 def failure_text(run_dir: Path, report: Report, remark: str = "") -> str:
     blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
     where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-    return f"the job failed ({report.cause.value}{blamed}).{remark} {where}"
+    return (
+        f"the job failed ({report.cause.value}{blamed}).{remark}\n{closing_lines(report)}\n{where}"
+    )
 
 
 def say(text: str) -> None:

@@ -52,6 +52,8 @@ class RestartPolicy:
             if len(report.hosts) < report.transport.hosts:
                 return Outlook(True, "the launcher ended the job, and a host was not heard from")
             return Outlook(False, "the job was cancelled")
+        if report.collective and report.collective.op == "finalize" and not report.waiting:
+            return Outlook(False, "every rank had finished its work")
         if cause == "transport":
             return self._reroute(report.transport)
         for rank in report.blamed[:1]:

@@ -118,6 +118,8 @@ def _watch_finalize(original: Callable[[], None]) -> Callable[[], None]:
     def finalize() -> None:
         if Startup.current and Startup.current.intercepts:
             Startup.current.watchdog.note_leaving()
-        original()
+        running = Watchdog.running
+        with running.journal.tearing_down() if running else contextlib.nullcontext():
+            original()
 
     return finalize

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _HOOKS = {
     "mpi4py": "ddp_recorders.mpi.loading",
     "torch.distributed.distributed_c10d": "ddp_recorders.torch_distributed.loading",
+    "torch.distributed.launcher.api": "ddp_recorders.torch_distributed.restarts",
     "multiprocessing.process": "ddp_recorders.torch_distributed.child_ranks",
 }
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")

@@ -1,11 +1,9 @@
 """Puts a rank of torch.distributed under the watchdog. It needs neither torch nor MPI."""
 
-import functools
 import os
 import uuid
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 from ddp_launch.launcher import Launch, detect_launch, launch_of_store
 from ddp_launch.settings import WATCHED_PID, resolve_settings
@@ -49,22 +47,7 @@ def enrol(rank: int, size: int, store: str) -> Watchdog:
         attempt = uuid.uuid4().hex[:16]
         folder = str(Path(identity.job_folder).with_name(attempt))
         identity = replace(identity, attempt=attempt, job_folder=folder, finds_peers=True)
-    watchdog = Watchdog(launch.job, replace(identity, route=route))
-    _count_direct_exit_as_finishing(watchdog)
-    return watchdog
-
-
-def _count_direct_exit_as_finishing(watchdog: Watchdog) -> None:
-    """Scripts end with `os._exit(0)` to skip a slow teardown, and their launchers accept it."""
-    original = os._exit
-
-    @functools.wraps(original)
-    def _exit(status: int) -> NoReturn:
-        if status == 0:
-            watchdog.journal.mark_finalising()
-        original(status)
-
-    os._exit = _exit
+    return Watchdog(launch.job, replace(identity, route=route))
 
 
 def _under_torchrun() -> bool:

@@ -9,9 +9,11 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
+
+from ddp_recorders.torch_distributed.restarts import separate_attempts
 
 _PACKAGE = "ddp_recorders.torch_distributed"
 
@@ -19,6 +21,7 @@ _PACKAGE = "ddp_recorders.torch_distributed"
 def on_import(c10d: ModuleType) -> None:
     c10d.init_process_group = _watch_init(c10d.init_process_group)  # type: ignore[attr-defined]
     c10d.destroy_process_group = _watch_destroy(c10d)  # type: ignore[attr-defined]
+    separate_attempts()
 
 
 def _watch_init(original: Callable[..., None]) -> Callable[..., None]:
@@ -29,30 +32,35 @@ def _watch_init(original: Callable[..., None]) -> Callable[..., None]:
         with contextlib.ExitStack() as stack:
             with ignoring(Exception):  # whatever is wrong with the arguments, torch is to say
                 given = inspect.signature(original).bind(*args, **kwargs).arguments
-                stack.enter_context(_joining(given))
+                stack.enter_context(_joining(given, sys._getframe(1)))
             return original(*args, **kwargs)
 
     return init_process_group
 
 
 @contextlib.contextmanager
-def _joining(given: dict[str, Any]) -> Iterator[None]:
+def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
     from ddp_recorders.torch_distributed.enrolment import enrol
     from ddp_recorders.torch_distributed.recorder import Recorder
+    from ddp_watchdog.diagnosis.joining import Place
     from ddp_watchdog.rank.watchdog import Watchdog
 
     backend = str(given.get("backend") or "gloo").lower()
     rank, size, store = place_in_job(given)
     watchdog = Watchdog.running if Watchdog.running and not Watchdog.running.forked else None
     ours = "gloo" in backend or "nccl" in backend or backend == "undefined"
-    if not ours or sys.modules["torch.distributed"].is_initialized() or not (watchdog or size > 1):
+    if sys.modules["torch.distributed"].is_initialized() or not (watchdog or (ours and size > 1)):
         yield
-    elif watchdog and (watchdog.identity.rank, watchdog.identity.size) != (rank, size):
+        return
+    if watchdog and not ours:
         Recorder.stand_aside(watchdog)
         yield
-    else:
-        with Recorder.of(watchdog or enrol(rank, size, store)).joining(given.get("timeout")):
-            yield
+        return
+    watchdog = watchdog or enrol(rank, size, store)
+    with Recorder.of(watchdog).joining(Place(rank, size), store, given.get("timeout"), caller):
+        yield
+    if (watchdog.identity.rank, watchdog.identity.size) != (rank, size):
+        Recorder.stand_aside(watchdog)
 
 
 def place_in_job(given: dict[str, Any]) -> tuple[int, int, str]:
@@ -86,8 +94,8 @@ def _watch_destroy(c10d: ModuleType) -> Callable[..., None]:
     def destroy_process_group(group: Any = None) -> None:
         module = sys.modules.get(f"{_PACKAGE}.recorder")
         recorder = module and module.Recorder.current
-        if recorder and (group is None or group is c10d.GroupMember.WORLD):
-            recorder.leave()
-        original(group)
+        last = recorder and (group is None or group is c10d.GroupMember.WORLD)
+        with recorder.leaving() if recorder and last else contextlib.nullcontext():
+            original(group)
 
     return destroy_process_group

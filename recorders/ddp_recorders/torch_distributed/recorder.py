@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
+from types import FrameType
 from typing import ClassVar
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -14,7 +15,9 @@ from ddp_recorders.torch_distributed import groups, operators
 from ddp_recorders.torch_distributed.groups import Groups
 from ddp_recorders.torch_distributed.pending import PendingCalls
 from ddp_recorders.torch_distributed.steps import StepCounter
-from ddp_watchdog.diagnosis.limits import BUSY_FACTOR
+from ddp_watchdog.diagnosis.joining import Place
+from ddp_watchdog.diagnosis.silence import BUSY_FACTOR
+from ddp_watchdog.model.evidence import Kind
 from ddp_watchdog.rank.watchdog import Watchdog
 
 
@@ -52,13 +55,15 @@ class Recorder:
 
     @classmethod
     def stand_aside(cls, watchdog: Watchdog) -> None:
-        """The process joins a group in which its rank is not the one that the watchdog knows."""
+        """For a group on another backend, or with another rank than the watchdog knows."""
         cls.current = None
-        if _started_for_torch(watchdog):  # which would now see no progress
+        if watchdog.identity.is_without_mpi:  # which would now see no progress
             watchdog.correct(hang_timeout_s=0.0)
 
     @contextlib.contextmanager
-    def joining(self, timeout: timedelta | None) -> Iterator[None]:
+    def joining(
+        self, place: Place, store: str, timeout: timedelta | None, caller: FrameType
+    ) -> Iterator[None]:
         """Around `init_process_group`."""
         # A program that allows hours for a call expects a rank to be busy for that long.
         if timeout and self._watchdog.identity.hang_timeout_s == DEFAULT_HANG_TIMEOUT_S:
@@ -66,21 +71,20 @@ class Recorder:
             self._watchdog.correct(hang_timeout_s=max(DEFAULT_HANG_TIMEOUT_S, needed_s))
         self.groups.begin_anew()
         self.journal.mark_finalising(False)
-        with self.journal.collective(self._joins, "init"):
+        with self.journal.collective(self._joins, "init", Kind.CHECKED, str(place), store, caller):
             yield
         self._watchdog.note_start()
 
-    def leave(self) -> None:
-        """Before the default group is destroyed."""
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Around the `destroy_process_group` of the default group."""
         self.pending.let_go()
-        if _started_for_torch(self._watchdog):  # or it may go on to call MPI
+        if self._watchdog.identity.is_without_mpi:  # or it may go on to call MPI
             self._watchdog.note_leaving()
+        with self.journal.tearing_down():
+            yield
 
     def _note_nccl(self) -> None:
         route = self._watchdog.identity.route
         if route.library == "Gloo":
             self._watchdog.correct(route=replace(route, transport="", library="NCCL"))
-
-
-def _started_for_torch(watchdog: Watchdog) -> bool:
-    return bool(watchdog.identity.route.library) and not watchdog.identity.mpi

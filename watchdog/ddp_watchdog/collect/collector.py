@@ -60,6 +60,8 @@ class HostCollector:
         self.job = job
         self.clock_s += elapsed_s
         self.silence.advance(job, elapsed_s)
+        if not self.silence.seconds:
+            self._samples = {}
         window_s = timeout_in_force(job, self.source.settings.hang_timeout_s) or 60.0
         if self.silence.wants_work_sample(window_s):
             work = {}
@@ -93,7 +95,8 @@ class HostCollector:
             return self._from_latest_look()
         samples = self._sample(request) if request.stacks else {}
         if request.ending:
-            samples = samples or self._samples
+            # After a death there is no time for stacks, and earlier ones show where ranks were.
+            samples = samples or ({} if self.job.has_a_death else self._samples)
             samples = probe(lambda: self.source.prepare_end(samples), samples)
         elif request.stacks:
             self.look()  # sampling takes time, in which the job may have come back to life
@@ -145,7 +148,11 @@ class HostCollector:
             natively = _NATIVE_SAMPLES * (rank in request.natively)
             return probe(lambda: self.source.sample(rank, natively), _FAILED_SAMPLE)
 
-        working = (r for r in self.job.ranks.values() if r.waits or not r.finalising)
+        working = (
+            r
+            for r in self.job.ranks.values()
+            if r.waits or not r.finalising or r.rank in request.natively
+        )
         ranks = [rank.rank for rank in working if rank.alive and not rank.failure]
         with ThreadPoolExecutor(_SAMPLERS) as pool:
             return dict(zip(ranks, pool.map(sample, ranks), strict=True))

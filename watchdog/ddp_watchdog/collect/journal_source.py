@@ -45,6 +45,8 @@ class JournalSource:
         self._out_of_memory: dict[int, bool] = {}
         self._killed_after_sigterm: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
+        self._ever_seen: dict[int, Identity] = {}
+        self.outlives_folder = False  # set once the host's last rank has removed it
 
     @property
     def settings(self) -> Identity:
@@ -94,6 +96,7 @@ class JournalSource:
             rank.polls,
             wants_core=any(map(Process.wants_core, helpers if in_mpi else {process, *helpers})),
             poller_wants_core=main_polls and process.wants_core(),
+            output_bytes=process.bytes_written(helpers),
         )
 
     def sample(self, rank: int, native_samples: int) -> Sample:
@@ -138,9 +141,13 @@ class JournalSource:
 
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
-        if not (identities := self.folder.identities()):
+        identities = (
+            [*self._ever_seen.values()] if self.outlives_folder else self.folder.identities()
+        )
+        if not identities:
             return None
         self.identities = {identity.rank: identity for identity in identities}
+        self._ever_seen |= self.identities
         ranks, groups, self._looked_at = {}, {}, time.monotonic()
         for rank, identity in self.identities.items():
             # State first: a rank that finishes and exits between the reads must not seem killed.
@@ -154,7 +161,10 @@ class JournalSource:
         if identities[0].finds_peers:
             self.joined = self.joined or self.folder.load_joined()
         job = JobSnapshot(self.settings.size, ranks, groups)
-        if any(call.op == "init" for rank in ranks.values() for call in rank.waits):
+        if self.outlives_folder:  # the ranks of other hosts are for their own monitors to follow
+            gone = {n: RankSnapshot(n, alive=False, finalising=True) for n in job.unseen}
+            job = dataclasses.replace(job, ranks=gone | ranks)
+        elif any(call.op == "init" for rank in ranks.values() for call in rank.waits):
             job = dataclasses.replace(job, ranks=ranks | dict(self._absent_ranks(job)))
         return job
 
@@ -256,7 +266,7 @@ class JournalSource:
         failure, route = rank.failure, identity.route
         if failure and failure.kind == "network" and not route.networked:
             return dataclasses.replace(failure, kind="exception")
-        if (route.library and not identity.mpi) or not (route.networked and rank.waiting_threads):
+        if identity.is_without_mpi or not (route.networked and rank.waiting_threads):
             return failure
         if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
             if route.transport != "tcp":

@@ -9,7 +9,7 @@ from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
-from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
+from ddp_watchdog.model.evidence import ANY, NO_LIMIT, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
@@ -134,9 +134,25 @@ def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
         return blame(Cause.EXITED, gone, job)
     if any(rank.timed_out for rank in noticed):
         return _after_timeouts(job, noticed)
+    if left := _left_before_the_call_was_done(job, noticed):
+        return blame(Cause.EXITED, left, job)
     verdict = blame(Cause.UNDECIDED if job.unseen else Cause.TRANSPORT, [], job)
     last_calls = (call for rank in noticed for call in rank.waits or rank.recent[-1:])
     return replace(verdict, call=next(last_calls, verdict.call))
+
+
+def _left_before_the_call_was_done(job: JobSnapshot, noticed: list[RankSnapshot]) -> set[int]:
+    """A rank that has finished closes its connections, also with a call still under way."""
+    # One that has had an error in a call may have caught it, and is a victim too.
+    finished = {
+        rank.rank
+        for rank in job.ranks.values()
+        if rank.finalising and not rank.failure
+        if all(counts.trusted_until == NO_LIMIT for counts in rank.counts.values())
+    }
+    calls = [call for rank in noticed for call in rank.waits if call.op != "init"]
+    needed = (job.members(call.comm) if call.peer == ANY else [call.peer] for call in calls)
+    return {rank for ranks in needed for rank in ranks if rank in finished}
 
 
 def _after_timeouts(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:

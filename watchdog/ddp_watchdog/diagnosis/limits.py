@@ -4,12 +4,13 @@ import math
 
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import FINALIZE
+from ddp_watchdog.diagnosis.silence import BUSY_FACTOR
+from ddp_watchdog.diagnosis.teardown import is_inside_mpi
 from ddp_watchdog.model.evidence import UNJOURNALLED, JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 
-BUSY_FACTOR = 10
 _LATELY_S = 5.0
 _UNBREAKABLE_S = 2.0  # long enough for each rank to have said which threads it has
 
@@ -25,9 +26,14 @@ def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s
         return _blameless_limit_s(job, verdict, evidence, timeout_s)
     # A rank that waits for NCCL spins, and those of a cycle all wait.
     spins = evidence.route.library == "NCCL" and verdict.cause in (Cause.DEADLOCK, Cause.MISMATCH)
-    if any_busy(verdict, evidence) and not spins:
-        return BUSY_FACTOR * timeout_s if _delays_somebody(job, verdict) else math.inf
-    return timeout_s
+    busy = any_busy(verdict, evidence) and not spins
+    if _delays_somebody(job, verdict):
+        return BUSY_FACTOR * timeout_s if busy else timeout_s
+    if any_writes(verdict, evidence):
+        return math.inf
+    if busy and all(is_inside_mpi(rank, evidence) for rank in verdict.culprits):
+        return max(timeout_s, BUSY_FACTOR * evidence.hang_timeout_s)  # MPI_Finalize spins too
+    return math.inf if busy else timeout_s
 
 
 def _blameless_limit_s(
@@ -74,3 +80,7 @@ def _delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
 def any_busy(verdict: Verdict, evidence: JobEvidence) -> bool:
     """A rank that has not been measured gets the benefit of the doubt."""
     return any(seen is None or seen.busy for seen in map(evidence.activity, verdict.culprits))
+
+
+def any_writes(verdict: Verdict, evidence: JobEvidence) -> bool:
+    return any(seen and seen.writes for seen in map(evidence.activity, verdict.culprits))

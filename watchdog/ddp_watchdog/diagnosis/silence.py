@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.host_evidence import Activity
 
+BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it should
 # A thread that only polls, spinning or sleeping, stays under one or the other.
 _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     polls: int = 0
     wants_core: bool = False  # outside MPI
     poller_wants_core: bool = False
+    output_bytes: int = 0  # written by the program itself, to its output or to any file
 
     @property
     def totals(self) -> tuple[float, ...]:
@@ -113,7 +115,15 @@ class SilenceTimer:
         only_polls = polls_per_s > 0 and not works
         if not only_polls:
             cores, wants_core = cores + polling_cores, wants_core or poller_wants_core
-        return Activity(cores, bytes_per_s, only_polls, wants_core)
+        writes = after[rank].output_bytes > before[rank].output_bytes
+        return Activity(cores, bytes_per_s, only_polls, wants_core, writes)
+
+
+def is_outside_the_job(job: JobSnapshot) -> bool:
+    """Whether the ranks have yet to meet, or have all finished, so that none waits for another."""
+    ranks = job.ranks.values()
+    finished = not job.unseen and all(rank.finalising and not rank.waits for rank in ranks)
+    return finished or not any(rank.counts for rank in ranks)
 
 
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
@@ -122,8 +132,10 @@ def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     Otherwise it is the shortest timeout of the communicators that ranks wait on.
     """
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
-    if not any(rank.counts for rank in job.ranks.values()):
-        return 0.0  # torchrun has started them, and they may never form a process group
+    if is_outside_the_job(job):
+        # The program's own code may rightly wait long there, as for a download or an upload.
+        leaving = all(rank.teardown for rank in job.ranks.values() if rank.alive)
+        return hang_timeout_s * (1 if leaving else BUSY_FACTOR)
     late = [rank for rank in living if not any(call.main for call in rank.waits)]
     waited_on = (rank.counts.get(call.comm) for rank in living for call in rank.waits)
     own = [(counts and counts.timeout_s) or hang_timeout_s for counts in waited_on]

@@ -69,12 +69,17 @@ def record_abort(files: RankFiles, code: int) -> None:
     write_json(files.exception, failure)
 
 
-def record_exception(files: RankFiles, error: BaseException) -> None:
+def record_exception(
+    files: RankFiles, error: BaseException, interruption: BaseException | None = None
+) -> None:
+    """`interruption` was raised by a signal's handler during an earlier try, and may say more."""
     if _is_mpi_error(error, "ERR_TRUNCATE"):
         # Open MPI may have written past the buffer, and the next large allocation then aborts.
         brief = Failure("exception", str(error), stack_of(error), at=time.monotonic())
         os.write(_sink(files.exception), encode(brief).encode())
     failure = describe_error("exception", error)
+    if interruption:
+        failure = replace(failure, message=f"{failure.message}; and then {interruption}".strip())
     if isinstance(error, KeyboardInterrupt):
         failure = replace(failure, kind="interrupt")
     elif _is_network_error(error):

@@ -50,6 +50,12 @@ class Identity:
     rank_variable: str = ""
     finds_peers: bool = False  # `attempt` is its own, until rank 0's host has given the job's
     start_timeout_s: float = 0.0  # the rank sets it to 0 once it has joined the job
+    supervised: bool = False  # by `ddp watch` or `ddp run`, which then have the job's last lines
+
+    @property
+    def is_without_mpi(self) -> bool:
+        """Whether it is a rank of torch.distributed alone."""
+        return bool(self.route.library) and not self.mpi
 
     @property
     def timeout_now_s(self) -> float:

@@ -22,6 +22,7 @@ FORGOT, WAITED_S, CHANNELS_USED, LANES_USED, GPU_WAITS, ONE_THREAD = range(6, 12
 COUNTED_STEP = 12  # by an optimizer's updates; 0 before the first
 GPU_BEHIND = 13
 LOOKED_AT = 14  # when the rank last checked what its main thread is handling
+TEARDOWN = 15
 WITHOUT_TIMEOUT, WITH_TIMEOUT = 1, 2  # the values of JOINING
 PHASE_NAME = slice(128, 192)
 HEADER_BYTES = 192

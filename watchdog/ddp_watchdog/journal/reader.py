@@ -4,13 +4,14 @@ import functools
 import json
 import os
 import struct
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
-from ddp_watchdog.model.evidence import Call, Counts, Frame, Kind, Traffic
+from ddp_watchdog.model.evidence import Call, Counts, Frame, Kind, Teardown, Traffic
 from ddp_watchdog.model.log import ignoring
 
 
@@ -44,25 +45,29 @@ class JournalReader:
                 return self._decode(*self._fetch())
         return None
 
+    @functools.cached_property
+    def _descriptor(self) -> int:
+        """It stays open, since a rank outlives the folder that its journal is in."""
+        descriptor = os.open(self._files.journal, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        return descriptor
+
     def _fetch(self) -> tuple[bytes, bytes, bytes, bytes]:
         """The header comes first: counts read after "finalising" are final."""
-        descriptor = os.open(self._files.journal, os.O_RDONLY)
-        try:
-            header = os.pread(descriptor, at.HEADER_BYTES, 0)
-            words = memoryview(header).cast("q")
-            channels, lanes = words[at.CHANNELS_USED], words[at.LANES_USED]
-            sane = 0 <= channels <= at.CHANNELS and 0 <= lanes <= at.LANES
-            peer_bytes = os.fstat(descriptor).st_size - at.PEERS_START
-            if words[at.MAGIC_AT] != at.MAGIC or not sane or peer_bytes <= 0:
-                raise _Damaged
-            return (
-                header,
-                os.pread(descriptor, channels * at.CHANNEL.size, at.HEADER_BYTES),
-                os.pread(descriptor, lanes * at.LANE_BYTES, at.LANES_START),
-                os.pread(descriptor, peer_bytes, at.PEERS_START),
-            )
-        finally:
-            os.close(descriptor)
+        descriptor = self._descriptor
+        header = os.pread(descriptor, at.HEADER_BYTES, 0)
+        words = memoryview(header).cast("q")
+        channels, lanes = words[at.CHANNELS_USED], words[at.LANES_USED]
+        sane = 0 <= channels <= at.CHANNELS and 0 <= lanes <= at.LANES
+        peer_bytes = os.fstat(descriptor).st_size - at.PEERS_START
+        if words[at.MAGIC_AT] != at.MAGIC or not sane or peer_bytes <= 0:
+            raise _Damaged
+        return (
+            header,
+            os.pread(descriptor, channels * at.CHANNEL.size, at.HEADER_BYTES),
+            os.pread(descriptor, lanes * at.LANE_BYTES, at.LANES_START),
+            os.pread(descriptor, peer_bytes, at.PEERS_START),
+        )
 
     def _decode(
         self, header: bytes, channels: bytes, lanes: bytes, peers: bytes
@@ -82,6 +87,7 @@ class JournalReader:
         every_peer = enumerate(struct.iter_unpack("qqq", peers), start=-1)
         facts: dict[str, Any] = {
             "finalising": bool(words[at.FINALISING]),
+            "teardown": Teardown(words[at.TEARDOWN]),
             "step": _optional(words[at.LATEST_STEP]),
             "phase": _text(header[at.PHASE_NAME]),
             "phase_timeout_s": None if phase_ms is None else phase_ms / 1000,

@@ -20,7 +20,7 @@ from types import CodeType, FrameType
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, LATEST, RING, WAITED_S
-from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
+from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind, Teardown
 from ddp_watchdog.model.log import ignoring
 
 Role, MOST_WAITS, CHANNELS = at.Role, at.MOST_WAITS, at.CHANNELS
@@ -262,12 +262,21 @@ class Journal:
             self._closed_channels.append(channel.index)
 
     @contextlib.contextmanager
-    def collective(self, channel: Channel, op: str, kind: Kind = Kind.CHECKED) -> Iterator[None]:
+    def collective(
+        self,
+        channel: Channel,
+        op: str,
+        kind: Kind = Kind.CHECKED,
+        arguments: str = "",
+        label: str = "",
+        caller: FrameType | None = None,
+    ) -> Iterator[None]:
         """For one that has no roll call, such as MPI_Init. Inside another call it is left out."""
         if (lane := self.lane()).open:
             yield
             return
-        lane.begin(describe(kind, op), channel.index, seq := channel.enter())
+        description = describe(kind, op, 0, arguments, label)
+        lane.begin(description, channel.index, seq := channel.enter(), caller=caller)
         try:
             yield
             channel.complete(seq)
@@ -368,6 +377,19 @@ class Journal:
     def mark_finalising(self, finalising: bool = True) -> None:
         """A rank of torch.distributed can take it back, by joining a new default group."""
         self._words[at.FINALISING] = finalising
+
+    def note_exit(self) -> None:
+        """The program has returned. One of its exit handlers may be in `tearing_down` already."""
+        self._words[at.TEARDOWN] = self._words[at.TEARDOWN] or Teardown.EXIT
+
+    @contextlib.contextmanager
+    def tearing_down(self) -> Iterator[None]:
+        """Around the call that shuts a library down, which an exit handler may also make."""
+        before, self._words[at.TEARDOWN] = self._words[at.TEARDOWN], Teardown.LIBRARY
+        try:
+            yield
+        finally:
+            self._words[at.TEARDOWN] = before
 
 
 class _Token:

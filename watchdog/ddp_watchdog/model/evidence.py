@@ -48,6 +48,14 @@ class Kind(IntEnum):
     LOCAL = 5  # needs no other rank to do anything: a file write, a matched receive
 
 
+class Teardown(IntEnum):
+    """What a rank that is on its way out does, in place of the program's own work."""
+
+    NONE = 0
+    LIBRARY = 1  # it is in destroy_process_group or MPI_Finalize
+    EXIT = 2  # the program has returned, and Python waits for threads and runs exit handlers
+
+
 class Call(NamedTuple):
     """`seq` counts from 1: collectives on their communicator, messages with their peer."""
 
@@ -100,7 +108,8 @@ class Failure:
     # with "connection", or with "timeout" when the program's own has run out. One that is only
     # `noted` is "handling" (the rank was last seen in an except or finally block), "leaving" (it
     # left the job from such a block), "thread" (it ended one), "exit", or "unfinalised": an exit
-    # with code 0 and no MPI_Finalize, which some launchers forgive.
+    # with code 0 and no MPI_Finalize, which some launchers forgive. A note of the kind "lingering"
+    # is no error: it names a thread that keeps Python from exiting.
     kind: str
     message: str
     stack: Stack = ()
@@ -154,6 +163,7 @@ class RankSnapshot:
     out_of_memory: bool = False  # it was killed for lack of memory
     step_is_counted: bool = False  # from an optimizer, which may also step in an endless loop
     gpu_is_behind: bool = False  # it has issued calls to NCCL, and its GPU has reached none
+    teardown: Teardown = Teardown.NONE
 
     @property
     def died_silently(self) -> bool:

@@ -73,6 +73,7 @@ class Activity:
     bytes_per_s: float
     only_polls: bool = False
     wants_core: bool = False  # at most looks
+    writes: bool = False  # the program has printed or logged something
 
     @property
     def starved(self) -> bool:

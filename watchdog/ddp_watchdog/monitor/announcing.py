@@ -12,7 +12,7 @@ from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.relay import call_launching_host
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.storage import save_report
-from ddp_watchdog.report.text import printable, render
+from ddp_watchdog.report.text import closing_lines, printable, render
 from ddp_watchdog.system.files import GuardedIO, encode
 from ddp_watchdog.system.launcher_output import LauncherOutput
 
@@ -68,6 +68,8 @@ def _save(
     if unsaved:
         footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
     text = probe(lambda: render(report), f"ddp: {printable(report.summary)}")
+    if not settings.supervised:
+        text += probe(lambda: f"\n\n{closing_lines(report)}", "")
     return f"\n{text}\n\nThe job was ended. {footer}", tentative
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.causes import find_proved_fault
-from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S, with_hidden_error
+from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.diagnosis.proofs import find_failed_exits
+from ddp_watchdog.diagnosis.review import reviewed
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.findings import Findings
@@ -72,7 +73,7 @@ class EndPolicy:
             return None
         found = self._after_proof(local, self.proved) if self.proved else self._after_silence(local)
         found = found and self._reprieve.review(found)
-        return found and with_hidden_error(found)
+        return found and reviewed(found)
 
     def _let_ranks_raise(self) -> None:
         request = EvidenceRequest(times_out=True)

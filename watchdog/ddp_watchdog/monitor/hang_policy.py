@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 
 from ddp_watchdog.diagnosis import limits
-from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.diagnosis.hangs import FINALIZE
+from ddp_watchdog.diagnosis.review import explain_hang, with_network_in_doubt
+from ddp_watchdog.diagnosis.silence import is_outside_the_job, timeout_in_force
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
@@ -39,16 +40,18 @@ class HangPolicy:
         self._silent_s = silent_s
         timeout_s = timeout_in_force(evidence.job, evidence.hang_timeout_s)
         job = evidence.with_polls_as_waits((timeout_s or 60.0) / 2)
-        verdict = explain_silence(job)
+        verdict = explain_hang(job, evidence)
         phases = (rank for rank in job.ranks.values() if rank.phase != START_UP_CHECK)
         expected = any(rank.phase_timeout_s is not None for rank in phases)
-        expected |= not any(rank.counts for rank in job.ranks.values())  # they have yet to meet
+        expected |= is_outside_the_job(job) and silent_s < evidence.hang_timeout_s / 2
         warn = silent_s >= unusual_after_s and not expected and not self._warned
         if warn and not verdict.waiting and limits.any_busy(verdict, evidence):
             warn = False  # nobody is kept waiting, and there is work going on
         due = silent_s >= limits.limit_s(job, verdict, evidence, timeout_s)
         # Once past the timeout, look anyway: a rank that seems busy may be spinning inside MPI.
-        overdue = 0 < timeout_s <= silent_s and (verdict.waiting or _some_idle(verdict, evidence))
+        overdue = 0 < timeout_s <= silent_s and (
+            verdict.waiting or verdict.call is FINALIZE or _some_idle(verdict, evidence)
+        )
         if not (warn or ((due or overdue) and silent_s >= self.inspect_at_s)):
             return None
 
@@ -60,7 +63,7 @@ class HangPolicy:
             return None
         job = inspected.with_polls_as_waits((timeout_s or 60.0) / 2)
         job = corrected_by_stacks(job, inspected.samples)
-        findings = Findings(job, explain_silence(job), silent_s, inspected)
+        findings = Findings(job, explain_hang(job, inspected), silent_s, inspected)
         limit_s = limits.limit_s(job, findings.verdict, inspected, timeout_s)
         if inspected.silent_s >= limit_s:
             return self._confirm(findings)
@@ -84,7 +87,10 @@ class HangPolicy:
         if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
             subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
             outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
-            text = probe(lambda: warning(with_symbols(findings)), "the job makes no progress.")
+            text = probe(
+                lambda: warning(with_symbols(with_network_in_doubt(findings))),
+                "the job makes no progress.",
+            )
             self._warn(subject, text + outlook)
 
 

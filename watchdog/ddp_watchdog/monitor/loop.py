@@ -9,6 +9,7 @@ from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.log import ignoring, probe
+from ddp_watchdog.monitor.after_finish import watch_until_exit
 from ddp_watchdog.monitor.announcing import announce, say
 from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
@@ -38,20 +39,25 @@ def run_monitor(folder: JournalFolder) -> None:
     probe(host_facts.versions, None)  # now, since after a death the launcher leaves us no time
     with finding_peers(folder):
         findings, exchange = monitor.watch(), monitor.policy.exchange
-    failed = findings or (exchange and exchange.ended)
+    if not (findings or (exchange and exchange.ended)):
+        _leave(monitor, collector, folder)
+        folder.remove()
+        source.outlives_folder = True
+        if not (findings := watch_until_exit(collector, exchange.mailbox if exchange else None)):
+            return
     try:
-        if failed:
-            announce(findings, source.settings, exchange, mpirun)
-        if exchange:
-            exchange.leave(collector.evidence() if folder.path.exists() else None)
-        elif monitor.mailbox:
-            monitor.mailbox.remove()
+        announce(findings, source.settings, exchange, mpirun)
+        _leave(monitor, collector, folder)
     finally:  # a fault in the report must not leave the job hanging
-        if failed:
-            end_job(source, findings.verdict.culprits if findings else ())
-    folder.remove()
-    if failed:
-        end_launcher(source, spans_hosts=bool(exchange))
+        end_job(source, findings.verdict.culprits if findings else ())
+    end_launcher(source, spans_hosts=bool(exchange))
+
+
+def _leave(monitor: "Monitor", collector: HostCollector, folder: JournalFolder) -> None:
+    if exchange := monitor.policy.exchange:
+        exchange.leave(collector.evidence() if folder.path.exists() else None)
+    elif monitor.mailbox:
+        monitor.mailbox.remove()
 
 
 class Monitor:

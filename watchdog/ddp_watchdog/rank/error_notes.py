@@ -13,28 +13,30 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from ddp_watchdog.journal.exit_record import describe_error, how_torch_gave_up
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, MismatchError
 from ddp_watchdog.model.evidence import Failure
-from ddp_watchdog.model.frames import is_ours, stack_of
+from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import replace_attribute
 from ddp_watchdog.system.files import write_json
-from ddp_watchdog.system.main_thread import handled_by_main
+from ddp_watchdog.system.main_thread import frame_of, handled_by_main
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_KINDS = ("exit", "handling", "thread", "lingering")
 
 
 class ErrorNotes:
-    """Keeps one note in a file: the exit, else the error being handled, else a thread's."""
+    """Keeps one note in a file: of the first of `_KINDS` for which there is one."""
 
     def __init__(self, path: Path, journal: Journal) -> None:
         self._journal = journal
         self._path, self._pid, self._lock = path, os.getpid(), threading.RLock()
-        self._notes: dict[str, Failure | None] = dict.fromkeys(["exit", "handling", "thread"])
+        self._notes: dict[str, Failure | None] = dict.fromkeys(_KINDS)
         self._handled: object = None  # not the error itself, whose frames may hold much memory
         self._closed = False
         self.gave_up: BaseException | None = None  # a lost peer's error, which led to an exit
@@ -48,6 +50,17 @@ class ErrorNotes:
                 began = time.monotonic()
                 self._note_handled_error("handling")
                 self._journal.note_look(began)
+            if getattr(threading, "_SHUTTING_DOWN", False):
+                self._note_lingering_thread()
+
+    def _note_lingering_thread(self) -> None:
+        """The program has returned, and Python waits for each thread that is not a daemon."""
+        self._journal.note_exit()
+        main, note = threading.main_thread(), None
+        for thread in threading.enumerate():
+            if not (note or thread.daemon or thread is main) and (frame := frame_of(thread)):
+                note = Failure("lingering", thread.name, as_stack(traceback.walk_stack(frame)))
+        self._save("lingering", note)
 
     def leave(self) -> None:
         """Mark the rank as finalising, and note the error that it is handling at that moment."""
@@ -145,7 +158,13 @@ def _is_handled_by_an_import(error: BaseException) -> bool:
 
 def _answers_a_signal(error: SystemExit) -> bool:
     """A job that is cancelled may leave by sys.exit, in a handler or after Ctrl-C."""
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in _STOP_SIGNALS}
-    in_handler = any(f.f_code in handlers for f, _ in traceback.walk_tb(error.__traceback__))
+    in_handler = any(is_signal_handler(f) for f, _ in traceback.walk_tb(error.__traceback__))
     by_code = error.args[:1] in [(128 + number,) for number in _STOP_SIGNALS]
     return in_handler or by_code or isinstance(error.__context__, KeyboardInterrupt)
+
+
+def is_signal_handler(frame: FrameType) -> bool:
+    """Whether it is the program's handler of a signal that asks it to stop."""
+    return any(
+        frame.f_code is getattr(signal.getsignal(n), "__code__", None) for n in _STOP_SIGNALS
+    )

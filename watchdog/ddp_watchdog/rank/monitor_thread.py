@@ -11,8 +11,10 @@ from pathlib import Path
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.loop import run_monitor
+from ddp_watchdog.system.processes import name_this_process
 
 _CHECK_EVERY_S = 0.5
+_NAME = "ddp-watchdog"
 
 
 class MonitorThread:
@@ -27,7 +29,7 @@ class MonitorThread:
 
     def start(self) -> None:
         self._claim()  # here rather than in the thread, so that it comes before MPI_Init
-        threading.Thread(target=self._keep, name="ddp-watchdog", daemon=True).start()
+        threading.Thread(target=self._keep, name=_NAME, daemon=True).start()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -38,6 +40,7 @@ class MonitorThread:
             os.close(lock)
 
     def _keep(self) -> None:
+        name_this_process(_NAME)  # so that what it writes does not pass for the program's output
         while True:
             if self._lock is not None:
                 if self._sentinel is None or self._sentinel.wait() != 0:

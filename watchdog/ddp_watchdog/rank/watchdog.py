@@ -15,10 +15,11 @@ from typing import Any, ClassVar
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
-from ddp_watchdog.model.errors import DdpError, UsageError
+from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import stack_of
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.closing import close_if_last, wait_for_report
+from ddp_watchdog.rank.direct_exits import error_behind_exit, uncaught_error, watch_direct_exits
 from ddp_watchdog.rank.error_notes import ErrorNotes
 from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.exits import hold_exit_pipe
@@ -28,6 +29,7 @@ from ddp_watchdog.system.processes import Process
 _PR_SET_PTRACER = 0x59616D61
 _PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
 _FOLLOW_S = 5.0
+_TRIES_TO_RECORD = 3
 # Libraries whose threads feed, log or draw, and never call another rank.
 _QUIET_THREADS = ("ddp", "tqdm", "multiprocessing", "torch.utils.data", "tensorboard", "wandb")
 
@@ -57,10 +59,11 @@ class Watchdog:
         _permit_sampling()
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
+        watch_direct_exits(self._on_direct_exit)
         os.register_at_fork(after_in_child=self._on_fork)
 
     def _open(self, journals: JournalFolder) -> None:
-        files = journals.files(os.getpid())
+        files = self._files = journals.files(os.getpid())
         self.journal = Journal(files, self.identity.size)
         exit_record.record_signals(files)
         self._notes = ErrorNotes(files.noted, self.journal)
@@ -89,7 +92,7 @@ class Watchdog:
         self.identity = dataclasses.replace(self.identity, **facts)
         if self._folder:
             with ignoring(OSError):
-                self._folder.files(os.getpid()).save_identity(self.identity)
+                self._files.save_identity(self.identity)
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -102,23 +105,33 @@ class Watchdog:
             self._previous_hook(kind, error, trace)
 
     def _record(self, error: BaseException) -> bool:
-        self._error = error
-        _flush_output()
-        if self._folder:
-            with ignoring(OSError):
+        self._error, interruption = error, None
+        for _ in range(_TRIES_TO_RECORD if self._folder else 0):
+            try:
+                _flush_output()
                 self._notes.close(error)
-                exit_record.record_exception(self._folder.files(os.getpid()), error)
+                exit_record.record_exception(self._files, error, interruption)
                 return True
+            except Exception as later:  # as from torch's handler for the death of a loader worker
+                interruption = later
         self._folder = None  # no report is coming
         return False
 
     def _on_exit(self) -> None:
         if self.forked:
             return
-        replaced = sys.excepthook != self._on_exception and not is_interactive()
-        if replaced and not self._error and (error := getattr(sys, "last_value", None)):
+        if not (self._error or is_interactive()) and (error := uncaught_error()):
             self._record(error)
         self.close()
+
+    def _on_direct_exit(self, succeeds: bool, error: BaseException | None) -> None:
+        if self.forked or self._error:
+            return
+        if error and not is_interactive():
+            self._record(error)
+        elif succeeds and self.identity.is_without_mpi:
+            # Scripts end so to skip a slow teardown, and only MPI's launchers mind.
+            self.journal.mark_finalising()
 
     def end_child(self, error: BaseException | None) -> None:
         """For a rank that `multiprocessing` started, in place of the two hooks above."""
@@ -142,6 +155,7 @@ class Watchdog:
 
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""
+        self.journal.note_exit()
         for action in self.before_close:
             action()
         if self._folder and self._notes.gave_up and not self._error:
@@ -150,7 +164,7 @@ class Watchdog:
         if self.at_finish and not self._error:
             try:
                 self.at_finish()
-            except DdpError as error:
+            except Exception as error:  # the other ranks wait for this one
                 self._record(error)
         if self.identity.size == 1:
             Process.of(os.getpid()).unlink_mpi_segments()
@@ -171,7 +185,7 @@ class Watchdog:
         self.correct(variables=listed_variables())
         if self._folder:
             # A monitor that came after a death could not tell it from the launcher's kills.
-            followed = self._folder.files(os.getpid()).followed
+            followed = self._files.followed
             deadline = time.monotonic() + _FOLLOW_S
             while not followed.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -184,13 +198,14 @@ class Watchdog:
     def handle_sigterm(self, handler: Any) -> None:
         """signal.signal alone would also end the recording of that signal."""
         if self._folder and not self.forked:
-            exit_record.handle_sigterm(self._folder.files(os.getpid()), handler)
+            exit_record.handle_sigterm(self._files, handler)
 
     def record_abort(self, code: int) -> None:
         _flush_output()
-        if self._folder and not self.forked:
+        self._on_direct_exit(False, error_behind_exit())
+        if self._folder and not (self.forked or self._error):
             with ignoring(OSError):
-                exit_record.record_abort(self._folder.files(os.getpid()), code)
+                exit_record.record_abort(self._files, code)
 
     def _leave_after_report(self, error: BaseException | None) -> None:
         """Exiting now would have the launcher kill the evidence; MPI_Finalize would hang."""

@@ -10,17 +10,21 @@ from typing import Any
 
 
 def main_frame() -> FrameType | None:
-    frame: FrameType | None = _of_the_main_thread(sys._current_frames)
+    return frame_of(threading.main_thread())
+
+
+def frame_of(thread: threading.Thread) -> FrameType | None:
+    frame: FrameType | None = _of_thread(thread, sys._current_frames)
     return frame
 
 
 def handled_by_main() -> BaseException | None:
-    state = _of_the_main_thread(sys._current_exceptions)
+    state = _of_thread(threading.main_thread(), sys._current_exceptions)
     handled: BaseException | None = state[1] if isinstance(state, tuple) else state  # before 3.12
     return handled
 
 
-def _of_the_main_thread(by_thread: Callable[[], dict[int, Any]]) -> Any:
+def _of_thread(thread: threading.Thread, by_thread: Callable[[], dict[int, Any]]) -> Any:
     """Before Python 3.12, a garbage collection inside these calls can deadlock the process.
 
     The three steps run with no bytecode between them, so no other thread finds the collector off.
@@ -33,4 +37,4 @@ def _of_the_main_thread(by_thread: Callable[[], dict[int, Any]]) -> Any:
         except BaseException:
             gc.enable()
             raise
-    return found.get(threading.main_thread().ident or 0)
+    return found.get(thread.ident or 0)

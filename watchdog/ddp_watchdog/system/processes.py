@@ -203,6 +203,19 @@ class Process:
             members -= {other, *other.descendants()}
         return members
 
+    def bytes_written(self, helpers: Iterable["Process"]) -> int:
+        """By the program's own threads, and by its helpers while its main thread waits for one.
+
+        The threads of libraries have names of their own. They, and the processes that log in the
+        background, also write while the program is stuck.
+        """
+        names = self.thread_names()
+        own = (thread for thread, name in names.items() if name == names.get(self.pid))
+        counters = [self.read(f"task/{thread}/io") for thread in own]
+        if self.read("wchan") == "do_wait":
+            counters += [helper.read("io") for helper in helpers]
+        return sum(map(int, re.findall(r"^wchar: (\d+)", "".join(counters), re.MULTILINE)))
+
     def work_done(self, helpers: Iterable["Process"]) -> tuple[float, int]:
         """CPU seconds and bytes of I/O so far, with those of its helpers, alive or reaped."""
         cpu_s, io_bytes = 0.0, 0
@@ -222,7 +235,7 @@ class Process:
 
 
 def name_this_process(name: str) -> None:
-    """As `top` shows it, and `Process.name`. Only for the main thread."""
+    """As `top` shows it, and `Process.name`. Any thread but the main one names only itself."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ddp_watchdog.diagnosis.limits import any_writes
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.report.explain import deadlocks, endings, exits, hangs, mismatches
@@ -10,13 +11,18 @@ from ddp_watchdog.report.explain.common import (
     happened,
     waiters,
 )
+from ddp_watchdog.report.explain.joining import failed_to_join
+from ddp_watchdog.report.explain.unfinished import left_with_a_call_under_way
 from ddp_watchdog.report.phrases import (
     name_ranks,
 )
 
 
 def explain(findings: Findings) -> Explanation:
-    words = _EXPLAINERS[findings.verdict.cause](findings)
+    cause, call = findings.verdict.cause, findings.verdict.call
+    in_init = call and cause in (Cause.MISMATCH, Cause.UNDECIDED) and failed_to_join(findings, call)
+    left = cause is Cause.EXITED and left_with_a_call_under_way(findings)
+    words = in_init or left or _EXPLAINERS[cause](findings)
     if timed_out := [rank for rank in findings.job.ranks.values() if rank.timed_out]:
         waited_s = max(rank.waited_until_failure_s for rank in timed_out)
         after = f" after {waited_s:.0f} s" if waited_s else ""
@@ -39,6 +45,8 @@ def warning(findings: Findings) -> str:
     else:
         opening = explain(findings).summary
     quiet = f"No call has completed for {findings.waited_s:.0f} s."
+    if any_writes(verdict, findings.evidence) and not verdict.waiting:
+        quiet += " The job still writes output, and is left to run for as long as it does."
     return " ".join([opening, *(waiters(findings) or [quiet])])
 
 

@@ -47,7 +47,7 @@ def happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
 def waiters(findings: Findings) -> list[str]:
     """A line for each call that ranks wait in. The verdict's own call comes first."""
     verdict, ranks = findings.verdict, findings.job.ranks
-    if verdict.call is FINALIZE:
+    if verdict.call is FINALIZE and verdict.waiting:
         return [f"{capitalised(name_ranks(verdict.waiting))} had finished, and waited in finalize."]
     groups: dict[object, tuple[Call, list[int]]] = {}
     for rank in verdict.waiting:
@@ -75,7 +75,7 @@ def line_or(findings: Findings, otherwise: str) -> str:
 
 def noted(rank: RankSnapshot) -> str:
     """Words that go on from a sentence about the rank."""
-    if not rank.noted or rank.noted.is_exit:
+    if not rank.noted or rank.noted.is_exit or rank.noted.kind == "lingering":
         return ""
     if rank.noted.kind == "handling" and (rank.finalising or not rank.alive):
         return ""  # it has stopped checking, so that error may be long past
@@ -91,3 +91,9 @@ def waiting_line(findings: Findings, rank: int) -> Frame | None:
     sample, sites = findings.evidence.samples.get(rank), (c.site for c in findings.rank(rank).waits)
     stack = without_interception(sample.stack) if sample else ()
     return telling_frame(stack) or next(sites, None)
+
+
+def lost_connections(findings: Findings) -> list[str]:
+    """The error of the first rank that the network library threw out of a call, if one was."""
+    failures = ((r.rank, r.failure) for r in findings.job.ranks.values() if r.network_failed)
+    return [f"Rank {rank} got: {f.message.splitlines()[0]}" for rank, f in failures if f][:1]

@@ -6,6 +6,7 @@ import signal
 from ddp_watchdog.diagnosis.deaths import before_the_end
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import (
+    Call,
     Kind,
 )
 from ddp_watchdog.model.findings import Findings
@@ -15,6 +16,7 @@ from ddp_watchdog.report.explain.common import (
     Explanation,
     happened,
     line_or,
+    lost_connections,
     waiters,
     waiting_line,
 )
@@ -25,6 +27,7 @@ from ddp_watchdog.report.phrases import (
 )
 
 _NOTABLE_WAIT_S = 3.0
+_MORE_MEMORY = "Ask for more memory, or lower the batch size or the ranks on each host."
 
 
 def crashed(findings: Findings) -> Explanation:
@@ -56,6 +59,13 @@ def crashed(findings: Findings) -> Explanation:
             f"The message was larger than the buffer at {line_or(findings, 'the receive')}. Give "
             "a larger one. For a Python object, use recv in place of irecv, which holds 32 KiB."
         ]
+    elif "DataLoader worker" in headline and "signal: Bus error" in headline:
+        advice = [f"Give {culprit.host} more room in /dev/shm, or use fewer loader workers."]
+    elif "DataLoader worker" in headline and "signal: Killed" in headline:
+        advice = [
+            f"Look for the out-of-memory killer in `dmesg` on {culprit.host}. If it took the "
+            "worker, ask for more memory, or use fewer loader workers."
+        ]
     elif "DataLoader worker" in headline and "exited unexpectedly" in headline:
         advice.append(
             "A worker that is spawned, not forked, runs the script again. Put the training under "
@@ -70,7 +80,7 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
     advice = f"Look for the out-of-memory killer in `dmesg` on {rank.host}."
     if rank.out_of_memory or rank.host in findings.job.out_of_memory:
         how = f"by the out-of-memory killer on {rank.host}"
-        advice = "Ask for more memory, or lower the batch size or the ranks on each host."
+        advice = _MORE_MEMORY
     elif status is not None and os.WIFEXITED(status) and (inside := rank.waits[:1]):
         how = f"inside {inside[0].op} with code {os.WEXITSTATUS(status)}, as MPI does on an error"
         advice = "Read MPI's own message in the job's output, and check that call's arguments."
@@ -82,7 +92,10 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
         if os.WTERMSIG(status) != signal.SIGKILL:
             advice = "Find what sends that signal: a limit, a timer, a script or the scheduler."
     silent = f"Rank {rank.rank} (pid {rank.pid}) raised no exception. It was ended {how}."
-    return Explanation(f"{opening}.", [*waiters(findings), silent], [advice])
+    last = [
+        f"Its last call was {c.op}, at {place_text(c.site)}." for c in rank.recent[-1:] if c.site
+    ]
+    return Explanation(f"{opening}.", [*waiters(findings), silent, *last], [advice])
 
 
 def _held_up_at_the_end(findings: Findings) -> list[str]:
@@ -107,8 +120,14 @@ def cancelled(findings: Findings) -> Explanation:
 
 
 def undecided(findings: Findings) -> Explanation:
-    job, evidence = findings.job, waiters(findings)
-    if dead := [rank for rank in job.ranks.values() if rank.died_silently]:
+    job, evidence, call = findings.job, waiters(findings), findings.verdict.call
+    summary = "the evidence singles out no rank"
+    dead = [rank for rank in job.ranks.values() if rank.died_silently]
+    if short := [rank for rank in dead if rank.out_of_memory or rank.host in job.out_of_memory]:
+        summary = f"the out-of-memory killer struck on {name_hosts(r.host for r in short)}"
+        evidence.append(f"{capitalised(name_ranks(r.rank for r in dead))} died together.")
+        advice = _MORE_MEMORY
+    elif dead:
         evidence.append(
             f"{capitalised(name_ranks(r.rank for r in dead))} died on "
             f"{name_hosts(r.host for r in dead)}, in no known order, and none recorded why."
@@ -121,7 +140,21 @@ def undecided(findings: Findings) -> Explanation:
             "not yet started, or on a host that does not share the run folder."
         )
         advice = "Copy the run folder of each host to one place, and give them all to `ddp report`."
+    elif call and call.kind < Kind.SHARED and not call.op.startswith("file_"):
+        return _all_in_one_call(findings, call)
     else:
         evidence.append("Some ranks are in calls whose partners are not recorded.")
         advice = "Compare the stacks below: every rank must reach the same fence or file call."
-    return Explanation("undecided: the evidence singles out no rank.", evidence, [advice])
+    return Explanation(f"undecided: {summary}.", evidence, [advice])
+
+
+def _all_in_one_call(findings: Findings, call: Call) -> Explanation:
+    lost, waiting = lost_connections(findings), findings.verdict.waiting
+    line = waiting_line(findings, waiting[0]) if waiting else call.site
+    where = f" at {place_text(line)}" if line else ""
+    outcome = "failed" if lost else "does not finish"
+    return Explanation(
+        f"undecided: no rank was late for the {call.op}{where}, but it {outcome}.",
+        [*waiters(findings), *lost, "Nothing shows a fault of the network."],
+        ["Compare the ranks' stacks, and the counts and shapes that each passes to that call."],
+    )

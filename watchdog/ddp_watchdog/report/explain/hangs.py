@@ -13,6 +13,7 @@ from ddp_watchdog.report.explain.network import (
     transport_evidence,
     transport_summary,
 )
+from ddp_watchdog.report.explain.teardown import in_teardown, is_in_teardown
 from ddp_watchdog.report.explain.waits import wait_advice, wait_of_rank, wait_sentence
 from ddp_watchdog.report.phrases import (
     name_hosts,
@@ -39,6 +40,8 @@ def stalled(findings: Findings) -> Explanation:
         'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
         "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
     ]
+    if not culprit.counts:
+        advice[1] = "If the start takes that long, set DDP_START_TIMEOUT."
     if activity and activity.starved:
         advice[0] = f"It mostly waited for a core. Find what else runs on {culprit.host}."
     if (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "gpu":
@@ -49,7 +52,8 @@ def stalled(findings: Findings) -> Explanation:
         stuck = happened(findings, "stalled waiting for its GPU", "stalled")
         return Explanation(f"{stuck}.", evidence, advice)
     summary = f"{happened(findings, 'stalled')}{noted(culprit)}.{wait_sentence(findings)}"
-    return Explanation(summary, evidence, advice)
+    words = Explanation(summary, evidence, advice)
+    return in_teardown(findings, words) if is_in_teardown(findings) else words
 
 
 def stopped(findings: Findings) -> Explanation:

@@ -1,0 +1,44 @@
+"""Ranks that all wait in `init_process_group`, with places that can never make a whole group."""
+
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from ddp_watchdog.model.evidence import Call, JobSnapshot
+from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
+
+
+class Place(NamedTuple):
+    """What a process passed to `init_process_group`. Its text is that call's `arguments`."""
+
+    rank: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of {self.size}"
+
+    @classmethod
+    def of(cls, call: Call) -> "Place | None":
+        found = call.op == "init" and re.fullmatch(r"rank (\d+) of (\d+)", call.arguments)
+        return cls(int(found[1]), int(found[2])) if found else None
+
+
+def find_wrong_places(job: JobSnapshot, launchers_store: str) -> Verdict | None:
+    """The call's label is the store at which the ranks meet."""
+    calls = {n: call for n, rank in job.ranks.items() for call in rank.waits if Place.of(call)}
+    by_store: dict[str, dict[int, Place]] = defaultdict(dict)
+    for number, call in sorted(calls.items()):
+        by_store[call.label][number] = Place.of(call) or Place(number, job.size)
+    for store, places in by_store.items():
+        given = Counter(place.rank for place in places.values())
+        twins = [number for number, place in places.items() if given[place.rank] > 1]
+        culprits = odd_ones_out({number: place.size for number, place in places.items()})
+        # Of two processes with one rank, the launcher may have given it to one.
+        culprits = culprits or [number for number in twins if places[number].rank != number]
+        # Processes that we cannot see may come to any store but the launcher's own.
+        if not culprits and len(places) == job.size and launchers_store.startswith(store):
+            culprits = [number for number, place in places.items() if place.size > job.size]
+        if culprits:
+            waiting = tuple(number for number in places if number not in culprits)
+            return Verdict(Cause.MISMATCH, tuple(culprits), waiting, calls[culprits[0]])
+    return None

@@ -1,0 +1,53 @@
+"""Verdicts that need more than the journals: the network, the stacks, and what all hosts say."""
+
+from dataclasses import replace
+
+from ddp_watchdog.diagnosis.deaths import with_hidden_error
+from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.diagnosis.joining import find_wrong_places
+from ddp_watchdog.diagnosis.teardown import find_lingering
+from ddp_watchdog.model.evidence import JobSnapshot, Kind
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import JobEvidence
+from ddp_watchdog.model.verdict import Cause, Verdict
+
+
+def explain_hang(job: JobSnapshot, evidence: JobEvidence) -> Verdict:
+    """Who holds the job up, at any time from its ranks' first lines to their exits."""
+    return (
+        find_wrong_places(job, evidence.route.store)
+        or find_lingering(job, evidence)
+        or explain_silence(job)
+    )
+
+
+def reviewed(findings: Findings) -> Findings:
+    """The findings as they are to be reported, once the job is sure to end."""
+    return with_hidden_error(with_network_in_doubt(findings))
+
+
+def with_network_in_doubt(findings: Findings) -> Findings:
+    """The journals give `transport` where no rank is to blame. That alone proves nothing."""
+    if findings.verdict.cause is not Cause.TRANSPORT or _points_at_the_network(findings):
+        return findings
+    verdict = find_wrong_places(findings.job, findings.evidence.route.store)
+    return replace(findings, verdict=verdict or replace(findings.verdict, cause=Cause.UNDECIDED))
+
+
+def _points_at_the_network(findings: Findings) -> bool:
+    flow, route, call = (
+        measure_flow(findings.evidence),
+        findings.evidence.route,
+        findings.verdict.call,
+    )
+    if flow.broken:
+        return True
+    if call and call.op == "init" and call.seq > 1:  # the same network served the first group
+        return False
+    # Our own calls have compared their arguments, and do nothing but move data.
+    if call and call.kind is Kind.CHECKED and call.op != "init":
+        return route.networked
+    # A connection broke between two ranks that both still needed it, or the ports fell silent.
+    lost = any(r.network_failed and not r.timed_out for r in findings.job.ranks.values())
+    return (route.hosts != 1 or route.transport == "ib") and (lost or bool(flow.ports))

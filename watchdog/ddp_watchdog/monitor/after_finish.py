@@ -1,0 +1,31 @@
+"""Follows a host's ranks from the removal of their journals' folder until they have exited.
+
+What is left for them is Python's shutdown, MPI_Finalize and the destructors of their libraries.
+"""
+
+import math
+
+from ddp_watchdog.collect.collector import HostCollector
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_evidence import JobEvidence
+from ddp_watchdog.monitor.hang_policy import HangPolicy
+from ddp_watchdog.peers.mailbox import Mailbox
+
+_TICK_S = 0.5
+
+
+def watch_until_exit(collector: HostCollector, peers: Mailbox | None) -> Findings | None:
+    """Returns findings only if they end the job. `peers` is for a job with other hosts."""
+    policy = HangPolicy(lambda request: JobEvidence([collector.evidence(request)]), lambda *_: None)
+    while collector.look():
+        living = [rank for rank in collector.job.ranks.values() if rank.alive]
+        if not living or not all(rank.finalising for rank in living):
+            break
+        # Ranks may rightly wait for those of other hosts. The last host to finish removes the
+        # mailbox, but a compiled program can work on for hours after that.
+        if peers and (peers.names("") or not all(rank.teardown for rank in living)):
+            collector.silence.restart()
+        elif findings := policy.decide(JobEvidence([collector.evidence()]), math.inf):
+            return findings
+        collector.source.wait_for_a_death(_TICK_S)
+    return None

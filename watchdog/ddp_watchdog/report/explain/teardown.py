@@ -1,0 +1,44 @@
+"""Explains a rank that has done its work and does not exit."""
+
+from dataclasses import replace
+
+from ddp_watchdog.diagnosis.teardown import is_inside_mpi
+from ddp_watchdog.model.evidence import Teardown
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.frames import is_users_file, place_text, telling_frame
+from ddp_watchdog.report.explain.common import Explanation, happened
+from ddp_watchdog.report.explain.waits import chain, wait_advice, wait_sentence
+from ddp_watchdog.report.phrases import name_ranks
+
+
+def is_in_teardown(findings: Findings) -> bool:
+    rank = findings.culprit
+    return bool(rank.teardown or (rank.finalising and is_inside_mpi(rank.rank, findings.evidence)))
+
+
+def in_teardown(findings: Findings, stalled: Explanation) -> Explanation:
+    """Rewrites the words for a stall, whose advice about phases does not apply here."""
+    culprit, library = findings.culprit, findings.evidence.route.library
+    if culprit.teardown is Teardown.LIBRARY or is_inside_mpi(culprit.rank, findings.evidence):
+        call = "destroy_process_group" if library else "MPI_Finalize"
+        advice = f"Wait for every send, receive and non-blocking call before {call}."
+        if library == "NCCL":
+            advice += " Delete any CUDA graph that has captured a call."
+        summary = f"{happened(findings, f'stalled in {call}')}."
+        return Explanation(summary, stalled.evidence, [advice])
+    opening = (
+        f"{name_ranks(findings.verdict.culprits)} reached the end of the program, but could not "
+        f"exit, on host {culprit.host}."
+    )
+    if (note := culprit.noted) and note.kind == "lingering":
+        line = telling_frame(note.stack)
+        where = f", at {place_text(line)}" if line else ""
+        summary = f'{opening} Rank {culprit.rank} waits for its thread "{note.message}"{where}.'
+        advice = "Tell that thread to stop before the program ends, or start it with daemon=True."
+        return Explanation(summary, stalled.evidence, [advice])
+    advice = wait_advice(findings)
+    if (line := findings.line) and is_users_file(line.file):
+        opening += f" An exit handler is at {place_text(line)}."
+    elif any(wait.kind == "child" for wait in chain(findings, culprit.rank)):
+        advice += " Tell it to stop before the program ends, or start it with daemon=True."
+    return replace(stalled, summary=opening + wait_sentence(findings), advice=[advice])
