@@ -59,8 +59,6 @@ def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
     watchdog = watchdog or enrol(rank, size, store)
     with Recorder.of(watchdog).joining(Place(rank, size), store, given.get("timeout"), caller):
         yield
-    if (watchdog.identity.rank, watchdog.identity.size) != (rank, size):
-        Recorder.stand_aside(watchdog)
 
 
 def place_in_job(given: dict[str, Any]) -> tuple[int, int, str]:

@@ -69,11 +69,18 @@ class Recorder:
         if timeout and self._watchdog.identity.hang_timeout_s == DEFAULT_HANG_TIMEOUT_S:
             needed_s = timeout.total_seconds() / BUSY_FACTOR
             self._watchdog.correct(hang_timeout_s=max(DEFAULT_HANG_TIMEOUT_S, needed_s))
-        self.groups.begin_anew()
-        self.journal.mark_finalising(False)
-        with self.journal.collective(self._joins, "init", Kind.CHECKED, str(place), store, caller):
+        identity = self._watchdog.identity
+        if as_launched := place == (identity.rank, identity.size):
+            channel = self._joins
+            self.groups.begin_anew()
+            self.journal.mark_finalising(False)
+        else:  # which of the job's ranks are to come is unknown
+            channel = self.journal.open_channel("another process group", [identity.rank])
+        with self.journal.collective(channel, "init", Kind.CHECKED, str(place), store, caller):
             yield
         self._watchdog.note_start()
+        if not as_launched:
+            self.stand_aside(self._watchdog)
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import re
 
 from ddp_watchdog.model.evidence import Frame
-from ddp_watchdog.model.frames import is_ours, line_text, place_text, telling_frame
+from ddp_watchdog.model.frames import is_users_file, line_text, place_text, telling_frame
 from ddp_watchdog.report import views
 from ddp_watchdog.report.phrases import rank_ranges
 from ddp_watchdog.report.record import Report
@@ -35,7 +35,7 @@ def closing_lines(report: Report) -> str:
     lines = [f"In short: {report.summary}", *report.evidence[:1]]
     for rank in (report.blamed or report.ranks)[:1]:
         line = telling_frame(tuple(Frame(f.file, f.line, f.function) for f in rank.stack))
-        if line and not is_ours(line) and line_text(line) not in " ".join(lines):
+        if line and is_users_file(line.file) and line_text(line) not in " ".join(lines):
             lines.append(f"Rank {rank.rank} was at {place_text(line)}.")
     return printable("\n".join([*lines, *(f"Try: {line}" for line in report.advice[:1])]))
 

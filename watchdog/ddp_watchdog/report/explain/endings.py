@@ -92,10 +92,9 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
         if os.WTERMSIG(status) != signal.SIGKILL:
             advice = "Find what sends that signal: a limit, a timer, a script or the scheduler."
     silent = f"Rank {rank.rank} (pid {rank.pid}) raised no exception. It was ended {how}."
-    last = [
-        f"Its last call was {c.op}, at {place_text(c.site)}." for c in rank.recent[-1:] if c.site
-    ]
-    return Explanation(f"{opening}.", [*waiters(findings), silent, *last], [advice])
+    last = next((call for call in rank.recent[-1:] if not rank.waits), None)
+    after = f" Its last call was at {place_text(last.site)}." if last and last.site else ""
+    return Explanation(f"{opening}.{after}", [*waiters(findings), silent], [advice])
 
 
 def _held_up_at_the_end(findings: Findings) -> list[str]:

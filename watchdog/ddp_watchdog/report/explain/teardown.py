@@ -7,8 +7,10 @@ from ddp_watchdog.model.evidence import Teardown
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_users_file, place_text, telling_frame
 from ddp_watchdog.report.explain.common import Explanation, happened
-from ddp_watchdog.report.explain.waits import chain, wait_advice, wait_sentence
+from ddp_watchdog.report.explain.waits import wait_advice, wait_of_rank, wait_sentence
 from ddp_watchdog.report.phrases import name_ranks
+
+_STOP_IT = "Tell it to stop before the program ends, or start it with daemon=True."
 
 
 def is_in_teardown(findings: Findings) -> bool:
@@ -34,11 +36,13 @@ def in_teardown(findings: Findings, stalled: Explanation) -> Explanation:
         line = telling_frame(note.stack)
         where = f", at {place_text(line)}" if line else ""
         summary = f'{opening} Rank {culprit.rank} waits for its thread "{note.message}"{where}.'
-        advice = "Tell that thread to stop before the program ends, or start it with daemon=True."
+        advice = _STOP_IT
         return Explanation(summary, stalled.evidence, [advice])
     advice = wait_advice(findings)
     if (line := findings.line) and is_users_file(line.file):
         opening += f" An exit handler is at {place_text(line)}."
-    elif any(wait.kind == "child" for wait in chain(findings, culprit.rank)):
-        advice += " Tell it to stop before the program ends, or start it with daemon=True."
+    elif (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "child":
+        line = telling_frame(findings.evidence.samples[culprit.rank].children.get(wait.pid, ()))
+        advice = f"That child is at {place_text(line)}. " if line else ""
+        advice += _STOP_IT
     return replace(stalled, summary=opening + wait_sentence(findings), advice=[advice])
