@@ -27,7 +27,7 @@ def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     job = run("h2,h3", "--steps", 12, "--inject", "stall:rank=1,step=10", "--hang-timeout", 3)
     report = json.loads((job.run_dir / "attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("stalled", [1])
-    assert job.output.count(report["summary"]) == 1
+    assert job.output.count(f"ddp: {report['summary']}") == 1
     assert "after step 9" in job.output
     assert job.warnings == []
     assert steps_so_far(job.run_dir) == 12

@@ -12,7 +12,7 @@ from sample_data import OWN, metrics
 from slurm_cluster import Cluster
 from tiers import repeats_but
 from torch_jobs import TORCH_FAULTS, assert_expected, variables_for
-from verdicts import FAULTS, running_ranks
+from verdicts import FAULTS, assert_told_once, running_ranks
 
 pytestmark = pytest.mark.slurm
 
@@ -81,9 +81,11 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
     job = cluster.submit(tmp_path, "sbatch", SCRIPTS / "watch.sh", FAULTS, "rank-2", fault, env=env)
     report = report_of(cluster, job.finish("FAILED"))
     assert (report["cause"], report["culprits"]) == (cause, [2]), job.output
-    assert job.output.count(report["summary"]) == 1, job.output
+    assert_told_once(job.output, report)
     assert "on host h2" in report["summary"]
-    assert f"the job failed ({cause}, rank 2)" in job.output.splitlines()[-1]
+    assert (
+        f"the job failed ({cause}, rank 2)" in job.output.partition("In short")[0].splitlines()[-1]
+    )
     assert cluster.lab.journal_folders() == []
 
 
@@ -96,7 +98,7 @@ def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, nam
     job = cluster.submit(tmp_path, "sbatch", "--nodes=2", "--ntasks=3", wrap, env=env)
     report = report_of(cluster, job.finish("FAILED"))
     assert_expected(report, name)
-    assert job.output.count(report["summary"]) == 1, job.output
+    assert_told_once(job.output, report)
     assert cluster.lab.journal_folders() == []
 
 
@@ -241,5 +243,5 @@ def test_a_c_program_is_watched_under_srun(cluster, tmp_path):
     report = json.loads((tmp_path / "run" / "report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("stalled", [2]), job.output
     assert f"plain_mpi.c:{CASES['blocked'].lines[0]} in blocked, on host h2" in report["summary"]
-    assert job.output.count(report["summary"]) == 1, job.output
+    assert_told_once(job.output, report)
     assert cluster.lab.journal_folders() == []

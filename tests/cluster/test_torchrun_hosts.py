@@ -2,10 +2,9 @@
 
 import pytest
 
-from ddp_watchdog.report.text import printable
 from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_expected, variables_for
-from verdicts import assert_verdict, running_ranks
+from verdicts import assert_told_once, assert_verdict, running_ranks
 
 pytestmark = pytest.mark.hosts
 
@@ -26,7 +25,7 @@ def on_two_hosts(lab, folder, name, env=None):
 
 def report_of(lab, jobs):
     output, report = "".join(job.finish().output for job in jobs), jobs[0].report
-    assert output.count(printable(report["summary"])) == 1, output
+    assert_told_once(output, report)
     assert all(job.returncode for job in jobs), output
     assert [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"], output
     assert lab.journal_folders() == []

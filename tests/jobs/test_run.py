@@ -42,7 +42,7 @@ def test_it_does_not_retry_what_will_fail_again(start, arguments, expected, word
     job = ddp_run(start, *arguments, restarts=5).finish()
     assert job.returncode != 0
     assert causes(job) == expected
-    assert words in job.output.splitlines()[-1]
+    assert words in job.output.rpartition("ddp run: the job failed")[2].splitlines()[0]
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ _ALL_VERSIONS = {
     "own_timeout": [pytest.mark.versions, pytest.mark.repeat("versions")],
 }
 _OTHER_CAUSES = ("leaves_early", "all_send_first", "stopped")
-_FORKED = [name for name in EXPECTED if name not in ("blocked_before_init", "compiled")]
+_FORKED = [name for name in EXPECTED if EXPECTED[name][2] != "init" and name != "compiled"]
 
 
 @pytest.mark.slow
@@ -25,6 +25,9 @@ def test_a_fault_under_torchrun_gets_its_rank_call_line_and_cause(start, name):
     report = assert_diagnosed(job, name)
     assert f"ddp watch: the job failed ({report['cause']}" in job.output
     assert "ddp: warning" not in job.output
+    last_lines = "\n".join(job.output.splitlines()[-6:])
+    assert report["summary"] in last_lines
+    assert report["advice"][0] in last_lines
 
 
 @pytest.mark.parametrize(
@@ -75,16 +78,10 @@ def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how)
 
 @pytest.mark.repeat
 @pytest.mark.slow
-def test_torchruns_restart_goes_on_after_a_verdict(start):
-    options = [
-        "--max-restarts=1",
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
-    ]
-    options += ["--local-addr=127.0.0.1"]
-    # With a shared store, the new ranks may read the addresses that the old ones left there.
-    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    job = watch(start, "fails_at_first", options=options, env=env).succeed()
+@pytest.mark.parametrize("rendezvous", ["--standalone", "--master-port={}"])
+def test_torchruns_restart_goes_on_after_a_verdict(start, rendezvous):
+    options = ["--max-restarts=1", rendezvous.format(free_port()), "--local-addr=127.0.0.1"]
+    job = watch(start, "fails_at_first", options=options).succeed()
     report = json.loads((job.run_dir / "attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("stalled", [1])
     assert "1 earlier attempt failed" in job.output

@@ -20,6 +20,7 @@ if (
 ):
     time.sleep(600)  # blocked_before_init
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -272,7 +273,43 @@ def fsdp():
         loss.backward()
 
 
+def unwaited_send():
+    rank = join()
+    dist.barrier()
+    if rank == 0:
+        Path("sender").write_text(str(os.getpid()))
+        dist.isend(torch.ones(16), 1)
+    dist.barrier()
+    if rank == 1:
+        while psutil.pid_exists(int(Path("sender").read_text())):
+            time.sleep(0.05)
+        dist.recv(torch.ones(16), 0)
+
+
+def world_too_large():
+    dist.init_process_group("gloo", world_size=4)  # world_too_large
+
+
+def rank_given_twice():
+    dist.init_process_group("gloo", rank=min(int(os.environ["RANK"]), 1))  # rank_given_twice
+
+
+def teardown_blocks():
+    list(steps(None))
+    dist.ProcessGroup.shutdown = lambda _: time.sleep(600)
+    dist.destroy_process_group()  # teardown_blocks
+
+
+def child_outlives():
+    list(steps(None))
+    if dist.get_rank() == 0:
+        torch.multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,)).start()
+    dist.destroy_process_group()
+
+
 def fails_at_first():
+    if (os.environ["TORCHELASTIC_RESTART_COUNT"], os.environ["RANK"]) == ("1", "1"):
+        time.sleep(2)  # so that the others look its address up before it has given the new one
     for now in steps(1):
         if now and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             time.sleep(600)

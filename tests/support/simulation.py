@@ -103,7 +103,9 @@ class Host:
 
     script: object
     busy: tuple = ()  # ranks that use a whole core
+    prints: object = None  # given the time, the bytes that each rank has written
     stack: tuple = (USERS_LINE,)
+    inside_mpi: tuple = ()  # ranks whose native stacks are in MPI_Finalize
     frozen: tuple = (0, 0)  # between these times its monitor does not run
     silent_before_end_s = 0.0
     timed_out_at = math.inf  # when its ranks were first allowed to raise
@@ -127,10 +129,12 @@ class Host:
         self._clock.sleep(timeout_s)
 
     def work(self, rank):
-        return Work(self._clock.now * (rank.rank in self.busy), 0)
+        written = self.prints(self._clock.now) if self.prints else 0
+        return Work(self._clock.now * (rank.rank in self.busy), 0, output_bytes=written)
 
     def sample(self, rank, native_samples):
-        return Sample(self.stack)
+        inside = native_samples and rank in self.inside_mpi
+        return Sample(self.stack, inside_mpi="finalize" if inside else None)
 
     def prepare_end(self, samples):
         self.disturbed = True

@@ -30,11 +30,16 @@ EXPECTED = {
     "own_timeout": ("stalled", [2], "allreduce", NEVER),
     "compiled": ("stalled", [1], "allreduce", SHORT),
     "fsdp": ("stalled", [2], "reduce_scatter", SHORT),
+    "unwaited_send": ("exited", [0], "recv", NEVER),
+    "world_too_large": ("mismatch", [0, 1, 2], "init", SHORT | TIMED_START),
+    "rank_given_twice": ("mismatch", [2], "init", SHORT | TIMED_START),
+    "teardown_blocks": ("stalled", [0, 1, 2], "finalize", SHORT),
+    "child_outlives": ("stalled", [0], "finalize", SHORT),
 }
 _VARIABLES = {name: expected[-1] for name, expected in EXPECTED.items()}
 # The healthy program also looks hung before it joins.
 _VARIABLES["healthy"] = {"DDP_HANG_TIMEOUT": "1.5"} | TIMED_START
-_WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch")
+_WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch", "unwaited_send", "child_outlives")
 
 
 def free_port():

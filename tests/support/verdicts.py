@@ -71,11 +71,20 @@ def sentinel_of(job, count=3):
     return job.wait_until(the_only_one)
 
 
+def assert_told_once(output, report):
+    """One report is printed, and its summary comes again after it."""
+    before, heading, after = output.partition(f"ddp: {printable(report['summary'])}")
+    assert heading, output
+    assert heading not in after, output
+    assert f"In short: {printable(report['summary'])}" in after, output
+    assert "In short" not in before, output
+
+
 def assert_verdict(job, cause, culprits):
     report = job.finish(DEADLINE_S).report
     assert (report["cause"], report["culprits"]) == (cause, culprits), job.output
     assert job.returncode != 0
-    assert job.output.count(printable(report["summary"])) == 1, job.output
+    assert_told_once(job.output, report)
     assert journal_folders_of(job) == []
     assert not (job.run_dir / "live").exists()
     return report

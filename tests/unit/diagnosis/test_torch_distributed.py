@@ -75,8 +75,8 @@ def test_a_rank_between_two_default_groups_is_late_and_has_not_exited():
     assert verdict_of(joining, replace(left, alive=False)) == ("exited", [1])
 
 
-def test_no_timeout_runs_until_a_rank_asks_for_the_others():
-    assert timeout_in_force(job_of(RankSnapshot(0), RankSnapshot(1)), 300) == 0
+def test_the_timeout_is_ten_times_as_long_until_a_rank_asks_for_the_others():
+    assert timeout_in_force(job_of(RankSnapshot(0), RankSnapshot(1)), 300) == 3000
     assert timeout_in_force(job_of(RankSnapshot(0), waiting(1, Call("init", 1))), 300) == 300
 
 

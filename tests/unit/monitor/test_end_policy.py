@@ -80,7 +80,7 @@ def test_ranks_that_are_all_idle_outside_mpi_are_all_blamed():
 
 def test_a_hang_with_nobody_to_blame_gets_ten_times_the_timeout():
     host = simulate(Host(lambda _: [waiting(0), waiting(1)]), timeout_s=3)
-    assert (host.verdict, host.ended_at) == (("transport", []), pytest.approx(30, abs=ONE_LOOK_S))
+    assert (host.verdict, host.ended_at) == (("undecided", []), pytest.approx(30, abs=ONE_LOOK_S))
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@
 import pytest
 
 from ddp_launch.run.restarts import RestartPolicy, may_recover
+from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.model.evidence import Frame
 from ddp_watchdog.model.route import Choice
 from ddp_watchdog.model.verdict import Cause
-from ddp_watchdog.report.record import RankRecord, Report, TransportRecord
+from ddp_watchdog.report.record import CallRecord, RankRecord, Report, TransportRecord
 
 
 def report(cause, rank=None, **route):
@@ -73,3 +74,10 @@ def test_an_exception_is_retried_until_it_comes_again_at_the_same_step():
 @pytest.mark.parametrize(("code", "restart"), [(-9, True), (137, True), (2, False)])
 def test_without_a_report_only_a_kill_is_retried(code, restart):
     assert RestartPolicy(bool).after(None, code).restart == restart
+
+
+@pytest.mark.parametrize("waiting", [[], [1]])
+def test_a_job_whose_ranks_had_all_finished_is_not_run_again(waiting):
+    failure = report("stalled")
+    failure.collective, failure.waiting = CallRecord.of(FINALIZE), waiting
+    assert RestartPolicy(lambda hosts: True).after(failure, 1).restart == bool(waiting)

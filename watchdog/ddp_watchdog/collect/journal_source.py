@@ -15,7 +15,7 @@ from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, Joined, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
-from ddp_watchdog.model.evidence import Failure, JobSnapshot, RankSnapshot, Stack
+from ddp_watchdog.model.evidence import BAD_ARGUMENTS, Failure, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.system.exits import Exits
@@ -25,8 +25,6 @@ from ddp_watchdog.system.stacks import sample_rank
 from ddp_watchdog.system.symbols import is_address
 
 _DUMP_DEADLINE_S = 1.0
-# Open MPI exits with the class of a fatal error. These are for a count, a type, a rank and so on.
-_BAD_ARGUMENTS = (*range(2, 14), 15)
 _HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
 
 
@@ -214,6 +212,7 @@ class JournalSource:
             if self._monitors:
                 with ignoring(OSError):
                     files.followed.touch()
+        first_to_exit = self._exits.first() == process
         snapshot = RankSnapshot(
             rank=identity.rank,
             host=identity.host,
@@ -226,8 +225,8 @@ class JournalSource:
             died_at=self._died_at.get(identity.pid),
             seen_alive_at=None if state else self._alive_at.get(identity.pid),
             # A failure of MPI_Init has the launcher kill all, in no telling order.
-            died_first=bool(identity.mpi and identity.launcher_kills_at_once)
-            and self._exits.first() == process,
+            died_first=bool(identity.mpi and identity.launcher_kills_at_once) and first_to_exit,
+            first_to_exit=first_to_exit,
             **_flags(state),
             **journal.facts,
         )
@@ -237,7 +236,7 @@ class JournalSource:
         if snapshot.failure or snapshot.cancelled_by:
             snapshot = still_waiting(snapshot, identity.route, self.silent_before_end_s)
         if snapshot.network_failed:  # one look may find it dead together with those killed after it
-            first = self._exits.first() == process or self._aborted_before_any_sigterm(files)
+            first = first_to_exit or self._aborted_before_any_sigterm(files)
             return dataclasses.replace(snapshot, died_first=first)
         return snapshot
 
@@ -271,10 +270,8 @@ class JournalSource:
         if failure and (failure.kind, failure.message) == ("signal", "Aborted"):
             if route.transport != "tcp":
                 return dataclasses.replace(failure, kind="network", message="it aborted inside MPI")
-        elif rank.died_silently:
-            status = rank.exit_status
-            if status and os.WIFEXITED(status) and os.WEXITSTATUS(status) not in _BAD_ARGUMENTS:
-                return Failure("network", f"MPI ended it with exit code {os.WEXITSTATUS(status)}")
+        elif rank.died_silently and rank.exit_code and rank.exit_code not in BAD_ARGUMENTS:
+            return Failure("network", f"MPI ended it with exit code {rank.exit_code}")
         return failure
 
 

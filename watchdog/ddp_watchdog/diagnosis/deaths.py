@@ -9,7 +9,7 @@ from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
-from ddp_watchdog.model.evidence import ANY, NO_LIMIT, JobSnapshot, RankSnapshot
+from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, NO_LIMIT, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
@@ -106,6 +106,8 @@ def _earliest(ended: list[RankSnapshot]) -> list[RankSnapshot]:
 def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdict:
     if short_of_memory := [dead for dead in by_host if dead[0].host in job.out_of_memory]:
         by_host = short_of_memory
+    elif own := _ended_themselves(by_host):
+        return blame(Cause.CRASHED, own, job)
     elif len(by_host) > 1:  # all but one may be the launcher's work
         if not (first := host_that_died_first(by_host, SAME_MOMENT_S)):
             return blame(Cause.UNDECIDED, [], job)
@@ -117,6 +119,24 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
     if (job.size > 1 and len(dead) == len(job.ranks)) or _may_include_cancelled(dead, job):
         return blame(Cause.UNDECIDED, [], job)
     return blame(Cause.CRASHED, [rank.rank for rank in dead], job)
+
+
+def _ended_themselves(by_host: list[list[RankSnapshot]]) -> list[int]:
+    """Of ranks that died together, those whose exit neither a launcher nor a lost peer explains.
+
+    A launcher ends ranks with signals, but a program's handler may answer one with an exit.
+    """
+    dead = [rank for on_host in by_host for rank in on_host]
+    if any(rank.died_first for rank in dead):  # the launcher's way of killing tells more
+        return []
+    exited = [rank for rank in dead if rank.exit_code]
+    in_mpi = [rank for rank in exited if rank.waiting_threads]
+    if len(in_mpi) == len(dead):
+        return [rank.rank for rank in dead]
+    if refused := [rank.rank for rank in in_mpi if rank.exit_code in BAD_ARGUMENTS]:
+        return refused
+    came_first = len(by_host) == 1 and any(rank.first_to_exit for rank in exited)
+    return [rank.rank for rank in exited] if came_first and len(exited) < len(dead) else []
 
 
 def _may_include_cancelled(dead: list[RankSnapshot], job: JobSnapshot) -> bool:

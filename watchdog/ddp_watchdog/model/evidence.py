@@ -1,5 +1,6 @@
 """What is known about a rank at one moment. Plain values, with no behaviour that needs a host."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,6 +12,8 @@ UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows i
 START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
 NO_LIMIT = 2**62
 GAVE_UP = ("connection", "timeout")  # the kinds of failure in which Gloo or NCCL ends a wait
+# Open MPI exits with the class of a fatal error. These are for a count, a type, a rank and so on.
+BAD_ARGUMENTS = (*range(2, 14), 15)
 # Set in a history once a call has sent raw bytes. Only its lower half can be compared then.
 TYPES_UNKNOWN, APART_FROM_TYPES = 2**62, 2**32 - 1
 
@@ -164,10 +167,17 @@ class RankSnapshot:
     step_is_counted: bool = False  # from an optimizer, which may also step in an endless loop
     gpu_is_behind: bool = False  # it has issued calls to NCCL, and its GPU has reached none
     teardown: Teardown = Teardown.NONE
+    first_to_exit: bool = False  # on its host, even where a launcher may have killed it first
 
     @property
     def died_silently(self) -> bool:
         return not (self.alive or self.finalising or self.failure or self.cancelled_by)
+
+    @property
+    def exit_code(self) -> int | None:
+        """None if a signal ended it, or if that is not known."""
+        status = self.exit_status
+        return os.WEXITSTATUS(status) if status is not None and os.WIFEXITED(status) else None
 
     @property
     def error_behind_its_call(self) -> Failure | None:

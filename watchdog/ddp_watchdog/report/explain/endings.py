@@ -81,11 +81,11 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
     if rank.out_of_memory or rank.host in findings.job.out_of_memory:
         how = f"by the out-of-memory killer on {rank.host}"
         advice = _MORE_MEMORY
-    elif status is not None and os.WIFEXITED(status) and (inside := rank.waits[:1]):
-        how = f"inside {inside[0].op} with code {os.WEXITSTATUS(status)}, as MPI does on an error"
+    elif rank.exit_code is not None and (inside := rank.waits[:1]):
+        how = f"inside {inside[0].op} with code {rank.exit_code}, as MPI does on an error"
         advice = "Read MPI's own message in the job's output, and check that call's arguments."
-    elif status is not None and os.WIFEXITED(status):
-        how = f"by a direct exit with code {os.WEXITSTATUS(status)}, such as os._exit or MPI_Abort"
+    elif rank.exit_code is not None:
+        how = f"by a direct exit with code {rank.exit_code}, such as os._exit or MPI_Abort"
         advice = "Read the rank's last output, and look for such a call in what it ran."
     elif status is not None:
         how = f"by signal {os.WTERMSIG(status)} ({signal.strsignal(os.WTERMSIG(status))})"
