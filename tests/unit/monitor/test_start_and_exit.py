@@ -5,6 +5,7 @@ import pytest
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Failure, Frame, RankSnapshot, Teardown
+from ddp_watchdog.model.route import Route
 from ddp_watchdog.monitor.after_finish import watch_until_exit
 from ddp_watchdog.report.build import build_report
 from simulation import Clock, Host, MemoryMailbox, late, outcome, simulate, waiting
@@ -111,7 +112,9 @@ def test_after_its_last_evidence_a_host_waits_for_the_others(teardown, others_le
     peers = MemoryMailbox({}, clock)
     peers.names = lambda _: ["hosts"] * (clock.now < others_leave_at)
     host = Host(lambda _: [finished(0, teardown)])
-    host.start("n1", Identity(0, 1, "n1", 0, 0, "/absent", 10), clock, until_s=300)
+    host.start(
+        "n1", Identity(0, 1, "n1", 0, 0, "/absent", 10, route=Route(hosts=2)), clock, until_s=300
+    )
     findings = watch_until_exit(HostCollector(host, clock), peers)
     ended = findings and (outcome(findings.verdict), clock.now)
     assert ended == (ends_at and (("stalled", [0]), about(ends_at)))

@@ -44,7 +44,7 @@ class JournalSource:
         self._killed_after_sigterm: set[int] = set()
         self._readers: dict[int, JournalReader] = {}
         self._ever_seen: dict[int, Identity] = {}
-        self.outlives_folder = False  # set once the host's last rank has removed it
+        self._outlives_folder = False
 
     @property
     def settings(self) -> Identity:
@@ -68,6 +68,12 @@ class JournalSource:
             self._noted_s = round(seconds)
             with ignoring(OSError):
                 self.folder.silence_note.write_text(str(self._noted_s))
+
+    def outlive_folder(self) -> None:
+        """Go on with the ranks that were seen, now that the last of them has removed the folder."""
+        self._outlives_folder = True
+        for rank, identity in self._ever_seen.items():  # a short job ends between two looks
+            self._ever_seen[rank] = dataclasses.replace(identity, start_timeout_s=0.0)
 
     def process(self, rank: int) -> Process:
         identity = self.identities[rank]
@@ -140,7 +146,7 @@ class JournalSource:
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
         identities = (
-            [*self._ever_seen.values()] if self.outlives_folder else self.folder.identities()
+            [*self._ever_seen.values()] if self._outlives_folder else self.folder.identities()
         )
         if not identities:
             return None
@@ -159,7 +165,7 @@ class JournalSource:
         if identities[0].finds_peers:
             self.joined = self.joined or self.folder.load_joined()
         job = JobSnapshot(self.settings.size, ranks, groups)
-        if self.outlives_folder:  # the ranks of other hosts are for their own monitors to follow
+        if self._outlives_folder:  # the ranks of other hosts are for their own monitors to follow
             gone = {n: RankSnapshot(n, alive=False, finalising=True) for n in job.unseen}
             job = dataclasses.replace(job, ranks=gone | ranks)
         elif any(call.op == "init" for rank in ranks.values() for call in rank.waits):

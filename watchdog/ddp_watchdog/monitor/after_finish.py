@@ -14,8 +14,8 @@ from ddp_watchdog.peers.mailbox import Mailbox
 _TICK_S = 0.5
 
 
-def watch_until_exit(collector: HostCollector, peers: Mailbox | None) -> Findings | None:
-    """Returns findings only if they end the job. `peers` is for a job with other hosts."""
+def watch_until_exit(collector: HostCollector, mailbox: Mailbox | None) -> Findings | None:
+    """Returns findings only if they end the job."""
     policy = HangPolicy(lambda request: JobEvidence([collector.evidence(request)]), lambda *_: None)
     while collector.look():
         living = [rank for rank in collector.job.ranks.values() if rank.alive]
@@ -23,7 +23,9 @@ def watch_until_exit(collector: HostCollector, peers: Mailbox | None) -> Finding
             break
         # Ranks may rightly wait for those of other hosts. The last host to finish removes the
         # mailbox, but a compiled program can work on for hours after that.
-        if peers and (peers.names("") or not all(rank.teardown for rank in living)):
+        alone = collector.source.settings.route.hosts == 1
+        exiting = all(rank.teardown for rank in living)
+        if not (alone or (exiting and mailbox and not mailbox.names(""))):
             collector.silence.restart()
         elif findings := policy.decide(JobEvidence([collector.evidence()]), math.inf):
             return findings

@@ -42,8 +42,8 @@ def run_monitor(folder: JournalFolder) -> None:
     if not (findings or (exchange and exchange.ended)):
         _leave(monitor, collector, folder)
         folder.remove()
-        source.outlives_folder = True
-        if not (findings := watch_until_exit(collector, exchange.mailbox if exchange else None)):
+        source.outlive_folder()
+        if not (findings := watch_until_exit(collector, monitor.mailbox)):
             return
     try:
         announce(findings, source.settings, exchange, mpirun)
