@@ -16,7 +16,10 @@ def on_import(module: ModuleType) -> None:
     @functools.wraps(bootstrap)
     def run_and_tell(process: Any, *args: Any, **kwargs: Any) -> Any:
         process.run = functools.partial(_run, process.run)
-        return bootstrap(process, *args, **kwargs)
+        try:
+            return bootstrap(process, *args, **kwargs)
+        finally:  # it has now waited for its own children and threads
+            _tell(None)
 
     module.BaseProcess._bootstrap = run_and_tell
 
@@ -27,7 +30,6 @@ def _run(run: Any) -> None:
     except BaseException as error:
         _tell(error)
         raise
-    _tell(None)
 
 
 def _tell(error: BaseException | None) -> None:

@@ -112,9 +112,8 @@ def test_after_its_last_evidence_a_host_waits_for_the_others(teardown, others_le
     peers = MemoryMailbox({}, clock)
     peers.names = lambda _: ["hosts"] * (clock.now < others_leave_at)
     host = Host(lambda _: [finished(0, teardown)])
-    host.start(
-        "n1", Identity(0, 1, "n1", 0, 0, "/absent", 10, route=Route(hosts=2)), clock, until_s=300
-    )
+    settings = Identity(0, 1, "n1", 0, 0, "/absent", 10, route=Route(hosts=2))
+    host.start("n1", settings, clock, until_s=300)
     findings = watch_until_exit(HostCollector(host, clock), peers)
     ended = findings and (outcome(findings.verdict), clock.now)
     assert ended == (ends_at and (("stalled", [0]), about(ends_at)))
@@ -130,3 +129,10 @@ def test_a_rank_that_is_killed_is_not_shown_at_the_stack_of_an_earlier_warning()
     assert "data.py:88" in host.said[0]
     report = build_report(host.findings)
     assert (report.culprits, [rank.stack for rank in report.ranks]) == ([1], [(), ()])
+
+
+def test_a_rank_that_waited_long_in_its_own_code_gets_the_whole_timeout_to_exit():
+    def script(now):
+        return [finished(0, Teardown.EXIT if now > 50 else Teardown.NONE, alive=now < 58)]
+
+    assert simulate(Host(script), timeout_s=6, until_s=100).findings is None

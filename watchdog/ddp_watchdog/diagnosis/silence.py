@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Activity
 
 BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it should
@@ -14,6 +14,7 @@ BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it sho
 _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host
 _WARN_AFTER_S = 15.0
+_SHORTEST_TEARDOWN_S = 10.0  # a healthy exit has waits of its own, such as 5 s for a loader worker
 _WARN_FACTOR = 10
 _SAMPLES_PER_WINDOW = 60
 
@@ -47,7 +48,7 @@ class SilenceTimer:
     def advance(self, job: JobSnapshot, elapsed_s: float) -> None:
         ranks = job.ranks.values()
         marks = [
-            (r.rank, None if r.step_is_counted else r.step, r.phase, r.finalising, r.progress)
+            (r.rank, None if r.step_is_counted else r.step, r.phase, r.progress, _stage(r))
             for r in ranks
         ]
         living = [rank for rank in ranks if rank.alive]
@@ -119,6 +120,11 @@ class SilenceTimer:
         return Activity(cores, bytes_per_s, only_polls, wants_core, writes)
 
 
+def _stage(rank: RankSnapshot) -> object:
+    """Each part of a rank's way out is progress, and has a timeout of its own."""
+    return rank.finalising, rank.teardown, rank.finalising and rank.alive
+
+
 def is_outside_the_job(job: JobSnapshot) -> bool:
     """Whether the ranks have yet to meet, or have all finished, so that none waits for another."""
     ranks = job.ranks.values()
@@ -134,8 +140,9 @@ def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
     if is_outside_the_job(job):
         # The program's own code may rightly wait long there, as for a download or an upload.
-        leaving = all(rank.teardown for rank in job.ranks.values() if rank.alive)
-        return hang_timeout_s * (1 if leaving else BUSY_FACTOR)
+        if hang_timeout_s and all(rank.teardown for rank in job.ranks.values() if rank.alive):
+            return max(hang_timeout_s, _SHORTEST_TEARDOWN_S)
+        return BUSY_FACTOR * hang_timeout_s
     late = [rank for rank in living if not any(call.main for call in rank.waits)]
     waited_on = (rank.counts.get(call.comm) for rank in living for call in rank.waits)
     own = [(counts and counts.timeout_s) or hang_timeout_s for counts in waited_on]

@@ -100,6 +100,8 @@ def describe_error(kind: str, error: BaseException) -> Failure:
     message = next(line for line in lines if not line.startswith(" ")).strip()
     if "\nOriginal Traceback" in message:  # torch wraps the error of a loader worker in this way
         message = f"{message.splitlines()[-1]} (in a loader worker)"
+    elif "DataLoader worker" in message and "DataLoader worker" in str(error.__cause__):
+        message = f"{type(error).__name__}: {error.__cause__}".strip()  # which names the signal
     whole = "".join(traceback.format_exception(error))
     return Failure(kind, message, stack_of(error), whole, time.monotonic())
 

@@ -17,6 +17,7 @@ _TICK_S = 0.5
 def watch_until_exit(collector: HostCollector, mailbox: Mailbox | None) -> Findings | None:
     """Returns findings only if they end the job."""
     policy = HangPolicy(lambda request: JobEvidence([collector.evidence(request)]), lambda *_: None)
+    collector.silence.restart()
     while collector.look():
         living = [rank for rank in collector.job.ranks.values() if rank.alive]
         if not living or not all(rank.finalising for rank in living):

@@ -44,7 +44,7 @@ class Watchdog:
         self.job, self.identity = job, identity
         self.forked = False
         self.problem = ""
-        self._started = False
+        self._started = self._closed = False
         self._exit_pipe: int | None = None
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
@@ -143,7 +143,6 @@ class Watchdog:
                 self._notes.note_exit(error, error.code)
         elif error:
             self._record(error)
-        atexit.unregister(self._on_exit)
         self.close()
 
     def note_leaving(self) -> None:
@@ -155,6 +154,9 @@ class Watchdog:
 
     def close(self) -> None:
         """This rank has made its last call that the watchdog should know of."""
+        if self._closed:
+            return
+        self._closed = True
         self.journal.note_exit()
         for action in self.before_close:
             action()

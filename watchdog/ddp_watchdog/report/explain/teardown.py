@@ -1,5 +1,6 @@
 """Explains a rank that has done its work and does not exit."""
 
+import itertools
 from dataclasses import replace
 
 from ddp_watchdog.diagnosis.teardown import is_inside_mpi
@@ -39,7 +40,9 @@ def in_teardown(findings: Findings, stalled: Explanation) -> Explanation:
         advice = _STOP_IT
         return Explanation(summary, stalled.evidence, [advice])
     advice = wait_advice(findings)
-    if (line := findings.line) and is_users_file(line.file):
+    # The stack of a forked rank goes on into its parent's program.
+    own = itertools.takewhile(lambda f: f.function != "_bootstrap", findings.stack(culprit.rank))
+    if (line := telling_frame(tuple(own))) and is_users_file(line.file):
         opening += f" An exit handler is at {place_text(line)}."
     elif (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "child":
         line = telling_frame(findings.evidence.samples[culprit.rank].children.get(wait.pid, ()))
