@@ -10,8 +10,10 @@ import time
 
 import pytest
 
+from ddp_watchdog.system.descriptors import OpenFiles
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import sample_rank
+from ddp_watchdog.system.waits import wait_of
 from launching import PROGRAMS, QUICK
 from verdicts import FAULTS, SHORT, assert_verdict
 
@@ -19,6 +21,8 @@ WAYS = (
     *("socket_read", "socket_with_a_timeout", "socket_in_an_event_loop", "local_socket"),
     *("pipe", "own_pipe", "named_pipe", "flock", "record_lock", "thread_at_a_lock"),
     *("child", "pool", "event", "event_with_a_timeout", "sleep", "sleep_in_c", "polling_loop"),
+    *("prompt", "prompt_with_a_timeout", "password", "stdin_is_a_pipe", "scanf_from_a_socket"),
+    *("socket_with_the_number_of_stdin", "unread_terminal"),
 )
 
 
@@ -38,6 +42,28 @@ def test_a_wait_is_named_also_after_a_pause_has_interrupted_it(tmp_path, way):
                     assert time.monotonic() < deadline, wait
         finally:
             os.killpg(child.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("command", ["cat", "stty -echo", "sh -c 'kill -STOP $$'"])
+def test_a_process_that_its_terminal_stopped_is_told_from_one_that_a_signal_did(command):
+    ours, terminal = os.openpty()
+    script = f"set -m; {command} </dev/tty & echo $!; exec sleep 600"
+    with subprocess.Popen(
+        ["setsid", "--ctty", "sh", "-c", script], stdin=terminal, stdout=subprocess.PIPE
+    ) as shell:
+        process = Process.of(int(shell.stdout.readline()))
+        try:
+            deadline = time.monotonic() + 10
+            while process.state() != "T":
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            wait = wait_of(process, OpenFiles())
+        finally:
+            process.send(signal.SIGKILL)
+            shell.kill()
+            os.close(ours)
+            os.close(terminal)
+    assert (wait and wait.kind) == (None if "STOP" in command else "input")
 
 
 @contextlib.contextmanager

@@ -3,12 +3,14 @@
 import asyncio
 import ctypes
 import fcntl
+import getpass
 import multiprocessing
 import os
 import select
 import socket
 import subprocess
 import sys
+import termios
 import threading
 import time
 
@@ -64,6 +66,56 @@ def named_pipe():
     os.mkfifo("batches")
     expect("pipe", os.path.abspath("batches"))
     os.open("batches", os.O_RDONLY)
+
+
+def terminal_as_stdin():
+    terminal = os.openpty()[1]
+    os.dup2(terminal, 0)
+    return os.ttyname(terminal)
+
+
+def prompt():
+    expect("input", f"its terminal ({terminal_as_stdin()})")
+    input()
+
+
+def prompt_with_a_timeout():
+    expect("input", f"its terminal ({terminal_as_stdin()})")
+    select.select([sys.stdin], [], [], 600)
+
+
+def password():
+    terminal_as_stdin()
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    expect("input", "its terminal (/dev/tty)")
+    getpass.getpass()
+
+
+def stdin_is_a_pipe():
+    child = subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE)
+    os.dup2(child.stdout.fileno(), 0)
+    expect("input", f"stdin, a pipe (the other end is held by pid {child.pid} (sleep))")
+    sys.stdin.readline()
+
+
+def scanf_from_a_socket():
+    ours, _theirs = socket.socketpair()
+    os.dup2(ours.fileno(), 0)
+    expect("input", "stdin, a socket")
+    ctypes.CDLL(None).scanf(b"%*d")
+
+
+def socket_with_the_number_of_stdin():
+    server = silent_server()
+    os.dup2(socket.create_connection(server.getsockname()).detach(), 0, inheritable=False)
+    os.read(0, 1)
+
+
+def unread_terminal():
+    name = terminal_as_stdin()
+    expect("output", name)
+    while True:
+        os.write(0, bytes(4096))
 
 
 def locked_by_a_child(lock):

@@ -58,3 +58,9 @@ def test_children_that_wait_for_each_other_end_the_chain():
     pipes = {7: Wait("pipe", "to 8", 8), 8: Wait("pipe", "to 7", 7)}
     sample = Sample(STACK, waits_on=Wait("child", "child", 7), children_wait_on=pipes)
     assert report_of(sample).summary.endswith("(to 8), which waits for a pipe (to 7).")
+
+
+def test_a_prompt_is_not_called_a_file():
+    report = report_of(Sample(STACK, waits_on=Wait("input", "its terminal (/dev/pts/3)")))
+    assert report.summary.endswith("It waits for input from its terminal (/dev/pts/3).")
+    assert "data.py:88" in report.advice[0] and "prompt" in report.advice[0]

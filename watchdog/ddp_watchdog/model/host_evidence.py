@@ -18,6 +18,8 @@ _WAIT_PHRASES = {
     "pipe": "a pipe ({})",
     "lock": "a file lock ({})",
     "file": "the file {}",
+    "input": "input from {}",
+    "output": "its terminal ({}) to take output",
     "child": "its {}",
     "futex": "{}",
     "sleep": "a sleep",

@@ -15,6 +15,7 @@ from ddp_watchdog.system.connections import internet_peer, local_peer
 from ddp_watchdog.system.processes import Process
 
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+_TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
 _LOCAL_FILE_SYSTEMS = re.compile(r"ext\d|xfs|btrfs|zfs|overlay|tmpfs|devtmpfs|rootfs|squashfs")
 _MOST_NAMED = 3
 _MOST_LINKS = 16
@@ -31,9 +32,24 @@ class OpenFiles:
                 holders[target].append((process, descriptor))
         return holders
 
-    def wait_on(self, process: Process, descriptor: int, is_pipe: bool = False) -> Wait | None:
+    def wait_on(
+        self, process: Process, descriptor: int, reads: bool, is_pipe: bool = False
+    ) -> Wait | None:
         """`is_pipe` tells a named pipe from a file."""
-        target = process.descriptors().get(descriptor, "")
+        targets = process.descriptors()
+        target = targets.get(descriptor, "")
+        if is_terminal(target):
+            return Wait("input", f"its terminal ({target})") if reads else Wait("output", target)
+        wait = self._wait_on(process, descriptor, target, is_pipe)
+        # After stdin was closed, anything may get its number. That is seldom left open on exec.
+        is_stdin = target == targets.get(0) and not _flags(process, 0) & os.O_CLOEXEC
+        if reads and is_stdin and wait and wait.kind in ("pipe", "socket"):
+            return Wait("input", f"stdin, {wait}", wait.pid)
+        return wait
+
+    def _wait_on(
+        self, process: Process, descriptor: int, target: str, is_pipe: bool
+    ) -> Wait | None:
         if target.startswith("socket:"):
             return self._socket(process, int(target[8:-1]))
         if target.startswith("pipe:") or (is_pipe and target):
@@ -74,6 +90,10 @@ def _held(kind: str, words: str, holders: Iterable[Process], waiter: Process) ->
     return Wait(kind, f"{words} {name_processes(others)}", others[0].pid)
 
 
+def is_terminal(path: str) -> bool:
+    return bool(_TERMINAL.fullmatch(path))
+
+
 def name_processes(processes: list[Process]) -> str:
     names = [f"pid {process.pid} ({process.name})" for process in processes[:_MOST_NAMED]]
     more = len(processes) - _MOST_NAMED
@@ -81,8 +101,12 @@ def name_processes(processes: list[Process]) -> str:
 
 
 def _access(process: Process, descriptor: int) -> int:
+    return _flags(process, descriptor) & os.O_ACCMODE
+
+
+def _flags(process: Process, descriptor: int) -> int:
     flags = re.findall(r"flags:\s*(\d+)", process.read(f"fdinfo/{descriptor}"))
-    return int(flags[0], 8) & os.O_ACCMODE if flags else -1
+    return int(flags[0], 8) if flags else -1
 
 
 def file_text(process: Process, path: str) -> str:

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import struct
+import termios
 import time
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from ddp_watchdog.model.host_evidence import Wait
 from ddp_watchdog.system.descriptors import (
     OpenFiles,
     file_text,
+    is_terminal,
     mapped_network_files,
     name_processes,
 )
@@ -18,10 +20,12 @@ from ddp_watchdog.system.processes import Process
 
 # The numbers of the system calls of each sort, on x86-64 and on ARM64.
 _NUMBERS = {
+    "read": ("0 19 45 47", "63 65 207 212"),
     "descriptor": (
-        "0 1 3 5 16 17 18 19 20 40 42 43 44 45 46 47 74 75 77 217 285 288 295 296 299 307 326",
-        "29 46 47 57 61 63 64 65 66 67 68 69 70 71 80 82 83 202 203 206 207 211 212 242 243 269",
+        "1 3 5 17 18 20 40 42 43 44 46 74 75 77 217 285 288 295 296 299 307 326",
+        "46 47 57 61 64 66 67 68 69 70 71 80 82 83 202 203 206 211 242 243 269",
     ),
+    "control": ("16", "29"),
     "path": ("2 4 6 21 76 80 82 83 84 87 89 137", "43 45 49"),
     "path at": ("257 258 262 263 264 267 269 316 332 437 439", "34 35 38 48 56 78 79 276 291 437"),
     "lock": ("72 73", "25 32"),
@@ -53,16 +57,21 @@ _KINDS_BY_KERNEL_FUNCTION = {
     "socket": re.compile(r"sk_wait|sk_stream|inet_|tcp_|unix_stream|skb_wait"),
     "file": re.compile(r"nfs|rpc_wait|fuse|request_wait_answer|folio_wait|on_page|ptlrpc|osc_"),
 }
-_MOST_TELLING_FIRST = ("gpu", "socket", "pipe", "file")
+_MOST_TELLING_FIRST = ("gpu", "socket", "pipe", "input", "output", "file")
 _TRIES, _BETWEEN_TRIES_S = 5, 0.01
 _MOST_DESCRIPTORS = 64
+_OUTPUTS = (1, 2)
+_ON_A_DESCRIPTOR = ("read", "control", "descriptor")
+_SETTING_A_TERMINAL = (termios.TCSETS, termios.TCSETSW, termios.TCSETSF)
 _TIMER_ABSTIME, _P_PID, _LAST_CLOCK = 1, 1, 15
 
 
 def wait_of(process: Process, files: OpenFiles) -> Wait | None:
     """Of the main thread. None if it is running, or waits for something that has no kind."""
+    if process.state() == "T":
+        return _terminal_that_stopped(process)
     # A loop that sleeps and looks again is awake now and then.
-    for _ in range(_TRIES if process.state() != "T" else 0):
+    for _ in range(_TRIES):
         if process.state() in ("S", "D") and (wait := _thread_wait(process, process.pid, files)):
             return _through_threads(process, files) or wait if wait.kind == "futex" else wait
         time.sleep(_BETWEEN_TRIES_S)
@@ -80,12 +89,32 @@ def polled_by(process: Process, thread: int) -> list[int]:
     return _polled(process, sort, arguments) if sort in ("poll", "select", "epoll") else []
 
 
+def sleep_left_s(process: Process) -> float | None:
+    """At most. None if its main thread does not sleep, or its end cannot be read."""
+    sort, arguments = _system_call(process, process.pid)
+    return _seconds_left(process, sort, arguments) if sort.endswith("nanosleep") else None
+
+
+def _terminal_that_stopped(process: Process) -> Wait | None:
+    """The kernel stops a process that prompts on its terminal from the background.
+
+    That is where a launcher's ranks run, since each has a process group of its own.
+    """
+    sort, arguments = _system_call(process, process.pid)
+    prompts = sort == "read" or (sort == "control" and arguments[1] in _SETTING_A_TERMINAL)
+    target = process.descriptors().get(arguments[0], "") if prompts else ""
+    group, _, terminal, foreground = process.read("stat").rpartition(")")[2].split()[2:6]
+    if is_terminal(target) and terminal != "0" and group != foreground:
+        return Wait("input", f"its terminal ({target}), which it may not use from the background")
+    return None
+
+
 def _through_threads(process: Process, files: OpenFiles) -> Wait | None:
     """A thread that is blocked on a file may be the one that the main thread waits for."""
     for thread in process.threads():
         sort, _ = _system_call(process, thread)
         # Libraries keep threads that poll for ever, which prove nothing.
-        if sort in ("descriptor", "path", "path at", "lock"):
+        if sort in (*_ON_A_DESCRIPTOR, "path", "path at", "lock"):
             wait = _thread_wait(process, thread, files)
             if wait and wait.kind in ("file", "lock"):
                 detail = f"a lock, queue or event, while its thread {thread} waits for {wait}"
@@ -94,19 +123,21 @@ def _through_threads(process: Process, files: OpenFiles) -> Wait | None:
 
 
 def _system_call(process: Process, thread: int) -> tuple[str, list[int]]:
-    number, *arguments = process.read(f"task/{thread}/syscall").split() or [""]
-    return _SORTS.get(number, ""), [int(argument, 16) for argument in arguments]
+    number, *words = process.read(f"task/{thread}/syscall").split() or [""]
+    sort, arguments = _SORTS.get(number, ""), [int(word, 16) for word in words]
+    if sort == "restart":  # a timed wait that was paused goes on under this number
+        function = process.read(f"task/{thread}/wchan")
+        sleep = "clock_nanosleep" if arguments[0] <= _LAST_CLOCK else "nanosleep"
+        sort = "poll" if "poll" in function else "futex" if "futex" in function else sleep
+    return sort, arguments
 
 
 def _thread_wait(process: Process, thread: int, files: OpenFiles) -> Wait | None:
     sort, arguments = _system_call(process, thread)
     function = process.read(f"task/{thread}/wchan")
     kind = next((k for k, known in _KINDS_BY_KERNEL_FUNCTION.items() if known.search(function)), "")
-    if sort == "restart":  # a timed wait that was paused goes on under this number
-        sleep = "clock_nanosleep" if arguments[0] <= _LAST_CLOCK else "nanosleep"
-        sort = "poll" if "poll" in function else "futex" if kind == "futex" else sleep
-    if sort == "descriptor":
-        return files.wait_on(process, arguments[0], is_pipe=kind == "pipe")
+    if sort in _ON_A_DESCRIPTOR:
+        return files.wait_on(process, arguments[0], sort == "read", is_pipe=kind == "pipe")
     if sort == "lock":
         return files.lock_on(process, arguments[0])
     if sort in ("path", "path at"):
@@ -132,7 +163,7 @@ def _thread_wait(process: Process, thread: int, files: OpenFiles) -> Wait | None
     if sort == "pause":
         return Wait("sleep", "until a signal comes")
     if sort.endswith("nanosleep") or kind == "sleep":
-        return Wait("sleep", _length_of_sleep(process, sort, arguments))
+        return Wait("sleep", _length_text(_seconds_left(process, sort, arguments)))
     if kind == "file" and len(mapped := mapped_network_files(process)) == 1 and arguments:
         return Wait("file", file_text(process, mapped[0]))  # a page fault is no system call
     return Wait(kind, f"that the kernel waits for in {function}") if kind else None
@@ -162,9 +193,9 @@ def _any_of(process: Process, descriptors: Sequence[int], files: OpenFiles) -> W
     targets = process.descriptors()
     # A regular file is always ready, so a path that is polled is a device or a named pipe.
     waits = (
-        files.wait_on(process, number, is_pipe=not targets.get(number, "").startswith("/dev/"))
+        files.wait_on(process, number, number not in _OUTPUTS, not target.startswith("/dev/"))
         for number in descriptors[:_MOST_DESCRIPTORS]
-        if not targets.get(number, "").startswith("anon_inode:")
+        if not (target := targets.get(number, "")).startswith("anon_inode:")
     )
 
     def order(wait: Wait) -> tuple[bool, int]:
@@ -174,12 +205,18 @@ def _any_of(process: Process, descriptors: Sequence[int], files: OpenFiles) -> W
     return min(filter(None, waits), key=order, default=None)
 
 
-def _length_of_sleep(process: Process, sort: str, arguments: Sequence[int]) -> str:
+def _seconds_left(process: Process, sort: str, arguments: Sequence[int]) -> float | None:
     address = sort and arguments[2 if sort == "clock_nanosleep" else 0]
     if not address or len(request := process.memory(address, 16)) < 16:
-        return "for a time"
+        return None
     whole, nanoseconds = struct.unpack("=qq", request)
-    seconds = whole + nanoseconds / 1e9
+    seconds: float = whole + nanoseconds / 1e9
     if sort == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME:
         seconds -= time.clock_gettime(arguments[0])
+    return seconds
+
+
+def _length_text(seconds: float | None) -> str:
+    if seconds is None:
+        return "for a time"
     return f"for up to {seconds:,.0f} s more" if seconds >= 1 else "for under a second at a time"

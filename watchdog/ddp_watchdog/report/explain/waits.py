@@ -11,6 +11,10 @@ _ADVICE = {
     "pipe": "Find why nothing passes through the pipe ({wait.detail}).",
     "lock": "Find why the lock ({wait.detail}) is not released.",
     "file": "Check whether {host} can reach {wait}, and read its `dmesg`.",
+    "input": "Nobody types or sends the input that {line} waits for. If that is a prompt, give "
+    "the answer in an option, a variable or a file instead.",
+    "output": "Find why the job's output is not read. Its launcher, a pager or a terminal may be "
+    "paused.",
     "child": "Find why {wait} does not finish.",
     "futex": "Find which thread should release what {line} waits for, and whether it has died.",
     "sleep": "Find why {line} sleeps: a loop there may wait for something that never comes.",
