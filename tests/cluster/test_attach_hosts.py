@@ -77,16 +77,17 @@ def submit(running_cluster, lab, tmp_path):
     running_cluster.run("scancel", "--user=root")
 
 
-def on_login_node(cluster, folder, *arguments):
-    return attach(folder, *arguments, prefix=cluster.lab.on("h3"), env=cluster.env)
+def on_login_node(cluster, folder, *arguments, **options):
+    return attach(folder, *arguments, prefix=cluster.lab.on("h3"), env=cluster.env, **options)
 
 
 @pytest.mark.repeat
 @pytest.mark.slurm
 def test_a_stall_on_another_node_is_named_and_the_job_completes(running_cluster, submit, tmp_path):
     job = submit("srun --mpi=pmix", "stall", 3)
-    result = on_login_node(running_cluster, tmp_path, "--job", job.id)
+    result = on_login_node(running_cluster, tmp_path, "--job", job.id, wait_s=9)
     report = verdict_of(result, "stalled", [2], "allreduce")
+    assert report["waited_s"] >= 9
     assert "on host h2" in report["summary"]
     assert "# wait_for_go" in source_lines(report, 2)
     # The tasks of srun are no children of it.

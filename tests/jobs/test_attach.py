@@ -79,6 +79,19 @@ def test_a_healthy_job_gets_no_report(start, tmp_path, case):
     finishes_unharmed(job)
 
 
+@slow
+def test_a_pause_is_watched_until_it_ends(start, tmp_path):
+    job = start([UNWATCHED, "mpi", "stall"], ranks=2)
+    running_ranks(job, 2)
+    command = [BIN / "ddp", "attach", str(job.process.pid), "--wait=100", f"--run-dir={tmp_path}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=job_environment(), **pipes) as attached:
+        assert "may be a pause" in attached.stderr.readline()
+        finishes_unharmed(job)
+        assert attached.wait() == 0
+    assert not (tmp_path / "report.json").exists()
+
+
 @pytest.fixture
 def compiled(tmp_path):
     if not (mpicc := shutil.which("mpicc", path=job_environment()["PATH"])):
@@ -175,7 +188,7 @@ def test_of_two_jobs_below_one_process_it_asks_which(start, tmp_path):
         other.kill()
     assert result.returncode == 2
     assert "has started 2 jobs" in result.stderr
-    assert all(str(pid) in result.stderr for pid in pids)
+    assert all(f"\n  {pid}  rank 0 of 2: python" in result.stderr for pid in pids), result.stderr
 
 
 def test_a_bad_call_gets_its_cause_and_its_fix(ddp_main, tmp_path):
@@ -187,6 +200,8 @@ def test_a_bad_call_gets_its_cause_and_its_fix(ddp_main, tmp_path):
             ([no_rank.pid, "--job", 1], "Name one job"),
             ([unused], f"no process {unused}"),
             ([no_rank.pid], "(cat) is no rank"),
+            ([no_rank.pid, "--wait", "nan"], "--wait cannot be nan"),
+            ([no_rank.pid, "--wait", 1], "Give from 4"),
             (["--job", "7; ls"], "is no job id"),
             ([no_rank.pid, "--run-dir", tmp_path / "file" / "run"], "Choose another --run-dir"),
         ):

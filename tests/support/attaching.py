@@ -10,9 +10,10 @@ UNWATCHED = PROGRAMS / "unwatched.py"
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def attach(folder, *arguments, prefix=(), env=None):
+def attach(folder, *arguments, prefix=(), env=None, wait_s=4):
     """The result has the saved `report`, or None."""
     command = [*prefix, BIN / "ddp", "attach", *arguments, "--run-dir", folder / "attached"]
+    command += ["--wait", wait_s]
     result = subprocess.run(
         list(map(str, command)),
         env=job_environment() | (env or {}),

@@ -7,23 +7,36 @@ import shutil
 import subprocess
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 
 from ddp_launch.attach.ranks import jobs_among
-from ddp_launch.attach.watching import HostView, watch
+from ddp_launch.attach.watching import LONGER_FOR_A_SLEEP, STILL_S, HostView, watch
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.files import decode, encode
 from ddp_watchdog.system.processes import Process
 
-_QUEUE_S, _STEP_S, _TO_CANCEL_S = 20.0, 30.0, 5.0
+_QUEUE_S, _STEP_S, _TO_CANCEL_S = 20.0, 25.0, 5.0
 _MARK = "ddp-attach:"
 _LINE_LENGTH = 512  # srun mixes longer lines with those of other tasks
 # Any other variable of SLURM's would describe the caller's own allocation, not this job.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Before SLURM 22.05, --overlap shares only CPUs, so the step must ask for no memory and no GPU.
+# Some sites refuse these options, so a step that fails with them is tried without.
+_ASKING_FOR_NOTHING = ("--mem=0", "--gres=none")
 
 
-def watch_slurm_job(name: str) -> list[HostView]:
-    """`name` is as squeue has it, and may end with a step, as in 815.2."""
+def watch_slurm_job(name: str, wait_s: float) -> Iterator[list[HostView]]:
+    """The views after one round, and then after the whole wait. Each takes a step of its own.
+
+    `name` is as squeue has it, and may end with a step, as in 815.2.
+    """
+    yield _watch_in_a_step(name, STILL_S)
+    if wait_s > STILL_S:
+        yield _watch_in_a_step(name, wait_s)
+
+
+def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
     if not (match := re.fullmatch(r"(\d+(?:[_+]\d+)?)(?:\.(\d+))?", name)):
         raise UsageError(f"{name!r} is no job id.\nGive one as `squeue` shows it, such as 815.")
     if not (shutil.which("squeue") and shutil.which("srun")):
@@ -32,9 +45,14 @@ def watch_slurm_job(name: str) -> list[HostView]:
     options = [f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
     options += ["--ntasks-per-node=1", "--mpi=none", "--immediate=10", "--job-name=ddp-attach"]
     options += ["--label", "--input=none", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
-    program = [sys.executable, "-m", __name__, job, match[2] or ""]
-    output, errors = _run(["srun", *options, *program], _STEP_S)
-    if not (answers := _answers(output)):
+    program = [sys.executable, "-m", __name__, job, match[2] or "", str(wait_s)]
+    deadline_s = _STEP_S + wait_s * LONGER_FOR_A_SLEEP
+    for resources in (_ASKING_FOR_NOTHING, ()):
+        output, errors = _run(["srun", *options, *resources, *program], deadline_s)
+        if answers := _answers(output):
+            break
+        _running_job(match[1])  # it may have ended meanwhile
+    else:
         raise UsageError(
             f"No node of job {job} answered: {errors or 'srun gave no reason'}\n"
             f"Check that `srun --overlap --jobid={job} {sys.executable} -V` works, "
@@ -107,7 +125,7 @@ def _answers(output: str) -> list[list[HostView]]:
     return answers
 
 
-def _answer(job_id: str, step: str) -> None:
+def _answer(job_id: str, step: str, wait_s: str) -> None:
     """What the extra step runs on each node."""
     network = Process.of(os.getpid()).namespace("net")
 
@@ -120,7 +138,8 @@ def _answer(job_id: str, step: str) -> None:
         return variables.get("SLURM_JOB_ID") == job_id and in_step and on_this_node
 
     # Two jobs are enough for the caller to see that there are several.
-    text = encode([view for job in jobs_among(is_wanted)[:2] for view in watch(job)])
+    jobs = jobs_among(is_wanted)[:2]
+    text = encode([view for job in jobs for view in [*watch(job, float(wait_s))][-1]])
     for start in range(0, len(text), _LINE_LENGTH):
         print(_MARK + text[start : start + _LINE_LENGTH])
 

@@ -81,7 +81,10 @@ def jobs_of(process: Process) -> list[FoundJob]:
     def is_launched(rank: Process) -> bool:
         return rank in below or rank.environment().get("SLURM_SRUN_COMM_PORT") in ports
 
-    return _best([job for job in jobs if any(map(is_launched, job.ranks.values()))])
+    launched = [job for job in jobs if any(map(is_launched, job.ranks.values()))]
+    # What mpirun or torchrun has started is a job even before it starts its library.
+    best = _best(launched)
+    return [job for job in launched if job in best or not job.name.startswith("SLURM_PROCID")]
 
 
 def jobs_among(is_wanted: Callable[[Process], bool]) -> list[FoundJob]:

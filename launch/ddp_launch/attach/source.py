@@ -20,10 +20,12 @@ from ddp_watchdog.system import native
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python, python_stack, sample_rank, symbols_below_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
+from ddp_watchdog.system.waits import sleep_left_s
 
 _LIBRARY_THREADS = ("pt_gloo", "gloo_", "pt_nccl", "pt_tcpstore", "NCCL", "cuda")
 _MOVES = "moves from line to line"
-_SECOND_GLANCE_S, _MOST_FAILURES = 0.03, 2
+_FURTHER_GLANCES_S, _MOST_FAILURES = (0.03, 0.1, 0.2), 2
+_RECENT_LOOKS = 12
 _READERS = max(len(os.sched_getaffinity(0)), 4)
 
 
@@ -63,7 +65,7 @@ class _Rank:
 
     def glance(self) -> str:
         """Look without pausing it. Returns what has changed since the last look, if anything."""
-        self.states.append(self.process.state() or "")
+        self.states = [*self.states, self.process.state() or ""][-_RECENT_LOOKS:]
         changes = [self._mark("has ended", not self.states[-1])]
         if self._memory:
             digest = self._memory.digest()
@@ -71,9 +73,10 @@ class _Rank:
         if not self.compiled and self.states[-1] and self._failures < _MOST_FAILURES:
             place = self._python_place()
             # A loop that sleeps and looks again is now and then caught on its other line.
-            if self.reading and not self.call and place != self._marks.get(_MOVES):
-                time.sleep(_SECOND_GLANCE_S)
-                place = self._python_place()
+            for delay_s in _FURTHER_GLANCES_S:
+                if self.reading and not self.call and place != self._marks.get(_MOVES):
+                    time.sleep(delay_s)
+                    place = self._python_place()
             changes.append(self._mark(_MOVES, place) if place else "")
         return next(filter(None, changes), "")
 
@@ -190,6 +193,12 @@ class StackSource:
         """Ranks that wanted a core at most looks. On a crowded host they may get little of one."""
         states = {number: rank.states for number, rank in self._ranks.items()}
         return [number for number, seen in states.items() if 2 * seen.count("R") > len(seen)]
+
+    def sleeps_left_s(self) -> list[float]:
+        """For each sleep of a rank outside a call, or of a child of one, the most that is left."""
+        late = [rank.process for rank in self._ranks.values() if not rank.call]
+        family = {member for process in late for member in (process, *process.descendants())}
+        return [left_s for left_s in map(sleep_left_s, family) if left_s is not None]
 
     def unread(self) -> dict[int, str]:
         """Why, for each rank that may be in a call which its stacks would have shown."""

@@ -1,4 +1,4 @@
-"""From a few seconds of stacks to progress or a verdict. No clock and no I/O."""
+"""From the views of a job's hosts to progress or a verdict. No clock and no I/O."""
 
 import ipaddress
 from collections import Counter
@@ -18,7 +18,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 
 _LATELY_S = STILL_S - 0.25
 _SERVICE_PORTS = 1024  # below it are web and file servers, not ranks
-_NO_LIBRARY_WAITS_SO = ("file", "lock", "pipe", "child")
+_NO_LIBRARY_WAITS_SO = ("file", "lock", "pipe", "child", "input", "output")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ class Judgement:
     progress: str = ""  # its sign, in words, if the job makes any
     doubt: str = ""  # why the cause is undecided
     blockages: tuple[Blockage, ...] = ()
+
+    @property
+    def may_be_a_pause(self) -> bool:
+        """Whether a healthy job could look like this for a while."""
+        job, cause = self.findings.job, self.findings.verdict.cause
+        if self.progress or not job.ranks or any(rank.stopped for rank in job.ranks.values()):
+            return False
+        all_wait_for_each_other = cause in (Cause.MISMATCH, Cause.DEADLOCK, Cause.EXITED)
+        return not (cause is Cause.TRANSPORT or (all_wait_for_each_other and not job.unseen))
 
 
 def judge(views: Sequence[HostView]) -> Judgement:
@@ -66,13 +75,22 @@ def judge(views: Sequence[HostView]) -> Judgement:
     return Judgement(replace(findings, verdict=outcome), blockages=blockages)
 
 
+def _after_the_first_round_s(evidence: JobEvidence) -> float:
+    return min(host.silent_s for host in evidence.hosts) - STILL_S
+
+
+def _lately_s(evidence: JobEvidence) -> float:
+    """Older data may have been sent by ranks on their way into the hang."""
+    return max(_LATELY_S, _after_the_first_round_s(evidence))
+
+
 def _movement(views: Sequence[HostView], evidence: JobEvidence) -> str:
     if change := next((view.change for view in views if view.change), ""):
         return change
     if any(view.always_talks for view in views):
         return ""
     idle_s = [measure_flow(evidence).tcp_idle_s, *(c.idle_s for _, c in _to_unseen(evidence))]
-    moves = any(seconds is not None and seconds < _LATELY_S for seconds in idle_s)
+    moves = any(seconds is not None and seconds < _lately_s(evidence) for seconds in idle_s)
     return "data passes between its ranks over TCP" * moves
 
 
@@ -80,7 +98,7 @@ def _work(views: Sequence[HostView], evidence: JobEvidence, unread: set[int]) ->
     """A rank that works may be why the others wait, and it may well finish."""
     for view in views:
         connections = view.evidence.network.connections or ()
-        answering = {c.remote for c in connections if c.idle_s < _LATELY_S}
+        answering = {c.remote for c in connections if c.idle_s < _lately_s(evidence)}
         for number, rank in view.evidence.job.ranks.items():
             if rank.stopped or rank.finalising or (number in unread and view.spins_in_calls):
                 continue
@@ -176,7 +194,8 @@ def _has_undelivered_data(evidence: JobEvidence) -> bool:
 
 def _ports_move(evidence: JobEvidence) -> bool:
     idle_s = measure_flow(evidence).rdma_idle_s
-    return evidence.route.hosts != 1 and idle_s is not None and idle_s < 1
+    lately_s = max(1.0, _after_the_first_round_s(evidence))
+    return evidence.route.hosts != 1 and idle_s is not None and idle_s < lately_s
 
 
 def _to_unseen(evidence: JobEvidence) -> list[tuple[str, Connection]]:

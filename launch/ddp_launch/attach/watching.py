@@ -1,14 +1,13 @@
-"""Watches a job's ranks on this host for a few seconds."""
+"""Watches a job's ranks on this host, in rounds of a few seconds."""
 
 import ctypes
 import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from ddp_launch.attach.ranks import FoundJob
 from ddp_launch.attach.source import StackSource
@@ -19,7 +18,10 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
-STILL_S = 4.0  # for how long nothing must move
+STILL_S = 4.0  # for how long nothing must move in the first round, and the length of the others
+WAIT_S = 30.0  # by default, the longest pause that is not taken for a stall
+LONGER_FOR_A_SLEEP = 1.5  # the wait grows by up to this factor, to see a sleep end
+_AFTER_A_SLEEP_S = 1.0
 _SETTLE_S = 1.5  # a job that has only just hung gets this long for its ranks to reach their calls
 _BETWEEN_LOOKS_S = 0.35
 _FEWEST_LOOKS = 3  # with no change, since it takes that many to measure the use of CPU
@@ -27,7 +29,7 @@ _FEWEST_LOOKS = 3  # with no change, since it takes that many to measure the use
 
 @dataclass(frozen=True)
 class HostView:
-    """What a few seconds showed of one job's ranks on one host."""
+    """What has been seen so far of one job's ranks on one host."""
 
     evidence: HostEvidence
     job_name: str = ""
@@ -41,45 +43,68 @@ class HostView:
     spins_in_calls: bool = True  # so a rank that uses a core may only be waiting
 
 
-def watch(job: FoundJob) -> list[HostView]:
-    """Ranks in a container with a network of its own count as another host."""
+def watch(job: FoundJob, wait_s: float) -> Iterator[list[HostView]]:
+    """The views after each round, until a rank moves or none has for `wait_s`.
+
+    Ranks in a container with a network of its own count as another host.
+    """
     by_network: dict[str, dict[int, Process]] = defaultdict(dict)
     for number, process in sorted(job.ranks.items()):
         by_network[process.namespace("net")][number] = process
     # A pool of its own for each, since a thread stays in the namespaces that it has entered.
     pools = [ThreadPoolExecutor(1) for _ in by_network]
-    watchers = [partial(_watch_host, job, processes) for processes in by_network.values()]
-    futures = [pool.submit(watcher) for pool, watcher in zip(pools, watchers, strict=True)]
-    return [future.result() for future in futures]
+    hosts = [_watch_host(job, processes, wait_s) for processes in by_network.values()]
+    views: dict[int, HostView] = {}
+    while not any(view.change for view in views.values()):
+        futures = [pool.submit(next, host, None) for pool, host in zip(pools, hosts, strict=True)]
+        if not (news := {i: view for i, one in enumerate(futures) if (view := one.result())}):
+            return
+        views |= news
+        yield list(views.values())
 
 
-def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
+def _watch_host(
+    job: FoundJob, processes: Mapping[int, Process], wait_s: float
+) -> Iterator[HostView]:
     first = next(iter(processes.values()))
     sees_sockets = _enter(first, "net")
     _enter(first, "uts")
     source = StackSource(job, processes, socket.gethostname())
     collector = HostCollector(source)
-    moved = watch_for_movement(source, collector)
+    for moved in rounds(source, collector, wait_s):
+        yield _view(job, list(processes.values()), source, collector, moved, sees_sockets)
+
+
+def _view(
+    job: FoundJob,
+    processes: list[Process],
+    source: StackSource,
+    collector: HostCollector,
+    moved: bool,
+    sees_sockets: bool,
+) -> HostView:
     # The last stacks may restart the collector's measurements.
     activity, changed_at = collector.evidence().activity, source.changed_at
     evidence = collector.evidence(EvidenceRequest(stacks=not moved))
     connections = evidence.network.connections if sees_sockets else None
-    store = tuple(f":{port}" for process in processes.values() for port in store_ports(process))
+    store = tuple(f":{port}" for process in processes for port in store_ports(process))
     if connections:
         connections = tuple(
             c for c in connections if not (c.local.endswith(store) or c.remote.endswith(store))
         )
-    unread = source.unread()
+    unread, silent_s = source.unread(), time.monotonic() - changed_at
+    # The collector counts only a part of a slow look.
+    if (ports_idle_s := evidence.network.ports_idle_s) is not None:
+        ports_idle_s += silent_s - evidence.silent_s
+    variables = listed_variables(processes[0].environment())
     return HostView(
         replace(
             evidence,
-            silent_s=time.monotonic() - changed_at,
+            silent_s=silent_s,
             activity=activity,
-            network=replace(evidence.network, connections=connections),
+            network=replace(evidence.network, connections=connections, ports_idle_s=ports_idle_s),
             # The versions would be those of our packages, not of the job's.
-            facts=replace(
-                evidence.facts, versions={}, variables=listed_variables(first.environment())
-            ),
+            facts=replace(evidence.facts, versions={}, variables=variables),
         ),
         job.name,
         source.change if moved or source.changed_at != changed_at else "",
@@ -93,7 +118,31 @@ def _watch_host(job: FoundJob, processes: Mapping[int, Process]) -> HostView:
     )
 
 
-def watch_for_movement(source: StackSource, collector: HostCollector) -> bool:
+def rounds(source: StackSource, collector: HostCollector, wait_s: float) -> Iterator[bool]:
+    """After each round, whether the job has moved or ended. That also ends the watch."""
+    clock = collector.clock
+    moved = _first_round(source, collector)
+    still_since = source.changed_at
+    # Only the present sleeps count: a loop that sleeps again and again would never be blamed.
+    sleeps_s = [] if moved else [left_s for left_s in source.sleeps_left_s() if left_s >= 1]
+    wakings = (clock.monotonic() + left_s + _AFTER_A_SLEEP_S for left_s in sleeps_s)
+    latest = still_since + wait_s * LONGER_FOR_A_SLEEP
+    end = max([still_since + wait_s, *(waking for waking in wakings if waking <= latest)])
+    looked_until = clock.monotonic()
+    yield moved
+    while not moved and looked_until < end:
+        # To take the stacks for a short last round would cost more time than the round.
+        until = clock.monotonic() + STILL_S
+        until = until if until + STILL_S / 2 < end else end
+        while not moved and looked_until < until:
+            clock.sleep(_BETWEEN_LOOKS_S)
+            collector.look()
+            moved = source.changed_at != still_since or not collector.job.ranks
+            looked_until = clock.monotonic()
+        yield moved
+
+
+def _first_round(source: StackSource, collector: HostCollector) -> bool:
     """Look until the job moves or ends, which gives True, or has been still for long enough."""
     clock = collector.clock
     started, looks, settled = clock.monotonic(), 0, False

@@ -40,7 +40,7 @@ def report_of(judgement: Judgement, views: Sequence[HostView]) -> Report:
     findings, report = judgement.findings, build_report(judgement.findings)
     cause = report.cause
     if cause is Cause.STALLED:
-        report.advice[1:] = ["If the wait is expected, attach again later."]
+        report.advice[1:] = ["If so long a wait is expected, attach again with a longer --wait."]
     elif cause is Cause.EXITED:
         report.evidence = whereabouts(findings)
     elif cause is Cause.MISMATCH:

@@ -17,7 +17,7 @@ OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising")
 ACTIVE = Port("mlx5_0:1", "ACTIVE", "InfiniBand")
 
 
-def host(doings, size=None, first=0, network=None, wait=None, **view):
+def host(doings, size=None, first=0, network=None, wait=None, silent_s=4, **view):
     """`doings` has a word for each rank: one of OUTSIDE, or the name of an MPI call."""
     ranks, activity, samples = {}, {}, {}
     for number, doing in enumerate(doings.split(), first):
@@ -31,7 +31,7 @@ def host(doings, size=None, first=0, network=None, wait=None, **view):
     job = JobSnapshot(size or len(ranks), ranks)
     network = network or NetworkState(connections=())
     evidence = HostEvidence(
-        f"h{first}", job, silent_s=4, activity=activity, samples=samples, network=network
+        f"h{first}", job, silent_s=silent_s, activity=activity, samples=samples, network=network
     )
     return HostView(evidence, **view)
 
@@ -144,3 +144,35 @@ def test_a_rank_whose_stack_is_missing_is_neither_blamed_nor_taken_for_busy():
     assert outcome(host("allreduce idle idle", unread={1: "denied"})) == "undecided"
     assert outcome(host("busy idle", unread={0: "denied"})) == "undecided"
     assert outcome(host("busy idle", unread={0: "denied"}, spins_in_calls=False)) == "progress"
+
+
+@pytest.mark.parametrize(
+    ("doings", "size", "expected"),
+    [
+        ("allreduce idle", 2, True),
+        ("allreduce in_kernel", 2, True),
+        ("idle idle", 2, True),
+        ("gpu gpu", 2, True),
+        ("bcast allreduce allreduce allreduce", 5, True),
+        ("bcast allreduce", 2, False),
+        ("send send", 2, False),
+        ("allreduce stopped", 2, False),
+        ("finalising allreduce", 2, False),
+        ("allreduce busy", 2, False),
+    ],
+)
+def test_only_what_may_be_a_pause_is_watched_for_longer(doings, size, expected):
+    assert judge([host(doings, size)]).may_be_a_pause == expected
+
+
+@pytest.mark.parametrize(
+    ("idle_s", "over_tcp", "over_rdma"), [(12, "progress", "undecided"), (30, *["stalled 1"] * 2)]
+)
+def test_data_that_passed_earlier_in_a_long_watch_counts(idle_s, over_tcp, over_rdma):
+    def after_30_s(near, far):
+        first = host("allreduce", 2, 0, near, silent_s=30)
+        return outcome(first, host("idle", 2, 1, far, silent_s=30))
+
+    assert after_30_s(link(1, 2, idle_s=idle_s), link(2, 1)) == over_tcp
+    ports = NetworkState(connections=(), ports=(ACTIVE,), ports_idle_s=idle_s)
+    assert after_30_s(ports, ports) == over_rdma
