@@ -12,7 +12,7 @@ from ddp_watchdog.model.evidence import Frame, Stack
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.system import elf
 from ddp_watchdog.system.processes import Process
-from ddp_watchdog.system.unwinder import RUNTIME, NativeFrame, bare_name, program_stack
+from ddp_watchdog.system.unwinder import NativeFrame, bare_name, has_users_lines, program_stack
 
 _BUDGET_S = 6.0  # for all lines together: the report must not wait for a huge library's
 _spent_s: list[float] = []
@@ -37,7 +37,7 @@ def named(stack: Stack) -> Stack:
 def _frames_at(module: str, address: str) -> list[NativeFrame]:
     """Several where functions were inlined, the innermost first."""
     with ignoring(OSError, ValueError, subprocess.TimeoutExpired):
-        if not RUNTIME.search(module) and (frames := _with_lines(module, address)):
+        if has_users_lines(module) and (frames := _with_lines(module, address)):
             return frames
     symbol = probe(lambda: elf.function_at(module, int(address, 16)), None) or address
     return [NativeFrame(bare_name(probe(lambda: _demangled(symbol), symbol)), module)]

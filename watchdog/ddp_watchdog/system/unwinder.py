@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,11 +28,23 @@ _GDB_FRAME = re.compile(
     r"#\d+ +(?:(?P<address>0x\w+) in )?(?P<function>.+?) \([^()]*\)"
     r"(?: at (?P<file>.+):(?P<line>\d+)| from .*)?"
 )
-# These may come with line numbers too, but a fault is not to be looked for in them.
-RUNTIME = re.compile(
-    r"^(/usr)?/lib\w*/|^\[|/mpi-ddp/[^.]*\.so|/(ld-|mca_|lib(c|m|pthread|stdc\+\+|gcc_s|[gi]?omp\d*"
-    r"|gfortran|mpi\w*|open-\w+|pmix|uc[mpst]|fabric|event\w*|cuda\w*|nccl)[.-])[^/]*$"
+# What every program runs on, wherever it is installed. A fault is not to be looked for there.
+_RUNTIME_LIBRARIES = (
+    r"c|m|mvec|dl|rt|util|pthread|resolv|anl|nss_\w+",
+    r"(std)?c\+\+(abi)?|gcc_s|atomic|unwind|[gi]?omp\d*|(a|t|ub)san",
+    r"gfortran|quadmath|ifcore\w*|ifport|imf|intlc|svml|flang\w*",
+    r"python3|ffi",
+    r"mpi\w*|open-\w+|mca_\w+|oshmem|pmi[x2]?|prrte|hwloc|numa|event(_\w+)?",
+    r"uc[cmpst](_\w+)?|hcoll|sharp\w*|fabric|\w+-fi|psm2?|ibverbs|rdmacm|mlx\d|efa|cxi|xpmem",
+    r"cuda\w*|nvidia|[nr]ccl|amdhip64|hsa",
 )
+_RUNTIME = re.compile(
+    r"^\[|/mpi-ddp/[^.]*\.so|/lib-dynload/|/python[\d.]*t?$"
+    rf"|/(ld-|ld64\.|mca_|lib({'|'.join(_RUNTIME_LIBRARIES)})[.-])[^/]*$"
+)
+_START = re.compile(r"_start|__libc_start_\w+")
+_MPI_LIBRARY = re.compile(r"/libmpi(ch|_\w+)?\.so")
+_SYSTEM_LIBRARY = re.compile(r"(/usr)?/lib\w*/.*\.so(\.\d+)*")
 
 
 class NoStack(Exception):
@@ -75,19 +88,26 @@ def unwind(
 
 def program_stack(frames: Sequence[NativeFrame], process: Process) -> Stack:
     """From the program's innermost frame to `main`. A frame with no line names its module."""
-    entries = [index for index, frame in enumerate(frames) if native.mpi_entry([frame.function])]
-    outside = frames[entries[-1] + 1 :] if entries else frames
-    own = [
+    entries = [
         index
-        for index, frame in enumerate(outside)
-        if frame.module and not RUNTIME.search(frame.module) and frame.function != "_start"
+        for index, frame in enumerate(frames)
+        if native.mpi_entry([frame.function]) or _MPI_LIBRARY.search(frame.module)
     ]
+    outside = frames[entries[-1] + 1 :] if entries else frames
+    # In a stripped program, the frame that starts libc has no name by which to know it.
+    started = takewhile(lambda f: not _START.fullmatch(f.function), outside)
+    own = [frame for frame in started if frame.module and not _RUNTIME.search(frame.module)]
     return tuple(
         Frame(_located(frame.file, frame.module, process), frame.line, frame.function)
-        if frame.line and not RUNTIME.search(frame.module)
+        if frame.line and has_users_lines(frame.module)
         else Frame(frame.module, 0, frame.function)
-        for frame in (outside[own[0] : own[-1] + 1] if own else outside)
+        for frame in own or outside or frames
     )
+
+
+def has_users_lines(module: str) -> bool:
+    """A system's library may have lines too, which must not be taken for the user's own."""
+    return not (_RUNTIME.search(module) or _SYSTEM_LIBRARY.fullmatch(module))
 
 
 def _located(file: str, module: str, process: Process) -> str:
