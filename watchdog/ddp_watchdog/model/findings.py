@@ -13,7 +13,13 @@ from ddp_watchdog.model.evidence import (
     RankSnapshot,
     Stack,
 )
-from ddp_watchdog.model.frames import called_back_from_mpi, telling_frame, without_interception
+from ddp_watchdog.model.frames import (
+    called_back_from_mpi,
+    is_ours,
+    shows_the_program,
+    telling_frame,
+    without_interception,
+)
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
 from ddp_watchdog.model.verdict import Verdict
 
@@ -37,6 +43,8 @@ class Findings:
         if not seen.failure and seen.noted and seen.noted.is_exit:
             stack = seen.noted.stack
         stack = without_interception(stack)
+        if seen.failure and seen.failure.kind == "signal" and not shows_the_program(stack):
+            stack = _where_it_last_received(seen) or stack
         in_call = not stack and rank in self.job.ranks and next(iter(seen.waits), None)
         call = self.verdict.versions.get(rank) or in_call
         if not (call and call.site) or call.site in stack:
@@ -54,7 +62,15 @@ class Findings:
 
     @property
     def line(self) -> Frame | None:
-        return telling_frame(self.stack(self.culprit.rank))
+        stack = self.stack(self.culprit.rank)
+        frame = telling_frame(stack)
+        return None if frame and is_ours(frame) and not shows_the_program(stack) else frame
+
+
+def _where_it_last_received(rank: RankSnapshot) -> Stack:
+    """MPI may write past a buffer that is too small, and the rank then dies at any allocation."""
+    calls = (*rank.waits, *rank.recent[-1:])
+    return tuple(call.site for call in calls if call.kind is Kind.RECEIVE and call.site)[:1]
 
 
 def _inside_another_backend(stack: Stack) -> str | None:

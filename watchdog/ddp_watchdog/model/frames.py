@@ -6,7 +6,6 @@ import itertools
 import linecache
 import os
 import re
-import runpy
 import sys
 import sysconfig
 import traceback
@@ -17,11 +16,18 @@ from types import CodeType, FrameType
 from ddp_watchdog.model.evidence import Frame, Stack
 from ddp_watchdog.model.log import ignoring
 
-_RUNPY = runpy.run_path.__code__.co_filename
+# The job's Python may be installed elsewhere than ours, so its files are also known by their form.
+_STANDARD_LIBRARY = re.compile(r"/lib(64)?/((python|pypy)3\.\d+t?|python3\d+t?\.zip)/")
+_RUNPY = re.compile(rf"<frozen runpy>|{_STANDARD_LIBRARY.pattern}runpy\.py$")
 _PYTHONS_OWN = (sysconfig.get_path("stdlib"), f"{sysconfig.get_path('scripts')}/", "<frozen")
 # A library with no lines, or a header of the system or the compiler that was inlined.
 _COMPILED_LIBRARY = re.compile(r"\.so(\.\d+)*$|^/usr/(local/)?include/|/include/c\+\+/|/lib/gcc/")
+# In a traceback, an extension made with Cython has the paths of the place where it was built.
+_CYTHON_SOURCE = re.compile(r"[^/].*\.p(yx|xi|xd)")
 _USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
+_MAINS = ("main", "MAIN__")
+_OUR_PACKAGES = ("ddp", "ddp_recorders", "ddp_launch", "ddp_watchdog")
+_OUR_PROGRAMS = re.compile(r"/ddp/(train|bench|doctor)/")
 
 Site = tuple[tuple[CodeType, int], ...]
 # Its code, which keeps its id taken, and for the user's the lines found so far, by instruction.
@@ -40,7 +46,21 @@ def telling_frame(stack: Stack) -> Frame | None:
         in_project = project and _package_of(frame.file) == project
         return min(_remoteness(frame), _USERS + 0.5) if in_project else _remoteness(frame)
 
-    return min(stack, key=remoteness, default=None)
+    return min(stack, key=lambda frame: (_vagueness(frame), remoteness(frame)), default=None)
+
+
+def _vagueness(frame: Frame) -> int:
+    """Without lines, a function of a library says more than `main`, and `main` than no name."""
+    if frame.line:
+        return 0
+    return 2 if frame.function.startswith(("??", "0x")) else int(frame.function in _MAINS)
+
+
+def shows_the_program(stack: Stack) -> bool:
+    """It does not while Python shuts down, or while a hook of ours records the program's end."""
+    owners = [owner for owner in map(_remoteness, stack) if owner != _PYTHONS]
+    in_our_program = any(is_ours(frame) and _OUR_PROGRAMS.search(frame.file) for frame in stack)
+    return _USERS in owners or owners[-1:] == [_A_LIBRARYS] or in_our_program
 
 
 def below_users_code(stack: Stack) -> Stack:
@@ -93,7 +113,7 @@ def stack_of(error: BaseException) -> Stack:
 
 def without_interception(stack: Stack) -> Stack:
     """Without the frames that `ddp.watch` puts around a program and its calls."""
-    return tuple(frame for frame in stack if not _intercepts(frame) and frame.file != _RUNPY)
+    return tuple(frame for frame in stack if not (_intercepts(frame) or _RUNPY.search(frame.file)))
 
 
 def called_back_from_mpi(stack: Stack) -> bool:
@@ -110,7 +130,16 @@ def _intercepts(frame: Frame) -> bool:
 
 
 def is_ours(frame: Frame) -> bool:
-    return frame.file.startswith(_folders_of("ddp", "ddp_recorders", "ddp_launch", "ddp_watchdog"))
+    """Also in a job that has mpi-ddp installed in another environment."""
+    if frame.file.startswith(_folders_of(*_OUR_PACKAGES)):
+        return True
+    packages, name = os.path.split(_package_of(frame.file))
+    return name in _OUR_PACKAGES and _exists(f"{packages}/ddp_watchdog")
+
+
+@functools.cache
+def _exists(path: str) -> bool:
+    return os.path.exists(path)
 
 
 @functools.cache
@@ -136,11 +165,19 @@ def source_line(frame: Frame) -> str:
 def _remoteness(frame: Frame) -> int:
     if is_ours(frame):
         return _OURS
-    if _COMPILED_LIBRARY.search(frame.file):
+    if _COMPILED_LIBRARY.search(frame.file) or _CYTHON_SOURCE.fullmatch(frame.file):
         return _A_LIBRARYS
     if package := _package_of(frame.file):
         return _USERS if _was_installed_from_source(package) else _A_LIBRARYS
-    return _PYTHONS if frame.file.startswith(_PYTHONS_OWN) else _USERS
+    is_pythons = frame.file.startswith(_PYTHONS_OWN) or _STANDARD_LIBRARY.search(frame.file)
+    return _PYTHONS if is_pythons or _is_entry_script(frame) else _USERS
+
+
+def _is_entry_script(frame: Frame) -> bool:
+    """As pip writes them into an environment, such as `bin/torchrun`."""
+    folder, name = os.path.split(frame.file)
+    in_bin = frame.function == "<module>" and folder.endswith("/bin") and "." not in name
+    return in_bin and any(_exists(f"{folder}/../{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def _package_of(file: str) -> str:
