@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import jobs_on_this_host
+from ddp_watchdog.collect.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.deaths import before_the_end, with_hidden_error
 from ddp_watchdog.diagnosis.hangs import explain_silence
@@ -62,13 +62,22 @@ def collect_journals(run_dir: Path) -> bool:
         collector = HostCollector(source)
         # Ranks that ended well are of interest only beside another host's that did not.
         if collector.look() and (job.unseen or find_proved_fault(job)):
-            save_evidence(
-                collector.evidence(EvidenceRequest()), run_dir, source.settings.share_evidence
-            )
+            evidence = _with_kills_on_the_host(collector.evidence(EvidenceRequest()), source)
+            save_evidence(evidence, run_dir, source.settings.share_evidence)
         source.folder.remove()
         if source.settings.route.hosts == 1 and source.settings.job_folder:
             JobFolder(Path(source.settings.job_folder)).remove()
     return running
+
+
+def _with_kills_on_the_host(evidence: HostEvidence, source: JournalSource) -> HostEvidence:
+    """By now the job's cgroup may be gone, and few users may read the kernel's log."""
+    struck = any(
+        source.identities[number].memory_kills.may_have_killed(source.process(number))
+        for number, rank in evidence.job.ranks.items()
+        if rank.died_silently
+    )
+    return replace(evidence, out_of_memory=evidence.out_of_memory or struck)
 
 
 def close_earlier_attempt(run_dir: Path, also: Sequence[str] = ()) -> None:
@@ -80,7 +89,7 @@ def close_earlier_attempt(run_dir: Path, also: Sequence[str] = ()) -> None:
 
 
 def update_report(run_dirs: Sequence[Path]) -> Report | None:
-    """A report from the hosts' saved evidence, if they cover more ranks than the stored one.
+    """A report from the hosts' saved evidence, if they add to the stored one.
 
     It replaces that one, unless it was made from several folders.
     """
@@ -89,7 +98,7 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
     if not hosts:
         return None
     evidence = JobEvidence(hosts)
-    if any(len(report.ranks) >= len(evidence.job.ranks) for report in stored):
+    if not all(_adds_to(report, evidence) for report in stored):
         return None
     if not (findings := _diagnose(evidence)):
         return None
@@ -99,6 +108,13 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
             write_json(run_dirs[0] / REPORT_NAME, report, shared)
     return report
+
+
+def _adds_to(report: Report, evidence: JobEvidence) -> bool:
+    """More ranks do. So does a lack of memory on a host that had stopped answering."""
+    unheard = evidence.job.out_of_memory - {host.name for host in report.hosts}
+    more = len(evidence.job.ranks) - len(report.ranks)
+    return more > 0 or (more == 0 and bool(unheard))
 
 
 def _latest_attempt(run_dirs: Iterable[Path], reported: Sequence[str | None]) -> list[HostEvidence]:

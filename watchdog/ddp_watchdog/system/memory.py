@@ -12,6 +12,9 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_HOSTS_COUNTERS = Path("/proc/vmstat")
+_HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
+_KILL = re.compile(rb"\d+,\d+,(\d+),.*Killed process (\d+) ")
 _LIMIT_FILES = {  # for cgroups of version 2, and of version 1
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -24,9 +27,11 @@ class KillCounter:
 
     path: str = ""
     before: int = 0
+    before_on_host: int | None = None  # which is still known when the cgroup has been removed
 
     @classmethod
     def of_this_process(cls) -> "KillCounter":
+        on_host = _kills(_HOSTS_COUNTERS)
         with ignoring(OSError, ValueError):
             for line in Path("/proc/self/cgroup").read_text().splitlines():
                 _, controllers, group = line.split(":", 2)
@@ -36,11 +41,24 @@ class KillCounter:
                     else f".{group}/memory.events"
                 )
                 if controllers in ("memory", "") and (count := _kills(_CGROUPS / name)) is not None:
-                    return cls(str(_CGROUPS / name), count)
-        return cls()
+                    return cls(str(_CGROUPS / name), count, on_host)
+        return cls(before_on_host=on_host)
 
     def has_risen(self) -> bool:
         return bool(self.path) and (_kills(Path(self.path)) or 0) > self.before
+
+    def may_have_killed(self, process: Process) -> bool:
+        """Whether the host has had a kill since the process began that is not known as another's.
+
+        This is weaker than `has_risen`, since other jobs' kills count too.
+        """
+        rises = [int(self.has_risen())]
+        if self.before_on_host is not None:
+            rises.append((_kills(_HOSTS_COUNTERS) or 0) - self.before_on_host)
+        # The log has the host's pids, which mean nothing in a container.
+        same_pids = Process.of(os.getpid()).namespace("pid") == _HOSTS_PIDS
+        victims = (same_pids and _victims_since(process)) or []
+        return max(rises) > sum(victim != process.pid for victim in victims)
 
 
 def _kills(path: Path) -> int | None:
@@ -72,14 +90,18 @@ def _room_in(cgroup: Path, limit: str, use: str, caches: str) -> int:
 
 def kernel_killed(process: Process) -> bool | None:
     """By the kernel's log, which names the victim. None where we may not read that."""
+    victims = _victims_since(process)
+    return None if victims is None else process.pid in victims
+
+
+def _victims_since(process: Process) -> list[int] | None:
     try:
         log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
         return None
-    victim = re.compile(rb"\d+,\d+,(\d+),.*Killed process %d " % process.pid)
-    started_us = process.start_ticks * 1e6 / os.sysconf("SC_CLK_TCK")
+    started_us, victims = process.start_ticks * 1e6 / os.sysconf("SC_CLK_TCK"), []
     with open(log, "rb", buffering=0) as records, ignoring(OSError):
         while record := records.read(8192):
-            if (match := victim.match(record)) and int(match[1]) > started_us:
-                return True
-    return False
+            if (match := _KILL.match(record)) and int(match[1]) > started_us:
+                victims.append(int(match[2]))
+    return victims
