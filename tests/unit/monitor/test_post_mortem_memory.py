@@ -77,8 +77,7 @@ def test_a_host_that_was_called_unreachable_may_turn_out_to_have_run_out_of_memo
     evidence = JobEvidence([first], mute=[second])
     verdict = Verdict(Cause.UNREACHABLE, (1,))
     save_report(build_report(Findings(evidence.job, verdict, evidence=evidence)), tmp_path, False)
-    for seen in (first, replace(second, out_of_memory=struck)):
-        post_mortem.save_evidence(seen, tmp_path, shared=False)
+    post_mortem.save_evidence(replace(second, out_of_memory=struck), tmp_path, shared=False)
     report = post_mortem.update_report([tmp_path])
     assert bool(report and "more memory" in report.advice[0]) == struck
     assert post_mortem.update_report([tmp_path]) is None

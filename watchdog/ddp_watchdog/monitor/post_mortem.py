@@ -14,8 +14,10 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import REPORT_NAME, TESTIMONIES, load_report, shelve_report
 from ddp_watchdog.system.files import decode, encode, write_json, write_text
@@ -98,23 +100,29 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
     if not hosts:
         return None
     evidence = JobEvidence(hosts)
-    if not all(_adds_to(report, evidence) for report in stored):
-        return None
-    if not (findings := _diagnose(evidence)):
-        return None
-    report = build_report(with_hidden_error(findings))
-    if len(run_dirs) == 1:
+    if fuller := [report for report in stored if len(report.ranks) >= len(evidence.job.ranks)]:
+        report = _with_lack_of_memory(fuller[0], evidence)
+    else:
+        findings = _diagnose(evidence)
+        report = build_report(with_hidden_error(findings)) if findings else None
+    if report and len(run_dirs) == 1:
         with ignoring(OSError):  # the reader may not be the folder's owner
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
             write_json(run_dirs[0] / REPORT_NAME, report, shared)
     return report
 
 
-def _adds_to(report: Report, evidence: JobEvidence) -> bool:
-    """More ranks do. So does a lack of memory on a host that had stopped answering."""
-    unheard = evidence.job.out_of_memory - {host.name for host in report.hosts}
-    more = len(evidence.job.ranks) - len(report.ranks)
-    return more > 0 or (more == 0 and bool(unheard))
+def _with_lack_of_memory(report: Report, evidence: JobEvidence) -> Report | None:
+    """For a host that was called unreachable, if what it has left since then tells why."""
+    lost = {rank.host for rank in report.blamed if report.cause is Cause.UNREACHABLE}
+    if not (hosts := sorted(lost & evidence.job.out_of_memory)):
+        return None
+    news = f"The out-of-memory killer struck on {name_hosts(hosts)}, where the job died."
+    if news in report.evidence:
+        return None
+    report.evidence.insert(0, news)
+    report.advice = ["Ask for more memory, or lower the batch size or the ranks on each host."]
+    return report
 
 
 def _latest_attempt(run_dirs: Iterable[Path], reported: Sequence[str | None]) -> list[HostEvidence]:
