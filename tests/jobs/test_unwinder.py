@@ -75,6 +75,18 @@ def test_without_debug_symbols_the_function_is_named_and_a_stop_is_kept(only_too
     reaches(process, "T")
 
 
+def test_a_stripped_program_is_named_by_the_library_that_holds_its_code(programs, blocked):
+    (programs / "start.c").write_text("int run(void); int main(void) { return run(); }")
+    for command in (
+        "c++ -O1 -shared -fPIC src/blocked.cc -o libloader.so -Wl,--defsym=run=main",
+        f"c++ -s -x c start.c -o stripped -L. -lloader -Wl,-rpath,{programs}",
+    ):
+        subprocess.run(command.split(), cwd=programs, check=True, timeout=120)
+    stack = sample_rank(blocked("stripped")).stack
+    assert place_text(telling_frame(stack)) == "libloader.so in data::Loader::load"
+    assert not any("libc." in frame.file for frame in stack)
+
+
 def test_with_no_tool_the_note_names_both(blocked, monkeypatch, tmp_path):
     process = blocked("lines")
     monkeypatch.setenv("PATH", str(tmp_path))
