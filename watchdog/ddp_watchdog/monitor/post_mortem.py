@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import jobs_on_this_host
+from ddp_watchdog.collect.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.deaths import before_the_end, with_hidden_error
 from ddp_watchdog.diagnosis.hangs import explain_silence
@@ -14,8 +14,10 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import REPORT_NAME, TESTIMONIES, load_report, shelve_report
 from ddp_watchdog.system.files import decode, encode, write_json, write_text
@@ -62,13 +64,22 @@ def collect_journals(run_dir: Path) -> bool:
         collector = HostCollector(source)
         # Ranks that ended well are of interest only beside another host's that did not.
         if collector.look() and (job.unseen or find_proved_fault(job)):
-            save_evidence(
-                collector.evidence(EvidenceRequest()), run_dir, source.settings.share_evidence
-            )
+            evidence = _with_kills_on_the_host(collector.evidence(EvidenceRequest()), source)
+            save_evidence(evidence, run_dir, source.settings.share_evidence)
         source.folder.remove()
         if source.settings.route.hosts == 1 and source.settings.job_folder:
             JobFolder(Path(source.settings.job_folder)).remove()
     return running
+
+
+def _with_kills_on_the_host(evidence: HostEvidence, source: JournalSource) -> HostEvidence:
+    """By now the job's cgroup may be gone, and few users may read the kernel's log."""
+    struck = any(
+        source.identities[number].memory_kills.may_have_killed(source.process(number))
+        for number, rank in evidence.job.ranks.items()
+        if rank.died_silently
+    )
+    return replace(evidence, out_of_memory=evidence.out_of_memory or struck)
 
 
 def close_earlier_attempt(run_dir: Path, also: Sequence[str] = ()) -> None:
@@ -80,7 +91,7 @@ def close_earlier_attempt(run_dir: Path, also: Sequence[str] = ()) -> None:
 
 
 def update_report(run_dirs: Sequence[Path]) -> Report | None:
-    """A report from the hosts' saved evidence, if they cover more ranks than the stored one.
+    """A report from the hosts' saved evidence, if they add to the stored one.
 
     It replaces that one, unless it was made from several folders.
     """
@@ -89,15 +100,28 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
     if not hosts:
         return None
     evidence = JobEvidence(hosts)
-    if any(len(report.ranks) >= len(evidence.job.ranks) for report in stored):
-        return None
-    if not (findings := _diagnose(evidence)):
-        return None
-    report = build_report(with_hidden_error(findings))
-    if len(run_dirs) == 1:
+    if fuller := [report for report in stored if len(report.ranks) >= len(evidence.job.ranks)]:
+        report = _with_lack_of_memory(fuller[0], evidence)
+    else:
+        findings = _diagnose(evidence)
+        report = build_report(with_hidden_error(findings)) if findings else None
+    if report and len(run_dirs) == 1:
         with ignoring(OSError):  # the reader may not be the folder's owner
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
             write_json(run_dirs[0] / REPORT_NAME, report, shared)
+    return report
+
+
+def _with_lack_of_memory(report: Report, evidence: JobEvidence) -> Report | None:
+    """For a host that was called unreachable, if what it has left since then tells why."""
+    lost = {rank.host for rank in report.blamed if report.cause is Cause.UNREACHABLE}
+    if not (hosts := sorted(lost & evidence.job.out_of_memory)):
+        return None
+    news = f"The out-of-memory killer struck on {name_hosts(hosts)}, where the job died."
+    if news in report.evidence:
+        return None
+    report.evidence.insert(0, news)
+    report.advice = ["Ask for more memory, or lower the batch size or the ranks on each host."]
     return report
 
 
