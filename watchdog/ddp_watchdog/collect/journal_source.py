@@ -25,7 +25,6 @@ from ddp_watchdog.system.stacks import sample_rank
 from ddp_watchdog.system.symbols import is_address
 
 _DUMP_DEADLINE_S = 1.0
-_HOSTS_PIDS = "pid:[4026531836]"  # the kernel's fixed name for its first namespace
 
 
 class JournalSource:
@@ -249,9 +248,7 @@ class JournalSource:
     def _was_killed_for_memory(self, identity: Identity, status: int | None) -> bool:
         def ask() -> bool:
             by_the_log = kernel_killed(self.process(identity.rank))
-            # The log has the host's pids, which mean nothing in a container.
-            trusted = by_the_log is not None and os.readlink("/proc/self/ns/pid") == _HOSTS_PIDS
-            return bool(by_the_log) if trusted else identity.memory_kills.has_risen()
+            return identity.memory_kills.has_risen() if by_the_log is None else by_the_log
 
         if identity.pid not in self._out_of_memory:
             killed = status in (None, signal.SIGKILL)

@@ -51,6 +51,7 @@ class Identity:
     finds_peers: bool = False  # `attempt` is its own, until rank 0's host has given the job's
     start_timeout_s: float = 0.0  # the rank sets it to 0 once it has joined the job
     supervised: bool = False  # by `ddp watch` or `ddp run`, which then have the job's last lines
+    closes_at_exit: bool = False  # a Python rank may work on, and fail, after it has left the job
 
     @property
     def is_without_mpi(self) -> bool:

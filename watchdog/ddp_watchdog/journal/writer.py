@@ -382,6 +382,9 @@ class Journal:
         """The program has returned. One of its exit handlers may be in `tearing_down` already."""
         self._words[at.TEARDOWN] = self._words[at.TEARDOWN] or Teardown.EXIT
 
+    def note_closed(self) -> None:
+        self._words[at.TEARDOWN] = Teardown.CLOSED
+
     @contextlib.contextmanager
     def tearing_down(self) -> Iterator[None]:
         """Around the call that shuts a library down, which an exit handler may also make."""

@@ -57,6 +57,7 @@ class Teardown(IntEnum):
     NONE = 0
     LIBRARY = 1  # it is in destroy_process_group or MPI_Finalize
     EXIT = 2  # the program has returned, and Python waits for threads and runs exit handlers
+    CLOSED = 3  # the watchdog's own exit handler has run too
 
 
 class Call(NamedTuple):

@@ -8,8 +8,9 @@ from pathlib import Path
 from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.diagnosis.causes import find_proved_fault
-from ddp_watchdog.diagnosis.deaths import before_the_end, with_hidden_error
+from ddp_watchdog.diagnosis.deaths import before_the_end
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.diagnosis.review import reviewed
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
@@ -17,6 +18,7 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.explain.endings import MORE_MEMORY
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import REPORT_NAME, TESTIMONIES, load_report, shelve_report
@@ -104,7 +106,7 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
         report = _with_lack_of_memory(fuller[0], evidence)
     else:
         findings = _diagnose(evidence)
-        report = build_report(with_hidden_error(findings)) if findings else None
+        report = build_report(reviewed(findings)) if findings else None
     if report and len(run_dirs) == 1:
         with ignoring(OSError):  # the reader may not be the folder's owner
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
@@ -121,7 +123,7 @@ def _with_lack_of_memory(report: Report, evidence: JobEvidence) -> Report | None
     if news in report.evidence:
         return None
     report.evidence.insert(0, news)
-    report.advice = ["Ask for more memory, or lower the batch size or the ranks on each host."]
+    report.advice = [MORE_MEMORY]
     return report
 
 

@@ -8,6 +8,7 @@ from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.model.evidence import RankSnapshot, Teardown
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.peers.exchange import final_evidence, leave_mailbox, post_final_evidence
 from ddp_watchdog.peers.relay import open_mailbox
@@ -21,10 +22,14 @@ def close_if_last(journals: JournalFolder, started: bool) -> bool:
 
     Returns False if the job has failed after all, and the rank must wait for the report.
     """
-    collector = HostCollector(JournalSource(journals))
-    if not collector.look() or any(
-        not r.finalising or r.failure for r in collector.job.ranks.values()
-    ):
+    collector = HostCollector(source := JournalSource(journals))
+
+    def is_done(rank: RankSnapshot) -> bool:
+        closes_later = source.identities[rank.rank].closes_at_exit and rank.alive
+        closed = rank.teardown is Teardown.CLOSED or not closes_later
+        return rank.finalising and closed and not rank.failure
+
+    if not (collector.look() and all(map(is_done, collector.job.ranks.values()))):
         return True
     complete = not collector.job.unseen or started
     settings = collector.source.settings

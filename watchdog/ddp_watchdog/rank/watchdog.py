@@ -41,7 +41,7 @@ class Watchdog:
 
     def __init__(self, job: str, identity: Identity) -> None:
         Watchdog.running = self
-        self.job, self.identity = job, identity
+        self.job, self.identity = job, dataclasses.replace(identity, closes_at_exit=True)
         self.forked = False
         self.problem = ""
         self._started = self._closed = False
@@ -89,7 +89,7 @@ class Watchdog:
 
     def correct(self, **facts: Any) -> None:
         """Replace what was guessed before MPI started: fields of `Identity`."""
-        self.identity = dataclasses.replace(self.identity, **facts)
+        self.identity = dataclasses.replace(self.identity, **facts | {"closes_at_exit": True})
         if self._folder:
             with ignoring(OSError):
                 self._files.save_identity(self.identity)
@@ -172,6 +172,7 @@ class Watchdog:
             Process.of(os.getpid()).unlink_mpi_segments()
         if self._error or (self._folder and self._folder.ending_mark.exists()):
             self._leave_after_report(self._error)
+        self.journal.note_closed()
         if self._folder and not close_if_last(self._folder, self._started):
             self._leave_after_report(None)
         if self._monitor:

@@ -55,9 +55,7 @@ class KillCounter:
         rises = [int(self.has_risen())]
         if self.before_on_host is not None:
             rises.append((_kills(_HOSTS_COUNTERS) or 0) - self.before_on_host)
-        # The log has the host's pids, which mean nothing in a container.
-        same_pids = Process.of(os.getpid()).namespace("pid") == _HOSTS_PIDS
-        victims = (same_pids and _victims_since(process)) or []
+        victims = _victims_since(process) or []
         return max(rises) > sum(victim != process.pid for victim in victims)
 
 
@@ -95,6 +93,8 @@ def kernel_killed(process: Process) -> bool | None:
 
 
 def _victims_since(process: Process) -> list[int] | None:
+    if Process.of(os.getpid()).namespace("pid") != _HOSTS_PIDS:
+        return None  # the log has the host's pids, which mean nothing in a container
     try:
         log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError:

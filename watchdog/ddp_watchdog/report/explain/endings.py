@@ -27,7 +27,7 @@ from ddp_watchdog.report.phrases import (
 )
 
 _NOTABLE_WAIT_S = 3.0
-_MORE_MEMORY = "Ask for more memory, or lower the batch size or the ranks on each host."
+MORE_MEMORY = "Ask for more memory, or lower the batch size or the ranks on each host."
 
 
 def crashed(findings: Findings) -> Explanation:
@@ -78,9 +78,11 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
     rank, status = findings.culprit, findings.culprit.exit_status
     how = "by SIGKILL, or by a direct exit such as os._exit or MPI_Abort"
     advice = f"Look for the out-of-memory killer in `dmesg` on {rank.host}."
-    if rank.out_of_memory or rank.host in findings.job.out_of_memory:
-        how = f"by the out-of-memory killer on {rank.host}"
-        advice = _MORE_MEMORY
+    if rank.out_of_memory:
+        how, advice = f"by the out-of-memory killer on {rank.host}", MORE_MEMORY
+    elif rank.host in findings.job.out_of_memory:  # that kill may have been another job's
+        how = f"unannounced, and the out-of-memory killer struck on {rank.host} during the job"
+        advice = MORE_MEMORY
     elif rank.exit_code is not None and (inside := rank.waits[:1]):
         how = f"inside {inside[0].op} with code {rank.exit_code}, as MPI does on an error"
         advice = "Read MPI's own message in the job's output, and check that call's arguments."
@@ -125,7 +127,7 @@ def undecided(findings: Findings) -> Explanation:
     if short := [rank for rank in dead if rank.out_of_memory or rank.host in job.out_of_memory]:
         summary = f"the out-of-memory killer struck on {name_hosts(r.host for r in short)}"
         evidence.append(f"{capitalised(name_ranks(r.rank for r in dead))} died together.")
-        advice = _MORE_MEMORY
+        advice = MORE_MEMORY
     elif dead:
         evidence.append(
             f"{capitalised(name_ranks(r.rank for r in dead))} died on "

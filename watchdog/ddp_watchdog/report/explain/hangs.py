@@ -64,6 +64,8 @@ def stopped(findings: Findings) -> Explanation:
         advice = f"Check the file systems and drivers of {findings.culprit.host}, and its `dmesg`."
         if sentence := wait_sentence(findings):
             summary, advice = summary + sentence, wait_advice(findings)
+    elif (wait := wait_of_rank(findings, findings.culprit.rank)) and wait.kind == "input":
+        summary, advice = summary + wait_sentence(findings), wait_advice(findings)
     return Explanation(summary, waiters(findings), [advice])
 
 
