@@ -89,7 +89,8 @@ class Watchdog:
 
     def correct(self, **facts: Any) -> None:
         """Replace what was guessed before MPI started: fields of `Identity`."""
-        self.identity = dataclasses.replace(self.identity, **facts | {"closes_at_exit": True})
+        facts["closes_at_exit"] = True
+        self.identity = dataclasses.replace(self.identity, **facts)
         if self._folder:
             with ignoring(OSError):
                 self._files.save_identity(self.identity)
