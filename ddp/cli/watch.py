@@ -12,6 +12,7 @@ from ddp_launch.run.watching import run_watched
 from ddp_launch.settings import WATCH, resolve_settings
 from ddp_recorders.native.building import preload_variables
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.tracing import tracer_variable
 from ddp_watchdog.system.files import nearest_existing
 
 
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         "DDP_HANG_TIMEOUT": f"{settings.hang_timeout_s:.15g}",
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
     }
+    variables |= tracer_variable(os.getpid())  # this host's sentinels become our children
     if settings.run_dir_named:
         variables["DDP_RUN_DIR"] = str(run_dir)
     if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from pathlib import Path
 
 from mpi4py import MPI
 
@@ -55,6 +56,13 @@ def interrupted_record():
 
     sys.addaudithook(interrupt)
     fail_on_rank_one()
+
+
+def stalls():
+    if WORLD.rank == 1:
+        Path("stalled").write_text(str(os.getpid()))
+        time.sleep(600)
+    WORLD.Barrier()
 
 
 def upload():

@@ -23,6 +23,7 @@ _HOOKS = {
 }
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _WARNED = "DDP_WATCH_WARNED"
+_YAMA = "/proc/sys/kernel/yama"
 
 
 class _Finder:
@@ -84,10 +85,15 @@ def _run_the_one_we_hide() -> None:
 
 def _permit_sampling() -> None:
     """Under Yama, a rank that hangs before it joins the job could otherwise not be read."""
-    if os.path.exists("/proc/sys/kernel/yama"):
+    host, _, tracer = os.environ.get("DDP_TRACER", "").rpartition(":")
+    if host == os.uname().nodename and tracer.isdecimal() and os.path.exists(_YAMA):
         import ctypes
 
-        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # PR_SET_PTRACER, ANY
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(int(tracer)), 0, 0, 0)  # PR_SET_PTRACER
+
+
+def _is_spawned() -> bool:
+    return "--multiprocessing-fork" in getattr(sys, "orig_argv", ())
 
 
 def _start() -> None:
@@ -100,7 +106,7 @@ def _start() -> None:
         in_a_rank = os.environ.get("DDP_WATCHED_PID") not in (None, str(os.getpid()))
         if "TORCHELASTIC_RUN_ID" in os.environ and not in_a_rank:
             _call("ddp_recorders.torch_distributed.enrolment", "enrol_if_torchrun_started_us")
-        elif any(name in os.environ for name in _RANK_VARIABLES):
+        elif any(name in os.environ for name in _RANK_VARIABLES) or _is_spawned():
             _permit_sampling()
 
 

@@ -214,9 +214,9 @@ class JournalSource:
         else:
             self._alive_at[identity.pid] = self._looked_at
             self._exits.follow(process, files.exit_pipe)
-            if self._monitors:
+            if self._monitors and not self._outlives_folder:
                 with ignoring(OSError):
-                    files.followed.touch()
+                    files.followed.write_text(str(os.getpid()))
         first_to_exit = self._exits.first() == process
         snapshot = RankSnapshot(
             rank=identity.rank,

@@ -15,6 +15,7 @@ _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host
 _WARN_AFTER_S = 15.0
 _SHORTEST_TEARDOWN_S = 10.0  # a healthy exit has waits of its own, such as 5 s for a loader worker
+_SHORTEST_OUTSIDE_S = 30.0
 _WARN_FACTOR = 10
 _SAMPLES_PER_WINDOW = 60
 
@@ -140,9 +141,9 @@ def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
     if is_outside_the_job(job):
         # The program's own code may rightly wait long there, as for a download or an upload.
-        if hang_timeout_s and all(rank.teardown for rank in job.ranks.values() if rank.alive):
-            return max(hang_timeout_s, _SHORTEST_TEARDOWN_S)
-        return BUSY_FACTOR * hang_timeout_s
+        if all(rank.teardown for rank in job.ranks.values() if rank.alive):
+            return hang_timeout_s and max(hang_timeout_s, _SHORTEST_TEARDOWN_S)
+        return hang_timeout_s and max(BUSY_FACTOR * hang_timeout_s, _SHORTEST_OUTSIDE_S)
     late = [rank for rank in living if not any(call.main for call in rank.waits)]
     waited_on = (rank.counts.get(call.comm) for rank in living for call in rank.waits)
     own = [(counts and counts.timeout_s) or hang_timeout_s for counts in waited_on]

@@ -22,6 +22,7 @@ from ddp_watchdog.system.processes import Process
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
 _BASES = (Path("/dev/shm"), Path("/tmp"))
 _ROOM_BYTES = 4 << 20
+_MONITOR_STARTS_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,23 @@ class RankFiles:
     sigterm_dump: Path
     requested_dump: Path
     sites: Path
-    followed: Path  # touched at each look of a monitor that would notice this rank's exit
+    followed: Path  # holds the pid of a monitor that would notice this rank's exit, as of each look
     exit_pipe: Path
 
     def save_identity(self, identity: Identity) -> None:
         write_text(self.identity, encode(identity))
+
+    def monitor_pid(self) -> int:
+        """0 until a monitor follows this rank."""
+        with contextlib.suppress(OSError, ValueError):
+            return int(self.followed.read_text())
+        return 0
+
+    def await_monitor(self) -> int:
+        deadline = time.monotonic() + _MONITOR_STARTS_S
+        while not (pid := self.monitor_pid()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return pid
 
     def save_group(self, members: Sequence[int]) -> int:
         """Store a communicator's members, once for the host, and return their key."""

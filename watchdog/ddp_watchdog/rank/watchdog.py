@@ -1,12 +1,10 @@
 """Puts the current process under watch as one rank of a job."""
 
 import atexit
-import ctypes
 import dataclasses
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
@@ -18,6 +16,7 @@ from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import stack_of
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank import tracing
 from ddp_watchdog.rank.closing import close_if_last, wait_for_report
 from ddp_watchdog.rank.direct_exits import error_behind_exit, uncaught_error, watch_direct_exits
 from ddp_watchdog.rank.error_notes import ErrorNotes
@@ -26,9 +25,6 @@ from ddp_watchdog.system.exits import hold_exit_pipe
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
-_PR_SET_PTRACER = 0x59616D61
-_PR_SET_PTRACER_ANY = ctypes.c_ulong(-1)
-_FOLLOW_S = 5.0
 _TRIES_TO_RECORD = 3
 # Libraries whose threads feed, log or draw, and never call another rank.
 _QUIET_THREADS = ("ddp", "tqdm", "multiprocessing", "torch.utils.data", "tensorboard", "wandb")
@@ -46,6 +42,7 @@ class Watchdog:
         self.problem = ""
         self._started = self._closed = False
         self._exit_pipe: int | None = None
+        self._tracer = 0
         self._folder: JournalFolder | None = None
         self._monitor: MonitorThread | None = None
         self._error: BaseException | None = None
@@ -56,7 +53,6 @@ class Watchdog:
             self._open(JournalFolder.for_job(job))
         except OSError as error:
             self.journal, self.problem = Journal(None, identity.size), str(error)
-        _permit_sampling()
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
         watch_direct_exits(self._on_direct_exit)
@@ -73,9 +69,20 @@ class Watchdog:
         files.save_identity(self.identity)
         self._folder, self._monitor = journals, MonitorThread(journals, self._look_inside)
         self._monitor.start()
+        if tracing.is_up_to_the_process():
+            self._permit_tracing(files.await_monitor())
+            os.environ.update(tracing.tracer_variable(self._tracer))
+
+    def _permit_tracing(self, monitor: int) -> None:
+        if monitor not in (0, self._tracer):
+            self._tracer = monitor
+            if not tracing.has_mpi_started():
+                tracing.permit(monitor)
 
     def _look_inside(self) -> None:
         self._notes.look()
+        if self._tracer:  # the sentinel may have been started again
+            self._permit_tracing(self._files.monitor_pid())
         others = (
             thread for thread in threading.enumerate() if thread is not threading.main_thread()
         )
@@ -189,10 +196,7 @@ class Watchdog:
         self.correct(variables=listed_variables())
         if self._folder:
             # A monitor that came after a death could not tell it from the launcher's kills.
-            followed = self._files.followed
-            deadline = time.monotonic() + _FOLLOW_S
-            while not followed.exists() and time.monotonic() < deadline:
-                time.sleep(0.02)
+            self._files.await_monitor()
         self.correct(start_timeout_s=0.0)
 
     def lets_wait_time_out(self, waited_s: float) -> bool:
@@ -233,7 +237,8 @@ class Watchdog:
         exit_record.stop_recording_signals()
         if self._monitor:
             self._monitor.release()
-        _permit_sampling()
+        if self._tracer:  # a child starts with no permission
+            tracing.permit(self._tracer)
 
 
 def _raised_by_spawn(error: BaseException) -> bool:
@@ -245,11 +250,6 @@ def is_interactive() -> bool:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     at_prompt = hasattr(sys, "ps1") and not hasattr(sys.modules["__main__"], "__file__")
     return at_prompt or bool(sys.flags.inspect) or hasattr(shell, "kernel")
-
-
-def _permit_sampling() -> None:
-    """Under Yama only ancestors may read a process. Open it to its owner, as Open MPI does."""
-    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, _PR_SET_PTRACER_ANY, 0, 0, 0)
 
 
 def _flush_output() -> None:
