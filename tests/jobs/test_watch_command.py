@@ -37,7 +37,8 @@ def test_a_python_that_is_no_rank_runs_the_users_sitecustomize_and_nothing_of_ou
     plain = subprocess.check_output(
         [sys.executable, "-c", program], env=os.environ | env, text=True
     )
-    assert (watched.stdout, watched.stderr) == (plain, "")
+    assert watched.stdout == plain
+    assert ["nothing was watched" in line for line in watched.stderr.splitlines()] == [True]
 
 
 def test_a_script_that_replaces_pythonpath_gets_one_warning(start):
@@ -46,6 +47,21 @@ def test_a_script_that_replaces_pythonpath_gets_one_warning(start):
     job = start(["watch", "--", *script], ranks=0, program="ddp")
     job.wait_until(lambda: "Add to it instead" in job.output)
     assert job.output.count("ddp: warning") == 1
+
+
+@pytest.mark.repeat
+@pytest.mark.slow
+def test_an_isolated_python_is_said_to_be_unwatched_once(start):
+    program = (
+        "import os, time, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "while not os.path.exists('go'): time.sleep(0.1)"
+    )
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    job = start(["watch", "--", "python", "-I", "-c", program], 0, env=env, program="ddp")
+    job.wait_until(lambda: "Python was started with -I" in job.output)
+    (job.folder / "go").touch()
+    assert len(job.succeed().warnings) == 1
 
 
 def test_a_signal_reaches_what_a_script_has_started(start):

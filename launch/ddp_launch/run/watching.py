@@ -1,7 +1,6 @@
 """Runs the user's own launch command, once, and tells how it ended."""
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -23,13 +22,13 @@ from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
 from ddp_launch.run.placement import hosts_named_in
 from ddp_launch.run.restarts import KILLED
 from ddp_launch.run.supervisor import Supervisor, sweep
-from ddp_launch.settings import WATCH
+from ddp_launch.run.unwatched import Unwatched
+from ddp_launch.settings import WATCH, resolve_settings
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelved_reports
-from ddp_watchdog.system.processes import Process
 
 
 def run_watched(command: Command, run_dir: Path) -> int:
@@ -39,11 +38,17 @@ def run_watched(command: Command, run_dir: Path) -> int:
         close_earlier_attempt(run_dir)
     earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
     hosts, on_host = _other_hosts(command.arguments)
-    with contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers:
+    settings = resolve_settings(hang_timeout_s=float(command.variables["DDP_HANG_TIMEOUT"]))
+    timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
+    with (
+        contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers,
+        contextlib.closing(Unwatched(command, bool(hosts), timeout_s, say)) as unwatched,
+    ):
         helpers.wait_for(hosts)
         variables = command.variables | (helpers.variables(hosts) if hosts else {})
         child = supervisor.start(with_forwarding(Command(command.arguments, variables)))
-        code = supervisor.follow(child, _Watched(run_dir, variables["PYTHONPATH"]))
+        code = supervisor.follow(child, _Watched(run_dir, unwatched))
+        unwatched.finish(failed=bool(code))
         sweep({WATCH: variables[WATCH]})
         if code:
             fetch_evidence(helpers)
@@ -82,10 +87,9 @@ def _was_restarted(report: Report) -> bool:
 class _Watched:
     """A command that may be a script or restart its ranks, and so may run on after a verdict."""
 
-    def __init__(self, run_dir: Path, python_path: str) -> None:
-        self._run_dir, self._hooks = run_dir, python_path.partition(os.pathsep)[0]
+    def __init__(self, run_dir: Path, unwatched: Unwatched) -> None:
+        self._run_dir, self._unwatched = run_dir, unwatched
         self._started = time.monotonic()
-        self._check_at_s = 2.0
 
     def has_failed(self) -> bool:
         """Only where a launcher would wait for a host that is frozen, or has left."""
@@ -97,24 +101,4 @@ class _Watched:
         return False
 
     def look(self) -> None:
-        """A script that replaces PYTHONPATH would leave its ranks unwatched without a word."""
-        if (age_s := time.monotonic() - self._started) < self._check_at_s:
-            return
-        self._check_at_s = age_s * 1.5
-        for process in Process.of(os.getpid()).descendants():
-            variables = process.environment()
-            hidden = WATCH in variables and self._hooks not in variables.get("PYTHONPATH", "")
-            if hidden and _may_be_a_rank(process):
-                self._check_at_s = math.inf
-                say(
-                    "ddp: warning: the command has replaced PYTHONPATH, so its Python ranks are "
-                    'not watched.\nAdd to it instead: export PYTHONPATH="FOLDER:$PYTHONPATH"'
-                )
-                return
-
-
-def _may_be_a_rank(process: Process) -> bool:
-    with ignoring(OSError):
-        libraries = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
-        return "/libtorch_python" in libraries or "/mpi4py/" in libraries
-    return False
+        self._unwatched.look(time.monotonic() - self._started)

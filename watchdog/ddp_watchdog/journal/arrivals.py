@@ -1,0 +1,35 @@
+"""Notices the journal folders that are made on this host, however briefly they last."""
+
+import contextlib
+import ctypes
+import os
+import re
+
+from ddp_watchdog.journal.folder import _BASES, _prefix
+
+_IN_CREATE = 0x100
+_OVERFLOW = b"\xff" * 4  # in place of a watch's number
+
+
+class Arrivals:
+    """Unless it is `complete`, the kernel could not tell us of every folder."""
+
+    def __init__(self) -> None:
+        libc = ctypes.CDLL(None)
+        self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        watches = [libc.inotify_add_watch(self._events, bytes(base), _IN_CREATE) for base in _BASES]
+        self.complete = min(watches) >= 0
+
+    def names(self) -> set[str]:
+        """Those of the folders that have been made since the last call."""
+        found = set()
+        with contextlib.suppress(OSError):  # there are no more
+            while events := os.read(self._events, 1 << 16):
+                self.complete &= _OVERFLOW not in events
+                found |= set(re.findall(rf"{_prefix()}[^\0]+", events.decode(errors="replace")))
+        return found
+
+    def close(self) -> None:
+        if self._events >= 0:
+            os.close(self._events)
+        self._events = -1
