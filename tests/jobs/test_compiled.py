@@ -12,9 +12,11 @@ import pytest
 
 from compiling import CASES, assert_case, build
 from ddp_recorders.native.functions import declared_in
+from ddp_watchdog.journal.reader import JournalReader
+from ddp_watchdog.model.evidence import ANY, Kind
 from launching import BIN, PROGRAMS, job_environment
 from tiers import marks_for
-from verdicts import NEVER, SHORT, assert_verdict, monitored_ranks, sentinel_of
+from verdicts import NEVER, SHORT, assert_verdict, journal_folders_of, monitored_ranks, sentinel_of
 
 QUICK = {"blocked", "every_kind_of_call", "bcast_of_another_type"}
 OTHER_CAUSES = {"stopped", "segfault", "exits_without_finalize", "everyone_sends_first"}
@@ -26,7 +28,7 @@ _ROLES_BY_TYPE = {
     r"(const )?void ?\*": "buffer",
     r"(int|MPI_Count) \w+$": "count other_count",
     r"const (int|MPI_Count) \w+\[": "counts",
-    r"int \w+$": "root dest source send_tag receive_tag code",
+    r"int \w+$": "root dest source send_tag receive_tag code lock_type",
     r"int (\*|\w+\[)": "flag index indices done_count",
     r"MPI_Datatype \w+$": "type other_type",
     r"MPI_Op \w+$": "operation",
@@ -129,7 +131,40 @@ def test_a_job_without_mpi_hears_of_no_compiler_and_loads_no_mpi(start):
         job = start(["watch", "--", "cat", "/proc/self/maps"], 0, env=env, program="ddp").succeed()
         assert ("/preload.so" in job.output) == (not env)
         assert "libmpi" not in job.output
-        assert job.warnings == []
+        assert ["nothing was watched" in line for line in job.warnings] == [True]
+
+
+def test_locks_and_sends_are_journalled_with_their_peers(watch, tmp_path):
+    job = watch(build(tmp_path, source=PROGRAMS / "locks_and_sends.c"), env=NEVER)
+    first = monitored_ranks(job)[0]
+    (journals,) = journal_folders_of(job)
+    calls = JournalReader(journals.files(first.pid)).read().facts["recent"]
+    (job.folder / "go").touch()
+    job.succeed()
+    # Its communicator has the world's ranks in reverse.
+    locks = [call for call in calls if call.kind is Kind.SHARED]
+    assert [(call.op, call.peer, call.arguments) for call in locks] == [
+        *(("win_lock", 2, "exclusive"), ("win_unlock", 2, "")),
+        *(("win_lock", 1, "shared"), ("win_unlock", 1, "")),
+        *(("win_lock_all", ANY, "shared"), ("win_unlock_all", ANY, "")),
+    ]
+    assert {call.comm for call in locks} == {c.comm for c in calls if c.op == "win_free"}
+    sends = [(c.op, c.peer, c.tag, c.comm[:5]) for c in calls if c.kind is Kind.SEND]
+    assert sends == [("send", 2, 5, "split"), ("isend", 2, 6, "split"), ("send", 2, 7, "split")]
+
+
+@pytest.mark.repeat
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_only_the_sentinel_may_trace_a_rank_and_mpi_has_the_last_word(watch, program):
+    strace = "strace", "-D", "-qq", "-ff", "-o", "calls", "-e", "trace=prctl,connect"
+    job = watch(*strace, program, "steady", env=NEVER)
+    sentinel = sentinel_of(job)
+    for rank in monitored_ranks(job):
+        calls = (job.folder / f"calls.{rank.pid}").read_text()
+        before_mpi = calls.partition("connect(")[0]
+        assert re.findall(r"PR_SET_PTRACER, (\w+)", before_mpi)[:1] == [str(sentinel.pid)]
+        assert calls.count(f"PR_SET_PTRACER, {sentinel.pid}") == 1
 
 
 @pytest.mark.repeat("core")

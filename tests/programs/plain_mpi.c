@@ -266,6 +266,7 @@ static void spell_equal_calls_differently(void) {
     MPI_Allreduce(MPI_IN_PLACE, &best, 1, MPI_DOUBLE_INT, MPI_MINLOC, WORLD);
     CHECK(best.rank == 2);
     MPI_Type_free(&pair);
+    (rank ? MPI_Barrier : PMPI_Barrier)(WORLD);
 }
 
 static void complete_requests_in_every_way(void) {

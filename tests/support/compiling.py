@@ -1,4 +1,4 @@
-"""Builds the C programs of the tests, and reads the verdicts that plain_mpi.c expects."""
+"""Builds the C and Fortran programs of the tests, and reads the verdicts that they expect."""
 
 import re
 import subprocess
@@ -7,19 +7,21 @@ from launching import PROGRAMS, job_environment
 from verdicts import Case, assert_verdict
 
 SOURCE = PROGRAMS / "plain_mpi.c"
+FORTRAN_SOURCE = PROGRAMS / "plain_mpi.F90"
 
 
-def _read_cases():
+def _read_cases(source, heading):
     cases, lines = {}, []
-    for number, line in enumerate(SOURCE.read_text().splitlines(), 1):
-        if found := re.match(r'CASE\((\w+), "(\w.*)"', line):
+    for number, line in enumerate(source.read_text().splitlines(), 1):
+        if found := re.match(heading, line):
             cases[found[1]] = Case.parse(found[2], lines := [])
-        elif line.endswith("// here"):
+        elif line.endswith(("// here", "! here")):
             lines.append(number)
     return cases
 
 
-CASES = _read_cases()
+CASES = _read_cases(SOURCE, r'CASE\((\w+), "(\w.*)"')
+FORTRAN_CASES = _read_cases(FORTRAN_SOURCE, r" +subroutine (\w+)\(\) ! case: (.*)")
 
 
 def build(folder, *options, source=SOURCE, compiler="mpicc"):
@@ -30,8 +32,10 @@ def build(folder, *options, source=SOURCE, compiler="mpicc"):
     return program
 
 
-def assert_case(job, name):
-    case = CASES[name]
+def assert_case(job, name, source=SOURCE):
+    case, function = (
+        (CASES[name], name) if source == SOURCE else (FORTRAN_CASES[name], f"cases::{name}")
+    )
     if case.cause == "healthy":
         assert "ddp" not in job.succeed().output
         return None
@@ -39,6 +43,6 @@ def assert_case(job, name):
     assert case.op in ("-", report["collective"] and report["collective"]["op"]), job.output
     for culprit in case.culprits:
         stack = report["ranks"][culprit]["stack"]
-        own = [(f["line"], f["function"]) for f in stack if f["file"] == str(SOURCE)]
-        assert {(line, name) for line in case.lines} <= set(own), job.output
+        own = [(f["line"], f["function"]) for f in stack if f["file"] == str(source)]
+        assert {(line, function) for line in case.lines} <= set(own), job.output
     return report

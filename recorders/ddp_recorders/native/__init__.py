@@ -1,1 +1,1 @@
-"""The recorder for MPI calls that are made from C or C++."""
+"""The recorder for MPI calls that are made from C, C++ or Fortran."""

@@ -68,6 +68,7 @@ def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
     found = functions.declared_in(header)
     settings = {
         "FUNCTIONS": str(len(found)),
+        "MISSING_FUNCTIONS": _strings(functions.names_apart_from(found)),
         "DUMP_SIGNAL": str(int(DUMP_SIGNAL)),
         "RANK_VARIABLES": _strings(RANK_VARIABLES),
         "COMPILER": _strings([compiler]),

@@ -5,7 +5,7 @@ A signature names each parameter by its role, as `struct function` in c/recorder
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 
@@ -75,6 +75,12 @@ _ON_WINDOWS_AND_FILES = {
     "File_set_size": "file _",
     "File_preallocate": "file _",
 }
+_LOCKS = {
+    "Win_lock": "lock_type dest _ win",
+    "Win_unlock": "dest win",
+    "Win_lock_all": "_ win",
+    "Win_unlock_all": "win",
+}
 _COMPLETIONS = {
     "Wait": "requests _",
     "Waitall": "count requests _",
@@ -86,8 +92,7 @@ _COMPLETIONS = {
     "Testsome": "count requests done_count indices _",
 }
 # Calls that are not matched with other ranks', and their numbers of parameters.
-_NEEDING_OTHERS = {"Win_start": 3, "Win_complete": 1, "Win_wait": 1, "Win_lock": 4}
-_NEEDING_OTHERS |= {"Win_unlock": 2, "Win_lock_all": 2, "Win_unlock_all": 1}
+_NEEDING_OTHERS = {"Win_start": 3, "Win_complete": 1, "Win_wait": 1}
 _NEEDING_NOBODY = {"Put": 8, "Get": 8, "Accumulate": 9, "Get_accumulate": 12, "Rput": 9, "Rget": 9}
 _NEEDING_NOBODY |= {"Raccumulate": 10, "Rget_accumulate": 13, "Fetch_and_op": 7}
 _NEEDING_NOBODY |= {"Compare_and_swap": 7, "Win_flush": 2, "Win_flush_all": 1}
@@ -156,6 +161,8 @@ def _requests() -> Iterator[Function]:
 def _others() -> Iterator[Function]:
     yield Function("Finalize", "finalize", "")
     yield Function("Abort", "abort_job", "_ code")
+    for name, signature in _LOCKS.items():
+        yield Function(name, "lock_window", signature, traits="shares" * (name == "Win_lock_all"))
     for name, count in _NEEDING_OTHERS.items():
         yield Function(name, "unmatched", "_ " * count)
     for name, count in _NEEDING_NOBODY.items():
@@ -165,28 +172,37 @@ def _others() -> Iterator[Function]:
         yield Function(name, "reach_outside", "_ " * count)
 
 
+def _all() -> Iterator[Function]:
+    yield Function("Init", "init", "_ _")
+    yield Function("Init_thread", "init", "_ _ _ _")
+    for plain in (*_collectives(), *_file_transfers(), *_messages(), *_requests(), *_others()):
+        yield (plain := plain._replace(op=plain.op or plain.name.lower()))
+        yield plain._replace(name=f"{plain.name}_c", traits=f"{plain.traits} wide")
+
+
 def declared_in(header: str) -> list[Function]:
     """Those that this mpi.h has, with their forms for large counts. The first two start MPI."""
-    names = set(re.findall(r"\bPMPI_(\w+)\s*\(", header))
-    found = [Function("Init", "init", "_ _"), Function("Init_thread", "init", "_ _ _ _")]
-    for plain in (*_collectives(), *_file_transfers(), *_messages(), *_requests(), *_others()):
-        plain = plain._replace(op=plain.op or plain.name.lower())
-        wide = plain._replace(name=f"{plain.name}_c", traits=f"{plain.traits} wide")
-        found += [function for function in (plain, wide) if function.name in names]
-    return found
+    names = {"Init", "Init_thread", *re.findall(r"\bPMPI_(\w+)\s*\(", header)}
+    return [function for function in _all() if function.name in names]
+
+
+def names_apart_from(functions: Collection[Function] = ()) -> list[str]:
+    """The names in C of all that the recorder knows, whichever MPI has them, but for those."""
+    return [f"MPI_{function.name}" for function in _all() if function not in functions]
 
 
 def entry_points(functions: list[Function]) -> str:
-    """C that defines each function, with parameters that fit any MPI's types."""
-    names = ", ".join(f'"MPI_{function.name}"' for function in functions)
-    lines = [f"const char *const function_names[] = {{{names}}};"]
+    """C that defines each function under both its names, with parameters that fit any MPI."""
+    names = ", ".join(f'"PMPI_{function.name}"' for function in functions)
+    lines = [f"const char *const profiling_names[] = {{{names}}};"]
     for index, function in enumerate(functions):
         given = [f"a{place}" for place in range(len(function.signature.split()))]
         parameters = ", ".join(f"word {name}" for name in given) or "void"
-        lines.append(
-            f"EXPORTED int MPI_{function.name}({parameters}) "
-            f"{{ PASS_ON({index}, {', '.join(given) or 0}); }}"
-        )
+        lines += [
+            f"EXPORTED int {prefix}_{function.name}({parameters}) "
+            f"{{ PASS_ON({index}, {profiling}, {', '.join(given) or 0}); }}"
+            for profiling, prefix in enumerate(["MPI", "PMPI"])
+        ]
     return "\n".join(lines) + "\n"
 
 

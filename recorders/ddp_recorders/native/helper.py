@@ -1,20 +1,25 @@
 """Does for a compiled rank what `Watchdog` does for one in Python. c/lifecycle.c runs it.
 
 helper.py enrol PID LIBRARY_VERSION
-helper.py monitor|never-end|close PID JOURNAL_FOLDER
+helper.py monitor|neighbours|close PID JOURNAL_FOLDER
+helper.py never-end PID JOURNAL_FOLDER [WHY_CALLS_MAY_BE_UNSEEN]
 """
 
 import os
 import re
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import resolve_settings
 from ddp_launch.slurm import note_run_dir
 from ddp_launch.startup import begin_attempt, identify
 from ddp_launch.transport.arrangement import apply, unarranged
+from ddp_recorders.partly_watched import has_unwatched_neighbours, say_only_warnings
 from ddp_watchdog.journal.folder import Identity, JournalFolder
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.errors import UsageError
@@ -24,9 +29,11 @@ from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.files import decode, encode, write_text
 from ddp_watchdog.system.processes import Process
 
+_SENTINEL_STARTS_S = 5.0
+
 
 def enrol(pid: int, library: str) -> None:
-    """Prints the rank's place, its journal's folder, and the variables that MPI is to get."""
+    """Prints the rank's place and sentinel, its journal's folder, and MPI's new variables."""
     launch, before = detect_launch(), dict(os.environ)
     journals = JournalFolder.for_job(launch.job)
     # A child of a rank inherits the variables that make it look like that rank.
@@ -51,7 +58,7 @@ def enrol(pid: int, library: str) -> None:
     write_text(files.identity.with_suffix(".started"), encode(started))
     files.save_identity(identity)
     start_monitor(journals)
-    print(launch.rank, launch.size, launch.local_size)
+    print(launch.rank, launch.size, launch.local_size, find_sentinel(journals))
     print(journals.path)
     for name, value in os.environ.items() - before.items():
         print(f"{name}={value}")
@@ -59,6 +66,20 @@ def enrol(pid: int, library: str) -> None:
 
 def start_monitor(journals: JournalFolder) -> None:
     MonitorThread(journals, lambda: None).start()
+
+
+def find_sentinel(journals: JournalFolder) -> int:
+    """Its pid, or 0. It forks as it starts, so the pid is final only once it follows a rank."""
+    deadline = time.monotonic() + _SENTINEL_STARTS_S
+    while not any(journals.path.glob("*.followed")) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    command = ["ddp_watchdog.monitor.sentinel", str(journals.path)]
+    found = (Process.of(pid) for pid in psutil.pids() if Process(pid, 0).command()[-2:] == command)
+    for process in sorted(found, key=lambda process: process.start_ticks):
+        with ignoring(OSError):
+            if os.getsid(process.pid) != process.pid:  # or it is the one that has forked
+                return process.pid
+    return 0
 
 
 def main() -> None:
@@ -75,8 +96,13 @@ def main() -> None:
         identity = decode(journals.files(pid).identity.read_text(), Identity)
         if command == "monitor":
             start_monitor(journals)
+        elif command == "neighbours":
+            if has_unwatched_neighbours(journals, identity):
+                journals.files(pid).save_identity(replace(identity, hang_timeout_s=0.0))
         elif command == "never-end":
             journals.files(pid).save_identity(replace(identity, hang_timeout_s=0.0))
+            for reason in sys.argv[4:]:
+                say_only_warnings(journals, identity, f"some MPI calls may be unseen: {reason}")
         elif not close_if_last(journals, started=bool(identity.mpi)):
             wait_for_report(journals)
             print("failed")

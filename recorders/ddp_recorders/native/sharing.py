@@ -3,8 +3,9 @@
 import ctypes
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ddp_recorders.native.functions import names_apart_from
 from ddp_watchdog.journal.writer import CHANNELS, Journal
 
 _WORD = ctypes.c_uint64
@@ -43,6 +44,20 @@ class CompiledRecorder:
         library.ddp_histories.restype = ctypes.POINTER(ctypes.c_int64 * (CHANNELS + 1))
         self.histories = memoryview(library.ddp_histories().contents).cast("B").cast("q")
         journal.claim = lambda counter, limit: library.ddp_claim(_WORD(counter), _WORD(limit))
+        self._notice_calls_by_ctypes()
+
+    def _notice_calls_by_ctypes(self) -> None:
+        """A function that is taken straight from MPI's library passes both recorders by."""
+        look_up, everywhere = ctypes.CDLL.__getitem__, ctypes.CDLL(None)
+        recorded = {prefix + name for name in names_apart_from() for prefix in ("", "P")}
+
+        def noticing(library: ctypes.CDLL, name: str) -> Any:
+            function = look_up(library, name)
+            if name in recorded and library._handle != everywhere._handle:
+                self._library.ddp_note_blind_spot(f"the program takes {name} by ctypes".encode())
+            return function
+
+        setattr(ctypes.CDLL, "__getitem__", noticing)  # noqa: B010
 
     @classmethod
     def join(cls, journal: Journal, folder: Path) -> "CompiledRecorder | None":

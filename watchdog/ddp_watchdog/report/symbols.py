@@ -1,12 +1,16 @@
 """Puts names to the addresses in compiled ranks' records. It is slow, so only a report does it."""
 
+import re
 from dataclasses import replace
 
-from ddp_watchdog.model.evidence import Call, Failure, RankSnapshot
+from ddp_watchdog.model.evidence import Call, Failure, Frame, RankSnapshot, Stack
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import telling_frame
 from ddp_watchdog.model.host_evidence import HostEvidence
 from ddp_watchdog.system.symbols import is_address, named
+
+_FORTRAN_FILE = re.compile(r"\.f(or|tn|pp|\d\d)?$", re.IGNORECASE)
+_IN_A_MODULE = re.compile(r"__(\w+?)_MOD_(\w+)")
 
 
 def with_symbols(findings: Findings) -> Findings:
@@ -19,8 +23,29 @@ def with_symbols(findings: Findings) -> Findings:
     )
 
 
+def _named(stack: Stack) -> Stack:
+    """Without the `main` that gfortran puts around a program, and the runtime that it links in."""
+    frames = named(stack)
+    frames = (
+        tuple(frame for frame in frames if not frame.function.startswith("_gfortran")) or frames
+    )
+    if len(frames) > 1 and frames[-1].function == "main" and _FORTRAN_FILE.search(frames[-1].file):
+        frames = frames[:-1]
+    return tuple(map(_as_in_fortran, frames))
+
+
+def _as_in_fortran(frame: Frame) -> Frame:
+    """Undoes what gfortran does to the names of procedures."""
+    in_fortran = _FORTRAN_FILE.search(frame.file)
+    if frame.function == "MAIN__" or (in_fortran and frame.function == "main"):
+        return replace(frame, function="the main program")
+    if found := _IN_A_MODULE.fullmatch(frame.function):
+        return replace(frame, function="::".join(found.groups()))
+    return replace(frame, function=frame.function.removesuffix("_")) if in_fortran else frame
+
+
 def _host(host: HostEvidence) -> HostEvidence:
-    samples = {rank: replace(s, stack=named(s.stack)) for rank, s in host.samples.items()}
+    samples = {rank: replace(s, stack=_named(s.stack)) for rank, s in host.samples.items()}
     return replace(host, samples=samples)
 
 
@@ -33,15 +58,15 @@ def _rank(rank: RankSnapshot) -> RankSnapshot:
         waits=tuple(map(_call, rank.waits)),
         failure=_failure(rank.failure),
         noted=_failure(rank.noted),
-        last_stack=named(rank.last_stack),
+        last_stack=_named(rank.last_stack),
     )
 
 
 def _failure(failure: Failure | None) -> Failure | None:
-    return failure and replace(failure, stack=named(failure.stack))
+    return failure and replace(failure, stack=_named(failure.stack))
 
 
 def _call(call: Call) -> Call:
     if not (call.site and is_address(call.site)):
         return call
-    return call._replace(site=telling_frame(named((call.site,))))
+    return call._replace(site=telling_frame(_named((call.site,))))

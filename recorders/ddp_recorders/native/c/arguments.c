@@ -24,6 +24,15 @@ static const char *kind_of(MPI_Datatype type) {
         {MPI_UINT64_T, "uint"}, {MPI_AINT, "int"}, {MPI_OFFSET, "int"}, {MPI_COUNT, "int"},
         {MPI_LONG_DOUBLE, "float"}, {MPI_C_FLOAT_COMPLEX, "complex"},
         {MPI_C_DOUBLE_COMPLEX, "complex"}, {MPI_C_LONG_DOUBLE_COMPLEX, "complex"},
+        {MPI_INTEGER, "int"}, {MPI_REAL, "float"}, {MPI_DOUBLE_PRECISION, "float"},
+        {MPI_COMPLEX, "complex"}, {MPI_DOUBLE_COMPLEX, "complex"},
+#if defined(MPI_INTEGER4) && defined(MPI_INTEGER8) /* an MPI need not have the sized ones */
+        {MPI_INTEGER4, "int"}, {MPI_INTEGER8, "int"},
+#endif
+#if defined(MPI_REAL4) && defined(MPI_REAL8) && defined(MPI_COMPLEX8) && defined(MPI_COMPLEX16)
+        {MPI_REAL4, "float"}, {MPI_REAL8, "float"}, {MPI_COMPLEX8, "complex"},
+        {MPI_COMPLEX16, "complex"},
+#endif
     };
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (kinds[i].type == type) return kinds[i].kind;

@@ -24,7 +24,9 @@
 #define SIGNAL_STACK_BYTES (256 * 1024)
 
 static struct sigaction previous[NSIG];
-static bool replaced[NSIG]; /* by a handler that may call ours, so ours must not call it */
+/* A handler that was put in the place of ours. It may call ours, so ours must not call it. */
+static struct sigaction usurper[NSIG];
+static bool replaced[NSIG];
 static char program[4096];
 static volatile sig_atomic_t told_to_stop;
 
@@ -100,8 +102,7 @@ static void dump(const char *extension, const char *heading, const ucontext_t *c
 }
 
 /* Does what would have happened without our handler. */
-static void chain(int number, siginfo_t *info, void *context) {
-    struct sigaction action = previous[number];
+static void chain(struct sigaction action, int number, siginfo_t *info, void *context) {
     if (action.sa_handler == SIG_DFL || action.sa_flags & SA_RESETHAND) signal(number, SIG_DFL);
     if (action.sa_handler == SIG_DFL) raise(number); /* it arrives when the handler returns */
     else if (action.sa_flags & SA_SIGINFO) action.sa_sigaction(number, info, context);
@@ -119,17 +120,26 @@ static const char *fatal_name(int number) {
     }
 }
 
-static void on_fatal_signal(int number, siginfo_t *info, void *context) {
+static void record_and_chain(struct sigaction action, int number, siginfo_t *info, void *context) {
     char path[4096];
-    struct sigaction now;
+    struct sigaction before, now;
     int error = errno;
+    sigaction(number, NULL, &before);
     if (records_its_end()) dump("fatal_dump", fatal_name(number), context);
-    chain(number, info, context);
+    chain(action, number, info, context);
     /* Some runtimes use these signals in the course of their work, and carry on. */
     sigaction(number, NULL, &now);
-    if (now.sa_sigaction == on_fatal_signal && number != SIGABRT && records_its_end())
-        if (truncate(rank_file(path, "fatal_dump"), 0)) {}
+    if (now.sa_handler == before.sa_handler && now.sa_handler != SIG_DFL && number != SIGABRT)
+        if (records_its_end() && truncate(rank_file(path, "fatal_dump"), 0)) {}
     errno = error;
+}
+
+static void on_fatal_signal(int number, siginfo_t *info, void *context) {
+    record_and_chain(previous[number], number, info, context);
+}
+
+static void on_usurped_signal(int number, siginfo_t *info, void *context) {
+    record_and_chain(usurper[number], number, info, context);
 }
 
 static void on_stop_signal(int number, siginfo_t *info, void *context) {
@@ -138,7 +148,7 @@ static void on_stop_signal(int number, siginfo_t *info, void *context) {
     if (records_its_end() && number == SIGTERM) dump("sigterm_dump", "Terminated", context);
     if (records_its_end() && number == SIGINT && previous[number].sa_handler == SIG_DFL)
         write_failure("exception", "interrupt", "SIGINT", context);
-    chain(number, info, context);
+    chain(previous[number], number, info, context);
     errno = error;
 }
 
@@ -156,7 +166,8 @@ static void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
     if (before.sa_sigaction == handler || before.sa_handler == SIG_IGN) return;
     bool restarts = before.sa_handler == SIG_DFL || before.sa_flags & SA_RESTART;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | (restarts ? SA_RESTART : 0);
-    action.sa_mask = before.sa_mask, previous[number] = before;
+    action.sa_mask = before.sa_mask;
+    (handler == on_usurped_signal ? usurper : previous)[number] = before;
     sigaction(number, &action, NULL);
 }
 
@@ -175,8 +186,14 @@ void record_fatal_signals(void) {
         stack = (stack_t){.ss_sp = malloc(SIGNAL_STACK_BYTES), .ss_size = SIGNAL_STACK_BYTES};
         if (stack.ss_sp) sigaltstack(&stack, NULL);
     }
-    for (int number = 1; number < SIGRTMIN; number++)
-        if (fatal_name(number) && !replaced[number]) handle(number, on_fatal_signal);
+    for (int number = 1; number < SIGRTMIN; number++) {
+        struct sigaction now;
+        if (!fatal_name(number) || sigaction(number, NULL, &now)) continue;
+        if (!replaced[number]) handle(number, on_fatal_signal);
+        /* gfortran's runtime puts in a plain one as the program starts. One that asks for the
+         * signal's details may be a runtime's that uses it in the course of its work. */
+        else if (!(now.sa_flags & SA_SIGINFO)) handle(number, on_usurped_signal);
+    }
 }
 
 /* For MPI_Init, which installs its own handlers only where it finds none. */

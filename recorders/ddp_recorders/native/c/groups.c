@@ -36,6 +36,7 @@ static void keep(word handle, struct group group) {
     if (peers && !(group.peers = malloc(group.size * sizeof *peers))) return;
     if (peers) memcpy(group.peers, peers, group.size * sizeof *peers);
     if (group.ours) group.channel = open_channel(group.name, group.members_key);
+    else if (has_blind_spot) channel_at(group.channel)->trusted_until = 0;
     group.entered = 0;
     pthread_mutex_lock(&groups.lock);
     struct group *place = table_add(&groups, handle);

@@ -110,6 +110,7 @@ static int add_site(struct caller *caller) {
         caller->site = sites;
     }
     pthread_mutex_unlock(&lock);
+    if (recording) look_for_blind_spot(); /* the caller may be a library that was loaded just now */
     return caller->site;
 }
 
@@ -134,8 +135,9 @@ static void write_record(struct record *record, int64_t number, const struct ent
 }
 
 /* Several that are begun before one `end` are all waited for. */
-void begin(const struct entry *entry, const struct call *call) {
+void begin(const struct entry *entry, struct call *call) {
     struct lane *lane = this_lane();
+    if (call->caller->is_binding) pass_over_bindings(call);
     struct caller *caller = call->caller;
     int site = caller->site ? caller->site : add_site(caller);
     int64_t number = ++lane->number;
@@ -180,7 +182,7 @@ int open_channel(const char *name, int64_t members_key) {
         }
         pthread_mutex_unlock(&lock);
     }
-    struct channel channel = {.trusted_until = NO_LIMIT, .group = members_key};
+    struct channel channel = {.trusted_until = has_blind_spot ? 0 : NO_LIMIT, .group = members_key};
     snprintf(channel.name, sizeof channel.name, "%s", name);
     *channel_at(index) = channel;
     histories[index] = 1;

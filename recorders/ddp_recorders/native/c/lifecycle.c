@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -35,7 +36,7 @@ static const char *folder_file(char path[static 4096], const char *name) {
 }
 
 /* Returns what the helper printed, for the caller to free. It is NULL if it did not run. */
-static char *run_helper(const char *command, const char *argument) {
+char *run_helper(const char *command, const char *argument, const char *other) {
     char pid[16], *output = NULL;
     int ends[2];
     pid_t child;
@@ -43,7 +44,7 @@ static char *run_helper(const char *command, const char *argument) {
     posix_spawn_file_actions_t actions;
     if (pipe2(ends, O_CLOEXEC)) return NULL;
     snprintf(pid, sizeof pid, "%d", (int)getpid());
-    const char *words[] = {PYTHON_PATH, HELPER_PATH, command, pid, argument, NULL};
+    const char *words[] = {PYTHON_PATH, HELPER_PATH, command, pid, argument, other, NULL};
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[1], 1);
     posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
@@ -109,7 +110,7 @@ static void *keep_a_monitor(void *unused) {
         int lock = open(folder_file(path, "monitor.lock"), O_RDWR | O_CLOEXEC);
         bool is_free = lock >= 0 && !flock(lock, LOCK_EX | LOCK_NB);
         if (lock >= 0) close(lock);
-        if (is_free) free(run_helper("monitor", journal_folder)), restarts++;
+        if (is_free) free(run_helper("monitor", journal_folder, NULL)), restarts++;
     }
     return NULL;
 }
@@ -123,25 +124,51 @@ static void start_keeping_a_monitor(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void enrol(void) {
+/* Under Yama only a process's ancestors may read it, and those of one other that it names. A later
+ * call replaces an earlier one, and MPI makes its own as it starts, so ours must come first. */
+static void let_the_sentinel_read_us(pid_t sentinel) {
+    char reason[REASON_BYTES];
+    int has_mpi_started = true;
+    PMPI_Initialized(&has_mpi_started);
+    /* A session starts MPI too, and PMPI_Initialized does not say so. */
+    if (sentinel && !has_mpi_started && !find_blind_spot(reason))
+        prctl(PR_SET_PTRACER, (unsigned long)sentinel, 0, 0, 0);
+}
+
+static void enrol(void) {
     static char library[MPI_MAX_LIBRARY_VERSION_STRING + 8192];
-    int length;
+    int length, sentinel;
     if (has_tried || python_has_a_journal()) return;
     has_tried = true;
     PMPI_Get_library_version(library, &length);
-    char *output = run_helper("enrol", library), *rest = output, *line = strsep(&rest, "\n");
-    if (rest && sscanf(line, "%d %d %d", &launch_rank, &launch_size, &local_size) == 3 &&
+    char *output = run_helper("enrol", library, NULL), *rest = output, *line = strsep(&rest, "\n");
+    if (rest &&
+        sscanf(line, "%d %d %d %d", &launch_rank, &launch_size, &local_size, &sentinel) == 4 &&
         map_journal(strsep(&rest, "\n"))) {
         while ((line = strsep(&rest, "=")) && rest) setenv(line, strsep(&rest, "\n"), true);
         enrolled_pid = getpid();
         startup_channel = open_channel("startup", 0);
-        /* Under Yama only ancestors may read a process. Open it to its owner, as Open MPI does. */
-        prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY, 0, 0, 0);
+        let_the_sentinel_read_us(sentinel);
         pthread_atfork(NULL, NULL, stop_recording);
         record_stop_signals();
         record_fatal_signals();
     }
     free(output);
+}
+
+/* A program that may start MPI unseen would seem never to have done so. */
+void enrol_early(void) {
+    char reason[REASON_BYTES];
+    if (!find_blind_spot(reason)) enrol();
+}
+
+/* MPI_Init waits for every rank, so one that has no journal by now is not watched. */
+static void check_the_neighbours(void) {
+    char path[4096];
+    glob_t found;
+    if (glob(folder_file(path, "*.identity"), GLOB_NOSORT, NULL, &found)) return;
+    if (found.gl_pathc < (size_t)local_size) free(run_helper("neighbours", journal_folder, NULL));
+    globfree(&found);
 }
 
 /* False if its world is not the one that the launcher's variables describe. */
@@ -182,6 +209,8 @@ HANDLER(init) {
     for (int tick = 0; tick < FOLLOW_TICKS; tick++)
         if (!access(rank_file(path, "followed"), F_OK) || usleep(TICK_US)) break;
     has_started = recording = true;
+    admit_blind_spot();
+    check_the_neighbours();
     return result;
 }
 
@@ -199,7 +228,7 @@ static off_t count_finished(bool adding) {
 /* MPI lets some mismatches pass, but the job must not. The host's last rank looks for them. */
 static void close_the_job(void) {
     fflush(NULL);
-    char *output = run_helper("close", journal_folder);
+    char *output = run_helper("close", journal_folder, NULL);
     if (output && !strcmp(output, "failed\n")) _exit(1);
     free(output);
 }
@@ -215,13 +244,15 @@ static void wait_for_report(bool or_for_the_others) {
 
 HANDLER(finalize) {
     char path[4096];
-    journal[FINALISING] = true;
+    /* The counts of a finished rank prove what it never did, but only if they are whole. */
+    if (!has_blind_spot || !records_its_end()) journal[FINALISING] = true;
     if (!records_its_end()) return forward(call);
     has_left = true;
     /* A handler that jumped out of a fatal signal has left its record behind. */
     if (truncate(rank_file(path, "fatal_dump"), 0)) {}
     bool is_last = count_finished(true) == local_size;
     int result = forward(call);
+    journal[FINALISING] = true;
     if (is_last) close_the_job();
     return result;
 }
@@ -236,7 +267,7 @@ HANDLER(abort_job) {
 
 /* The job may now rightly wait for processes that we cannot see. */
 HANDLER(reach_outside) {
-    free(run_helper("never-end", journal_folder));
+    free(run_helper("never-end", journal_folder, NULL));
     return unmatched(call, function);
 }
 
@@ -246,7 +277,7 @@ void at_exit(int status, bool inside_mpi) {
     if (!records_its_end() || has_left || inside_mpi || was_told_to_stop(status)) return;
     has_left = true, status &= 0xFF;
     int finalized = false;
-    PMPI_Finalized(&finalized); /* Fortran's call does not pass through us */
+    PMPI_Finalized(&finalized); /* the call may have passed us by */
     snprintf(text, sizeof text, "code %d%s", status, has_started ? " and no MPI_Finalize" : "");
     if (!finalized) record_failure("noted", status ? "exit" : "unfinalised", text);
     journal[FINALISING] = true;
@@ -263,5 +294,7 @@ EXPORTED bool ddp_share(const char *folder) {
     if (has_tried || !map_journal(folder)) return false;
     pthread_atfork(NULL, NULL, stop_recording);
     adopt_predefined();
-    return recording = true;
+    recording = true;
+    admit_blind_spot();
+    return true;
 }

@@ -1,4 +1,4 @@
-/* Journals point-to-point calls, and counts the messages exchanged with each peer. */
+/* Journals point-to-point calls and locks on windows, and counts the messages exchanged with each peer. */
 #include "recorder.h"
 
 /* False if there is nobody to wait for: the peer is MPI_PROC_NULL, or is not a rank at all. */
@@ -21,7 +21,15 @@ void post_message(struct entry *entry, bool counted) {
     entry->seq = counted ? __atomic_add_fetch(count, 1, __ATOMIC_RELAXED) : *count + 1;
 }
 
-/* The counts show that it was posted. It enters the ring when it is waited for. */
+/* A send enters the ring at once, since it may be the one that a receiver has missed and never be
+ * waited for. A receive enters it when it is waited for. */
+void post_request(struct entry *entry, struct call *call) {
+    post_message(entry, true);
+    if (entry->kind != KIND_SEND) return;
+    begin(entry, call);
+    end(false);
+}
+
 static int make_request(struct call *call, const struct function *function, struct entry *entries,
                         int count) {
     int result = forward(call);
@@ -29,7 +37,7 @@ static int make_request(struct call *call, const struct function *function, stru
     bool persistent = function->persistent;
     MPI_Request request = persistent ? *ARGUMENT(MPI_Request *, persistent)
                                      : *ARGUMENT(MPI_Request *, request);
-    for (int i = 0; i < count && !persistent; i++) post_message(&entries[i], true);
+    for (int i = 0; i < count && !persistent; i++) post_request(&entries[i], call);
     if (count == 1)
         remember_request(request, entries, persistent, true);
     else
@@ -75,5 +83,23 @@ HANDLER(probe_once) {
     } else {
         fail_poll(&(const struct entry *){&entry}, 1);
     }
+    return result;
+}
+
+/* The diagnosis finds who holds a lock by these records. */
+HANDLER(lock_window) {
+    const struct group *group = find_group(KEY(ARGUMENT(MPI_Win, win)));
+    int target = function->dest ? ARGUMENT(int, dest) : 0;
+    if (!group || target < 0 || target >= group->size) return unmatched(call, function);
+    struct entry entry = unmatched_entry(function->op, KIND_SHARED);
+    entry.channel = group->channel;
+    if (function->dest) entry.peer = group->peers ? group->peers[target] : target;
+    if (function->lock_type || function->shares) {
+        bool shared = function->shares || ARGUMENT(int, lock_type) == MPI_LOCK_SHARED;
+        strcpy(entry.arguments, shared ? "shared" : "exclusive");
+    }
+    begin(&entry, call);
+    int result = forward(call);
+    end(false);
     return result;
 }

@@ -2,6 +2,9 @@
  *
  * It links to no MPI, and passes each call on unchanged. Only in a process that starts the MPI
  * for which the recorder was built does it load the recorder, which then makes the calls.
+ *
+ * It has each function under its profiling name too, which is the one that most Fortran bindings
+ * call. A call that passes by under both names is recorded once, since the second is an inner one.
  */
 #include "call.h"
 #include "settings.h"
@@ -9,10 +12,8 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #define STARTING_FUNCTIONS 2
@@ -22,11 +23,11 @@ struct object {
     struct caller caller;
     uintptr_t start, end;
     bool is_mpi;
-    mpi_function next[FUNCTIONS];
+    mpi_function next[2][FUNCTIONS]; /* by the plain name, and by the profiling name */
     struct object *older;
 };
 
-extern const char *const function_names[];
+extern const char *const profiling_names[];
 static const char *const rank_variables[] = {RANK_VARIABLES, NULL};
 static const char *const recorders_libraries[] = {RECORDERS_LIBRARIES, NULL};
 
@@ -84,6 +85,14 @@ static void *resolve(const char *path, const char *name) {
     return symbol;
 }
 
+static bool defines(const struct object *object, const char *name) {
+    void *library = *object->caller.path ? dlopen(object->caller.path, RTLD_LAZY | RTLD_NOLOAD) : 0;
+    bool found = library && holds(object, (uintptr_t)dlsym(library, name));
+    if (library) dlclose(library);
+    dlerror();
+    return found;
+}
+
 static struct object *object_at(uintptr_t address) {
     static struct object unknown = {.caller.path = ""};
     struct object *object = __atomic_load_n(&objects, __ATOMIC_ACQUIRE);
@@ -96,11 +105,16 @@ static struct object *object_at(uintptr_t address) {
     object->caller.path = path = path ? path : "";
     object->caller.is_mpi4py = strstr(path, "/mpi4py/");
     object->is_mpi = holds(object, (uintptr_t)resolve(path, "PMPI_Init"));
+    object->is_mpi |= is_plug_in_of_mpi(path);
+    object->caller.is_binding = is_named_as_mpi(path);
+    object->caller.is_tool = defines(object, "MPI_Finalize");
     object->older = __atomic_load_n(&objects, __ATOMIC_ACQUIRE);
     while (!__atomic_compare_exchange_n(&objects, &object->older, object, false, __ATOMIC_RELEASE,
                                         __ATOMIC_ACQUIRE)) {}
     return object;
 }
+
+static struct caller *caller_at(uintptr_t address) { return &object_at(address)->caller; }
 
 /* The launcher's variable that gives this process its rank. */
 static const char *rank_variable(void) {
@@ -120,29 +134,33 @@ static bool load_recorder(void *pmpi_init) {
     return recorder;
 }
 
-static void prepare(const struct object *object) {
+/* False if there is no real MPI to prepare for. */
+static bool prepare(const struct object *object) {
     /* A stand-in for MPI, as serial builds of some solvers have, lacks the profiling names. */
     void *pmpi_init = resolve(object->caller.path, "PMPI_Init");
     const char *variable = rank_variable();
     Dl_info found;
-    if (!pmpi_init || !variable || load_recorder(pmpi_init)) return;
+    if (!pmpi_init || !variable || load_recorder(pmpi_init)) return pmpi_init;
     if (!strcmp(getenv(variable), "0") && dladdr(pmpi_init, &found))
         fprintf(stderr,
                 "ddp: warning: MPI calls from compiled code are not watched: the program uses %s, "
                 "and the recorder that %s built does not fit it. Set MPICC to the mpicc of the "
                 "program's MPI.\n", found.dli_fname, COMPILER);
+    return true;
 }
 
 static int pass_on(struct call *call) {
     struct object *object = object_at(call->return_address);
-    const char *name = function_names[call->function];
-    if (!(call->next = object->next[call->function]))
-        call->next = object->next[call->function] = resolve(object->caller.path, name);
+    const char *name = profiling_names[call->function] + !call->by_profiling_name;
+    mpi_function *next = &object->next[call->by_profiling_name][call->function];
+    if (!(call->next = *next)) call->next = *next = resolve(object->caller.path, name);
     if (!call->next) {
         fprintf(stderr, "ddp: the program called %s, which its MPI library lacks.\n", name);
         return 1;
     }
-    if (call->function < STARTING_FUNCTIONS && !recorder) prepare(object);
+    static bool has_prepared; /* a profiler passes the same call on under its other name */
+    if (call->function < STARTING_FUNCTIONS && !recorder && !has_prepared)
+        has_prepared = prepare(object);
     if (!recorder) return forward(call);
     bool was_inside = inside_mpi;
     call->caller = &object->caller, call->inner = was_inside || object->is_mpi;
@@ -152,8 +170,8 @@ static int pass_on(struct call *call) {
     return result;
 }
 
-#define PASS_ON(index, ...)                                                                        \
-    struct call call = {{__VA_ARGS__}, index,                                                      \
+#define PASS_ON(index, by_profiling_name, ...)                                                     \
+    struct call call = {{__VA_ARGS__}, index, by_profiling_name, .caller_at = caller_at,           \
                         .return_address = (uintptr_t)__builtin_return_address(0)};                 \
     return pass_on(&call)
 
@@ -165,20 +183,12 @@ EXPORTED const char *ddp_loaded_recorder(void) { return recorder ? RECORDER_PATH
 static bool program_imports_mpi_init(void) {
     struct link_map *program = NULL;
     void *handle = dlopen(NULL, RTLD_LAZY);
-    if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &program) || !program->l_ld) return false;
-    uintptr_t names = 0, size = 0;
-    for (const ElfW(Dyn) *entry = program->l_ld; entry->d_tag != DT_NULL; entry++) {
-        if (entry->d_tag == DT_STRTAB) names = entry->d_un.d_ptr;
-        if (entry->d_tag == DT_STRSZ) size = entry->d_un.d_val;
-    }
-    if (names < program->l_addr) names += program->l_addr; /* not every loader relocates it */
-    /* Fortran may start MPI unseen, whatever else is linked into the program. */
-    if (memmem((void *)names, size, "mpi_init_", strlen("mpi_init_"))) return false;
-    for (int i = 0; i < STARTING_FUNCTIONS; i++) {
-        const char *name = function_names[i], *found;
-        found = memmem((void *)names, size, name, strlen(name) + 1);
-        if (found && found[-1] != 'P') return true;
-    }
+    if (!handle || dlinfo(handle, RTLD_DI_LINKMAP, &program)) return false;
+    struct names names = names_of(program->l_ld, program->l_addr);
+    static const char *const starting[] = {"MPI_Init", "MPI_Init_thread", "mpi_init_",
+        "mpi_init_thread_", "mpi_init_f08_", "mpi_init_thread_f08_", NULL};
+    for (const char *const *name = starting; *name; name++)
+        if (has_name(names, *name)) return true;
     return false;
 }
 
@@ -208,6 +218,6 @@ __attribute__((constructor)) static void at_load(void) {
      * any other may be a tool that a rank or a wrapper script runs. */
     if (!program_imports_mpi_init() || parent_has(variable)) return;
     void *pmpi_init = dlsym(RTLD_NEXT, "PMPI_Init");
-    if (pmpi_init && load_recorder(pmpi_init)) recorder->enrol();
+    if (pmpi_init && load_recorder(pmpi_init)) recorder->enrol_early();
     dlerror();
 }

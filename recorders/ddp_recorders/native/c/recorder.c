@@ -17,6 +17,10 @@ static int pass_unrecorded(struct call *call, const struct function *function) {
 
 static int record(struct call *call) {
     const struct function *function = &functions[call->function];
+    /* A profiler's own calls are inner ones, and so unrecorded, on the ranks that run C. */
+    if (call->by_profiling_name && call->caller->is_tool && !call->inner && !has_blind_spot)
+        note_blind_spot("a profiler takes some of the program's calls before the recorder does. "
+                        "Run without the profiler");
     if (function->handler == init && !call->inner) return init(call, function);
     if (!recording) return forward(call);
     if (call->inner || (shared_with_python && call->caller->is_mpi4py))
@@ -33,4 +37,4 @@ HANDLER(unmatched) {
     return result;
 }
 
-EXPORTED const struct recorder ddp_recorder = {enrol, record, at_exit};
+EXPORTED const struct recorder ddp_recorder = {enrol_early, record, at_exit};

@@ -17,10 +17,11 @@ struct function {
     bool wide;  /* its counts are MPI_Count */
     bool local; /* it needs no other rank */
     bool peeks; /* it leaves the message or the request in place */
+    bool shares; /* it takes a shared lock, and has no parameter to say so */
     unsigned char comm, win, file, old_comm, old_win, old_file, copy, new_comm, new_win, new_file;
     /* The other count and type apply if the buffer is MPI_IN_PLACE. */
     unsigned char buffer, count, counts, type, other_count, other_type, operation, root;
-    unsigned char dest, send_tag, source, receive_tag, code;
+    unsigned char dest, send_tag, source, receive_tag, code, lock_type;
     unsigned char request, persistent, requests, peeked, flag, index, done_count, indices;
 };
 
@@ -31,7 +32,7 @@ struct function {
 
 HANDLER(init); HANDLER(finalize); HANDLER(abort_job); HANDLER(reach_outside);
 HANDLER(collective); HANDLER(make_by_members); HANDLER(free_comm); HANDLER(unmatched);
-HANDLER(message); HANDLER(probe_once);
+HANDLER(message); HANDLER(probe_once); HANDLER(lock_window);
 HANDLER(wait_requests); HANDLER(test_requests); HANDLER(start_requests); HANDLER(drop_request);
 
 /* journal.c */
@@ -49,7 +50,7 @@ extern char journal_folder[];
 extern bool recording;
 
 struct entry unmatched_entry(const char *op, int kind);
-void begin(const struct entry *, const struct call *);
+void begin(const struct entry *, struct call *);
 void end(bool counts_as_waiting);
 void wait_for_any(bool either);
 void fail_poll(const struct entry *const *, int count);
@@ -106,12 +107,29 @@ int64_t extend_history(int64_t history, int64_t call_digest);
 void remember_request(MPI_Request, const struct entry *, bool persistent, bool can_be_polled);
 void forget_request(MPI_Request);
 void post_message(struct entry *, bool counted);
+void post_request(struct entry *, struct call *);
+
+/* bindings.c */
+
+void pass_over_bindings(struct call *);
+
+/* blind_spots.c */
+
+#define REASON_BYTES 512
+
+extern bool has_blind_spot;
+
+bool find_blind_spot(char reason[static REASON_BYTES]);
+void look_for_blind_spot(void);
+void note_blind_spot(const char *reason);
+void admit_blind_spot(void);
 
 /* lifecycle.c and endings.c */
 
 extern bool shared_with_python;
 
-void enrol(void);
+char *run_helper(const char *command, const char *argument, const char *other);
+void enrol_early(void);
 void at_exit(int status, bool inside_mpi);
 void record_stop_signals(void);
 void record_fatal_signals(void);

@@ -121,7 +121,7 @@ static int list_active(const struct batch *batch, const struct entry **list, boo
 /* From inside MPI_Waitall nobody can tell which requests are done, and a peer that has answered
  * must not be blamed. So this watches them finish, until one is left. It returns that one's
  * entry, an unknown one if some cannot be watched, or NULL if all are done. */
-static const struct entry *watch_all_but_one(const struct batch *batch, const struct call *call) {
+static const struct entry *watch_all_but_one(const struct batch *batch, struct call *call) {
     const struct pending *waiting[MOST_WAITS];
     for (int i = 0; i < batch->count; i++) {
         const struct pending *pending = &batch->all[i];
@@ -184,17 +184,18 @@ HANDLER(test_requests) {
 
 HANDLER(start_requests) {
     int result = forward(call);
-    pthread_mutex_lock(&requests.lock);
     for (int i = 0; result == MPI_SUCCESS && i < count_of(call, function); i++) {
+        /* No other thread may use the request meanwhile, so only the table needs the lock. */
+        pthread_mutex_lock(&requests.lock);
         struct pending *pending = table_find(&requests, KEY(ARGUMENT(MPI_Request *, requests)[i]));
+        pthread_mutex_unlock(&requests.lock);
         if (!pending || !pending->persistent) continue;
         pending->active = true;
         if (pending->entry.kind == KIND_COLLECTIVE)
             pending->entry.seq = ++channel_at(pending->entry.channel)->entered;
         else
-            post_message(&pending->entry, true);
+            post_request(&pending->entry, call);
     }
-    pthread_mutex_unlock(&requests.lock);
     return result;
 }
 
