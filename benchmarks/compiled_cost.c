@@ -2,7 +2,8 @@
  *
  * ddp watch -- mpirun -n 2 compiled_cost
  *
- * Watched and plain calls take turns in one job: the plain ones use MPI's profiling names.
+ * Watched and plain calls take turns in one job: the plain ones are taken straight from MPI's
+ * library, which passes the recorder by.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -13,8 +14,14 @@
 #define ROUNDS 101
 #define REPEATS 2000
 #define WORLD MPI_COMM_WORLD
-#define CALL(name, ...) (watched ? MPI_##name : PMPI_##name)(__VA_ARGS__)
+#define CALL(name, ...)                                                                            \
+    ({                                                                                             \
+        static __typeof__(MPI_##name) *plain;                                                      \
+        if (!plain) plain = dlsym(mpi, "PMPI_" #name);                                             \
+        (watched ? MPI_##name : plain)(__VA_ARGS__);                                               \
+    })
 
+static void *mpi;
 static int rank, peer;
 static float values[1], others[1];
 
@@ -39,7 +46,7 @@ static void exchange(int watched) {
 static void probe(int watched) { CALL(Iprobe, peer, 1, WORLD, &(int){0}, MPI_STATUS_IGNORE); }
 
 static double microseconds(void (*work)(int), int watched) {
-    PMPI_Barrier(WORLD);
+    barrier(0);
     double started = MPI_Wtime();
     for (int i = 0; i < REPEATS; i++) work(watched);
     return 1e6 * (MPI_Wtime() - started) / REPEATS;
@@ -74,6 +81,9 @@ int main(void) {
         fputs("The recorder is not loaded. Run this under `ddp watch`.\n", stderr);
         MPI_Abort(WORLD, 2);
     }
+    Dl_info library;
+    dladdr(dlsym(RTLD_NEXT, "PMPI_Wtime"), &library);
+    mpi = dlopen(library.dli_fname, RTLD_LAZY);
     measure("Barrier", barrier, 1);
     measure("Allreduce, 4 B", allreduce, 1);
     measure("Send, Recv", send_and_receive, 2);

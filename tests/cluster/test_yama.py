@@ -15,6 +15,7 @@ SCRIPT = f"""
 echo 1 > /proc/sys/kernel/yama/ptrace_scope
 export DDP_START_TIMEOUT=600 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 plain() {{ setpriv --bounding-set -sys_ptrace "$@"; }}
+export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=sm UCX_TLS=tcp  # or UCX opens it too
 for copies in '^cma' cma; do
     mkdir "$copies"; cd "$copies"
     DDP_RUN_DIR=run DDP_HANG_TIMEOUT=20 OMPI_MCA_smsc=$copies plain mpirun --oversubscribe -n 2 \\

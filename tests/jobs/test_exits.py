@@ -2,7 +2,7 @@
 
 import pytest
 
-from launching import PROGRAMS
+from launching import PROGRAMS, TIMED_START
 from plain_jobs import WATCH
 from tiers import repeats_but
 from verdicts import NEVER, SHORT, assert_verdict, journal_folders_of, marked_line
@@ -57,3 +57,11 @@ def test_ranks_that_all_poll_a_stale_lock_in_silence_are_ended(start):
 def test_ranks_that_poll_aloud_or_work_on_at_their_exit_are_spared(start):
     job = run(start, "healthy").succeed()
     assert journal_folders_of(job) == []
+
+
+@pytest.mark.repeat
+def test_ranks_that_all_hang_before_they_start_mpi_are_ended(start):
+    command = ["watch", "--", "mpirun", "-n", 2, "python", EXITS, "blocked_before_mpi"]
+    job = start(command, ranks=0, env=SHORT | TIMED_START, program="ddp")
+    summary = assert_verdict(job, "stalled", [0, 1])["summary"]
+    assert f"exits.py:{marked_line('blocked_before_mpi', EXITS)} " in summary

@@ -11,6 +11,9 @@ import time
 import traceback
 from pathlib import Path
 
+if sys.argv[1] == "blocked_before_mpi":
+    time.sleep(600)  # blocked_before_mpi
+
 from mpi4py import MPI
 
 from pauses import begin_pause, busy_pause

@@ -69,6 +69,10 @@ def uses_mpi(process: Process) -> bool:
     return bool(_MPI_LIBRARY.search(process.read("maps")))
 
 
+def has_started(process: Process) -> bool:
+    return uses_mpi(process) or _has_torch_threads(process)
+
+
 def jobs_of(process: Process) -> list[FoundJob]:
     """Those that it is a rank of, or a child of one; failing that, those that it has launched."""
     line, below = {process, *_ancestors(process)}, {process, *process.descendants()}

@@ -70,6 +70,11 @@ class Unwatched:
         elif is_due and age_s >= self._patience_s and self._would_know():
             self._warn(self._nobody_started(f"nothing is being watched on {self._host} so far"))
 
+    @property
+    def is_watched(self) -> bool:
+        """Whether a rank of this host has been seen with a journal."""
+        return self._is_watched
+
     def finish(self, failed: bool) -> None:
         """A command that failed before it had ranks has a better message of its own."""
         if self._may_be_unwatched() and self._would_know() and (self._has_ranks or not failed):
@@ -89,7 +94,7 @@ class Unwatched:
 
     def _may_be_unwatched(self) -> bool:
         """First it reads the journal folders, to see whose they are."""
-        if self._is_watched or self._has_said or self._knows_why:
+        if self._is_watched:
             self.close()
             return False
         self._unclaimed |= self._arrivals.names()
@@ -98,7 +103,7 @@ class Unwatched:
                 if variables := Process(rank.pid, rank.start_ticks).environment():
                     self._is_watched |= variables.get(WATCH) == self._variables[WATCH]
                     self._unclaimed.discard(folder.path.name)
-        return not self._is_watched
+        return not (self._is_watched or self._has_said or self._knows_why)
 
     def _would_know(self) -> bool:
         """Whether the job's ranks are to be found here, and no journal can have escaped us."""

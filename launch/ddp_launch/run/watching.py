@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ddp_launch import slurm
+from ddp_launch.run.before_start import BeforeStart
 from ddp_launch.run.command import (
     Command,
     Launcher,
@@ -47,7 +48,9 @@ def run_watched(command: Command, run_dir: Path) -> int:
         helpers.wait_for(hosts)
         variables = command.variables | (helpers.variables(hosts) if hosts else {})
         child = supervisor.start(with_forwarding(Command(command.arguments, variables)))
-        code = supervisor.follow(child, _Watched(run_dir, unwatched))
+        code = supervisor.follow(
+            child, _Watched(run_dir, unwatched, BeforeStart(settings, variables))
+        )
         unwatched.finish(failed=bool(code))
         sweep({WATCH: variables[WATCH]})
         if code:
@@ -87,8 +90,8 @@ def _was_restarted(report: Report) -> bool:
 class _Watched:
     """A command that may be a script or restart its ranks, and so may run on after a verdict."""
 
-    def __init__(self, run_dir: Path, unwatched: Unwatched) -> None:
-        self._run_dir, self._unwatched = run_dir, unwatched
+    def __init__(self, run_dir: Path, unwatched: Unwatched, early: BeforeStart) -> None:
+        self._run_dir, self._unwatched, self._early = run_dir, unwatched, early
         self._started = time.monotonic()
 
     def has_failed(self) -> bool:
@@ -101,4 +104,7 @@ class _Watched:
         return False
 
     def look(self) -> None:
-        self._unwatched.look(time.monotonic() - self._started)
+        self._unwatched.look(age_s := time.monotonic() - self._started)
+        if not self._unwatched.is_watched:
+            with ignoring(Exception):
+                self._early.look(age_s)

@@ -12,6 +12,8 @@ from ddp_recorders.mpi.opaque import intercept_opaque_calls
 from ddp_recorders.mpi.requests import intercept_requests
 from ddp_recorders.mpi.tracker import Tracker
 from ddp_recorders.native.sharing import CompiledRecorder
+from ddp_recorders.partly_watched import has_unwatched_neighbours
+from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.report.phrases import mpi_name
@@ -19,6 +21,8 @@ from ddp_watchdog.report.phrases import mpi_name
 
 def intercept(watchdog: Watchdog) -> None:
     watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
+    if has_unwatched_neighbours(JournalFolder(watchdog.scratch), watchdog.identity):
+        watchdog.correct(hang_timeout_s=0.0)
     tracker = Tracker(watchdog.journal, CompiledRecorder.join(watchdog.journal, watchdog.scratch))
     intercept_collectives(tracker)
     intercept_messages(tracker)

@@ -8,11 +8,8 @@ helper.py never-end PID JOURNAL_FOLDER [WHY_CALLS_MAY_BE_UNSEEN]
 import os
 import re
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from ddp_launch.launcher import detect_launch
 from ddp_launch.settings import resolve_settings
@@ -28,8 +25,6 @@ from ddp_watchdog.rank.closing import close_if_last, wait_for_report
 from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.files import decode, encode, write_text
 from ddp_watchdog.system.processes import Process
-
-_SENTINEL_STARTS_S = 5.0
 
 
 def enrol(pid: int, library: str) -> None:
@@ -58,7 +53,8 @@ def enrol(pid: int, library: str) -> None:
     write_text(files.identity.with_suffix(".started"), encode(started))
     files.save_identity(identity)
     start_monitor(journals)
-    print(launch.rank, launch.size, launch.local_size, find_sentinel(journals))
+    sentinel = files.await_monitor()
+    print(launch.rank, launch.size, launch.local_size, sentinel)
     print(journals.path)
     for name, value in os.environ.items() - before.items():
         print(f"{name}={value}")
@@ -66,20 +62,6 @@ def enrol(pid: int, library: str) -> None:
 
 def start_monitor(journals: JournalFolder) -> None:
     MonitorThread(journals, lambda: None).start()
-
-
-def find_sentinel(journals: JournalFolder) -> int:
-    """Its pid, or 0. It forks as it starts, so the pid is final only once it follows a rank."""
-    deadline = time.monotonic() + _SENTINEL_STARTS_S
-    while not any(journals.path.glob("*.followed")) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    command = ["ddp_watchdog.monitor.sentinel", str(journals.path)]
-    found = (Process.of(pid) for pid in psutil.pids() if Process(pid, 0).command()[-2:] == command)
-    for process in sorted(found, key=lambda process: process.start_ticks):
-        with ignoring(OSError):
-            if os.getsid(process.pid) != process.pid:  # or it is the one that has forked
-                return process.pid
-    return 0
 
 
 def main() -> None:

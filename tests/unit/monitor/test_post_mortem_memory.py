@@ -30,7 +30,7 @@ def host(tmp_path, monkeypatch):
     (tmp_path / "vmstat").write_text("oom_kill 3")
     monkeypatch.setattr(memory, "_HOSTS_COUNTERS", tmp_path / "vmstat")
     monkeypatch.setattr(memory, "_HOSTS_PIDS", Process.of(os.getpid()).namespace("pid"))
-    monkeypatch.setattr(folder, "_BASES", (tmp_path,))
+    monkeypatch.setattr(folder, "BASES", (tmp_path,))
     counter = replace(
         memory.KillCounter.of_this_process(), path=f"{tmp_path}/cgroup/events", before=0
     )

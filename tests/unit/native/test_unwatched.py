@@ -45,7 +45,7 @@ class Rank:
 def watch(monkeypatch, tmp_path):
     """Gives what is said while these processes run for that long, and then end well."""
     for module in (arrivals, folder):
-        monkeypatch.setattr(module, "_BASES", (tmp_path,))
+        monkeypatch.setattr(module, "BASES", (tmp_path,))
 
     def run(*processes, seconds=10, words="mpirun ./solver", hosts=False, then=None, failed=False):
         monkeypatch.setattr(Unwatched, "_processes", lambda self: processes)

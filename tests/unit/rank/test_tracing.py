@@ -6,9 +6,7 @@ from ddp_watchdog.rank import tracing
 from ddp_watchdog.rank.watchdog import Watchdog
 
 
-@pytest.mark.parametrize(
-    ("scope", "matters"), [(None, False), ("0", False), ("1", True), ("2", False)]
-)
+@pytest.mark.parametrize(("scope", "matters"), [(None, 0), ("0", 0), ("1", 1), ("2", 0)])
 def test_a_rank_chooses_only_where_yama_lets_it(tmp_path, monkeypatch, scope, matters):
     monkeypatch.setattr(tracing, "_SCOPE", tmp_path / "scope")
     if scope:

@@ -165,8 +165,7 @@ class JournalSource:
             self.joined = self.joined or self.folder.load_joined()
         job = JobSnapshot(self.settings.size, ranks, groups)
         if self._outlives_folder:  # the ranks of other hosts are for their own monitors to follow
-            gone = {n: RankSnapshot(n, alive=False, finalising=True) for n in job.unseen}
-            job = dataclasses.replace(job, ranks=gone | ranks)
+            job = without_other_hosts(job)
         elif any(call.op == "init" for rank in ranks.values() for call in rank.waits):
             job = dataclasses.replace(job, ranks=ranks | dict(self._absent_ranks(job)))
         return job
@@ -176,9 +175,9 @@ class JournalSource:
         absent = [rank for rank in job.unseen if rank not in self.identities]
         known = [identity.pid for identity in self.identities.values()]
         for rank, process in find_absent(like, absent, known).items() if absent else ():
-            if state := process.state():
+            if process.state():
                 self.identities[rank] = dataclasses.replace(like, rank=rank, **vars(process))
-                yield rank, RankSnapshot(rank, like.host, process.pid, **_flags(state))
+                yield rank, snapshot_without_journal(self.identities[rank])
 
     def _exited_after_a_sigterm(self, process: Process) -> bool:
         """Open MPI's SIGKILL follows its SIGTERM as soon as one rank is gone, so the others may
@@ -276,6 +275,17 @@ class JournalSource:
         elif rank.died_silently and rank.exit_code and rank.exit_code not in BAD_ARGUMENTS:
             return Failure("network", f"MPI ended it with exit code {rank.exit_code}")
         return failure
+
+
+def snapshot_without_journal(identity: Identity) -> RankSnapshot:
+    state = Process(identity.pid, identity.start_ticks).state()
+    return RankSnapshot(identity.rank, identity.host, identity.pid, **_flags(state))
+
+
+def without_other_hosts(job: JobSnapshot) -> JobSnapshot:
+    """Their ranks count as having finished, so that this host's are judged by themselves."""
+    gone = {rank: RankSnapshot(rank, alive=False, finalising=True) for rank in job.unseen}
+    return dataclasses.replace(job, ranks={**gone, **job.ranks})
 
 
 def _flags(state: str | None) -> dict[str, Any]:

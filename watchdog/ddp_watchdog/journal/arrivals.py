@@ -5,7 +5,7 @@ import ctypes
 import os
 import re
 
-from ddp_watchdog.journal.folder import _BASES, _prefix
+from ddp_watchdog.journal.folder import BASES, name_prefix
 
 _IN_CREATE = 0x100
 _OVERFLOW = b"\xff" * 4  # in place of a watch's number
@@ -17,7 +17,7 @@ class Arrivals:
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)
         self._events = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        watches = [libc.inotify_add_watch(self._events, bytes(base), _IN_CREATE) for base in _BASES]
+        watches = [libc.inotify_add_watch(self._events, bytes(base), _IN_CREATE) for base in BASES]
         self.complete = min(watches) >= 0
 
     def names(self) -> set[str]:
@@ -26,7 +26,7 @@ class Arrivals:
         with contextlib.suppress(OSError):  # there are no more
             while events := os.read(self._events, 1 << 16):
                 self.complete &= _OVERFLOW not in events
-                found |= set(re.findall(rf"{_prefix()}[^\0]+", events.decode(errors="replace")))
+                found |= set(re.findall(rf"{name_prefix()}[^\0]+", events.decode(errors="replace")))
         return found
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from ddp_watchdog.system.memory import KillCounter
 from ddp_watchdog.system.processes import Process
 
 # Not $TMPDIR: it may be shared between hosts, or differ between a job and `ddp report`.
-_BASES = (Path("/dev/shm"), Path("/tmp"))
+BASES = (Path("/dev/shm"), Path("/tmp"))
 _ROOM_BYTES = 4 << 20
 _MONITOR_STARTS_S = 5.0
 
@@ -134,22 +134,22 @@ class JournalFolder:
     @classmethod
     def for_job(cls, job: str) -> "JournalFolder":
         """Join the job's folder, or make it. Raises OSError where there is no place for one."""
-        places = [base / f"{_prefix()}{job}" for base in _BASES]
+        places = [base / f"{name_prefix()}{job}" for base in BASES]
         for place in sorted(places, key=lambda place: not place.exists()):
             with ignoring(OSError):
                 if place.exists() or shutil.disk_usage(place.parent).free >= _ROOM_BYTES:
                     place.mkdir(mode=0o700, exist_ok=True)
                     if _is_private(place):
                         return cls(place)
-        raise OSError(f"no room for a private folder in {' or '.join(map(str, _BASES))}")
+        raise OSError(f"no room for a private folder in {' or '.join(map(str, BASES))}")
 
     @classmethod
     def name_for(cls, job: str, rank: int) -> str:
         """For a job whose name an earlier one may have had: that name, or it with a number."""
         taken = {
-            folder.path.name.removeprefix(_prefix()): folder.identities()
+            folder.path.name.removeprefix(name_prefix()): folder.identities()
             for folder in cls.on_this_host()
-            if folder.path.name.startswith(f"{_prefix()}{job}")
+            if folder.path.name.startswith(f"{name_prefix()}{job}")
         }
         for name, identities in sorted(taken.items()):
             others = [identity for identity in identities if identity.pid != os.getpid()]
@@ -159,8 +159,8 @@ class JournalFolder:
 
     @classmethod
     def on_this_host(cls) -> Iterator["JournalFolder"]:
-        for base in _BASES:
-            yield from (cls(place) for place in base.glob(f"{_prefix()}*") if _is_private(place))
+        for base in BASES:
+            yield from map(cls, filter(_is_private, base.glob(f"{name_prefix()}*")))
 
     @property
     def monitor_lock(self) -> Path:
@@ -216,7 +216,7 @@ class JournalFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
 
-def _prefix() -> str:
+def name_prefix() -> str:
     return f"ddp-{os.getuid()}-"
 
 
