@@ -35,6 +35,10 @@ class BeforeStart:
         self._source: _Processes | None = None
         self._search_at_s, self._has_warned = _FIRST_SEARCH_S, False
 
+    @property
+    def has_ranks(self) -> bool:
+        return self._source is not None
+
     def look(self, age_s: float) -> None:
         """Call it twice a second, for as long as no rank of this host has had a journal."""
         if not self._source and age_s >= self._search_at_s:

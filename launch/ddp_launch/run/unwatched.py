@@ -53,8 +53,8 @@ class Unwatched:
         self._has_said = self._is_watched = self._has_ranks = self._has_contained_ranks = False
         self._cause, self._inspect_at_s = "", 0.0
 
-    def look(self, age_s: float) -> None:
-        """Call it often while the command runs."""
+    def look(self, age_s: float, ranks_are_starting: bool = False) -> None:
+        """Call it often while the command runs. `BeforeStart` watches ranks that are starting."""
         joined = []
         # The processes come first, since a rank that is watched has its journal before it joins.
         if is_due := age_s >= self._inspect_at_s and not self._has_said:
@@ -67,7 +67,7 @@ class Unwatched:
                 f"nothing is being watched on {self._host}, although {joined[0].name} has joined "
                 f"a job. {self._cause or _OTHER_CAUSES}"
             )
-        elif is_due and age_s >= self._patience_s and self._would_know():
+        elif is_due and age_s >= self._patience_s and not ranks_are_starting and self._would_know():
             self._warn(self._nobody_started(f"nothing is being watched on {self._host} so far"))
 
     @property

@@ -104,7 +104,7 @@ class _Watched:
         return False
 
     def look(self) -> None:
-        self._unwatched.look(age_s := time.monotonic() - self._started)
+        self._unwatched.look(age_s := time.monotonic() - self._started, self._early.has_ranks)
         if not self._unwatched.is_watched:
             with ignoring(Exception):
                 self._early.look(age_s)
