@@ -1,8 +1,6 @@
 """Turns bad input that any rank finds into one message for the whole job."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ddp_watchdog.model.errors import UsageError
@@ -23,16 +21,23 @@ class AgreedError(UsageError):
         return 2
 
 
-@contextlib.contextmanager
-def together(world: "Group", label: str) -> Iterator[None]:
-    """Collective. The body must make no collective after anything that can fail."""
-    complaint = ""
-    try:
-        yield
-    except UsageError as error:
-        complaint = str(error)
-    complaints = world.exchange(complaint, label)
-    if first := next(filter(None, complaints), ""):
-        # Worth saying when rank 0 was content: the hosts may not see the same files.
-        finders = name_ranks(rank for rank, text in enumerate(complaints) if text == first)
-        raise AgreedError(first if complaints[0] else f"On {finders}: {first}")
+class together:
+    """Collective. The body must make no collective after anything that can fail.
+
+    It is a class, so that the error's stack has no frames of `contextlib`.
+    """
+
+    def __init__(self, world: "Group", label: str) -> None:
+        self._world, self._label = world, label
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error and not isinstance(error, UsageError):
+            return
+        complaints = self._world.exchange(str(error or ""), self._label)
+        if first := next(filter(None, complaints), ""):
+            # Worth saying when rank 0 was content: the hosts may not see the same files.
+            finders = name_ranks(rank for rank, text in enumerate(complaints) if text == first)
+            raise AgreedError(first if complaints[0] else f"On {finders}: {first}") from None

@@ -67,7 +67,8 @@ class Board:
             function.argtypes, function.restype = arguments, c_bool
         self.loops, self._mpi, self.answers = loops, group.mpi, array("q", [0] * ANSWERS)
         channel, card_bytes = group.channel, len(cards) // (2 * group.size)
-        self._memories = cards, self.answers, memoryview(group.journal.memory), channel.words
+        journal, other_step = memoryview(group.journal.memory), group.job.steps.on_the_side
+        self._memories = cards, self.answers, journal, other_step, channel.words
         numbers = group.rank, group.size, card_bytes, group.checks_steps, channel.index
         self._struct = array(
             "q", [*numbers, *map(_address_of, self._memories), *[0] * _STATE_WORDS]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -18,6 +19,7 @@ from ddp.comm.job_context import JobContext
 from ddp.comm.meeting import ANSWERS, Meeting, MpiMeeting, Payload
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch, line_numbers
 from ddp.comm.timeline import timeline
+from ddp_recorders.callers import users_frame
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
 
@@ -197,8 +199,10 @@ class _Call:
     def __enter__(self) -> bool:
         group, (op, label, arguments, size) = self._group, self._fields
         group.refuse_if_forked(op)
-        step = group.journal.step if group.checks_steps else None
+        step = group.job.steps.compared if group.checks_steps else None
         header, description = answer_to_roll(op, label, arguments, step, size)
+        if step is not None and step != group.journal.step:
+            description = answer_to_roll(op, label, arguments, group.journal.step, size)[1]
         if self._shown:
             description = answer_to_roll(*self._shown)[1]
         lane = self._lane = group.journal.lane()
@@ -207,7 +211,7 @@ class _Call:
             seq = group.channel.entered
             lane.take_over()
         else:
-            lane.begin(description, group.channel.index, seq := group.channel.enter())
+            self._begin_record(description, seq := group.channel.enter())
         self._started = self._arrived = monotonic()
         try:
             answers = meeting.answers
@@ -223,6 +227,9 @@ class _Call:
                 timeline.late_s += arrived - self._started
             elif joined_at := group.joined_at:
                 timeline.late_s += arrived - max(self._started, joined_at)
+            if self._begun and max(map(sum, (answers[0:2], answers[2:4], answers[4:6]))) > 0:
+                lane.end()  # the ranks differ, and the record from compiled code has no line
+                self._begin_record(description, seq)
             if answers[0] > -answers[1] or answers[2] > -answers[3]:
                 everyones = group.allgather_json(Signature(op, label, arguments, step, size))
                 signatures = [Signature(*fields) for fields in everyones]
@@ -236,6 +243,10 @@ class _Call:
             self.__exit__(None, error, None)
             raise
         return answers[6] > 0
+
+    def _begin_record(self, description: bytes, seq: int) -> None:
+        caller = None if self._lane.is_ours else users_frame(sys._getframe(2), self._fields[0])
+        self._lane.begin(description, self._group.channel.index, seq, caller=caller)
 
     def __exit__(
         self,

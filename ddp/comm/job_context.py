@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from mpi4py import MPI
 
 from ddp.comm.late_checks import LateChecks
+from ddp.comm.steps import Steps
 from ddp_watchdog.rank.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class JobContext:
         self.checks_replicas = True
         self.data_path = "mpi"
         self.late_checks = LateChecks(self.warn)
+        self.steps = Steps(watchdog.journal, watchdog.identity.rank)
         self._warnings: set[str] = set()
 
     def path_over(self, comm: MPI.Intracomm) -> "MpiPath":

@@ -12,8 +12,9 @@ from ddp_watchdog.model.errors import MismatchError
 from ddp_watchdog.model.evidence import Call, Kind
 from ddp_watchdog.model.frames import Site
 from ddp_watchdog.model.verdict import odd_ones_out
-from ddp_watchdog.report.phrases import describe_disagreement
+from ddp_watchdog.report.phrases import capitalised, describe_disagreement, name_ranks
 
+BATCH_NORM_LABEL = "batch norm statistics"
 _ANY = -(2**62)  # agrees with every number, as a rank outside a loader's loop does with a step
 
 
@@ -57,15 +58,30 @@ def describe_mismatch(by_rank: Mapping[int, Signature], comm: str, seq: int) -> 
     usual_step = max(steps, key=steps.__getitem__, default=None)
     compared = [s._replace(step=usual_step) if s.step is None else s for s in signatures]
     usual = Counter(compared).most_common(1)[0][0]
-    if len({signature._replace(step=None) for signature in signatures}) == 1:
-        advice = "Iterate a ddp.DataLoader on every rank alike, and skip no batch on some only."
-    elif len({signature.op for signature in signatures}) > 1:
-        advice = "Make every rank call the same collectives. Look for one under `if rank == 0`."
-    else:
-        advice = "Give every rank the same calls in the same order, with the same arguments."
     return MismatchError(
         f"{describe_disagreement({r: str(s) for r, s in by_rank.items()}, 'called')}.\n"
-        f"That was call #{seq} on communicator {comm}. No data was exchanged.\n{advice}",
+        f"That was call #{seq} on communicator {comm}. No data was exchanged."
+        f"{_steps_apart(by_rank)}\n{_advice(signatures)}",
         odd_ones_out(dict(zip(by_rank, compared, strict=True))),
         Call(usual.op, seq, usual.label, usual.step, comm, usual.size),
     )
+
+
+def _steps_apart(by_rank: Mapping[int, Signature]) -> str:
+    steps = {rank: each.step for rank, each in by_rank.items() if each.step is not None}
+    first = min(steps.values(), default=0)
+    ahead = [rank for rank, step in steps.items() if step > first]
+    return f" {capitalised(name_ranks(ahead))} left step {first} without it." if ahead else ""
+
+
+def _advice(signatures: list[Signature]) -> str:
+    if len({signature.step for signature in signatures} - {None}) > 1:
+        return (
+            "Skip a batch on all ranks or on none: decide with `comm.any(flag)`. A rank with no "
+            "loss can call model.sync_gradients() in place of backward."
+        )
+    if any(signature.label == BATCH_NORM_LABEL for signature in signatures):
+        return "Every rank must run the same SyncBatchNorm layers, forward and backward."
+    if len({(signature.op, signature.label) for signature in signatures}) > 1:
+        return "Make every rank call the same collectives, in the same order."
+    return "If these are one call, give it the same arguments on every rank."

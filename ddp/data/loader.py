@@ -1,5 +1,6 @@
 """A loader that gives each rank its share of every global batch."""
 
+import functools
 import itertools
 import os
 import signal
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.utils.data
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
 from ddp.comm.allreduce import allreduce
+from ddp.comm.steps import LoaderRole, Position, Steps
 from ddp.comm.window import SHM, free_shared_bytes
 from ddp.data import order
 from ddp.data.batches import (
@@ -102,6 +105,8 @@ class DataLoader:
             type(dataset) in _WITHOUT_RANDOMNESS and collate_fn is None
         )
         self._order_is_noted = session.size == 1 or not session.world.job.checks_replicas
+        self._role = LoaderRole()
+        _follow_optimizers(session.world.job.steps)
         self._line = site_text(users_lines())
         self._topic = f"loader {next(_numbers[self._line])} at {self._line}"
 
@@ -138,14 +143,14 @@ class DataLoader:
         taken = self._taken = (self._resuming and self._taken) or 0
         self._epoch += not self._resuming
         self._resuming = False
-        epoch, journal, ranks = self._epoch, self._session.journal, self._session.size
-        outer_step, announced = journal.step, None
+        epoch, steps, ranks = self._epoch, self._session.world.job.steps, self._session.size
+        outer, announced = steps.position, None
 
         def announce(step: int) -> None:
             nonlocal announced
             # A prefetching thread runs ahead, by an amount that differs between ranks.
             if threading.current_thread() is threading.main_thread():
-                journal.step = announced = step
+                steps.move_to(announced := Position(self._role, step), torch.is_grad_enabled())
 
         try:
             announce(self._step + 1)  # a stall while loading belongs to the coming step
@@ -162,8 +167,8 @@ class DataLoader:
             if self._epoch == epoch and not self._resuming:
                 self._taken = None
                 self._generators.end_epoch()
-            if announced is not None and journal.step == announced:
-                journal.step = outer_step
+            if announced and steps.position is announced:
+                steps.leave_for(outer, torch.is_grad_enabled())
 
     def _shares(self, epoch: int, skip: int) -> Iterator[Share]:
         common_seed = mix(self._seed, epoch)
@@ -243,6 +248,15 @@ class DataLoader:
                 f"loader workers need {size_text(needed)} of {SHM}, and {size_text(free)} is "
                 f"free. Loading without workers. Enlarge {SHM} (docker run --shm-size)."
             )
+
+
+@functools.cache
+def _follow_optimizers(steps: Steps) -> None:
+    def note_update(*_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            steps.note_training()
+
+    register_optimizer_step_post_hook(note_update)
 
 
 def _unchanged(share: Any) -> Any:

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from ddp.comm.roll_call import BATCH_NORM_LABEL
 from ddp.session import current_session
 from ddp_watchdog.model.errors import MismatchError
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import describe_disagreement
 
-GRADIENTS, SHARDED_STEP, STATISTICS = "gradients", "sharded step", "batch norm statistics"
+GRADIENTS, SHARDED_STEP, STATISTICS = "gradients", "sharded step", BATCH_NORM_LABEL
 
 
 class JoinState:

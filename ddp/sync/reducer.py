@@ -250,6 +250,7 @@ class Reducer:
             parameter.grad = None
 
     def _close(self, partial: JoinState | None) -> None:
+        self.group.job.steps.note_training()
         sent, filled = self._sent, self._filled
         self._closer, self._sent, self._filled = None, 0, []
         if not self._overlapping and not (survey := self._survey()).fits:

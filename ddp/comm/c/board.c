@@ -30,7 +30,7 @@ struct card {
 struct board {
     int64_t rank, ranks, card_bytes, checks_steps, channel_index;
     char *cards; /* two rows, used in turn */
-    int64_t *answers, *journal;
+    int64_t *answers, *journal, *step_on_the_side; /* see steps.py */
     struct channel *channel;
     /* The call under way. */
     int64_t number, done_bytes, block_is_reduced;
@@ -224,6 +224,7 @@ EXPORTED bool ddp_begin(const struct plan *plan, char *data, int64_t lines) {
     struct board *board = plan->board;
     int64_t *answers = board->answers, step = board->checks_steps ? board->journal[STEP] : NONE;
     board->record = begin_record(plan, step);
+    if (board->checks_steps && *board->step_on_the_side != NONE) step = *board->step_on_the_side;
     say(answers + DIGEST, plan->digest, true), say(answers + SAID_STEP, step, step != NONE);
     say(answers + LINES, lines, lines), answers[VOTE] = false;
     return ddp_post(board, plan, data);

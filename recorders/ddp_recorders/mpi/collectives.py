@@ -8,10 +8,12 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ddp_recorders.callers import users_frame
 from ddp_recorders.mpi import arguments
 from ddp_recorders.mpi.digests import extend_history
 from ddp_recorders.mpi.opaque import opaque
 from ddp_recorders.mpi.tracker import Pending, Persistent, Tracker, Watched, name_after
+from ddp_watchdog.diagnosis.unmade_calls import MAY_PASS_ALONE, WHILE_EXITING
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
 from ddp_watchdog.rank.patching import Method, patch
@@ -98,6 +100,8 @@ def _collective(
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
     pickled = name.islower() and name != "barrier"
     blocking, distrusts = not name.startswith(("I", "File_I")), name != "File_Open"
+    # Looking for the user's line would slow down the quickest calls.
+    seeks_line, may_pass_alone = pickled or op == "barrier", MAY_PASS_ALONE.fullmatch(op)
     unknown = describe(Kind.COLLECTIVE, op, arguments=UNKNOWN_ARGUMENTS), 0
     descriptions: dict[Any, tuple[bytes, int]] = {}
 
@@ -117,11 +121,15 @@ def _collective(
             description, digest = descriptions.get(key) or describe_new(key)
         except Exception:  # whatever is wrong with the arguments, it is for mpi4py to say
             description, digest = unknown
+        if may_pass_alone and journal.finalising:
+            comm.channel.trust_until(WHILE_EXITING)
         seq, index = comm.channel.enter(), comm.index
         history = histories[index] = extend_history(histories[index], digest)
         lane = journal.local.lane or journal.lane()
         if outermost := not lane.open:
-            lane.begin(description, index, seq, history, ANY, ANY, _getframe(depth))
+            caller = _getframe(depth)
+            caller = (seeks_line and users_frame(caller, op)) or caller
+            lane.begin(description, index, seq, history, ANY, ANY, caller)
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:

@@ -7,6 +7,7 @@ from mpi4py import MPI
 
 from ddp_recorders.mpi.aborts import record_aborts
 from ddp_recorders.mpi.collectives import intercept_collectives
+from ddp_recorders.mpi.locks import intercept_locks
 from ddp_recorders.mpi.messages import intercept_messages
 from ddp_recorders.mpi.opaque import intercept_opaque_calls
 from ddp_recorders.mpi.requests import intercept_requests
@@ -23,6 +24,7 @@ def intercept(watchdog: Watchdog) -> None:
     intercept_collectives(tracker)
     intercept_messages(tracker)
     intercept_requests(tracker)
+    intercept_locks(tracker)
     intercept_opaque_calls(watchdog.journal)
     record_aborts(watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):

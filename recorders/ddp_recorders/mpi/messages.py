@@ -102,13 +102,19 @@ def _pending(entry: Entry, side: _Side) -> Pending:
 
 
 def _immediate(tracker: Tracker, op: str, side: _Side, original: Method) -> Method:
-    """The counts show that it was posted. It enters the ring when it is waited for."""
-    comms, post = tracker.comms, _poster(tracker, op, side)
+    """The counts show that it was posted. A receive enters the ring when it is waited for.
+
+    A send does at once, since it may be done before any wait, and a report may need its tag.
+    """
+    comms, post, sends = tracker.comms, _poster(tracker, op, side), side[0] is Kind.SEND
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = original(self, *args, **kwargs)
         if (comm := comms[self.handle]) and (entry := post(comm, args, kwargs)):
             tracker.pending[request.handle] = _pending(entry, side)
+            if sends and not (lane := tracker.journal.lane()).open:
+                lane.begin(*entry, _getframe(1))
+                lane.end()
         return request
 
     return call

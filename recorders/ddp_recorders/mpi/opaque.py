@@ -1,4 +1,4 @@
-"""Journals calls whose partners are unknown: locks, one rank's transfers, and the like.
+"""Journals calls whose partners are unknown, such as one rank's transfers to a window or a file.
 
 The record says only that the rank is inside MPI and, when the call returns, that the job lives.
 """
@@ -16,7 +16,7 @@ from ddp_watchdog.model.evidence import Kind
 from ddp_watchdog.rank.patching import Method, patch
 
 _CALLS = (
-    (MPI.Win, "win_", Kind.SHARED, r"Start|Complete|Wait|(Unl|L)ock.*"),
+    (MPI.Win, "win_", Kind.SHARED, r"Start|Complete|Wait"),
     (MPI.Win, "win_", Kind.LOCAL, r"R?([Pp]ut|[Gg]et|[Aa]ccumulate|[Gg]et_accumulate)"),
     (MPI.Win, "win_", Kind.LOCAL, r"Flush.*|Fetch_and_op|Compare_and_swap"),
     (MPI.File, "file_", Kind.SHARED, r"(Read|Write).*_(all|ordered)_end"),

@@ -14,10 +14,12 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
+from ddp_recorders.callers import users_frame
 from ddp_recorders.torch_distributed import arguments, gpu
 from ddp_recorders.torch_distributed.compiler import hidden_from_the_compiler
 from ddp_recorders.torch_distributed.groups import Group, Groups
 from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
+from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
 from ddp_watchdog.journal.writer import Entry, Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 from ddp_watchdog.model.log import ignoring
@@ -69,7 +71,7 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
         lane = recording.journal.lane()
-        call = Pending(entry, group, receives, lane, _caller())
+        call = Pending(entry, group, receives, lane, _caller(name))
         if group.on_nccl:
             call.reached = gpu.mark(group.device)
         call.open(either=blocks)
@@ -101,6 +103,8 @@ def _begin_collective(
     if not (group := _group(recording, process_group, tensor)):
         return None
     description, digest = _describe(op, key)
+    if recording.journal.finalising:
+        group.channel.trust_until(WHILE_EXITING)
     history = group.history = digest and group.history and hash((group.history, digest))
     return group, (description, group.channel.index, group.channel.enter(), history, ANY, ANY)
 
@@ -134,9 +138,10 @@ def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Gr
     return group
 
 
-def _caller() -> FrameType | None:
+def _caller(op: str = "") -> FrameType | None:
     """The program's line. For a thread of torch's own, as in backward, the main thread's."""
-    return _outside_torch(sys._getframe(1)) or _outside_torch(main_frame())
+    frame = _outside_torch(sys._getframe(1)) or _outside_torch(main_frame())
+    return users_frame(frame, op) or frame
 
 
 def _outside_torch(frame: FrameType | None) -> FrameType | None:

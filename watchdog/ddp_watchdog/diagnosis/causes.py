@@ -2,7 +2,7 @@
 
 from ddp_watchdog.diagnosis.blame import blame
 from ddp_watchdog.diagnosis.deaths import first_end
-from ddp_watchdog.diagnosis.hangs import if_they_may_join_again
+from ddp_watchdog.diagnosis.hangs import if_they_may_join_again, traced_back
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
     find_failed_exits,
@@ -15,7 +15,11 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 def find_proved_fault(job: JobSnapshot) -> Verdict | None:
     """A fault that no amount of waiting can cure."""
-    job = if_they_may_join_again(job)
+    verdict = _first_proof(job := if_they_may_join_again(job))
+    return verdict and traced_back(verdict, job)
+
+
+def _first_proof(job: JobSnapshot) -> Verdict | None:
     # A mismatch comes first, because the rank that it crashes is often not the odd one.
     if not (verdict := find_mismatch(job)) and (left := find_unfinalised_exits(job)):
         return blame(Cause.EXITED, left, job)

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from ddp_watchdog.diagnosis.blame import blame
+from ddp_watchdog.diagnosis.parting import with_parting
 from ddp_watchdog.diagnosis.proofs import (
     few_in_other_collectives,
     is_unbreakable,
 )
+from ddp_watchdog.diagnosis.unread_messages import with_near_miss
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph, is_in_transfer
 from ddp_watchdog.model.evidence import Call, JobSnapshot, Kind
 from ddp_watchdog.model.verdict import Cause, Verdict
@@ -16,7 +18,17 @@ FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 
 def explain_silence(job: JobSnapshot) -> Verdict:
     """Who holds the job up, supposing that it is hung."""
-    graph = WaitGraph(job := if_they_may_join_again(job))
+    job = if_they_may_join_again(job)
+    return traced_back(_explain_waits(job), job)
+
+
+def traced_back(verdict: Verdict, job: JobSnapshot) -> Verdict:
+    """An exit or a hang may only follow from an earlier call on which the ranks disagreed."""
+    return with_near_miss(with_parting(verdict, job), job)
+
+
+def _explain_waits(job: JobSnapshot) -> Verdict:
+    graph = WaitGraph(job)
     if not graph.waiters:
         # Ranks may be idle on behalf of others that cannot be seen.
         working = [r.rank for r in job.ranks.values() if r.alive and not r.finalising]

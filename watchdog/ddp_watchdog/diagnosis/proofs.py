@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+from ddp_watchdog.diagnosis.unmade_calls import find_unmade_call
 from ddp_watchdog.diagnosis.wait_graph import has_entered, is_answered
 from ddp_watchdog.model.evidence import (
     ANY,
@@ -49,7 +50,7 @@ def find_mismatch(job: JobSnapshot) -> Verdict | None:
                 return verdict
             # A rank that is far ahead has that call no longer, but its later ones show its side.
             first = first or verdict
-    return first
+    return first or find_unmade_call(job)
 
 
 def _views(versions: dict[int, Call]) -> dict[int, Hashable]:

@@ -7,6 +7,7 @@ node, so the graph grows with the number of ranks and not with its square.
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
+from ddp_watchdog.diagnosis.window_locks import find_lock_waits
 from ddp_watchdog.model.evidence import ANY, Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
 
 _Node = tuple[Hashable, ...]
@@ -59,6 +60,7 @@ class WaitGraph:
             for call in rank.waits
             if call.collective
         }
+        self._lock_waits = find_lock_waits(job)
         self._nodes = {
             number: [self._node(number, call) for call in self._blocking(rank)]
             for number, rank in self.waiters.items()
@@ -74,6 +76,11 @@ class WaitGraph:
         return calls
 
     def _node(self, rank: int, call: Call) -> _Node:
+        if rank in self._lock_waits and call.kind >= Kind.SHARED:
+            self._needs[rank, "lock"] = list(self._lock_waits[rank].holders)
+            return rank, "lock"
+        if call.kind is Kind.SHARED:  # the target of a lock need not do anything to grant it
+            call = call._replace(peer=ANY)
         job, node = self._job, self._key(rank, call)
         if node in self._needs:
             return node
@@ -151,7 +158,7 @@ class WaitGraph:
         for rank, nodes in self._nodes.items():
             # Whom a call of unknown reach needs is a guess, and a guess closes no cycle.
             known = all(call.kind < Kind.SHARED for call in self.waiters[rank].waits)
-            after[rank] = list(set(nodes)) if known else []
+            after[rank] = list(set(nodes)) if known or rank in self._lock_waits else []
         for node, needs in self._needs.items():
             after[node] = [rank for rank in needs if rank in self.waiters]
         before: dict[Hashable, list[Hashable]] = defaultdict(list)

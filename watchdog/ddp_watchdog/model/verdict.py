@@ -25,6 +25,16 @@ class Cause(str, Enum):
 
 
 @dataclass(frozen=True)
+class Parting:
+    """Which ranks made a collective that the others did not, although nothing stopped them."""
+
+    made_by: tuple[int, ...]
+    left_out_by: tuple[int, ...]
+    is_stray: bool = False  # the others have no such call on record
+    noticed_at: int = 0  # the number of the call that then failed, if it paired with their next
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The cause, the ranks to blame, and the call that the others wait in."""
 
@@ -36,6 +46,7 @@ class Verdict:
     versions: Mapping[int, Call] = field(default_factory=dict)
     settled: bool = True  # false while ranks yet to arrive could change the majority
     unbreakable: bool = False  # a cycle of waits that nothing can end
+    parting: Parting | None = None  # about the call in `versions`
 
 
 def odd_ones_out(values: Mapping[int, Hashable]) -> list[int]:

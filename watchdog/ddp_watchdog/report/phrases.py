@@ -17,7 +17,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
     if len(ordered) <= _MOST_LISTED:
-        return f"ranks {', '.join(map(str, ordered[:-1]))} and {ordered[-1]}"
+        return f"ranks {listed(map(str, ordered))}"
     return f"ranks {rank_ranges(ordered)}"
 
 
@@ -25,8 +25,12 @@ def name_hosts(hosts: Iterable[str]) -> str:
     names = list(dict.fromkeys(hosts))
     if len(names) > _MOST_LISTED:
         names[_MOST_LISTED - 1 :] = [f"{len(names) - _MOST_LISTED + 1:,} others"]
-    *others, last = names
-    return f"hosts {', '.join(others)} and {last}" if others else f"host {last}"
+    return f"host{'s' * (len(names) > 1)} {listed(names)}"
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = list(words) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:

@@ -1,27 +1,50 @@
 """Explains ranks that wait for each other."""
 
-from ddp_watchdog.model.evidence import (
-    Kind,
-)
+from ddp_watchdog.diagnosis.unread_messages import find_near_miss
+from ddp_watchdog.model.evidence import Call, Kind
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.report.explain.common import (
-    Explanation,
-    waiters,
-)
-from ddp_watchdog.report.phrases import (
-    name_ranks,
-)
+from ddp_watchdog.report.explain import call_advice
+from ddp_watchdog.report.explain.common import Explanation, waiters
+from ddp_watchdog.report.explain.locks import held_lock
+from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
+from ddp_watchdog.report.explain.sides import Side
+from ddp_watchdog.report.phrases import capitalised, name_ranks
 
 
 def deadlock(findings: Findings) -> Explanation:
-    summary = f"deadlock: {name_ranks(findings.verdict.culprits)} wait for each other."
-    advice = (
-        "Make every rank call the same collectives and backward passes in the same order. "
-        "Look for one under `if rank == 0`."
-    )
-    call = findings.verdict.call
-    if call and call.kind in (Kind.SEND, Kind.RECEIVE):
-        advice = "Use Sendrecv, or Isend and Irecv. Check that each message's tags and peers match."
-    if len(findings.verdict.culprits) == 1:
+    culprits, evidence = findings.verdict.culprits, waiters(findings)
+    summary = f"deadlock: {name_ranks(culprits)} wait for each other."
+    if len(culprits) == 1:
         summary = f"deadlock: rank {findings.culprit.rank} waits for itself."
-    return Explanation(summary, waiters(findings), [advice])
+    if lock := held_lock(findings):
+        return Explanation(f"{summary} {capitalised(lock.summary)}.", evidence, lock.advice)
+    if miss := find_near_miss(findings.job):
+        sentence, advice = f"{capitalised(near_miss_text(miss))}.", near_miss_advice(miss)
+        if not miss.has_another_sender:
+            return Explanation(f"{summary} {sentence}", evidence, [advice])
+        return Explanation(summary, [*evidence, sentence], [_advice(findings)[0], advice])
+    return Explanation(summary, evidence, _advice(findings))
+
+
+def _advice(findings: Findings) -> list[str]:
+    calls: dict[int, Call] = {
+        number: max(waits, key=lambda call: (call.main, call.kind))
+        for number in findings.verdict.culprits
+        if (waits := findings.rank(number).waits)
+    }
+    if all(call.collective for call in calls.values()):
+        places: dict[object, list[int]] = {}
+        for number, call in calls.items():
+            places.setdefault((call.comm, call.seq), []).append(number)
+        sides = [Side(findings, ranks, calls[ranks[0]]) for ranks in places.values()]
+        found = call_advice.for_different_calls(*sides) if len(sides) == 2 else []
+        return found or ["Make the calls on these communicators in one order on every rank."]
+    kinds = {call.kind for call in calls.values()}
+    if kinds == {Kind.SEND}:
+        return ["Each sends before it receives. Use Sendrecv, or Isend and Irecv."]
+    if kinds == {Kind.RECEIVE} and all(call.op == "recv" for call in calls.values()):
+        return ["Each receives before it sends. Use Sendrecv, or Isend and Irecv."]
+    number, call = next((n, call) for n, call in calls.items() if not call.collective)
+    other_half = "receives" if call.kind is Kind.SEND else "sends"
+    side = Side(findings, [number], call)
+    return [f"Find why no rank {other_half} the message for {side.call_text} on rank {number}."]

@@ -1,24 +1,14 @@
 """Explains a rank that left while others still needed it."""
 
-from ddp_watchdog.model.evidence import (
-    Call,
-    Counts,
-    Kind,
-)
+from ddp_watchdog.diagnosis.unread_messages import find_near_miss, unread_count
+from ddp_watchdog.model.evidence import Call, Counts, Kind
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.frames import place_text
-from ddp_watchdog.report.explain.common import (
-    Explanation,
-    happened,
-    line_or,
-    noted,
-    waiters,
-    waiting_line,
-)
-from ddp_watchdog.report.phrases import (
-    name_hosts,
-    name_ranks,
-)
+from ddp_watchdog.report.explain import call_advice
+from ddp_watchdog.report.explain.common import Explanation, happened, line_or, noted, waiters
+from ddp_watchdog.report.explain.locks import held_lock
+from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
+from ddp_watchdog.report.explain.sides import Side
+from ddp_watchdog.report.phrases import capitalised, counted, name_hosts, name_ranks
 
 
 def exited(findings: Findings) -> Explanation:
@@ -29,28 +19,48 @@ def exited(findings: Findings) -> Explanation:
         return Explanation(summary, evidence or ["The other ranks had not finished."], advice)
     hosts = name_hosts(findings.rank(rank).host for rank in verdict.culprits)
     where = f", on {hosts}" if findings.evidence.route.hosts != 1 else ""
-    summary = f"{name_ranks(verdict.culprits)} exited while other ranks still had calls{where}"
-    advice = [
-        "A rank with one batch fewer does this. Give all the same number, as ddp.DataLoader does.",
-        "Decide an early stop together: reduce the flag before any rank leaves the loop.",
-    ]
-    if findings.evidence.route.library:
-        advice[0] = "A rank with one batch fewer does this. Even them out, or use DDP's join()."
-    if (call := verdict.call) and call.collective:
-        made = culprit.counts.get(call.comm, Counts()).entered
-        evidence.append(f"Rank {culprit.rank} made {made} collectives there; this is #{call.seq}.")
-        # A call that is no part of the loop was never meant for the ranks that have left.
-        repeats = any(_kind_of(c) == _kind_of(call) for c in culprit.recent)
-        few = len(verdict.waiting) <= len(verdict.culprits)
-        if few and not repeats and (line := waiting_line(findings, verdict.waiting[0])):
-            advice[0] = (
-                f"Only {name_ranks(verdict.waiting)} made the call at {place_text(line)}. Every "
-                "rank must make it: look for `if rank == 0` around it."
+    who, call = name_ranks(verdict.culprits), verdict.call
+    summary = f"{who} exited while other ranks still had calls{where}{noted(culprit)}."
+    if lock := held_lock(findings):
+        return Explanation(f"{summary} {capitalised(lock.summary)}.", evidence, lock.advice)
+    advice = []
+    if call and (side := _side_in(findings, call)):
+        if call.collective:
+            made = culprit.counts.get(call.comm, Counts()).entered
+            evidence.append(
+                f"Rank {culprit.rank} made {made} collectives there; this is #{call.seq}."
             )
-    elif call and call.kind in (Kind.SEND, Kind.RECEIVE):
-        advice = ["Give every send a receive with the same tag, before either rank finishes."]
-    return Explanation(f"{summary}{noted(culprit)}.", evidence, advice)
+            advice = call_advice.for_a_call_never_made(side, culprit, who)
+        elif call.kind in (Kind.SEND, Kind.RECEIVE):
+            advice = _about_a_message(findings, side, evidence)
+        advice = advice or [f"Find why {who} finished without {side.call_text}."]
+    return Explanation(summary, evidence, advice or [f"Find why {who} finished first."])
 
 
-def _kind_of(call: Call) -> object:
-    return call.op, call.comm, call.label, call.site
+def _side_in(findings: Findings, call: Call) -> Side | None:
+    """The ranks that wait in that call."""
+    place = call.op, call.comm, call.seq, call.peer
+    found = {
+        number: own
+        for number, rank in findings.job.ranks.items()
+        for own in rank.waits
+        if (own.op, own.comm, own.seq, own.peer) == place
+    }
+    return Side(findings, list(found), found[min(found)]) if found else None
+
+
+def _about_a_message(findings: Findings, side: Side, evidence: list[str]) -> list[str]:
+    """It adds to the `evidence`."""
+    job, culprit = findings.job, findings.culprit
+    half = "receive" if side.call.kind is Kind.SEND else "send"
+    advice = f"Give {side.call_text} a {half} on rank {culprit.rank}, before that finishes."
+    if miss := find_near_miss(job):
+        evidence.append(f"{capitalised(near_miss_text(miss))}.")
+        return [advice, near_miss_advice(miss)]
+    if half == "send" and (unread := unread_count(job, culprit, side.rank)):
+        evidence.append(
+            f"Rank {side.rank.rank} had not received {counted(unread, 'message')} that rank "
+            f"{culprit.rank} had sent it."
+        )
+        return [f"Compare the tag and communicator of {side.call_text} with those of the sends."]
+    return [advice]

@@ -1,23 +1,60 @@
 """Explains ranks that disagree on a call or on their weights."""
 
-from ddp_watchdog.model.evidence import (
-    UNKNOWN_ARGUMENTS,
-    Call,
-)
+from collections.abc import Mapping
+
+from ddp_watchdog.diagnosis.parting import is_same, trace_of
+from ddp_watchdog.diagnosis.unread_messages import find_near_miss
+from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Call, Kind
 from ddp_watchdog.model.findings import Findings
-from ddp_watchdog.model.frames import is_ours, place_text
-from ddp_watchdog.report.explain.common import (
-    Explanation,
-    happened,
-    line_or,
-    waiters,
-)
-from ddp_watchdog.report.phrases import (
-    call_text,
-    describe_disagreement,
-    name_ranks,
-)
+from ddp_watchdog.model.frames import is_ours, line_text, place_text
+from ddp_watchdog.model.verdict import Cause, Parting
+from ddp_watchdog.report.explain import call_advice
+from ddp_watchdog.report.explain.common import Explanation, happened, waiters
+from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
+from ddp_watchdog.report.explain.sides import Side
+from ddp_watchdog.report.phrases import call_text, describe_disagreement, name_ranks
 from ddp_watchdog.report.record import CallRecord
+
+
+def disagreement(findings: Findings) -> Explanation:
+    verdict = findings.verdict
+    if verdict.parting:
+        return _parted(findings, verdict.parting)
+    if verdict.versions and verdict.call:
+        return _mismatch_in_journals(findings, verdict.call)
+    failures = (rank.failure for rank in findings.job.ranks.values())
+    if message := next((f.message for f in failures if f and f.kind == verdict.cause), ""):
+        return _found_by_the_library(findings, message)
+    if (
+        verdict.call
+        and verdict.call.kind is Kind.RECEIVE
+        and (miss := find_near_miss(findings.job))
+    ):
+        summary = f"mismatch: {near_miss_text(miss)}."
+        return Explanation(summary, waiters(findings), [near_miss_advice(miss)])
+    return _mismatch_across_communicators(findings)
+
+
+def _sides(findings: Findings, calls: Mapping[int, Call]) -> tuple[Side, Side] | None:
+    """The first culprit's, and the largest of the others."""
+    groups: dict[object, list[int]] = {}
+    for rank in sorted(calls, key=lambda rank: (rank not in findings.verdict.culprits, rank)):
+        call = calls[rank]
+        place = call.comm, call.op, call.label, call.arguments, call.step, call.site
+        groups.setdefault((place, rank in findings.verdict.culprits), []).append(rank)
+    if len(groups) < 2:
+        return None
+    odd, *others = groups.values()
+    usual = max(others, key=lambda ranks: (not is_same(calls[ranks[0]], calls[odd[0]]), len(ranks)))
+    return Side(findings, odd, calls[odd[0]]), Side(findings, usual, calls[usual[0]])
+
+
+def _same_calls(odd: Side, usual: Side) -> list[str]:
+    """For when nothing shows why they differ."""
+    return [
+        f"Find why {name_ranks(odd.ranks)} came to {odd.call_text}, "
+        f"and {name_ranks(usual.ranks)} to {usual.call_text}."
+    ]
 
 
 def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
@@ -27,45 +64,74 @@ def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
         for rank, c in sorted(versions.items())
     }
     place = f"call #{call.seq} on communicator {call.comm}"
-    if len(set(views.values())) == 1:
+    if len(set(views.values())) == 1 or not (sides := _sides(findings, versions)):
         culprits = name_ranks(findings.verdict.culprits)
         return Explanation(
             f"mismatch: {culprits} made a call that the other ranks made differently.",
             [f"MPI let it pass, some time before {place}. The call itself is no longer on record."],
-            ["Compare the dtype, count, operator and root that the ranks pass to each collective."],
+            ["Compare the ranks' earlier collectives, with their dtype, count, operator and root."],
         )
-    site = findings.line
-    evidence = f"That was {place}" + (
-        f"; rank {findings.culprit.rank} made it at {place_text(site)}." if site else "."
+    odd, usual = sides
+    evidence = f"That was {place}"
+    if odd.line:
+        evidence += f"; rank {odd.rank.rank} made it at {place_text(odd.line)}"
+        if usual.line and usual.line != odd.line:
+            evidence += f", and rank {usual.rank.rank} at {place_text(usual.line)}"
+    return Explanation(
+        f"mismatch: {describe_disagreement(views, 'called')}.",
+        [f"{evidence}."],
+        call_advice.for_different_calls(odd, usual) or _same_calls(odd, usual),
     )
-    if len({c.op for c in versions.values()}) > 1:
-        advice = "Make every rank call the same collectives. Look for one under `if rank == 0`."
+
+
+def _parted(findings: Findings, parting: Parting) -> Explanation:
+    verdict, others = findings.verdict, name_ranks(parting.left_out_by)
+    side = Side(findings, parting.made_by, call := verdict.versions[parting.made_by[0]])
+    where = "" if call.step is None else f" at step {call.step},"
+    where = f"{where} at {place_text(side.line)}" if side.line else where.rstrip(",")
+    summary = f"only {name_ranks(side.ranks)} called {call.op}{where}"
+    if parting.left_out_by[0] in verdict.culprits:
+        summary = f"{others} never made the {call.op} that {name_ranks(side.ranks)} made{where}"
+    evidence = f"That was call #{call.seq} on communicator {call.comm}."
+    if not parting.noticed_at:
+        evidence += f" MPI let it through, and {others} finished without it."
+        absent = findings.rank(parting.left_out_by[0])
+        advice = call_advice.for_a_call_never_made(side, absent, others)
     else:
-        advice = "Pass the same dtype, count, operator and root on every rank."
-    return Explanation(f"mismatch: {describe_disagreement(views, 'called')}.", [evidence], [advice])
+        other = Side(findings, parting.left_out_by, verdict.versions[parting.left_out_by[0]])
+        evidence += (
+            f" It paired with {other.call_text} on {others}, so the ranks were out of step until "
+            f"call #{parting.noticed_at} failed."
+        )
+        advice = call_advice.for_different_calls(side, other)
+    advice = advice or [f"Make every rank make {side.call_text}, or none."]
+    return Explanation(f"mismatch: {summary}.", [evidence, *waiters(findings)], advice)
 
 
-def disagreement(findings: Findings) -> Explanation:
-    verdict = findings.verdict
-    if verdict.versions and verdict.call:
-        return _mismatch_in_journals(findings, verdict.call)
-    failures = (rank.failure for rank in findings.job.ranks.values())
-    if not (message := next((f.message for f in failures if f and f.kind == verdict.cause), "")):
-        return _mismatch_across_communicators(findings)
+def _found_by_the_library(findings: Findings, message: str) -> Explanation:
+    """Its last line is advice, from what one call shows. The stacks may show more."""
+    verdict, ranks = findings.verdict, findings.job.ranks
     headline, *evidence = message.splitlines()
-    advice = evidence.pop() if evidence else "Make every rank do the same there."
-    for rank in findings.verdict.culprits[:1]:
-        if rank in findings.job.ranks and findings.line and not is_ours(findings.line):
-            evidence.append(f"Rank {rank} was at {place_text(findings.line)}.")
-    return Explanation(f"{verdict.cause.value}: {headline}", evidence, [advice])
+    advice = [evidence.pop() if evidence else "Make every rank do the same there."]
+    if verdict.culprits[0] in ranks and findings.line and not is_ours(findings.line):
+        evidence.append(f"Rank {verdict.culprits[0]} was at {place_text(findings.line)}.")
+    if verdict.cause is Cause.MISMATCH and (call := verdict.call):
+        traces = {number: trace_of(rank, call.comm) for number, rank in ranks.items()}
+        calls = {number: trace[call.seq] for number, trace in traces.items() if call.seq in trace}
+        if call.op != "recv" and (sides := _sides(findings, calls)):
+            odd, usual = sides
+            if usual.line and usual.line != odd.line and not is_ours(usual.line):
+                evidence.append(f"Rank {usual.rank.rank} was at {line_text(usual.line)}.")
+            advice = call_advice.for_different_calls(odd, usual) or advice
+    return Explanation(f"{verdict.cause.value}: {headline}", evidence, advice)
 
 
 def _mismatch_across_communicators(findings: Findings) -> Explanation:
-    own = CallRecord.of(next(call for call in findings.culprit.waits if call.main))
+    waits = {n: [c for c in rank.waits if c.main] for n, rank in findings.job.ranks.items()}
+    own = CallRecord.of(waits[findings.culprit.rank][0])
     summary = f"mismatch: {happened(findings, f'alone called {own.op}')}."
     evidence = f"Rank {findings.culprit.rank} waited for them in {call_text(own)}."
-    advice = (
-        f"Make every rank make the call at {line_or(findings, 'that place')}, or none. "
-        "Look for `if rank == 0`, or a condition on this rank's own data."
-    )
-    return Explanation(summary, [*waiters(findings), evidence], [advice])
+    advice = ["Make every rank make that call, or none."]
+    if sides := _sides(findings, {number: calls[0] for number, calls in waits.items() if calls}):
+        advice = call_advice.for_different_calls(*sides) or _same_calls(*sides)
+    return Explanation(summary, [*waiters(findings), evidence], advice)

@@ -1,0 +1,26 @@
+"""Chooses the line that the journal gives for a call."""
+
+import functools
+import re
+from types import FrameType
+
+from ddp_watchdog.model.frames import is_users_file
+
+_WRAPS_A_BARRIER = re.compile(r"barrier|(?<!a)sync|wait_for", re.IGNORECASE)
+_is_users_file = functools.lru_cache(maxsize=4096)(is_users_file)
+
+
+def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
+    """The innermost frame of the user's code, from that one outwards.
+
+    The line in a wrapper is the same wherever the program calls it, and so tells no call from
+    another. A barrier has no arguments either, so the user's own wrapper of one is passed over too.
+    """
+    wrapper = None
+    while frame:
+        if _is_users_file(frame.f_code.co_filename):
+            if op != "barrier" or wrapper or not _WRAPS_A_BARRIER.search(frame.f_code.co_name):
+                return frame
+            wrapper = frame
+        frame = frame.f_back
+    return wrapper

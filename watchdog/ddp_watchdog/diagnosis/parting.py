@@ -1,0 +1,153 @@
+"""Finds the call at which ranks parted, when their collectives differ only some calls later.
+
+A collective that only some ranks make pairs with the others' next one, if the two look alike. From
+there on, those ranks make each call later than the others, which the calls' lines show. Lines that
+merely differ prove nothing, since `if rank == 0: barrier() else: barrier()` is correct.
+"""
+
+import os
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from ddp_watchdog.diagnosis.wait_graph import has_entered
+from ddp_watchdog.model.evidence import Call, JobSnapshot, RankSnapshot
+from ddp_watchdog.model.verdict import Cause, Parting, Verdict, odd_ones_out
+
+_MOST_PAIRS = 8  # of ranks to compare
+_Trace = dict[int, Call]  # one rank's collectives on one communicator, by their numbers
+
+
+class _Shift(NamedTuple):
+    """The smallest of several is the likeliest."""
+
+    seq: int  # of the first call that only one side made
+    length: int
+    is_stray: bool  # the other side has never made that call
+    is_unusual: bool  # it does not usually follow the call before it
+    maker: int
+    other: int
+
+
+def with_parting(verdict: Verdict, job: JobSnapshot) -> Verdict:
+    """The same verdict, unless an earlier call is at the root of it."""
+    if verdict.cause not in (Cause.MISMATCH, Cause.EXITED, Cause.DEADLOCK):
+        return verdict
+    for _, (last, one, other) in zip(range(_MOST_PAIRS), _pairs(verdict, job), strict=False):
+        if shift := min([*_shifts(one, other, last), *_shifts(other, one, last)], default=None):
+            return _verdict_at(shift, last, verdict, job)
+    return verdict
+
+
+def _pairs(verdict: Verdict, job: JobSnapshot) -> Iterator[tuple[Call, RankSnapshot, RankSnapshot]]:
+    """A call at which the trouble came to light, with a rank from each side of it."""
+    if not (call := verdict.call) or not call.collective:
+        return
+    culprits = [job.ranks[number] for number in verdict.culprits if number in job.ranks]
+    if any(rank.noted and rank.noted.is_exit for rank in culprits):
+        return
+    waiting = [job.ranks[number] for number in verdict.waiting if number in job.ranks]
+    if verdict.cause is Cause.MISMATCH and culprits:
+        own = trace_of(culprits[0], call.comm).get(call.seq)
+        for rank in sorted(job.ranks.values(), key=lambda rank: rank.rank in verdict.culprits):
+            theirs = trace_of(rank, call.comm).get(call.seq)
+            if own and theirs and not is_same(own, theirs):
+                yield call, culprits[0], rank
+                return
+    for rank in (*culprits[:1], *waiting[:1], *culprits[-1:], *waiting[-1:]):
+        for wait in filter(lambda wait: wait.collective, rank.waits or rank.recent[-1:]):
+            members = (job.ranks[n] for n in job.members(wait.comm) if n in job.ranks)
+            if absent := next((r for r in members if not has_entered(r, wait)), None):
+                yield wait, rank, absent
+
+
+def trace_of(rank: RankSnapshot, comm: str) -> _Trace:
+    """A call that is waited for later has a second record, and the first has the line to name."""
+    trace: _Trace = {}
+    trusted_until = rank.counts[comm].trusted_until if comm in rank.counts else 0
+    for call in rank.recent:
+        has_line = call.seq in trace and trace[call.seq].site
+        if call.collective and call.comm == comm and call.seq <= trusted_until and not has_line:
+            trace[call.seq] = call
+    return trace
+
+
+def _line(call: Call) -> Hashable:
+    """Hosts may have the program in different folders."""
+    site = call.site
+    return site and (os.path.basename(site.file), site.line, site.function)
+
+
+def _looks_alike(one: Call, other: Call) -> bool:
+    return (one.op, one.label, one.arguments) == (other.op, other.label, other.arguments)
+
+
+def is_same(one: Call, other: Call) -> bool:
+    """Whether nothing on record tells the two apart, but for their numbers and times."""
+    lines = _line(one), _line(other)
+    sizes_agree = one.bytes == other.bytes or bool(one.arguments)
+    return _looks_alike(one, other) and sizes_agree and (lines[0] == lines[1] or not all(lines))
+
+
+def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_Shift]:
+    """Each place from which `maker` has made the calls of `other`, and some more."""
+    mine, theirs = trace_of(maker, last.comm), trace_of(other, last.comm)
+    my_lines, their_lines = ({_line(call) for call in trace.values()} for trace in (mine, theirs))
+
+    def agree(one: Call, another: Call) -> bool:
+        two_branches = _line(one) not in their_lines and _line(another) not in my_lines
+        return is_same(one, another) or (two_branches and _looks_alike(one, another))
+
+    for seq in sorted(mine.keys() & theirs.keys()):
+        if seq >= last.seq or agree(mine[seq], theirs[seq]):
+            continue
+        if not _looks_alike(mine[seq], theirs[seq]):
+            return
+        extras: list[Call] = []
+        matched = 0
+        for place in range(seq, last.seq + 1):
+            call, beside, awaited = mine.get(place), theirs.get(place), theirs.get(seq + matched)
+            if not (call and awaited):
+                break
+            if extras and agree(call, awaited):
+                matched += 1
+            elif not matched and not (extras and beside and is_same(call, beside)):
+                extras.append(call)
+            elif not any(is_same(call, extra) for extra in extras):
+                break
+        else:
+            if matched:
+                is_stray = _line(mine[seq]) not in their_lines
+                is_unusual = not is_habit(mine, seq, mine[seq])
+                yield _Shift(seq, len(extras), is_stray, is_unusual, maker.rank, other.rank)
+
+
+def is_habit(trace: _Trace, seq: int, call: Call) -> bool:
+    """Whether that call has followed the one before `seq` on an earlier occasion."""
+    return seq - 1 in trace and any(
+        is_same(trace[place - 1], trace[seq - 1]) and is_same(earlier, call)
+        for place, earlier in trace.items()
+        if place < seq and place - 1 in trace
+    )
+
+
+def _verdict_at(shift: _Shift, last: Call, verdict: Verdict, job: JobSnapshot) -> Verdict:
+    traces = {number: trace_of(rank, last.comm) for number, rank in job.ranks.items()}
+    versions = {number: trace[shift.seq] for number, trace in traces.items() if shift.seq in trace}
+    made = {number: is_same(call, versions[shift.maker]) for number, call in versions.items()}
+    makers, others = ([n for n in sorted(made) if made[n] is side] for side in (True, False))
+    culprits = odd_ones_out(made)
+    if len(makers) == len(others):  # then it is the side that left the usual way
+        culprits = makers if shift.is_stray or shift.is_unusual else others
+    waiting = tuple(sorted(n for n, r in job.ranks.items() if r.waits and n not in culprits))
+    usual = versions[shift.other if shift.maker in culprits else shift.maker]
+    parting = Parting(tuple(makers), tuple(others), shift.is_stray, last.seq)
+    return Verdict(
+        Cause.MISMATCH,
+        tuple(sorted(culprits)),
+        waiting,
+        usual,
+        versions,
+        verdict.settled,
+        verdict.unbreakable,
+        parting,
+    )

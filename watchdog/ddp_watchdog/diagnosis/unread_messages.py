@@ -1,0 +1,101 @@
+"""Finds the message that was sent in place of one that a rank waits for."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind, RankSnapshot, Traffic
+from ddp_watchdog.model.verdict import Cause, Verdict
+
+_MOST_RECEIVERS = 8
+
+
+class NearMiss(NamedTuple):
+    """A receive that no message matches, and a message that nobody has received."""
+
+    receiver: int
+    wanted: Call
+    sender: int
+    sent: Call
+
+    @property
+    def has_another_sender(self) -> bool:
+        """Such a message is as likely to be one that the receiver would have taken next."""
+        return self.wanted.peer not in (ANY, self.sender)
+
+
+def with_near_miss(verdict: Verdict, job: JobSnapshot) -> Verdict:
+    """A rank that has sent its message, but not as the receiver expects it, has not left early."""
+    left = (job.ranks[number] for number in verdict.culprits if number in job.ranks)
+    if verdict.cause is not Cause.EXITED or any(r.noted and r.noted.is_exit for r in left):
+        return verdict
+    if not (miss := find_near_miss(job)) or miss.has_another_sender:
+        return verdict
+    # One that still waits in a send to a rank that has left may have meant to send here next.
+    if miss.sender not in verdict.culprits:
+        return verdict
+    culprits = tuple(sorted({miss.sender, miss.receiver}))
+    return replace(verdict, cause=Cause.MISMATCH, culprits=culprits, call=miss.wanted)
+
+
+def find_near_miss(job: JobSnapshot) -> NearMiss | None:
+    """For a job that can go no further."""
+    receives = [
+        (rank, call)
+        for rank in job.ranks.values()
+        for call in rank.waits
+        if call.kind is Kind.RECEIVE and call.main
+    ]
+    misses = [miss for pair in receives[:_MOST_RECEIVERS] if (miss := _near_miss(job, *pair))]
+    return min(misses, key=lambda miss: miss.has_another_sender, default=None)
+
+
+def _near_miss(job: JobSnapshot, receiver: RankSnapshot, wanted: Call) -> NearMiss | None:
+    senders = [r for r in job.ranks.values() if wanted.peer in (ANY, r.rank)]
+    found = [(r.rank, sent) for r in senders for sent in _unread(job, r, receiver)]
+    if any(_fits(sent, wanted) for _, sent in found):
+        return None
+    if not found and wanted.peer != ANY:
+        # A rank that has not finished may yet take a message that looks misdirected.
+        peers = {call.peer for r in senders for call in r.recent if call.kind is Kind.SEND}
+        finished = [job.ranks[n] for n in peers & job.ranks.keys() if job.ranks[n].finalising]
+        pairs = [(sender, rank) for sender in senders for rank in finished]
+        pairs += [(rank, receiver) for rank in job.ranks.values() if rank.rank != wanted.peer]
+        found = [(a.rank, s) for a, b in pairs for s in _unread(job, a, b) if _fits(s, wanted)]
+    return NearMiss(receiver.rank, wanted, *found[0]) if found else None
+
+
+def _fits(sent: Call, receive: Call) -> bool:
+    return sent.comm == receive.comm and receive.tag in (ANY, sent.tag)
+
+
+def unread_count(job: JobSnapshot, sender: RankSnapshot, receiver: RankSnapshot) -> int:
+    """At least. A receive from any source cannot be credited to a sender."""
+    sent = sender.traffic.get(receiver.rank, Traffic()).sent
+    received = (receiver.traffic.get(peer, Traffic()).received for peer in (sender.rank, ANY))
+    from_it, from_anyone = received
+    if from_anyone and sent > from_it and not job.unseen:
+        to_it = (rank.traffic.get(receiver.rank, Traffic()).sent for rank in job.ranks.values())
+        left = sum(to_it) - sum(each.received for each in receiver.traffic.values())
+        return max(min(left, sent - from_it), 0)
+    return max(sent - from_it - from_anyone, 0)
+
+
+def _unread(job: JobSnapshot, sender: RankSnapshot, receiver: RankSnapshot) -> list[Call]:
+    """The sends on record that no finished receive on record accounts for."""
+    if not (count := unread_count(job, sender, receiver)):
+        return []
+    sends: dict[int, Call] = {}
+    for call in sender.recent:
+        if call.kind is Kind.SEND and call.peer == receiver.rank:
+            sends.setdefault(call.seq, call)
+    waiting = {(call.peer, call.seq) for call in receiver.waits if call.kind is Kind.RECEIVE}
+    receives = {
+        (call.peer, call.seq): call
+        for call in receiver.recent
+        if call.kind is Kind.RECEIVE and call.peer in (sender.rank, ANY)
+        if (call.peer, call.seq) not in waiting
+    }
+    for receive in sorted(receives.values(), key=lambda call: call.tag == ANY):
+        taken = (seq for seq in sorted(sends) if _fits(sends[seq], receive))
+        sends.pop(next(taken, 0), None)
+    return [sends[seq] for seq in sorted(sends)[-count:]]
