@@ -211,7 +211,7 @@ class _Call:
             seq = group.channel.entered
             lane.take_over()
         else:
-            self._begin_record(description, seq := group.channel.enter())
+            self._begin_record(description, seq := group.channel.enter(), op != "allreduce")
         self._started = self._arrived = monotonic()
         try:
             answers = meeting.answers
@@ -227,15 +227,17 @@ class _Call:
                 timeline.late_s += arrived - self._started
             elif joined_at := group.joined_at:
                 timeline.late_s += arrived - max(self._started, joined_at)
-            if self._begun and max(map(sum, (answers[0:2], answers[2:4], answers[4:6]))) > 0:
-                lane.end()  # the ranks differ, and the record from compiled code has no line
-                self._begin_record(description, seq)
-            if answers[0] > -answers[1] or answers[2] > -answers[3]:
+            calls_differ = answers[0] > -answers[1] or answers[2] > -answers[3]
+            lines_differ = answers[4] > -answers[5]
+            if (calls_differ or lines_differ) and op == "allreduce":
+                lane.end()  # it must be quick, so it gets its line only where a report may need it
+                self._begin_record(description, seq, True)
+            if calls_differ:
                 everyones = group.allgather_json(Signature(op, label, arguments, step, size))
                 signatures = [Signature(*fields) for fields in everyones]
                 by_rank = dict(zip(group.members, signatures, strict=True))
                 raise describe_mismatch(by_rank, group.name, seq)
-            if answers[4] > -answers[5] and group._order.is_curious:
+            if lines_differ and group._order.is_curious:
                 sites = zip(group.members, group.allgather_json(site_text(site)), strict=True)
                 if warning := group._order.note(seq, dict(sites)):
                     group.warn(warning)
@@ -244,8 +246,9 @@ class _Call:
             raise
         return answers[6] > 0
 
-    def _begin_record(self, description: bytes, seq: int) -> None:
-        caller = None if self._lane.is_ours else users_frame(sys._getframe(2), self._fields[0])
+    def _begin_record(self, description: bytes, seq: int, with_line: bool) -> None:
+        with_line = with_line and not self._lane.is_ours
+        caller = users_frame(sys._getframe(2), self._fields[0]) if with_line else None
         self._lane.begin(description, self._group.channel.index, seq, caller=caller)
 
     def __exit__(

@@ -6,7 +6,9 @@ from types import FrameType
 
 from ddp_watchdog.model.frames import is_users_file
 
-_WRAPS_A_BARRIER = re.compile(r"barrier|(?<!a)sync|wait_for", re.IGNORECASE)
+_WRAPS_A_BARRIER = re.compile(
+    r"_?((dist|ddp|mpi|safe|global)_)?(barrier|sync|synchroni[sz]e|wait_for_(all|everyone)\w*)"
+)
 _is_users_file = functools.lru_cache(maxsize=4096)(is_users_file)
 
 
@@ -19,7 +21,7 @@ def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
     wrapper = None
     while frame:
         if _is_users_file(frame.f_code.co_filename):
-            if op != "barrier" or wrapper or not _WRAPS_A_BARRIER.search(frame.f_code.co_name):
+            if op != "barrier" or wrapper or not _WRAPS_A_BARRIER.fullmatch(frame.f_code.co_name):
                 return frame
             wrapper = frame
         frame = frame.f_back

@@ -73,6 +73,7 @@ def test_a_healthy_job_ends_in_silence(start):
     ("program", "cause", "culprit", "words"),
     [
         (["lone_call"], "mismatch", 0, f"at faults.py:{marked_line('lone_call')} "),
+        (["stray_barrier"], "mismatch", 0, f"at faults.py:{marked_line('stray_barrier')} "),
         (["raises_before_a_last_barrier"], "crashed", 1, "ValueError: unreadable sample"),
         pytest.param(["exits_with_an_error"], "exited", 1, "with code 3", marks=OTHER_PYTHONS),
     ],

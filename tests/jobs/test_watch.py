@@ -20,6 +20,8 @@ QUICK = {
     "equal_calls_spelled_differently",
 }
 OTHER_CAUSES = {"abort", "late_before_init", "work_between_polls"}
+# These depend on what the recorder does as a rank exits, which a replay cannot show.
+OTHER_CAUSES |= {"a_last_broadcast_that_only_the_root_makes", "the_root_reduces_in_an_exit_handler"}
 CORE = {"dtypes_differ_and_mpi_lets_it_pass": pytest.mark.core}
 
 

@@ -211,6 +211,27 @@ def case_a_rank_whose_loader_is_ahead_is_caught():
             comm.barrier()
 
 
+def case_a_skipped_batch_is_named_at_its_step():
+    with pytest.raises(ddp.MismatchError, match=r"(?s)Rank 1 left step 2 without it.*comm\.any"):
+        for batch in ddp.DataLoader(range(40), 8):
+            if (comm.rank, batch.step) != (1, 2):
+                comm.barrier()
+
+
+def case_a_second_loader_is_checked_but_gives_no_step_to_reports():
+    journal, optimizer = comm._group.journal, torch.optim.SGD(mlp(2, 2).parameters(), lr=0.1)
+    for batch in ddp.DataLoader(range(16), 8):
+        optimizer.step()
+        for _ in ddp.DataLoader(range(400), 8):  # long enough for the compiled roll call
+            assert journal.step == batch.step
+            comm.allreduce(torch.ones(1))
+    with pytest.raises(ddp.MismatchError, match="Rank 1 left step 30"):
+        for batch in ddp.DataLoader(range(400), 8):
+            assert journal.step is None
+            if (comm.rank, batch.step) != (1, 30):
+                comm.allreduce(torch.ones(1))
+
+
 def case_a_loader_of_one_rank_alone_is_no_mismatch():
     held = iter(ddp.DataLoader(range(40), 8))
     if comm.rank == 0:

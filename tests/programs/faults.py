@@ -282,6 +282,14 @@ def mismatch():
     comm.allreduce(torch.zeros(3), label="loss")
 
 
+def stray_barrier():
+    world = start_session(resolve_settings()).world
+    if world.rank == 0:
+        world.barrier()  # stray_barrier
+    world.barrier()
+    world.exchange(None, "metrics")
+
+
 def stall_beside_a_compiled_allreduce():
     import torch
 

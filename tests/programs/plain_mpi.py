@@ -4,6 +4,7 @@ A docstring gives the right verdict: the cause, the culprits, and the call that 
 A line that ends in `# here` must be in each culprit's stack.
 """
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -22,6 +23,8 @@ from mpi4py import MPI  # noqa: E402
 
 if sys.argv[1] == "case_late_before_init" and os.environ["OMPI_COMM_WORLD_RANK"] == "1":
     time.sleep(600)
+if sys.argv[1] == "case_the_root_reduces_in_an_exit_handler":
+    atexit.register(lambda: rank or (time.sleep(1), world.Reduce(np.ones(1), np.ones(1))))
 MPI.Init_thread()
 world = MPI.COMM_WORLD
 rank, right, left = world.rank, (world.rank + 1) % world.size, (world.rank - 1) % world.size
@@ -267,6 +270,40 @@ def case_every_worker_has_left():
     world.send(0, 0) if rank else [world.recv() for _ in range(3)]
 
 
+def case_a_stray_barrier_pairs_with_the_next():
+    """mismatch 0 barrier"""
+    for step in range(4):
+        if (rank, step) == (0, 2):
+            world.Barrier()  # here
+        world.Barrier()
+        world.allreduce(1)
+
+
+def case_a_last_broadcast_that_only_the_root_makes():
+    """mismatch 0 bcast"""
+    if rank == 0:
+        world.Bcast(np.ones(1))  # here
+
+
+def case_a_finished_rank_sent_another_tag():
+    """mismatch 0,1 recv"""
+    if rank == 0:
+        MPI.Request.Waitall([world.Isend(np.ones(1), 1, tag=tag) for tag in (27, 1)])
+    if rank == 1:
+        [world.Recv(np.ones(1), 0, tag=tag) for tag in (1, 72)]
+
+
+def case_a_lock_is_held_across_a_barrier():
+    """deadlock 0,1 -"""
+    window = MPI.Win.Allocate(8, comm=world)
+    for turn in range(2):
+        if rank == turn:
+            window.Lock(2)
+            window.Get(bytearray(8), 2)
+            window.Flush(2)
+        world.Barrier()
+
+
 def case_abort():
     """crashed 1 -"""
     if rank == 1:
@@ -329,6 +366,12 @@ def case_equal_calls_spelled_differently():
         if rank == 0:
             with contextlib.suppress(TypeError):
                 world.Bcast("not a buffer")
+
+
+def case_the_root_reduces_in_an_exit_handler():
+    """healthy"""
+    if rank:
+        world.Reduce(np.ones(1), None)
 
 
 def case_many_communicators_and_threads():

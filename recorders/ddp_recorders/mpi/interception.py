@@ -7,6 +7,7 @@ from mpi4py import MPI
 
 from ddp_recorders.mpi.aborts import record_aborts
 from ddp_recorders.mpi.collectives import intercept_collectives
+from ddp_recorders.mpi.exit_handlers import allow_for_exit_handlers
 from ddp_recorders.mpi.locks import intercept_locks
 from ddp_recorders.mpi.messages import intercept_messages
 from ddp_recorders.mpi.opaque import intercept_opaque_calls
@@ -27,6 +28,7 @@ def intercept(watchdog: Watchdog) -> None:
     intercept_locks(tracker)
     intercept_opaque_calls(watchdog.journal)
     record_aborts(watchdog)
+    allow_for_exit_handlers(tracker, watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
         for cls in (MPI.Comm, MPI.Intracomm):
             patch(cls, name, functools.partial(_reach_outside, watchdog))

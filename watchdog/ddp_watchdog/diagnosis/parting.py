@@ -22,8 +22,8 @@ class _Shift(NamedTuple):
 
     seq: int  # of the first call that only one side made
     length: int
-    is_stray: bool  # the other side has never made that call
-    is_unusual: bool  # it does not usually follow the call before it
+    is_stray: bool  # the other side has no such line on record
+    is_unusual: bool  # the other side's call is the one that usually comes there
     maker: int
     other: int
 
@@ -93,8 +93,12 @@ def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_S
     mine, theirs = trace_of(maker, last.comm), trace_of(other, last.comm)
     my_lines, their_lines = ({_line(call) for call in trace.values()} for trace in (mine, theirs))
 
+    branches: dict[Hashable, Hashable] = {}  # for a line that only the other has, the maker's
+
     def agree(one: Call, another: Call) -> bool:
         two_branches = _line(one) not in their_lines and _line(another) not in my_lines
+        if two_branches:
+            two_branches = branches.setdefault(_line(another), _line(one)) == _line(one)
         return is_same(one, another) or (two_branches and _looks_alike(one, another))
 
     for seq in sorted(mine.keys() & theirs.keys()):
@@ -108,6 +112,8 @@ def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_S
             call, beside, awaited = mine.get(place), theirs.get(place), theirs.get(seq + matched)
             if not (call and awaited):
                 break
+            if 0 < matched < len(extras):  # its size may have come from the wrong partner
+                awaited = awaited._replace(arguments=call.arguments, bytes=call.bytes)
             if extras and agree(call, awaited):
                 matched += 1
             elif not matched and not (extras and beside and is_same(call, beside)):
@@ -117,14 +123,14 @@ def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_S
         else:
             if matched:
                 is_stray = _line(mine[seq]) not in their_lines
-                is_unusual = not is_habit(mine, seq, mine[seq])
+                is_unusual = _is_habit(theirs, seq) and not _is_habit(mine, seq)
                 yield _Shift(seq, len(extras), is_stray, is_unusual, maker.rank, other.rank)
 
 
-def is_habit(trace: _Trace, seq: int, call: Call) -> bool:
-    """Whether that call has followed the one before `seq` on an earlier occasion."""
+def _is_habit(trace: _Trace, seq: int) -> bool:
+    """Whether that call has followed the one before it on an earlier occasion."""
     return seq - 1 in trace and any(
-        is_same(trace[place - 1], trace[seq - 1]) and is_same(earlier, call)
+        is_same(trace[place - 1], trace[seq - 1]) and is_same(earlier, trace[seq])
         for place, earlier in trace.items()
         if place < seq and place - 1 in trace
     )
@@ -137,10 +143,14 @@ def _verdict_at(shift: _Shift, last: Call, verdict: Verdict, job: JobSnapshot) -
     makers, others = ([n for n in sorted(made) if made[n] is side] for side in (True, False))
     culprits = odd_ones_out(made)
     if len(makers) == len(others):  # then it is the side that left the usual way
-        culprits = makers if shift.is_stray or shift.is_unusual else others
+        theirs, extra = traces[shift.other].values(), versions[shift.maker]
+        # A call that was recorded without its line may have been the same one.
+        is_unknown = shift.is_stray and any(is_same(call, extra) for call in theirs)
+        odd = makers if shift.is_stray or shift.is_unusual else others
+        culprits = culprits if is_unknown else odd
     waiting = tuple(sorted(n for n, r in job.ranks.items() if r.waits and n not in culprits))
     usual = versions[shift.other if shift.maker in culprits else shift.maker]
-    parting = Parting(tuple(makers), tuple(others), shift.is_stray, last.seq)
+    parting = Parting(tuple(makers), tuple(others), last.seq)
     return Verdict(
         Cause.MISMATCH,
         tuple(sorted(culprits)),

@@ -1,6 +1,5 @@
 """Finds the message that was sent in place of one that a rank waits for."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind, RankSnapshot, Traffic
@@ -34,7 +33,12 @@ def with_near_miss(verdict: Verdict, job: JobSnapshot) -> Verdict:
     if miss.sender not in verdict.culprits:
         return verdict
     culprits = tuple(sorted({miss.sender, miss.receiver}))
-    return replace(verdict, cause=Cause.MISMATCH, culprits=culprits, call=miss.wanted)
+    wanted = miss.wanted
+    senders = job.members(wanted.comm) if wanted.peer == ANY else [wanted.peer]
+    others = (job.ranks.get(number) for number in senders if number != miss.receiver)
+    may_send_itself = wanted.peer == ANY and job.ranks[miss.receiver].may_move_on
+    is_final = all(r and r.finalising for r in others) and not (wanted.either or may_send_itself)
+    return Verdict(Cause.MISMATCH, culprits, verdict.waiting, wanted, unbreakable=is_final)
 
 
 def find_near_miss(job: JobSnapshot) -> NearMiss | None:

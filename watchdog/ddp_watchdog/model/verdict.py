@@ -30,7 +30,6 @@ class Parting:
 
     made_by: tuple[int, ...]
     left_out_by: tuple[int, ...]
-    is_stray: bool = False  # the others have no such call on record
     noticed_at: int = 0  # the number of the call that then failed, if it paired with their next
 
 
@@ -45,7 +44,7 @@ class Verdict:
     # For a mismatch found in journals: each rank's version of the call.
     versions: Mapping[int, Call] = field(default_factory=dict)
     settled: bool = True  # false while ranks yet to arrive could change the majority
-    unbreakable: bool = False  # a cycle of waits that nothing can end
+    unbreakable: bool = False  # a wait, or a cycle of waits, that nothing can end
     parting: Parting | None = None  # about the call in `versions`
 
 

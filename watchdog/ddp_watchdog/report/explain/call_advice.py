@@ -2,7 +2,7 @@
 
 import re
 
-from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, RankSnapshot
+from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Frame, RankSnapshot
 from ddp_watchdog.model.frames import line_text
 from ddp_watchdog.report.explain.program_text import Block, SignalHandlers
 from ddp_watchdog.report.explain.sides import Side
@@ -115,7 +115,8 @@ def _inside_the_model(side: Side, other: Side) -> str:
         return ""
     branches = [block for block in side.conditions(other) if block.header.function == "forward"]
     if side.in_forward and other.in_forward:
-        if _outside_the_model(side) != _outside_the_model(other):
+        callers = zip(_outside_the_model(side), _outside_the_model(other), strict=False)
+        if any(mine != theirs for mine, theirs in callers):
             return ""
     elif side.in_forward and not branches:
         if other.conditions(side) or _skipped(other, side):
@@ -130,7 +131,7 @@ def _inside_the_model(side: Side, other: Side) -> str:
     )
 
 
-def _outside_the_model(side: Side) -> object:
+def _outside_the_model(side: Side) -> list[Frame]:
     names = [frame.function for frame in side.frames]
     return side.frames[len(names) - names[::-1].index("forward") if "forward" in names else 0 :]
 
@@ -143,7 +144,11 @@ def _are_branches_of_one_call(one: Side, other: Side) -> bool:
 
 
 def _for_some_ranks_only(side: Side, other: RankSnapshot, block: Block) -> str:
-    if not _NAMES_A_RANK.search(block.text) or side.in_backward or side.was_made_before_by(other):
+    if (
+        not _NAMES_A_RANK.search(block.text)
+        or side.in_backward
+        or side.was_made_before_by(other, surely=True)
+    ):
         return ""
     return (
         f"Because of {_quoted(block)}, only {name_ranks(side.ranks)} made {side.call_text}. "

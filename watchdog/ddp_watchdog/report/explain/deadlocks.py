@@ -6,7 +6,11 @@ from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain import call_advice
 from ddp_watchdog.report.explain.common import Explanation, waiters
 from ddp_watchdog.report.explain.locks import held_lock
-from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
+from ddp_watchdog.report.explain.messages import (
+    compare_with_unread,
+    near_miss_advice,
+    near_miss_text,
+)
 from ddp_watchdog.report.explain.sides import Side
 from ddp_watchdog.report.phrases import capitalised, name_ranks
 
@@ -42,9 +46,10 @@ def _advice(findings: Findings) -> list[str]:
     kinds = {call.kind for call in calls.values()}
     if kinds == {Kind.SEND}:
         return ["Each sends before it receives. Use Sendrecv, or Isend and Irecv."]
+    number, call = next((n, call) for n, call in calls.items() if not call.collective)
+    if advice := compare_with_unread(findings.job, side := Side(findings, [number], call)):
+        return advice
     if kinds == {Kind.RECEIVE} and all(call.op == "recv" for call in calls.values()):
         return ["Each receives before it sends. Use Sendrecv, or Isend and Irecv."]
-    number, call = next((n, call) for n, call in calls.items() if not call.collective)
     other_half = "receives" if call.kind is Kind.SEND else "sends"
-    side = Side(findings, [number], call)
     return [f"Find why no rank {other_half} the message for {side.call_text} on rank {number}."]

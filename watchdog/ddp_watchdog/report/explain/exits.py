@@ -1,14 +1,18 @@
 """Explains a rank that left while others still needed it."""
 
-from ddp_watchdog.diagnosis.unread_messages import find_near_miss, unread_count
+from ddp_watchdog.diagnosis.unread_messages import find_near_miss
 from ddp_watchdog.model.evidence import Call, Counts, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain import call_advice
 from ddp_watchdog.report.explain.common import Explanation, happened, line_or, noted, waiters
 from ddp_watchdog.report.explain.locks import held_lock
-from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
+from ddp_watchdog.report.explain.messages import (
+    compare_with_unread,
+    near_miss_advice,
+    near_miss_text,
+)
 from ddp_watchdog.report.explain.sides import Side
-from ddp_watchdog.report.phrases import capitalised, counted, name_hosts, name_ranks
+from ddp_watchdog.report.phrases import capitalised, name_hosts, name_ranks
 
 
 def exited(findings: Findings) -> Explanation:
@@ -57,10 +61,4 @@ def _about_a_message(findings: Findings, side: Side, evidence: list[str]) -> lis
     if miss := find_near_miss(job):
         evidence.append(f"{capitalised(near_miss_text(miss))}.")
         return [advice, near_miss_advice(miss)]
-    if half == "send" and (unread := unread_count(job, culprit, side.rank)):
-        evidence.append(
-            f"Rank {side.rank.rank} had not received {counted(unread, 'message')} that rank "
-            f"{culprit.rank} had sent it."
-        )
-        return [f"Compare the tag and communicator of {side.call_text} with those of the sends."]
-    return [advice]
+    return compare_with_unread(job, side) or [advice]

@@ -1,9 +1,9 @@
 """Says what was sent in place of a message that a rank waits for."""
 
-from ddp_watchdog.diagnosis.unread_messages import NearMiss
-from ddp_watchdog.model.evidence import ANY, Call
-from ddp_watchdog.report.explain.sides import at_line, line_of
-from ddp_watchdog.report.phrases import listed
+from ddp_watchdog.diagnosis.unread_messages import NearMiss, unread_count
+from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind
+from ddp_watchdog.report.explain.sides import Side, at_line, line_of
+from ddp_watchdog.report.phrases import counted, listed
 
 
 def _at(call: Call) -> str:
@@ -37,3 +37,14 @@ def near_miss_advice(miss: NearMiss) -> str:
         f"Check the {listed(_differences(miss)) or 'source'} of the send{_at(miss.sent)} "
         f"and of the receive{_at(miss.wanted)}."
     )
+
+
+def compare_with_unread(job: JobSnapshot, side: Side) -> list[str]:
+    """Advice for a receive whose sender has sent more than was received, by the counts alone."""
+    sender = job.ranks.get(side.call.peer) if side.call.kind is Kind.RECEIVE else None
+    if not (unread := sender and unread_count(job, sender, side.rank)):
+        return []
+    return [
+        f"Rank {side.rank.rank} has not received {counted(unread, 'message')} from rank "
+        f"{side.call.peer}. Compare the tag and communicator with those of {side.call_text}."
+    ]

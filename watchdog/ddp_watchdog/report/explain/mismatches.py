@@ -73,8 +73,10 @@ def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
         )
     odd, usual = sides
     evidence = f"That was {place}"
+    is_there = odd.rank.step is not None and odd.call.seq == odd.rank.counts[call.comm].entered
+    step = f" at step {odd.rank.step}," * is_there
     if odd.line:
-        evidence += f"; rank {odd.rank.rank} made it at {place_text(odd.line)}"
+        evidence += f"; rank {odd.rank.rank} made it{step} at {place_text(odd.line)}"
         if usual.line and usual.line != odd.line:
             evidence += f", and rank {usual.rank.rank} at {place_text(usual.line)}"
     return Explanation(
@@ -90,7 +92,7 @@ def _parted(findings: Findings, parting: Parting) -> Explanation:
     where = "" if call.step is None else f" at step {call.step},"
     where = f"{where} at {place_text(side.line)}" if side.line else where.rstrip(",")
     summary = f"only {name_ranks(side.ranks)} called {call.op}{where}"
-    if parting.left_out_by[0] in verdict.culprits:
+    if side.ranks[0] not in verdict.culprits:
         summary = f"{others} never made the {call.op} that {name_ranks(side.ranks)} made{where}"
     evidence = f"That was call #{call.seq} on communicator {call.comm}."
     if not parting.noticed_at:
@@ -100,8 +102,8 @@ def _parted(findings: Findings, parting: Parting) -> Explanation:
     else:
         other = Side(findings, parting.left_out_by, verdict.versions[parting.left_out_by[0]])
         evidence += (
-            f" It paired with {other.call_text} on {others}, so the ranks were out of step until "
-            f"call #{parting.noticed_at} failed."
+            f" It paired with {other.call_text} on {others}, and the ranks were out of step "
+            f"from there to call #{parting.noticed_at}."
         )
         advice = call_advice.for_different_calls(side, other)
     advice = advice or [f"Make every rank make {side.call_text}, or none."]

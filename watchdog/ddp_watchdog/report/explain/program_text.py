@@ -17,6 +17,7 @@ _NO_STATEMENT = ("#", "//", "/*", "*", "!", ")", "]", "{")
 _KINDS = {"elif": "if", "else": "if", "while": "for", "do": "for"}
 _CONDITION_IN_LINE = re.compile(r"\S (if .+?) else ")
 _LONGEST_QUOTE = 60
+_MOST_CALLERS = 4
 
 
 class Block(NamedTuple):
@@ -99,6 +100,27 @@ def start_of_function(frame: Frame) -> int:
     name = re.compile(rf"\b{re.escape(frame.function)} *\(")
     earlier = _statements(source, range(frame.line - 1, 0, -1))
     return next((number for number, text in earlier if name.search(text)), frame.line)
+
+
+def with_only_callers(frame: Frame) -> list[Frame]:
+    """For a Python line whose stack is lost: its callers, as far as its file has just one each."""
+    frames, source = [frame], linecache.getlines(frame.file) * frame.file.endswith(".py")
+    for _ in range(_MOST_CALLERS):
+        name = re.compile(rf"(?<!def )\b{re.escape(frames[-1].function)}\b")
+        uses = [(n, t) for n, t in _statements(source, range(1, len(source) + 1)) if name.search(t)]
+        if len(uses) != 1 or f"{frames[-1].function}(" not in uses[0][1]:
+            break
+        frames.append(Frame(frame.file, uses[0][0], _function_around(source, uses[0][0])))
+    return frames
+
+
+def _function_around(source: list[str], line: int) -> str:
+    depth = _depth(source[line - 1])
+    for _, text in _statements(source, range(line, 0, -1)):
+        if _depth(text) < depth and (found := re.match(r" *def (\w+)", text)):
+            return found[1]
+        depth = min(depth, _depth(text))
+    return "<module>"
 
 
 class SignalHandlers:

@@ -8,7 +8,13 @@ from ddp_watchdog.diagnosis.parting import is_same, trace_of
 from ddp_watchdog.model.evidence import Call, Frame, Kind, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_users_file, line_text, source_line, telling_frame
-from ddp_watchdog.report.explain.program_text import Block, blocks_around, jumps, start_of_function
+from ddp_watchdog.report.explain.program_text import (
+    Block,
+    blocks_around,
+    jumps,
+    start_of_function,
+    with_only_callers,
+)
 from ddp_watchdog.system.symbols import named
 
 _LAYERS_THAT_COMMUNICATE = re.compile(
@@ -43,6 +49,8 @@ class Side:
         self.stack = stack if not site or site in stack else (site,)
         from_site = self.stack[self.stack.index(site) if site else 0 :]
         self.frames = [frame for frame in from_site if is_users_file(frame.file)]
+        if len(self.stack) == len(self.frames) == 1:
+            self.frames = with_only_callers(self.frames[0])
         self.line = telling_frame(from_site)
 
     @property
@@ -82,14 +90,16 @@ class Side:
         own = self.frames and self.frames[0].function == "forward"
         return bool(own) or any(_LAYERS_THAT_COMMUNICATE.search(f.file) for f in self.stack)
 
-    def was_made_before_by(self, rank: RankSnapshot) -> bool:
+    def was_made_before_by(self, rank: RankSnapshot, surely: bool = False) -> bool:
+        """`surely` leaves out the calls that were recorded without their lines."""
         call = trace_of(self.rank, self.call.comm).get(self.call.seq, self.call)
-        earlier = trace_of(rank, call.comm).values()
+        earlier = (c for c in trace_of(rank, call.comm).values() if c.site or not surely)
         return any(other.seq < call.seq and is_same(other, call) for other in earlier)
 
     def apart_from(self, other: "Side | None") -> list[Frame]:
         """The user's frames from where the two stacks divide, the innermost first."""
         mine, theirs = list(self.frames), list(other.frames if other else ())
+        mine, theirs = _no_further_out(mine, theirs), _no_further_out(theirs, mine)
         while mine and theirs and mine[-1] == theirs[-1]:
             del mine[-1], theirs[-1]
         return mine
@@ -123,6 +133,10 @@ class Side:
         divided_at = self.apart_from(other)[-1:]
         if any(loop.header in divided_at for loop in other.blocks("for")):
             return None
+        # Where its callers are unknown, only a call that the loop has never made lies outside it.
+        meet = not set(map(_function, self.frames)).isdisjoint(map(_function, other.frames))
+        if not meet and (other.in_forward or other.was_made_before_by(self.rank)):
+            return None
         return next(iter(self.blocks("for", other)), None)
 
     def jumps_in_its_loops(self, pattern: str, before: bool) -> list[tuple[Frame, list[Block]]]:
@@ -135,3 +149,15 @@ class Side:
                     if next((b for b in blocks if b.kind == "for"), None) == loop:
                         found.append((jump, blocks))
         return found
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    return frame.file, frame.function
+
+
+def _no_further_out(frames: list[Frame], others: list[Frame]) -> list[Frame]:
+    """One of two stacks may lack its outer part."""
+    places = [
+        n for n, frame in enumerate(frames) if _function(frame) in map(_function, others[-1:])
+    ]
+    return frames[: places[-1] + 1] if places else frames
