@@ -6,10 +6,10 @@ from call_scripts import job_from
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
-from ddp_watchdog.model.evidence import Counts, Failure, JobSnapshot
+from ddp_watchdog.model.evidence import Call, Counts, Failure, JobSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain.causes import explain
-from simulation import outcome
+from simulation import job_of, late, outcome
 
 ROUND = "barrier@1 allreduce@2 "
 BRANCH_A, BRANCH_B = "barrier@5 barrier@1 ", "barrier@6 barrier@1 "
@@ -180,6 +180,24 @@ def test_only_a_message_that_can_never_come_ends_a_job_before_the_timeout():
     for scripts in (["send@3>1:27", "recv@6<0:72..."], ["send@3>1:72 end", "recv@6<0:72..."]):
         assert find_proved_fault(job_from(*scripts)) is None
         assert not explain_silence(job_from(*scripts)).unbreakable
+
+
+@pytest.mark.parametrize(
+    ("steps", "culprits"),
+    [
+        (([3, 4, 5], [3, 4, 6]), [1]),
+        (([4, 5, 5], [4, 5, 6]), [0, 1]),
+        (([1, 2, 5], [1, 2, 6]), [0, 1]),
+    ],
+    ids=["skipped", "made twice", "not made at every step"],
+)
+def test_of_two_ranks_at_different_steps_one_that_skipped_its_call_is_blamed(steps, culprits):
+    def rank(number):
+        calls = [Call("allreduce", seq, step=step) for seq, step in enumerate(steps[number], 1)]
+        failure = Failure("mismatch", "", blames=(0, 1), call=Call("allreduce", 3, step=5))
+        return late(number, recent=tuple(calls), failure=failure)
+
+    assert outcome(find_proved_fault(job_of(rank(0), rank(1)))) == ("mismatch", culprits)
 
 
 HOLDS = "win_lock@3>0:exclusive/win "

@@ -7,6 +7,7 @@ merely differ prove nothing, since `if rank == 0: barrier() else: barrier()` is 
 
 import os
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ddp_watchdog.diagnosis.wait_graph import has_entered
@@ -35,7 +36,26 @@ def with_parting(verdict: Verdict, job: JobSnapshot) -> Verdict:
     for _, (last, one, other) in zip(range(_MOST_PAIRS), _pairs(verdict, job), strict=False):
         if shift := min([*_shifts(one, other, last), *_shifts(other, one, last)], default=None):
             return _verdict_at(shift, last, verdict, job)
-    return verdict
+    return _blaming_a_skipped_step(verdict, job)
+
+
+def _blaming_a_skipped_step(verdict: Verdict, job: JobSnapshot) -> Verdict:
+    """Breaks a tie between ranks at two steps, if those ahead made no call at the earlier one."""
+    if verdict.cause is not Cause.MISMATCH or not (call := verdict.call) or call.step is None:
+        return verdict
+    if len(verdict.culprits) < len(job.members(call.comm)):
+        return verdict
+    traces = {number: trace_of(rank, call.comm) for number, rank in job.ranks.items()}
+    steps = {n: trace[call.seq].step or 0 for n, trace in traces.items() if call.seq in trace}
+    first = min(steps.values(), default=0)
+    ahead = tuple(sorted(number for number, step in steps.items() if step > first))
+    for number in ahead:
+        earlier = [other for other in traces[number].values() if other.seq < call.seq]
+        is_usual = any((c.op, c.label, c.step) == (call.op, call.label, first - 1) for c in earlier)
+        if not is_usual or any(other.step == first for other in earlier):
+            return verdict
+    behind = tuple(number for number in verdict.culprits if number not in ahead)
+    return replace(verdict, culprits=ahead, waiting=behind) if ahead else verdict
 
 
 def _pairs(verdict: Verdict, job: JobSnapshot) -> Iterator[tuple[Call, RankSnapshot, RankSnapshot]]:

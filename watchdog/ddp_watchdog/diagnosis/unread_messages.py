@@ -54,17 +54,18 @@ def find_near_miss(job: JobSnapshot) -> NearMiss | None:
 
 
 def _near_miss(job: JobSnapshot, receiver: RankSnapshot, wanted: Call) -> NearMiss | None:
-    senders = [r for r in job.ranks.values() if wanted.peer in (ANY, r.rank)]
-    found = [(r.rank, sent) for r in senders for sent in _unread(job, r, receiver)]
+    unread = _unread(job, receiver)
+    found = [(number, sent) for number, sent in unread if wanted.peer in (ANY, number)]
     if any(_fits(sent, wanted) for _, sent in found):
         return None
-    if not found and wanted.peer != ANY:
+    if not found and (sender := job.ranks.get(wanted.peer)):
         # A rank that has not finished may yet take a message that looks misdirected.
-        peers = {call.peer for r in senders for call in r.recent if call.kind is Kind.SEND}
+        peers = {call.peer for call in sender.recent if call.kind is Kind.SEND}
         finished = [job.ranks[n] for n in peers & job.ranks.keys() if job.ranks[n].finalising]
-        pairs = [(sender, rank) for sender in senders for rank in finished]
-        pairs += [(rank, receiver) for rank in job.ranks.values() if rank.rank != wanted.peer]
-        found = [(a.rank, s) for a, b in pairs for s in _unread(job, a, b) if _fits(s, wanted)]
+        elsewhere = [
+            each for rank in finished for each in _unread(job, rank) if each[0] == sender.rank
+        ]
+        found = [(number, sent) for number, sent in (*elsewhere, *unread) if _fits(sent, wanted)]
     return NearMiss(receiver.rank, wanted, *found[0]) if found else None
 
 
@@ -72,22 +73,31 @@ def _fits(sent: Call, receive: Call) -> bool:
     return sent.comm == receive.comm and receive.tag in (ANY, sent.tag)
 
 
-def unread_count(job: JobSnapshot, sender: RankSnapshot, receiver: RankSnapshot) -> int:
-    """At least. A receive from any source cannot be credited to a sender."""
-    sent = sender.traffic.get(receiver.rank, Traffic()).sent
-    received = (receiver.traffic.get(peer, Traffic()).received for peer in (sender.rank, ANY))
-    from_it, from_anyone = received
-    if from_anyone and sent > from_it and not job.unseen:
-        to_it = (rank.traffic.get(receiver.rank, Traffic()).sent for rank in job.ranks.values())
-        left = sum(to_it) - sum(each.received for each in receiver.traffic.values())
-        return max(min(left, sent - from_it), 0)
-    return max(sent - from_it - from_anyone, 0)
+def unread_counts(job: JobSnapshot, receiver: RankSnapshot) -> dict[int, int]:
+    """By sender. A receive from any source cannot be credited to one, but the totals still tell."""
+    sent = {n: rank.traffic.get(receiver.rank, Traffic()).sent for n, rank in job.ranks.items()}
+    received = {peer: each.received for peer, each in receiver.traffic.items()}
+    from_anyone, in_all = received.get(ANY, 0), sum(sent.values()) - sum(received.values())
+    left = {number: count - received.get(number, 0) for number, count in sent.items()}
+    if from_anyone:
+        left = {
+            n: count - from_anyone if job.unseen else min(count, in_all)
+            for n, count in left.items()
+        }
+    return {number: count for number, count in left.items() if count > 0}
 
 
-def _unread(job: JobSnapshot, sender: RankSnapshot, receiver: RankSnapshot) -> list[Call]:
-    """The sends on record that no finished receive on record accounts for."""
-    if not (count := unread_count(job, sender, receiver)):
-        return []
+def _unread(job: JobSnapshot, receiver: RankSnapshot) -> list[tuple[int, Call]]:
+    """Each message that it has not taken, with its sender, as far as they are on record."""
+    return [
+        (number, sent)
+        for number, count in unread_counts(job, receiver).items()
+        for sent in _unaccounted(job.ranks[number], receiver)[-count:]
+    ]
+
+
+def _unaccounted(sender: RankSnapshot, receiver: RankSnapshot) -> list[Call]:
+    """The sends on record that no finished receive on record can have taken."""
     sends: dict[int, Call] = {}
     for call in sender.recent:
         if call.kind is Kind.SEND and call.peer == receiver.rank:
@@ -102,4 +112,4 @@ def _unread(job: JobSnapshot, sender: RankSnapshot, receiver: RankSnapshot) -> l
     for receive in sorted(receives.values(), key=lambda call: call.tag == ANY):
         taken = (seq for seq in sorted(sends) if _fits(sends[seq], receive))
         sends.pop(next(taken, 0), None)
-    return [sends[seq] for seq in sorted(sends)[-count:]]
+    return [sends[seq] for seq in sorted(sends)]

@@ -1,6 +1,6 @@
 """Says what was sent in place of a message that a rank waits for."""
 
-from ddp_watchdog.diagnosis.unread_messages import NearMiss, unread_count
+from ddp_watchdog.diagnosis.unread_messages import NearMiss, unread_counts
 from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind
 from ddp_watchdog.report.explain.sides import Side, at_line, line_of
 from ddp_watchdog.report.phrases import counted, listed
@@ -41,8 +41,8 @@ def near_miss_advice(miss: NearMiss) -> str:
 
 def compare_with_unread(job: JobSnapshot, side: Side) -> list[str]:
     """Advice for a receive whose sender has sent more than was received, by the counts alone."""
-    sender = job.ranks.get(side.call.peer) if side.call.kind is Kind.RECEIVE else None
-    if not (unread := sender and unread_count(job, sender, side.rank)):
+    unread = side.call.kind is Kind.RECEIVE and unread_counts(job, side.rank).get(side.call.peer)
+    if not unread:
         return []
     return [
         f"Rank {side.rank.rank} has not received {counted(unread, 'message')} from rank "
