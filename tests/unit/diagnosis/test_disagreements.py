@@ -166,6 +166,11 @@ def test_a_call_of_a_side_thread_or_beside_unseen_ranks_is_no_proof():
         (["end", "recv@6<0:0...", "send@3>1:0 end"], ("exited", [0]), "but rank 2 sent one at"),
         (["send@3>1:0 end", "recv@6<0:0 recv@6<0:0..."], ("exited", [0]), "Give the recv at"),
         (["send@3>2:0...", "recv@6<0:0...", "end"], ("exited", [2]), "a receive on rank 2"),
+        (
+            ["recv@5:0 recv@6<2:0...", "send@3>0:0 barrier@4...", "send@3>0:0 barrier@4..."],
+            ("deadlock", [0, 2]),
+            "receive from any rank may have taken",
+        ),
         (["recv@6<1:0...", "recv@6<0:0..."], ("deadlock", [0, 1]), "receives before it sends"),
     ],
 )

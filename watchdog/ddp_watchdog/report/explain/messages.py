@@ -1,7 +1,7 @@
 """Says what was sent in place of a message that a rank waits for."""
 
 from ddp_watchdog.diagnosis.unread_messages import NearMiss, unread_counts
-from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind
+from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, Kind, Traffic
 from ddp_watchdog.report.explain.sides import Side, at_line, line_of
 from ddp_watchdog.report.phrases import counted, listed
 
@@ -44,6 +44,11 @@ def compare_with_unread(job: JobSnapshot, side: Side) -> list[str]:
     unread = side.call.kind is Kind.RECEIVE and unread_counts(job, side.rank).get(side.call.peer)
     if not unread:
         return []
+    if side.rank.traffic.get(ANY, Traffic()).received >= unread:
+        return [
+            f"An earlier receive from any rank may have taken the message for {side.call_text}. "
+            "Give that one a source, or a tag of its own."
+        ]
     return [
         f"Rank {side.rank.rank} has not received {counted(unread, 'message')} from rank "
         f"{side.call.peer}. Compare the tag and communicator with those of {side.call_text}."
