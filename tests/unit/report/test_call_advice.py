@@ -89,6 +89,17 @@ CASES = {
         "allreduce@b:9 allreduce@b:9...",
         {"join"},
     ),
+    "uneven batches before a call whose argument depends on the rank": (
+        """
+        for batch in loader:
+            model(batch).backward()  # b
+        if reduce(8 if rank == 0 else 10):  # a
+            print("done")
+        """,
+        "allreduce@b:9 allreduce@a:1...",
+        "allreduce@b:9 allreduce@b:9...",
+        {"join"},
+    ),
     "uneven batches before the end": (
         """
         if __name__ == "__main__":

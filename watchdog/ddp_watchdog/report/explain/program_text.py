@@ -38,7 +38,10 @@ def blocks_around(frame: Frame) -> list[Block]:
     if not 0 < frame.line <= len(source):
         return []
     blocks, depth = [], _depth(source[frame.line - 1]) + 1
-    if found := _CONDITION_IN_LINE.search(source[frame.line - 1]):
+    own = source[frame.line - 1].partition("#")[0].strip()
+    found = _CONDITION_IN_LINE.search(own)
+    # Inside brackets, it only chooses an argument.
+    if found and own.count("(", 0, found.start() + 1) == own.count(")", 0, found.start() + 1):
         blocks.append(Block("if", frame, found[1], range(frame.line, frame.line + 1)))
     for number, text in _statements(source, range(frame.line, 0, -1)):
         if _depth(text) < depth:
@@ -46,7 +49,9 @@ def blocks_around(frame: Frame) -> list[Block]:
                 break
             depth = _depth(text)
             if header := _HEADER.match(text.lstrip()):
-                blocks.append(_block(frame, source, number, header[1].lower()))
+                block = _block(frame, source, number, header[1].lower())
+                is_the_test = number == frame.line and block.kind == "if" and len(block.lines) > 1
+                blocks += [] if is_the_test else [block]
     return blocks
 
 
