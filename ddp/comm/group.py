@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -18,6 +19,7 @@ from ddp.comm.job_context import JobContext
 from ddp.comm.meeting import ANSWERS, Meeting, MpiMeeting, Payload
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch, line_numbers
 from ddp.comm.timeline import timeline
+from ddp_recorders.callers import users_frame
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
 
@@ -197,8 +199,10 @@ class _Call:
     def __enter__(self) -> bool:
         group, (op, label, arguments, size) = self._group, self._fields
         group.refuse_if_forked(op)
-        step = group.journal.step if group.checks_steps else None
+        step = group.job.steps.compared if group.checks_steps else None
         header, description = answer_to_roll(op, label, arguments, step, size)
+        if step is not None and step != group.journal.step:
+            description = answer_to_roll(op, label, arguments, group.journal.step, size)[1]
         if self._shown:
             description = answer_to_roll(*self._shown)[1]
         lane = self._lane = group.journal.lane()
@@ -207,7 +211,7 @@ class _Call:
             seq = group.channel.entered
             lane.take_over()
         else:
-            lane.begin(description, group.channel.index, seq := group.channel.enter())
+            self._begin_record(description, seq := group.channel.enter(), op != "allreduce")
         self._started = self._arrived = monotonic()
         try:
             answers = meeting.answers
@@ -223,12 +227,17 @@ class _Call:
                 timeline.late_s += arrived - self._started
             elif joined_at := group.joined_at:
                 timeline.late_s += arrived - max(self._started, joined_at)
-            if answers[0] > -answers[1] or answers[2] > -answers[3]:
+            calls_differ = answers[0] > -answers[1] or answers[2] > -answers[3]
+            lines_differ = answers[4] > -answers[5]
+            if (calls_differ or lines_differ) and op == "allreduce":
+                lane.end()  # it must be quick, so it gets its line only where a report may need it
+                self._begin_record(description, seq, True)
+            if calls_differ:
                 everyones = group.allgather_json(Signature(op, label, arguments, step, size))
                 signatures = [Signature(*fields) for fields in everyones]
                 by_rank = dict(zip(group.members, signatures, strict=True))
                 raise describe_mismatch(by_rank, group.name, seq)
-            if answers[4] > -answers[5] and group._order.is_curious:
+            if lines_differ and group._order.is_curious:
                 sites = zip(group.members, group.allgather_json(site_text(site)), strict=True)
                 if warning := group._order.note(seq, dict(sites)):
                     group.warn(warning)
@@ -236,6 +245,11 @@ class _Call:
             self.__exit__(None, error, None)
             raise
         return answers[6] > 0
+
+    def _begin_record(self, description: bytes, seq: int, with_line: bool) -> None:
+        with_line = with_line and not self._lane.is_ours
+        caller = users_frame(sys._getframe(2), self._fields[0]) if with_line else None
+        self._lane.begin(description, self._group.channel.index, seq, caller=caller)
 
     def __exit__(
         self,

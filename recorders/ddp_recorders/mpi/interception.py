@@ -7,6 +7,8 @@ from mpi4py import MPI
 
 from ddp_recorders.mpi.aborts import record_aborts
 from ddp_recorders.mpi.collectives import intercept_collectives
+from ddp_recorders.mpi.exit_handlers import allow_for_exit_handlers
+from ddp_recorders.mpi.locks import intercept_locks
 from ddp_recorders.mpi.messages import intercept_messages
 from ddp_recorders.mpi.opaque import intercept_opaque_calls
 from ddp_recorders.mpi.requests import intercept_requests
@@ -27,8 +29,10 @@ def intercept(watchdog: Watchdog) -> None:
     intercept_collectives(tracker)
     intercept_messages(tracker)
     intercept_requests(tracker)
+    intercept_locks(tracker)
     intercept_opaque_calls(watchdog.journal)
     record_aborts(watchdog)
+    allow_for_exit_handlers(tracker, watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
         for cls in (MPI.Comm, MPI.Intracomm):
             patch(cls, name, functools.partial(_reach_outside, watchdog))
