@@ -72,11 +72,12 @@ def sentinel_of(job, count=3):
 
 
 def assert_told_once(output, report):
-    """One report is printed, and its summary comes again after it."""
+    """One report is printed, and its summary comes again after it, unless input was refused."""
     before, heading, after = output.partition(f"ddp: {printable(report['summary'])}")
     assert heading, output
     assert heading not in after, output
-    assert f"In short: {printable(report['summary'])}" in after, output
+    refused = any(rank["failure"] == "refusal" for rank in report["ranks"])
+    assert (f"In short: {printable(report['summary'])}" in after) != refused, output
     assert "In short" not in before, output
 
 

@@ -47,7 +47,6 @@ def report_of(judgement: Judgement, views: Sequence[HostView]) -> Report:
         ops = {n: rank.waits[0].op for n, rank in sorted(findings.job.ranks.items())}
         report.summary = f"mismatch: {describe_disagreement(ops, 'called')}."
         report.evidence = whereabouts(findings)
-        report.advice = ["Make every rank call the same collectives. Look for `if rank == 0`."]
     elif cause is Cause.DEADLOCK:
         report.advice = ["Use Sendrecv, or Isend and Irecv, so that some rank can answer."]
     elif cause is Cause.TRANSPORT:

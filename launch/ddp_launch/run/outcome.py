@@ -41,9 +41,8 @@ def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
 def failure_text(run_dir: Path, report: Report, remark: str = "") -> str:
     blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
     where = f"Full report: ddp report {shlex.quote(str(run_dir))}"
-    return (
-        f"the job failed ({report.cause.value}{blamed}).{remark}\n{closing_lines(report)}\n{where}"
-    )
+    opening = f"the job failed ({report.cause.value}{blamed}).{remark}"
+    return "\n".join(filter(None, [opening, closing_lines(report), where]))
 
 
 def say(text: str) -> None:

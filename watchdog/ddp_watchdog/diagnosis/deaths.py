@@ -9,7 +9,8 @@ from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
-from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, NO_LIMIT, JobSnapshot, RankSnapshot
+from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
+from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
@@ -168,7 +169,7 @@ def _left_before_the_call_was_done(job: JobSnapshot, noticed: list[RankSnapshot]
         rank.rank
         for rank in job.ranks.values()
         if rank.finalising and not rank.failure
-        if all(counts.trusted_until == NO_LIMIT for counts in rank.counts.values())
+        if all(counts.trusted_until >= WHILE_EXITING for counts in rank.counts.values())
     }
     calls = [call for rank in noticed for call in rank.waits if call.op != "init"]
     needed = (job.members(call.comm) if call.peer == ANY else [call.peer] for call in calls)

@@ -68,8 +68,8 @@ def _save(
     if unsaved:
         footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
     text = probe(lambda: render(report), f"ddp: {printable(report.summary)}")
-    if not settings.supervised:
-        text += probe(lambda: f"\n\n{closing_lines(report)}", "")
+    if not settings.supervised and (again := probe(lambda: closing_lines(report), "")):
+        text += f"\n\n{again}"
     return f"\n{text}\n\nThe job was ended. {footer}", tentative
 
 

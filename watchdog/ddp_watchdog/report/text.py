@@ -31,7 +31,12 @@ def render(report: Report) -> str:
 
 
 def closing_lines(report: Report) -> str:
-    """The verdict again, for the end of a job's output, where a person looks first."""
+    """The verdict again, for the end of a job's output, where a person looks first.
+
+    It is empty where we refused the job's input, for which one message is enough.
+    """
+    if any(rank.failure == "refusal" for rank in report.blamed):
+        return ""
     lines = [f"In short: {report.summary}", *report.evidence[:1]]
     for rank in (report.blamed or report.ranks)[:1]:
         line = telling_frame(tuple(Frame(f.file, f.line, f.function) for f in rank.stack))
