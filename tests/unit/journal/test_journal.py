@@ -39,3 +39,13 @@ def test_a_damaged_journal_is_not_believed(files, tmp_path):
     for variant in (content[:5000], torn, noise, bytes(len(content)), b""):
         damaged.journal.write_bytes(variant)
         assert JournalReader(damaged).read() is None
+
+
+def test_a_journal_is_still_read_after_its_folder_has_been_removed(tmp_path):
+    (folder := JournalFolder(tmp_path / "job")).path.mkdir()
+    journal, reader = Journal(folder.files(1), 2), JournalReader(folder.files(1))
+    assert not reader.read().facts["finalising"]
+    journal.open_channel("made since the last look", [0])
+    journal.mark_finalising()
+    folder.remove()
+    assert reader.read().facts["finalising"]

@@ -164,7 +164,11 @@ class JournalSource:
         if identities[0].finds_peers:
             self.joined = self.joined or self.folder.load_joined()
         job = JobSnapshot(self.settings.size, ranks, groups)
-        if self._outlives_folder:  # the ranks of other hosts are for their own monitors to follow
+        if (
+            self._outlives_folder
+            and self.settings.route.hosts != 1
+            and len(ranks) == len(identities)
+        ):
             job = without_other_hosts(job)
         elif any(call.op == "init" for rank in ranks.values() for call in rank.waits):
             job = dataclasses.replace(job, ranks=ranks | dict(self._absent_ranks(job)))

@@ -81,7 +81,7 @@ class JournalReader:
             counts[name] = Counts(entered, completed, trusted, timeout_ms / 1000)
             if group:
                 if group not in self._groups:
-                    self._groups[group] = self._files.load_group(group)
+                    self._groups[group] = self._members(group)
                 groups[name] = self._groups[group]
         phase_ms = _optional(words[at.PHASE_MS])
         every_peer = enumerate(struct.iter_unpack("qqq", peers), start=-1)
@@ -108,6 +108,15 @@ class JournalReader:
         # Threads without a lane show their progress in the counts alone.
         facts["progress"] = hash((facts["progress"], channels, peers))
         return JournalContents(facts, groups)
+
+    def _members(self, group: int) -> Sequence[int]:
+        """They go with the folder, by which time no rank makes calls any more."""
+        try:
+            return self._files.load_group(group)
+        except FileNotFoundError:
+            if self._files.journal.exists():
+                raise
+            return ()
 
     def _lanes(self, lanes: bytes, names: list[str], joining: bool) -> dict[str, Any]:
         recent: list[Call] = []
