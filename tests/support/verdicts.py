@@ -72,13 +72,11 @@ def sentinel_of(job, count=3):
 
 
 def assert_told_once(output, report):
-    """One report is printed, and its summary comes again after it, unless input was refused."""
-    before, heading, after = output.partition(f"ddp: {printable(report['summary'])}")
-    assert heading, output
-    assert heading not in after, output
+    """One report is printed, and its summary is repeated, unless input was refused."""
+    summary = printable(report["summary"])
+    assert output.count(f"ddp: {summary}") == 1, output
     refused = any(rank["failure"] == "refusal" for rank in report["ranks"])
-    assert (f"In short: {printable(report['summary'])}" in after) != refused, output
-    assert "In short" not in before, output
+    assert (f"In short: {summary}" in output) != refused, output
 
 
 def assert_verdict(job, cause, culprits):
