@@ -76,7 +76,8 @@ class Recorder:
             self.journal.mark_finalising(False)
         else:  # which of the job's ranks are to come is unknown
             channel = self.journal.open_channel("another process group", [identity.rank])
-        with self.journal.collective(channel, "init", Kind.CHECKED, str(place), store, caller):
+        label = "" if store == identity.route.store else store  # each host may spell it otherwise
+        with self.journal.collective(channel, "init", Kind.CHECKED, str(place), label, caller):
             yield
         self._watchdog.note_start()
         if not as_launched:

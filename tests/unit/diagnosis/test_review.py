@@ -16,7 +16,7 @@ from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.text import closing_lines
 from simulation import job_of, late, outcome, waiting
 
-LINE, STORE = Frame("/project/train.py", 12, "main"), "n1:29500"
+LINE = Frame("/project/train.py", 12, "main")
 WATCHED = Call("allreduce", 8, kind=Kind.COLLECTIVE, site=LINE)
 LOST = {"failure": Failure("connection", "RuntimeError: Connection closed by peer", at=1.0)}
 QUIET = NetworkState(("10.0.0.2",), ())
@@ -25,7 +25,7 @@ SILENT_PORT = replace(QUIET, ports=(Port("mlx5_0:1", "ACTIVE", "InfiniBand"),))
 
 
 def report_on(*ranks, size=None, hosts=1, network=QUIET, **facts):
-    job, route = job_of(*ranks, size=size), Route("tcp", hosts=hosts, library="Gloo", store=STORE)
+    job, route = job_of(*ranks, size=size), Route("tcp", hosts=hosts, library="Gloo")
     evidence = JobEvidence([HostEvidence("n1", job, route=route, network=network, **facts)])
     verdict = find_proved_fault(evidence.job) or explain_hang(evidence.job, evidence)
     return build_report(reviewed(Findings(evidence.job, verdict, evidence=evidence)))
@@ -69,7 +69,7 @@ def test_a_rank_that_caught_the_same_error_and_left_is_not():
     assert outcome(report_on(caught, waiting(1, WATCHED, **LOST), hosts=2)) == ("transport", [])
 
 
-def joining(number, rank, size, store=STORE, seq=1, **fields):
+def joining(number, rank, size, store="", seq=1, **fields):
     call = Call("init", seq, store, arguments=f"rank {rank} of {size}", site=LINE)
     return waiting(number, call, **fields)
 

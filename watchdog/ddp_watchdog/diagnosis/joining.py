@@ -23,8 +23,8 @@ class Place(NamedTuple):
         return cls(int(found[1]), int(found[2])) if found else None
 
 
-def find_wrong_places(job: JobSnapshot, launchers_store: str) -> Verdict | None:
-    """The call's label is the store at which the ranks meet."""
+def find_wrong_places(job: JobSnapshot) -> Verdict | None:
+    """The call's label is the store at which the ranks meet, unless that is the launcher's."""
     calls = {n: call for n, rank in job.ranks.items() for call in rank.waits if Place.of(call)}
     by_store: dict[str, dict[int, Place]] = defaultdict(dict)
     for number, call in sorted(calls.items()):
@@ -36,7 +36,7 @@ def find_wrong_places(job: JobSnapshot, launchers_store: str) -> Verdict | None:
         # Of two processes with one rank, the launcher may have given it to one.
         culprits = culprits or [number for number in twins if places[number].rank != number]
         # Processes that we cannot see may come to any store but the launcher's own.
-        if not culprits and len(places) == job.size and launchers_store.startswith(store):
+        if not culprits and len(places) == job.size and not store:
             culprits = [number for number, place in places.items() if place.size > job.size]
         if culprits:
             waiting = tuple(number for number in places if number not in culprits)

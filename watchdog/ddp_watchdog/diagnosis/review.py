@@ -15,11 +15,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 def explain_hang(job: JobSnapshot, evidence: JobEvidence) -> Verdict:
     """Who holds the job up, at any time from its ranks' first lines to their exits."""
-    return (
-        find_wrong_places(job, evidence.route.store)
-        or find_lingering(job, evidence)
-        or explain_silence(job)
-    )
+    return find_wrong_places(job) or find_lingering(job, evidence) or explain_silence(job)
 
 
 def reviewed(findings: Findings) -> Findings:
@@ -31,7 +27,7 @@ def with_network_in_doubt(findings: Findings) -> Findings:
     """The journals give `transport` where no rank is to blame. That alone proves nothing."""
     if findings.verdict.cause is not Cause.TRANSPORT or _points_at_the_network(findings):
         return findings
-    verdict = find_wrong_places(findings.job, findings.evidence.route.store)
+    verdict = find_wrong_places(findings.job)
     return replace(findings, verdict=verdict or replace(findings.verdict, cause=Cause.UNDECIDED))
 
 

@@ -48,7 +48,7 @@ def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
         return None
     return Explanation(
         f"undecided: the world has {counted(place.size, 'rank')}, and only "
-        f"{name_ranks(p.rank for p in places.values())} came to {where}.",
+        f"{name_ranks({p.rank for p in places.values()})} came to {where}.",
         evidence,
         [
             "Check that the world size is the number of processes, that no two have the same rank, "
