@@ -65,7 +65,7 @@ def test_a_crash_under_spawn_names_the_error_and_not_the_exit(start):
 @pytest.mark.parametrize(
     "how",
     [
-        pytest.param("fork", marks=pytest.mark.versions),
+        pytest.param("fork", marks=[pytest.mark.versions, pytest.mark.repeat]),
         pytest.param("torchrun", marks=pytest.mark.slow),
     ],
 )
