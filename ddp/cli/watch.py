@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         variables["DDP_RUN_DIR"] = str(run_dir)
     if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
         variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
-    return run_watched(Command(words, variables), run_dir)
+    return run_watched(Command(words, variables), settings)
 
 
 def _may_use_mpi(words: list[str]) -> bool:

@@ -70,7 +70,7 @@ def uses_mpi(process: Process) -> bool:
 
 
 def has_started(process: Process) -> bool:
-    return uses_mpi(process) or _has_torch_threads(process)
+    return uses_mpi(process) or has_torch_threads(process)
 
 
 def jobs_of(process: Process) -> list[FoundJob]:
@@ -111,7 +111,7 @@ def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJo
     """py-spy reads only the children of `spawners`, so that other jobs are left alone."""
     places = {process: _place(process) for process in processes}
     above = {process: set(_ancestors(process)) for process in processes}
-    of_torch = {process for process in processes if _has_torch_threads(process)}
+    of_torch = {process for process in processes if has_torch_threads(process)}
     spawned = _spawned([p for p in processes if p.parent() in spawners and not above[p] & of_torch])
     of_torch |= spawned.keys()
     of_mpi = {p for p in processes if places[p] and p not in of_torch and uses_mpi(p)}
@@ -195,7 +195,7 @@ def _launcher(process: Process, variable: str, value: str) -> Process | None:
     return next((a for a in _ancestors(process) if a.environment().get(variable) != value), None)
 
 
-def _has_torch_threads(process: Process) -> bool:
+def has_torch_threads(process: Process) -> bool:
     return any(name.startswith(_TORCH_THREADS) for name in process.thread_names().values())
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
+from ddp_launch.attach.ranks import has_torch_threads
 from ddp_launch.launcher import PLACE_VARIABLES
 from ddp_launch.run.command import Command, is_mpirun
 from ddp_launch.settings import WATCH
@@ -20,7 +21,6 @@ _REMOTE_STARTERS = {"srun", "salloc", "sbatch", "ssh", "rsh", "pdsh", "qsub", "b
 _REMOTE_STARTERS |= {"aprun", "jsrun", "docker", "podman", "kubectl"}
 _JOURNAL = re.compile(r"/\d+\.journal\b")
 _MPI_SEGMENT = re.compile(r"/((sm|vader)_segment\.|mpich_sh)")
-_TORCH_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl")
 _ISOLATED_PYTHON = re.compile(r"\S*python[\d.]*( -[XW] \S+| -(?![cm]\b)\S+)* -[bBOqPsuv]*[IES]")
 _REPLACED_PATH = (
     "the command has replaced PYTHONPATH, so its Python ranks are not watched.\n"
@@ -132,13 +132,12 @@ class Unwatched:
             # Their folders may then be in a /dev/shm that we cannot see.
             mounts = process.namespace("mnt")
             self._has_contained_ranks |= mounts not in ("", os.readlink("/proc/self/ns/mnt"))
-        threads = process.thread_names().values() if in_python else ()
         in_mpi = bool(_MPI_SEGMENT.search(maps))
         if in_python and _ISOLATED_PYTHON.match(" ".join(process.command())):
             self._cause = "Python was started with -I, -E or -S. Leave that option out."
         elif in_mpi and not in_python:
             self._cause = self._cause_in_compiled_code(maps)
-        return in_mpi or any(name.startswith(_TORCH_THREADS) for name in threads)
+        return in_mpi or (in_python and has_torch_threads(process))
 
     def _cause_in_compiled_code(self, maps: str) -> str:
         if "/libmpi" not in maps:

@@ -24,7 +24,7 @@ from ddp_launch.run.placement import hosts_named_in
 from ddp_launch.run.restarts import KILLED
 from ddp_launch.run.supervisor import Supervisor, sweep
 from ddp_launch.run.unwatched import Unwatched
-from ddp_launch.settings import WATCH, resolve_settings
+from ddp_launch.settings import WATCH, Settings
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.report.phrases import counted
@@ -32,14 +32,14 @@ from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelved_reports
 
 
-def run_watched(command: Command, run_dir: Path) -> int:
+def run_watched(command: Command, settings: Settings) -> int:
     """Returns the command's exit status, or 1 if that is 0 in spite of a verdict."""
+    run_dir = settings.run_dir.absolute()
     supervisor = Supervisor(in_batch_job=False, signals_group=True)
     with ignoring(OSError):
         close_earlier_attempt(run_dir)
     earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
     hosts, on_host = _other_hosts(command.arguments)
-    settings = resolve_settings(hang_timeout_s=float(command.variables["DDP_HANG_TIMEOUT"]))
     timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
     with (
         contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers,

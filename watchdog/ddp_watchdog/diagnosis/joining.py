@@ -25,10 +25,12 @@ class Place(NamedTuple):
 
 def find_wrong_places(job: JobSnapshot) -> Verdict | None:
     """The call's label is the store at which the ranks meet, unless that is the launcher's."""
-    calls = {n: call for n, rank in job.ranks.items() for call in rank.waits if Place.of(call)}
+    calls: dict[int, Call] = {}
     by_store: dict[str, dict[int, Place]] = defaultdict(dict)
-    for number, call in sorted(calls.items()):
-        by_store[call.label][number] = Place.of(call) or Place(number, job.size)
+    for number, rank in sorted(job.ranks.items()):
+        for call in rank.waits:
+            if place := Place.of(call):
+                calls[number], by_store[call.label][number] = call, place
     for store, places in by_store.items():
         given = Counter(place.rank for place in places.values())
         twins = [number for number, place in places.items() if given[place.rank] > 1]

@@ -32,11 +32,8 @@ def with_network_in_doubt(findings: Findings) -> Findings:
 
 
 def _points_at_the_network(findings: Findings) -> bool:
-    flow, route, call = (
-        measure_flow(findings.evidence),
-        findings.evidence.route,
-        findings.verdict.call,
-    )
+    flow = measure_flow(findings.evidence)
+    route, call = findings.evidence.route, findings.verdict.call
     if flow.broken:
         return True
     if call and call.op == "init" and call.seq > 1:  # the same network served the first group

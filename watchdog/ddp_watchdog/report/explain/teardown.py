@@ -37,8 +37,7 @@ def in_teardown(findings: Findings, stalled: Explanation) -> Explanation:
         line = telling_frame(note.stack)
         where = f", at {place_text(line)}" if line else ""
         summary = f'{opening} Rank {culprit.rank} waits for its thread "{note.message}"{where}.'
-        advice = _STOP_IT
-        return Explanation(summary, stalled.evidence, [advice])
+        return Explanation(summary, stalled.evidence, [_STOP_IT])
     advice = wait_advice(findings)
     # The stack of a forked rank goes on into its parent's program.
     own = itertools.takewhile(lambda f: f.function != "_bootstrap", findings.stack(culprit.rank))
