@@ -13,7 +13,7 @@ from torch import nn
 
 import ddp
 from ddp.bench.workload import adamw, mlp, stepper
-from ddp_launch.settings import BACKUP
+from ddp_watchdog.launch.settings import BACKUP
 from peers.models import MODELS, ROWS
 
 comm = ddp.init()  # before the import below, which would start MPI without it

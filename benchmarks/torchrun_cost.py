@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ddp.bench.workload import adamw, stepper
-from ddp_recorders.torch_distributed import operators
-from ddp_recorders.torch_distributed.recorder import Recorder
+from ddp_watchdog.recorders.torch_distributed import operators
+from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 from peers.models import MODELS
 
 _PLAIN_WAIT, _PLAIN_END = dist.Work.wait, dist.ProcessGroup._end_coalescing

@@ -12,7 +12,7 @@ def warn_if_never_joined() -> None:
     # A script that raised may have meant to join later.
     if _has_joined() or _is_a_child() or hasattr(sys, "last_value"):
         return
-    from ddp_launch.launcher import detect_launch
+    from ddp_watchdog.launch.launcher import detect_launch
 
     launch = detect_launch()
     if launch.size > 1 and launch.rank == 0 and sys.modules.keys().isdisjoint(_OUR_COMMANDS):
@@ -37,7 +37,7 @@ def _has_joined() -> bool:
 
 def _is_a_child() -> bool:
     """A rank's child inherits the launcher's variables."""
-    from ddp_launch.settings import RANK_PID
+    from ddp_watchdog.launch.settings import RANK_PID
 
     processes = sys.modules.get("multiprocessing.process")
     mine = str(os.getpid())

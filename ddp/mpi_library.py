@@ -4,10 +4,10 @@ import contextlib
 import os
 import sys
 
-from ddp_launch.launcher import detect_launch
-from ddp_launch.settings import RANK_PID
 from ddp_launch.startup import Startup
 from ddp_launch.transport.vendors import without_libfabric
+from ddp_watchdog.launch.launcher import detect_launch
+from ddp_watchdog.launch.settings import RANK_PID
 from ddp_watchdog.model.errors import UsageError
 
 

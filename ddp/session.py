@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from ddp.mpi_library import in_a_child, is_child_of_a_rank, load_mpi, start_mpi
 from ddp_launch import cores
-from ddp_launch.launcher import Refusal, detect_launch, launcher_mismatch
-from ddp_launch.settings import WATCH, Settings, data_path_named, resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import unarranged
+from ddp_watchdog.launch.launcher import Refusal, detect_launch, launcher_mismatch
+from ddp_watchdog.launch.settings import WATCH, Settings, data_path_named, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.rank.watchdog import Watchdog
@@ -33,7 +33,7 @@ class Session:
         from ddp.comm import transport_check
         from ddp.comm.group import Group
         from ddp.comm.job_context import JobContext
-        from ddp_recorders.mpi.aborts import record_aborts
+        from ddp_watchdog.recorders.mpi.aborts import record_aborts
 
         startup = Startup.begin(settings, MPI.Is_initialized())
         self.watchdog, self.journal = startup.watchdog, startup.watchdog.journal

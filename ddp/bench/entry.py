@@ -4,7 +4,7 @@ import json
 
 from ddp.comm.agreement import AgreedError, together
 from ddp.session import start_session
-from ddp_launch.settings import Settings
+from ddp_watchdog.launch.settings import Settings
 
 
 def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as_json: bool) -> int:

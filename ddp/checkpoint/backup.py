@@ -19,7 +19,7 @@ from ddp.checkpoint.contents import Description, TrainingState
 from ddp.checkpoint.snapshot import FileLayout, copy_all, form_of
 from ddp.session import Session
 from ddp_launch.helper.slots import HEADER, START
-from ddp_launch.settings import RUN_ID, backup_mode
+from ddp_watchdog.launch.settings import RUN_ID, backup_mode
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.helper_link import call_helper
 from ddp_watchdog.report.phrases import size_text

@@ -12,7 +12,7 @@ from ddp.checkpoint import signals
 from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
 from ddp.session import Session, current_session
-from ddp_launch.settings import is_run_dir_chosen
+from ddp_watchdog.launch.settings import is_run_dir_chosen
 from ddp_watchdog.model.errors import UsageError
 
 

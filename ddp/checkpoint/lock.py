@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ddp_launch.settings import RUN_ID
+from ddp_watchdog.launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 

@@ -6,7 +6,7 @@ import signal
 import threading
 from types import FrameType
 
-from ddp_launch.launcher import detect_launch
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.rank.watchdog import Watchdog
 
 _TO_REACH_A_STEP_S = 60.0

@@ -4,7 +4,8 @@ import argparse
 import sys
 
 import ddp
-from ddp.cli import attach, bench, doctor, predict, report, run, sbatch, status, watch
+from ddp.cli import bench, doctor, predict, run, sbatch
+from ddp_watchdog.commands import attach, report, status, watch
 from ddp_watchdog.model.errors import UsageError
 
 

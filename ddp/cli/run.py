@@ -5,15 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from ddp_launch import slurm
 from ddp_launch.allocation import plan_ranks
 from ddp_launch.arguments import add_job_options, command_after_options, find_program, whole
 from ddp_launch.run.attempts import Run
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.job import JobSpec
-from ddp_launch.run.outcome import say
 from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
-from ddp_launch.settings import (
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.settings import (
     BACKUP,
     BACKUPS,
     ONE_OFF_RUN_DIR,
@@ -23,6 +22,7 @@ from ddp_launch.settings import (
     switch,
 )
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.supervise.outcome import say
 
 
 def register(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from ddp_launch.run.batch_script import (
     with_a_task_for_each_gpu,
 )
 from ddp_launch.run.command import search_path
-from ddp_launch.settings import resolve_settings
+from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 # Passed on to `ddp run` as they are.

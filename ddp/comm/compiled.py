@@ -7,10 +7,10 @@ import shlex
 import threading
 from pathlib import Path
 
-from ddp_recorders.native import compiling
 from ddp_watchdog.journal.c_layout import c_header
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.recorders.native import compiling
 
 _SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
 _NAME = "loops.so"

@@ -9,7 +9,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm.waiting import wait_until
-from ddp_launch.settings import switch
+from ddp_watchdog.launch.settings import switch
 from ddp_watchdog.rank.watchdog import Watchdog
 
 

@@ -19,9 +19,9 @@ from ddp.comm.job_context import JobContext
 from ddp.comm.meeting import ANSWERS, Meeting, MpiMeeting, Payload
 from ddp.comm.roll_call import Signature, answer_to_roll, describe_mismatch, line_numbers
 from ddp.comm.timeline import timeline
-from ddp_recorders.callers import users_frame
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
+from ddp_watchdog.recorders.callers import users_frame
 
 if TYPE_CHECKING:
     from ddp.comm.library_path import LibraryPath

@@ -17,10 +17,10 @@ from ddp.comm.agreement import AgreedError
 from ddp.comm.group import Group
 from ddp.comm.library_path import LibraryPath
 from ddp.comm.transfers import MpiPath
-from ddp_recorders.torch_distributed import gpu, groups
-from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.recorders.torch_distributed import gpu, groups
+from ddp_watchdog.recorders.torch_distributed.pending import Pending, PendingCalls
 
 LARGE_BYTES = 32 << 10  # Gloo takes a hundred times as long as MPI for a small call
 

@@ -24,9 +24,9 @@ from ddp.torch_backend.operations import operator_of
 from ddp.torch_backend.profiling import begin_span
 from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
-from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
+from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 NAME = "mpi4py"
 _SAVING_THREAD = "AsyncCheckpointExecutor"  # of torch.distributed.checkpoint.async_save

@@ -16,8 +16,8 @@ from ddp.session import Session
 from ddp.torch_backend import debug_level, splitting
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
-from ddp_recorders.torch_distributed.recorder import Recorder
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 
 # Before it, torch lets go of a handle written in Python, and then waits for it for ever.
 _OLDEST_TORCH = "2.7"

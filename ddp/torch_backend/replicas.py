@@ -13,8 +13,8 @@ from ddp.comm.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
 from ddp.torch_backend.work import Worker, unseen_by_dispatch_modes
-from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.model.frames import users_lines
+from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 # Other hooks, such as that of local SGD, may let replicas differ on purpose.
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")

@@ -16,8 +16,8 @@ from ddp.comm.group import Group
 from ddp.comm.messages import Message, Messages
 from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
-from ddp_recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.journal.writer import Role
+from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 
 def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ import functools
 import logging
 import warnings
 
-from ddp_launch.launcher import detect_launch
+from ddp_watchdog.launch.launcher import detect_launch
 
 _LIBRARIES = ("transformers", "huggingface_hub")
 # These list the weights that were not loaded, which the trainer does in fewer words.

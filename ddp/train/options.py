@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ddp.train.drill import Drill
 from ddp_launch.arguments import add_device_option, add_job_options, real, whole
-from ddp_launch.settings import is_restart
+from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 
 BUILT_IN_MODELS = ("mlp", "cnn", "resnet", "transformer")

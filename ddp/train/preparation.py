@@ -38,7 +38,7 @@ from ddp.train.recipe import Recipe
 from ddp.train.recipe_formats import FORMAT, RECIPE_NAME
 from ddp.train.resuming import open_run
 from ddp.train.schedule import Schedule
-from ddp_launch.settings import is_restart
+from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.storage import shelved_reports
 from ddp_watchdog.system.files import write_json

@@ -5,12 +5,12 @@ import os
 import sys
 
 from ddp.watch.programs import run_program
-from ddp_launch.launcher import detect_launch, refuse
-from ddp_launch.settings import resolve_settings
 from ddp_launch.startup import Startup, begin_attempt
 from ddp_launch.transport.arrangement import arrange
-from ddp_recorders.mpi.loading import watch_mpi_when_imported
+from ddp_watchdog.launch.launcher import detect_launch, refuse
+from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.mpi.loading import watch_mpi_when_imported
 
 _USAGE = """usage: mpirun -n 4 python -m ddp.watch SCRIPT [ARGS]
        mpirun -n 4 python -m ddp.watch -m MODULE [ARGS]

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ddp_launch import slurm
-from ddp_launch.programs import output_of
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import counted
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from ddp_launch.settings import DATA_PATHS, TRANSPORTS, Settings, resolve_settings
+from ddp_watchdog.launch.settings import DATA_PATHS, TRANSPORTS, Settings, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-from ddp_launch.launcher import Launch, detect_launch
-from ddp_launch.settings import RUN_ID, WATCH, Settings
-from ddp_launch.slurm import note_run_dir
 from ddp_launch.torchrun import refuse_torchrun
 from ddp_launch.transport.arrangement import Arrangement, apply, arrange, unarranged
 from ddp_launch.transport.vendors import Wiring
 from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.launch.launcher import Launch, detect_launch
+from ddp_watchdog.launch.settings import RUN_ID, WATCH, Settings
+from ddp_watchdog.launch.slurm import note_run_dir
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Choice
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ddp_launch.settings import RUN_ID
 from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.launch.settings import RUN_ID
 from ddp_watchdog.peers.job_folder import LIVE
 from ddp_watchdog.peers.relay import open_mailbox
 

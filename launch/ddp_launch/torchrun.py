@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from ddp_launch.launcher import detect_launch
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 

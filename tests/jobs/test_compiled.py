@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from compiling import CASES, assert_case, build
-from ddp_recorders.native.functions import declared_in
 from ddp_watchdog.journal.reader import JournalReader
 from ddp_watchdog.model.evidence import ANY, Kind
+from ddp_watchdog.recorders.native.functions import declared_in
 from launching import BIN, PROGRAMS, job_environment
 from tiers import marks_for
 from verdicts import NEVER, SHORT, assert_verdict, journal_folders_of, monitored_ranks, sentinel_of

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.sources.journal_source import JournalSource
 from ddp_watchdog.system.exits import Exits, hold_exit_pipe
 from ddp_watchdog.system.processes import Process
 

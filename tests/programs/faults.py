@@ -13,8 +13,8 @@ from pathlib import Path
 
 import ddp
 from ddp.session import start_session
-from ddp_launch.launcher import detect_launch
-from ddp_launch.settings import is_restart, resolve_settings
+from ddp_watchdog.launch.launcher import detect_launch
+from ddp_watchdog.launch.settings import is_restart, resolve_settings
 from pauses import begin_pause, busy_pause, idle_pause
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import ddp
-from ddp_launch.launcher import detect_launch
+from ddp_watchdog.launch.launcher import detect_launch
 from own_code import NoisyPoints, noisy_model
 
 

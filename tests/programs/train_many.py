@@ -8,7 +8,7 @@ from ddp.session import start_session
 from ddp.train import losses
 from ddp.train.options import parse_options
 from ddp.train.preparation import prepare
-from ddp_launch.settings import resolve_settings
+from ddp_watchdog.launch.settings import resolve_settings
 
 session = start_session(resolve_settings())
 refusals = {}

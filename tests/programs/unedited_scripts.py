@@ -83,6 +83,6 @@ def lightning():
 trained = globals()[sys.argv[1]]()
 if os.environ.get("LOCAL_RANK", "0") == "0":
     # Whether the run was watched is saved too, or equal weights would prove nothing.
-    recorder = sys.modules.get("ddp_recorders.torch_distributed.recorder")
+    recorder = sys.modules.get("ddp_watchdog.recorders.torch_distributed.recorder")
     calls = recorder.Recorder.current.journal.lane().number if recorder else 0
     torch.save((trained.state_dict(), calls), sys.argv[2])

@@ -10,12 +10,12 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.monitor.loop import Monitor
+from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.system.files import decode, encode
 from simulation import MemoryMailbox
 

@@ -7,13 +7,13 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.monitor.loop import Monitor
+from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.system.files import decode, encode
 
 CALL = Call("allreduce", 8)

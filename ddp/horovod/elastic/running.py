@@ -15,7 +15,7 @@ from ddp.horovod.elastic.sampler import ElasticSampler
 from ddp.horovod.elastic.state import State
 from ddp.horovod.process_sets import negotiator
 from ddp.session import current_session
-from ddp_launch.settings import RUN_ID
+from ddp_watchdog.launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 
 Result = TypeVar("Result")

@@ -5,7 +5,7 @@ from typing import Any
 
 from ddp.comm.agreement import AgreedError, together
 from ddp.session import phase, start_session
-from ddp_launch.settings import resolve_settings
+from ddp_watchdog.launch.settings import resolve_settings
 
 _BATCHES_A_ROUND = 32  # of each rank, after which rank 0 writes them
 

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launch.helper import files
-from ddp_launch.helper.channel import Channel, answer_to
 from ddp_launch.helper.slots import Owner, copy_in
-from ddp_launch.settings import HELPER_NAME
+from ddp_watchdog.launch.settings import HELPER_NAME
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.helper_link import address_of, is_ours
+from ddp_watchdog.supervise.channel import Channel, answer_to
 from ddp_watchdog.system.files import nearest_existing
 from ddp_watchdog.system.processes import name_this_process
 

@@ -10,25 +10,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ddp_launch import slurm
-from ddp_launch.launcher import attempt_prefix
 from ddp_launch.run.command import Command, on_one_host
 from ddp_launch.run.fetching import fetch_evidence, fetch_results
-from ddp_launch.run.helpers import START_WITHIN_S, Helpers
 from ddp_launch.run.job import JobSpec
 from ddp_launch.run.job_input import MOST_KEPT_BYTES, JobInput
-from ddp_launch.run.outcome import conclude, failure_text, say, stored_report
 from ddp_launch.run.recovery import find_remains, recover
 from ddp_launch.run.restarts import KILLED, Outlook, RestartPolicy, may_recover
 from ddp_launch.run.standby import Standby, can_stand_by, prelude
-from ddp_launch.run.supervisor import Supervisor, sweep
-from ddp_launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_launch.stopping import is_listening
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.launcher import attempt_prefix
+from ddp_watchdog.launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.job_folder import LIVE
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelve_report
+from ddp_watchdog.supervise.helpers import START_WITHIN_S, Helpers
+from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
+from ddp_watchdog.supervise.supervisor import Supervisor, sweep
 
 _UNDER_WAY_AFTER_S = 8.0  # for a program that never says so
 _INPUT_IS_LOST = (

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from ddp_launch.allocation import gpus_in
-from ddp_launch.settings import ONE_OFF_RUN_DIR
+from ddp_watchdog.launch.settings import ONE_OFF_RUN_DIR
 from ddp_watchdog.model.errors import UsageError
 
 _WARNING_S = 120

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ddp_launch import cores, slurm
+from ddp_launch import cores
 from ddp_launch.allocation import step_options
-from ddp_launch.programs import output_of
 from ddp_launch.transport.vendors import vendor_of
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
 
 BINDINGS = ("auto", "none", "socket", "numa", "core")

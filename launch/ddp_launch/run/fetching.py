@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ddp_launch.helper import files
 from ddp_launch.helper.slots import Extent
-from ddp_launch.run.helpers import Helpers
-from ddp_launch.run.outcome import say
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.report.storage import REPORT_NAME, shelve
+from ddp_watchdog.supervise.helpers import Helpers
+from ddp_watchdog.supervise.outcome import say
 from ddp_watchdog.system.files import write_text
 
 

@@ -7,7 +7,7 @@ import shlex
 import socket
 from collections.abc import Mapping, Sequence
 
-from ddp_launch.launcher import PLACE_VARIABLES
+from ddp_watchdog.launch.launcher import PLACE_VARIABLES
 
 # dash would drop exported functions, such as `module`. With -p, bash reads no file of the user's.
 _BASH = ["/bin/bash", "--norc", "-p"]

@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from ddp_launch.checkpoint_store import part_name
-from ddp_launch.helper.channel import answer_to
 from ddp_launch.helper.slots import Copy
 from ddp_launch.run.fetching import send, send_file
-from ddp_launch.run.helpers import Helpers
-from ddp_launch.run.outcome import say
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.report.phrases import name_ranks
+from ddp_watchdog.supervise.channel import answer_to
+from ddp_watchdog.supervise.helpers import Helpers
+from ddp_watchdog.supervise.outcome import say
 
 _WRITE_S, _SLOWEST_BYTES_PER_S = 60.0, 1 << 20
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ddp_launch import standby
 from ddp_launch.run.command import Command
-from ddp_launch.run.helpers import Helpers
-from ddp_launch.run.supervisor import Supervisor
-from ddp_launch.settings import RESTARTS, STANDBY_ROLE
+from ddp_watchdog.launch.settings import RESTARTS, STANDBY_ROLE
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.supervise.helpers import Helpers
+from ddp_watchdog.supervise.supervisor import Supervisor
 
 _HARMLESS_OPTION = re.compile(r"-[uBObqs]+|-[WX].+")
 _LEAVE_S = 2.0

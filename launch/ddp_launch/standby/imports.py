@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-from ddp_launch.settings import RESTARTS
+from ddp_watchdog.launch.settings import RESTARTS
 from ddp_watchdog.peers.helper_link import HELPER, address_of, is_ours
 
 Changes = dict[str, str | None]  # to the environment; None for a variable that is removed

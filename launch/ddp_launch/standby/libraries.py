@@ -14,7 +14,7 @@ from typing import Any
 from ddp_launch.standby.imports import Changes, Import, changes_since
 
 _FOLDERS = ("/site-packages/", "/dist-packages/")
-_OURS = ("ddp", "ddp_launch", "ddp_recorders", "ddp_watchdog")
+_OURS = ("ddp", "ddp_launch", "ddp_watchdog")
 _ALWAYS_LIBRARIES = ("torch", "numpy")  # even where they were built from source
 _GENERATED = "_remote_module"  # torch writes such a module to a temporary folder as it loads
 _STARTS_MPI = "mpi4py.MPI"

@@ -8,8 +8,8 @@ import os
 import sys
 import threading
 
-from ddp_launch.settings import RESTARTS, STANDBY_NAME, STANDBY_ROLE
 from ddp_launch.standby.imports import Import, ImportLog, ask_the_live_rank
+from ddp_watchdog.launch.settings import RESTARTS, STANDBY_NAME, STANDBY_ROLE
 from ddp_watchdog.peers.helper_link import call_helper
 
 _LEFT_TO_LOAD = "DDP_STANDBY_IMPORTS"  # a descriptor, for a standby that has had to start over

@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddp_launch.launcher import Launch, Refusal, detect_launch
-from ddp_launch.settings import Settings
 from ddp_launch.transport import vendors
 from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
 from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
+from ddp_watchdog.launch.launcher import Launch, Refusal, detect_launch
+from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.peers.job_folder import place_for

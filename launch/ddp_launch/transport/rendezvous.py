@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from ddp_launch.launcher import Launch
 from ddp_launch.transport.selection import Decision, Host
+from ddp_watchdog.launch.launcher import Launch
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.system import adapters

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ddp_launch.attach.calls import call_in_python, call_in_symbols, is_library_thread
 from ddp_watchdog.model.evidence import Frame
+from ddp_watchdog.sources.stacks.calls import call_in_python, call_in_symbols, is_library_thread
 
 USERS = Frame("/project/train.py", 41, "main")
 C10D = "torch/distributed/distributed_c10d.py"

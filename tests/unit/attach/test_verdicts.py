@@ -2,15 +2,15 @@
 
 import pytest
 
-from ddp_launch.attach.calls import call_in_symbols
-from ddp_launch.attach.verdict import judge
-from ddp_launch.attach.watching import HostView
-from ddp_launch.attach.words import report_of
+from ddp_watchdog.diagnosis.from_stacks import judge
 from ddp_watchdog.model.evidence import Counts, Frame, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Activity, HostEvidence, Sample, Wait
 from ddp_watchdog.model.network import Connection, NetworkState, Port
+from ddp_watchdog.report.from_stacks import report_of
 from ddp_watchdog.report.page import render_html
 from ddp_watchdog.report.text import render
+from ddp_watchdog.sources.stacks.calls import call_in_symbols
+from ddp_watchdog.sources.stacks.watching import HostView
 
 SYMBOLS = {"gpu": "cudaStreamSynchronize"}
 OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising")

@@ -4,10 +4,10 @@ import functools
 
 import pytest
 
-from ddp_recorders.mpi.digests import call_digest, extend_history
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.model.evidence import Call, Failure, Kind
+from ddp_watchdog.recorders.mpi.digests import call_digest, extend_history
 from simulation import job_of, late, outcome, waiting
 
 LEFT = {"finalising": True, "noted": Failure("unfinalised", "code 0 and no MPI_Finalize")}

@@ -10,8 +10,8 @@ import pytest
 
 import ddp
 from ddp_launch.cores import thread_share
-from ddp_launch.settings import resolve_settings
 from ddp_watchdog.journal.folder import Identity
+from ddp_watchdog.launch.settings import resolve_settings
 
 
 @pytest.mark.parametrize(

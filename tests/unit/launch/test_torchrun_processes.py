@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from ddp_launch import torchrun
-from ddp_launch.launcher import Launch
+from ddp_watchdog.launch.launcher import Launch
 
 PLACE = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
 

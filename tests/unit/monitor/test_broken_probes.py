@@ -2,12 +2,12 @@
 
 import pytest
 
-from ddp_watchdog.collect import collector
 from ddp_watchdog.diagnosis.paces import PaceLog
 from ddp_watchdog.monitor.slow_ranks import SlowRanks
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import build
 from ddp_watchdog.report.text import render
+from ddp_watchdog.sources import collector
 from ddp_watchdog.system import adapters, host_facts
 from simulation import Host, late, simulate, waiting
 

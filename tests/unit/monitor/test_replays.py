@@ -5,8 +5,8 @@ import pytest
 import compiling
 import plain_jobs
 import torch_jobs
-from ddp_watchdog.collect import collector
 from ddp_watchdog.report.build import build_report
+from ddp_watchdog.sources import collector
 from replay import RECORDINGS, Replay
 from verdicts import Case
 

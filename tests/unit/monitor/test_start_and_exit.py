@@ -2,12 +2,12 @@
 
 import pytest
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Failure, Frame, RankSnapshot, Teardown
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.monitor.after_finish import watch_until_exit
 from ddp_watchdog.report.build import build_report
+from ddp_watchdog.sources.collector import HostCollector
 from simulation import Clock, Host, MemoryMailbox, late, outcome, simulate, waiting
 from tolerances import ONE_LOOK_S
 

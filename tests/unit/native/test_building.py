@@ -2,8 +2,8 @@
 
 import pytest
 
-from ddp_recorders.native.building import preload_variables
-from ddp_recorders.native.functions import declared_in
+from ddp_watchdog.recorders.native.building import preload_variables
+from ddp_watchdog.recorders.native.functions import declared_in
 
 
 def test_only_functions_of_this_mpi_are_intercepted():

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from ddp_launch import allocation, slurm
+from ddp_launch import allocation
 from ddp_launch.allocation import gpus_in, plan_ranks, step_options
 from ddp_launch.run.placement import Slots, place
+from ddp_watchdog.launch import slurm
 from ddp_watchdog.model.errors import UsageError
 
 NODES = ["n08", "n09", "n10"]

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from ddp_launch.attach.ranks import FoundJob
-from ddp_launch.run import before_start
-from ddp_launch.settings import Settings
 from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.launch.settings import Settings
+from ddp_watchdog.sources.stacks.ranks import FoundJob
+from ddp_watchdog.supervise import before_start
 from ddp_watchdog.system.processes import Process
 
 

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from ddp_launch.helper.channel import Channel, answer_to
 from ddp_launch.run.command import Launcher, on_one_host
 from ddp_launch.run.placement import hosts_named_in
+from ddp_watchdog.supervise.channel import Channel, answer_to
 
 
 def pipe():

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from ddp_launch.launcher import PLACE_VARIABLES
 from ddp_launch.run.rank_variables import with_rank_variables
+from ddp_watchdog.launch.launcher import PLACE_VARIABLES
 
 
 def output_of(command, variables):

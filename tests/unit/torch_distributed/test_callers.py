@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from ddp_recorders.callers import users_frame
+from ddp_watchdog.recorders.callers import users_frame
 
 
 def function_named_for(op):

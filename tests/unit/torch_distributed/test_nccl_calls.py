@@ -3,11 +3,11 @@
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from ddp_recorders.torch_distributed import groups, pending
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.journal.reader import JournalReader
 from ddp_watchdog.journal.writer import Journal, describe
 from ddp_watchdog.model.evidence import ANY, Kind
+from ddp_watchdog.recorders.torch_distributed import groups, pending
 
 
 class Rank:

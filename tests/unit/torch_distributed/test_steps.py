@@ -2,7 +2,7 @@
 
 import torch
 
-from ddp_recorders.torch_distributed.steps import StepCounter
+from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
 
 
 class Optimizer:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from ddp_launch.settings import resolve_settings
 from ddp_launch.transport.selection import Host, decide, route_for, shared_networks
 from ddp_launch.transport.vendors import (
     EXCLUDE,
@@ -15,6 +14,7 @@ from ddp_launch.transport.vendors import (
     variables_for,
     vendor_of,
 )
+from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.network import Interface
 from ddp_watchdog.model.route import Choice, Route

@@ -26,7 +26,8 @@ _COMPILED_LIBRARY = re.compile(r"\.so(\.\d+)*$|^/usr/(local/)?include/|/include/
 _CYTHON_SOURCE = re.compile(r"[^/].*\.p(yx|xi|xd)")
 _USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
 _MAINS = ("main", "MAIN__")
-_OUR_PACKAGES = ("ddp", "ddp_recorders", "ddp_launch", "ddp_watchdog")
+_OUR_PACKAGES = ("ddp", "ddp_launch", "ddp_watchdog")
+_RECORDERS = f"{Path(__file__).parents[1]}/recorders/"
 _OUR_PROGRAMS = re.compile(r"/ddp/(train|bench|doctor)/")
 
 Site = tuple[tuple[CodeType, int], ...]
@@ -119,14 +120,13 @@ def without_interception(stack: Stack) -> Stack:
 def called_back_from_mpi(stack: Stack) -> bool:
     """Whether the program's own code runs inside a call, as a reduction or a __reduce__ does."""
     inner = itertools.takewhile(lambda frame: not _intercepts(frame), stack)
-    wrappers = tuple(f"{folder}mpi/" for folder in _folders_of("ddp_recorders"))
-    wrapped = any(frame.file.startswith(wrappers) for frame in stack)
+    wrapped = any(frame.file.startswith(f"{_RECORDERS}mpi/") for frame in stack)
     return wrapped and any(_remoteness(frame) == _USERS for frame in inner)
 
 
 def _intercepts(frame: Frame) -> bool:
     runner = (f"{folder}watch/" for folder in _folders_of("ddp"))
-    return frame.file.startswith((*runner, *_folders_of("ddp_recorders")))
+    return frame.file.startswith((*runner, _RECORDERS))
 
 
 def is_ours(frame: Frame) -> bool:

@@ -5,11 +5,11 @@ What is left for them is Python's shutdown, MPI_Finalize and the destructors of 
 
 import math
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.monitor.hang_policy import HangPolicy
 from ddp_watchdog.peers.mailbox import Mailbox
+from ddp_watchdog.sources.collector import HostCollector
 
 _TICK_S = 0.5
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.diagnosis.proofs import find_failed_exits
@@ -17,6 +16,7 @@ from ddp_watchdog.monitor.hang_policy import HangPolicy
 from ddp_watchdog.monitor.reprieve import Reprieve
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.status import PUBLISH_EVERY_S
+from ddp_watchdog.sources.collector import HostCollector
 
 _GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
 _UNSETTLED_GRACE_S = 10.0

@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
+from ddp_watchdog.sources.journal_source import JournalSource
 from ddp_watchdog.system.processes import terminate
 
 _GRACE_S = 1.0

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.joining import Joining
 from ddp_watchdog.peers.relay import open_mailbox
+from ddp_watchdog.sources.journal_source import JournalSource
 from ddp_watchdog.system.adapters import read_addresses
 
 _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.1, 5.0

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.findings import Findings
@@ -19,6 +17,8 @@ from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, HostStatus
+from ddp_watchdog.sources.collector import HostCollector
+from ddp_watchdog.sources.journal_source import JournalSource
 from ddp_watchdog.system import host_facts
 from ddp_watchdog.system.files import GuardedIO
 from ddp_watchdog.system.launcher_output import LauncherOutput

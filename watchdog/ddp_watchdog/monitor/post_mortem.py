@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.deaths import before_the_end
 from ddp_watchdog.diagnosis.hangs import explain_silence
@@ -22,6 +20,8 @@ from ddp_watchdog.report.explain.endings import MORE_MEMORY
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import REPORT_NAME, TESTIMONIES, load_report, shelve_report
+from ddp_watchdog.sources.collector import HostCollector
+from ddp_watchdog.sources.journal_source import JournalSource, jobs_on_this_host
 from ddp_watchdog.system.files import decode, encode, write_json, write_text
 
 _FORMAT = 1

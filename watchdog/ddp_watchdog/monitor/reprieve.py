@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.sources.collector import HostCollector
 
 # A hang that is proved is ended at once, unless the program's own timeout is as short as this.
 _WORTH_WAITING_S = 10.0

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.paces import PaceLog, find_slow_rank
 from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.peers.exchange import EvidenceExchange
+from ddp_watchdog.sources.collector import HostCollector
 
 _RECORDS_PER_S = 4  # on average, however many hosts there are
 

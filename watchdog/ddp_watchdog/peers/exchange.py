@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus, PaceOnly
+from ddp_watchdog.sources.collector import HostCollector
 
 _QUESTIONS, _CLAIMS, _LEFT = "questions", "claims", "left"
 _END = "end"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.collect.collector import HostCollector
 from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import HostEvidence
@@ -14,6 +13,7 @@ from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.peers.job_folder import place_for
 from ddp_watchdog.report.phrases import call_text
 from ddp_watchdog.report.record import CallRecord
+from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.system.files import decode
 
 HOSTS, FINAL = "hosts", "final"

@@ -4,8 +4,6 @@ import contextlib
 import time
 from pathlib import Path
 
-from ddp_watchdog.collect.collector import HostCollector
-from ddp_watchdog.collect.journal_source import JournalSource
 from ddp_watchdog.diagnosis.proofs import find_mismatch
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.model.evidence import RankSnapshot, Teardown
@@ -13,6 +11,8 @@ from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.peers.exchange import final_evidence, leave_mailbox, post_final_evidence
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS
+from ddp_watchdog.sources.collector import HostCollector
+from ddp_watchdog.sources.journal_source import JournalSource
 
 _REPORT_DEADLINE_S = 15.0
 

@@ -1,0 +1,1 @@
+"""The `ddp` command, and the four subcommands that need neither torch nor MPI."""

@@ -1,0 +1,164 @@
+"""`ddp attach`: why a running job hangs, although it was started with no help from us."""
+
+import argparse
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ddp_watchdog.diagnosis.from_stacks import Judgement, judge
+from ddp_watchdog.launch.settings import resolve_settings
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import probe
+from ddp_watchdog.model.verdict import Cause
+from ddp_watchdog.report import from_stacks as words
+from ddp_watchdog.report.storage import save_report, shelve_report
+from ddp_watchdog.report.text import printable, render
+from ddp_watchdog.sources.stacks.nodes import watch_slurm_job
+from ddp_watchdog.sources.stacks.ranks import FoundJob, jobs_of
+from ddp_watchdog.sources.stacks.watching import STILL_S, WAIT_S, HostView, watch
+from ddp_watchdog.system.files import encode, nearest_existing
+from ddp_watchdog.system.processes import Process
+
+_MOST_LISTED, _COMMAND_WIDTH = 20, 70
+_LONGEST_WAIT_S = 24 * 3600
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It only reads, and the job runs on. Exit status 0: the job makes progress. "
+        "1: a verdict, in report.json. 2: a bad call, or no permission."
+    )
+    parser.add_argument("pid", nargs="?", type=int, metavar="PID", help="the launcher or any rank")
+    parser.add_argument("--job", metavar="JOB_ID", help="a SLURM job, on all its nodes")
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=WAIT_S,
+        metavar="SECONDS",
+        help=f"the longest pause that is not taken for a stall (default: {WAIT_S:g})",
+    )
+    parser.add_argument("--run-dir", metavar="DIR", help="where the report goes")
+    parser.add_argument("--json", action="store_true", help="print the report's record, or null")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if (arguments.pid is None) == (arguments.job is None):
+        raise UsageError(
+            "Name one job.\nGive the PID of its launcher or of a rank, or --job JOB_ID."
+        )
+    if not STILL_S <= arguments.wait <= _LONGEST_WAIT_S:
+        raise UsageError(
+            f"--wait cannot be {arguments.wait:g}.\n"
+            f"Give from {STILL_S:g} to {_LONGEST_WAIT_S} seconds."
+        )
+    settings = resolve_settings(arguments.run_dir)
+    _check_run_dir(settings.run_dir)
+    try:
+        if arguments.job is None:
+            rounds = watch(_job_of(arguments.pid), arguments.wait)
+        else:
+            rounds = watch_slurm_job(arguments.job, arguments.wait)
+        views, judgement = _until_it_is_clear(rounds, arguments.wait)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    if judgement.progress:
+        print(_progress_text(judgement, views), file=sys.stderr if arguments.json else sys.stdout)
+        print("null\n" * arguments.json, end="")
+        return 0
+    cure = next((view.cure for view in views if view.cure), "")
+    if _cannot_see(judgement, views):
+        seen = [*words.whereabouts(judgement.findings), *words.gaps(judgement.findings, views)]
+        lines = ["The ranks' stacks cannot be read, and /proc alone gives no verdict.", cure]
+        raise UsageError(printable("\n".join([*lines, "", *seen])))
+    report = words.report_of(judgement, views)
+    report.advice += [cure] * bool(cure)
+    footer = f"Full report: ddp report {shlex.quote(str(settings.run_dir))}"
+    try:
+        shelve_report(settings.run_dir)
+        save_report(report, settings.run_dir, settings.share_evidence)
+    except OSError as error:
+        footer = f"The report could not be saved in {settings.run_dir}: {error.strerror}."
+    print(encode(report, indent=1) if arguments.json else f"{render(report)}\n")
+    print(f"The job was left running. {footer}", file=sys.stderr if arguments.json else sys.stdout)
+    return 1
+
+
+def _until_it_is_clear(
+    rounds: Iterator[list[HostView]], wait_s: float
+) -> tuple[list[HostView], Judgement]:
+    for number, views in enumerate(rounds):
+        judgement = judge(views)
+        if not judgement.may_be_a_pause or _cannot_see(judgement, views):
+            break
+        if not number and judgement.findings.waited_s < wait_s:
+            print(
+                f"ddp: nothing has moved for {judgement.findings.waited_s:.0f} s, which may be a "
+                f"pause. Watching for about {wait_s:g} s in all; --wait sets that time.",
+                file=sys.stderr,
+            )
+    return views, judgement
+
+
+def _cannot_see(judgement: Judgement, views: list[HostView]) -> bool:
+    return judgement.findings.verdict.cause is Cause.UNDECIDED and any(view.cure for view in views)
+
+
+def _check_run_dir(run_dir: Path) -> None:
+    folder = nearest_existing(run_dir)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"A report cannot be written in {run_dir}: {folder} is no folder that you may write.\n"
+            "Choose another --run-dir."
+        )
+
+
+def _job_of(pid: int) -> FoundJob:
+    process = Process.of(pid)
+    if not process.state():
+        raise UsageError(
+            f"This host has no process {pid}.\n"
+            "Attach on a host that runs the job's ranks, or under SLURM with --job JOB_ID."
+        )
+    jobs = jobs_of(process)
+    if len(jobs) == 1:
+        return jobs[0]
+    if jobs:
+        lines = [f"Process {pid} has started {len(jobs)} jobs.", "Give the PID of one of them:"]
+        lines += map(_job_line, jobs[:_MOST_LISTED])
+        lines += [f"  and {len(jobs) - _MOST_LISTED} more"] * (len(jobs) > _MOST_LISTED)
+        raise UsageError(printable("\n".join(lines)))
+    if not process.program and os.geteuid():
+        owner = probe(lambda: psutil.Process(pid).username(), "root")
+        is_ours = owner == probe(lambda: psutil.Process().username(), "")
+        raise UsageError(
+            f"No permission to inspect process {pid}, which belongs to {owner}.\n"
+            f"Run: sudo {'' if is_ours else f'-u {owner} '}{shlex.quote(sys.argv[0])} attach {pid}"
+        )
+    raise UsageError(
+        f"Process {pid} ({printable(process.name)}) is no rank, and has started none here yet.\n"
+        "Give the PID of mpirun, torchrun or a rank on a host that runs ranks, or --job JOB_ID."
+    )
+
+
+def _job_line(job: FoundJob) -> str:
+    """As in `  4711  rank 0 of 4: python train.py --lr 0.1`."""
+    number, process = min(job.ranks.items())
+    words = (os.path.basename(word) or word for word in process.command())
+    command = " ".join(" ".join(words).split())
+    return f"  {process.pid}  rank {number} of {job.size}: {command[:_COMMAND_WIDTH]}"
+
+
+def _progress_text(judgement: Judgement, views: list[HostView]) -> str:
+    findings = judgement.findings
+    if not findings.job.ranks:
+        return "ddp: the job ended while it was watched."
+    lines = [f"ddp: the job makes progress: {judgement.progress}.", *words.whereabouts(findings)]
+    lines += words.gaps(findings, views)
+    lines.append("A loop that never ends looks the same. If you suspect one, attach again later.")
+    return printable("\n".join(lines))

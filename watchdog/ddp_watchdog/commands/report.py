@@ -1,0 +1,72 @@
+"""`ddp report`: the post-mortem of a run."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from ddp_watchdog.launch.settings import resolve_settings
+from ddp_watchdog.launch.slurm import find_job
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
+from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.storage import REPORT_NAME, load_report
+from ddp_watchdog.report.text import render
+from ddp_watchdog.system.files import encode, write_text
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run_dirs",
+        nargs="*",
+        type=Path,
+        metavar="RUN_DIR",
+        help="the job's run folder; or if its hosts shared none, a copy of each one's",
+    )
+    parser.add_argument("--job", metavar="ID", help="find the run folder of this SLURM job")
+    parser.add_argument("--json", action="store_true", help="print the record itself")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write it as one web page")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if bool(arguments.job) == bool(arguments.run_dirs):
+        raise UsageError("Name one run.\nGive its run folder, or for a SLURM job, --job ID.")
+    nodes = ""
+    if arguments.job:
+        found, nodes = find_job(arguments.job)
+        arguments.run_dirs = [found]
+    run_dirs = [path.parent if path.name == REPORT_NAME else path for path in arguments.run_dirs]
+    run_dir = run_dirs[0]
+    try:
+        running = bool(sum(map(collect_journals, run_dirs)))
+        if missing := [folder for folder in run_dirs if not folder.is_dir() and not running]:
+            raise UsageError(
+                f"There is no run folder {missing[0]}.\n"
+                "Give the job's --run-dir or DDP_RUN_DIR. By default it is a folder under runs/."
+            )
+        run_dir = next((folder for folder in run_dirs if (folder / REPORT_NAME).exists()), run_dir)
+        late = None if running else update_report(run_dirs)
+        report = late or (load_report(run_dir) if (run_dir / REPORT_NAME).exists() else None)
+    except OSError as error:
+        raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
+    if report is None:
+        state = "its job is still running" if running else "no failure was recorded there"
+        print("null" if arguments.json else f"ddp: {run_dir} has no report: {state}.")
+        if nodes and not running and not arguments.json and (run_dir / LIVE).exists():
+            print(
+                "If SLURM killed it, the ranks' journals are still on its nodes. To read them: "
+                f"srun --nodelist={shlex.quote(nodes)} ddp report --job {arguments.job}"
+            )
+        return
+    # The stored file may hold fields that a later release added.
+    stored = None if late else (run_dir / REPORT_NAME).read_text().rstrip()
+    print(stored or encode(report, indent=1) if arguments.json else render(report))
+    if arguments.html:
+        try:
+            write_text(arguments.html, render_html(report), resolve_settings().share_evidence)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", "not a file name")
+            raise UsageError(
+                f"Cannot write {arguments.html}: {reason}.\nChoose another --html FILE."
+            ) from None

@@ -1,0 +1,63 @@
+"""`ddp watch`: run any launch command under the watchdog."""
+
+import argparse
+import os
+from pathlib import Path
+
+import ddp_watchdog.recorders
+from ddp_launch.arguments import add_watch_options, command_after_options, find_program
+from ddp_launch.run.command import Command, is_mpirun
+from ddp_watchdog.launch.settings import WATCH, resolve_settings
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.tracing import tracer_variable
+from ddp_watchdog.recorders.native.building import preload_variables
+from ddp_watchdog.supervise.outcome import say
+from ddp_watchdog.supervise.watching import run_watched
+from ddp_watchdog.system.files import nearest_existing
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "ddp watch [--run-dir DIR] [--hang-timeout SECONDS] -- COMMAND"
+    parser.allow_abbrev = False
+    add_watch_options(parser.add_argument)
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="torchrun, mpirun, srun, ..."
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = command_after_options(arguments.command, "ddp watch", "torchrun train.py")
+    find_program(words[0])
+    settings = resolve_settings(arguments.run_dir, arguments.hang_timeout)
+    run_dir = settings.run_dir.absolute()
+    place = nearest_existing(run_dir)
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise UsageError(
+            f"A report could not be saved in {run_dir}: {place} is no folder that you can write "
+            "to.\nGive another --run-dir."
+        )
+    python_path = [
+        str(Path(ddp_watchdog.recorders.__file__).with_name("site")),
+        os.getenv("PYTHONPATH"),
+    ]
+    variables = {
+        WATCH: str(run_dir),
+        "DDP_HANG_TIMEOUT": f"{settings.hang_timeout_s:.15g}",
+        "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+    }
+    variables |= tracer_variable(os.getpid())  # this host's sentinels become our children
+    if settings.run_dir_named:
+        variables["DDP_RUN_DIR"] = str(run_dir)
+    if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
+        variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
+    return run_watched(Command(words, variables), settings)
+
+
+def _may_use_mpi(words: list[str]) -> bool:
+    """Whether the user would miss the recorder for compiled code. It is preloaded either way."""
+    names = [os.path.basename(word) for word in words]
+    if any(is_mpirun(name) or name.startswith("--mpi") for name in names):
+        return True
+    in_python = any(name.startswith(("python", "torchrun", "accelerate")) for name in names)
+    return "srun" in names and not in_python

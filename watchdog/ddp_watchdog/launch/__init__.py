@@ -1,0 +1,1 @@
+"""What a job learns from its flags, its variables, its launcher and SLURM."""

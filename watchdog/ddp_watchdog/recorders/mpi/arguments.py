@@ -1,0 +1,203 @@
+"""Describes a collective by the arguments on which MPI requires all ranks to agree.
+
+Each function here takes the communicator's size and then the call's own arguments. It returns a
+key that is quick to build; `spell_out` turns a new key into text.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from ddp_watchdog.model.evidence import comparable_op, takes_raw_bytes
+from ddp_watchdog.recorders.mpi.digests import call_digest
+
+# bytes, type, operator's handle, root; each None if it need not agree
+Key = tuple[int | None, Any, int | None, Any]
+
+_SEQUENCES = (list, tuple)
+_IN_PLACE = MPI.IN_PLACE
+_OPERATORS = {
+    op.handle: name.lower() for name, op in vars(MPI).items() if isinstance(op, MPI.Op) and op
+}
+_KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+NOTHING: Key = (None, None, None, None)
+
+
+def _measure(spec: Any, blocks: int = 1) -> tuple[int, Any]:
+    """The bytes in one block of a buffer specification, and their type."""
+    listed = isinstance(spec, _SEQUENCES)
+    if not listed and hasattr(spec, "dtype"):
+        return spec.nbytes // blocks, spec.dtype
+    buffer, *details = spec if listed else (spec,)
+    count = datatype = None
+    for detail in details:
+        if isinstance(detail, MPI.Datatype):
+            datatype = detail
+        elif isinstance(detail, str):
+            datatype = MPI.Datatype.fromcode(detail)
+        elif count is None:
+            count = detail.__index__()
+        else:
+            raise ValueError("a displacement")
+    if datatype is None:
+        if hasattr(buffer, "dtype"):
+            return (
+                buffer.nbytes // blocks if count is None else count * buffer.itemsize,
+                buffer.dtype,
+            )
+        datatype = MPI.Datatype.fromcode(memoryview(buffer).format)
+    if count is None:
+        size = buffer.nbytes if hasattr(buffer, "nbytes") else memoryview(buffer).nbytes
+        count = size // datatype.extent // blocks
+    return count * datatype.size, datatype.typestr
+
+
+def _allreduce(size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, info: Any = None) -> Key:
+    count, dtype = _measure(recvbuf if sendbuf is _IN_PLACE or sendbuf is None else sendbuf)
+    return count, dtype, op.handle, None
+
+
+def _reduce(
+    size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, root: int = 0, info: Any = None
+) -> Key:
+    return *_allreduce(size, sendbuf, recvbuf, op)[:3], root
+
+
+def _bcast(size: int, buf: Any, root: int = 0, info: Any = None) -> Key:
+    return *_measure(buf), None, root
+
+
+def _gather(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
+    in_place = sendbuf is _IN_PLACE or sendbuf is None
+    return (_measure(recvbuf, size) if in_place else _measure(sendbuf))[0], None, None, root
+
+
+def _scatter(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
+    return _gather(size, recvbuf, sendbuf, root)
+
+
+def _allgather(size: int, sendbuf: Any, recvbuf: Any, info: Any = None) -> Key:
+    return _gather(size, sendbuf, recvbuf)[0], None, None, None
+
+
+def _alltoall(size: int, sendbuf: Any, recvbuf: Any, info: Any = None) -> Key:
+    return _measure(recvbuf, size)[0], None, None, None
+
+
+def _root_of_two(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
+    return None, None, None, root
+
+
+def _reduce_scatter(
+    size: int,
+    sendbuf: Any,
+    recvbuf: Any,
+    recvcounts: Any = None,
+    op: Any = MPI.SUM,
+    info: Any = None,
+) -> Key:
+    return _allreduce(size, sendbuf, recvbuf, op)
+
+
+def _reduce_scatter_block(
+    size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, info: Any = None
+) -> Key:
+    in_place = sendbuf is _IN_PLACE or sendbuf is None
+    return *_measure(recvbuf, size if in_place else 1), op.handle, None
+
+
+def _object_bcast(size: int, obj: Any, root: int = 0) -> Key:
+    return None, None, None, root
+
+
+def _object_root(size: int, sendobj: Any, root: int = 0) -> Key:
+    return None, None, None, root
+
+
+def _object_reduce(size: int, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Key:
+    return None, None, op.handle, root
+
+
+def _object_allreduce(size: int, sendobj: Any, op: Any = MPI.SUM) -> Key:
+    return None, None, op.handle, None
+
+
+def nothing(*args: Any, **kwargs: Any) -> Key:
+    return NOTHING
+
+
+# Each has a non-blocking and a persistent form too.
+BUFFER_COLLECTIVES: dict[str, Callable[..., Key]] = {
+    "Barrier": nothing,
+    "Bcast": _bcast,
+    "Gather": _gather,
+    "Gatherv": _root_of_two,
+    "Scatter": _scatter,
+    "Scatterv": _root_of_two,
+    "Allgather": _allgather,
+    "Allgatherv": nothing,
+    "Alltoall": _alltoall,
+    "Alltoallv": nothing,
+    "Alltoallw": nothing,
+    "Reduce": _reduce,
+    "Allreduce": _allreduce,
+    "Reduce_scatter_block": _reduce_scatter_block,
+    "Reduce_scatter": _reduce_scatter,
+    "Scan": _allreduce,
+    "Exscan": _allreduce,
+    **{f"Neighbor_all{name}": nothing for name in ("gather", "gatherv")},
+    **{f"Neighbor_alltoall{suffix}": nothing for suffix in ("", "v", "w")},
+}
+
+OBJECT_COLLECTIVES: dict[str, Callable[..., Key]] = {
+    "barrier": nothing,
+    "bcast": _object_bcast,
+    "gather": _object_root,
+    "scatter": _object_root,
+    "allgather": nothing,
+    "alltoall": nothing,
+    "reduce": _object_reduce,
+    "allreduce": _object_allreduce,
+    "scan": _object_allreduce,
+    "exscan": _object_allreduce,
+    "neighbor_allgather": nothing,
+    "neighbor_alltoall": nothing,
+}
+
+
+def spell_out(op: str, key: Key, pickled: bool) -> tuple[str, int]:
+    """The text and the digest. Raises if a part of the key cannot be compared between processes."""
+    size, dtype, operator, root = key
+    operation = "" if operator is None else _OPERATORS.get(operator, "own op")
+    words, name, raw = [f"{operation} of"] * bool(operation), "bytes", False
+    if pickled:
+        words.append(name := "objects")
+    elif size is not None:
+        itemsize = 1
+        if dtype is not None:
+            if named := _type_name(dtype) if size or operation else None:
+                name, itemsize = named
+            raw = name == "bytes" and takes_raw_bytes(operation)
+            if not (named or raw):
+                raise ValueError(dtype)
+        words.append(f"{size // itemsize:,} {name}")
+    size, root = (-1 if number is None else number.__index__() for number in (size, root))
+    words += [f"root {root}"] * (root != -1)
+    return " ".join(words), call_digest(f"{comparable_op(op)} {operation} {size} {root}", name, raw)
+
+
+def _type_name(dtype: Any) -> tuple[str, int] | None:
+    """One name for a NumPy or PyTorch dtype, and for the type string of an MPI datatype.
+
+    None for a type that is not a plain number.
+    """
+    if isinstance(dtype, str):
+        itemsize = int(dtype[1:] or 0)
+        name = f"{_KINDS.get(dtype[:1], '')}{8 * itemsize}"
+    else:
+        itemsize = dtype.itemsize
+        name = getattr(dtype, "name", None) or str(dtype).removeprefix("torch.")
+    if itemsize == 1:
+        return "bytes", 1
+    return (name, itemsize) if name.rstrip("0123456789") in _KINDS.values() else None

@@ -1,0 +1,47 @@
+"""Puts every kind of MPI call under watch, once MPI has started."""
+
+import functools
+from typing import Any
+
+from mpi4py import MPI
+
+from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.recorders.mpi.aborts import record_aborts
+from ddp_watchdog.recorders.mpi.collectives import intercept_collectives
+from ddp_watchdog.recorders.mpi.exit_handlers import allow_for_exit_handlers
+from ddp_watchdog.recorders.mpi.locks import intercept_locks
+from ddp_watchdog.recorders.mpi.messages import intercept_messages
+from ddp_watchdog.recorders.mpi.opaque import intercept_opaque_calls
+from ddp_watchdog.recorders.mpi.requests import intercept_requests
+from ddp_watchdog.recorders.mpi.tracker import Tracker
+from ddp_watchdog.recorders.native.sharing import CompiledRecorder
+from ddp_watchdog.recorders.partly_watched import has_unwatched_neighbours
+from ddp_watchdog.report.phrases import mpi_name
+
+
+def intercept(watchdog: Watchdog) -> None:
+    watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
+    if has_unwatched_neighbours(JournalFolder(watchdog.scratch), watchdog.identity):
+        watchdog.correct(hang_timeout_s=0.0)
+    tracker = Tracker(watchdog.journal, CompiledRecorder.join(watchdog.journal, watchdog.scratch))
+    intercept_collectives(tracker)
+    intercept_messages(tracker)
+    intercept_requests(tracker)
+    intercept_locks(tracker)
+    intercept_opaque_calls(watchdog.journal)
+    record_aborts(watchdog)
+    allow_for_exit_handlers(tracker, watchdog)
+    for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
+        for cls in (MPI.Comm, MPI.Intracomm):
+            patch(cls, name, functools.partial(_reach_outside, watchdog))
+
+
+def _reach_outside(watchdog: Watchdog, original: Method) -> Method:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # The job may now rightly wait for processes that we cannot see.
+        watchdog.correct(hang_timeout_s=0.0)
+        return original(*args, **kwargs)
+
+    return call

@@ -1,0 +1,51 @@
+"""Journals calls whose partners are unknown, such as one rank's transfers to a window or a file.
+
+The record says only that the rank is inside MPI and, when the call returns, that the job lives.
+"""
+
+import functools
+import re
+from sys import _getframe
+from typing import Any
+
+from mpi4py import MPI
+
+from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.recorders.mpi.tracker import opaque_entry
+
+_CALLS = (
+    (MPI.Win, "win_", Kind.SHARED, r"Start|Complete|Wait"),
+    (MPI.Win, "win_", Kind.LOCAL, r"R?([Pp]ut|[Gg]et|[Aa]ccumulate|[Gg]et_accumulate)"),
+    (MPI.Win, "win_", Kind.LOCAL, r"Flush.*|Fetch_and_op|Compare_and_swap"),
+    (MPI.File, "file_", Kind.SHARED, r"(Read|Write).*_(all|ordered)_end"),
+    (MPI.File, "file_", Kind.LOCAL, r"(Read|Write)(_at|_shared)?"),
+    (MPI.Message, "m", Kind.SHARED, r"[Pp]robe"),
+    (MPI.Message, "m", Kind.LOCAL, r"[Rr]ecv"),
+    (MPI.Intracomm, "", Kind.SHARED, r"Create_from_group"),
+    (MPI.Intercomm, "", Kind.SHARED, r"Create_from_groups"),
+    (MPI.Comm, "", Kind.SHARED, r"Agree|Shrink"),
+)
+
+
+def intercept_opaque_calls(journal: Journal) -> None:
+    for cls, prefix, kind, pattern in _CALLS:
+        for name in [name for name in vars(cls) if re.fullmatch(pattern, name)]:
+            patch(cls, name, functools.partial(opaque, journal, prefix + name.lower(), kind))
+
+
+def opaque(journal: Journal, op: str, kind: Kind, original: Method) -> Method:
+    entry = opaque_entry(op, kind)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        lane = journal.lane()
+        if lane.open:
+            return original(*args, **kwargs)
+        lane.begin(*entry, _getframe(1))
+        try:
+            return original(*args, **kwargs)
+        finally:
+            lane.end()
+
+    return call

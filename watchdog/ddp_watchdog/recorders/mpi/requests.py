@@ -1,0 +1,187 @@
+"""Journals waits and tests, under the name of the call that made each request."""
+
+import functools
+from collections.abc import Callable, Sequence
+from sys import _getframe
+from types import FrameType
+from typing import Any
+
+from mpi4py import MPI
+
+from ddp_watchdog.journal.writer import MOST_WAITS, Lane
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.recorders.mpi.tracker import Pending, Tracker, opaque_entry
+
+_UNKNOWN = Pending(opaque_entry("wait"))
+_is_complete = MPI.Request.Get_status  # looks without completing; taken before it is patched
+
+_Active = list[tuple[MPI.Request, int, Pending]]
+
+
+def intercept_requests(tracker: Tracker) -> None:
+    wraps: dict[str, Callable[..., Method]] = {
+        "wait": _wait_one,
+        "waitall": _wait_all,
+        "waitany": _wait_any,
+        "waitsome": _wait_any,
+        "test": functools.partial(_test, many=False),
+        "get_status": functools.partial(_test, many=False),
+    }
+    for name in ("testall", "testany", "testsome"):
+        wraps[name] = functools.partial(_test, many=True)
+    for name, wrap in wraps.items():
+        for spelling in (name, name.capitalize()):
+            patch(MPI.Request, spelling, functools.partial(wrap, tracker))
+    for name in ("Free", "free", "Cancel", "cancel"):
+        patch(MPI.Request, name, functools.partial(_drop, tracker, name.lower() == "free"))
+    patch(MPI.Prequest, "Start", functools.partial(_start, tracker, False))
+    patch(MPI.Prequest, "Startall", functools.partial(_start, tracker, True))
+
+
+def _requests_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+    requests = args[0] if args else kwargs.get("requests")
+    # Anything else might be used up by looking at it.
+    return requests if hasattr(requests, "__len__") else ()  # type: ignore[return-value]
+
+
+def _active(tracker: Tracker, requests: Sequence[Any]) -> _Active:
+    active = []
+    for request in requests:
+        if isinstance(request, MPI.Request) and request:
+            handle = request.handle
+            # A persistent request that is not started has nothing to wait for.
+            default = None if isinstance(request, MPI.Prequest) else _UNKNOWN
+            if pending := tracker.pending.get(handle, default):
+                active.append((request, handle, pending))
+    return active
+
+
+def _settle(tracker: Tracker, active: _Active) -> list[Pending]:
+    """Count the requests that the call completed, and return them."""
+    finished = []
+    for request, handle, pending in active:
+        if not request or (isinstance(request, MPI.Prequest) and _is_complete(request)):
+            tracker.pending.pop(handle, None)
+            tracker.complete(pending)
+            finished.append(pending)
+    return finished
+
+
+def _begin(lane: Lane, active: _Active, caller: FrameType) -> None:
+    for _, _, pending in active[:MOST_WAITS]:
+        lane.begin(*pending.entry, caller)
+
+
+def _wait_one(tracker: Tracker, original: Method) -> Method:
+    journal = tracker.journal
+
+    def call(self: MPI.Request, *args: Any, **kwargs: Any) -> Any:
+        lane = journal.local.lane or journal.lane()
+        pending = tracker.pending.pop(self.handle, _UNKNOWN)
+        if lane.open or not self:
+            return original(self, *args, **kwargs)
+        lane.begin(*pending.entry, _getframe(1))
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            tracker.complete(pending)
+            lane.end(pending.channel is not None)
+
+    return call
+
+
+def _wait_all(tracker: Tracker, original: Method) -> Method:
+    """From inside Waitall nobody can tell which requests are done, and a peer that has answered
+    must not be blamed. So this watches them finish, and only then makes the real call."""
+
+    def unfinished(active: _Active) -> _Active:
+        return [item for item in active if not _is_complete(item[0])]
+
+    def call(cls: type, *args: Any, **kwargs: Any) -> Any:
+        lane = tracker.journal.lane()
+        if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
+            return original(cls, *args, **kwargs)
+        try:
+            if not all(pending.can_be_polled for _, _, pending in active):
+                lane.begin(*_UNKNOWN.entry, _getframe(1))
+                return original(cls, *args, **kwargs)
+            with ignoring(MPI.Exception, NotImplementedError):  # the real call will say
+                for start in range(0, len(active), MOST_WAITS):
+                    waiting = unfinished(active[start : start + MOST_WAITS])
+                    while count := len(waiting):
+                        _begin(lane, waiting, _getframe(1))
+                        while len(waiting := unfinished(waiting)) == count:
+                            pass
+                        lane.end()
+            if not lane.open:
+                _begin(lane, active[-1:], _getframe(1))
+            return original(cls, *args, **kwargs)
+        finally:
+            lane.end()
+            _settle(tracker, active)
+
+    return call
+
+
+def _wait_any(tracker: Tracker, original: Method) -> Method:
+    def call(cls: type, *args: Any, **kwargs: Any) -> Any:
+        lane = tracker.journal.lane()
+        if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
+            return original(cls, *args, **kwargs)
+        lane.wait_for_any(True)
+        if len(active) > MOST_WAITS:  # too many to list: anyone might be the one
+            lane.begin(*_UNKNOWN.entry, _getframe(1))
+        else:
+            _begin(lane, active, _getframe(1))
+        try:
+            return original(cls, *args, **kwargs)
+        finally:
+            lane.end()
+            lane.wait_for_any(False)
+            _settle(tracker, active)
+
+    return call
+
+
+def _test(tracker: Tracker, original: Method, many: bool) -> Method:
+    journal = tracker.journal
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        lane = journal.local.lane or journal.lane()
+        if lane.open:
+            return original(self, *args, **kwargs)
+        active = _active(tracker, _requests_in(args, kwargs) if many else (self,))
+        result = original(self, *args, **kwargs)
+        if finished := _settle(tracker, active):
+            lane.begin(*finished[-1].entry, _getframe(1))
+            lane.end()
+        elif active and result is not True:
+            if len(active) > 1:  # Testall completes none until all are done
+                active = [item for item in active if not _is_complete(item[0])]
+            entries = [pending.entry for _, _, pending in active]
+            lane.fail_poll(entries if len(entries) <= MOST_WAITS else [_UNKNOWN.entry])
+        return result
+
+    return call
+
+
+def _drop(tracker: Tracker, frees: bool, original: Method) -> Method:
+    def call(self: MPI.Request) -> None:
+        tracker.pending.pop(self.handle, None)
+        persistent = tracker.persistent.pop(self.handle, None) if frees else None
+        if persistent and persistent.channel:
+            tracker.journal.close_channel(persistent.channel)
+        original(self)
+
+    return call
+
+
+def _start(tracker: Tracker, many: bool, original: Method) -> Method:
+    def call(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        for request in _requests_in(args, kwargs) if many else (self,):
+            persistent = tracker.persistent.get(request.handle)
+            tracker.pending[request.handle] = (persistent and persistent.post()) or _UNKNOWN
+
+    return call

@@ -1,0 +1,106 @@
+"""Builds the compiled recorder with the site's mpicc, once, and says how to preload it."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ddp_watchdog.journal.c_layout import c_header
+from ddp_watchdog.journal.exit_record import DUMP_SIGNAL
+from ddp_watchdog.launch.launcher import RANK_VARIABLES
+from ddp_watchdog.recorders.native import functions
+from ddp_watchdog.recorders.native.compiling import (
+    CACHE_CURE,
+    OPTIONS,
+    NotBuilt,
+    build_once,
+    cache_folder,
+    run_compiler,
+)
+from ddp_watchdog.system.elf import needed_libraries
+
+_HERE = Path(__file__).absolute().parent
+_SOURCES = _HERE / "c"
+_PRELOAD, _RECORDER = "preload.so", "recorder.so"
+_MPI_CURE = "Install a C compiler and MPI's headers, or set MPICC to your MPI's mpicc."
+
+
+def preload_variables(say: Callable[[str], None]) -> dict[str, str]:
+    """What to add to a command's environment. If it cannot be built, `say` is told why."""
+    try:
+        library = str(_built() / _PRELOAD)
+    except NotBuilt as reason:
+        say(f"ddp: warning: MPI calls from compiled code are not watched: {reason}")
+        return {}
+    others = [name for name in re.split("[ :]", os.environ.get("LD_PRELOAD", "")) if name]
+    # We come before other profilers, whose calls to MPI's own names would pass us by.
+    preloaded = ":".join([library, *(name for name in others if name != library)])
+    # A program built with the address sanitizer would refuse to start with us ahead of it.
+    sanitizer = ":".join(filter(None, ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]))
+    return {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": sanitizer}
+
+
+def _built() -> Path:
+    compiler = _find_compiler()
+    header = _run([compiler, "-E", "-dD", "-x", "c", "-"], "#include <mpi.h>\n")
+    # The preprocessed header has the compiler's version, the processor's kind and MPI's.
+    files = [*sorted(_SOURCES.iterdir()), _HERE / "functions.py", _HERE / "building.py"]
+    facts = [compiler, header, c_header(), sys.executable, str(_HERE), *OPTIONS]
+    folder = cache_folder("recorder", [*facts, *(file.read_text() for file in files)])
+    if re.search("[ :]", str(folder)):
+        raise NotBuilt(f"the loader cannot preload a library from {folder.parent}. {CACHE_CURE}")
+    build_once(folder, [_RECORDER, _PRELOAD], lambda aside: _build(compiler, header, aside, folder))
+    return folder
+
+
+def _find_compiler() -> str:
+    name = os.environ.get("MPICC") or "mpicc"
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    if not (found := shutil.which(name, path=path)):
+        raise NotBuilt(f"there is no {name} to build the recorder with. {_MPI_CURE}")
+    return os.path.abspath(found)
+
+
+def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
+    found = functions.declared_in(header)
+    settings = {
+        "FUNCTIONS": str(len(found)),
+        "MISSING_FUNCTIONS": _strings(functions.names_apart_from(found)),
+        "DUMP_SIGNAL": str(int(DUMP_SIGNAL)),
+        "RANK_VARIABLES": _strings(RANK_VARIABLES),
+        "COMPILER": _strings([compiler]),
+        "PYTHON_PATH": _strings([sys.executable]),
+        "HELPER_PATH": _strings([_HERE / "helper.py"]),
+        "PRELOAD_PATH": _strings([folder / _PRELOAD]),
+        "RECORDER_PATH": _strings([folder / _RECORDER]),
+    }
+    (aside / "settings.h").write_text("".join(f"#define {k} {v}\n" for k, v in settings.items()))
+    (aside / "layout.h").write_text(c_header())
+    (aside / "table_rows.h").write_text(functions.table_rows(found))
+    (aside / "entry_points.h").write_text(functions.entry_points(found))
+
+    def link(name: str, sources: Iterable[Path]) -> list[str]:
+        """Returns the libraries that the new one needs."""
+        # Without --as-needed, mpicc would link MPI to the preloaded library too.
+        options = [*OPTIONS, f"-I{aside}", "-o", str(aside / name), "-Wl,--as-needed"]
+        _run([compiler, *options, *map(str, sources), "-ldl"])
+        return needed_libraries(str(aside / name))
+
+    needed = link(_RECORDER, sorted(set(_SOURCES.glob("*.c")) - {_SOURCES / "preload.c"}))
+    if not (mpi := [name for name in needed if "mpi" in name]):
+        raise NotBuilt(f"{compiler} links no shared MPI library. Set MPICC to one that does.")
+    with (aside / "settings.h").open("a") as file:
+        file.write(f"#define RECORDERS_LIBRARIES {_strings(mpi)}\n")
+    if set(link(_PRELOAD, [_SOURCES / "preload.c"])) & set(mpi):
+        raise NotBuilt(f"{compiler} would load MPI into every process. Set MPICC to another.")
+
+
+def _strings(values: Iterable[object]) -> str:
+    return ", ".join(json.dumps(str(value), ensure_ascii=False) for value in values)
+
+
+def _run(command: list[str], text: str = "") -> str:
+    return run_compiler(command, _MPI_CURE, text)

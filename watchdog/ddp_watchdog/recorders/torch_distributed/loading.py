@@ -1,0 +1,99 @@
+"""Wraps the start and the end of the default process group, in a process under `ddp watch`.
+
+Every process that imports torch runs this, so the rest is imported only once one proves a rank.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from ddp_watchdog.recorders.torch_distributed.restarts import separate_attempts
+
+_PACKAGE = "ddp_watchdog.recorders.torch_distributed"
+
+
+def on_import(c10d: ModuleType) -> None:
+    c10d.init_process_group = _watch_init(c10d.init_process_group)  # type: ignore[attr-defined]
+    c10d.destroy_process_group = _watch_destroy(c10d)  # type: ignore[attr-defined]
+    separate_attempts()
+
+
+def _watch_init(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        from ddp_watchdog.model.log import ignoring
+
+        with contextlib.ExitStack() as stack:
+            with ignoring(Exception):  # whatever is wrong with the arguments, torch is to say
+                given = inspect.signature(original).bind(*args, **kwargs).arguments
+                stack.enter_context(_joining(given, sys._getframe(1)))
+            return original(*args, **kwargs)
+
+    return init_process_group
+
+
+@contextlib.contextmanager
+def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
+    from ddp_watchdog.diagnosis.joining import Place
+    from ddp_watchdog.rank.watchdog import Watchdog
+    from ddp_watchdog.recorders.torch_distributed.enrolment import enrol
+    from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
+
+    backend = str(given.get("backend") or "gloo").lower()
+    rank, size, store = place_in_job(given)
+    watchdog = Watchdog.running if Watchdog.running and not Watchdog.running.forked else None
+    ours = "gloo" in backend or "nccl" in backend or backend == "undefined"
+    if sys.modules["torch.distributed"].is_initialized() or not (watchdog or (ours and size > 1)):
+        yield
+        return
+    if watchdog and not ours:
+        Recorder.stand_aside(watchdog)
+        yield
+        return
+    watchdog = watchdog or enrol(rank, size, store)
+    with Recorder.of(watchdog).joining(Place(rank, size), store, given.get("timeout"), caller):
+        yield
+
+
+def place_in_job(given: dict[str, Any]) -> tuple[int, int, str]:
+    """The rank, the size and the store that torch will take from those arguments."""
+    from ddp_watchdog.recorders.torch_distributed.enrolment import store_in_variables
+
+    url = urlsplit(given.get("init_method") or "env://")
+    query = dict(parse_qsl(url.query))
+
+    def number(name: str) -> int:
+        if given.get(name) not in (None, -1):
+            return int(given[name])
+        return int(query.get(name) or os.environ[name.upper()])
+
+    store: Any = given.get("store")
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if store is None:
+        place = store_in_variables() if url.scheme == "env" else url.netloc or url.path
+    elif hasattr(store, "port"):
+        place = f"{store.host}:{store.port}"
+    else:  # with no address, only the command that started them tells one job's ranks from others
+        place = getattr(store, "path", None) or os.environ["DDP_WATCH"]
+    return number("rank"), number("world_size"), place
+
+
+def _watch_destroy(c10d: ModuleType) -> Callable[..., None]:
+    original = c10d.destroy_process_group
+
+    @functools.wraps(original)
+    def destroy_process_group(group: Any = None) -> None:
+        module = sys.modules.get(f"{_PACKAGE}.recorder")
+        recorder = module and module.Recorder.current
+        last = recorder and (group is None or group is c10d.GroupMember.WORLD)
+        with recorder.leaving() if recorder and last else contextlib.nullcontext():
+            original(group)
+
+    return destroy_process_group

@@ -1,0 +1,98 @@
+"""Ties one rank's process groups, operators and unfinished calls to its journal."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from types import FrameType
+from typing import ClassVar
+
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ddp_watchdog.diagnosis.joining import Place
+from ddp_watchdog.diagnosis.silence import BUSY_FACTOR
+from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S
+from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.recorders.torch_distributed import groups, operators
+from ddp_watchdog.recorders.torch_distributed.groups import Groups
+from ddp_watchdog.recorders.torch_distributed.pending import PendingCalls
+from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
+
+
+class Recorder:
+    """A process has at most one in use. torch keeps our hooks for good, so they ask which."""
+
+    current: ClassVar["Recorder | None"] = None
+    _latest: ClassVar["Recorder | None"] = None
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog, self.journal = watchdog, watchdog.journal
+        self.groups = Groups(self.journal, watchdog.identity.size, self._note_nccl)
+        self.pending = PendingCalls(self.journal)
+        self.pending.start()
+        self._joins = self.journal.open_channel("process groups")
+        watchdog.before_close.append(self.pending.close)
+
+    @classmethod
+    def of(cls, watchdog: Watchdog) -> "Recorder":
+        """From now on, the calls of Gloo's and NCCL's groups go to that watchdog's journal."""
+        if cls._latest is None:
+            groups.watch_creation(lambda: cls.current.groups if cls.current else None)
+            operators.intercept(lambda: cls.current)
+            register_optimizer_step_post_hook(StepCounter(cls._note_step).after_update)
+            os.register_at_fork(after_in_child=lambda: setattr(cls, "current", None))
+        if cls._latest is None or cls._latest._watchdog is not watchdog:
+            cls._latest = cls(watchdog)
+        cls.current = cls._latest
+        return cls.current
+
+    @classmethod
+    def _note_step(cls, step: int) -> None:
+        if cls.current:
+            cls.current.journal.note_counted_step(step)
+
+    @classmethod
+    def stand_aside(cls, watchdog: Watchdog) -> None:
+        """For a group on another backend, or with another rank than the watchdog knows."""
+        cls.current = None
+        if watchdog.identity.is_without_mpi:  # which would now see no progress
+            watchdog.correct(hang_timeout_s=0.0)
+
+    @contextlib.contextmanager
+    def joining(
+        self, place: Place, store: str, timeout: timedelta | None, caller: FrameType
+    ) -> Iterator[None]:
+        """Around `init_process_group`."""
+        # A program that allows hours for a call expects a rank to be busy for that long.
+        if timeout and self._watchdog.identity.hang_timeout_s == DEFAULT_HANG_TIMEOUT_S:
+            needed_s = timeout.total_seconds() / BUSY_FACTOR
+            self._watchdog.correct(hang_timeout_s=max(DEFAULT_HANG_TIMEOUT_S, needed_s))
+        identity = self._watchdog.identity
+        if as_launched := place == (identity.rank, identity.size):
+            channel = self._joins
+            self.groups.begin_anew()
+            self.journal.mark_finalising(False)
+        else:  # which of the job's ranks are to come is unknown
+            channel = self.journal.open_channel("another process group", [identity.rank])
+        label = "" if store == identity.route.store else store  # each host may spell it otherwise
+        with self.journal.collective(channel, "init", Kind.CHECKED, str(place), label, caller):
+            yield
+        self._watchdog.note_start()
+        if not as_launched:
+            self.stand_aside(self._watchdog)
+
+    @contextlib.contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Around the `destroy_process_group` of the default group."""
+        self.pending.let_go()
+        if self._watchdog.identity.is_without_mpi:  # or it may go on to call MPI
+            self._watchdog.note_leaving()
+        with self.journal.tearing_down():
+            yield
+
+    def _note_nccl(self) -> None:
+        route = self._watchdog.identity.route
+        if route.library == "Gloo":
+            self._watchdog.correct(route=replace(route, transport="", library="NCCL"))

@@ -1,0 +1,148 @@
+"""Watches a SLURM job on all its nodes at once, through one extra step."""
+
+import getpass
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.sources.stacks.ranks import jobs_among
+from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, STILL_S, HostView, watch
+from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.processes import Process
+
+_QUEUE_S, _STEP_S, _TO_CANCEL_S = 20.0, 25.0, 5.0
+_MARK = "ddp-attach:"
+_LINE_LENGTH = 512  # srun mixes longer lines with those of other tasks
+# Any other variable of SLURM's would describe the caller's own allocation, not this job.
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+# Before SLURM 22.05, --overlap shares only CPUs, so the step must ask for no memory and no GPU.
+# Some sites refuse these options, so a step that fails with them is tried without.
+_ASKING_FOR_NOTHING = ("--mem=0", "--gres=none")
+
+
+def watch_slurm_job(name: str, wait_s: float) -> Iterator[list[HostView]]:
+    """The views after one round, and then after the whole wait. Each takes a step of its own.
+
+    `name` is as squeue has it, and may end with a step, as in 815.2.
+    """
+    yield _watch_in_a_step(name, STILL_S)
+    if wait_s > STILL_S:
+        yield _watch_in_a_step(name, wait_s)
+
+
+def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
+    if not (match := re.fullmatch(r"(\d+(?:[_+]\d+)?)(?:\.(\d+))?", name)):
+        raise UsageError(f"{name!r} is no job id.\nGive one as `squeue` shows it, such as 815.")
+    if not (shutil.which("squeue") and shutil.which("srun")):
+        raise UsageError("--job needs SLURM's squeue and srun.\nWithout SLURM, give a PID.")
+    job, nodes = _running_job(match[1])
+    options = [f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
+    options += ["--ntasks-per-node=1", "--mpi=none", "--immediate=10", "--job-name=ddp-attach"]
+    options += ["--label", "--input=none", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
+    program = [sys.executable, "-m", __name__, job, match[2] or "", str(wait_s)]
+    deadline_s = _STEP_S + wait_s * LONGER_FOR_A_SLEEP
+    for resources in (_ASKING_FOR_NOTHING, ()):
+        output, errors = _run(["srun", *options, *resources, *program], deadline_s)
+        if answers := _answers(output):
+            break
+        _running_job(match[1])  # it may have ended meanwhile
+    else:
+        raise UsageError(
+            f"No node of job {job} answered: {errors or 'srun gave no reason'}\n"
+            f"Check that `srun --overlap --jobid={job} {sys.executable} -V` works, "
+            "or log in to a node and give a PID."
+        )
+    views = [view for answer in answers for view in answer]
+    names = {view.job_name for view in views if view.communicates}
+    views = [view for view in views if view.job_name in names or not names]
+    if not views:
+        raise UsageError(
+            f"Job {name} runs no distributed program at the moment.\n"
+            "Its ranks may not have started yet: see its output, and attach again."
+        )
+    numbers = [number for view in views for number in view.evidence.job.ranks]
+    if len(set(numbers)) < len(numbers) or len({v.evidence.job.size for v in views}) > 1:
+        raise UsageError(
+            f"Job {name} runs several distributed programs.\n"
+            f"Name a step of `squeue --steps --jobs={job}`, as in --job {job}.0, or give a PID."
+        )
+    return views
+
+
+def _running_job(name: str) -> tuple[str, str]:
+    """Its plain id, and its number of nodes."""
+    query = ["squeue", "--noheader", "--format=%A %T %D %u", f"--jobs={name}"]
+    output, errors = _run(query, _QUEUE_S)
+    rows = [row for row in map(str.split, output.splitlines()) if len(row) == 4]
+    if len(rows) > 1:
+        raise UsageError(f"Job {name} has several parts.\nName one as `squeue` shows it.")
+    if not rows:
+        raise UsageError(
+            f"SLURM has no running job {name}{f' ({errors})' if errors else ''}.\n"
+            f"See `squeue --me`. For a job that has ended, try `ddp report --job {name}`."
+        )
+    job, state, nodes, user = rows[0]
+    if state != "RUNNING":
+        raise UsageError(f"Job {name} is {state.lower()}, not running.\nAttach while it runs.")
+    if os.geteuid() and user != getpass.getuser():
+        raise UsageError(
+            f"Job {name} belongs to {user}.\nRun: sudo -u {user} ddp attach --job {name}"
+        )
+    return job, nodes
+
+
+def _run(command: list[str], deadline_s: float) -> tuple[str, str]:
+    """All that it printed in that time, and its last complaint. A node may never answer."""
+    own = ("SLURM_", "SRUN_", "SQUEUE_")
+    variables = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(own)}
+    pipe, no_input = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=no_input, stdout=pipe, stderr=pipe, env=variables) as tool:
+        for end, wait_s in ((tool.terminate, deadline_s), (tool.kill, _TO_CANCEL_S)):
+            try:
+                tool.communicate(timeout=wait_s)
+            except subprocess.TimeoutExpired:
+                end()
+            else:
+                break
+        output, errors = (text.decode(errors="replace") for text in tool.communicate())
+    return output, errors.strip().rpartition("\n")[2]
+
+
+def _answers(output: str) -> list[list[HostView]]:
+    texts: dict[str, str] = defaultdict(str)
+    for task, piece in re.findall(rf"^ *(\d+): {_MARK}(.*)$", output, re.MULTILINE):
+        texts[task] += piece
+    answers = []
+    for text in texts.values():
+        with ignoring(ValueError):  # it was cut short
+            answers.append(decode(text, list[HostView]))
+    return answers
+
+
+def _answer(job_id: str, step: str, wait_s: str) -> None:
+    """What the extra step runs on each node."""
+    network = Process.of(os.getpid()).namespace("net")
+
+    def is_wanted(rank: Process) -> bool:
+        variables = rank.environment()
+        own_step = variables.get("SLURM_STEP_ID")
+        in_step = own_step == step if step else own_step != os.environ.get("SLURM_STEP_ID")
+        # One machine may hold several nodes, each with a network of its own.
+        on_this_node = rank.namespace("net") == network
+        return variables.get("SLURM_JOB_ID") == job_id and in_step and on_this_node
+
+    # Two jobs are enough for the caller to see that there are several.
+    jobs = jobs_among(is_wanted)[:2]
+    text = encode([view for job in jobs for view in [*watch(job, float(wait_s))][-1]])
+    for start in range(0, len(text), _LINE_LENGTH):
+        print(_MARK + text[start : start + _LINE_LENGTH])
+
+
+if __name__ == "__main__":
+    _answer(*sys.argv[1:])

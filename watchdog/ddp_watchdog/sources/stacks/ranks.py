@@ -1,0 +1,207 @@
+"""Finds the distributed jobs on this host, and their ranks, in the process table."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
+
+from ddp_watchdog.launch.settings import HELPER_NAME, STANDBY_NAME
+from ddp_watchdog.system.connections import listening_ports
+from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.stacks import integer_argument
+
+
+class _Naming(NamedTuple):
+    """The variables by which one kind of launcher tells a rank its place."""
+
+    rank: str
+    size: str
+    job: tuple[str, ...]  # the same for all ranks of one job
+    needs: str = ""
+
+
+_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_STORE = ("MASTER_ADDR", "MASTER_PORT")
+# The first that fits counts: launchers start each other, and the outer one's variables remain.
+_NAMINGS = (
+    _Naming("RANK", "WORLD_SIZE", _STORE, needs="TORCHELASTIC_RUN_ID"),
+    _Naming(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+    ),
+    _Naming("PMI_RANK", "PMI_SIZE", _STEP),
+    _Naming("HOROVOD_RANK", "HOROVOD_SIZE", ("HOROVOD_GLOO_RENDEZVOUS_PORT",)),
+    _Naming("RANK", "WORLD_SIZE", _STORE),
+    _Naming("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _STEP),
+)
+_WRAPPERS = re.compile(r"(ba|da|z|k|t?c)?sh|timeout|time|uv|tee|nsys|srun|slurmstepd")
+# A fork does not copy threads, so these tell a rank from its loader workers.
+_TORCH_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl")
+_MPI_LIBRARY = re.compile(r"/libmpi[^/]*\.so")
+
+
+class _Place(NamedTuple):
+    """A rank's number, and what tells its job from others."""
+
+    rank: int
+    size: int
+    job: str  # the same on all hosts
+    here: object  # tells apart jobs on this host whose variables are equal
+
+
+@dataclass
+class FoundJob:
+    """The ranks of one job that run on this host."""
+
+    name: str
+    size: int
+    ranks: dict[int, Process] = field(default_factory=dict)
+    communicates: bool = False  # some rank has started MPI or torch.distributed
+    numbered_by_order: bool = False  # no launcher told the ranks their numbers
+
+
+def uses_mpi(process: Process) -> bool:
+    return bool(_MPI_LIBRARY.search(process.read("maps")))
+
+
+def has_started(process: Process) -> bool:
+    return uses_mpi(process) or has_torch_threads(process)
+
+
+def jobs_of(process: Process) -> list[FoundJob]:
+    """Those that it is a rank of, or a child of one; failing that, those that it has launched."""
+    line, below = {process, *_ancestors(process)}, {process, *process.descendants()}
+    jobs = _find_jobs(_inspectable(), spawners=line | below)
+    if own := [job for job in jobs if line.intersection(job.ranks.values())]:
+        return own
+    # The tasks of srun are not its children, but they know the port on which it listens.
+    ports = {port for member in below if member.name == "srun" for port in listening_ports(member)}
+
+    def is_launched(rank: Process) -> bool:
+        return rank in below or rank.environment().get("SLURM_SRUN_COMM_PORT") in ports
+
+    launched = [job for job in jobs if any(map(is_launched, job.ranks.values()))]
+    # What mpirun or torchrun has started is a job even before it starts its library.
+    best = _best(launched)
+    return [job for job in launched if job in best or not job.name.startswith("SLURM_PROCID")]
+
+
+def jobs_among(is_wanted: Callable[[Process], bool]) -> list[FoundJob]:
+    processes = [process for process in _inspectable() if is_wanted(process)]
+    return _best(_find_jobs(processes, spawners=set(processes)))
+
+
+def _best(jobs: list[FoundJob]) -> list[FoundJob]:
+    """A step that only monitors the nodes has numbered tasks too, and is of no interest."""
+    return [job for job in jobs if job.communicates] or jobs
+
+
+def _inspectable() -> list[Process]:
+    processes = (Process.of(pid) for pid in psutil.pids() if pid != os.getpid())
+    living = (process for process in processes if process.state() and process.program)
+    return [process for process in living if process.name not in (HELPER_NAME, STANDBY_NAME)]
+
+
+def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJob]:
+    """py-spy reads only the children of `spawners`, so that other jobs are left alone."""
+    places = {process: _place(process) for process in processes}
+    above = {process: set(_ancestors(process)) for process in processes}
+    of_torch = {process for process in processes if has_torch_threads(process)}
+    spawned = _spawned([p for p in processes if p.parent() in spawners and not above[p] & of_torch])
+    of_torch |= spawned.keys()
+    of_mpi = {p for p in processes if places[p] and p not in of_torch and uses_mpi(p)}
+    of_mpi -= {parent for process in of_torch for parent in above[process]}
+    # A child inherits its rank's libraries and variables.
+    of_mpi = {process for process in of_mpi if not above[process] & (of_torch | of_mpi)}
+    sure = of_torch | of_mpi
+    by_order = _numbered_by_order({process: places[process] for process in of_torch}, spawned)
+    places.update(by_order)
+    jobs: dict[object, FoundJob] = {}
+    for process in (*sorted(sure, key=_start), *_yet_to_start(places, above, sure)):
+        if place := places[process]:
+            job = jobs.setdefault(place[1:], FoundJob(place.job, place.size))
+            job.ranks.setdefault(place.rank, process)
+            job.communicates |= process in sure
+            job.numbered_by_order |= process in by_order
+    return [job for job in jobs.values() if job.size > 1]
+
+
+def _numbered_by_order(
+    places: Mapping[Process, _Place | None], spawned: Mapping[Process, int]
+) -> dict[Process, _Place]:
+    """The places of ranks that their own program has started, and that no variable tells apart."""
+    parents = {process.parent() for process in places}
+    families: dict[object, list[Process]] = defaultdict(list)
+    for process in sorted(places, key=_start):
+        # Lightning's first rank is the parent of the others.
+        head = process if process in parents else process.parent()
+        families[places[process], head].append(process)
+    numbered = {}
+    for members in (family for family in families.values() if len(family) > 1):
+        # Under a launcher, each of its tasks has started as many.
+        task = places[members[0]] or _Place(0, 1, "", members[0])
+        indices = {process: spawned.get(process, index) for index, process in enumerate(members)}
+        each = max(indices.values()) + 1
+        for process, index in indices.items():
+            numbered[process] = task._replace(rank=task.rank * each + index, size=task.size * each)
+    return numbered
+
+
+def _yet_to_start(
+    places: Mapping[Process, _Place | None],
+    above: Mapping[Process, set[Process]],
+    sure: set[Process],
+) -> list[Process]:
+    """Ranks that have not started their library, and so are known by their variables alone."""
+    related = sure.union(*(above[process] for process in sure))
+    unrelated = (p for p in places if places[p] and p not in related and not above[p] & sure)
+    found = {process for process in unrelated if not _WRAPPERS.fullmatch(process.name)}
+    launchers = {a for p in found for a in above[p] & found if places[a] != places[p]}
+    return sorted(found - launchers, key=_start)
+
+
+def _ancestors(process: Process) -> list[Process]:
+    found = []
+    while parent := process.parent():
+        found.append(process := parent)
+    return found
+
+
+def _start(process: Process) -> tuple[int, int]:
+    return process.start_ticks, process.pid
+
+
+def _place(process: Process) -> _Place | None:
+    variables = process.environment()
+    for naming in _NAMINGS:
+        rank, size = (variables.get(name, "") for name in (naming.rank, naming.size))
+        if rank.isdecimal() and size.isdecimal() and (naming.needs or naming.rank) in variables:
+            values = [variables.get(name, "") for name in naming.job]
+            here: object = None
+            if naming.job == _STORE and all(values):  # an address is unique only in its network
+                here = process.namespace("net")
+            elif not any(values) or naming.rank == "PMI_RANK":
+                here = _launcher(process, naming.rank, rank)
+            return _Place(int(rank), int(size), " ".join([naming.rank, *values]), here)
+    return None
+
+
+def _launcher(process: Process, variable: str, value: str) -> Process | None:
+    return next((a for a in _ancestors(process) if a.environment().get(variable) != value), None)
+
+
+def has_torch_threads(process: Process) -> bool:
+    return any(name.startswith(_TORCH_THREADS) for name in process.thread_names().values())
+
+
+def _spawned(processes: list[Process]) -> dict[Process, int]:
+    """The children of `torch.multiprocessing.spawn`, each with the index that it was given."""
+    by_spawn = (p for p in processes if "--multiprocessing-fork" in p.command())
+    with_torch = (p for p in by_spawn if "/libtorch" in p.read("maps"))
+    indices = {process: integer_argument(process, "_wrap", "i") for process in with_torch}
+    return {process: index for process, index in indices.items() if index is not None}

@@ -1,0 +1,110 @@
+"""Runs the user's own launch command, once, and tells how it ended."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ddp_launch.run.command import (
+    Command,
+    Launcher,
+    family_of,
+    is_mpirun,
+    on_one_host,
+    with_forwarding,
+)
+from ddp_launch.run.fetching import fetch_evidence
+from ddp_launch.run.placement import hosts_named_in
+from ddp_launch.run.restarts import KILLED
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.settings import WATCH, Settings
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
+from ddp_watchdog.report.phrases import counted
+from ddp_watchdog.report.record import Report
+from ddp_watchdog.report.storage import shelved_reports
+from ddp_watchdog.supervise.before_start import BeforeStart
+from ddp_watchdog.supervise.helpers import Helpers, OnHost, is_this_host
+from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
+from ddp_watchdog.supervise.supervisor import Supervisor, sweep
+from ddp_watchdog.supervise.unwatched import Unwatched
+
+
+def run_watched(command: Command, settings: Settings) -> int:
+    """Returns the command's exit status, or 1 if that is 0 in spite of a verdict."""
+    run_dir = settings.run_dir.absolute()
+    supervisor = Supervisor(in_batch_job=False, signals_group=True)
+    with ignoring(OSError):
+        close_earlier_attempt(run_dir)
+    earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
+    hosts, on_host = _other_hosts(command.arguments)
+    timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
+    with (
+        contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers,
+        contextlib.closing(Unwatched(command, bool(hosts), timeout_s, say)) as unwatched,
+    ):
+        helpers.wait_for(hosts)
+        variables = command.variables | (helpers.variables(hosts) if hosts else {})
+        child = supervisor.start(with_forwarding(Command(command.arguments, variables)))
+        code = supervisor.follow(
+            child, _Watched(run_dir, unwatched, BeforeStart(settings, variables))
+        )
+        unwatched.finish(failed=bool(code))
+        sweep({WATCH: variables[WATCH]})
+        if code:
+            fetch_evidence(helpers)
+    report = conclude(run_dir, failed=bool(code))
+    if not had_parent:
+        with ignoring(OSError):  # the hosts met there, and left it empty
+            run_dir.parent.rmdir()
+    shelved = filter(None, (stored_report(p.parent) for p in shelved_reports(run_dir) - earlier))
+    if reports := [*shelved]:
+        attempts = counted(len(reports), "earlier attempt")
+        say(f"ddp watch: {attempts} failed. The reports are in {run_dir / 'attempts'}.")
+    if report and (code or not _was_restarted(report)):
+        say(f"ddp watch: {failure_text(run_dir, report)}")
+    failed = not all(map(_was_restarted, filter(None, [*reports, report])))
+    return KILLED - code if code < 0 else code or int(failed)
+
+
+def _other_hosts(words: Sequence[str]) -> tuple[list[str], OnHost]:
+    """Those of the allocation, or those that the command names. None if it stays on this host."""
+    launcher, hosts = None, []
+    if slurm.job_id():
+        if "SLURM_STEP_NUM_TASKS" not in os.environ:  # or each node has a `ddp watch` of its own
+            hosts = list(slurm.allocated_nodes())
+    elif is_mpirun(words[0]) and (named := hosts_named_in(words)):
+        launcher = Launcher(words[0], family_of(words[0]))
+        hosts = named if launcher.family else []
+    return [] if all(map(is_this_host, hosts)) else hosts, partial(on_one_host, launcher, words)
+
+
+def _was_restarted(report: Report) -> bool:
+    """Whether torchrun could start the ranks again, so that its own status tells the outcome."""
+    allowed = (host.variables.get("TORCHELASTIC_MAX_RESTARTS", "0") for host in report.hosts)
+    return any(number != "0" for number in allowed)
+
+
+class _Watched:
+    """A command that may be a script or restart its ranks, and so may run on after a verdict."""
+
+    def __init__(self, run_dir: Path, unwatched: Unwatched, early: BeforeStart) -> None:
+        self._run_dir, self._unwatched, self._early = run_dir, unwatched, early
+        self._started = time.monotonic()
+
+    def has_failed(self) -> bool:
+        """Only where a launcher would wait for a host that is frozen, or has left."""
+        report = stored_report(self._run_dir)
+        left = report and report.cause == "exited" and len(report.hosts) > 1
+        return bool(report and (left or report.cause == "unreachable"))
+
+    def listens(self) -> bool:
+        return False
+
+    def look(self) -> None:
+        self._unwatched.look(age_s := time.monotonic() - self._started, self._early.has_ranks)
+        if not self._unwatched.is_watched:
+            with ignoring(Exception):
+                self._early.look(age_s)
