@@ -54,7 +54,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"ddp.{name}")
     if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("mpi-ddp")
+        return importlib.import_module("ddp_watchdog").__version__
     if name not in _HOMES:
         raise AttributeError(f"module 'ddp' has no attribute {name!r}")
     if _HOMES[name] not in _WITHOUT_MPI:

@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING
 
 from ddp.mpi_library import in_a_child, is_child_of_a_rank, load_mpi, start_mpi
 from ddp_launch import cores
-from ddp_launch.startup import Startup, begin_attempt
+from ddp_launch.refusals import Refusal, launcher_mismatch
+from ddp_launch.startup import Startup
 from ddp_launch.transport.arrangement import unarranged
-from ddp_watchdog.launch.launcher import Refusal, detect_launch, launcher_mismatch
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.launch.settings import WATCH, Settings, data_path_named, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import START_UP_CHECK
+from ddp_watchdog.rank.registration import begin_attempt
 from ddp_watchdog.rank.watchdog import Watchdog
-from ddp_watchdog.report.phrases import describe_disagreement, mpi_name
+from ddp_watchdog.report.phrases import describe_disagreement
+from ddp_watchdog.system.host_facts import mpi_name
 
 if TYPE_CHECKING:
     from ddp.comm.communicator import Communicator
@@ -48,8 +51,8 @@ class Session:
         if self.route.networked:
             self.journal.phase = START_UP_CHECK, transport_check.DEADLINE_S
         # Our own copy, so that our calls never meet the program's own use of COMM_WORLD.
-        name = "ddp world" if startup.intercepts else "world"
-        with self.journal.collective(startup.channel, "comm_dup"):
+        name = "ddp world" if self.watchdog.intercepts_mpi else "world"
+        with self.journal.collective(self.watchdog.startup_channel, "comm_dup"):
             self.world = Group(MPI.COMM_WORLD.Dup(), name, JobContext(self.watchdog))
         self.warn = self.world.job.warn
         self.carriers = (

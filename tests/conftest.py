@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-import ddp.cli
+from ddp_watchdog.commands.main import main
 from lab import Lab
 from launching import CaseRuns, Job
 
@@ -50,8 +50,8 @@ def ddp_main(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["ddp", *map(str, arguments)])
         try:
-            with mock.patch.dict(os.environ):
-                code = ddp.cli.main()
+            with mock.patch.dict(os.environ), mock.patch.object(sys, "path", [*sys.path]):
+                code = main()
         except SystemExit as leaving:
             code = leaving.code
         return subprocess.CompletedProcess(arguments, code, *capsys.readouterr())

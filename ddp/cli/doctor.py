@@ -3,7 +3,7 @@
 import argparse
 
 from ddp_launch.arguments import add_job_options, settings_from
-from ddp_watchdog.launch.launcher import refuse
+from ddp_launch.refusals import refuse
 from ddp_watchdog.model.errors import UsageError
 
 

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from ddp_launch.arguments import add_device_option, whole
-from ddp_watchdog.launch.launcher import detect_launch, refuse
+from ddp_launch.refusals import refuse
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.model.errors import UsageError
 
 _OPTIONS = ("run_dir", "data", "out", "model", "batch_size", "device")

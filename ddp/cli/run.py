@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 
 from ddp_launch.allocation import plan_ranks
-from ddp_launch.arguments import add_job_options, command_after_options, find_program, whole
+from ddp_launch.arguments import add_job_options, whole
 from ddp_launch.run.attempts import Run
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.job import JobSpec
-from ddp_launch.run.placement import Slots, parse_hosts, read_hostfile
 from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.arguments import command_after_options, find_program
+from ddp_watchdog.launch.hosts import Slots, parse_hosts, read_hostfile
 from ddp_watchdog.launch.settings import (
     BACKUP,
     BACKUPS,

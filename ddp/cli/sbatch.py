@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from ddp_launch.allocation import HETEROGENEOUS
-from ddp_launch.arguments import add_job_options, command_after_options, whole
+from ddp_launch.arguments import add_job_options, whole
 from ddp_launch.run.batch_script import (
     Directive,
     batch_script,
@@ -15,6 +15,7 @@ from ddp_launch.run.batch_script import (
     with_a_task_for_each_gpu,
 )
 from ddp_launch.run.command import search_path
+from ddp_watchdog.launch.arguments import command_after_options
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 

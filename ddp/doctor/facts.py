@@ -1,8 +1,10 @@
 """What one rank can find out about itself and its host."""
 
 import os
+import platform
 import resource
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,7 +66,8 @@ def gather_facts(rank: int, first_on_host: bool, mpi: str, run_dir: Path) -> Ran
 
 
 def _about(host: Host, mpi: str, run_dir: Path) -> HostFacts:
-    versions = host_facts.versions() | {"MPI": mpi, "kernel": os.uname().release}
+    versions = host_facts.versions(platform.python_version(), tuple(sys.path))
+    versions = versions | {"MPI": mpi, "kernel": os.uname().release}
     for port in host.ports:
         device = port.name.partition(":")[0]
         versions |= {f"firmware of {device}": port.firmware, f"driver of {device}": port.driver}

@@ -9,7 +9,7 @@ from ddp.doctor import links
 from ddp.doctor.facts import RankFacts
 from ddp_launch.transport.arrangement import Arrangement
 from ddp_watchdog.peers.job_folder import JobFolder
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 
 _TOPIC = "doctor"
 _FACTS_TAG, _PARTING_TAG = 2, 3

@@ -8,16 +8,19 @@ from dataclasses import asdict, replace
 from ddp.doctor.checks import ERROR, OK, WARNING, Finding, as_text, assess
 from ddp.doctor.facts import RankFacts, gather_facts
 from ddp.mpi_library import load_mpi, start_mpi
-from ddp_launch.run.command import family_of, search_path
+from ddp_launch.refusals import launcher_mismatch
+from ddp_launch.run.command import search_path
 from ddp_launch.startup import Startup
 from ddp_launch.transport.arrangement import Arrangement, unarranged
 from ddp_launch.transport.vendors import vendor_of
-from ddp_watchdog.launch.launcher import Launch, detect_launch, launcher_mismatch
+from ddp_watchdog.launch.commands import family_of
+from ddp_watchdog.launch.launcher import Launch, detect_launch
 from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.report.phrases import counted, mpi_name, name_ranks
+from ddp_watchdog.report.phrases import counted, name_ranks
 from ddp_watchdog.report.text import printable
+from ddp_watchdog.system.host_facts import mpi_name
 
 FORMAT = 1
 _DEADLINE_S = 15.0

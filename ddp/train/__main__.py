@@ -11,7 +11,8 @@ from ddp.session import start_session
 from ddp.train.options import Options, parse_options
 from ddp.train.output.run_folder import require_free
 from ddp_launch.arguments import settings_from
-from ddp_watchdog.launch.launcher import detect_launch, refuse
+from ddp_launch.refusals import refuse
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.model.errors import UsageError
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from ddp.train.drill import Drill
-from ddp_launch.arguments import add_device_option, add_job_options, real, whole
+from ddp_launch.arguments import add_device_option, add_job_options, whole
+from ddp_watchdog.launch.arguments import real
 from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 

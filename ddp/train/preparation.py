@@ -41,7 +41,7 @@ from ddp.train.schedule import Schedule
 from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.storage import shelved_reports
-from ddp_watchdog.system.files import write_json
+from ddp_watchdog.system.records import write_json
 
 
 def prepare(session: Session, options: Options) -> Training:

@@ -8,7 +8,7 @@ from ddp.train.reading import Reading
 from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.system.files import decode
+from ddp_watchdog.system.records import decode
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,21 @@
 import importlib.util
 import os
 import sys
+from contextlib import AbstractContextManager
+from functools import partial
 
 from ddp.watch.programs import run_program
-from ddp_launch.startup import Startup, begin_attempt
+from ddp_launch.refusals import refuse
+from ddp_launch.startup import Startup
 from ddp_launch.transport.arrangement import arrange
-from ddp_watchdog.launch.launcher import detect_launch, refuse
+from ddp_launch.transport.vendors import library_version
+from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.recorders.mpi.loading import watch_mpi_when_imported
+from ddp_watchdog.rank.registration import begin_attempt
+from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.recorders.mpi.loading import load_watched
+from ddp_watchdog.recorders.site.sitecustomize import ImportHook
 
 _USAGE = """usage: mpirun -n 4 python -m ddp.watch SCRIPT [ARGS]
        mpirun -n 4 python -m ddp.watch -m MODULE [ARGS]
@@ -36,7 +43,12 @@ def main() -> None:
     startup = Startup(settings, arrangement)
     if (problem := startup.watchdog.problem) and detect_launch().rank == 0:
         print(f"ddp: warning: the watchdog is off: {problem}.", file=sys.stderr)
-    watch_mpi_when_imported(startup)
+    startup.watchdog.intercepts_mpi = True
+
+    def starting_mpi(extension: str) -> AbstractContextManager[Watchdog]:
+        return startup.starting_mpi(library_version(extension))
+
+    sys.meta_path.insert(0, ImportHook({"mpi4py.MPI": partial(load_watched, starting_mpi)}))
 
     run_program(arguments)
 

@@ -1,24 +1,11 @@
 """Pieces of command lines that several commands share."""
 
 import argparse
-import math
-import shutil
 from collections.abc import Callable
 from typing import Any
 
+from ddp_watchdog.launch.arguments import add_watch_options
 from ddp_watchdog.launch.settings import DATA_PATHS, TRANSPORTS, Settings, resolve_settings
-from ddp_watchdog.model.errors import UsageError
-
-
-def add_watch_options(add: Callable[..., object]) -> None:
-    """`add` is a parser's add_argument."""
-    add("--run-dir", metavar="DIR", help="(DDP_RUN_DIR, or a new folder under runs/)")
-    add(
-        "--hang-timeout",
-        type=real(zero=True),
-        metavar="SECONDS",
-        help="end a hung job after this long; 0 only warns (DDP_HANG_TIMEOUT, or 300)",
-    )
 
 
 def add_job_options(add: Callable[..., object]) -> None:
@@ -54,22 +41,6 @@ def add_device_option(add: Callable[..., object]) -> None:
     add("--device", choices=["auto", "cpu", "cuda"], help="auto takes a GPU if there is one (auto)")
 
 
-def command_after_options(
-    words: list[str], example: str, program: str = "python -m ddp.train"
-) -> list[str]:
-    words = words[1:] if words[:1] == ["--"] else words
-    if not words:
-        raise UsageError(f"Name the command to run.\nFor example: {example} -- {program}")
-    return words
-
-
-def find_program(name: str, path: str | None = None) -> str:
-    if not (found := shutil.which(name, path=path)):
-        hint = f"Write: python {name}" if name.endswith(".py") else "Check its name and PATH."
-        raise UsageError(f"{name} is not a program that can be run.\n{hint}")
-    return found
-
-
 def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
@@ -79,19 +50,5 @@ def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
         except ValueError:
             bound = "a whole number"
         raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
-
-    return parse
-
-
-def real(zero: bool) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not (0 < value < math.inf or (zero and value == 0)):
-            bound = "from 0" if zero else "above 0"
-            raise argparse.ArgumentTypeError(f"must be a number {bound}, not {text!r}")
-        return value
 
     return parse

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.launch.settings import RUN_ID
-from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.model.run_folder import LIVE
 from ddp_watchdog.peers.relay import open_mailbox
 
 _LISTENING = "listening"

@@ -6,18 +6,17 @@ import sys
 import time
 from pathlib import Path
 
-from ddp_watchdog.launch.launcher import detect_launch
+from ddp_watchdog.launch.launcher import TORCHRUN_MARK, detect_launch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
-_MARK = "TORCHELASTIC_RUN_ID"
 _LET_ANOTHER_SPEAK_S = 5.0
 
 
 def is_one_of_several_from_torchrun() -> bool:
     size, launch = os.environ.get("WORLD_SIZE", ""), detect_launch()
     # With one torchrun for each task, and one process for each torchrun, MPI is right after all.
-    if _MARK not in os.environ or not size.isdecimal() or int(size) in (1, launch.size):
+    if TORCHRUN_MARK not in os.environ or not size.isdecimal() or int(size) in (1, launch.size):
         return False
     process = Process.of(os.getpid()).parent()
     while process and _has_our_place(process):
@@ -30,7 +29,7 @@ def is_one_of_several_from_torchrun() -> bool:
 
 def _has_our_place(process: Process) -> bool:
     variables = process.environment()
-    return all(variables.get(name) == os.environ.get(name) for name in (_MARK, "RANK"))
+    return all(variables.get(name) == os.environ.get(name) for name in (TORCHRUN_MARK, "RANK"))
 
 
 def refuse_torchrun() -> None:

@@ -9,6 +9,8 @@ import pytest
 
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.journal.records import read_identities
+from ddp_watchdog.sources import journal_source
 from ddp_watchdog.sources.journal_source import JournalSource
 from ddp_watchdog.system.exits import Exits, hold_exit_pipe
 from ddp_watchdog.system.processes import Process
@@ -59,12 +61,12 @@ def test_a_rank_that_was_killed_before_the_first_look_was_not_cancelled(tmp_path
     survivor, killed = start_ranks(tmp_path, 2)
     killed.kill(), killed.wait(30)
     source = JournalSource(folder := JournalFolder(tmp_path))
-    follow, in_order = source._exits.follow, sorted(folder.identities(), key=lambda i: i.rank)
+    follow, in_order = source._exits.follow, read_identities(folder)
 
     def follow_and_lose(*process):
         follow(*process), survivor.terminate(), survivor.wait(30)
 
-    monkeypatch.setattr(JournalFolder, "identities", lambda _: in_order)
+    monkeypatch.setattr(journal_source, "read_identities", lambda _: in_order)
     monkeypatch.setattr(source._exits, "follow", follow_and_lose)
     verdict = find_proved_fault(source.look())
     assert (verdict.cause, verdict.culprits) == ("crashed", (1,))

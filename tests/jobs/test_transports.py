@@ -5,7 +5,8 @@ import re
 import pytest
 
 CARRIERS = (
-    "from ddp.session import start_session; from ddp_watchdog.launch.settings import resolve_settings;"
+    "from ddp.session import start_session;"
+    "from ddp_watchdog.launch.settings import resolve_settings;"
     "s = start_session(resolve_settings()); s.rank or print(s.route, s.carriers)"
 )
 

@@ -10,7 +10,7 @@ import torch
 
 from ddp.train import load_model
 from ddp_watchdog.report.storage import load_report
-from ddp_watchdog.system.files import encode
+from ddp_watchdog.system.records import encode
 from launching import PROGRAMS
 from sample_data import metrics
 

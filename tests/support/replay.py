@@ -16,7 +16,7 @@ from ddp_watchdog.model.evidence import JobSnapshot
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.monitor.loop import Monitor
 from ddp_watchdog.sources.collector import HostCollector
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 from simulation import MemoryMailbox
 
 RECORDINGS = Path(__file__).parents[1] / "samples" / "evidence"

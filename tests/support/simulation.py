@@ -14,7 +14,7 @@ from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.monitor.loop import Monitor
 from ddp_watchdog.sources.collector import HostCollector
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 
 CALL = Call("allreduce", 8)
 USERS_LINE = Frame("/project/data.py", 88, "load")

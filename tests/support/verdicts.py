@@ -35,9 +35,7 @@ class Case(NamedTuple):
 
 def journal_folders_of(job):
     mine = str(job.run_dir)
-    return [
-        s for s in JournalFolder.on_this_host() if any(i.run_dir == mine for i in s.identities())
-    ]
+    return [s for s in JournalFolder.on_this_host() if any(i.run_dir == mine for i in s.ranks())]
 
 
 def running_ranks(job, count=3):

@@ -1,1 +1,3 @@
-"""Finds out why a job stopped making progress. Internal to mpi-ddp; needs neither torch nor MPI."""
+"""The watchdog of mpi-ddp. It names the rank, the call, the line and the cause of a failed job."""
+
+__version__ = "0.1.0"

@@ -26,7 +26,7 @@ from ddp.train.reading import SPLITS, Reading
 from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 
 _DOWNLOAD_S = 3600.0
 

@@ -5,8 +5,8 @@ import time
 
 from tqdm import tqdm
 
+from ddp_launch.terminal import terminal_width
 from ddp_watchdog.journal.writer import Journal
-from ddp_watchdog.launch.launcher import terminal_width
 
 _LINE_EVERY_S = 10.0
 _EVALUATION_LINE_EVERY_S = 1.0

@@ -1,1 +1,1 @@
-"""The process that `ddp run` and `ddp watch` keep on each host, for as long as they run."""
+"""What `ddp run` adds to the helper on each host, so that a failed job can go on."""

@@ -10,25 +10,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ddp_launch.run.command import Command, on_one_host
-from ddp_launch.run.fetching import fetch_evidence, fetch_results
+from ddp_launch.run.fetching import fetch_results
 from ddp_launch.run.job import JobSpec
 from ddp_launch.run.job_input import MOST_KEPT_BYTES, JobInput
 from ddp_launch.run.recovery import find_remains, recover
-from ddp_launch.run.restarts import KILLED, Outlook, RestartPolicy, may_recover
+from ddp_launch.run.restarts import Outlook, RestartPolicy, may_recover
 from ddp_launch.run.standby import Standby, can_stand_by, prelude
 from ddp_launch.stopping import is_listening
 from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.commands import Command, on_one_host
 from ddp_watchdog.launch.launcher import attempt_prefix
 from ddp_watchdog.launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.peers.job_folder import LIVE
+from ddp_watchdog.model.run_folder import LIVE
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelve_report
 from ddp_watchdog.supervise.helpers import START_WITHIN_S, Helpers
 from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
-from ddp_watchdog.supervise.supervisor import Supervisor, sweep
+from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
 
 _UNDER_WAY_AFTER_S = 8.0  # for a program that never says so
 _INPUT_IS_LOST = (
@@ -50,7 +50,13 @@ class Run:
             self._standby_job = replace(job, prelude=prelude(waits=True))
         self._standby: Standby | None = None
         on_host = partial(on_one_host, job.launcher, job.layout.launcher_arguments)
-        self._helpers = Helpers(self._supervisor, job.host_names, on_host, job.run_dir)
+        self._helpers = Helpers(
+            "ddp_launch.helper.host",
+            supervisor=self._supervisor,
+            hosts=job.host_names,
+            on_host=on_host,
+            run_dir=job.run_dir,
+        )
         self._first_host = self._hosts[0]  # of the latest attempt
 
     @property
@@ -123,7 +129,7 @@ class Run:
         if report and report.cause == "unreachable":
             self._helpers.drop(rank.host for rank in report.blamed)
         if failed:
-            fetch_evidence(self._helpers)
+            self._helpers.fetch_evidence()
         return conclude(self._job.run_dir, failed, prefix)
 
     def _command(self, job: JobSpec, restarts: int) -> Command:

@@ -1,17 +1,16 @@
 """Finds the launcher that belongs to the MPI library, and builds its command line."""
 
 import os
-import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ddp_launch import cores
 from ddp_launch.allocation import step_options
 from ddp_launch.transport.vendors import vendor_of
 from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.commands import Command, Launcher, family_of
 from ddp_watchdog.launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
 
@@ -26,22 +25,7 @@ _ASK_LIBRARY = (
     "import mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.Get_library_version())"
 )
-# The options that tell a launcher how to reach a host, with the number of values that each takes.
-_REACHING = {
-    **dict.fromkeys(["mca", "prtemca", "pmixmca"], 2),
-    **dict.fromkeys(["prefix", "launch-agent", "iface", "localhost"], 1),
-    **dict.fromkeys(["launcher", "launcher-exec", "bootstrap", "bootstrap-exec"], 1),
-}
 _SRUN_BINDINGS = {"none": "none", "socket": "sockets", "numa": "ldoms", "core": "cores"}
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """An mpirun, mpiexec or srun that fits the MPI library."""
-
-    path: str
-    family: str  # "openmpi", "hydra" or "srun"
-    vendor: str = ""  # of the MPI library
 
 
 @dataclass(frozen=True)
@@ -55,35 +39,10 @@ class Layout:
     launcher_arguments: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Command:
-    """A command line, with the variables to set for it."""
-
-    arguments: list[str]
-    variables: dict[str, str]
-
-    def __str__(self) -> str:
-        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]
-        return " ".join([*assignments, shlex.join(self.arguments)])
-
-
 def search_path() -> str:
     """PATH, with this Python's own programs first if its environment is not active."""
     path, beside = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
     return path if beside in path.split(os.pathsep) else f"{beside}{os.pathsep}{path}"
-
-
-def is_mpirun(program: str) -> bool:
-    return Path(program).name.startswith(("mpirun", "mpiexec", "prterun", "orterun"))
-
-
-def family_of(path: str) -> str:
-    if Path(path).name == "srun":
-        return "srun"
-    text = output_of([path, "--version"])
-    if "Open MPI" in text or "OpenRTE" in text:
-        return "openmpi"
-    return "hydra" if "HYDRA" in text or "Intel(R) MPI" in text else ""
 
 
 def find_launcher(named: str | None) -> Launcher:
@@ -131,35 +90,6 @@ def build_command(
             options += ["-genvlist", ",".join(sorted({*os.environ, *variables} - staying))]
     arguments = [launcher.path, "-n", str(layout.ranks), *options, *layout.launcher_arguments]
     return Command([*arguments, *program], variables)
-
-
-def on_one_host(
-    launcher: Launcher | None, options: Sequence[str], host: str, program: Sequence[str]
-) -> Command:
-    """Runs a program beside the job's ranks. `options` are those that the job's launcher gets."""
-    if not launcher or slurm.job_id():
-        alone = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={host}"]
-        return Command(["srun", "--overlap", "--mpi=none", *alone, *program], {})
-    # Any other option might place several copies, or take over their input and output.
-    reaching = [
-        word
-        for at, option in enumerate(options)
-        if option.startswith("-") and (count := _REACHING.get(option.lstrip("-")))
-        for word in options[at : at + 1 + count]
-    ]
-    return build_command(launcher, Layout(1, {host: 1}, "none", (), reaching), {}, program)
-
-
-def with_forwarding(command: Command) -> Command:
-    """Tell Open MPI's mpirun to take our variables to other hosts, as other launchers do."""
-    program, *arguments = command.arguments
-    if not (is_mpirun(program) and family_of(program) == "openmpi"):
-        return command
-    names = {*command.variables, *(name for name in os.environ if name.startswith("DDP_"))}
-    options = [word for name in sorted(names) for word in ("-x", name)]
-    # A colon begins another program, with options of its own.
-    rest = [word for given in arguments for word in (given, *options * (given == ":"))]
-    return Command([program, *options, *rest], command.variables)
 
 
 def _staying_here(layout: Layout, variables: Mapping[str, str]) -> set[str]:

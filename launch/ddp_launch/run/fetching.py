@@ -9,11 +9,10 @@ from pathlib import Path
 
 from ddp_launch.helper import files
 from ddp_launch.helper.slots import Extent
-from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.report.storage import REPORT_NAME, shelve
+from ddp_watchdog.model.run_folder import REPORT_NAME
+from ddp_watchdog.report.storage import shelve
 from ddp_watchdog.supervise.helpers import Helpers
 from ddp_watchdog.supervise.outcome import say
-from ddp_watchdog.system.files import write_text
 
 
 def send(
@@ -36,17 +35,6 @@ def send(
 def send_file(helpers: Helpers, source: str, to: str | None, path: Path) -> None:
     if found := helpers.call(source, "listing", str(path.parent)).get(path.name):
         send(helpers, source, [Extent(str(path), 0, found[0])], to, str(path))
-
-
-def fetch_evidence(helpers: Helpers) -> None:
-    """Of an attempt that failed. SLURM may have killed the sentinels together with the ranks."""
-    run_dir = helpers.run_dir
-    for taken in helpers.call_all("collect", str(run_dir)).values():
-        for name, (text, shared) in taken.items():
-            if not (path := run_dir / name).exists():
-                with ignoring(OSError):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    write_text(path, text, shared)
 
 
 def fetch_results(helpers: Helpers, host: str) -> bool:

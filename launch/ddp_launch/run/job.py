@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddp_launch.run.command import Command, Launcher, Layout, build_command
-from ddp_launch.run.placement import Slots, place, short_name
+from ddp_launch.run.command import Layout, build_command
+from ddp_launch.run.placement import place
 from ddp_launch.run.rank_variables import free_port, with_rank_variables
+from ddp_watchdog.launch.commands import Command, Launcher
+from ddp_watchdog.launch.hosts import Slots, short_name
 from ddp_watchdog.model.errors import UsageError
 
 

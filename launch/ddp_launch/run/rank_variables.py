@@ -7,7 +7,7 @@ import shlex
 import socket
 from collections.abc import Mapping, Sequence
 
-from ddp_watchdog.launch.launcher import PLACE_VARIABLES
+from ddp_watchdog.launch.launcher import LAUNCHERS
 
 # dash would drop exported functions, such as `module`. With -p, bash reads no file of the user's.
 _BASH = ["/bin/bash", "--norc", "-p"]
@@ -37,14 +37,18 @@ def with_rank_variables(
     """`hosts` has each host's count, in the order of their ranks. An address or a port that is
     among the `given` variables stays. The shell runs `prelude` last, with the program in "$@".
     """
-    rank, size, local_rank, local_size = PLACE_VARIABLES[family]
+    names = LAUNCHERS[family]
     counts = list(hosts.values())
-    values = {"RANK": f"${rank}", "WORLD_SIZE": f"${size}", "LOCAL_RANK": f"${local_rank}"}
+    values = {
+        "RANK": f"${names.rank}",
+        "WORLD_SIZE": f"${names.size}",
+        "LOCAL_RANK": f"${names.local_rank}",
+    }
     if family == "srun":  # which has no variable for the count on one node
         values["GROUP_RANK"] = "$SLURM_NODEID"
         values["LOCAL_WORLD_SIZE"] = _count_of_node(counts) if counts else "$WORLD_SIZE"
     else:
-        values["LOCAL_WORLD_SIZE"] = f"${local_size}"
+        values["LOCAL_WORLD_SIZE"] = f"${names.local_size}"
         values["GROUP_RANK"] = _number_of_host(counts)
     values["MASTER_ADDR"] = shlex.quote(given.get("MASTER_ADDR") or _first_address(hosts))
     values["MASTER_PORT"] = shlex.quote(given.get("MASTER_PORT") or str(port))

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from ddp_launch.run.placement import short_name
+from ddp_watchdog.launch.hosts import short_name
 from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
+from ddp_watchdog.supervise.supervisor import KILLED
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
 _MOST_ALIKE = 3  # the second failure may have a host left out, which deserves its try
-KILLED = 128  # launchers exit with this plus the signal that killed a rank
 
 
 @dataclass(frozen=True)

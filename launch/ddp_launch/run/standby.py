@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_launch import standby
-from ddp_launch.run.command import Command
+from ddp_watchdog.launch.commands import Command
 from ddp_watchdog.launch.settings import RESTARTS, STANDBY_ROLE
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.supervise.helpers import Helpers

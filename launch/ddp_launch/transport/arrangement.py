@@ -6,15 +6,16 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddp_launch.refusals import Refusal
 from ddp_launch.transport import vendors
 from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
 from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
-from ddp_watchdog.launch.launcher import Launch, Refusal, detect_launch
+from ddp_watchdog.launch.launcher import Launch, detect_launch
 from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Choice, Route
-from ddp_watchdog.peers.job_folder import place_for
+from ddp_watchdog.model.run_folder import job_folder_for
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.system import adapters
 
@@ -35,7 +36,7 @@ class Arrangement:
 def unarranged(settings: Settings, launch: Launch | None = None) -> Arrangement:
     """Everything is left to MPI."""
     launch, run_dir = launch or detect_launch(), settings.run_dir.absolute()
-    place = place_for(run_dir, launch.attempt, settings.run_dir_named)
+    place = job_folder_for(run_dir, launch.attempt, settings.run_dir_named)
     return Arrangement(run_dir, place, Wiring(Route(hosts=0 if launch.spans_hosts else 1)))
 
 
@@ -100,9 +101,6 @@ def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:
 def apply(wiring: Wiring, library: str) -> Route:
     """Set the variables for the MPI library with that version text. Returns the route in force."""
     route, vendor = wiring.route, vendor_of(library)
-    if route.hosts != 1:
-        # When a rank dies, Open MPI aborts its peers on other hosts, and may name one of those.
-        os.environ.setdefault("OMPI_MCA_opal_abort_delay", "10")
     if not route.transport:
         return route
     if not vendor:

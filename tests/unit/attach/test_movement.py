@@ -6,8 +6,9 @@ import os
 import pytest
 
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
+from ddp_watchdog.model.host_view import STILL_S
 from ddp_watchdog.sources.stacks.traffic import SharedMemory
-from ddp_watchdog.sources.stacks.watching import STILL_S, WAIT_S, rounds
+from ddp_watchdog.sources.stacks.watching import WAIT_S, rounds
 from ddp_watchdog.system.processes import Process
 
 

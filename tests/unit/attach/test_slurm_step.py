@@ -5,9 +5,9 @@ import pytest
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import HostEvidence
+from ddp_watchdog.model.host_view import HostView
 from ddp_watchdog.sources.stacks import nodes
-from ddp_watchdog.sources.stacks.watching import HostView
-from ddp_watchdog.system.files import encode
+from ddp_watchdog.system.records import encode
 
 VIEW = HostView(HostEvidence("n1", JobSnapshot(2, {0: RankSnapshot(0)})))
 

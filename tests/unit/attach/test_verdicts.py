@@ -5,12 +5,12 @@ import pytest
 from ddp_watchdog.diagnosis.from_stacks import judge
 from ddp_watchdog.model.evidence import Counts, Frame, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Activity, HostEvidence, Sample, Wait
+from ddp_watchdog.model.host_view import HostView
 from ddp_watchdog.model.network import Connection, NetworkState, Port
-from ddp_watchdog.report.from_stacks import report_of
+from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.page import render_html
 from ddp_watchdog.report.text import render
 from ddp_watchdog.sources.stacks.calls import call_in_symbols
-from ddp_watchdog.sources.stacks.watching import HostView
 
 SYMBOLS = {"gpu": "cudaStreamSynchronize"}
 OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising")
@@ -40,7 +40,7 @@ def outcome(*views):
     judgement = judge(views)
     if judgement.progress:
         return "progress"
-    report = report_of(judgement, views)
+    report = build_report(judgement.findings)
     assert report.summary in render(report) and render_html(report)
     return " ".join([report.cause.value, *map(str, report.culprits)])
 

@@ -5,8 +5,7 @@ import pytest
 from call_scripts import job_from
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
-from ddp_watchdog.model.evidence import Call, Counts, Failure, JobSnapshot
+from ddp_watchdog.model.evidence import WHILE_EXITING, Call, Counts, Failure, JobSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain.causes import explain
 from simulation import job_of, late, outcome

@@ -27,7 +27,7 @@ SLURM = Ancestor("/sbin/slurmstepd", {})
 AGENT = Ancestor("/bin/python3.11", {}, SLURM)
 RANK = Ancestor("/bin/python3.11", PLACE, AGENT)
 MPIRUN = Ancestor("/bin/prterun", PLACE, AGENT)
-ALONE = Launch(0, 1, "", None)
+ALONE = Launch(rank=0, size=1, job="", parent=None)
 
 
 @pytest.mark.parametrize(
@@ -35,12 +35,30 @@ ALONE = Launch(0, 1, "", None)
     [
         pytest.param(AGENT, ALONE, PLACE, True, id="torchrun"),
         pytest.param(Ancestor("/bin/bash", PLACE, AGENT), ALONE, PLACE, True, id="wrapper"),
-        pytest.param(AGENT, Launch(0, 1, "", SLURM, "srun"), PLACE, True, id="srun torchrun"),
-        pytest.param(AGENT, Launch(1, 2, "", SLURM, "srun"), PLACE, False, id="one for each task"),
+        pytest.param(
+            AGENT,
+            Launch(rank=0, size=1, job="", parent=SLURM, launcher="srun"),
+            PLACE,
+            True,
+            id="srun torchrun",
+        ),
+        pytest.param(
+            AGENT,
+            Launch(rank=1, size=2, job="", parent=SLURM, launcher="srun"),
+            PLACE,
+            False,
+            id="one for each task",
+        ),
         pytest.param(AGENT, ALONE, PLACE | {"WORLD_SIZE": "1"}, False, id="single process"),
         pytest.param(RANK, ALONE, PLACE, False, id="child"),
         pytest.param(Ancestor("/bin/dash", PLACE, RANK), ALONE, PLACE, False, id="os.system"),
-        pytest.param(MPIRUN, Launch(0, 4, "", MPIRUN, "openmpi"), PLACE, False, id="inner mpirun"),
+        pytest.param(
+            MPIRUN,
+            Launch(rank=0, size=4, job="", parent=MPIRUN, launcher="openmpi"),
+            PLACE,
+            False,
+            id="inner mpirun",
+        ),
         pytest.param(AGENT, ALONE, {"RANK": "1", "WORLD_SIZE": "2"}, False, id="no torchrun"),
     ],
 )

@@ -26,5 +26,5 @@ def test_a_failure_is_told_once_and_adds_no_variable(monkeypatch, tmp_path, scri
     monkeypatch.setenv("MPICC", str(compiler))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / cache))
     said = []
-    assert preload_variables(said.append) == {}
+    assert preload_variables("mpirun", said.append) == {}
     assert [words in message for message in said] == [True]

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from ddp_launch.run.command import Command
 from ddp_watchdog.journal import arrivals, folder
 from ddp_watchdog.journal.folder import Identity, JournalFolder
-from ddp_watchdog.supervise.unwatched import Unwatched
+from ddp_watchdog.launch.commands import Command
+from ddp_watchdog.supervise.fallback.unwatched import Unwatched
 from ddp_watchdog.system.processes import Process
 
 VARIABLES = {"DDP_WATCH": "/run", "PYTHONPATH": "/hooks", "LD_PRELOAD": "/preload.so"}

@@ -6,8 +6,9 @@ import threading
 
 import pytest
 
-from ddp_watchdog.journal.exit_record import read_failure
+from ddp_watchdog.journal.records import read_record
 from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.evidence import Failure
 from ddp_watchdog.rank.error_notes import ErrorNotes
 
 
@@ -24,7 +25,7 @@ def look(tmp_path, monkeypatch):
             notes.leave()
         else:
             notes.look()
-        return read_failure(tmp_path / "noted")
+        return read_record(tmp_path / "noted", Failure)
 
     return check
 

@@ -18,7 +18,7 @@ from ddp_watchdog.report.phrases import name_ranks
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.text import render
 from ddp_watchdog.system import native
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 from histories import generate
 from simulation import USERS_LINE, job_of, late, waiting
 

@@ -6,8 +6,9 @@ import pytest
 
 from ddp_launch import allocation
 from ddp_launch.allocation import gpus_in, plan_ranks, step_options
-from ddp_launch.run.placement import Slots, place
+from ddp_launch.run.placement import place
 from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.hosts import Slots
 from ddp_watchdog.model.errors import UsageError
 
 NODES = ["n08", "n09", "n10"]

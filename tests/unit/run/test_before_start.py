@@ -7,7 +7,7 @@ import pytest
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.sources.stacks.ranks import FoundJob
-from ddp_watchdog.supervise import before_start
+from ddp_watchdog.supervise.fallback import before_start
 from ddp_watchdog.system.processes import Process
 
 

@@ -6,8 +6,10 @@ import pytest
 
 from ddp_launch import cores
 from ddp_launch.run import command
-from ddp_launch.run.command import Launcher, Layout, build_command
-from ddp_launch.run.placement import parse_hosts, place
+from ddp_launch.run.command import Layout, build_command
+from ddp_launch.run.placement import place
+from ddp_watchdog.launch.commands import Launcher
+from ddp_watchdog.launch.hosts import parse_hosts
 
 
 @pytest.mark.parametrize(

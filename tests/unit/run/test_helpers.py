@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from ddp_launch.run.command import Launcher, on_one_host
-from ddp_launch.run.placement import hosts_named_in
+from ddp_watchdog.launch.commands import Launcher, on_one_host
+from ddp_watchdog.launch.hosts import hosts_named_in
 from ddp_watchdog.supervise.channel import Channel, answer_to
 
 

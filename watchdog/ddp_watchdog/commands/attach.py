@@ -10,21 +10,25 @@ from pathlib import Path
 
 import psutil
 
-from ddp_watchdog.diagnosis.from_stacks import Judgement, judge
+from ddp_watchdog.diagnosis.from_stacks import AttachResult, judge
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import probe
 from ddp_watchdog.model.verdict import Cause
-from ddp_watchdog.report import from_stacks as words
+from ddp_watchdog.report.build import build_report
+from ddp_watchdog.report.explain.from_stacks import gaps, whereabouts
 from ddp_watchdog.report.storage import save_report, shelve_report
 from ddp_watchdog.report.text import printable, render
 from ddp_watchdog.sources.stacks.nodes import watch_slurm_job
 from ddp_watchdog.sources.stacks.ranks import FoundJob, jobs_of
-from ddp_watchdog.sources.stacks.watching import STILL_S, WAIT_S, HostView, watch
-from ddp_watchdog.system.files import encode, nearest_existing
+from ddp_watchdog.sources.stacks.watching import WAIT_S, watch
+from ddp_watchdog.system.files import nearest_existing
 from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.records import encode
 
-_MOST_LISTED, _COMMAND_WIDTH = 20, 70
+_MOST_LISTED = 20
+_COMMAND_WIDTH = 70
 _LONGEST_WAIT_S = 24 * 3600
 
 
@@ -64,20 +68,21 @@ def run(arguments: argparse.Namespace) -> int:
             rounds = watch(_job_of(arguments.pid), arguments.wait)
         else:
             rounds = watch_slurm_job(arguments.job, arguments.wait)
-        views, judgement = _until_it_is_clear(rounds, arguments.wait)
+        views, result = _until_it_is_clear(rounds, arguments.wait)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    if judgement.progress:
-        print(_progress_text(judgement, views), file=sys.stderr if arguments.json else sys.stdout)
-        print("null\n" * arguments.json, end="")
+    prose = sys.stderr if arguments.json else sys.stdout
+    if result.progress:
+        print(_progress_text(result), file=prose)
+        if arguments.json:
+            print("null")
         return 0
-    cure = next((view.cure for view in views if view.cure), "")
-    if _cannot_see(judgement, views):
-        seen = [*words.whereabouts(judgement.findings), *words.gaps(judgement.findings, views)]
+    if _cannot_see(result, views):
+        cure = next(view.cure for view in views if view.cure)
+        seen = [*whereabouts(result.findings), *gaps(result.findings)]
         lines = ["The ranks' stacks cannot be read, and /proc alone gives no verdict.", cure]
         raise UsageError(printable("\n".join([*lines, "", *seen])))
-    report = words.report_of(judgement, views)
-    report.advice += [cure] * bool(cure)
+    report = build_report(result.findings)
     footer = f"Full report: ddp report {shlex.quote(str(settings.run_dir))}"
     try:
         shelve_report(settings.run_dir)
@@ -85,28 +90,29 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         footer = f"The report could not be saved in {settings.run_dir}: {error.strerror}."
     print(encode(report, indent=1) if arguments.json else f"{render(report)}\n")
-    print(f"The job was left running. {footer}", file=sys.stderr if arguments.json else sys.stdout)
+    print(f"The job was left running. {footer}", file=prose)
     return 1
 
 
 def _until_it_is_clear(
     rounds: Iterator[list[HostView]], wait_s: float
-) -> tuple[list[HostView], Judgement]:
+) -> tuple[list[HostView], AttachResult]:
+    """Take further rounds for as long as the job may only be pausing."""
     for number, views in enumerate(rounds):
-        judgement = judge(views)
-        if not judgement.may_be_a_pause or _cannot_see(judgement, views):
+        result = judge(views)
+        if not result.may_be_a_pause or _cannot_see(result, views):
             break
-        if not number and judgement.findings.waited_s < wait_s:
+        if not number and result.findings.waited_s < wait_s:
             print(
-                f"ddp: nothing has moved for {judgement.findings.waited_s:.0f} s, which may be a "
+                f"ddp: nothing has moved for {result.findings.waited_s:.0f} s, which may be a "
                 f"pause. Watching for about {wait_s:g} s in all; --wait sets that time.",
                 file=sys.stderr,
             )
-    return views, judgement
+    return views, result
 
 
-def _cannot_see(judgement: Judgement, views: list[HostView]) -> bool:
-    return judgement.findings.verdict.cause is Cause.UNDECIDED and any(view.cure for view in views)
+def _cannot_see(result: AttachResult, views: list[HostView]) -> bool:
+    return result.findings.verdict.cause is Cause.UNDECIDED and any(view.cure for view in views)
 
 
 def _check_run_dir(run_dir: Path) -> None:
@@ -131,7 +137,8 @@ def _job_of(pid: int) -> FoundJob:
     if jobs:
         lines = [f"Process {pid} has started {len(jobs)} jobs.", "Give the PID of one of them:"]
         lines += map(_job_line, jobs[:_MOST_LISTED])
-        lines += [f"  and {len(jobs) - _MOST_LISTED} more"] * (len(jobs) > _MOST_LISTED)
+        if len(jobs) > _MOST_LISTED:
+            lines.append(f"  and {len(jobs) - _MOST_LISTED} more")
         raise UsageError(printable("\n".join(lines)))
     if not process.program and os.geteuid():
         owner = probe(lambda: psutil.Process(pid).username(), "root")
@@ -147,18 +154,18 @@ def _job_of(pid: int) -> FoundJob:
 
 
 def _job_line(job: FoundJob) -> str:
-    """As in `  4711  rank 0 of 4: python train.py --lr 0.1`."""
+    """Describe a job in a line such as `  4711  rank 0 of 4: python train.py --lr 0.1`."""
     number, process = min(job.ranks.items())
     words = (os.path.basename(word) or word for word in process.command())
     command = " ".join(" ".join(words).split())
     return f"  {process.pid}  rank {number} of {job.size}: {command[:_COMMAND_WIDTH]}"
 
 
-def _progress_text(judgement: Judgement, views: list[HostView]) -> str:
-    findings = judgement.findings
+def _progress_text(result: AttachResult) -> str:
+    findings = result.findings
     if not findings.job.ranks:
         return "ddp: the job ended while it was watched."
-    lines = [f"ddp: the job makes progress: {judgement.progress}.", *words.whereabouts(findings)]
-    lines += words.gaps(findings, views)
+    lines = [f"ddp: the job makes progress: {result.progress}.", *whereabouts(findings)]
+    lines += gaps(findings)
     lines.append("A loop that never ends looks the same. If you suspect one, attach again later.")
     return printable("\n".join(lines))

@@ -7,12 +7,13 @@ from pathlib import Path
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.launch.slurm import find_job
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.run_folder import LIVE, REPORT_NAME
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
-from ddp_watchdog.peers.job_folder import LIVE
 from ddp_watchdog.report.page import render_html
-from ddp_watchdog.report.storage import REPORT_NAME, load_report
+from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.report.text import render
-from ddp_watchdog.system.files import encode, write_text
+from ddp_watchdog.system.files import write_text
+from ddp_watchdog.system.records import encode
 
 
 def register(parser: argparse.ArgumentParser) -> None:

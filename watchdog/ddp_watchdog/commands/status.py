@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import JobSnapshot
+from ddp_watchdog.model.run_folder import REPORT_NAME
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import views
 from ddp_watchdog.report.build import frame_records
 from ddp_watchdog.report.phrases import rank_ranges
 from ddp_watchdog.report.record import RankRecord
-from ddp_watchdog.report.storage import REPORT_NAME
 from ddp_watchdog.report.text import printable
 from ddp_watchdog.sources.journal_source import JournalSource, jobs_on_this_host
 

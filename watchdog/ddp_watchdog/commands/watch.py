@@ -2,15 +2,15 @@
 
 import argparse
 import os
-from pathlib import Path
 
-import ddp_watchdog.recorders
-from ddp_launch.arguments import add_watch_options, command_after_options, find_program
-from ddp_launch.run.command import Command, is_mpirun
+from ddp_watchdog.launch.arguments import add_watch_options, command_after_options, find_program
+from ddp_watchdog.launch.commands import Command, is_mpirun
+from ddp_watchdog.launch.own_python import own_python_variables
 from ddp_watchdog.launch.settings import WATCH, resolve_settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.tracing import tracer_variable
 from ddp_watchdog.recorders.native.building import preload_variables
+from ddp_watchdog.supervise.fallback.reasons import SITE_FOLDER
 from ddp_watchdog.supervise.outcome import say
 from ddp_watchdog.supervise.watching import run_watched
 from ddp_watchdog.system.files import nearest_existing
@@ -28,7 +28,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     words = command_after_options(arguments.command, "ddp watch", "torchrun train.py")
-    find_program(words[0])
+    launcher = find_program(words[0])
     settings = resolve_settings(arguments.run_dir, arguments.hang_timeout)
     run_dir = settings.run_dir.absolute()
     place = nearest_existing(run_dir)
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             "to.\nGive another --run-dir."
         )
     python_path = [
-        str(Path(ddp_watchdog.recorders.__file__).with_name("site")),
+        SITE_FOLDER,
         os.getenv("PYTHONPATH"),
     ]
     variables = {
@@ -46,11 +46,14 @@ def run(arguments: argparse.Namespace) -> int:
         "DDP_HANG_TIMEOUT": f"{settings.hang_timeout_s:.15g}",
         "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
     }
+    variables |= own_python_variables()
     variables |= tracer_variable(os.getpid())  # this host's sentinels become our children
     if settings.run_dir_named:
         variables["DDP_RUN_DIR"] = str(run_dir)
     if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
-        variables |= preload_variables(say if _may_use_mpi(words) else lambda warning: None)
+        variables |= preload_variables(
+            launcher, say if _may_use_mpi(words) else lambda warning: None
+        )
     return run_watched(Command(words, variables), settings)
 
 

@@ -9,8 +9,7 @@ from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
-from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
-from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, JobSnapshot, RankSnapshot
+from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, WHILE_EXITING, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 

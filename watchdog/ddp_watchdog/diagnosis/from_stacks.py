@@ -1,20 +1,22 @@
-"""From the views of a job's hosts to progress or a verdict. No clock and no I/O."""
+"""Decides from stacks alone whether a job makes progress, and if not, who holds it up."""
 
 import ipaddress
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ddp_watchdog.diagnosis import limits
 from ddp_watchdog.diagnosis.flow import Blockage, measure_flow
 from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.model.evidence import Call, JobSnapshot, RankSnapshot
+from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.model.evidence import BUSY_FACTOR, Call, JobSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
+from ddp_watchdog.model.host_view import SOME_CALL, STILL_S, HostView, StacksOnly
 from ddp_watchdog.model.network import Connection
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
-from ddp_watchdog.sources.stacks.calls import SOME_CALL
-from ddp_watchdog.sources.stacks.watching import STILL_S, HostView
 
 _LATELY_S = STILL_S - 0.25
 _SERVICE_PORTS = 1024  # below it are web and file servers, not ranks
@@ -22,57 +24,114 @@ _NO_LIBRARY_WAITS_SO = ("file", "lock", "pipe", "child", "input", "output")
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """The findings, and what they leave open."""
+class AttachResult:
+    """The findings about a job, or the sign that it makes progress."""
 
     findings: Findings
-    progress: str = ""  # its sign, in words, if the job makes any
-    doubt: str = ""  # why the cause is undecided
-    blockages: tuple[Blockage, ...] = ()
+    progress: str = ""  # that sign, in words
 
     @property
     def may_be_a_pause(self) -> bool:
         """Whether a healthy job could look like this for a while."""
-        job, cause = self.findings.job, self.findings.verdict.cause
+        job = self.findings.job
+        cause = self.findings.verdict.cause
         if self.progress or not job.ranks or any(rank.stopped for rank in job.ranks.values()):
             return False
         all_wait_for_each_other = cause in (Cause.MISMATCH, Cause.DEADLOCK, Cause.EXITED)
         return not (cause is Cause.TRANSPORT or (all_wait_for_each_other and not job.unseen))
 
 
-def judge(views: Sequence[HostView]) -> Judgement:
-    hosts = [view.evidence for view in views]
-    whole = sum(len(host.job.ranks) for host in hosts) == hosts[0].job.size
-    route = Route(hosts=len(hosts) if whole else 0)
-    evidence = JobEvidence([replace(host, route=route) for host in hosts])
-    job, blockages = evidence.job, _blockages(evidence)
+def judge(views: Sequence[HostView]) -> AttachResult:
+    """Put together what the hosts have seen of one job."""
+    evidence = _combined(views)
+    job = evidence.job
     waiting = tuple(sorted(number for number, rank in job.ranks.items() if rank.waits))
-    nothing = Verdict(Cause.UNDECIDED, (), waiting, _commonest_call(job))
-    findings = Findings(job, nothing, min(host.silent_s for host in hosts), evidence)
+    undecided = Verdict(Cause.UNDECIDED, (), waiting, _commonest_call(job))
+    silent_s = min(host.silent_s for host in evidence.hosts)
+    findings = Findings(job, undecided, silent_s, evidence, StacksOnly(tuple(views)))
+
+    def concluding(outcome: Verdict | str) -> AttachResult:
+        if isinstance(outcome, Verdict):
+            return AttachResult(replace(findings, verdict=outcome))
+        return AttachResult(replace(findings, stacks_only=StacksOnly(tuple(views), doubt=outcome)))
+
     if progress := _movement(views, evidence):
-        return Judgement(findings, progress)
-    stopped = [rank.rank for rank in job.ranks.values() if rank.stopped]
+        return AttachResult(findings, progress)
+    stopped = tuple(sorted(rank.rank for rank in job.ranks.values() if rank.stopped))
     if stopped and len(stopped) < len(job.ranks):
-        verdict = replace(nothing, cause=Cause.STOPPED, culprits=tuple(sorted(stopped)))
-        return Judgement(replace(findings, verdict=verdict))
+        return concluding(replace(undecided, cause=Cause.STOPPED, culprits=stopped))
     unread = _unread(views, evidence)
     if progress := _work(views, evidence, unread):
-        return Judgement(findings, progress)
+        return AttachResult(findings, progress)
     if stopped:
-        outcome: Verdict | str = "Every rank is stopped, as when a job is suspended."
-    elif unread and not blockages:
-        outcome = "A rank whose stack could not be read may be inside a call or outside it."
-    else:
-        outcome = _without_movement(findings, unread, blockages)
-    if isinstance(outcome, str):
-        return Judgement(findings, doubt=outcome, blockages=blockages)
-    if outcome.cause is not Cause.STOPPED and _ports_move(evidence) and not blockages:
+        return concluding("Every rank is stopped, as when a job is suspended.")
+    blockages = find_blockages(evidence)
+    if unread and not blockages:
+        return concluding(
+            "A rank whose stack could not be read may be inside a call or outside it."
+        )
+    outcome = _without_movement(findings, unread, blockages)
+    if isinstance(outcome, str) or blockages:
+        return concluding(outcome)
+    if outcome.cause is not Cause.STOPPED and _ports_move(evidence):
         if outcome.cause is Cause.TRANSPORT:
-            return Judgement(findings, "data arrives at its hosts' RDMA ports")
-        return Judgement(findings, doubt="Data arrives at the RDMA ports, perhaps for this job.")
-    if outcome.cause is Cause.TRANSPORT and not blockages and any(v.always_talks for v in views):
-        return Judgement(findings, doubt="Horovod's own messages hide whether any data moves.")
-    return Judgement(replace(findings, verdict=outcome), blockages=blockages)
+            return AttachResult(findings, "data arrives at its hosts' RDMA ports")
+        return concluding("Data arrives at the RDMA ports, perhaps for this job.")
+    if outcome.cause is Cause.TRANSPORT and any(view.always_talks for view in views):
+        return concluding("Horovod's own messages hide whether any data moves.")
+    return concluding(outcome)
+
+
+def judge_for_ending(views: Sequence[HostView], timeout_s: float) -> tuple[Findings, float] | None:
+    """Return the findings about a job that stands still, and the silence at which to end it.
+
+    Unlike `judge`, this may be given the views of a long watch, and it also names a late rank that
+    is busy. Returns None if the job has moved lately.
+    """
+    if any(view.change for view in views):
+        return None
+    silent_s = min(*(view.counted_s for view in views), _tcp_idle_s(views, _combined(views)))
+    if silent_s < _LATELY_S:
+        return None
+    views = [replace(view, evidence=replace(view.evidence, silent_s=silent_s)) for view in views]
+    result = judge(views)
+    findings = result.findings
+    job, evidence = findings.job, findings.evidence
+    unread = _unread(views, evidence)
+    if findings.verdict.cause is Cause.UNDECIDED and not unread:
+        findings = replace(findings, verdict=_with_any_late_rank(findings))
+    verdict = findings.verdict
+    if not timeout_s:
+        return findings, math.inf
+    if verdict.culprits:
+        limit_s = limits.limit_s(job, verdict, evidence, timeout_in_force(job, timeout_s))
+        return findings, max(limit_s, BUSY_FACTOR * timeout_s if _ports_move(evidence) else 0)
+    if verdict.cause is Cause.TRANSPORT and find_blockages(evidence):
+        return findings, timeout_s
+    # Without its stack, a rank that spins in a call looks the same as one that computes.
+    may_compute = any(view.spins_in_calls and unread & view.unread.keys() for view in views)
+    writes = any(seen and seen.writes for seen in map(evidence.activity, job.ranks))
+    may_be_healthy = not verdict.waiting and (job.unseen or writes)
+    if result.progress or may_compute or may_be_healthy or _ports_move(evidence):
+        return findings, math.inf
+    return findings, max(BUSY_FACTOR * timeout_s, timeout_in_force(job, timeout_s))
+
+
+def _combined(views: Sequence[HostView]) -> JobEvidence:
+    hosts = [view.evidence for view in views]
+    is_whole = sum(len(host.job.ranks) for host in hosts) == hosts[0].job.size
+    route = Route(hosts=len(hosts) if is_whole else 0)
+    return JobEvidence([replace(host, route=route) for host in hosts])
+
+
+def _with_any_late_rank(findings: Findings) -> Verdict:
+    """Blame the ranks that are outside any call, even if they are busy or nobody waits for them."""
+    ranks = findings.job.ranks.values()
+    outside = {rank.rank for rank in ranks if not (rank.waits or rank.finalising)}
+    if len(outside) == findings.job.size:
+        return explain_silence(findings.job)
+    outcome = outside and _late_ranks(findings.job, outside)
+    return outcome if isinstance(outcome, Verdict) else findings.verdict
 
 
 def _after_the_first_round_s(evidence: JobEvidence) -> float:
@@ -80,22 +139,29 @@ def _after_the_first_round_s(evidence: JobEvidence) -> float:
 
 
 def _lately_s(evidence: JobEvidence) -> float:
-    """Older data may have been sent by ranks on their way into the hang."""
+    """Return the age up to which data is progress. Ranks also send on their way into a hang."""
     return max(_LATELY_S, _after_the_first_round_s(evidence))
 
 
 def _movement(views: Sequence[HostView], evidence: JobEvidence) -> str:
+    """Describe a sign that a rank or its data has moved, or return "" if there is none."""
     if change := next((view.change for view in views if view.change), ""):
         return change
+    if _tcp_idle_s(views, evidence) < _lately_s(evidence):
+        return "data passes between its ranks over TCP"
+    return ""
+
+
+def _tcp_idle_s(views: Sequence[HostView], evidence: JobEvidence) -> float:
+    """Return the time since the ranks last exchanged data that is a sign of progress."""
     if any(view.always_talks for view in views):
-        return ""
+        return math.inf
     idle_s = [measure_flow(evidence).tcp_idle_s, *(c.idle_s for _, c in _to_unseen(evidence))]
-    moves = any(seconds is not None and seconds < _lately_s(evidence) for seconds in idle_s)
-    return "data passes between its ranks over TCP" * moves
+    return min((seconds for seconds in idle_s if seconds is not None), default=math.inf)
 
 
 def _work(views: Sequence[HostView], evidence: JobEvidence, unread: set[int]) -> str:
-    """A rank that works may be why the others wait, and it may well finish."""
+    """Describe a rank that works, if there is one. The others may rightly be waiting for it."""
     for view in views:
         connections = view.evidence.network.connections or ()
         answering = {c.remote for c in connections if c.idle_s < _lately_s(evidence)}
@@ -112,7 +178,7 @@ def _work(views: Sequence[HostView], evidence: JobEvidence, unread: set[int]) ->
 
 
 def _unread(views: Sequence[HostView], evidence: JobEvidence) -> set[int]:
-    """The ranks of which it is not known whether they are inside a call."""
+    """Return the ranks of which it is not known whether they are inside a call."""
 
     def is_outside(number: int) -> bool:
         sample = evidence.samples.get(number, Sample())
@@ -125,15 +191,16 @@ def _unread(views: Sequence[HostView], evidence: JobEvidence) -> set[int]:
 def _without_movement(
     findings: Findings, unread: set[int], blockages: Sequence[Blockage]
 ) -> Verdict | str:
-    """A verdict, or why there can be none."""
-    job, nothing = findings.job, findings.verdict
-    calls = {number: job.ranks[number].waits[0] for number in nothing.waiting}
+    """Return the verdict on a job in which nothing moves, or the reason why there can be none."""
+    job = findings.job
+    undecided = findings.verdict
+    calls = {number: job.ranks[number].waits[0] for number in undecided.waiting}
     leaving = [rank for rank in job.ranks.values() if rank.finalising]
     outside = job.ranks.keys() - calls.keys() - unread - {rank.rank for rank in leaving}
     if blockages and (unread or not outside):
-        return replace(nothing, cause=Cause.TRANSPORT)
+        return replace(undecided, cause=Cause.TRANSPORT)
     if outside:
-        return _late_ranks(job, outside, [*calls.values()], leaving)
+        return _late_ranks(job, outside)
     if not calls:
         return "Every rank has finished, and waits for the library to shut down."
     if job.unseen and not _has_a_sure_majority(job, calls):
@@ -148,25 +215,26 @@ def _without_movement(
         if undelivered:
             return "Data is undelivered, so some ranks may be in a call that others have left."
         odd = sorted(odd_ones_out({number: call.op for number, call in calls.items()}))
-        return Verdict(Cause.MISMATCH, (*odd,), (*sorted(calls.keys() - odd),), nothing.call)
+        return Verdict(Cause.MISMATCH, (*odd,), (*sorted(calls.keys() - odd),), undecided.call)
     one_line = len({findings.stack(number) for number in calls}) == 1
     if ops in ({"send"}, {"ssend"}, {"recv"}) and (one_line or job.size == 2):
-        return replace(nothing, cause=Cause.DEADLOCK, culprits=nothing.waiting)
+        return replace(undecided, cause=Cause.DEADLOCK, culprits=undecided.waiting)
     if not named:
         return "Stacks do not show whom a message, a request or a GPU waits for."
     # What an RDMA adapter has yet to deliver cannot be seen.
     over_rdma = len(findings.evidence.hosts) > 1 and measure_flow(findings.evidence).ports
     if undelivered or (over_rdma and one_line):
-        return replace(nothing, cause=Cause.TRANSPORT)
+        return replace(undecided, cause=Cause.TRANSPORT)
     return (
         "All are in the same kind of call, and no undelivered data was seen. "
         "They may have passed different communicators, sizes or roots."
     )
 
 
-def _late_ranks(
-    job: JobSnapshot, outside: set[int], calls: list[Call], leaving: list[RankSnapshot]
-) -> Verdict | str:
+def _late_ranks(job: JobSnapshot, outside: set[int]) -> Verdict | str:
+    """Blame the ranks that are `outside` any call, or say why the others may not wait for them."""
+    calls = [call for rank in job.ranks.values() for call in rank.waits]
+    leaving = any(rank.finalising for rank in job.ranks.values())
     if not calls and (not leaving or job.unseen):
         return "No rank was seen in a call, so none is known to hold up another."
     sure = not calls or any(call.collective for call in calls)
@@ -199,7 +267,7 @@ def _ports_move(evidence: JobEvidence) -> bool:
 
 
 def _to_unseen(evidence: JobEvidence) -> list[tuple[str, Connection]]:
-    """The connections that may lead to ranks on a host that was not watched."""
+    """List the connections that may lead to ranks on a host that was not watched."""
     known = {address for host in evidence.hosts for address in host.network.addresses}
     return [
         (host.host, connection)
@@ -211,7 +279,8 @@ def _to_unseen(evidence: JobEvidence) -> list[tuple[str, Connection]]:
     ]
 
 
-def _blockages(evidence: JobEvidence) -> tuple[Blockage, ...]:
+def find_blockages(evidence: JobEvidence) -> tuple[Blockage, ...]:
+    """List the stuck connections between ranks, also those to a host that was not watched."""
     stuck = ((host, c) for host, c in _to_unseen(evidence) if c.stuck)
     to_unseen = (Blockage(host, c.remote.rpartition(":")[0], c) for host, c in stuck)
     return (*measure_flow(evidence).blockages, *to_unseen)

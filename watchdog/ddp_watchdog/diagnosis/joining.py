@@ -1,26 +1,9 @@
 """Ranks that all wait in `init_process_group`, with places that can never make a whole group."""
 
-import re
 from collections import Counter, defaultdict
-from typing import NamedTuple
 
-from ddp_watchdog.model.evidence import Call, JobSnapshot
+from ddp_watchdog.model.evidence import Call, JobSnapshot, Place
 from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
-
-
-class Place(NamedTuple):
-    """What a process passed to `init_process_group`. Its text is that call's `arguments`."""
-
-    rank: int
-    size: int
-
-    def __str__(self) -> str:
-        return f"rank {self.rank} of {self.size}"
-
-    @classmethod
-    def of(cls, call: Call) -> "Place | None":
-        found = call.op == "init" and re.fullmatch(r"rank (\d+) of (\d+)", call.arguments)
-        return cls(int(found[1]), int(found[2])) if found else None
 
 
 def find_wrong_places(job: JobSnapshot) -> Verdict | None:

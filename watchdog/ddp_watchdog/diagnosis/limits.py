@@ -4,9 +4,8 @@ import math
 
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import FINALIZE
-from ddp_watchdog.diagnosis.silence import BUSY_FACTOR
 from ddp_watchdog.diagnosis.teardown import is_inside_mpi
-from ddp_watchdog.model.evidence import UNJOURNALLED, JobSnapshot, Kind
+from ddp_watchdog.model.evidence import BUSY_FACTOR, UNJOURNALLED, JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict

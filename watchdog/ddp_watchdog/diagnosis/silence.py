@@ -6,10 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
+from ddp_watchdog.model.evidence import BUSY_FACTOR, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Activity
 
-BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it should
 # A thread that only polls, spinning or sleeping, stays under one or the other.
 _WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
 _CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host

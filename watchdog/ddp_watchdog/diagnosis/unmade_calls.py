@@ -3,15 +3,15 @@
 import re
 
 from ddp_watchdog.diagnosis.parting import trace_of
-from ddp_watchdog.model.evidence import NO_LIMIT, Call, JobSnapshot, Kind, RankSnapshot
+from ddp_watchdog.model.evidence import (
+    MAY_PASS_ALONE,
+    NO_LIMIT,
+    Call,
+    JobSnapshot,
+    Kind,
+    RankSnapshot,
+)
 from ddp_watchdog.model.verdict import Cause, Parting, Verdict, odd_ones_out
-
-# A rank can finish one of these before another has entered it. If it has finished any other
-# collective, every member has taken part, though perhaps in a call that was not recorded.
-MAY_PASS_ALONE = re.compile(r"i?(bcast|reduce|gatherv?|scatterv?|scan|exscan)")
-# What a recorder trusts a communicator until, once an exit handler has made such a call on it or
-# may do so. Ranks come to their handlers at different times, so no count is known to be final.
-WHILE_EXITING = NO_LIMIT - 1
 
 
 def find_unmade_call(job: JobSnapshot) -> Verdict | None:

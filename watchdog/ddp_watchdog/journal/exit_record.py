@@ -17,8 +17,7 @@ from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.model.errors import CorruptionError, DdpError, MismatchError
 from ddp_watchdog.model.evidence import Failure, Frame, Stack
 from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
-from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.system.files import decode, encode, write_json
+from ddp_watchdog.system.files import dataclass_text, write_text
 
 # No launcher or scheduler uses this one.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
@@ -66,7 +65,7 @@ def stop_recording_signals() -> None:
 def record_abort(files: RankFiles, code: int) -> None:
     stack = tuple(itertools.dropwhile(is_ours, as_stack(traceback.walk_stack(None))))
     failure = Failure("exception", f"it called MPI_Abort({code})", stack, at=time.monotonic())
-    write_json(files.exception, failure)
+    write_text(files.exception, dataclass_text(failure))
 
 
 def record_exception(
@@ -76,7 +75,7 @@ def record_exception(
     if _is_mpi_error(error, "ERR_TRUNCATE"):
         # Open MPI may have written past the buffer, and the next large allocation then aborts.
         brief = Failure("exception", str(error), stack_of(error), at=time.monotonic())
-        os.write(_sink(files.exception), encode(brief).encode())
+        os.write(_sink(files.exception), dataclass_text(brief).encode())
     failure = describe_error("exception", error)
     if interruption:
         failure = replace(failure, message=f"{failure.message}; and then {interruption}".strip())
@@ -91,7 +90,7 @@ def record_exception(
         failure = replace(failure, kind=error._cause, message=str(error), **blame)
     elif isinstance(error, DdpError):
         failure = replace(failure, kind="refusal", message=str(error))
-    write_json(files.exception, failure)
+    write_text(files.exception, dataclass_text(failure))
 
 
 def describe_error(kind: str, error: BaseException) -> Failure:
@@ -130,12 +129,6 @@ def _is_mpi_error(error: Any, *classes: str) -> bool:
     if mpi is None or not isinstance(error, mpi.Exception):
         return False
     return error.error_class in [getattr(mpi, name) for name in classes]
-
-
-def read_failure(path: Path) -> Failure | None:
-    with ignoring(ValueError):
-        return decode(text, Failure) if (text := read_dump(path)) else None
-    return None
 
 
 def read_fatal_signal(files: RankFiles) -> Failure | None:

@@ -12,10 +12,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.system.files import decode, encode, write_json, write_text
+from ddp_watchdog.system.files import dataclass_text, write_text
 from ddp_watchdog.system.memory import KillCounter
 from ddp_watchdog.system.processes import Process
 
@@ -53,6 +54,9 @@ class Identity:
     start_timeout_s: float = 0.0  # the rank sets it to 0 once it has joined the job
     supervised: bool = False  # by `ddp watch` or `ddp run`, which then have the job's last lines
     closes_at_exit: bool = False  # a Python rank may work on, and fail, after it has left the job
+    # These describe the rank's own Python, which need not be the monitor's.
+    python_version: str = ""
+    import_path: tuple[str, ...] = ()
 
     @property
     def is_without_mpi(self) -> bool:
@@ -63,6 +67,15 @@ class Identity:
     def timeout_now_s(self) -> float:
         """The start-up timeout can only lengthen the hang timeout, for which 0 means never."""
         return self.hang_timeout_s and max(self.hang_timeout_s, self.start_timeout_s)
+
+
+class RegisteredRank(NamedTuple):
+    """The few fields of an `Identity` that one rank needs to know of another."""
+
+    rank: int
+    process: Process
+    run_dir: str
+    closes_at_exit: bool
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,7 @@ class RankFiles:
     exit_pipe: Path
 
     def save_identity(self, identity: Identity) -> None:
-        write_text(self.identity, encode(identity))
+        write_text(self.identity, dataclass_text(identity))
 
     def monitor_pid(self) -> int:
         """0 until a monitor follows this rank."""
@@ -118,7 +131,7 @@ class RankFiles:
         ordered = sorted(members)
         key = int(hashlib.blake2b(repr(ordered).encode(), digest_size=7).hexdigest(), 16) + 1
         if not (path := self.journal.with_name(f"{key}.group")).exists():
-            write_json(path, ordered)
+            write_text(path, json.dumps(ordered))
         return key
 
     def load_group(self, key: int) -> list[int]:
@@ -145,15 +158,15 @@ class JournalFolder:
 
     @classmethod
     def name_for(cls, job: str, rank: int) -> str:
-        """For a job whose name an earlier one may have had: that name, or it with a number."""
+        """Return the job's name, with a number added if an earlier job still has its folder."""
         taken = {
-            folder.path.name.removeprefix(name_prefix()): folder.identities()
+            folder.path.name.removeprefix(name_prefix()): folder.ranks()
             for folder in cls.on_this_host()
             if folder.path.name.startswith(f"{name_prefix()}{job}")
         }
-        for name, identities in sorted(taken.items()):
-            others = [identity for identity in identities if identity.pid != os.getpid()]
-            if all(i.rank != rank and Process(i.pid, i.start_ticks).state() for i in others):
+        for name, ranks in sorted(taken.items()):
+            others = [other for other in ranks if other.process.pid != os.getpid()]
+            if all(other.rank != rank and other.process.state() for other in others):
                 return name
         return next(name for n in itertools.count() if (name := f"{job}{n or ''}") not in taken)
 
@@ -174,6 +187,15 @@ class JournalFolder:
     def silence_note(self) -> Path:
         return self.path / "silence"
 
+    @property
+    def joined_note(self) -> Path:
+        return self.path / "joined"
+
+    @property
+    def partly_watched_mark(self) -> Path:
+        """This file exists if some of the host's ranks have no journal."""
+        return self.path / "partly-watched"
+
     def mark_timeout(self) -> None:
         write_text(self.path / "timeout", str(time.monotonic()))
 
@@ -183,12 +205,7 @@ class JournalFolder:
         return False
 
     def save_joined(self, joined: Joined) -> None:
-        write_json(self.path / "joined", joined)
-
-    def load_joined(self) -> Joined | None:
-        with contextlib.suppress(OSError, ValueError):
-            return decode((self.path / "joined").read_text(), Joined)
-        return None
+        write_text(self.joined_note, dataclass_text(joined))
 
     def outlives_its_monitor(self, deadline_s: float) -> bool:
         """Wait for a monitor that is still reporting. It removes the folder when it has."""
@@ -204,13 +221,20 @@ class JournalFolder:
     def files(self, pid: int) -> RankFiles:
         return RankFiles(*(self.path / f"{pid}.{kind.name}" for kind in fields(RankFiles)))
 
-    def identities(self) -> list[Identity]:
+    def ranks(self) -> list[RegisteredRank]:
+        """List the ranks that have registered here. `records.read_identities` tells more."""
         found = []
         with ignoring(OSError):
             for path in self.path.glob("*.identity"):
-                with ignoring(OSError, ValueError):
-                    found.append(decode(path.read_text(), Identity))
-        return sorted(found, key=lambda identity: identity.rank)
+                with ignoring(OSError, ValueError, LookupError, TypeError):
+                    saved = json.loads(path.read_text())
+                    process = Process(saved["pid"], saved["start_ticks"])
+                    found.append(
+                        RegisteredRank(
+                            saved["rank"], process, saved["run_dir"], saved["closes_at_exit"]
+                        )
+                    )
+        return found
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

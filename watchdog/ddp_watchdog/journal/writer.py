@@ -395,6 +395,15 @@ class Journal:
             self._words[at.TEARDOWN] = before
 
 
+def has_finished(files: RankFiles, and_closed: bool) -> bool:
+    """Whether another rank has left the job, and with `and_closed`, run its exit handler too."""
+    with ignoring(OSError, LookupError, TypeError), files.journal.open("rb") as journal:
+        words = memoryview(journal.read(at.HEADER_BYTES)).cast("q")
+        closed = words[at.TEARDOWN] == Teardown.CLOSED
+        return bool(words[at.FINALISING]) and (closed or not and_closed)
+    return False
+
+
 class _Token:
     """Dies with its thread."""
 

@@ -1,46 +1,73 @@
-"""What mpirun or srun tells a rank before MPI has started."""
+"""Reads what a launcher tells a rank about its place, before the ranks have met."""
 
 import hashlib
 import os
 import re
-import sys
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ddp_watchdog.launch.settings import RESTARTS, RUN_ID
 from ddp_watchdog.launch.slurm import counts_by_node
-from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
-# SLURM comes last: under mpirun, its variables describe mpirun's one daemon a node.
-PLACE_VARIABLES = {
-    "openmpi": (
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    "hydra": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""),
-}
-RANK_VARIABLES = tuple(variables[0] for variables in PLACE_VARIABLES.values())
 _SERVING_ONE_JOB = ("mpirun", "mpiexec", "prterun", "orterun", "prted", "orted", "hydra_pmi_proxy")
-_LET_RANK_ZERO_SPEAK_S = 5.0
-_JOB_VARIABLES = ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
-_ATTEMPT_VARIABLES = {
-    "openmpi": ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
-    "hydra": (),
-    "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_JOB_VARIABLES = ("PMIX_NAMESPACE", *_SLURM_STEP)
+STORE_VARIABLES = ("MASTER_ADDR", "MASTER_PORT")
+TORCHRUN_MARK = "TORCHELASTIC_RUN_ID"  # torchrun sets this variable for each of its ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class LauncherVariables:
+    """The names of the variables by which one kind of launcher tells a rank its place."""
+
+    rank: str
+    size: str
+    job: tuple[str, ...]  # their values are the same for all ranks of one job
+    local_rank: str = ""
+    local_size: str = ""
+    mark: str = ""  # it tells this launcher from others that set the same variables
+    starts_mpi: bool = False
+
+
+# The first that fits counts, since launchers start each other and the outer one's variables remain.
+# So SLURM comes last: under mpirun, its variables describe mpirun's one daemon on each node.
+LAUNCHERS = {
+    "torchrun": LauncherVariables(
+        rank="RANK", size="WORLD_SIZE", job=STORE_VARIABLES, mark=TORCHRUN_MARK
+    ),
+    "openmpi": LauncherVariables(
+        rank="OMPI_COMM_WORLD_RANK",
+        size="OMPI_COMM_WORLD_SIZE",
+        job=("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
+        local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+        local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
+        starts_mpi=True,
+    ),
+    "hydra": LauncherVariables(
+        rank="PMI_RANK",
+        size="PMI_SIZE",
+        job=_SLURM_STEP,
+        local_rank="MPI_LOCALRANKID",
+        local_size="MPI_LOCALNRANKS",
+        starts_mpi=True,
+    ),
+    "horovodrun": LauncherVariables(
+        rank="HOROVOD_RANK", size="HOROVOD_SIZE", job=("HOROVOD_GLOO_RENDEZVOUS_PORT",)
+    ),
+    "a script": LauncherVariables(rank="RANK", size="WORLD_SIZE", job=STORE_VARIABLES),
+    "srun": LauncherVariables(
+        rank="SLURM_PROCID",
+        size="SLURM_STEP_NUM_TASKS",
+        job=("SLURM_CLUSTER_NAME", *_SLURM_STEP, "SLURM_RESTART_COUNT"),
+        local_rank="SLURM_LOCALID",
+        starts_mpi=True,
+    ),
 }
+MPI_LAUNCHERS = {name: variables for name, variables in LAUNCHERS.items() if variables.starts_mpi}
 
 
-class Refusal(UsageError):
-    """Every rank raises it, although they have no MPI to agree through."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
     """This rank's place in the job, as its launcher's variables give it."""
 
@@ -48,7 +75,7 @@ class Launch:
     size: int
     job: str  # the same for a job's ranks on one host, and for no other job there
     parent: Process | None  # the launcher's process on this host
-    launcher: str = ""  # a key of PLACE_VARIABLES, or "torchrun"
+    launcher: str = ""  # a key of LAUNCHERS, or empty where the rank has none
     local_rank: int = 0
     local_size: int = 1
 
@@ -58,25 +85,23 @@ class Launch:
 
     @property
     def rank_variable(self) -> str:
-        if self.launcher == "torchrun":
-            return "RANK"
-        return PLACE_VARIABLES[self.launcher][0] if self.launcher else ""
+        return LAUNCHERS[self.launcher].rank if self.launcher else ""
 
     @property
     def attempt(self) -> str:
-        """The same on all hosts of a job, and for no other job."""
+        """Return an id that is the same on all hosts of this launch, and for no other."""
         if not self.spans_hosts:
             return attempt_prefix(os.environ) + self.job
-        facts = [os.environ.get(name) for name in _ATTEMPT_VARIABLES[self.launcher]]
-        if self.launcher == "hydra" and self.parent:
+        facts = [os.environ.get(name) for name in LAUNCHERS[self.launcher].job]
+        if self.launcher == "hydra":
             # Hydra names no job, but all its proxies report to one address.
-            command = " ".join(self.parent.command())
-            facts += re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
+            command = " ".join(self.parent.command()) if self.parent else ""
+            facts = re.findall(r"--(?:control-port|upstream-port) (\S+)", command)[:1]
         return attempt_prefix(os.environ) + _digest([*facts, self.size])
 
     @property
     def own_daemon(self) -> Process | None:
-        """The launcher's process here, unless it may serve other jobs too."""
+        """Return the launcher's process on this host, unless it may serve other jobs too."""
         lasting = os.environ.get("PMIX_NAMESPACE", "").startswith("prte-")
         own = self.parent and self.parent.name.startswith(_SERVING_ONE_JOB) and not lasting
         return self.parent if own else None
@@ -89,34 +114,58 @@ class Launch:
 
 
 def detect_launch() -> Launch:
-    for launcher, variables in PLACE_VARIABLES.items():
-        rank, size, local_rank, local_size = (os.environ.get(name, "") for name in variables)
-        # srun --mpi=pmi2 sets Hydra's first two variables as well.
+    """Find this process's place under mpirun or srun. Without either, it is rank 0 of 1."""
+    for launcher, names in MPI_LAUNCHERS.items():
+        rank = os.environ.get(names.rank, "")
+        size = os.environ.get(names.size, "")
+        local_rank = os.environ.get(names.local_rank, "")
+        local_size = (
+            _tasks_on_this_node() if launcher == "srun" else os.getenv(names.local_size, "")
+        )
+        # srun --mpi=pmi2 sets Hydra's rank and size as well.
         by_srun = launcher == "hydra" and not local_size and "SLURM_STEP_NUM_TASKS" in os.environ
-        if rank.isdigit() and size.isdigit() and not by_srun:
-            parent = _launcher_process(variables[0])
-            local_size = _tasks_on_this_node() if launcher == "srun" else local_size
-            # One shell under `srun --pty` may start many jobs of one rank.
-            anchor = parent.pid if parent and int(size) > 1 else os.getpid()
-            known = local_rank.isdigit() and local_size.isdigit()
-            local = map(int, (local_rank, local_size) if known else (rank, size))
-            return Launch(int(rank), int(size), _job_name(anchor), parent, launcher, *local)
-    return Launch(0, 1, _job_name(os.getpid()), None)
+        if by_srun or not (rank.isdigit() and size.isdigit()):
+            continue
+        if not (local_rank.isdigit() and local_size.isdigit()):
+            local_rank, local_size = rank, size
+        parent = _launcher_process(names.rank)
+        # One shell under `srun --pty` may start many jobs of one rank.
+        anchor = parent.pid if parent and int(size) > 1 else os.getpid()
+        return Launch(
+            rank=int(rank),
+            size=int(size),
+            job=_job_name(anchor),
+            parent=parent,
+            launcher=launcher,
+            local_rank=int(local_rank),
+            local_size=int(local_size),
+        )
+    return Launch(rank=0, size=1, job=_job_name(os.getpid()), parent=None)
 
 
 def launch_of_store(rank: int, size: int, store: str) -> Launch:
-    """For a rank of torch.distributed, which may have no launcher. No two jobs share a store."""
+    """Describe a rank of torch.distributed, which may have no launcher.
+
+    Its job is named after the store at which the ranks meet, since no two jobs share one.
+    """
     facts = [store, size, os.uname().nodename]
     facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    launcher, parent = "", Process.of(os.getpid()).parent()
-    if os.environ.get("RANK") == str(rank) and "TORCHELASTIC_RUN_ID" in os.environ:
-        launcher, parent = "torchrun", _launcher_process("TORCHELASTIC_RUN_ID")
+    by_torchrun = os.environ.get("RANK") == str(rank) and TORCHRUN_MARK in os.environ
+    parent = _launcher_process(TORCHRUN_MARK) if by_torchrun else Process.of(os.getpid()).parent()
+    if by_torchrun:
         facts += [parent, os.environ.get("TORCHELASTIC_RESTART_COUNT")]
-    return Launch(rank, size, _digest(facts), parent, launcher, 0, size)
+    return Launch(
+        rank=rank,
+        size=size,
+        job=_digest(facts),
+        parent=parent,
+        launcher="torchrun" if by_torchrun else "",
+        local_size=size,
+    )
 
 
 def attempt_prefix(variables: Mapping[str, str]) -> str:
-    """By which `ddp run` knows the evidence of the ranks that it gave those variables."""
+    """Return how an attempt's id begins if `ddp run` gave its ranks those variables."""
     return _digest([variables[RUN_ID], variables.get(RESTARTS)]) if RUN_ID in variables else ""
 
 
@@ -126,55 +175,10 @@ def _tasks_on_this_node() -> str:
     return str(counts[int(node)]) if node.isdigit() and int(node) < len(counts) else ""
 
 
-def launcher_mismatch(launch: Launch, library: str) -> Refusal:
-    """For when MPI has started with fewer ranks than the launcher did."""
-    fix = f"Start the job with the mpirun that belongs to {library}, or with `ddp run`."
-    if launch.launcher == "srun":
-        fix = "Give srun --mpi=pmix (Open MPI) or --mpi=pmi2 (MPICH, Intel MPI)."
-    names = {"openmpi": "Open MPI's mpirun", "hydra": "Hydra's mpiexec", "srun": "srun"}
-    return Refusal(
-        f"{names[launch.launcher]} started {launch.size} ranks, but the MPI library, {library}, "
-        f"does not understand it: each rank believes that it is alone.\n{fix}"
-    )
-
-
-def refuse(error: Exception) -> int:
-    """Say once, with no MPI to agree through, why the job cannot start. Returns the exit code."""
-    if Watchdog.running:  # this is no failure to report
-        Watchdog.running.journal.mark_finalising()
-    if detect_launch().rank:
-        # If rank 0 has the same complaint, the launcher ends us during this wait.
-        time.sleep(_LET_RANK_ZERO_SPEAK_S)
-        if isinstance(error, Refusal):
-            return 2
-    print(f"ddp: {error}", file=sys.stderr)
-    return 2
-
-
-def terminal_width() -> int | None:
-    """The width of the terminal on which this rank's output ends up, or None for a file or pipe.
-
-    Open MPI gives every rank a pseudo-terminal, so it is the launcher's output that counts.
-    """
-    try:
-        process = detect_launch().parent or Process.of(os.getpid())
-        if process.name == "hydra_pmi_proxy":
-            process = process.parent() or process
-        path = os.readlink(f"/proc/{process.pid}/fd/1")
-        if not path.startswith(("/dev/pts/", "/dev/tty")):
-            return None
-        descriptor = os.open(path, os.O_WRONLY | os.O_NOCTTY)
-        try:
-            return os.get_terminal_size(descriptor).columns or 80
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return None
-
-
 def _launcher_process(rank_variable: str) -> Process | None:
-    """The nearest ancestor that is no part of this rank, passing over wrapper scripts."""
-    names, process = (rank_variable, *_JOB_VARIABLES), Process.of(os.getpid()).parent()
+    """Find the nearest ancestor that is no part of this rank, passing over wrapper scripts."""
+    names = (rank_variable, *_JOB_VARIABLES)
+    process = Process.of(os.getpid()).parent()
     while process and all(process.environment().get(n) == os.environ.get(n) for n in names):
         process = process.parent()
     return process

@@ -1,6 +1,7 @@
 """What is known about a rank at one moment. Plain values, with no behaviour that needs a host."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -11,11 +12,18 @@ UNKNOWN_ARGUMENTS = "?"
 UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows it
 START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
 NO_LIMIT = 2**62
+BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it should
 GAVE_UP = ("connection", "timeout")  # the kinds of failure in which Gloo or NCCL ends a wait
 # Open MPI exits with the class of a fatal error. These are for a count, a type, a rank and so on.
 BAD_ARGUMENTS = (*range(2, 14), 15)
 # Set in a history once a call has sent raw bytes. Only its lower half can be compared then.
 TYPES_UNKNOWN, APART_FROM_TYPES = 2**62, 2**32 - 1
+# A rank can finish one of these before another has entered it. If it has finished any other
+# collective, every member has taken part, though perhaps in a call that was not recorded.
+MAY_PASS_ALONE = re.compile(r"i?(bcast|reduce|gatherv?|scatterv?|scan|exscan)")
+# What a recorder trusts a communicator until, once an exit handler has made such a call on it or
+# may do so. Ranks come to their handlers at different times, so no count is known to be final.
+WHILE_EXITING = NO_LIMIT - 1
 
 
 def comparable_op(op: str) -> str:
@@ -83,6 +91,21 @@ class Call(NamedTuple):
     @property
     def collective(self) -> bool:
         return self.kind <= Kind.COLLECTIVE
+
+
+class Place(NamedTuple):
+    """What a process passed to `init_process_group`. Its text is that call's `arguments`."""
+
+    rank: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of {self.size}"
+
+    @classmethod
+    def of(cls, call: Call) -> "Place | None":
+        found = call.op == "init" and re.fullmatch(r"rank (\d+) of (\d+)", call.arguments)
+        return cls(int(found[1]), int(found[2])) if found else None
 
 
 class Counts(NamedTuple):

@@ -21,6 +21,7 @@ from ddp_watchdog.model.frames import (
     without_interception,
 )
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
+from ddp_watchdog.model.host_view import StacksOnly
 from ddp_watchdog.model.verdict import Verdict
 
 
@@ -32,6 +33,7 @@ class Findings:
     verdict: Verdict
     waited_s: float = 0.0
     evidence: JobEvidence = field(default_factory=JobEvidence)
+    stacks_only: StacksOnly | None = None  # if the ranks keep no journal
 
     def rank(self, number: int) -> RankSnapshot:
         return self.job.ranks.get(number) or self.job.mute[number]

@@ -1,13 +1,11 @@
 """Picks the line of a stack that a person should look at."""
 
 import functools
-import importlib.util
 import itertools
 import linecache
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,18 +14,22 @@ from types import CodeType, FrameType
 from ddp_watchdog.model.evidence import Frame, Stack
 from ddp_watchdog.model.log import ignoring
 
-# The job's Python may be installed elsewhere than ours, so its files are also known by their form.
+# The job's Python need not be ours, so its files are known by the form of their paths.
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/((python|pypy)3\.\d+t?|python3\d+t?\.zip)/")
 _RUNPY = re.compile(rf"<frozen runpy>|{_STANDARD_LIBRARY.pattern}runpy\.py$")
-_PYTHONS_OWN = (sysconfig.get_path("stdlib"), f"{sysconfig.get_path('scripts')}/", "<frozen")
 # A library with no lines, or a header of the system or the compiler that was inlined.
 _COMPILED_LIBRARY = re.compile(r"\.so(\.\d+)*$|^/usr/(local/)?include/|/include/c\+\+/|/lib/gcc/")
 # In a traceback, an extension made with Cython has the paths of the place where it was built.
 _CYTHON_SOURCE = re.compile(r"[^/].*\.p(yx|xi|xd)")
 _USERS, _OURS, _A_LIBRARYS, _PYTHONS = range(4)  # whose code a frame is in
 _MAINS = ("main", "MAIN__")
-_OUR_PACKAGES = ("ddp", "ddp_launch", "ddp_watchdog")
-_RECORDERS = f"{Path(__file__).parents[1]}/recorders/"
+# Each package comes with a file of its own, since a user's package may have the same name.
+_OUR_PACKAGES = {
+    "ddp": "mpi_library.py",
+    "ddp_launch": "checkpoint_store.py",
+    "ddp_watchdog": "model/frames.py",
+}
+_RECORDERS = "ddp_watchdog/recorders/"
 _OUR_PROGRAMS = re.compile(r"/ddp/(train|bench|doctor)/")
 
 Site = tuple[tuple[CodeType, int], ...]
@@ -120,33 +122,32 @@ def without_interception(stack: Stack) -> Stack:
 def called_back_from_mpi(stack: Stack) -> bool:
     """Whether the program's own code runs inside a call, as a reduction or a __reduce__ does."""
     inner = itertools.takewhile(lambda frame: not _intercepts(frame), stack)
-    wrapped = any(frame.file.startswith(f"{_RECORDERS}mpi/") for frame in stack)
+    wrapped = any(_path_in_our_packages(f.file).startswith(f"{_RECORDERS}mpi/") for f in stack)
     return wrapped and any(_remoteness(frame) == _USERS for frame in inner)
 
 
 def _intercepts(frame: Frame) -> bool:
-    runner = (f"{folder}watch/" for folder in _folders_of("ddp"))
-    return frame.file.startswith((*runner, _RECORDERS))
+    return _path_in_our_packages(frame.file).startswith(("ddp/watch/", _RECORDERS))
 
 
 def is_ours(frame: Frame) -> bool:
-    """Also in a job that has mpi-ddp installed in another environment."""
-    if frame.file.startswith(_folders_of(*_OUR_PACKAGES)):
-        return True
-    packages, name = os.path.split(_package_of(frame.file))
-    return name in _OUR_PACKAGES and _exists(f"{packages}/ddp_watchdog")
+    """Whether the frame is in mpi-ddp, wherever the job has that installed."""
+    return bool(_path_in_our_packages(frame.file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _path_in_our_packages(file: str) -> str:
+    """Return a path such as ddp/train/options.py for a file of ours, and "" for any other."""
+    for package, landmark in _OUR_PACKAGES.items():
+        parent, found, rest = file.rpartition(f"/{package}/")
+        if found and _exists(f"{parent}/{package}/{landmark}"):
+            return f"{package}/{rest}"
+    return ""
 
 
 @functools.cache
 def _exists(path: str) -> bool:
     return os.path.exists(path)
-
-
-@functools.cache
-def _folders_of(*packages: str) -> tuple[str, ...]:
-    """Finding a top-level package does not import it."""
-    specs = filter(None, map(importlib.util.find_spec, packages))
-    return tuple(f"{folder}/" for spec in specs for folder in spec.submodule_search_locations or ())
 
 
 def line_text(frame: Frame) -> str:
@@ -169,15 +170,20 @@ def _remoteness(frame: Frame) -> int:
         return _A_LIBRARYS
     if package := _package_of(frame.file):
         return _USERS if _was_installed_from_source(package) else _A_LIBRARYS
-    is_pythons = frame.file.startswith(_PYTHONS_OWN) or _STANDARD_LIBRARY.search(frame.file)
+    is_pythons = frame.file.startswith("<frozen") or _STANDARD_LIBRARY.search(frame.file)
     return _PYTHONS if is_pythons or _is_entry_script(frame) else _USERS
 
 
 def _is_entry_script(frame: Frame) -> bool:
-    """As pip writes them into an environment, such as `bin/torchrun`."""
+    """Whether it is a script that pip has put into an environment, such as `bin/torchrun`."""
     folder, name = os.path.split(frame.file)
     in_bin = frame.function == "<module>" and folder.endswith("/bin") and "." not in name
-    return in_bin and any(_exists(f"{folder}/../{mark}") for mark in ("pyvenv.cfg", "conda-meta"))
+    return in_bin and _holds_a_python(os.path.dirname(folder))
+
+
+@functools.cache
+def _holds_a_python(prefix: str) -> bool:
+    return _exists(f"{prefix}/pyvenv.cfg") or any(Path(prefix).glob("lib*/python3*"))
 
 
 def _package_of(file: str) -> str:

@@ -13,8 +13,9 @@ from ddp_watchdog.peers.relay import call_launching_host
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.storage import save_report
 from ddp_watchdog.report.text import closing_lines, printable, render
-from ddp_watchdog.system.files import GuardedIO, encode
+from ddp_watchdog.system.files import GuardedIO
 from ddp_watchdog.system.launcher_output import LauncherOutput
+from ddp_watchdog.system.records import encode
 
 _SAVE_S = 10.0
 
@@ -44,16 +45,26 @@ def _save(
 ) -> tuple[str, bool]:
     """Returns the text to print, unless another host has reported, and whether it is tentative."""
     run_dir, shared = Path(settings.run_dir), settings.share_evidence
-    files, unsaved = GuardedIO(), ["the file system does not answer"]
     partial = bool(exchange) and len(findings.job.unseen) > len(findings.job.mute)
     if partial:  # for `ddp report` to put together with what the other hosts knew
         own = findings.evidence.hosts[0]
-        files.attempt(lambda: save_evidence(own, run_dir, shared), _SAVE_S)
+        GuardedIO().attempt(lambda: save_evidence(own, run_dir, shared), _SAVE_S)
     # To the other hosts, a job that failed on one looks cancelled. They must not win.
     tentative = partial and findings.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
     if exchange and not exchange.claim("tentative verdict" if tentative else "verdict"):
         return "", tentative
+    return save_and_describe(findings, run_dir, shared, repeats=not settings.supervised), tentative
+
+
+def save_and_describe(
+    findings: Findings, run_dir: Path, shared: bool, repeats: bool = False
+) -> str:
+    """Save the report of a job that is being ended, and return its text.
+
+    With `repeats`, the text ends with the summary once more.
+    """
     report = build_report(findings)
+    unsaved = ["the file system does not answer"]
 
     def save() -> None:
         try:
@@ -63,14 +74,14 @@ def _save(
         except OSError as error:
             unsaved[:] = [str(error.strerror)]
 
-    files.attempt(save, _SAVE_S)
+    GuardedIO().attempt(save, _SAVE_S)
     footer = f"Full report: ddp report {shlex.quote(str(run_dir))}"
     if unsaved:
         footer = f"The report could not be saved in {run_dir}: {unsaved[0]}."
     text = probe(lambda: render(report), f"ddp: {printable(report.summary)}")
-    if not settings.supervised and (again := probe(lambda: closing_lines(report), "")):
+    if repeats and (again := probe(lambda: closing_lines(report), "")):
         text += f"\n\n{again}"
-    return f"\n{text}\n\nThe job was ended. {footer}", tentative
+    return f"\n{text}\n\nThe job was ended. {footer}"
 
 
 def say(text: str) -> None:

@@ -3,25 +3,39 @@
 import os
 import signal
 import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.sources.journal_source import JournalSource
-from ddp_watchdog.system.processes import terminate
+from ddp_watchdog.system.processes import Process, terminate
 
 _GRACE_S = 1.0
 _LAUNCHER_GRACE_S = 4.0
 
 
-def end_job(source: JournalSource, culprits: tuple[int, ...]) -> None:
+def end_job(source: JournalSource, culprits: Collection[int]) -> None:
+    """End the ranks that keep their journals in that source, and remove their folder."""
     ranks = {rank: source.process(rank) for rank in source.identities}
-    children = {child for process in ranks.values() for child in process.descendants()}
+    orphans: list[Process] = []
     if source.settings.size > 1:  # without a launcher, the group may be the user's pipeline
-        children.update(*(process.orphans() for process in ranks.values() if not process.state()))
+        orphans = [p for rank in ranks.values() if not rank.state() for p in rank.orphans()]
+    # Ranks that have raised take the folder's removal as the sign to exit.
+    end_ranks(ranks, culprits, also=orphans, tidy_up=source.folder.remove)
+
+
+def end_ranks(
+    ranks: Mapping[int, Process],
+    culprits: Collection[int],
+    also: Iterable[Process] = (),
+    tidy_up: Callable[[], None] = lambda: None,
+) -> None:
+    """End those ranks, all their descendants, and the processes in `also`."""
+    children = {*also, *(child for process in ranks.values() for child in process.descendants())}
     others = {rank: process for rank, process in ranks.items() if process.pid != os.getpid()}
     # Tidy up first: a scheduler may kill us the moment that a rank dies.
     for process in ranks.values():
         process.unlink_mpi_segments()
-    source.folder.remove()  # ranks that raised take this as the sign to exit
+    tidy_up()
     time.sleep(SAME_MOMENT_S)
     # The launcher names the first rank to die, so let that be a culprit.
     terminate((others[rank] for rank in culprits if rank in others), _GRACE_S)

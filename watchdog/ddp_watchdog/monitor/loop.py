@@ -19,7 +19,6 @@ from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, HostStatus
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.sources.journal_source import JournalSource
-from ddp_watchdog.system import host_facts
 from ddp_watchdog.system.files import GuardedIO
 from ddp_watchdog.system.launcher_output import LauncherOutput
 
@@ -36,7 +35,8 @@ def run_monitor(folder: JournalFolder) -> None:
     mpirun = None
     if source.look() and source.settings.launcher and source.settings.launcher_is_mpirun:
         mpirun = LauncherOutput(source.settings.launcher)
-    probe(host_facts.versions, None)  # now, since after a death the launcher leaves us no time
+    # This finds the versions now, since after a death the launcher leaves us no time.
+    probe(collector.host_facts, None)
     with finding_peers(folder):
         findings, exchange = monitor.watch(), monitor.policy.exchange
     if not (findings or (exchange and exchange.ended)):

@@ -13,16 +13,18 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.run_folder import REPORT_NAME, TESTIMONIES
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.explain.endings import MORE_MEMORY
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
-from ddp_watchdog.report.storage import REPORT_NAME, TESTIMONIES, load_report, shelve_report
+from ddp_watchdog.report.storage import load_report, shelve_report
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.sources.journal_source import JournalSource, jobs_on_this_host
-from ddp_watchdog.system.files import decode, encode, write_json, write_text
+from ddp_watchdog.system.files import write_text
+from ddp_watchdog.system.records import decode, encode, write_json
 
 _FORMAT = 1
 _MONITOR_DEADLINE_S = 10.0

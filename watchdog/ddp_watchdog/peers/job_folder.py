@@ -12,18 +12,13 @@ from typing import TypeVar
 import psutil
 
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.system.files import GuardedIO, decode, encode, write_text
+from ddp_watchdog.system.files import GuardedIO, write_text
+from ddp_watchdog.system.records import decode, encode
 
 T = TypeVar("T")
 
-LIVE = "live"
 _CACHING_FILE_SYSTEMS = ("nfs", "fuse", "cifs", "smb", "9p", "virtiofs", "afs", "beegfs")
 _LONGEST_CACHING_S = 65.0
-
-
-def place_for(run_dir: Path, job: str, named: bool) -> Path:
-    """A run folder that the user did not name is not yet known to the other hosts."""
-    return run_dir / LIVE / job if named else run_dir.parent / f".{LIVE}" / job
 
 
 class JobFolder:

@@ -9,7 +9,7 @@ from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.helper_link import call_helper
 from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.peers.mailbox import Mailbox
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.system.records import decode, encode
 
 T = TypeVar("T")
 

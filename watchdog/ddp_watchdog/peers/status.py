@@ -10,11 +10,11 @@ from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import HostEvidence
 from ddp_watchdog.model.log import ignoring, probe
-from ddp_watchdog.peers.job_folder import place_for
+from ddp_watchdog.model.run_folder import job_folder_for
 from ddp_watchdog.report.phrases import call_text
 from ddp_watchdog.report.record import CallRecord
 from ddp_watchdog.sources.collector import HostCollector
-from ddp_watchdog.system.files import decode
+from ddp_watchdog.system.records import decode
 
 HOSTS, FINAL = "hosts", "final"
 PUBLISH_EVERY_S = 5.0
@@ -85,7 +85,7 @@ def published(run_dir: Path) -> Iterator[HostStatus]:
     """The status records of hosts that have not left. Damaged files are passed over."""
     blank = _row(RankSnapshot(0), 0.0)
     for named in (True, False):
-        for path in sorted(place_for(run_dir.resolve(), "", named).glob(f"*/{HOSTS}/[!.]*")):
+        for path in sorted(job_folder_for(run_dir.resolve(), "", named).glob(f"*/{HOSTS}/[!.]*")):
             with ignoring(OSError, ValueError):
                 status = decode(path.read_text(), HostStatus)
                 ours = named or Path(status.run_dir).name == run_dir.resolve().name

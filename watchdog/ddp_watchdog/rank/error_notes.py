@@ -23,7 +23,7 @@ from ddp_watchdog.model.evidence import Failure
 from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import replace_attribute
-from ddp_watchdog.system.files import write_json
+from ddp_watchdog.system.files import dataclass_text, write_text
 from ddp_watchdog.system.main_thread import frame_of, handled_by_main
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
@@ -127,7 +127,7 @@ class ErrorNotes:
         with self._lock, ignoring(OSError):
             self._notes[kind] = failure
             if first := next(filter(None, self._notes.values()), None):
-                write_json(self._path, first)
+                write_text(self._path, dataclass_text(first))
             else:
                 self._path.unlink()
 

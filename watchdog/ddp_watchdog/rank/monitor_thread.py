@@ -1,20 +1,20 @@
-"""The watchdog thread of a rank: it sees to it that the host always has one monitor."""
+"""The watchdog thread of a rank, which starts the host's monitor whenever there is none."""
 
 import fcntl
+import importlib
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.monitor.loop import run_monitor
 from ddp_watchdog.system.processes import name_this_process
 
 _CHECK_EVERY_S = 0.5
 _NAME = "ddp-watchdog"
+SENTINEL = "ddp_watchdog.monitor.sentinel"
 
 
 class MonitorThread:
@@ -24,6 +24,7 @@ class MonitorThread:
         """`look_inside` notes what cannot be seen from outside the process."""
         self._folder, self._look_inside = journals, look_inside
         self._stopping = threading.Event()
+        self.has_failed = False  # the host cannot have a monitor
         self._lock: int | None = None
         self._sentinel: subprocess.Popen[bytes] | None = None
 
@@ -44,14 +45,23 @@ class MonitorThread:
         while True:
             if self._lock is not None:
                 if self._sentinel is None or self._sentinel.wait() != 0:
-                    with ignoring(Exception):  # the next turn tries again
-                        run_monitor(self._folder)
+                    self._monitor_in_this_thread()
                 self.release()
-            if self._stopping.wait(_CHECK_EVERY_S):
+            if self.has_failed or self._stopping.wait(_CHECK_EVERY_S):
                 return
             with ignoring(Exception):
                 self._look_inside()
             self._claim()
+
+    def _monitor_in_this_thread(self) -> None:
+        """Stand in for a sentinel that cannot start, if this environment has our dependencies."""
+        try:
+            loop = importlib.import_module("ddp_watchdog.monitor.loop")
+        except Exception:
+            self.has_failed = True
+            return
+        with ignoring(Exception):  # the next turn tries again
+            loop.run_monitor(self._folder)
 
     def _claim(self) -> None:
         """If the host has no monitor, take the lock and try to start a sentinel with it."""
@@ -62,12 +72,10 @@ class MonitorThread:
             self.release()
             return
         self._sentinel = None
-        search_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
         with ignoring(OSError):
             self._sentinel = subprocess.Popen(
-                [sys.executable, "-m", "ddp_watchdog.monitor.sentinel", str(self._folder.path)],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))},
-                cwd="/",  # so that no file of the user's shadows a module
+                own_python_command(SENTINEL, self._folder.path),
+                cwd="/",
                 stdin=subprocess.DEVNULL,
                 # It keeps stderr, to print the report after the last rank has died.
                 stdout=subprocess.DEVNULL,

@@ -6,7 +6,6 @@ earlier one. MPI makes its own as it starts, to copy between ranks, so ours neve
 
 import ctypes
 import os
-import re
 from pathlib import Path
 
 from ddp_watchdog.model.log import probe
@@ -15,7 +14,6 @@ from ddp_watchdog.system.processes import Process
 TRACER = "DDP_TRACER"  # HOST:PID, for the `sitecustomize` of a process that is not a rank yet
 _SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _PR_SET_PTRACER = 0x59616D61
-_MPI_LIBRARY = re.compile(r" (/\S*/libmpi(?:ch|_cray|_gnu\w*)?[.-][^/\s]*)$", re.MULTILINE)
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -39,5 +37,5 @@ def has_mpi_started() -> bool:
         ctypes.CDLL(path, os.RTLD_NOLOAD).MPI_Initialized(ctypes.byref(flag := ctypes.c_int()))
         return bool(flag.value)
 
-    paths = set(_MPI_LIBRARY.findall(Process.of(os.getpid()).read("maps")))
+    paths = Process.of(os.getpid()).mpi_libraries()
     return probe(lambda: any(map(ask, paths)), True)

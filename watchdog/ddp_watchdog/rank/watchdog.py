@@ -1,18 +1,20 @@
 """Puts the current process under watch as one rank of a job."""
 
 import atexit
+import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, JournalFolder
-from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.journal.writer import Channel, Journal
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import stack_of
 from ddp_watchdog.model.log import ignoring
@@ -40,6 +42,7 @@ class Watchdog:
         self.job, self.identity = job, dataclasses.replace(identity, closes_at_exit=True)
         self.forked = False
         self.problem = ""
+        self.intercepts_mpi = False  # the program's own calls of mpi4py are journalled
         self._started = self._closed = False
         self._exit_pipe: int | None = None
         self._tracer = 0
@@ -57,6 +60,26 @@ class Watchdog:
         atexit.register(self._on_exit)
         watch_direct_exits(self._on_direct_exit)
         os.register_at_fork(after_in_child=self._on_fork)
+
+    @classmethod
+    def for_mpi(cls, job: str, identity: Identity) -> "Watchdog":
+        """Start one, or take over the one that torch.distributed has started for the same job."""
+        running = cls.running
+        if not running or running.job != job or running.forked:
+            return cls(job, identity)
+        if not running.intercepts_mpi:
+            running.correct(**vars(identity))
+        return running
+
+    @functools.cached_property
+    def startup_channel(self) -> Channel:
+        return self.journal.open_channel("startup")
+
+    @contextlib.contextmanager
+    def starting_mpi(self) -> Iterator[None]:
+        """Journal the code that runs MPI_Init, which waits for every rank."""
+        with self.journal.collective(self.startup_channel, "init"):
+            yield
 
     def _open(self, journals: JournalFolder) -> None:
         files = self._files = journals.files(os.getpid())
@@ -90,6 +113,10 @@ class Watchdog:
         self.journal.note_threads(all(str(home).startswith(_QUIET_THREADS) for home in homes))
 
     @property
+    def _is_monitored(self) -> bool:
+        return bool(self._folder and self._monitor and not self._monitor.has_failed)
+
+    @property
     def scratch(self) -> Path:
         """A folder for this host's ranks, which goes when the job ends."""
         return self._folder.path if self._folder else Path(self.identity.job_folder)
@@ -114,7 +141,7 @@ class Watchdog:
 
     def _record(self, error: BaseException) -> bool:
         self._error, interruption = error, None
-        for _ in range(_TRIES_TO_RECORD if self._folder else 0):
+        for _ in range(_TRIES_TO_RECORD if self._is_monitored else 0):
             try:
                 _flush_output()
                 self._notes.close(error)
@@ -194,7 +221,7 @@ class Watchdog:
         """The ranks have met, so every rank of this host has its journal."""
         self._started = True
         self.correct(variables=listed_variables())
-        if self._folder:
+        if self._is_monitored:
             # A monitor that came after a death could not tell it from the launcher's kills.
             self._files.await_monitor()
         self.correct(start_timeout_s=0.0)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from functools import lru_cache, partial
 
 from ddp_watchdog.diagnosis.flow import measure_flow
+from ddp_watchdog.diagnosis.from_stacks import find_blockages
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
 from ddp_watchdog.model.evidence import Call, RankSnapshot, Stack
 from ddp_watchdog.model.findings import Findings
@@ -47,10 +48,11 @@ def build_report(findings: Findings) -> record.Report:
 
 def _transport_record(findings: Findings) -> record.TransportRecord:
     flow = measure_flow(findings.evidence)
+    blockages = find_blockages(findings.evidence) if findings.stacks_only else flow.blockages
     return record.TransportRecord(
         **vars(findings.evidence.route),
         blocked=tuple(
-            record.BlockedRecord(b.sender, b.receiver, **vars(b.connection)) for b in flow.blockages
+            record.BlockedRecord(b.sender, b.receiver, **vars(b.connection)) for b in blockages
         ),
         ports=tuple(record.PortRecord(**vars(port), host=host) for host, port in flow.ports),
     )

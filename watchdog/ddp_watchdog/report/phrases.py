@@ -41,10 +41,6 @@ def rank_ranges(ranks: Iterable[int]) -> str:
     return text if sum(map(len, spans)) == len(ordered) else f"{text},... ({len(ordered):,} in all)"
 
 
-def mpi_name(vendor: str, version: tuple[int, ...]) -> str:
-    return f"{vendor} {'.'.join(map(str, version))}"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

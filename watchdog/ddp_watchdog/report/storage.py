@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.run_folder import REPORT_NAME, TESTIMONIES
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import FORMAT, Report
-from ddp_watchdog.system.files import decode, write_json
-
-REPORT_NAME = "report.json"
-TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
+from ddp_watchdog.system.records import decode, write_json
 
 
 def save_report(report: Report, run_dir: Path, shared: bool) -> None:

@@ -106,13 +106,21 @@ class HostCollector:
         if any(sample.at_debugger_prompt for sample in samples.values()):
             self.silence.restart()
         settings = self.source.settings
-        about_host = settings.host, settings.mpi, settings.variables
         return replace(
             self._from_latest_look(),
             samples={rank: sample for rank, sample in samples.items() if rank in self.job.ranks},
             network=self._network() if settings.route.networked else NetworkState(),
-            facts=probe(lambda: host_facts.host_facts(*about_host), HostFacts(settings.host)),
+            facts=probe(self.host_facts, HostFacts(settings.host)),
             silent_before_end_s=self.source.silent_before_end_s,
+        )
+
+    def host_facts(self) -> HostFacts:
+        settings = self.source.settings
+        return host_facts.host_facts(
+            settings.host,
+            mpi=settings.mpi,
+            versions=host_facts.versions(settings.python_version, settings.import_path),
+            variables=settings.variables,
         )
 
     def _from_latest_look(self) -> HostEvidence:

@@ -14,6 +14,7 @@ from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.folder import Identity, Joined, JournalFolder, RankFiles
 from ddp_watchdog.journal.reader import JournalContents, JournalReader
+from ddp_watchdog.journal.records import read_identities, read_record
 from ddp_watchdog.model.evidence import BAD_ARGUMENTS, Failure, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import ignoring, probe
@@ -145,7 +146,7 @@ class JournalSource:
     def look(self) -> JobSnapshot | None:
         """Return None when there is no job to see. A rank with a damaged journal is left out."""
         identities = (
-            [*self._ever_seen.values()] if self._outlives_folder else self.folder.identities()
+            [*self._ever_seen.values()] if self._outlives_folder else read_identities(self.folder)
         )
         if not identities:
             return None
@@ -162,7 +163,7 @@ class JournalSource:
                 ranks[rank] = self._snapshot(identity, state, journal)
         self._ranks = ranks
         if identities[0].finds_peers:
-            self.joined = self.joined or self.folder.load_joined()
+            self.joined = self.joined or read_record(self.folder.joined_note, Joined)
         job = JobSnapshot(self.settings.size, ranks, groups)
         if (
             self._outlives_folder
@@ -193,7 +194,7 @@ class JournalSource:
         self, identity: Identity, state: str | None, journal: JournalContents
     ) -> RankSnapshot:
         files, process = self.folder.files(identity.pid), self.process(identity.rank)
-        failure = exit_record.read_failure(files.exception)
+        failure = read_record(files.exception, Failure)
         cancelled_by = ""
         last_stack: Stack = ()
         if failure and failure.kind == "interrupt":
@@ -226,7 +227,7 @@ class JournalSource:
             host=identity.host,
             pid=identity.pid,
             failure=failure,
-            noted=exit_record.read_failure(files.noted),
+            noted=read_record(files.noted, Failure),
             exit_status=None if state else self._exits.status(process),
             cancelled_by=cancelled_by,
             last_stack=last_stack,

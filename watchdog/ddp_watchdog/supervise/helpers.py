@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -13,8 +12,9 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
-from ddp_launch.run.command import Command
-from ddp_launch.run.placement import short_name
+from ddp_watchdog.launch.commands import Command
+from ddp_watchdog.launch.hosts import is_this_host, short_name
+from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.helper_link import HELPER
 from ddp_watchdog.peers.relay import RELAY, serve_mailbox
@@ -24,15 +24,9 @@ from ddp_watchdog.report.storage import save_report
 from ddp_watchdog.supervise.channel import PIECE_BYTES, Channel, answer_to
 from ddp_watchdog.supervise.outcome import say
 from ddp_watchdog.supervise.supervisor import Supervisor, sweep
-from ddp_watchdog.system.files import decode, nearest_existing
+from ddp_watchdog.system.files import nearest_existing, write_text
+from ddp_watchdog.system.records import decode
 
-# Not `-m`, under which a file of the user's could shadow a module.
-_PROGRAM = [
-    sys.executable,
-    "-c",
-    "import sys; sys.path = [p for p in sys.path if p]; "
-    "from ddp_launch.helper.host import main; main()",
-]
 START_WITHIN_S = 60.0
 _ANSWER_S = 15.0
 
@@ -45,12 +39,24 @@ def _save_report(text: str, run_dir: str, shared: bool) -> bool:
 
 
 class Helpers:
-    """Each has a launcher of its own, so that the loss of one host ends no other's."""
+    """The helpers of all hosts.
+
+    Each has a launcher of its own, so that the loss of one host ends no other host's helper.
+    """
 
     def __init__(
-        self, supervisor: Supervisor, hosts: Sequence[str], on_host: OnHost, run_dir: Path
+        self,
+        module: str,
+        *,
+        supervisor: Supervisor,
+        hosts: Sequence[str],
+        on_host: OnHost,
+        run_dir: Path,
     ) -> None:
-        self._supervisor, self.run_dir, self._name = supervisor, run_dir, uuid.uuid4().hex
+        """Start that module on each host."""
+        self.run_dir = run_dir
+        self._supervisor = supervisor
+        self._name = uuid.uuid4().hex
         self._marker = nearest_existing(run_dir) / f".ddp-{self._name}"
         self._channels: dict[str, Channel] = {}
         self._greetings: dict[str, Future[Any]] = {}
@@ -59,8 +65,9 @@ class Helpers:
             with ignoring(OSError):
                 self._marker.touch()
         marker = self._marker.name if os.path.exists(self._marker) else ""
+        program = own_python_command(module)
         for host in hosts:
-            command = Command(_PROGRAM, {}) if is_this_host(host) else on_host(host, _PROGRAM)
+            command = Command(program, {}) if is_this_host(host) else on_host(host, program)
             process = supervisor.start(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             )
@@ -72,7 +79,7 @@ class Helpers:
             self._greetings[host] = channel.ask("hello", self._name, str(run_dir), marker)
 
     def wait_for(self, hosts: Collection[str]) -> None:
-        """Warns of those whose helper is late, or has failed."""
+        """Wait until those hosts have answered, and warn of any that are late or have failed."""
         greetings = [self._greetings[host] for host in hosts]
         deadline = time.monotonic() + START_WITHIN_S
         while wait(greetings, 0.2).not_done and time.monotonic() < deadline:
@@ -90,7 +97,7 @@ class Helpers:
 
     @property
     def hosts(self) -> list[str]:
-        """Those whose helper has started, and not gone."""
+        """List the hosts whose helper has started, and has not gone."""
         started = (h for h, g in self._greetings.items() if g.done() and not g.exception())
         return [host for host in started if not self._channels[host].closed.is_set()]
 
@@ -101,7 +108,7 @@ class Helpers:
         return dict(self._greetings[host].result()["files"])
 
     def variables(self, in_use: Collection[str]) -> dict[str, str]:
-        """For ranks on those hosts."""
+        """Return the variables that lead ranks on those hosts to their helpers."""
         apart = any(host in in_use and not self.shares_folder(host) for host in self.hosts)
         return {HELPER: self._name} | ({RELAY: "1"} if apart else {})
 
@@ -109,15 +116,24 @@ class Helpers:
         return self._channels[host].ask(*request)
 
     def call(self, host: str, *request: object) -> Any:
-        """Raises OSError without an answer."""
+        """Call one helper and wait. Raises OSError if no answer comes."""
         return answer_to(self.ask(host, *request), _ANSWER_S)
 
     def call_all(self, *request: object) -> dict[str, Any]:
-        """The answers that came. A host that gave none in time is not asked again."""
+        """Call all helpers, and return their answers. A host that is silent is not asked again."""
         asked = {host: self.ask(host, *request) for host in self.hosts}
         wait(asked.values(), _ANSWER_S)
         self.drop(host for host, future in asked.items() if not future.done())
         return {h: f.result() for h, f in asked.items() if f.done() and not f.exception()}
+
+    def fetch_evidence(self) -> None:
+        """Gather the journals of a failed attempt, whose sentinels SLURM may have killed."""
+        for taken in self.call_all("collect", str(self.run_dir)).values():
+            for name, (text, shared) in taken.items():
+                if not (path := self.run_dir / name).exists():
+                    with ignoring(OSError):
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        write_text(path, text, shared)
 
     def drop(self, hosts: Iterable[str]) -> None:
         names = set(map(short_name, hosts))
@@ -126,7 +142,7 @@ class Helpers:
             self._channels[host].closed.set()
 
     def close(self) -> None:
-        """Then end whatever the job has left on this host."""
+        """Let the helpers go, and then end whatever the job has left on this host."""
         self._unmark()
         leaving = [self._channels[host] for host in self.hosts]
         for channel in self._channels.values():
@@ -139,7 +155,3 @@ class Helpers:
     def _unmark(self) -> None:
         with contextlib.suppress(OSError):
             self._marker.unlink()
-
-
-def is_this_host(host: str) -> bool:
-    return short_name(host) in (short_name(socket.gethostname()), "localhost", "127.0.0.1")

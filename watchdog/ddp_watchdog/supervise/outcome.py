@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.run_folder import REPORT_NAME, job_folder_for
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
-from ddp_watchdog.peers.job_folder import JobFolder, place_for
+from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.phrases import name_ranks
 from ddp_watchdog.report.record import Report
-from ddp_watchdog.report.storage import REPORT_NAME, load_report
+from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.report.text import closing_lines, render
 
 
@@ -34,7 +35,7 @@ def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
     report = stored_report(run_dir, prefix)
     if report and report.cause != "unreachable" and report.attempt.isalnum():
         for named in (True, False):
-            JobFolder(place_for(run_dir, report.attempt, named)).remove()
+            JobFolder(job_folder_for(run_dir, report.attempt, named)).remove()
     return report
 
 

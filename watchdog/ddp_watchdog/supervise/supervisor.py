@@ -10,31 +10,40 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any, Protocol
 
-from ddp_launch.run.command import Command
+from ddp_watchdog.launch.commands import Command
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.rank.monitor_thread import SENTINEL
 from ddp_watchdog.system.processes import Process, terminate
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+KILLED = 128  # launchers exit with this plus the signal that killed a rank
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _LINGER_S = 20.0  # for a launcher whose job has been reported, or a sentinel that is reporting
 _TO_SAVE_S = 25.0  # SLURM kills after 30 s by default
-_POLL_S, _LOOK_EVERY_S = 0.02, 0.5
+_POLL_S = 0.02
+_LOOK_EVERY_S = 0.5
 _prctl = ctypes.CDLL(None).prctl
 
 
 class Attempt(Protocol):
     """What the supervisor asks about the launch that it runs."""
 
-    def has_failed(self) -> bool: ...
+    def has_failed(self) -> bool:
+        """Whether the job has a verdict, so that a launcher which stays on is to be ended."""
 
-    def listens(self) -> bool: ...
+    def listens(self) -> bool:
+        """Whether the ranks would save their state on SIGUSR1, and not die of it."""
 
     def look(self) -> None:
-        """Called twice a second."""
+        """Do any other work. It is called twice a second."""
 
 
 class Supervisor:
-    """In a batch job, a signal first asks the ranks to save, as soon as they listen for that."""
+    """Starts commands and follows them.
+
+    In a batch job, a signal first asks the ranks to save, as soon as they listen for that.
+    """
 
     def __init__(self, in_batch_job: bool, signals_group: bool = False) -> None:
         """`signals_group` is for a command that may be a shell, which passes on no signal."""
@@ -74,6 +83,7 @@ class Supervisor:
             raise UsageError(f"Cannot start {command.arguments[0]}: {error.strerror}.") from None
 
     def follow(self, child: "subprocess.Popen[bytes]", attempt: Attempt) -> int:
+        """Wait for the launcher to end, and return its exit code."""
         self._child = child
         if self.ended_by:
             child.terminate()
@@ -114,4 +124,4 @@ def sweep(variables: Mapping[str, str]) -> None:
 
 def _is_sentinel(process: Process) -> bool:
     runs = process.state() not in (None, "T")
-    return runs and "ddp_watchdog.monitor.sentinel" in process.command()
+    return runs and SENTINEL in process.command()

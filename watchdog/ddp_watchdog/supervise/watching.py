@@ -5,9 +5,9 @@ import os
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
-from ddp_launch.run.command import (
+from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.commands import (
     Command,
     Launcher,
     family_of,
@@ -15,21 +15,20 @@ from ddp_launch.run.command import (
     on_one_host,
     with_forwarding,
 )
-from ddp_launch.run.fetching import fetch_evidence
-from ddp_launch.run.placement import hosts_named_in
-from ddp_launch.run.restarts import KILLED
-from ddp_watchdog.launch import slurm
+from ddp_watchdog.launch.hosts import hosts_named_in, is_this_host
 from ddp_watchdog.launch.settings import WATCH, Settings
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import shelved_reports
-from ddp_watchdog.supervise.before_start import BeforeStart
-from ddp_watchdog.supervise.helpers import Helpers, OnHost, is_this_host
+from ddp_watchdog.supervise.fallback.before_start import BeforeStart
+from ddp_watchdog.supervise.fallback.observer import Observer, observers_mailbox
+from ddp_watchdog.supervise.fallback.policy import FallbackPolicy
+from ddp_watchdog.supervise.fallback.unwatched import Unwatched
+from ddp_watchdog.supervise.helpers import Helpers, OnHost
 from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
-from ddp_watchdog.supervise.supervisor import Supervisor, sweep
-from ddp_watchdog.supervise.unwatched import Unwatched
+from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
 
 
 def run_watched(command: Command, settings: Settings) -> int:
@@ -38,23 +37,28 @@ def run_watched(command: Command, settings: Settings) -> int:
     supervisor = Supervisor(in_batch_job=False, signals_group=True)
     with ignoring(OSError):
         close_earlier_attempt(run_dir)
-    earlier, had_parent = shelved_reports(run_dir), run_dir.parent.exists()
+    earlier = shelved_reports(run_dir)
+    had_parent = run_dir.parent.exists()
     hosts, on_host = _other_hosts(command.arguments)
-    timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
-    with (
-        contextlib.closing(Helpers(supervisor, hosts, on_host, run_dir)) as helpers,
-        contextlib.closing(Unwatched(command, bool(hosts), timeout_s, say)) as unwatched,
-    ):
+    helpers = Helpers(
+        "ddp_watchdog.supervise.helper",
+        supervisor=supervisor,
+        hosts=hosts,
+        on_host=on_host,
+        run_dir=run_dir,
+    )
+    with contextlib.closing(helpers):
         helpers.wait_for(hosts)
         variables = command.variables | (helpers.variables(hosts) if hosts else {})
-        child = supervisor.start(with_forwarding(Command(command.arguments, variables)))
-        code = supervisor.follow(
-            child, _Watched(run_dir, unwatched, BeforeStart(settings, variables))
-        )
-        unwatched.finish(failed=bool(code))
+        command = Command(command.arguments, variables)
+        with contextlib.closing(_Watched(command, settings, helpers)) as watched:
+            child = supervisor.start(with_forwarding(command))
+            watched.start()
+            code = supervisor.follow(child, watched)
+            watched.finish(failed=bool(code))
         sweep({WATCH: variables[WATCH]})
         if code:
-            fetch_evidence(helpers)
+            helpers.fetch_evidence()
     report = conclude(run_dir, failed=bool(code))
     if not had_parent:
         with ignoring(OSError):  # the hosts met there, and left it empty
@@ -70,7 +74,11 @@ def run_watched(command: Command, settings: Settings) -> int:
 
 
 def _other_hosts(words: Sequence[str]) -> tuple[list[str], OnHost]:
-    """Those of the allocation, or those that the command names. None if it stays on this host."""
+    """List the hosts that need a helper, with a function that starts a program on one.
+
+    They are those of the allocation, or those that the command names. A job that stays on this
+    host needs none.
+    """
     launcher, hosts = None, []
     if slurm.job_id():
         if "SLURM_STEP_NUM_TASKS" not in os.environ:  # or each node has a `ddp watch` of its own
@@ -90,12 +98,33 @@ def _was_restarted(report: Report) -> bool:
 class _Watched:
     """A command that may be a script or restart its ranks, and so may run on after a verdict."""
 
-    def __init__(self, run_dir: Path, unwatched: Unwatched, early: BeforeStart) -> None:
-        self._run_dir, self._unwatched, self._early = run_dir, unwatched, early
+    def __init__(self, command: Command, settings: Settings, helpers: Helpers) -> None:
+        self._command = command
+        self._helpers = helpers
+        self._run_dir = settings.run_dir.absolute()
         self._started = time.monotonic()
+        timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
+        self._unwatched = Unwatched(command, bool(helpers.hosts), timeout_s, say)
+        self._before_start = BeforeStart(settings, command.variables)
+        self._observer = Observer(settings, command.variables, in_helper=False)
+        self._fallback = FallbackPolicy(
+            settings,
+            observer=self._observer,
+            mailbox=observers_mailbox(settings),
+            has_helpers=bool(helpers.hosts),
+            say=say,
+            say_no_journal=self._unwatched.say_no_journal,
+        )
+
+    def start(self) -> None:
+        """Have each host look for ranks that keep no journal."""
+        self._observer.start()
+        for host in self._helpers.hosts:
+            if not is_this_host(host):
+                self._helpers.ask(host, "observe", self._command.variables)
 
     def has_failed(self) -> bool:
-        """Only where a launcher would wait for a host that is frozen, or has left."""
+        """It counts only where a launcher would wait for a host that is frozen, or has left."""
         report = stored_report(self._run_dir)
         left = report and report.cause == "exited" and len(report.hosts) > 1
         return bool(report and (left or report.cause == "unreachable"))
@@ -104,7 +133,17 @@ class _Watched:
         return False
 
     def look(self) -> None:
-        self._unwatched.look(age_s := time.monotonic() - self._started, self._early.has_ranks)
-        if not self._unwatched.is_watched:
-            with ignoring(Exception):
-                self._early.look(age_s)
+        age_s = time.monotonic() - self._started
+        with ignoring(Exception):
+            self._unwatched.look(age_s, self._before_start.has_ranks)
+            if not self._unwatched.is_watched:
+                self._before_start.look(age_s)
+        with ignoring(Exception):
+            self._fallback.look(age_s)
+
+    def finish(self, failed: bool) -> None:
+        self._unwatched.finish(failed)
+
+    def close(self) -> None:
+        self._fallback.close()
+        self._unwatched.close()

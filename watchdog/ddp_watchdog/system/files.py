@@ -1,14 +1,13 @@
-"""Records as text, and files that a reader must never see half done."""
+"""Writes files that a reader never sees half done, and guards against file systems that hang."""
 
+import dataclasses
 import json
 import os
 import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-import msgspec
+from typing import Any, TypeVar
 
 from ddp_watchdog.model.log import ignoring
 
@@ -29,26 +28,14 @@ def write_text(path: Path, text: str, shared: bool = False) -> None:
         aside.unlink(missing_ok=True)
 
 
-def write_json(path: Path, record: object, shared: bool = False) -> None:
-    write_text(path, f"{encode(record, indent=1)}\n", shared)
+def dataclass_text(record: Any) -> str:
+    """Encode a plain dataclass as JSON. Ranks use this, since they may not have msgspec."""
+    return json.dumps(dataclasses.asdict(record))
 
 
 def nearest_existing(path: Path) -> Path:
-    """Itself, or the folder in which it would be made."""
+    """Return the path if it exists, or else the folder in which it would be made."""
     return next(place for place in (path, *path.parents) if os.path.lexists(place))
-
-
-def encode(record: object, indent: int | None = None) -> str:
-    # The standard library writes the text, since it copes with undecodable file names.
-    return json.dumps(msgspec.to_builtins(record, str_keys=True), indent=indent)
-
-
-def decode(text: str, kind: type[T]) -> T:
-    """Raises ValueError for anything that is not such a record."""
-    try:
-        return msgspec.convert(json.loads(text), kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise ValueError(str(error)) from None
 
 
 class GuardedIO:

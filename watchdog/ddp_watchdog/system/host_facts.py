@@ -2,15 +2,14 @@
 
 import functools
 import os
-import platform
 from collections.abc import Mapping
 
-import psutil
-
+from ddp_watchdog import __version__
 from ddp_watchdog.model.host_evidence import HostFacts
-from ddp_watchdog.model.log import ignoring, probe
+from ddp_watchdog.model.log import probe
+from ddp_watchdog.system.memory import host_memory_bytes
 
-_PACKAGES = ("mpi-ddp", "torch", "mpi4py")
+_PACKAGES = ("torch", "mpi4py")
 _VARIABLES = (
     *("DDP_HANG_TIMEOUT", "DDP_START_TIMEOUT", "DDP_TRANSPORT", "DDP_IFACE", "DDP_NO_SHM"),
     "OMP_NUM_THREADS",
@@ -25,19 +24,34 @@ def listed_variables(variables: Mapping[str, str] = os.environ) -> dict[str, str
     return {name: variables[name] for name in _VARIABLES if name in variables}
 
 
-@functools.cache
-def versions() -> dict[str, str]:
-    from importlib import metadata  # which a rank need not load
+def mpi_name(vendor: str, version: tuple[int, ...]) -> str:
+    return f"{vendor} {'.'.join(map(str, version))}"
 
-    found = {"python": platform.python_version()}
+
+@functools.cache
+def versions(python: str, import_path: tuple[str, ...]) -> dict[str, str]:
+    """Find the versions of a job's software, from its Python's version and its `sys.path`."""
+    from importlib import metadata  # a rank imports this module, and need not load that one
+
+    found = {"python": python} if python else {}
+    found["mpi-ddp"] = __version__
     for package in _PACKAGES:
-        with ignoring(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
+        for installed in metadata.distributions(name=package, path=list(import_path)):
+            found.setdefault(package, installed.version)
     return found
 
 
-def host_facts(name: str, mpi: str, variables: dict[str, str]) -> HostFacts:
-    memory, load = psutil.virtual_memory(), probe(lambda: round(os.getloadavg()[0], 2), 0.0)
+def host_facts(
+    name: str, *, mpi: str, versions: dict[str, str], variables: dict[str, str]
+) -> HostFacts:
+    total, available = host_memory_bytes()
     return HostFacts(
-        name, os.cpu_count(), load, memory.total, memory.available, mpi, versions(), variables
+        name=name,
+        cores=os.cpu_count(),
+        load=probe(lambda: round(os.getloadavg()[0], 2), 0.0),
+        memory_bytes=total,
+        memory_available_bytes=available,
+        mpi=mpi,
+        versions=versions,
+        variables=variables,
     )

@@ -6,8 +6,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.processes import Process
 
@@ -66,9 +64,15 @@ def _kills(path: Path) -> int | None:
     return None
 
 
+def host_memory_bytes() -> tuple[int, int]:
+    """Return the host's total memory, and how much of it is available."""
+    kibibytes = dict(re.findall(r"^(\w+): +(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE))
+    return int(kibibytes["MemTotal"]) * 1024, int(kibibytes["MemAvailable"]) * 1024
+
+
 def free_bytes() -> int:
     """What the host has available, or less if a scheduler or container limits this process."""
-    free: int = psutil.virtual_memory().available
+    _, free = host_memory_bytes()
     for line in Process.of(os.getpid()).read("cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if files := _LIMIT_FILES.get(controllers):

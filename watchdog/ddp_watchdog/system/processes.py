@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from ddp_watchdog.model.log import ignoring
 
 _SYS_PIDFD_OPEN = 434
 _PF_EXITING = 0x4
 _PR_SET_NAME = 15
-_MPI_SEGMENT = re.compile(r" (/dev/shm/(?:(?:sm|vader)_segment\.|mpich_sh)[^/\s]+)$", re.MULTILINE)
+_MPI_SEGMENT = re.compile(r" (/\S*/(?:(?:sm|vader)_segment\.|mpich_sh)[^/\s]+)")
+_MPI_LIBRARY = re.compile(r" (/\S*/libmpi(?:ch|_\w+)?[.-][^/\s]*)")
 
 
 class Mapped(NamedTuple):
@@ -45,8 +44,8 @@ class Process:
     def state(self) -> str | None:
         """The kernel's letter for its state, or None from the moment that it begins to exit.
 
-        psutil calls a killed process running until its memory is freed. That can take long
-        enough to make ranks that were killed together seem to die one after another.
+        The kernel calls a killed process running until its memory is freed. That can take
+        long enough to make ranks that were killed together seem to die one after another.
         """
         fields = _stat_fields(self.pid)
         if not fields or int(fields[19]) != self.start_ticks or int(fields[6]) & _PF_EXITING:
@@ -141,20 +140,32 @@ class Process:
         return Process.of(int(fields[1])) if fields and fields[1] != "0" else None
 
     def environment(self) -> dict[str, str]:
-        """As it was at the start of its program. Empty where we may not read it."""
-        with ignoring(psutil.Error):
-            return psutil.Process(self.pid).environ()
-        return {}
+        """Return the variables that its program started with, or none if we may not read them."""
+        entries = (entry.partition("=") for entry in self._strings("environ"))
+        return {name: value for name, equals, value in entries if equals}
 
     def command(self) -> list[str]:
-        with ignoring(psutil.Error):
-            return psutil.Process(self.pid).cmdline()
+        return self._strings("cmdline")
+
+    def _strings(self, name: str) -> list[str]:
+        """Read a file in /proc that holds strings, each ended by a zero byte."""
+        with contextlib.suppress(OSError):  # most processes are other users'
+            content = Path(f"/proc/{self.pid}/{name}").read_bytes()
+            return os.fsdecode(content).removesuffix("\0").split("\0") if content else []
         return []
 
+    def has_mpi_segment(self) -> bool:
+        """Whether it has mapped the shared memory that MPI makes as it starts."""
+        return bool(_MPI_SEGMENT.search(self.read("maps")))
+
+    def mpi_libraries(self) -> set[str]:
+        """Return the paths of the shared MPI libraries that it has loaded."""
+        return set(_MPI_LIBRARY.findall(self.read("maps")))
+
     def descendants(self) -> list["Process"]:
-        """Not by psutil, which gives up at the first process that /proc hides."""
+        """List its children, their children and so on, each after its parent."""
         children: dict[int, list[Process]] = {}
-        for pid in psutil.pids() if self.state() else ():
+        for pid in all_pids() if self.state() else ():
             if fields := _stat_fields(pid):
                 children.setdefault(int(fields[1]), []).append(Process(pid, int(fields[19])))
         found = children.pop(self.pid, [])
@@ -167,7 +178,7 @@ class Process:
         found = []
         # Its pid names no other group for as long as no other process has that pid.
         if Process.of(self.pid).start_ticks in (0, self.start_ticks):
-            for pid in psutil.pids():
+            for pid in all_pids():
                 with ignoring(OSError):
                     if pid != self.pid and os.getpgid(pid) == self.pid:
                         found.append(Process.of(pid))
@@ -181,9 +192,9 @@ class Process:
     def unlink_mpi_segments(self) -> None:
         """Open MPI and MPICH leave their files in /dev/shm for an orderly end to remove."""
         with ignoring(OSError):
-            maps = Path(f"/proc/{self.pid}/maps").read_text(errors="replace")
-            for path in set(_MPI_SEGMENT.findall(maps)):
-                Path(path).unlink(missing_ok=True)
+            for path in set(_MPI_SEGMENT.findall(self.read("maps"))):
+                if path.startswith("/dev/shm/"):
+                    Path(path).unlink(missing_ok=True)
 
     def thread_cpu_s(self, threads: Iterable[int]) -> float:
         ticks = 0
@@ -220,18 +231,26 @@ class Process:
         """CPU seconds and bytes of I/O so far, with those of its helpers, alive or reaped."""
         cpu_s, io_bytes = 0.0, 0
         for member in [self, *helpers]:
-            with ignoring(psutil.Error, AttributeError):  # not every kernel counts I/O
-                process = psutil.Process(member.pid)
-                cpu_s += sum(process.cpu_times()[:4])
-                io = process.io_counters()
-                # Mapped files show only in the block counts, network files only in the others.
-                io_bytes += max(io.read_chars + io.write_chars, io.read_bytes + io.write_bytes)
+            ticks = _stat_fields(member.pid)[11:15]  # user and system time, its own and reaped
+            cpu_s += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+            io_bytes += member._io_bytes()
         if self.pid == os.getpid():  # the monitor is a thread of this rank, and does not count
             cpu_s -= time.thread_time()
             with ignoring(OSError):
                 counters = Path("/proc/thread-self/io").read_text().split()
                 io_bytes -= int(counters[1]) + int(counters[3])
         return cpu_s, io_bytes
+
+    def _io_bytes(self) -> int:
+        """Mapped files show only in the counts of blocks, and network files only in the others."""
+        text = self.read("io")
+        characters = re.findall(r"^[rw]char: (\d+)", text, re.MULTILINE)
+        blocks = re.findall(r"^(?:read|write)_bytes: (\d+)", text, re.MULTILINE)
+        return max(sum(map(int, characters)), sum(map(int, blocks)))
+
+
+def all_pids() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
 
 
 def name_this_process(name: str) -> None:

@@ -8,9 +8,8 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp_watchdog.diagnosis.unmade_calls import MAY_PASS_ALONE, WHILE_EXITING
 from ddp_watchdog.journal.writer import Entry, describe
-from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Kind
+from ddp_watchdog.model.evidence import ANY, MAY_PASS_ALONE, UNKNOWN_ARGUMENTS, WHILE_EXITING, Kind
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.mpi import arguments

@@ -3,7 +3,7 @@
 import atexit
 from typing import Any
 
-from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
+from ddp_watchdog.model.evidence import WHILE_EXITING
 from ddp_watchdog.model.frames import is_users_file
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.mpi.tracker import Tracker

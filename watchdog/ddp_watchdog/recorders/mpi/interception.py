@@ -18,12 +18,12 @@ from ddp_watchdog.recorders.mpi.requests import intercept_requests
 from ddp_watchdog.recorders.mpi.tracker import Tracker
 from ddp_watchdog.recorders.native.sharing import CompiledRecorder
 from ddp_watchdog.recorders.partly_watched import has_unwatched_neighbours
-from ddp_watchdog.report.phrases import mpi_name
+from ddp_watchdog.system.host_facts import mpi_name
 
 
 def intercept(watchdog: Watchdog) -> None:
     watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
-    if has_unwatched_neighbours(JournalFolder(watchdog.scratch), watchdog.identity):
+    if has_unwatched_neighbours(JournalFolder(watchdog.scratch)):
         watchdog.correct(hang_timeout_s=0.0)
     tracker = Tracker(watchdog.journal, CompiledRecorder.join(watchdog.journal, watchdog.scratch))
     intercept_collectives(tracker)

@@ -5,120 +5,84 @@ The program may set `mpi4py.rc` first, and the import itself usually runs MPI_In
 
 import contextlib
 import functools
-import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
+from contextlib import AbstractContextManager
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ddp_launch.startup import Startup, begin_attempt
-from ddp_launch.transport.arrangement import unarranged
-from ddp_launch.transport.vendors import library_version
 from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.launch.settings import WATCH, resolve_settings
+from ddp_watchdog.launch.support import why_too_old
+from ddp_watchdog.rank.registration import register_rank
 from ddp_watchdog.rank.watchdog import Watchdog
 
-_NAME = "mpi4py.MPI"
+# This is entered around MPI_Init, with the path of mpi4py's extension. It gives the watchdog that
+# is to record the program's calls, or None if they are to be left alone.
+StartingMpi = Callable[[str], AbstractContextManager[Watchdog | None]]
 
 
-def watch_mpi_when_imported(startup: Startup) -> None:
-    startup.intercepts = True
-    sys.meta_path.insert(0, _Importer(lambda: startup))
-
-
-def on_import(mpi4py: ModuleType) -> None:
-    """Under `ddp watch`, a process becomes a rank only when it starts MPI."""
-    if detect_launch().launcher and not Startup.current:
-        sys.meta_path.insert(0, _Importer(_begin))
-
-
-def _begin() -> Startup | None:
-    """None where our library starts MPI, or in a rank that torchrun has given another number."""
-    launch, running = detect_launch(), Watchdog.running
-    if "ddp.mpi_library" in sys.modules or (running and running.job != launch.job):
+def choose_handler() -> Callable[..., None] | None:
+    """Return the handler for the import of mpi4py.MPI under `ddp watch`, if it needs one."""
+    is_watched_already = Watchdog.running and Watchdog.running.intercepts_mpi
+    if is_watched_already or why_too_old(Path(sys.modules["mpi4py"].__path__[0])):
         return None
-    settings = resolve_settings()
-    if launch.rank == 0:
-        begin_attempt(settings.run_dir)
-    startup = Startup(settings, unarranged(settings))
-    startup.intercepts = True
-    return startup
+    return functools.partial(load_watched, _becoming_a_rank) if detect_launch().launcher else None
 
 
-class _Importer:
-    """A finder and loader that hands the real work to the usual ones."""
+@contextlib.contextmanager
+def _becoming_a_rank(extension: str) -> Iterator[Watchdog | None]:
+    """Start the watchdog, since under `ddp watch` a process is a rank only once it starts MPI."""
+    launch = detect_launch()
+    has_another_number = Watchdog.running and Watchdog.running.job != launch.job  # from torchrun
+    if has_another_number or "ddp.mpi_library" in sys.modules:  # our library has its own start
+        yield None
+        return
+    watchdog = Watchdog.for_mpi(launch.job, register_rank(launch, resolve_settings()))
+    watchdog.intercepts_mpi = True
+    with watchdog.starting_mpi():
+        yield watchdog
 
-    def __init__(self, begin: Callable[[], Startup | None]) -> None:
-        self._begin = functools.cache(begin)
-        self._searching = False
-        self._loader: Any = None
 
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name != _NAME or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec:
-            self._loader, spec.loader = spec.loader, self  # type: ignore[assignment]
-        return spec
+def load_watched(starting: StartingMpi, mpi: ModuleType, run: Callable[[ModuleType], None]) -> None:
+    """Run the module mpi4py.MPI, and record its calls from the moment that MPI starts."""
+    # The variable overrules the attribute, and mpi4py alone knows how to read it.
+    may_start = sys.modules["mpi4py"].rc.initialize or "MPI4PY_RC_INITIALIZE" in os.environ
+    (_watch_start(starting, mpi, run) if may_start else run)(mpi)
+    for name in ("Init", "Init_thread"):
+        setattr(mpi, name, _watch_start(starting, mpi, getattr(mpi, name)))
+    setattr(mpi, "Finalize", _watch_finalize(mpi.Finalize))  # noqa: B010
 
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        spec.loader = self._loader
-        try:
-            module: ModuleType = self._loader.create_module(spec)
-        finally:
-            spec.loader = self  # type: ignore[assignment]
-        return module
 
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        module.__spec__.loader = module.__loader__ = self._loader
-        self._library = library_version(module.__spec__.origin or "")
-        # The variable overrules the attribute, and mpi4py alone knows how to read it.
-        starts = sys.modules["mpi4py"].rc.initialize or "MPI4PY_RC_INITIALIZE" in os.environ
-        with self._starting_mpi(module) if starts else contextlib.nullcontext():
-            self._loader.exec_module(module)
-        sys.meta_path.remove(self)
-        for name in ("Init", "Init_thread"):
-            setattr(module, name, self._watch_init(module, getattr(module, name)))
-        setattr(module, "Finalize", _watch_finalize(module.Finalize))  # noqa: B010
+def _watch_start(
+    starting: StartingMpi, mpi: ModuleType, original: Callable[..., Any]
+) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        with starting(mpi.__file__ or "") as watchdog:
+            result = original(*args, **kwargs)
+        if watchdog and mpi.Is_initialized() and not _is_alone(mpi, watchdog):
+            from ddp_watchdog.recorders.mpi.interception import intercept
 
-    def _watch_init(self, mpi: ModuleType, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def init(*args: Any, **kwargs: Any) -> Any:
-            with self._starting_mpi(mpi):
-                return original(*args, **kwargs)
+            intercept(watchdog)
+        return result
 
-        return init
+    return start
 
-    @contextlib.contextmanager
-    def _starting_mpi(self, mpi: ModuleType) -> Iterator[None]:
-        if not (startup := self._begin()):
-            yield
-            return
-        with startup.starting_mpi(self._library):
-            yield
-        if not mpi.Is_initialized():
-            return
-        if WATCH in os.environ and mpi.COMM_WORLD.size < startup.watchdog.identity.size:
-            # Under an srun without --mpi, each is alone. Some library may merely have imported it.
-            return
-        from ddp_watchdog.recorders.mpi.interception import intercept
 
-        intercept(startup.watchdog)
+def _is_alone(mpi: ModuleType, watchdog: Watchdog) -> bool:
+    """Under an srun without --mpi each task is alone, and a library may merely import mpi4py."""
+    return WATCH in os.environ and mpi.COMM_WORLD.size < watchdog.identity.size
 
 
 def _watch_finalize(original: Callable[[], None]) -> Callable[[], None]:
     @functools.wraps(original)
     def finalize() -> None:
-        if Startup.current and Startup.current.intercepts:
-            Startup.current.watchdog.note_leaving()
         running = Watchdog.running
+        if running and running.intercepts_mpi:
+            running.note_leaving()
         with running.journal.tearing_down() if running else contextlib.nullcontext():
             original()
 

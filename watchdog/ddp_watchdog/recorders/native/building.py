@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ddp_watchdog.journal.c_layout import c_header
 from ddp_watchdog.journal.exit_record import DUMP_SIGNAL
-from ddp_watchdog.launch.launcher import RANK_VARIABLES
+from ddp_watchdog.launch.launcher import MPI_LAUNCHERS
+from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.recorders.native import functions
 from ddp_watchdog.recorders.native.compiling import (
     CACHE_CURE,
@@ -25,13 +26,14 @@ from ddp_watchdog.system.elf import needed_libraries
 _HERE = Path(__file__).absolute().parent
 _SOURCES = _HERE / "c"
 _PRELOAD, _RECORDER = "preload.so", "recorder.so"
+_TASKS = "ddp_watchdog.recorders.native.tasks"
 _MPI_CURE = "Install a C compiler and MPI's headers, or set MPICC to your MPI's mpicc."
 
 
-def preload_variables(say: Callable[[str], None]) -> dict[str, str]:
-    """What to add to a command's environment. If it cannot be built, `say` is told why."""
+def preload_variables(launcher: str, say: Callable[[str], None]) -> dict[str, str]:
+    """Return the variables that preload the recorder. If it cannot be built, `say` is told why."""
     try:
-        library = str(_built() / _PRELOAD)
+        library = str(_built(launcher) / _PRELOAD)
     except NotBuilt as reason:
         say(f"ddp: warning: MPI calls from compiled code are not watched: {reason}")
         return {}
@@ -43,12 +45,12 @@ def preload_variables(say: Callable[[str], None]) -> dict[str, str]:
     return {"LD_PRELOAD": preloaded, "ASAN_OPTIONS": sanitizer}
 
 
-def _built() -> Path:
-    compiler = _find_compiler()
+def _built(launcher: str) -> Path:
+    compiler = _find_compiler(launcher)
     header = _run([compiler, "-E", "-dD", "-x", "c", "-"], "#include <mpi.h>\n")
     # The preprocessed header has the compiler's version, the processor's kind and MPI's.
     files = [*sorted(_SOURCES.iterdir()), _HERE / "functions.py", _HERE / "building.py"]
-    facts = [compiler, header, c_header(), sys.executable, str(_HERE), *OPTIONS]
+    facts = [compiler, header, c_header(), *own_python_command(_TASKS), *OPTIONS]
     folder = cache_folder("recorder", [*facts, *(file.read_text() for file in files)])
     if re.search("[ :]", str(folder)):
         raise NotBuilt(f"the loader cannot preload a library from {folder.parent}. {CACHE_CURE}")
@@ -56,9 +58,10 @@ def _built() -> Path:
     return folder
 
 
-def _find_compiler() -> str:
+def _find_compiler(launcher: str) -> str:
+    """Look on PATH, and then beside the job's launcher and beside our Python."""
     name = os.environ.get("MPICC") or "mpicc"
-    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    path = os.pathsep.join([*os.get_exec_path(), *map(os.path.dirname, (launcher, sys.executable))])
     if not (found := shutil.which(name, path=path)):
         raise NotBuilt(f"there is no {name} to build the recorder with. {_MPI_CURE}")
     return os.path.abspath(found)
@@ -70,10 +73,9 @@ def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
         "FUNCTIONS": str(len(found)),
         "MISSING_FUNCTIONS": _strings(functions.names_apart_from(found)),
         "DUMP_SIGNAL": str(int(DUMP_SIGNAL)),
-        "RANK_VARIABLES": _strings(RANK_VARIABLES),
+        "RANK_VARIABLES": _strings(names.rank for names in MPI_LAUNCHERS.values()),
         "COMPILER": _strings([compiler]),
-        "PYTHON_PATH": _strings([sys.executable]),
-        "HELPER_PATH": _strings([_HERE / "helper.py"]),
+        "TASKS_COMMAND": _strings(own_python_command(_TASKS)),
         "PRELOAD_PATH": _strings([folder / _PRELOAD]),
         "RECORDER_PATH": _strings([folder / _RECORDER]),
     }

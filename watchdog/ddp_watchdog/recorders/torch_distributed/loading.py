@@ -40,9 +40,16 @@ def _watch_init(original: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
-    from ddp_watchdog.diagnosis.joining import Place
+    from ddp_watchdog.model.evidence import Place
     from ddp_watchdog.rank.watchdog import Watchdog
-    from ddp_watchdog.recorders.torch_distributed.enrolment import enrol
+    from ddp_watchdog.recorders.torch_distributed.registration import (
+        has_too_old_a_torch,
+        start_watchdog,
+    )
+
+    if has_too_old_a_torch():
+        yield
+        return
     from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 
     backend = str(given.get("backend") or "gloo").lower()
@@ -56,14 +63,14 @@ def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
         Recorder.stand_aside(watchdog)
         yield
         return
-    watchdog = watchdog or enrol(rank, size, store)
+    watchdog = watchdog or start_watchdog(rank, size, store)
     with Recorder.of(watchdog).joining(Place(rank, size), store, given.get("timeout"), caller):
         yield
 
 
 def place_in_job(given: dict[str, Any]) -> tuple[int, int, str]:
     """The rank, the size and the store that torch will take from those arguments."""
-    from ddp_watchdog.recorders.torch_distributed.enrolment import store_in_variables
+    from ddp_watchdog.recorders.torch_distributed.registration import store_in_variables
 
     url = urlsplit(given.get("init_method") or "env://")
     query = dict(parse_qsl(url.query))

@@ -14,9 +14,8 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from ddp_watchdog.diagnosis.unmade_calls import WHILE_EXITING
 from ddp_watchdog.journal.writer import Entry, Journal, describe
-from ddp_watchdog.model.evidence import ANY, Kind
+from ddp_watchdog.model.evidence import ANY, WHILE_EXITING, Kind
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.torch_distributed import arguments, gpu

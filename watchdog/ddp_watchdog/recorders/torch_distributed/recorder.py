@@ -10,10 +10,8 @@ from typing import ClassVar
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp_watchdog.diagnosis.joining import Place
-from ddp_watchdog.diagnosis.silence import BUSY_FACTOR
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S
-from ddp_watchdog.model.evidence import Kind
+from ddp_watchdog.model.evidence import BUSY_FACTOR, Kind, Place
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import groups, operators
 from ddp_watchdog.recorders.torch_distributed.groups import Groups

@@ -11,6 +11,7 @@ from ddp_watchdog.report.explain.common import (
     happened,
     waiters,
 )
+from ddp_watchdog.report.explain.from_stacks import explain_from_stacks
 from ddp_watchdog.report.explain.joining import failed_to_join
 from ddp_watchdog.report.explain.unfinished import left_with_a_call_under_way
 from ddp_watchdog.report.phrases import (
@@ -19,6 +20,12 @@ from ddp_watchdog.report.phrases import (
 
 
 def explain(findings: Findings) -> Explanation:
+    if findings.stacks_only:
+        return explain_from_stacks(findings, findings.stacks_only, _explain_cause)
+    return _explain_cause(findings)
+
+
+def _explain_cause(findings: Findings) -> Explanation:
     cause, call = findings.verdict.cause, findings.verdict.call
     in_init = call and cause in (Cause.MISMATCH, Cause.UNDECIDED) and failed_to_join(findings, call)
     left = cause is Cause.EXITED and left_with_a_call_under_way(findings)

@@ -37,8 +37,8 @@ def stalled(findings: Findings) -> Explanation:
         f"Check whether the work at {line} can loop for ever."
         if activity and activity.busy
         else wait_advice(findings),
-        'If the wait is expected, wrap it in ddp.phase("name", timeout_s=3600), '
-        "or raise --hang-timeout or DDP_HANG_TIMEOUT.",
+        "If the wait is expected, raise --hang-timeout or DDP_HANG_TIMEOUT. A job that has "
+        'mpi-ddp can also wrap it in ddp.phase("name", timeout_s=3600).',
     ]
     if not culprit.counts:
         advice[1] = "If the start takes that long, set DDP_START_TIMEOUT."

@@ -1,7 +1,6 @@
 """Explains a job whose ranks did not get through `init_process_group` or MPI_Init."""
 
-from ddp_watchdog.diagnosis.joining import Place
-from ddp_watchdog.model.evidence import Call
+from ddp_watchdog.model.evidence import Call, Place
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import place_text
 from ddp_watchdog.report.explain.common import Explanation, lost_connections, waiters, waiting_line

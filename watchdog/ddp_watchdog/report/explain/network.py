@@ -1,6 +1,8 @@
 """Words for the verdicts that concern the network."""
 
-from ddp_watchdog.diagnosis.flow import Flow, measure_flow
+from collections.abc import Sequence
+
+from ddp_watchdog.diagnosis.flow import Blockage, Flow, measure_flow
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.phrases import capitalised, name_hosts, size_text
@@ -35,13 +37,17 @@ def transport_evidence(findings: Findings) -> list[str]:
     return lines + _connections(flow, findings.waited_s) + _ports(flow)
 
 
-def _connections(flow: Flow, waited_s: float) -> list[str]:
-    lines = [
+def blockage_lines(blockages: Sequence[Blockage]) -> list[str]:
+    return [
         f"TCP from {b.sender} to {b.receiver} ({b.connection.remote}): "
         f"{size_text(b.connection.unsent_bytes)} unacknowledged after "
         f"{b.connection.timeouts} retransmissions."
-        for b in flow.blockages[:_MOST_LINES]
+        for b in blockages[:_MOST_LINES]
     ]
+
+
+def _connections(flow: Flow, waited_s: float) -> list[str]:
+    lines = blockage_lines(flow.blockages)
     if flow.tcp_idle_s is not None and not flow.ports and waited_s:
         lines.append(
             f"No data has passed between ranks for {min(flow.tcp_idle_s, waited_s):.0f} s."
@@ -77,9 +83,19 @@ def transport_advice(findings: Findings) -> list[str]:
         advice += ["NCCL_DEBUG=INFO shows which one NCCL chose."] * (route.library == "NCCL")
     if not route.networked:
         return ["Run again with --transport tcp --no-shm (or DDP_TRANSPORT=tcp DDP_NO_SHM=1)."]
+    return [*advice, network_checks(findings, flow.blockages)]
+
+
+def network_checks(findings: Findings, blockages: Sequence[Blockage]) -> str:
+    """Say what to check, and on which hosts if the evidence points at some."""
+    flow = measure_flow(findings.evidence)
     down = sorted({host for host, port in flow.ports if not port.active})
-    suspects = down or sorted({blockage.receiver for blockage in flow.blockages})
+    suspects = down or sorted({blockage.receiver for blockage in blockages})
     where = f" of {name_hosts(suspects)}" if suspects else ""
     checks = "link, cable and `ibstat`" if flow.ports else "MTU and firewall"
-    doctor = "" if route.library else " `ddp doctor` under the launcher tests each pair."
-    return [*advice, f"Check the {checks}{where}.{doctor}"]
+    doctor = (
+        ""
+        if findings.evidence.route.library
+        else " `ddp doctor` under the launcher tests each pair."
+    )
+    return f"Check the {checks}{where}.{doctor}"

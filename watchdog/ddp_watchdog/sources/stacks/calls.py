@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from ddp_watchdog.model.evidence import Call, Frame, Kind, Stack
 from ddp_watchdog.model.frames import below_users_code, is_ours, source_line
+from ddp_watchdog.model.host_view import SOME_CALL
 from ddp_watchdog.system import native
 
-# A wait for a request, a handle or the GPU. Which call it belongs to is not known.
-SOME_CALL = "wait"
 FOR_THE_GPU = "for its GPU"
 
 # Functions of torch.distributed, Horovod and mpi-ddp, in lower case and with no underscores.

@@ -9,12 +9,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.sources.stacks.ranks import jobs_among
-from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, STILL_S, HostView, watch
-from ddp_watchdog.system.files import decode, encode
+from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, watch
 from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.records import decode, encode
 
 _QUEUE_S, _STEP_S, _TO_CANCEL_S = 20.0, 25.0, 5.0
 _MARK = "ddp-attach:"
@@ -45,7 +47,7 @@ def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
     options = [f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
     options += ["--ntasks-per-node=1", "--mpi=none", "--immediate=10", "--job-name=ddp-attach"]
     options += ["--label", "--input=none", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
-    program = [sys.executable, "-m", __name__, job, match[2] or "", str(wait_s)]
+    program = own_python_command(__name__, job, match[2] or "", wait_s)
     deadline_s = _STEP_S + wait_s * LONGER_FOR_A_SLEEP
     for resources in (_ASKING_FOR_NOTHING, ()):
         output, errors = _run(["srun", *options, *resources, *program], deadline_s)

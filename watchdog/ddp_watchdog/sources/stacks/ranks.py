@@ -7,42 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
-
+from ddp_watchdog.launch.launcher import LAUNCHERS, STORE_VARIABLES
 from ddp_watchdog.launch.settings import HELPER_NAME, STANDBY_NAME
 from ddp_watchdog.system.connections import listening_ports
-from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.processes import Process, all_pids
 from ddp_watchdog.system.stacks import integer_argument
 
-
-class _Naming(NamedTuple):
-    """The variables by which one kind of launcher tells a rank its place."""
-
-    rank: str
-    size: str
-    job: tuple[str, ...]  # the same for all ranks of one job
-    needs: str = ""
-
-
-_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
-_STORE = ("MASTER_ADDR", "MASTER_PORT")
-# The first that fits counts: launchers start each other, and the outer one's variables remain.
-_NAMINGS = (
-    _Naming("RANK", "WORLD_SIZE", _STORE, needs="TORCHELASTIC_RUN_ID"),
-    _Naming(
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
-    ),
-    _Naming("PMI_RANK", "PMI_SIZE", _STEP),
-    _Naming("HOROVOD_RANK", "HOROVOD_SIZE", ("HOROVOD_GLOO_RENDEZVOUS_PORT",)),
-    _Naming("RANK", "WORLD_SIZE", _STORE),
-    _Naming("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _STEP),
-)
 _WRAPPERS = re.compile(r"(ba|da|z|k|t?c)?sh|timeout|time|uv|tee|nsys|srun|slurmstepd")
 # A fork does not copy threads, so these tell a rank from its loader workers.
 _TORCH_THREADS = ("pt_gloo", "gloo_tcp", "pt_nccl")
-_MPI_LIBRARY = re.compile(r"/libmpi[^/]*\.so")
 
 
 class _Place(NamedTuple):
@@ -66,11 +39,17 @@ class FoundJob:
 
 
 def uses_mpi(process: Process) -> bool:
-    return bool(_MPI_LIBRARY.search(process.read("maps")))
+    """Whether it has loaded a shared MPI library, or has started one that is linked statically."""
+    return bool(process.mpi_libraries()) or process.has_mpi_segment()
 
 
 def has_started(process: Process) -> bool:
     return uses_mpi(process) or has_torch_threads(process)
+
+
+def has_joined(process: Process) -> bool:
+    """Whether it is sure to have met other ranks. To have loaded MPI is not enough."""
+    return process.has_mpi_segment() or has_torch_threads(process)
 
 
 def jobs_of(process: Process) -> list[FoundJob]:
@@ -102,7 +81,7 @@ def _best(jobs: list[FoundJob]) -> list[FoundJob]:
 
 
 def _inspectable() -> list[Process]:
-    processes = (Process.of(pid) for pid in psutil.pids() if pid != os.getpid())
+    processes = (Process.of(pid) for pid in all_pids() if pid != os.getpid())
     living = (process for process in processes if process.state() and process.program)
     return [process for process in living if process.name not in (HELPER_NAME, STANDBY_NAME)]
 
@@ -178,16 +157,17 @@ def _start(process: Process) -> tuple[int, int]:
 
 def _place(process: Process) -> _Place | None:
     variables = process.environment()
-    for naming in _NAMINGS:
-        rank, size = (variables.get(name, "") for name in (naming.rank, naming.size))
-        if rank.isdecimal() and size.isdecimal() and (naming.needs or naming.rank) in variables:
-            values = [variables.get(name, "") for name in naming.job]
+    for launcher, names in LAUNCHERS.items():
+        rank = variables.get(names.rank, "")
+        size = variables.get(names.size, "")
+        if rank.isdecimal() and size.isdecimal() and (not names.mark or names.mark in variables):
+            values = [variables.get(name, "") for name in names.job]
             here: object = None
-            if naming.job == _STORE and all(values):  # an address is unique only in its network
-                here = process.namespace("net")
-            elif not any(values) or naming.rank == "PMI_RANK":
-                here = _launcher(process, naming.rank, rank)
-            return _Place(int(rank), int(size), " ".join([naming.rank, *values]), here)
+            if names.job == STORE_VARIABLES and all(values):
+                here = process.namespace("net")  # an address is unique only in its network
+            elif not any(values) or launcher == "hydra":
+                here = _launcher(process, names.rank, rank)
+            return _Place(int(rank), int(size), " ".join([names.rank, *values]), here)
     return None
 
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -41,7 +41,7 @@ class _Reading:
 
 
 class _Rank:
-    """One rank, since it was last seen to move."""
+    """What has been observed of a rank since its last progress."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
@@ -134,16 +134,23 @@ class StackSource:
 
     silent_before_end_s = 0.0
 
-    def __init__(self, job: FoundJob, processes: Mapping[int, Process], host: str) -> None:
-        self.name, self._size, self._host = job.name, job.size, host
-        self._ranks = {number: _Rank(process) for number, process in processes.items()}
-        self._looks = self._changes = 0
+    def __init__(self, job: FoundJob, host: str, hang_timeout_s: float = 0.0) -> None:
+        self.name = job.name
+        self.settings = Identity(
+            rank=0,
+            size=job.size,
+            host=host,
+            pid=0,
+            start_ticks=0,
+            run_dir="",
+            hang_timeout_s=hang_timeout_s,
+            route=Route(hosts=0),
+        )
+        self._ranks = {number: _Rank(process) for number, process in job.ranks.items()}
+        self._looks = 0
+        self._changes = 0
         self.change = ""  # the latest sign of progress, in words
         self.changed_at = time.monotonic()
-
-    @property
-    def settings(self) -> Identity:
-        return Identity(0, self._size, self._host, 0, 0, "", 0.0, route=Route(hosts=0))
 
     @property
     def always_talks(self) -> bool:
@@ -168,7 +175,9 @@ class StackSource:
         for rank in self._ranks.values() if any(changes) else ():
             rank.forget()
         living = (number for number, rank in self._ranks.items() if rank.states[-1])
-        return JobSnapshot(self._size, {number: self._snapshot(number) for number in living})
+        return JobSnapshot(
+            self.settings.size, {number: self._snapshot(number) for number in living}
+        )
 
     def _snapshot(self, number: int) -> RankSnapshot:
         rank = self._ranks[number]
@@ -178,9 +187,10 @@ class StackSource:
         waits = (call,) if call and not (stopped or finalising) else ()
         return RankSnapshot(
             number,
-            self._host,
+            self.settings.host,
             rank.process.pid,
             stopped=stopped,
+            debugged=states == {"t"},
             in_kernel=states == {"D"},
             finalising=finalising,
             progress=self._changes,
@@ -214,7 +224,13 @@ class StackSource:
         cpu_s, io_bytes = process.work_done(helpers)
         # All of a waiting rank's CPU time may be spent on the wait.
         cpu_s = 0.0 if rank.waits else cpu_s - process.thread_cpu_s(spinning)
-        return Work(cpu_s, io_bytes, wants_core=any(map(Process.wants_core, helpers)))
+        workers = helpers if rank.waits else {process, *helpers}
+        return Work(
+            cpu_s,
+            io_bytes,
+            wants_core=any(map(Process.wants_core, workers)),
+            output_bytes=process.bytes_written(helpers),
+        )
 
     def sample(self, rank: int, native_samples: int) -> Sample:
         seen = self._ranks[rank]

@@ -5,20 +5,21 @@ import os
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence
+from ddp_watchdog.model.host_evidence import EvidenceRequest
+from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.network import Connection
 from ddp_watchdog.sources.collector import HostCollector
-from ddp_watchdog.sources.stacks.ranks import FoundJob
+from ddp_watchdog.sources.stacks.ranks import FoundJob, has_joined
 from ddp_watchdog.sources.stacks.source import StackSource
 from ddp_watchdog.sources.stacks.traffic import store_ports
 from ddp_watchdog.system.host_facts import listed_variables
 from ddp_watchdog.system.processes import Process
 
-STILL_S = 4.0  # for how long nothing must move in the first round, and the length of the others
 WAIT_S = 30.0  # by default, the longest pause that is not taken for a stall
 LONGER_FOR_A_SLEEP = 1.5  # the wait grows by up to this factor, to see a sleep end
 _AFTER_A_SLEEP_S = 1.0
@@ -27,99 +28,89 @@ _BETWEEN_LOOKS_S = 0.35
 _FEWEST_LOOKS = 3  # with no change, since it takes that many to measure the use of CPU
 
 
-@dataclass(frozen=True)
-class HostView:
-    """What has been seen so far of one job's ranks on one host."""
+def watch(job: FoundJob, wait_s: float, hang_timeout_s: float = 0.0) -> Iterator[list[HostView]]:
+    """Yield what has been seen after each round, until a rank moves or none has for `wait_s`.
 
-    evidence: HostEvidence
-    job_name: str = ""
-    change: str = ""  # a sign of progress, in words
-    running: tuple[int, ...] = ()  # the ranks that wanted a core at most looks
-    unread: dict[int, str] = field(default_factory=dict)  # why a rank's stacks are missing
-    cure: str = ""  # if they are missing for lack of permission or of a tool
-    communicates: bool = True
-    numbered_by_order: bool = False
-    always_talks: bool = False  # its messages are no sign of progress
-    spins_in_calls: bool = True  # so a rank that uses a core may only be waiting
-
-
-def watch(job: FoundJob, wait_s: float) -> Iterator[list[HostView]]:
-    """The views after each round, until a rank moves or none has for `wait_s`.
-
-    Ranks in a container with a network of its own count as another host.
+    A rank's use of CPU is averaged over `hang_timeout_s`, if that is given. Ranks in a container
+    with a network of its own count as another host, and get a view of their own.
     """
     by_network: dict[str, dict[int, Process]] = defaultdict(dict)
     for number, process in sorted(job.ranks.items()):
         by_network[process.namespace("net")][number] = process
-    # A pool of its own for each, since a thread stays in the namespaces that it has entered.
-    pools = [ThreadPoolExecutor(1) for _ in by_network]
-    hosts = [_watch_host(job, processes, wait_s) for processes in by_network.values()]
+    parts = [replace(job, ranks=ranks) for ranks in by_network.values()]
+    hosts = [_watch_host(part, wait_s, hang_timeout_s) for part in parts]
+    # Each gets a thread of its own, since a thread stays in the namespaces that it has entered.
+    pools = [ThreadPoolExecutor(1) for _ in hosts]
     views: dict[int, HostView] = {}
     while not any(view.change for view in views.values()):
         futures = [pool.submit(next, host, None) for pool, host in zip(pools, hosts, strict=True)]
-        if not (news := {i: view for i, one in enumerate(futures) if (view := one.result())}):
+        news = {index: view for index, future in enumerate(futures) if (view := future.result())}
+        if not news:
             return
         views |= news
         yield list(views.values())
 
 
-def _watch_host(
-    job: FoundJob, processes: Mapping[int, Process], wait_s: float
-) -> Iterator[HostView]:
-    first = next(iter(processes.values()))
+def _watch_host(job: FoundJob, wait_s: float, hang_timeout_s: float) -> Iterator[HostView]:
+    first = next(iter(job.ranks.values()))
     sees_sockets = _enter(first, "net")
     _enter(first, "uts")
-    source = StackSource(job, processes, socket.gethostname())
+    source = StackSource(job, socket.gethostname(), hang_timeout_s)
     collector = HostCollector(source)
     for moved in rounds(source, collector, wait_s):
-        yield _view(job, list(processes.values()), source, collector, moved, sees_sockets)
+        yield _view(job, source, collector, moved=moved, sees_sockets=sees_sockets)
 
 
 def _view(
-    job: FoundJob,
-    processes: list[Process],
-    source: StackSource,
-    collector: HostCollector,
-    moved: bool,
-    sees_sockets: bool,
+    job: FoundJob, source: StackSource, collector: HostCollector, *, moved: bool, sees_sockets: bool
 ) -> HostView:
-    # The last stacks may restart the collector's measurements.
-    activity, changed_at = collector.evidence().activity, source.changed_at
+    # These are read first, since taking the stacks may restart the collector's measurements.
+    activity = collector.evidence().activity
+    changed_at = source.changed_at
     evidence = collector.evidence(EvidenceRequest(stacks=not moved))
+    silent_s = time.monotonic() - changed_at
     connections = evidence.network.connections if sees_sockets else None
-    store = tuple(f":{port}" for process in processes for port in store_ports(process))
-    if connections:
-        connections = tuple(
-            c for c in connections if not (c.local.endswith(store) or c.remote.endswith(store))
-        )
-    unread, silent_s = source.unread(), time.monotonic() - changed_at
-    # The collector counts only a part of a slow look.
-    if (ports_idle_s := evidence.network.ports_idle_s) is not None:
+    ports_idle_s = evidence.network.ports_idle_s
+    if ports_idle_s is not None:  # the collector counts only a part of a slow look
         ports_idle_s += silent_s - evidence.silent_s
-    variables = listed_variables(processes[0].environment())
+    network = replace(
+        evidence.network,
+        connections=connections and _apart_from_the_store(connections, job),
+        ports_idle_s=ports_idle_s,
+    )
+    variables = listed_variables(job.ranks[min(job.ranks)].environment())
+    facts = replace(evidence.facts, variables=variables)
+    unread = source.unread()
     return HostView(
-        replace(
-            evidence,
-            silent_s=silent_s,
-            activity=activity,
-            network=replace(evidence.network, connections=connections, ports_idle_s=ports_idle_s),
-            # The versions would be those of our packages, not of the job's.
-            facts=replace(evidence.facts, versions={}, variables=variables),
-        ),
-        job.name,
-        source.change if moved or source.changed_at != changed_at else "",
-        tuple(source.running()),
-        unread,
-        _cure(" ".join(unread.values()).lower()),
-        job.communicates,
-        job.numbered_by_order,
-        source.always_talks,
-        source.spins_in_calls,
+        replace(evidence, silent_s=silent_s, activity=activity, network=network, facts=facts),
+        job_name=job.name,
+        change=source.change if moved or source.changed_at != changed_at else "",
+        running=tuple(source.running()),
+        unread=unread,
+        cure=_cure(" ".join(unread.values()).lower()),
+        communicates=job.communicates,
+        has_joined=any(map(has_joined, job.ranks.values())),
+        numbered_by_order=job.numbered_by_order,
+        always_talks=source.always_talks,
+        spins_in_calls=source.spins_in_calls,
+        counted_s=evidence.silent_s,
+    )
+
+
+def _apart_from_the_store(
+    connections: Iterable[Connection], job: FoundJob
+) -> tuple[Connection, ...]:
+    store = tuple(f":{port}" for process in job.ranks.values() for port in store_ports(process))
+    return tuple(
+        c for c in connections if not (c.local.endswith(store) or c.remote.endswith(store))
     )
 
 
 def rounds(source: StackSource, collector: HostCollector, wait_s: float) -> Iterator[bool]:
-    """After each round, whether the job has moved or ended. That also ends the watch."""
+    """Look at the job in rounds, and yield after each whether it has moved or ended.
+
+    The rounds stop once it has, or once it has been still for `wait_s`.
+    """
     clock = collector.clock
     moved = _first_round(source, collector)
     still_since = source.changed_at
@@ -145,9 +136,12 @@ def rounds(source: StackSource, collector: HostCollector, wait_s: float) -> Iter
 def _first_round(source: StackSource, collector: HostCollector) -> bool:
     """Look until the job moves or ends, which gives True, or has been still for long enough."""
     clock = collector.clock
-    started, looks, settled = clock.monotonic(), 0, False
+    started = clock.monotonic()
+    looks = 0  # since the latest change
+    settled = False
     while True:
-        changed_at, began = source.changed_at, clock.monotonic()
+        changed_at = source.changed_at
+        began = clock.monotonic()
         collector.look()
         changed = source.changed_at != changed_at
         if (changed and settled) or not collector.job.ranks:
@@ -171,8 +165,11 @@ def _enter(process: Process, kind: str) -> bool:
 
 
 def _cure(reasons: str) -> str:
+    """Say what would make the ranks' stacks readable, given the reasons why they are not."""
     if "permission" not in reasons and "not permitted" not in reasons:
-        return "Install elfutils, whose eu-stack reads compiled frames." * ("elfutils" in reasons)
+        if "elfutils" in reasons:
+            return "Install elfutils, whose eu-stack reads compiled frames."
+        return ""
     scope = ""
     with ignoring(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as setting:
         scope = setting.read().strip()

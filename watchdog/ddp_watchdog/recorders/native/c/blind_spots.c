@@ -78,7 +78,7 @@ void admit_blind_spot(void) {
     if (!has_blind_spot) return look_for_blind_spot();
     for (int index = 0; index < journal[CHANNELS_USED]; index++)
         channel_at(index)->trusted_until = 0;
-    free(run_helper("never-end", journal_folder, noted_reason));
+    free(run_task("never-end", journal_folder, noted_reason));
 }
 
 void note_blind_spot(const char *reason) {

@@ -74,7 +74,7 @@ static inline int forward(const struct call *call) {
 
 /* The recorder's entry points, which it exports as `ddp_recorder`. */
 struct recorder {
-    void (*enrol_early)(void);
+    void (*register_early)(void);
     int (*record)(struct call *);
     void (*at_exit)(int status, bool inside_mpi);
 };

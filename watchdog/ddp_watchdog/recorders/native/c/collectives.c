@@ -49,7 +49,7 @@ HANDLER(collective) {
     struct entry entry = unmatched_entry(function->op, KIND_COLLECTIVE);
     int64_t call_digest = describe_collective(&entry, call, function, group);
     entry.channel = group->channel, entry.seq = enter(group);
-    /* In Python's exit handlers. This is WHILE_EXITING of diagnosis/unmade_calls.py. */
+    /* In Python's exit handlers. This is WHILE_EXITING of model/evidence.py. */
     if (journal[FINALISING] && channel_at(entry.channel)->trusted_until == NO_LIMIT)
         channel_at(entry.channel)->trusted_until = NO_LIMIT - 1;
     entry.history = extend_history(histories[entry.channel], call_digest);

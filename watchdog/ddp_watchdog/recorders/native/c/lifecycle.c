@@ -1,4 +1,4 @@
-/* Puts the process under watch as a rank, and takes its leave. helper.py does the larger part. */
+/* Puts the process under watch as a rank, and takes its leave. tasks.py does the larger part. */
 #include "recorder.h"
 #include "settings.h"
 
@@ -25,18 +25,18 @@
 bool shared_with_python;
 
 static bool has_tried, has_started, has_left;
-static pid_t enrolled_pid;
+static pid_t registered_pid;
 static int launch_rank, launch_size, local_size, startup_channel;
 
-bool records_its_end(void) { return enrolled_pid == getpid() && !shared_with_python; }
+bool records_its_end(void) { return registered_pid == getpid() && !shared_with_python; }
 
 static const char *folder_file(char path[static 4096], const char *name) {
     snprintf(path, 4096, "%s/%s", journal_folder, name);
     return path;
 }
 
-/* Returns what the helper printed, for the caller to free. It is NULL if it did not run. */
-char *run_helper(const char *command, const char *argument, const char *other) {
+/* Runs a task of tasks.py. Returns its output for the caller to free, or NULL if it failed. */
+char *run_task(const char *command, const char *argument, const char *other) {
     char pid[16], *output = NULL;
     int ends[2];
     pid_t child;
@@ -44,11 +44,11 @@ char *run_helper(const char *command, const char *argument, const char *other) {
     posix_spawn_file_actions_t actions;
     if (pipe2(ends, O_CLOEXEC)) return NULL;
     snprintf(pid, sizeof pid, "%d", (int)getpid());
-    const char *words[] = {PYTHON_PATH, HELPER_PATH, command, pid, argument, other, NULL};
+    const char *words[] = {TASKS_COMMAND, command, pid, argument, other, NULL};
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, ends[1], 1);
     posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
-    int error = posix_spawn(&child, PYTHON_PATH, &actions, NULL, (char **)words, environ);
+    int error = posix_spawn(&child, words[0], &actions, NULL, (char **)words, environ);
     posix_spawn_file_actions_destroy(&actions);
     close(ends[1]);
     FILE *collected = error ? NULL : open_memstream(&output, &size);
@@ -62,7 +62,7 @@ char *run_helper(const char *command, const char *argument, const char *other) {
     while (!error && waitpid(child, NULL, 0) < 0 && errno == EINTR) {}
     if (error)
         fprintf(stderr, "ddp: warning: a rank is not watched: %s did not start on its host (%s).\n",
-                PYTHON_PATH, strerror(error));
+                words[0], strerror(error));
     return output;
 }
 
@@ -98,7 +98,7 @@ static void withdraw(void) {
     char path[4096];
     unlink(rank_file(path, "identity"));
     unlink(rank_file(path, "journal"));
-    recording = false, enrolled_pid = 0;
+    recording = false, registered_pid = 0;
 }
 
 /* Whoever holds the folder's lock is the host's monitor. */
@@ -110,7 +110,7 @@ static void *keep_a_monitor(void *unused) {
         int lock = open(folder_file(path, "monitor.lock"), O_RDWR | O_CLOEXEC);
         bool is_free = lock >= 0 && !flock(lock, LOCK_EX | LOCK_NB);
         if (lock >= 0) close(lock);
-        if (is_free) free(run_helper("monitor", journal_folder, NULL)), restarts++;
+        if (is_free) free(run_task("monitor", journal_folder, NULL)), restarts++;
     }
     return NULL;
 }
@@ -135,18 +135,18 @@ static void let_the_sentinel_read_us(pid_t sentinel) {
         prctl(PR_SET_PTRACER, (unsigned long)sentinel, 0, 0, 0);
 }
 
-static void enrol(void) {
+static void register_rank(void) {
     static char library[MPI_MAX_LIBRARY_VERSION_STRING + 8192];
     int length, sentinel;
     if (has_tried || python_has_a_journal()) return;
     has_tried = true;
     PMPI_Get_library_version(library, &length);
-    char *output = run_helper("enrol", library, NULL), *rest = output, *line = strsep(&rest, "\n");
+    char *output = run_task("register", library, NULL), *rest = output, *line = strsep(&rest, "\n");
     if (rest &&
         sscanf(line, "%d %d %d %d", &launch_rank, &launch_size, &local_size, &sentinel) == 4 &&
         map_journal(strsep(&rest, "\n"))) {
         while ((line = strsep(&rest, "=")) && rest) setenv(line, strsep(&rest, "\n"), true);
-        enrolled_pid = getpid();
+        registered_pid = getpid();
         startup_channel = open_channel("startup", 0);
         let_the_sentinel_read_us(sentinel);
         pthread_atfork(NULL, NULL, stop_recording);
@@ -157,9 +157,9 @@ static void enrol(void) {
 }
 
 /* A program that may start MPI unseen would seem never to have done so. */
-void enrol_early(void) {
+void register_early(void) {
     char reason[REASON_BYTES];
-    if (!find_blind_spot(reason)) enrol();
+    if (!find_blind_spot(reason)) register_rank();
 }
 
 /* MPI_Init waits for every rank, so one that has no journal by now is not watched. */
@@ -167,7 +167,7 @@ static void check_the_neighbours(void) {
     char path[4096];
     glob_t found;
     if (glob(folder_file(path, "*.identity"), GLOB_NOSORT, NULL, &found)) return;
-    if (found.gl_pathc < (size_t)local_size) free(run_helper("neighbours", journal_folder, NULL));
+    if (found.gl_pathc < (size_t)local_size) free(run_task("neighbours", journal_folder, NULL));
     globfree(&found);
 }
 
@@ -187,7 +187,7 @@ static bool is_the_launched_job(void) {
 
 HANDLER(init) {
     char path[4096], started[4096];
-    enrol();
+    register_rank();
     if (!records_its_end() || has_started) return forward(call);
     struct entry entry = unmatched_entry("init", KIND_CHECKED);
     entry.channel = startup_channel, entry.seq = channel_at(startup_channel)->entered = 1;
@@ -228,7 +228,7 @@ static off_t count_finished(bool adding) {
 /* MPI lets some mismatches pass, but the job must not. The host's last rank looks for them. */
 static void close_the_job(void) {
     fflush(NULL);
-    char *output = run_helper("close", journal_folder, NULL);
+    char *output = run_task("close", journal_folder, NULL);
     if (output && !strcmp(output, "failed\n")) _exit(1);
     free(output);
 }
@@ -267,7 +267,7 @@ HANDLER(abort_job) {
 
 /* The job may now rightly wait for processes that we cannot see. */
 HANDLER(reach_outside) {
-    free(run_helper("never-end", journal_folder, NULL));
+    free(run_task("never-end", journal_folder, NULL));
     return unmatched(call, function);
 }
 
@@ -288,9 +288,9 @@ void at_exit(int status, bool inside_mpi) {
 
 /* Python's recorder runs in this process, and journals mpi4py's calls and the rank's end. */
 EXPORTED bool ddp_share(const char *folder) {
-    if (enrolled_pid && strcmp(folder, journal_folder)) return withdraw(), false;
+    if (registered_pid && strcmp(folder, journal_folder)) return withdraw(), false;
     shared_with_python = true;
-    if (enrolled_pid) return recording;
+    if (registered_pid) return recording;
     if (has_tried || !map_journal(folder)) return false;
     pthread_atfork(NULL, NULL, stop_recording);
     adopt_predefined();

@@ -218,6 +218,6 @@ __attribute__((constructor)) static void at_load(void) {
      * any other may be a tool that a rank or a wrapper script runs. */
     if (!program_imports_mpi_init() || parent_has(variable)) return;
     void *pmpi_init = dlsym(RTLD_NEXT, "PMPI_Init");
-    if (pmpi_init && load_recorder(pmpi_init)) recorder->enrol_early();
+    if (pmpi_init && load_recorder(pmpi_init)) recorder->register_early();
     dlerror();
 }

@@ -37,4 +37,4 @@ HANDLER(unmatched) {
     return result;
 }
 
-EXPORTED const struct recorder ddp_recorder = {enrol_early, record, at_exit};
+EXPORTED const struct recorder ddp_recorder = {register_early, record, at_exit};

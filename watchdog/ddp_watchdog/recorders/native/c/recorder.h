@@ -128,8 +128,8 @@ void admit_blind_spot(void);
 
 extern bool shared_with_python;
 
-char *run_helper(const char *command, const char *argument, const char *other);
-void enrol_early(void);
+char *run_task(const char *command, const char *argument, const char *other);
+void register_early(void);
 void at_exit(int status, bool inside_mpi);
 void record_stop_signals(void);
 void record_fatal_signals(void);

@@ -5,7 +5,6 @@ Only a rank of torchrun has one from its first line. The others are found in the
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from ddp_watchdog.journal.folder import Identity, JournalFolder
@@ -22,6 +21,9 @@ from ddp_watchdog.sources.journal_source import (
     without_other_hosts,
 )
 from ddp_watchdog.sources.stacks.ranks import FoundJob, has_started, jobs_among
+from ddp_watchdog.supervise.fallback.observer import processes_of_the_command
+from ddp_watchdog.supervise.fallback.reasons import why_no_journal
+from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 
 _FIRST_SEARCH_S = 3.0
@@ -31,9 +33,11 @@ class BeforeStart:
     """Warns of Python ranks that are all idle, and ends them if they are the whole job."""
 
     def __init__(self, settings: Settings, variables: Mapping[str, str]) -> None:
-        self._settings, self._run_dir = settings, variables[WATCH]
+        self._settings = settings
+        self._variables = variables
         self._source: _Processes | None = None
-        self._search_at_s, self._has_warned = _FIRST_SEARCH_S, False
+        self._search_at_s = _FIRST_SEARCH_S
+        self._has_warned = False
 
     @property
     def has_ranks(self) -> bool:
@@ -44,7 +48,11 @@ class BeforeStart:
         if not self._source and age_s >= self._search_at_s:
             self._search_at_s = age_s * 1.3
             self._search()
-        if not (self._source and self._collector.look()):
+        # A rank's torch or mpi4py shows itself to be too old only once it has been loaded.
+        ranks = self._source.living() if self._source else []
+        if not (
+            self._source and all(map(self._will_have_a_journal, ranks)) and self._collector.look()
+        ):
             self._source = None
             return
         evidence = JobEvidence([self._collector.evidence()])
@@ -55,13 +63,17 @@ class BeforeStart:
                 end_job(self._source, findings.verdict.culprits)
 
     def _search(self) -> None:
-        jobs = jobs_among(lambda process: process.environment().get(WATCH) == self._run_dir)
-        if len(jobs) == 1 and all(map(is_python, jobs[0].ranks.values())):
-            self._source = _Processes(jobs[0], self._settings, self._run_dir)
+        jobs = jobs_among(set(processes_of_the_command(self._variables)).__contains__)
+        if len(jobs) == 1 and all(map(self._will_have_a_journal, jobs[0].ranks.values())):
+            self._source = _Processes(jobs[0], self._settings, self._variables[WATCH])
             collector = self._collector = HostCollector(self._source)
             self._policy = HangPolicy(
                 lambda asked: JobEvidence([collector.evidence(asked)]), self._warn
             )
+
+    def _will_have_a_journal(self, rank: Process) -> bool:
+        """Any other rank is left to the `Observer`."""
+        return is_python(rank) and not why_no_journal(rank, self._variables)
 
     def _warn(self, _: object, text: str) -> None:
         if not self._has_warned:
@@ -75,12 +87,20 @@ class _Processes(JournalSource):
     def __init__(self, job: FoundJob, settings: Settings, run_dir: str) -> None:
         super().__init__(JournalFolder(Path(os.devnull, "none")))
         # The ranks of other hosts may be at work, so a part of a job gets only the warning.
-        timeout_s = settings.hang_timeout_s * (len(job.ranks) == job.size)
-        like = Identity(
-            0, job.size, os.uname().nodename, 0, 0, run_dir, timeout_s, settings.share_evidence
-        )
-        like = replace(like, start_timeout_s=settings.start_timeout_s, supervised=True)
-        self.identities = {n: replace(like, rank=n, **vars(p)) for n, p in job.ranks.items()}
+        timeout_s = settings.hang_timeout_s if len(job.ranks) == job.size else 0.0
+        for number, process in job.ranks.items():
+            self.identities[number] = Identity(
+                rank=number,
+                size=job.size,
+                host=os.uname().nodename,
+                pid=process.pid,
+                start_ticks=process.start_ticks,
+                run_dir=run_dir,
+                hang_timeout_s=timeout_s,
+                share_evidence=settings.share_evidence,
+                start_timeout_s=settings.start_timeout_s,
+                supervised=True,
+            )
 
     def look(self) -> JobSnapshot | None:
         processes = {rank: self.process(rank) for rank in self.identities}

@@ -1,0 +1,16 @@
+"""The names that the watchdog uses inside a run folder."""
+
+from pathlib import Path
+
+REPORT_NAME = "report.json"
+TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
+LIVE = "live"  # the folder through which the hosts of running jobs talk
+
+
+def job_folder_for(run_dir: Path, job: str, named: bool) -> Path:
+    """Return where a job's hosts meet.
+
+    If the user did not name the run folder, the other hosts do not know its name yet, so they
+    meet beside it.
+    """
+    return run_dir / LIVE / job if named else run_dir.parent / f".{LIVE}" / job

@@ -1,0 +1,1 @@
+"""How `ddp watch` follows ranks that keep no journal."""

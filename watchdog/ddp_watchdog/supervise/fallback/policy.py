@@ -1,0 +1,167 @@
+"""Judges a job by what its hosts' observers have seen, and has it ended if it hangs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from ddp_watchdog.diagnosis.from_stacks import judge_for_ending
+from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S, Settings
+from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.host_view import HostView
+from ddp_watchdog.model.log import ignoring, probe
+from ddp_watchdog.monitor.announcing import save_and_describe
+from ddp_watchdog.peers.mailbox import Mailbox
+from ddp_watchdog.report.explain.causes import warning
+from ddp_watchdog.report.storage import shelve_report
+from ddp_watchdog.supervise.fallback.observer import ENDINGS, OBSERVATIONS, Observation, Observer
+from ddp_watchdog.supervise.fallback.reasons import UNKNOWN_REASON
+
+_WARN_AFTER_S = 15.0
+_SILENT_HOST_S = 150.0  # an observer's longest pause, and twice what a file system may lag
+
+
+class FallbackPolicy:
+    """Call `look` twice a second while the command runs, and `close` afterwards."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        observer: Observer,
+        mailbox: Mailbox,
+        has_helpers: bool,
+        say: Callable[[str], None],
+        say_no_journal: Callable[[str, str], None],
+    ) -> None:
+        """`say_no_journal` takes a host and a reason, and speaks only the first time."""
+        self._settings = settings
+        self._observer = observer
+        self._mailbox = mailbox
+        self._has_helpers = has_helpers
+        self._say = say
+        self._say_no_journal = say_no_journal
+        self._uses_mailbox = has_helpers
+        self._read_at_s = 0.0
+        # For each observer on another host: its latest record, and when we saw that change.
+        self._remote: dict[str, tuple[Observation, float]] = {}
+        self._overdue: dict[str, int] = {}  # each observer's round, when its job became overdue
+        self._ended: set[str] = set()
+        self._warned_of: set[object] = set()
+
+    def look(self, now_s: float) -> None:
+        local = [*self._observer.latest.values()]
+        self._uses_mailbox |= any(len(seen.ranks) < _size(seen) for seen in local)
+        if self._uses_mailbox and now_s >= self._read_at_s:
+            timeout_s = self._settings.hang_timeout_s or DEFAULT_HANG_TIMEOUT_S
+            self._read_at_s = now_s + min(timeout_s / 30, _WARN_AFTER_S)
+            self._read_mailbox(now_s)
+        remote = [seen for seen, at_s in self._remote.values() if now_s - at_s < _SILENT_HOST_S]
+        for observations in _by_job([*local, *remote]):
+            if self._ended.isdisjoint(seen.name for seen in observations):
+                self._judge(observations)
+
+    def close(self) -> None:
+        """Remove the mailbox, unless another `ddp watch` may still need it."""
+        self._observer.stop()
+        for name in [*self._observer.latest] if self._uses_mailbox else ():
+            self._mailbox.delete(OBSERVATIONS, name)
+        if self._uses_mailbox and (self._has_helpers or not self._mailbox.names(OBSERVATIONS)):
+            self._mailbox.remove()
+
+    def _read_mailbox(self, now_s: float) -> None:
+        earlier, self._remote = self._remote, {}
+        for name in set(self._mailbox.names(OBSERVATIONS)) - self._observer.latest.keys():
+            if seen := self._mailbox.read(OBSERVATIONS, name, Observation):
+                # A record counts only once it has changed, since a killed job may have left it.
+                before, at_s = earlier.get(name, (seen, -math.inf))
+                self._remote[name] = seen, (at_s if seen.round == before.round else now_s)
+
+    def _judge(self, observations: list[Observation]) -> None:
+        views = [view for seen in observations for view in seen.views]
+        reason = next(filter(None, (seen.why_no_journal for seen in observations)), UNKNOWN_REASON)
+        self._tell_of_the_fallback(views, reason)
+        findings, limit_s = judge_for_ending(views, self._timeout_s(views)) or (None, math.inf)
+        if not findings or findings.waited_s < limit_s:
+            for seen in observations:
+                self._overdue.pop(seen.name, None)
+            if findings and findings.waited_s >= _WARN_AFTER_S:
+                self._warn(findings, limit_s)
+        elif self._is_confirmed(observations) and findings.stacks_only:
+            self._say_no_journal(views[0].evidence.host, reason)
+            stacks_only = replace(findings.stacks_only, why_no_journal=reason)
+            self._end(replace(findings, stacks_only=stacks_only), observations)
+
+    def _timeout_s(self, views: list[HostView]) -> float:
+        """Return the hang timeout, or the one for the start if the ranks have yet to meet."""
+        timeout_s = self._settings.hang_timeout_s
+        ranks = [rank for view in views for rank in view.evidence.job.ranks.values()]
+        is_starting = any(call.op == "init" for rank in ranks for call in rank.waits)
+        if timeout_s and (is_starting or not all(view.communicates for view in views)):
+            return max(timeout_s, self._settings.start_timeout_s)
+        return timeout_s
+
+    def _is_confirmed(self, observations: list[Observation]) -> bool:
+        """Whether each other host has written again since the job became overdue.
+
+        Its earlier record may be old, and we compare no two hosts' clocks.
+        """
+        remote = [seen for seen in observations if seen.name not in self._observer.latest]
+        first_rounds = [self._overdue.setdefault(seen.name, seen.round) for seen in remote]
+        return all(seen.round > first for seen, first in zip(remote, first_rounds, strict=True))
+
+    def _tell_of_the_fallback(self, views: list[HostView], reason: str) -> None:
+        """A rank that has not joined yet may still get a journal from the compiled recorder."""
+        for view in (view for view in views if view.has_joined):
+            self._say_no_journal(view.evidence.host, reason)
+            if view.unread and view.cure:
+                why = view.unread[min(view.unread)]
+                text = f"the stacks of those ranks cannot be read either ({why})."
+                self._warn_once("unread", f"{text} A hang is ended only if they are all idle.")
+
+    def _warn(self, findings: Findings, limit_s: float) -> None:
+        verdict = findings.verdict
+        if verdict.culprits and (verdict.waiting or findings.waited_s >= limit_s / 2):
+            outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
+            subject = verdict.cause, verdict.culprits, findings.line
+            if subject not in self._warned_of:
+                text = probe(lambda: warning(findings), "the job makes no progress.")
+                self._warn_once(subject, text + outlook)
+
+    def _warn_once(self, subject: object, text: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            self._say(f"ddp: warning: {text}")
+
+    def _end(self, findings: Findings, observations: list[Observation]) -> None:
+        names = sorted(seen.name for seen in observations)
+        self._ended.update(names)
+        culprits = findings.verdict.culprits
+        # With one `ddp watch` on each host, all come to this verdict, and the first reports it.
+        if len(names) > 1 and self._mailbox.claim("claims", names[0]) is False:
+            return
+        run_dir = self._settings.run_dir.absolute()
+        with ignoring(Exception):  # a fault in the report must not leave the job hanging
+            with ignoring(OSError):
+                shelve_report(run_dir)
+            self._say(save_and_describe(findings, run_dir, self._settings.share_evidence))
+        local = [name for name in names if name in self._observer.latest]
+        for name in set(names) - set(local):
+            self._mailbox.write(ENDINGS, name, culprits)
+        for name in local:
+            self._observer.end(name, culprits)
+
+
+def _size(seen: Observation) -> int:
+    return seen.views[0].evidence.job.size
+
+
+def _by_job(observations: list[Observation]) -> list[list[Observation]]:
+    """Group the hosts' observations by job. Where two have the same rank, the first counts."""
+    jobs: dict[object, list[Observation]] = defaultdict(list)
+    for seen in observations:
+        is_whole = len(seen.ranks) == _size(seen)
+        job = jobs[seen.name if is_whole else (seen.views[0].job_name, _size(seen))]
+        if seen.ranks and all(seen.ranks.isdisjoint(other.ranks) for other in job):
+            job.append(seen)
+    return [job for job in jobs.values() if job]
