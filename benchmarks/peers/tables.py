@@ -7,7 +7,6 @@ from typing import Any
 from ddp.bench.timing import Spread
 from ddp_watchdog.report.phrases import duration_text, size_text
 from peers import names
-from peers.cost_model import Cluster
 
 Results = dict[str, Any]
 Times = dict[str, list[float]]
@@ -79,22 +78,6 @@ def links(results: Results) -> Iterator[str]:
         heads = ["size", "mpi-ddp", "raw MPI", "Gloo"]
         yield _table(f"Allreduce, and its share of the link's rate: {where}", heads, rows)
         yield _steps(where, runs["step"])
-        yield _projection(where, sizes, runs["step"])
-
-
-def _projection(where: str, sizes: dict[str, Times], step: Results) -> str:
-    smallest, largest = min(sizes, key=int), max(sizes, key=int)
-    cluster = Cluster(
-        median(step["times"][names.NO_SYNC]),
-        median(sizes[smallest]["mpi-ddp"]),
-        int(largest) / median(sizes[largest]["mpi-ddp"]),
-    )
-    counts, rows = (2, 16, 128, 1024), []
-    for name, width in ((names.WRAPPER, 4), (names.BF16, 2)):
-        predicted = (cluster.step_s(n, width * step["parameters"]) for n in counts)
-        rows.append([name, _time(step["times"][name]), *map(duration_text, predicted)])
-    heads = ["", "measured on 2", *(f"model on {count:,}" for count in counts)]
-    return _table(f"A projection from {where}", heads, rows)
 
 
 def accuracy(results: Results) -> Iterator[str]:
