@@ -76,6 +76,10 @@ test-examples: $(VENV)/.examples
 test-mpis: $(MPI_ENVIRONMENTS)
 	for mpi in $(OTHER_MPIS); do "build/$$mpi/bin/python" -m pytest -n $(JOBS) -m core $(ARGS) || exit; done
 
+# Their jobs are watched from the main environment, whose Python is another.
+test-versions test-pythons: export TEST_DDP := $(abspath $(BIN))/ddp
+test-versions test-pythons: $(READY)
+
 test-versions: $(VERSION_ENVIRONMENTS)
 	for versions in $(VERSIONS); do \
 		"build/conda-$$versions/bin/python" -m pytest -n $(JOBS) -m versions $(ARGS) || exit; \
@@ -84,8 +88,8 @@ test-versions: $(VERSION_ENVIRONMENTS)
 test-pythons: $(PYTHON_ENVIRONMENTS)
 	for version in $(PYTHONS); do \
 		"build/python-$$version/bin/python" -m pytest -n $(JOBS) -m pythons $(ARGS) \
-			tests/unit tests/jobs/test_faults.py --ignore tests/unit/train \
-			--ignore tests/unit/torch_distributed || exit; \
+			tests/unit tests/jobs/test_faults.py tests/jobs/test_other_environments.py \
+			--ignore tests/unit/train --ignore tests/unit/torch_distributed || exit; \
 	done
 
 lint: $(READY)

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from compiling import CASES, build
+from environments import environment_without_us
 from lab import HOSTS
+from launching import QUICK_START
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
 from tiers import repeats_but
@@ -90,11 +92,16 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
 
 
 @pytest.mark.parametrize(
-    "name", repeats_but(["blocked_before_init", "raises"], "blocked_before_init")
+    ("name", "prefix"),
+    repeats_but(
+        [("blocked_before_init", ""), ("raises", ""), ("blocked", f"env PYTHONPATH={QUICK_START}")],
+        "blocked_before_init",
+    ),
 )
-def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, name):
+def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, name, prefix):
+    python = environment_without_us(tmp_path / "theirs", without=["mpi4py"])
     env = variables_for(name, "eth1") | {"MASTER_ADDR": "h1", "MASTER_PORT": "29500"}
-    wrap = f"--wrap=ddp watch -- srun --mpi=none python {TORCH_FAULTS} {name}"
+    wrap = f"--wrap=ddp watch -- srun --mpi=none {prefix} {python} {TORCH_FAULTS} {name}"
     job = cluster.submit(tmp_path, "sbatch", "--nodes=2", "--ntasks=3", wrap, env=env)
     report = report_of(cluster, job.finish("FAILED"))
     assert_expected(report, name)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from environments import environment_without_us
+from launching import BIN, QUICK_START
 from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_expected, variables_for
 from verdicts import assert_told_once, assert_verdict, running_ranks
@@ -9,7 +11,7 @@ from verdicts import assert_told_once, assert_verdict, running_ranks
 pytestmark = pytest.mark.hosts
 
 
-def on_two_hosts(lab, folder, name, env=None):
+def on_two_hosts(lab, folder, name, env=None, python=()):
     env = variables_for(name, interface="eth1") | (env or {})
     if env["DDP_HANG_TIMEOUT"] == "2":
         env["DDP_HANG_TIMEOUT"] = "3"
@@ -18,7 +20,8 @@ def on_two_hosts(lab, folder, name, env=None):
     jobs = []
     for number, (host, ranks, master) in enumerate(hosts):
         options = ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks}"]
-        command = ["torchrun", *options, f"--master-addr={master}", TORCH_FAULTS, name]
+        program = ["--no-python", *python, TORCH_FAULTS] if python else [TORCH_FAULTS]
+        command = ["torchrun", *options, f"--master-addr={master}", *program, name]
         jobs.append(lab.ddp(folder, ["watch", "--", *command], env, host=host))
     return jobs
 
@@ -36,6 +39,14 @@ def report_of(lab, jobs):
 @pytest.mark.parametrize("name", repeats_but(EXPECTED, "blocked"))
 def test_a_fault_on_two_hosts_gets_one_report(lab, tmp_path, name):
     assert_expected(report_of(lab, on_two_hosts(lab, tmp_path, name)), name)
+
+
+@pytest.mark.repeat
+def test_ranks_that_cannot_be_reached_on_two_hosts_get_one_report(lab, tmp_path):
+    jobs = on_two_hosts(
+        lab, tmp_path, "blocked", python=["env", f"PYTHONPATH={QUICK_START}", "python"]
+    )
+    assert_expected(report_of(lab, jobs), "blocked")
 
 
 def test_a_link_that_swallows_packets_is_transport(lab, tmp_path):
@@ -58,29 +69,14 @@ def test_a_healthy_job_is_spared_and_leaves_nothing_with_no_run_folder_named(lab
 
 
 @pytest.mark.repeat
-def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path):
+@pytest.mark.parametrize("options", [[], ["-I"]])
+def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path, options):
+    python = environment_without_us(tmp_path / "theirs")
+    env = {"MPICC": "absent", "MPI4PY_LIBMPI": str(BIN.parent / "lib")}
     program = "from mpi4py import MPI; import time; c = MPI.COMM_WORLD; time.sleep(600 * c.rank)"
-    mpirun = [
-        "mpirun",
-        "-n",
-        2,
-        "--map-by",
-        "node",
-        "-host",
-        "h1:1,h2:1",
-        "--mca",
-        "btl_tcp_if_include",
-        "eth1",
-    ]
-    arguments = [
-        "watch",
-        "--hang-timeout",
-        3,
-        "--",
-        *mpirun,
-        "python",
-        "-c",
-        f"{program}; c.Barrier()",
-    ]
-    report = assert_verdict(lab.ddp(tmp_path, arguments), "stalled", [1])
+    mpirun = "mpirun -n 2 -host h1:1,h2:1 --mca btl_tcp_if_include eth1 -x MPI4PY_LIBMPI"
+    command = [*mpirun.split(), python, *options, "-c", f"{program}; c.Barrier()"]
+    job = lab.ddp(tmp_path, ["watch", "--hang-timeout", 3, "--", *command], env)
+    report = assert_verdict(job, "stalled", [1])
+    assert ("watched from outside" in job.output) == bool(options)
     assert report["ranks"][1]["host"] == "h2"

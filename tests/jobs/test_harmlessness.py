@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from ddp_watchdog.launch.own_python import own_python_variables
 from launching import BIN, PROGRAMS, QUICK, SLOW_START, Job, ddp_command
 from verdicts import (
     FAULTS,
@@ -80,10 +81,10 @@ def test_a_killed_sentinel_is_replaced(start):
 
 @pytest.mark.slow
 def test_ranks_wait_for_a_sentinel_that_is_slow_to_start(start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys, time; time.sleep(2 * ('ddp_watchdog.monitor.sentinel' in sys.orig_argv))"
-    )
-    job = start([FAULTS, "healthy_until_told"], ranks=3, env=NEVER | {"PYTHONPATH": str(tmp_path)})
+    (slow := tmp_path / "python").write_text(f'#!/bin/sh\nsleep 2; exec "{sys.executable}" "$@"\n')
+    slow.chmod(0o755)
+    env = NEVER | own_python_variables() | {"DDP_PYTHON": str(slow)}
+    job = start([FAULTS, "healthy_until_told"], ranks=3, env=env)
     ranks = running_ranks(job)
     (journals,) = journal_folders_of(job)
     assert all(journals.files(rank.pid).followed.exists() for rank in ranks)

@@ -62,7 +62,7 @@ def test_a_function_that_python_takes_by_ctypes(start):
 
 
 @pytest.mark.repeat
-def test_a_launch_in_which_one_rank_is_not_watched(start, tmp_path):
-    program = build(tmp_path, source=SOURCE)
-    watched, hidden = ("-n", 1, program), ("-n", 1, "env", "-u", "LD_PRELOAD", program)
-    assert_spared(start, "only 2 of the 3 ranks", *watched, ":", *hidden, ":", *watched)
+def test_a_program_with_one_rank_that_is_not_watched(start, tmp_path):
+    (tmp_path / "plain.py").write_text("from mpi4py import MPI; MPI.COMM_WORLD.Barrier()")
+    job = start(["-m", "ddp.watch", "plain.py", ":", "-n", 1, sys.executable, "plain.py"], 2)
+    assert ["only 2 of the 3 ranks" in line for line in job.succeed().warnings] == [True]

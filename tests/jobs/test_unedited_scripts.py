@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from environments import environment_without_us
 from launching import PROGRAMS
 from tiers import repeats_but
 from torch_jobs import free_port
@@ -10,17 +11,27 @@ from torch_jobs import free_port
 pytestmark = pytest.mark.examples
 
 _LAUNCHERS = {
-    "gpt": "torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={port}",
-    "hugging_face": "accelerate launch --multi_gpu --num_processes=2 --main_process_port={port}",
-    "lightning": "python",
+    "gpt": "-m torch.distributed.run --nproc-per-node=2 --master-addr=127.0.0.1 "
+    "--master-port={port}",
+    "hugging_face": "-m accelerate.commands.launch --multi_gpu --num_processes=2 "
+    "--main_process_port={port}",
+    "lightning": "",
 }
 
 
 @pytest.mark.parametrize("name", repeats_but(_LAUNCHERS, "gpt"))
 def test_watching_changes_no_weight(start, tmp_path, name):
+    python = environment_without_us(tmp_path / "theirs", ["mpi4py"], keeping=["psutil"])
     for weights, watch in (("plain.pt", []), ("watched.pt", ["ddp", "watch", "--"])):
         launcher = _LAUNCHERS[name].format(port=free_port()).split()
-        program, *arguments = *watch, *launcher, PROGRAMS / "unedited_scripts.py", name, weights
+        program, *arguments = (
+            *watch,
+            python,
+            *launcher,
+            PROGRAMS / "unedited_scripts.py",
+            name,
+            weights,
+        )
         env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         job = start(arguments, ranks=0, env=env, program=program).succeed()
     (plain, _), (watched, calls) = (torch.load(tmp_path / f"{n}.pt") for n in ("plain", "watched"))

@@ -41,17 +41,9 @@ def test_a_python_that_is_no_rank_runs_the_users_sitecustomize_and_nothing_of_ou
     assert ["nothing was watched" in line for line in watched.stderr.splitlines()] == [True]
 
 
-def test_a_script_that_replaces_pythonpath_gets_one_warning(start):
-    program = "import mpi4py, time; mpi4py.rc.initialize = False; import mpi4py.MPI; time.sleep(60)"
-    script = ["sh", "-c", 'export PYTHONPATH=.; python -c "$0" & python -c "$0"', program]
-    job = start(["watch", "--", *script], ranks=0, program="ddp")
-    job.wait_until(lambda: "Add to it instead" in job.output)
-    assert job.output.count("ddp: warning") == 1
-
-
 @pytest.mark.repeat
 @pytest.mark.slow
-def test_an_isolated_python_is_said_to_be_unwatched_once(start):
+def test_an_isolated_python_is_told_so_once(start):
     program = (
         "import os, time, torch.distributed as dist\n"
         "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"

@@ -4,7 +4,7 @@ Usage: record_evidence.py [PART ...]. With parts, only the cases whose names con
 """
 
 import functools
-import os
+import site
 import sys
 import tempfile
 from pathlib import Path
@@ -12,10 +12,16 @@ from pathlib import Path
 import compiling
 import plain_jobs
 import torch_jobs
-from launching import PROGRAMS, Job
+from launching import Job
 from replay import store
 
-RECORDING = os.pathsep.join([str(PROGRAMS / "recording"), str(Path(__file__).parent)])
+# A sentinel ignores PYTHONPATH, so only a .pth file can make it record what it sees.
+HOOK_FILE = Path(site.getsitepackages()[0], "record_evidence.pth")
+HOOK = (
+    "import os, sys; 'TEST_EVIDENCE' in os.environ and 'ddp_watchdog.monitor.sentinel' in sys.argv "
+    f"and (sys.path.append({str(Path(__file__).parent)!r}), "
+    "__import__('replay').record_in(os.environ['TEST_EVIDENCE']))"
+)
 
 
 def watch_c(start, name, env):
@@ -37,11 +43,15 @@ def main(parts):
             if any(part in f"{recorder}/{name}" for part in parts):
                 with tempfile.TemporaryDirectory() as folder:
                     log = Path(folder, "evidence.jsonl")
-                    env = {"PYTHONPATH": RECORDING, "TEST_EVIDENCE": str(log)}
+                    env = {"PYTHONPATH": None, "TEST_EVIDENCE": str(log)}
                     watch(functools.partial(Job, log.parent), name, env=env).finish()
                     store(log, f"{recorder}/{name}")
                 print(f"recorded {recorder}/{name}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [""])
+    HOOK_FILE.write_text(HOOK)
+    try:
+        main(sys.argv[1:] or [""])
+    finally:
+        HOOK_FILE.unlink()

@@ -3,37 +3,12 @@
 import pytest
 
 from ddp_watchdog.diagnosis.from_stacks import judge
-from ddp_watchdog.model.evidence import Counts, Frame, JobSnapshot, RankSnapshot
-from ddp_watchdog.model.host_evidence import Activity, HostEvidence, Sample, Wait
-from ddp_watchdog.model.host_view import HostView
-from ddp_watchdog.model.network import Connection, NetworkState, Port
+from ddp_watchdog.model.host_evidence import Wait
+from ddp_watchdog.model.network import NetworkState
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.page import render_html
 from ddp_watchdog.report.text import render
-from ddp_watchdog.sources.stacks.calls import call_in_symbols
-
-SYMBOLS = {"gpu": "cudaStreamSynchronize"}
-OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising")
-ACTIVE = Port("mlx5_0:1", "ACTIVE", "InfiniBand")
-
-
-def host(doings, size=None, first=0, network=None, wait=None, silent_s=4, **view):
-    """`doings` has a word for each rank: one of OUTSIDE, or the name of an MPI call."""
-    ranks, activity, samples = {}, {}, {}
-    for number, doing in enumerate(doings.split(), first):
-        symbol = SYMBOLS.get(doing, f"MPI_{doing.capitalize()}")
-        waits = () if doing in OUTSIDE else (call_in_symbols([symbol]),)
-        state = {doing: True} if doing in OUTSIDE[2:] else {}
-        counts = {call.comm: Counts() for call in waits}
-        ranks[number] = RankSnapshot(number, f"h{first}", waits=waits, counts=counts, **state)
-        activity[number] = Activity(float(doing == "busy"), 0)
-        samples[number] = Sample((Frame("/project/train.py", len(doing), "main"),), waits_on=wait)
-    job = JobSnapshot(size or len(ranks), ranks)
-    network = network or NetworkState(connections=())
-    evidence = HostEvidence(
-        f"h{first}", job, silent_s=silent_s, activity=activity, samples=samples, network=network
-    )
-    return HostView(evidence, **view)
+from stack_views import ACTIVE, host, link
 
 
 def outcome(*views):
@@ -43,11 +18,6 @@ def outcome(*views):
     report = build_report(judgement.findings)
     assert report.summary in render(report) and render_html(report)
     return " ".join([report.cause.value, *map(str, report.culprits)])
-
-
-def link(near, far, **state):
-    ends = f"10.0.0.{near}:4000", f"10.0.0.{far}:4000"
-    return NetworkState((f"10.0.0.{near}",), (Connection(*ends, **{"idle_s": 60} | state),))
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ PROBES = [
 def test_the_verdict_stands(monkeypatch, owner, name):
     calls = []
 
-    def broken(*_):
+    def broken(*_, **__):
         calls.append(name)
         raise ZeroDivisionError
 

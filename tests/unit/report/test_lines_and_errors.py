@@ -58,7 +58,8 @@ def test_an_environments_entry_script_is_not_the_users_but_one_in_a_project_is(t
 
 
 def test_our_frames_are_known_in_another_environment(tmp_path):
-    (tmp_path / "with" / "site-packages" / "ddp_watchdog").mkdir(parents=True)
+    (package := tmp_path / "with" / "site-packages" / "ddp").mkdir(parents=True)
+    (package / "mpi_library.py").touch()
     assert is_ours(Frame(f"{tmp_path}/with/site-packages/ddp/session.py", 1, "f"))
     assert not is_ours(Frame(f"{tmp_path}/without/site-packages/ddp/session.py", 1, "f"))
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from ddp_launch.run.rank_variables import with_rank_variables
-from ddp_watchdog.launch.launcher import PLACE_VARIABLES
+from ddp_watchdog.launch.launcher import MPI_LAUNCHERS
 
 
 def output_of(command, variables):
@@ -15,7 +15,9 @@ def output_of(command, variables):
 def variables_of(family, hosts, node, local_rank, given=None):
     counts = list(hosts.values()) or [2]
     place = sum(counts[:node]) + local_rank, sum(counts), local_rank, counts[node]
-    launchers = dict(zip(PLACE_VARIABLES[family], map(str, place), strict=True))
+    names = MPI_LAUNCHERS[family]
+    in_order = names.rank, names.size, names.local_rank, names.local_size
+    launchers = dict(zip(in_order, map(str, place), strict=True))
     launchers = {name: value for name, value in launchers.items() if name}
     command = with_rank_variables(["/usr/bin/env"], family, hosts, 20001, given or {})
     stale = {"RANK": "9", "WORLD_SIZE": "9", "ODD.NAME": "kept"}
@@ -23,7 +25,7 @@ def variables_of(family, hosts, node, local_rank, given=None):
     return dict(line.split("=", 1) for line in lines)
 
 
-@pytest.mark.parametrize("family", PLACE_VARIABLES)
+@pytest.mark.parametrize("family", MPI_LAUNCHERS)
 @pytest.mark.parametrize(
     ("hosts", "node", "expected"),
     [

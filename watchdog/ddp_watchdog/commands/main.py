@@ -28,10 +28,15 @@ _OTHER_COMMANDS = {
 def main() -> int:
     try:
         arguments = _parser(chosen=next(iter(sys.argv[1:]), "")).parse_args()
-        return int(arguments.run(arguments) or 0)
+        status = int(arguments.run(arguments) or 0)
+        print(end="", flush=True)
+        return status
     except UsageError as error:
         print(f"ddp: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def _parser(chosen: str) -> argparse.ArgumentParser:

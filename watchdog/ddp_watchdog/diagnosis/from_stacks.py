@@ -20,6 +20,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 
 _LATELY_S = STILL_S - 0.25
 _SERVICE_PORTS = 1024  # below it are web and file servers, not ranks
+_WAITS_FOR_ANOTHER_JOB = {"accept", "connect", "join", "spawn", "spawn_multiple"}
 _NO_LIBRARY_WAITS_SO = ("file", "lock", "pipe", "child", "input", "output")
 
 
@@ -101,7 +102,8 @@ def judge_for_ending(views: Sequence[HostView], timeout_s: float) -> tuple[Findi
     if findings.verdict.cause is Cause.UNDECIDED and not unread:
         findings = replace(findings, verdict=_with_any_late_rank(findings))
     verdict = findings.verdict
-    if not timeout_s:
+    ops = {call.op for rank in job.ranks.values() for call in rank.waits}
+    if not timeout_s or ops & _WAITS_FOR_ANOTHER_JOB:
         return findings, math.inf
     if verdict.culprits:
         limit_s = limits.limit_s(job, verdict, evidence, timeout_in_force(job, timeout_s))

@@ -19,7 +19,7 @@ class HostView:
     unread: dict[int, str] = field(default_factory=dict)  # why a rank's stacks are missing
     cure: str = ""  # what to do, if they are missing for lack of permission or of a tool
     communicates: bool = True  # some rank has started MPI or torch.distributed
-    has_joined: bool = False  # and is sure to have met the others
+    has_joined: bool = False  # some rank is sure to have met the others
     numbered_by_order: bool = False  # no launcher told the ranks their numbers
     always_talks: bool = False  # its messages are no sign of progress
     spins_in_calls: bool = True  # so a rank that uses a core may only be waiting

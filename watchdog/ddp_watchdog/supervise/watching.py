@@ -135,7 +135,7 @@ class _Watched:
     def look(self) -> None:
         age_s = time.monotonic() - self._started
         with ignoring(Exception):
-            self._unwatched.look(age_s, self._before_start.has_ranks)
+            self._unwatched.look(age_s, self._before_start.has_ranks or bool(self._observer.latest))
             if not self._unwatched.is_watched:
                 self._before_start.look(age_s)
         with ignoring(Exception):

@@ -81,6 +81,8 @@ def _view(
     variables = listed_variables(job.ranks[min(job.ranks)].environment())
     facts = replace(evidence.facts, variables=variables)
     unread = source.unread()
+    ops = {call.op for rank in evidence.job.ranks.values() for call in rank.waits}
+    has_connected = any(map(has_joined, job.ranks.values()))
     return HostView(
         replace(evidence, silent_s=silent_s, activity=activity, network=network, facts=facts),
         job_name=job.name,
@@ -89,7 +91,7 @@ def _view(
         unread=unread,
         cure=_cure(" ".join(unread.values()).lower()),
         communicates=job.communicates,
-        has_joined=any(map(has_joined, job.ranks.values())),
+        has_joined=bool(ops - {"init"}) or ("init" not in ops and has_connected),
         numbered_by_order=job.numbered_by_order,
         always_talks=source.always_talks,
         spins_in_calls=source.spins_in_calls,

@@ -20,7 +20,7 @@ from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.sources.stacks.ranks import FoundJob, has_joined, has_torch_threads, jobs_among
 from ddp_watchdog.sources.stacks.watching import watch
-from ddp_watchdog.supervise.fallback.reasons import has_journal, is_monitored, why_no_journal
+from ddp_watchdog.supervise.fallback.reasons import is_monitored, journal_of, why_no_journal
 from ddp_watchdog.system.processes import Process, all_pids
 
 # The mailbox's topics. In both, a record has the name of the observer that it concerns.
@@ -87,6 +87,9 @@ class Observer:
     def end(self, name: str, culprits: tuple[int, ...]) -> None:
         """End the ranks of that observation."""
         if job := self._jobs.get(name):
+            # A monitor that has some of them would otherwise report that they were cancelled.
+            for folder, _ in filter(None, map(journal_of, job.ranks.values())):
+                folder.remove()
             end_ranks(job.ranks, culprits)
 
     def _search(self) -> None:
@@ -131,11 +134,13 @@ class Observer:
         with ignoring(Exception):
             while self._is_unchanged(job):
                 for views in watch(job, math.inf, self._settings.hang_timeout_s):
+                    if not self._is_unchanged(job):
+                        break
                     rounds += 1
                     self.latest[name] = Observation(name, rounds, tuple(views), self._reason(job))
                     if is_shared:
                         self._exchange(name)
-                    if _has_local_traffic(views) or not self._is_unchanged(job):
+                    if _has_local_traffic(views):
                         break
                 self._stopping.wait(self._pause_s if self._is_unchanged(job) else 0)
         self.latest.pop(name, None)
@@ -153,7 +158,7 @@ class Observer:
         )
 
     def _reason(self, job: FoundJob) -> str:
-        ranks = sorted(job.ranks.values(), key=has_journal)
+        ranks = sorted(job.ranks.values(), key=lambda rank: bool(journal_of(rank)))
         return next(filter(None, (why_no_journal(rank, self._given) for rank in ranks)), "")
 
     def _exchange(self, name: str) -> None:

@@ -95,9 +95,7 @@ class FallbackPolicy:
     def _timeout_s(self, views: list[HostView]) -> float:
         """Return the hang timeout, or the one for the start if the ranks have yet to meet."""
         timeout_s = self._settings.hang_timeout_s
-        ranks = [rank for view in views for rank in view.evidence.job.ranks.values()]
-        is_starting = any(call.op == "init" for rank in ranks for call in rank.waits)
-        if timeout_s and (is_starting or not all(view.communicates for view in views)):
+        if timeout_s and not any(view.has_joined for view in views):
             return max(timeout_s, self._settings.start_timeout_s)
         return timeout_s
 

@@ -1,36 +1,44 @@
 """Tells from outside whether a process keeps a journal, and if it does not, why."""
 
+import contextlib
 import os
 import re
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddp_watchdog.journal.folder import JournalFolder
+from ddp_watchdog.journal.folder import JournalFolder, RankFiles
 from ddp_watchdog.launch.own_python import PYTHON
 from ddp_watchdog.launch.support import why_too_old
 from ddp_watchdog.system.processes import Process
 
 SITE_FOLDER = str(Path(__file__).absolute().parents[2] / "recorders" / "site")
 UNKNOWN_REASON = "It may use MPI sessions, load MPI by hand, or have another MPI than `mpicc` has."
-_JOURNAL = re.compile(r" (/\S*)/(\d+)\.journal( \(deleted\))?$", re.MULTILINE)
-_LIBRARY = re.compile(r" (/.*/(?:torch(?=/lib/libtorch_python)|mpi4py(?=/MPI\.)))")
+_JOURNAL = re.compile(r" (/\S*)/(\d+)\.journal\b")
+_LIBRARY = re.compile(r" (/.*/(?:torch(?=/_C\.)|mpi4py(?=/MPI\.)))")
 _PYTHON_3 = re.compile(r"/(?:lib)?python3\.(\d+)")
 _OLDEST_PYTHON_3 = 10
+_SENTINEL_STARTS_S = 20.0
 _ISOLATED_PYTHON = re.compile(r"\S*python[\d.]*( -[XW] \S+| -(?![cm]\b)\S+)* -[bBOqPsuv]*[IES]")
 
 
-def has_journal(process: Process) -> bool:
-    return bool(_JOURNAL.search(process.read("maps")))
+def journal_of(process: Process) -> tuple[JournalFolder, RankFiles] | None:
+    """Find the journal that it has mapped. In a container, it may know itself by another pid."""
+    if not (found := _JOURNAL.search(process.read("maps"))):
+        return None
+    folder = JournalFolder(_as_seen_by(process, found[1]))
+    return folder, folder.files(int(found[2]))
 
 
 def is_monitored(process: Process) -> bool:
     """Whether it keeps a journal from which a monitor can judge a hang, or has finished one."""
-    if not (found := _JOURNAL.search(process.read("maps"))):
+    if not (journal := journal_of(process)):
         return False
-    path, pid, is_deleted = found.groups()
-    folder = JournalFolder(_as_seen_by(process, path))
-    is_followed = os.path.exists(folder.files(int(pid)).followed)
-    return bool(is_deleted) or (is_followed and not os.path.exists(folder.partly_watched_mark))
+    folder, files = journal
+    with contextlib.suppress(OSError):  # it is only now registering, or has just finished
+        is_new = time.time() - files.identity.stat().st_mtime < _SENTINEL_STARTS_S
+        return (is_new or files.followed.exists()) and not folder.partly_watched_mark.exists()
+    return True
 
 
 def why_no_journal(process: Process, given: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ from ddp_watchdog.launch.launcher import LAUNCHERS
 from ddp_watchdog.launch.settings import WATCH
 from ddp_watchdog.sources.stacks.ranks import has_joined
 from ddp_watchdog.supervise.fallback.observer import processes_of_the_command
-from ddp_watchdog.supervise.fallback.reasons import UNKNOWN_REASON, has_journal, why_no_journal
+from ddp_watchdog.supervise.fallback.reasons import UNKNOWN_REASON, journal_of, why_no_journal
 from ddp_watchdog.system.processes import Process
 
 _EARLIEST_NOTICE_S = 20.0
@@ -46,8 +46,8 @@ class Unwatched:
         self._reason = ""
         self._inspect_at_s = 0.0
 
-    def look(self, age_s: float, ranks_are_starting: bool = False) -> None:
-        """Call it often while the command runs. `BeforeStart` watches ranks that are starting."""
+    def look(self, age_s: float, ranks_are_followed: bool = False) -> None:
+        """Call it often while the command runs. Ranks may be followed that have not joined yet."""
         joined = []
         # The processes come first, since a rank that is watched has its journal before it joins.
         if is_due := age_s >= self._inspect_at_s and not (self._has_said or self.is_watched):
@@ -58,7 +58,7 @@ class Unwatched:
         if joined:
             self.say_no_journal(self._host, self._reason or UNKNOWN_REASON)
         elif (
-            is_due and age_s >= self._notice_at_s and not ranks_are_starting and self._would_know()
+            is_due and age_s >= self._notice_at_s and not ranks_are_followed and self._would_know()
         ):
             self._say_nobody_started(f"nothing is being watched on {self._host} so far")
 
@@ -106,7 +106,7 @@ class Unwatched:
     def _inspect(self, process: Process) -> bool:
         """Note what the process shows, and return whether it has joined a job."""
         joined = has_joined(process)
-        self.is_watched |= has_journal(process)
+        self.is_watched |= bool(journal_of(process))
         self._reaches_other_hosts |= process.name in _REMOTE_STARTERS
         added = process.environment().keys() - os.environ.keys()
         is_a_rank = any(names.size in added for names in LAUNCHERS.values())
