@@ -99,7 +99,7 @@ def test_a_fault_fails_the_job_with_its_verdict(cluster, tmp_path, launcher, fau
     ),
 )
 def test_ddp_watch_diagnoses_torch_distributed_under_srun(cluster, tmp_path, name, prefix):
-    python = environment_without_us(tmp_path / "theirs", without=["mpi4py"])
+    python = environment_without_us(tmp_path / "theirs", without=["mpi4py"], keeping=["psutil"])
     env = variables_for(name, "eth1") | {"MASTER_ADDR": "h1", "MASTER_PORT": "29500"}
     wrap = f"--wrap=ddp watch -- srun --mpi=none {prefix} {python} {TORCH_FAULTS} {name}"
     job = cluster.submit(tmp_path, "sbatch", "--nodes=2", "--ntasks=3", wrap, env=env)

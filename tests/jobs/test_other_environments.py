@@ -56,7 +56,7 @@ def stalls(tmp_path):
 @pytest.mark.slow
 @pytest.mark.versions
 def test_a_torchrun_job_is_diagnosed(start, tmp_path):
-    python = environment_without_us(tmp_path / "theirs", without=["mpi4py"])
+    python = environment_without_us(tmp_path / "theirs", without=["mpi4py"], keeping=["psutil"])
     job = watch(
         start, *torchrun(python, TORCH_FAULTS, "other_size"), env=variables_for("other_size")
     )
