@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ddp.checkpoint import signals
 from ddp.comm.agreement import AgreedError, together
 from ddp.session import start_session
-from ddp.train.options import Options, parse_options
+from ddp.train.common.options import Options, parse_options
 from ddp.train.output.run_folder import require_free
 from ddp_launch.arguments import settings_from
 from ddp_launch.launcher import detect_launch, refuse
@@ -38,7 +38,7 @@ def main() -> int:
         with _without_collecting():
             import torch._dynamo  # noqa: F401  (every optimizer imports it)
 
-            from ddp.train.preparation import prepare
+            from ddp.train.run.preparation import prepare
 
         prepare(session, options).run()
     except AgreedError as error:

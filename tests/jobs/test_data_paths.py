@@ -71,7 +71,8 @@ def test_a_library_that_does_not_start_is_given_up(start):
 
 @pytest.mark.slow
 def test_a_nan_that_is_read_a_step_late_still_reaches_no_checkpoint(start):
-    late = "import ddp; ddp.Batch; from ddp.train import __main__, losses\n"
+    late = "import ddp; ddp.Batch; from ddp.train import __main__\n"
+    late += "from ddp.train.run import losses\n"
     late += "losses.steps_of_lag = lambda _: 1; __main__.main()"
     options = ["--optimizer", "sgd", "--lr", 1e30, "--warmup-steps", 0, "--checkpoint-every", 1]
     job = start(["-c", late, *options], ranks=0, env=QUICK).finish()

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ddp.train import notices, pretrained, user_code
+from ddp.train.common import notices, user_code
 from ddp.train.data import text
+from ddp.train.model import pretrained
 from sample_data import assert_same, metrics, train_many
 from tolerances import SGD_ROUNDING
 from user_files import save_table

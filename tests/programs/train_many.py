@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ddp.comm.agreement import AgreedError
 from ddp.session import start_session
-from ddp.train import losses
-from ddp.train.options import parse_options
-from ddp.train.preparation import prepare
+from ddp.train.common.options import parse_options
+from ddp.train.run import losses
+from ddp.train.run.preparation import prepare
 from ddp_launch.settings import resolve_settings
 
 session = start_session(resolve_settings())

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from ddp.train.common.reading import SPLIT_NAMES
 from ddp.train.data.scratch import Scratch, Stored, needing_room, stored_in
-from ddp.train.reading import SPLIT_NAMES
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 

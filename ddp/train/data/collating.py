@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ddp.train.common.task import IGNORED, NO_TARGET
 from ddp.train.data.inputs import TARGET_NAMES, Inputs, tensors_of
 from ddp.train.data.lengths import MASK
-from ddp.train.task import IGNORED, NO_TARGET
 from ddp_watchdog.model.errors import UsageError
 
 IDS = "input_ids"

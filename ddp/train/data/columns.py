@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from ddp.train.common.reading import Column
 from ddp.train.data import identifiers
 from ddp.train.data.cells import Cells
 from ddp.train.data.dates import DateColumn, are_dates
@@ -13,7 +14,6 @@ from ddp.train.data.profiles import Census, Profile
 from ddp.train.data.records import field_of
 from ddp.train.data.spellings import REPEATED, merge
 from ddp.train.data.table_files import Table, listed
-from ddp.train.reading import Column
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 

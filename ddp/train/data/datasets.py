@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ddp.train.common.reading import Reading
+from ddp.train.common.task import Task
 from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.records import Expanded
-from ddp.train.reading import Reading
-from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 
 DEFAULT_VAL_FRACTION = 0.1

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
+from ddp.train.common.reading import Column, Dates
 from ddp.train.data.cells import Cells, is_among
 from ddp.train.data.day_spellings import (
     CERTAIN,
@@ -23,7 +24,6 @@ from ddp.train.data.day_spellings import (
     readings,
 )
 from ddp.train.data.spellings import MISSING
-from ddp.train.reading import Column, Dates
 from ddp_watchdog.model.errors import UsageError
 
 _PARTS = (

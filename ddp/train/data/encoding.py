@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ddp.train.common.reading import Column, Reading
 from ddp.train.data.cells import Cells
 from ddp.train.data.columns import show
 from ddp.train.data.dates import DateColumn
 from ddp.train.data.records import field_of, record_type
 from ddp.train.data.spellings import UNKNOWN, Vocabulary
 from ddp.train.data.table_files import Batch, Table
-from ddp.train.reading import Column, Reading
 from ddp_watchdog.report.phrases import first_few
 
 _FIX = "Correct it, empty it if the value is unknown, or leave the column out with --ignore."

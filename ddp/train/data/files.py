@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ddp.train import pretrained
+from ddp.train.common.options import Options, refuse_options
+from ddp.train.common.reading import SPLIT_NAMES, Reading
 from ddp.train.data import array_files, text
 from ddp.train.data.datasets import Arrays, Description
 from ddp.train.data.records import Expanded
 from ddp.train.data.scratch import Scratch, Stored
-from ddp.train.options import Options, refuse_options
-from ddp.train.reading import SPLIT_NAMES, Reading
+from ddp.train.model import pretrained
 from ddp_watchdog.model.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
+from ddp.train.common.options import Options
+from ddp.train.common.reading import SPLIT_NAMES, Reading
+from ddp.train.common.task import IGNORED, NO_TARGET, Task
 from ddp.train.data import image_scale
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
 from ddp.train.data.image_files import deep_values, depth_of, is_grey, opened
 from ddp.train.data.images import describe_depth
-from ddp.train.options import Options
-from ddp.train.reading import SPLIT_NAMES, Reading
-from ddp.train.task import IGNORED, NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 

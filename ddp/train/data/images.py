@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from ddp.train.common.reading import Reading
 from ddp.train.data import image_scale
 from ddp.train.data.collating import as_tensor
 from ddp.train.data.image_files import deep_values, depth_of, has_pages, opened
-from ddp.train.reading import Reading
 from ddp_watchdog.model.errors import UsageError
 
 _LARGEST_SHIFT = 1 / 8  # of a side

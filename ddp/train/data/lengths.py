@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from ddp.train.task import IGNORED
+from ddp.train.common.task import IGNORED
 
 MASK = "attention_mask"
 TARGETS = ""  # as the name of a field

@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ddp.data.batches import is_stream
-from ddp.train import user_code
+from ddp.train.common import user_code
+from ddp.train.common.reading import SPLIT_NAMES, SPLITS, Reading
 from ddp.train.data.collating import Collator
 from ddp.train.data.datasets import Arrays, Description, Source
-from ddp.train.reading import SPLIT_NAMES, SPLITS, Reading
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ddp.train.reading import Column
+from ddp.train.common.reading import Column
 
 _CYCLE_DAYS = {"year": 365.2425, "day": 1.0}
 _HARMONICS = np.arange(1, 4)

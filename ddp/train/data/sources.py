@@ -15,16 +15,17 @@ from ddp.comm.agreement import AgreedError, together
 from ddp.data.batches import is_stream, share_of
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
-from ddp.train import pretrained, user_code
+from ddp.train.common import user_code
+from ddp.train.common.options import Options, refuse_options
+from ddp.train.common.reading import SPLITS, Reading
+from ddp.train.common.recipe_formats import RECIPE_NAME, upgraded_text
+from ddp.train.common.task import Task
 from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Description, Source, hold_out
 from ddp.train.data.files import FOR_TABLES, make_dataset, read_files
 from ddp.train.data.own_data import from_function
 from ddp.train.data.scratch import Scratch, Stored
-from ddp.train.options import Options, refuse_options
-from ddp.train.reading import SPLITS, Reading
-from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
-from ddp.train.task import Task
+from ddp.train.model import pretrained
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode, encode
 

@@ -12,13 +12,13 @@ import torch
 from ddp.comm.agreement import AgreedError, together
 from ddp.data.batches import is_stream, share_of
 from ddp.session import Session
+from ddp.train.common.options import Options
+from ddp.train.common.reading import SPLITS
+from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET, Task
+from ddp.train.common.user_code import blamed_on
 from ddp.train.data.collating import Collator, Pair, as_tensor
 from ddp.train.data.datasets import Arrays, Source
 from ddp.train.data.inputs import tensors_of
-from ddp.train.options import Options
-from ddp.train.reading import SPLITS
-from ddp.train.task import ANY_LENGTH, IGNORED, NO_TARGET, Task
-from ddp.train.user_code import blamed_on
 from ddp_watchdog.model.errors import UsageError
 
 _EXAMPLES = 512

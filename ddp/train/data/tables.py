@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ddp.train.common.options import Options
+from ddp.train.common.reading import Reading
+from ddp.train.common.task import NO_TARGET, Task
 from ddp.train.data import columns, identifiers, target_column, text
 from ddp.train.data.datasets import Description, choose_held, refuse_second_validation_set, strata
 from ddp.train.data.encoding import Encoder
 from ddp.train.data.scratch import Scratch
 from ddp.train.data.table_files import Batch, Table, listed
 from ddp.train.data.target_column import Targets
-from ddp.train.options import Options
-from ddp.train.reading import Reading
-from ddp.train.task import NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
 
 

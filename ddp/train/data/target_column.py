@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ddp.train.common.reading import Reading
+from ddp.train.common.task import IGNORED
 from ddp.train.data.cells import Cells
 from ddp.train.data.identifiers import words_of
 from ddp.train.data.profiles import Profile
 from ddp.train.data.records import index_type
 from ddp.train.data.spellings import MISSING, UNKNOWN, Vocabulary, caseless, merge
 from ddp.train.data.table_files import listed
-from ddp.train.reading import Reading
-from ddp.train.task import IGNORED
 from ddp_watchdog.model.errors import UsageError
 
 _MOST_NUMBERED_CLASSES = 20

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.train import notices
+from ddp.train.common import notices
+from ddp.train.common.options import Options
+from ddp.train.common.reading import SPLITS, Reading
+from ddp.train.common.task import ANY_LENGTH, Task
 from ddp.train.data.collating import as_tensor
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
-from ddp.train.options import Options
-from ddp.train.reading import SPLITS, Reading
-from ddp.train.task import ANY_LENGTH, Task
 from ddp_watchdog.model.errors import UsageError
 
 _BLOCK_TOKENS = 128

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from ddp.train.reading import SPLITS
-from ddp.train.scores import Evaluation
+from ddp.train.common.reading import SPLITS
+from ddp.train.model.scores import Evaluation
 
 _MOST_POINTS = 300
 _WIDTH, _HEIGHT = 600, 220

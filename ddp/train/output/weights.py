@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ddp.train.models import Blueprint, BuiltIn
+from ddp.train.model.models import Blueprint, BuiltIn
 from ddp.train.output.run_folder import WEIGHTS_NAME
 from ddp_watchdog.model.errors import UsageError
 

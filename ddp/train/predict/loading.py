@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from ddp.data.batches import is_stream
-from ddp.train import pretrained, user_code
+from ddp.train.common import user_code
+from ddp.train.common.options import BUILT_IN_MODELS, PRETRAINED
+from ddp.train.common.task import NO_TARGET
 from ddp.train.data import array_files, text
 from ddp.train.data.collating import Collator
 from ddp.train.data.files import TABLE_SUFFIXES, make_dataset
 from ddp.train.data.own_data import from_function
 from ddp.train.data.scratch import Scratch
-from ddp.train.options import BUILT_IN_MODELS, PRETRAINED
+from ddp.train.model import pretrained
+from ddp.train.output.recipe import Recipe
 from ddp.train.output.run_folder import BEST_NAME, WEIGHTS_NAME
 from ddp.train.output.weights import load_built_in, load_weights
-from ddp.train.recipe import Recipe
-from ddp.train.task import NO_TARGET
 from ddp_watchdog.model.errors import UsageError
 
 

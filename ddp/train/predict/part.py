@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 
 from ddp.comm.devices import choose_device
+from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET
+from ddp.train.common.user_code import blamed_on
 from ddp.train.data.inputs import on_device
-from ddp.train.objective import scores_in
+from ddp.train.model.objective import scores_in
+from ddp.train.output.recipe import load_recipe
 from ddp.train.predict import loading, rows
 from ddp.train.predict.tally import Tally
-from ddp.train.recipe import load_recipe
-from ddp.train.task import ANY_LENGTH, IGNORED, NO_TARGET
-from ddp.train.user_code import blamed_on
 from ddp_watchdog.model.errors import UsageError
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ddp.train.recipe import Recipe
-from ddp.train.task import ANY_LENGTH
+from ddp.train.common.task import ANY_LENGTH
+from ddp.train.output.recipe import Recipe
 
 _MOST_PROBABILITIES = 1000
 _NUMBERS = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
+from ddp.train.common.task import IGNORED, NO_TARGET
 from ddp.train.data.spellings import UNKNOWN
-from ddp.train.recipe import Recipe
-from ddp.train.scores import Sums
-from ddp.train.task import IGNORED, NO_TARGET
+from ddp.train.model.scores import Sums
+from ddp.train.output.recipe import Recipe
 from ddp_watchdog.report.phrases import counted
 
 

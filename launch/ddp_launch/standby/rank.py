@@ -66,7 +66,7 @@ def _load_ours(loaded: set[str], is_trainer: bool) -> None:
         importlib.import_module("ddp.session")
     if is_trainer:
         importlib.import_module("ddp.mpi_library").load_mpi()  # which does not start it
-        importlib.import_module("ddp.train.preparation")
+        importlib.import_module("ddp.train.run.preparation")
 
 
 def _start_over(imports: list[Import], variables: dict[str, str]) -> None:

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import numpy as np
 
+from ddp.train.common.options import Options
 from ddp.train.data import tables
 from ddp.train.data.records import Expanded
 from ddp.train.data.scratch import Scratch
-from ddp.train.options import Options
 
 
 def _arrays(scratch, reading):

@@ -9,11 +9,11 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from ddp import UsageError
+from ddp.train.common.options import Options
+from ddp.train.common.reading import Reading
 from ddp.train.data import image_folders, image_scale
 from ddp.train.data.files import make_dataset
 from ddp.train.data.image_files import deep_values
-from ddp.train.options import Options
-from ddp.train.reading import Reading
 from user_files import save_images
 
 

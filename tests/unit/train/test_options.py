@@ -3,7 +3,7 @@
 import pytest
 
 from ddp import UsageError
-from ddp.train.options import parse_options
+from ddp.train.common.options import parse_options
 
 
 @pytest.mark.parametrize(

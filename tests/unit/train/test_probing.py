@@ -8,12 +8,12 @@ from torch import nn
 from torch.nn import functional
 
 from ddp import UsageError
-from ddp.train import next_token, padding, probing
+from ddp.train.common.task import ANY_LENGTH, IGNORED, Task
 from ddp.train.data.collating import Collator
 from ddp.train.data.inputs import Presentation
 from ddp.train.data.survey import Examples
-from ddp.train.objective import Objective, loss_in, scores_in
-from ddp.train.task import ANY_LENGTH, IGNORED, Task
+from ddp.train.model import next_token, padding, probing
+from ddp.train.model.objective import Objective, loss_in, scores_in
 
 ROWS = [(torch.arange(3 + n % 5) * (n + 1) + n) % 7 + 3 for n in range(15)]
 SENTENCES = [{"input_ids": ids, "labels": int(ids[-1] % 2)} for ids in ROWS]

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ddp.train.scores import Sums
-from ddp.train.task import ANY_LENGTH, Task
+from ddp.train.common.task import ANY_LENGTH, Task
+from ddp.train.model.scores import Sums
 
 
 @pytest.mark.parametrize(("shape", "returned"), [((), ()), ((), (1,)), ((3,), (3,))])

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from ddp import UsageError
+from ddp.train.common.options import Options
 from ddp.train.data.array_files import locate_arrays
 from ddp.train.data.files import read_files
 from ddp.train.data.scratch import Scratch
-from ddp.train.options import Options
 from user_files import save_table
 
 

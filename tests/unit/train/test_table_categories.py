@@ -9,12 +9,12 @@ import torch
 from pyarrow import parquet
 from table_reading import read, read_new, save_columns
 
+from ddp.train.common.reading import Column, Reading
+from ddp.train.common.task import IGNORED, Task
 from ddp.train.data import profiles
 from ddp.train.data.spellings import UNKNOWN
+from ddp.train.output.recipe import Recipe
 from ddp.train.predict.tally import Tally
-from ddp.train.reading import Column, Reading
-from ddp.train.recipe import Recipe
-from ddp.train.task import IGNORED, Task
 
 
 def trained_on(tmp_path, words):

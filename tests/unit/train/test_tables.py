@@ -10,13 +10,13 @@ from pyarrow import parquet
 from table_reading import read
 
 from ddp import UsageError
+from ddp.train.common.options import Options
+from ddp.train.common.reading import Column
 from ddp.train.data import separated_files, typed_files
 from ddp.train.data.datasets import hold_out
 from ddp.train.data.records import record_type
 from ddp.train.data.scratch import Scratch
 from ddp.train.data.tables import read_for_training
-from ddp.train.options import Options
-from ddp.train.reading import Column
 from user_files import HEADER, rows, save_table
 
 

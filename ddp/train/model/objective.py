@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ddp.comm.devices import send_to
+from ddp.train.common.task import Task
 from ddp.train.data.inputs import Inputs, Presentation, widened
-from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 
 LossFunction = Callable[[Any, torch.Tensor], torch.Tensor]

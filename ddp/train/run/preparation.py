@@ -16,28 +16,30 @@ from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.sharded import HostShardedOptimizer, ShardedOptimizer
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
-from ddp.train import fitting, pretrained, probing, user_code
-from ddp.train.best import Best
+from ddp.train.common import user_code
+from ddp.train.common.options import DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
+from ddp.train.common.recipe_formats import FORMAT, RECIPE_NAME
 from ddp.train.data.datasets import Source
 from ddp.train.data.inputs import tensors_of
 from ddp.train.data.sources import make_loader, open_source, with_validation
 from ddp.train.data.survey import Survey, survey, take_examples
-from ddp.train.header import as_text, header
-from ddp.train.initial_weights import Taken, initialise_from
-from ddp.train.learner import Learner
-from ddp.train.loop import Outputs, Training
-from ddp.train.losses import Losses
-from ddp.train.objective import Objective
-from ddp.train.options import DEFAULT_LR, DEFAULT_WEIGHT_DECAY, Options
+from ddp.train.model import pretrained, probing
+from ddp.train.model.objective import Objective
 from ddp.train.output import run_folder
 from ddp.train.output.breakdown import Breakdown
 from ddp.train.output.events import Events, require_tensorboard
 from ddp.train.output.progress import Progress
+from ddp.train.output.recipe import Recipe
 from ddp.train.output.trace import Trace
-from ddp.train.recipe import Recipe
-from ddp.train.recipe_formats import FORMAT, RECIPE_NAME
-from ddp.train.resuming import open_run
-from ddp.train.schedule import Schedule
+from ddp.train.run import fitting
+from ddp.train.run.best import Best
+from ddp.train.run.header import as_text, header
+from ddp.train.run.initial_weights import Taken, initialise_from
+from ddp.train.run.learner import Learner
+from ddp.train.run.loop import Outputs, Training
+from ddp.train.run.losses import Losses
+from ddp.train.run.resuming import open_run
+from ddp.train.run.schedule import Schedule
 from ddp_launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.storage import shelved_reports

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
-from ddp.train.drill import Drill
+from ddp.train.common.drill import Drill
 from ddp_launch.arguments import add_device_option, add_job_options, real, whole
 from ddp_launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ddp.train.common.user_code import blamed_on
 from ddp.train.data.survey import Examples
-from ddp.train.modes import evaluating
-from ddp.train.objective import Objective, loss_in, scores_in
-from ddp.train.user_code import blamed_on
+from ddp.train.model.modes import evaluating
+from ddp.train.model.objective import Objective, loss_in, scores_in
 from ddp_watchdog.model.errors import UsageError
 
 FEW = 5  # which no one's channels number: a convolution may read a batch as one image

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ddp.train.task import IGNORED, Task
+from ddp.train.common.task import IGNORED, Task
 
 MOST_CONFUSED_CLASSES = 100
 _SHARES = {"accuracy": "accuracy", "f1": "F1"}

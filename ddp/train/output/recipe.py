@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddp.train.common.reading import Reading
+from ddp.train.common.recipe_formats import RECIPE_NAME, upgraded_text
+from ddp.train.common.task import Task
 from ddp.train.data.inputs import Presentation
-from ddp.train.reading import Reading
-from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
-from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode
 

@@ -20,9 +20,9 @@ from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Source
 from ddp.train.data.inputs import tensors_of
 from ddp.train.data.records import Expanded
-from ddp.train.learner import Learner
 from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
-from ddp.train.schedule import Schedule
+from ddp.train.run.learner import Learner
+from ddp.train.run.schedule import Schedule
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_difference
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ddp.train import notices
+from ddp.train.common import notices
+from ddp.train.common.reading import Reading
 from ddp.train.output.run_folder import BEST_FOLDER, BEST_NAME, WEIGHTS_NAME
-from ddp.train.reading import Reading
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import counted, first_few
 

@@ -11,19 +11,19 @@ from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Saver
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
-from ddp.train.best import Best
-from ddp.train.drill import Drill
-from ddp.train.learner import Learner
-from ddp.train.losses import Losses
+from ddp.train.common.drill import Drill
+from ddp.train.common.reading import SPLITS
+from ddp.train.model.scores import Evaluation
 from ddp.train.output.events import Events
 from ddp.train.output.page import render_page
 from ddp.train.output.progress import Progress
 from ddp.train.output.run_folder import PAGE_NAME, WEIGHTS_NAME, Metrics, writing_to
 from ddp.train.output.trace import Trace
 from ddp.train.output.weights import save_weights
-from ddp.train.reading import SPLITS
-from ddp.train.schedule import Schedule
-from ddp.train.scores import Evaluation
+from ddp.train.run.best import Best
+from ddp.train.run.learner import Learner
+from ddp.train.run.losses import Losses
+from ddp.train.run.schedule import Schedule
 from ddp_watchdog.model.errors import DdpError, UsageError
 from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.system.files import write_text

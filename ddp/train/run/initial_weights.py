@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ddp.train.models import BuiltIn
+from ddp.train.model.models import BuiltIn
 from ddp.train.output.weights import read_weights, weights_file
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_difference

@@ -9,12 +9,12 @@ from ddp.comm.averaging import DEFAULT_LOW_RANK
 from ddp.comm.transport_check import confirmation
 from ddp.session import Session
 from ddp.sync.reducer import Reducer
+from ddp.train.common.options import Options
+from ddp.train.common.reading import SPLITS
 from ddp.train.data.datasets import Source
 from ddp.train.data.survey import Survey
-from ddp.train.learner import Learner
-from ddp.train.options import Options
-from ddp.train.reading import SPLITS
-from ddp.train.schedule import Schedule
+from ddp.train.run.learner import Learner
+from ddp.train.run.schedule import Schedule
 from ddp_watchdog.report.phrases import counted, first_few
 
 

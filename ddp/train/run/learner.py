@@ -13,13 +13,13 @@ from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.slice_gradients import ScatteringOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
+from ddp.train.common.options import Options
 from ddp.train.data.collating import Pair
 from ddp.train.data.inputs import Inputs, on_device, tensors_of
-from ddp.train.modes import evaluating
-from ddp.train.objective import Objective, scores_in
-from ddp.train.options import Options
+from ddp.train.model.modes import evaluating
+from ddp.train.model.objective import Objective, scores_in
+from ddp.train.model.scores import Evaluation, Sums
 from ddp.train.output.breakdown import Breakdown
-from ddp.train.scores import Evaluation, Sums
 from ddp_watchdog.model.errors import UsageError
 
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from ddp.train.common.task import IGNORED
+from ddp.train.common.user_code import describe_error
 from ddp.train.data.collating import IDS
 from ddp.train.data.lengths import MASK, TARGETS, Fields, unpadded
 from ddp.train.data.survey import Examples
-from ddp.train.objective import Objective
-from ddp.train.probing import agree, probing, result_in
-from ddp.train.task import IGNORED
-from ddp.train.user_code import describe_error
+from ddp.train.model.objective import Objective
+from ddp.train.model.probing import agree, probing, result_in
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 

@@ -9,19 +9,20 @@ from torch import nn
 
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.replicas import require_supported
-from ddp.train import next_token, padding, pretrained, user_code
+from ddp.train.common import user_code
+from ddp.train.common.options import Options
+from ddp.train.common.reading import Reading
+from ddp.train.common.task import ANY_LENGTH, Task, labels_out_of_range
 from ddp.train.data import inputs
 from ddp.train.data.collating import IDS, Pair
 from ddp.train.data.inputs import Presentation, tensors_of
 from ddp.train.data.lengths import MASK
 from ddp.train.data.survey import Survey
-from ddp.train.models import Blueprint, BuiltIn
-from ddp.train.modes import evaluating
-from ddp.train.objective import LossFunction, Objective, loss_in, scores_in
-from ddp.train.options import Options
-from ddp.train.probing import FEW
-from ddp.train.reading import Reading
-from ddp.train.task import ANY_LENGTH, Task, labels_out_of_range
+from ddp.train.model import next_token, padding, pretrained
+from ddp.train.model.models import Blueprint, BuiltIn
+from ddp.train.model.modes import evaluating
+from ddp.train.model.objective import LossFunction, Objective, loss_in, scores_in
+from ddp.train.model.probing import FEW
 from ddp_watchdog.model.errors import UsageError
 
 _MOST_CLASSES = 100_000

@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from ddp.train.common.task import IGNORED
 from ddp.train.data.collating import Pair
 from ddp.train.data.inputs import tensors_of
-from ddp.train.objective import Objective, scores_in
-from ddp.train.probing import agree, probing
-from ddp.train.task import IGNORED
+from ddp.train.model.objective import Objective, scores_in
+from ddp.train.model.probing import agree, probing
 from ddp_watchdog.model.errors import UsageError
 
 # Both calls have the same shapes, so a causal model's sums hardly differ even in rounding.

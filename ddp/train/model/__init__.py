@@ -1,0 +1,1 @@
+"""The models, how to call one on a batch, and how to score its outputs."""

@@ -1,0 +1,1 @@
+"""A training run: its preparation, its loop, and resuming it."""
