@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from ddp.train.common import notices, user_code
 from ddp.train.data import text
-from ddp.train.model import pretrained
+from ddp.train.data.tokenizer import load_tokenizer
 from sample_data import assert_same, metrics, train_many
 from tolerances import SGD_ROUNDING
 from user_files import save_table
@@ -121,7 +121,7 @@ def test_a_text_is_cut_only_at_the_models_limit_and_that_is_said(
 ):
     said = []
     monkeypatch.setattr(notices, "warn", lambda message, **_: said.append(message))
-    tokenizer = pretrained.load_tokenizer(str(folder / "gpt"))
+    tokenizer = load_tokenizer(str(folder / "gpt"))
     tokenizer.model_max_length = 600
     assert text.tokenised(tokenizer, ["a " * words], "test")["ends_test"].tolist() == [tokens]
     assert len(said) == (words + 2 > 600)  # with [CLS] and [SEP]

@@ -12,7 +12,7 @@ from ddp.train.data import array_files, text
 from ddp.train.data.datasets import Arrays, Description
 from ddp.train.data.records import Expanded
 from ddp.train.data.scratch import Scratch, Stored
-from ddp.train.model import pretrained
+from ddp.train.data.tokenizer import load_tokenizer
 from ddp_watchdog.model.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
@@ -68,9 +68,7 @@ def _convert(
 
 
 def _tokenizer(options: Options, earlier: Reading | None = None) -> Any:
-    return (
-        pretrained.load_tokenizer(options.pretrained, bool(earlier)) if options.pretrained else None
-    )
+    return load_tokenizer(options.pretrained, bool(earlier)) if options.pretrained else None
 
 
 def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:

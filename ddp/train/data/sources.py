@@ -25,7 +25,7 @@ from ddp.train.data.datasets import Arrays, Description, Source, hold_out
 from ddp.train.data.files import FOR_TABLES, make_dataset, read_files
 from ddp.train.data.own_data import from_function
 from ddp.train.data.scratch import Scratch, Stored
-from ddp.train.model import pretrained
+from ddp.train.data.tokenizer import download
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode, encode
 
@@ -50,7 +50,7 @@ def open_source(session: Session, options: Options) -> Source:
     if options.pretrained:
         with phase("download model", _DOWNLOAD_S), together(session.world, "download model"):
             if session.local_rank == 0:
-                pretrained.download(options.pretrained)
+                download(options.pretrained)
     if options.data and not user_code.names_function(options.data):
         return _from_files(session, options.data, options)
     with together(session.world, "data"):

@@ -20,6 +20,7 @@ from ddp.train.data.collating import Collator
 from ddp.train.data.files import TABLE_SUFFIXES, make_dataset
 from ddp.train.data.own_data import from_function
 from ddp.train.data.scratch import Scratch
+from ddp.train.data.tokenizer import load_tokenizer
 from ddp.train.model import pretrained
 from ddp.train.output.recipe import Recipe
 from ddp.train.output.run_folder import BEST_NAME, WEIGHTS_NAME
@@ -48,7 +49,7 @@ def open_model(recipe: Recipe, weights: Path, own: str | None) -> nn.Module:
 def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
     if not recipe.model.startswith(PRETRAINED):
         return None
-    return pretrained.load_tokenizer(str(run_dir), recipe.reading.as_format_1)
+    return load_tokenizer(str(run_dir), recipe.reading.as_format_1)
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,9 @@ from ddp.train.data.datasets import Source
 from ddp.train.data.inputs import tensors_of
 from ddp.train.data.sources import make_loader, open_source, with_validation
 from ddp.train.data.survey import Survey, survey, take_examples
-from ddp.train.model import pretrained, probing
+from ddp.train.model import probing
 from ddp.train.model.objective import Objective
-from ddp.train.output import run_folder
+from ddp.train.output import pretrained_files, run_folder
 from ddp.train.output.breakdown import Breakdown
 from ddp.train.output.events import Events, require_tensorboard
 from ddp.train.output.progress import Progress
@@ -200,7 +200,7 @@ def _store_recipe(session: Session, learner: Learner, source: Source, facts: Sur
     write_json(session.run_dir / RECIPE_NAME, stored, shared=True)
     if options.pretrained:
         module, has_best = learner.model.module, "val" in source.splits
-        pretrained.save_beside_weights(options.pretrained, module, session.run_dir, has_best)
+        pretrained_files.save_beside_weights(options.pretrained, module, session.run_dir, has_best)
 
 
 def _schedule(options: Options, train_size: int | None) -> Schedule:
