@@ -1,4 +1,4 @@
-"""Entry point. torch is imported only once the watchdog runs and the options are known good."""
+"""Starts the trainer. It imports torch only once the watchdog runs and the options are valid."""
 
 import contextlib
 import gc
@@ -17,24 +17,26 @@ from ddp_watchdog.model.errors import UsageError
 
 
 def main() -> int:
-    options, settings, complaint = Options(), Settings(), None
+    options = Options()
+    settings = Settings()
+    bad_option = None
     try:
         options = parse_options(sys.argv[1:], show_help=detect_launch().rank == 0)
         settings = settings_from(options)
-        # Now, or a restart after a failed start would resume a run that is not this job's.
+        # Checked this early so that a restart after a failed start cannot resume another job's run.
         require_free(settings.run_dir.absolute(), options.resumes)
     except UsageError as error:
         settings = Settings(choice=settings.choice)
-        complaint = error  # MPI is started even so, to let the ranks agree on who says it
+        bad_option = error  # MPI is started even so, to let the ranks agree on who says it
     try:
         session = start_session(settings)
     except UsageError as error:
         return refuse(error)
     try:
         with together(session.world, "options"):
-            if complaint:
-                raise complaint
-        signals.listen(sigterm=False)  # there is nothing to save yet, so that one may just end us
+            if bad_option:
+                raise bad_option
+        signals.listen(sigterm=False)  # nothing can be saved yet, so SIGTERM may end the rank
         with _without_collecting():
             import torch._dynamo  # noqa: F401  (every optimizer imports it)
 
@@ -48,7 +50,7 @@ def main() -> int:
 
 @contextlib.contextmanager
 def _without_collecting() -> Iterator[None]:
-    """torch's import makes many lasting objects, which the collector would scan again and again."""
+    """Pause the garbage collector, which would scan torch's many new objects again and again."""
     gc.disable()
     try:
         yield

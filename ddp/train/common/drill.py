@@ -1,4 +1,4 @@
-"""`--inject`: a planted fault, for seeing what a real one will look like."""
+"""`--inject`: causes a fault on purpose, to show what the report of a real one looks like."""
 
 import argparse
 import time

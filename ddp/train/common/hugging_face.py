@@ -11,7 +11,8 @@ from ddp_watchdog.model.errors import UsageError
 
 @contextlib.contextmanager
 def transformers_for(name: str) -> Iterator[Any]:
-    # Each rank would otherwise print the same bars.
+    """Yield the transformers module, and report any failure to load `name` as a UsageError."""
+    # Each rank would otherwise print the same progress bars.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads do not survive a fork
     try:
@@ -21,7 +22,7 @@ def transformers_for(name: str) -> Iterator[Any]:
             "--model hf: needs transformers, from the extra `text`.\n"
             'In the clone of mpi-ddp, run: pip install ".[text]"'
         ) from None
-    notices.take_over()
+    notices.install_handler()
     transformers.logging.disable_progress_bar()
     try:
         yield transformers

@@ -1,4 +1,4 @@
-"""Shows each warning about a pretrained model once for the job, be it the library's or ours."""
+"""Prints each warning about a pretrained model once for the job, whether Hugging Face's or ours."""
 
 import functools
 import logging
@@ -11,19 +11,20 @@ _LIBRARIES = ("transformers", "huggingface_hub")
 _ABOUT_WEIGHTS = ("LOAD REPORT", "Some weights of")
 
 
-class _Once(logging.StreamHandler):  # type: ignore[type-arg]
-    """Every rank meets the same warnings, so only the first speaks."""
+class _OncePerJob(logging.StreamHandler):  # type: ignore[type-arg]
+    """Prints each warning once. All ranks get the same ones, so only rank 0 prints them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.speaks, self._said = detect_launch().rank == 0, set[str]()
+        self.is_rank_0 = detect_launch().rank == 0
+        self._seen: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
         text = record.getMessage()
-        if text in self._said or any(words in text for words in _ABOUT_WEIGHTS):
+        if text in self._seen or any(words in text for words in _ABOUT_WEIGHTS):
             return False
-        self._said.add(text)
-        return self.speaks or getattr(record, "from_any_rank", False)
+        self._seen.add(text)
+        return self.is_rank_0 or getattr(record, "from_any_rank", False)
 
     def format(self, record: logging.LogRecord) -> str:
         source = "" if record.name == __name__ else f"{record.name.partition('.')[0]}: "
@@ -31,16 +32,17 @@ class _Once(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 @functools.cache
-def take_over() -> None:
-    """Call it once the libraries are imported, and have set up their own handlers."""
-    handler = _Once()
+def install_handler() -> None:
+    """Replace the libraries' log handlers. Call it after their import, which installs those."""
+    handler = _OncePerJob()
     for name in (*_LIBRARIES, __name__):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [handler], False
-    if not handler.speaks:
+        logger.handlers = [handler]
+        logger.propagate = False
+    if not handler.is_rank_0:
         warnings.filterwarnings("ignore", module="|".join(_LIBRARIES))
 
 
 def warn(message: str, from_any_rank: bool = False) -> None:
-    """`from_any_rank` is for what the first rank may not meet."""
+    """Print a warning on rank 0, or with `from_any_rank` on whichever rank calls this."""
     logging.getLogger(__name__).warning(message, extra={"from_any_rank": from_any_rank})

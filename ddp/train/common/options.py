@@ -3,7 +3,8 @@
 import argparse
 import os
 import sys
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from ddp.train.common.drill import Drill
@@ -20,7 +21,7 @@ DEFAULT_LR = {"adamw": 0.002, "sgd": 0.05}
 DEFAULT_WEIGHT_DECAY = {"adamw": 0.01, "sgd": 0.0}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Options:
     """The trainer's options, with their defaults."""
 
@@ -74,7 +75,7 @@ class Options:
 
     @property
     def pretrained(self) -> str:
-        """The name or folder of a Hugging Face model."""
+        """The name or folder of the Hugging Face model. It is empty for any other model."""
         name = self.model.removeprefix(PRETRAINED) if self.model.startswith(PRETRAINED) else ""
         return os.path.expanduser(name)
 
@@ -88,11 +89,12 @@ class Options:
 
     @property
     def most_epochs(self) -> int | None:
+        """The limit on epochs, or None if only --steps limits the run."""
         return self.epochs or (None if self.steps else DEFAULT_EPOCHS)
 
 
 class _Parser(argparse.ArgumentParser):
-    """Raises where argparse would print and exit, so that one rank can say it for all."""
+    """Raises where argparse would print and exit, so that only one rank prints the error."""
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}.\nSee python -m ddp.train --help.")
@@ -113,14 +115,18 @@ def parse_options(arguments: list[str], show_help: bool) -> Options:
                 "--text needs a model that reads text, such as --model hf:distilbert-base-uncased"
             )
         return options
-    # Pretrained weights want smaller steps, and fewer of them.
-    lr, epochs = 5e-5 if options.optimizer == "adamw" else None, None if options.steps else 3
-    gentle = replace(Options(), epochs=epochs, batch_size=16, lr=lr, clip_norm=1.0)
-    return parser.parse_args(arguments, gentle)
+    # Fine-tuning has other defaults, so the arguments are parsed again on top of those.
+    fine_tuning = Options(
+        epochs=None if options.steps else 3,
+        batch_size=16,
+        lr=5e-5 if options.optimizer == "adamw" else None,
+        clip_norm=1.0,
+    )
+    return parser.parse_args(arguments, fine_tuning)
 
 
-def refuse_options(options: Options, data: str, *names: str) -> None:
-    """Those that would do nothing for this kind of data."""
+def refuse_options(options: Options, data: str, names: Sequence[str]) -> None:
+    """Raise if any of the named options is set, since it does nothing for this kind of `data`."""
     if options.pretrained and "text" in names and data != "a text file":
         raise UsageError(
             f"--model {options.model} reads text, and cannot train on {data}.\n"

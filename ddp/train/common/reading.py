@@ -1,7 +1,8 @@
-"""How a run reads the user's files: plain values, which are stored with it."""
+"""Describes how a run reads the user's files, in plain values that are stored with the run."""
 
 from dataclasses import dataclass
 
+# The word for each split in the output, and the split that each name of a file or folder means.
 SPLITS = {"train": "training", "val": "validation", "test": "test"}
 SPLIT_NAMES = {name: split for split, word in SPLITS.items() for name in (split, word)}
 SPLIT_NAMES |= {"valid": "val", "dev": "val", "testing": "test"}
@@ -9,11 +10,11 @@ SPLIT_NAMES |= {"valid": "val", "dev": "val", "testing": "test"}
 
 @dataclass(frozen=True)
 class Dates:
-    """How the training file wrote a column's dates, and what is learnt besides their trend."""
+    """How the training file wrote a column's dates, and which inputs are made from them."""
 
     order: str  # "day first", "month first" or "year first", if its spelling depended on that
-    first_year: int  # of the hundred in which a year of two digits lies
-    cycles: tuple[str, ...]  # of "week", "year" and "day"
+    first_year: int  # a year of two digits lies in the 100 years that begin with this one
+    cycles: tuple[str, ...]  # which of "week", "year" and "day" give inputs, beside the trend
     zones: tuple[int, ...]  # in minutes ahead of UTC, the commonest first
 
 
@@ -38,7 +39,8 @@ class Reading:
     labels: tuple[str, ...] = ()  # the classes' names, if they have any
     ignored: tuple[str, ...] = ()  # keys of a sample
     columns: tuple[Column, ...] = ()
-    # There 1.10 is 1.1, `none` is the empty cell, an image has 8 bits, and a text 512 tokens.
+    # Read the data as format 1 did: the categories 1.10 and 1.1 are the same, `none` is an empty
+    # cell, images have 8 bits, and texts are cut at 512 tokens.
     as_format_1: bool = False
     text: str = ""  # the column to tokenise, in place of `columns`
     padding_id: int = 0

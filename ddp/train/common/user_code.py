@@ -20,6 +20,7 @@ from ddp_watchdog.model.frames import is_ours, place_text, stack_of, telling_fra
 
 
 def names_function(text: str) -> bool:
+    """Whether an option's value is meant as FILE.py:FUNCTION, even if it lacks the function."""
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
@@ -30,18 +31,19 @@ def seed_all(seed: int) -> None:
 
 
 def absolute(text: str) -> str:
+    """Make the path in FILE.py:FUNCTION absolute. Any other text is returned as it is."""
     file, _, name = text.rpartition(":")
     return f"{Path(file).expanduser().absolute()}:{name}" if file.endswith(".py") else text
 
 
 def call_function(text: str, option: str) -> Any:
     function = _find_function(text, option)
-    with blamed_on(f"{option}: {text.rpartition(':')[2]}()"):
+    with reporting_failure_of(f"{option}: {text.rpartition(':')[2]}()"):
         return function()
 
 
 def make_module(text: str, pads: bool = True) -> nn.Module:
-    """`pads` says that any padding is the trainer's, so that it may choose the id."""
+    """Call the function of --model. `pads` says that the trainer may choose the model's pad id."""
     if not isinstance(model := call_function(text, "--model"), nn.Module):
         raise UsageError(
             f"--model: {text} returned a {type(model).__name__}.\nMake it return a torch.nn.Module."
@@ -53,7 +55,7 @@ def make_module(text: str, pads: bool = True) -> nn.Module:
 
 
 def _supply_pad_id(config: Any) -> None:
-    """Hugging Face's causal classifiers take no batch without one, and GPT-2 has none."""
+    """Set a missing pad id: GPT-2 has none, and its classifier takes no batch without one."""
     if getattr(config, "pad_token_id", 0) is None:
         end = getattr(config, "eos_token_id", None)
         is_known = isinstance(end, int) and end < getattr(config, "vocab_size", 0)
@@ -61,7 +63,7 @@ def _supply_pad_id(config: Any) -> None:
 
 
 def load_loss(text: str) -> Any:
-    """The function is the loss, or makes it if it takes no arguments."""
+    """Load --loss. A class, or a function without parameters, is called to make the loss."""
     function = _find_function(text, "--loss")
     makes_it = inspect.isclass(function) or (
         inspect.isfunction(function) and not inspect.signature(function).parameters
@@ -82,7 +84,7 @@ def _find_function(text: str, option: str) -> Any:
     path = Path(file).expanduser()
     if not path.is_file():
         raise UsageError(f"{option}: there is no file {path.absolute()}.\nCheck the path.")
-    with blamed_on(f"{option}: importing {file}"):
+    with reporting_failure_of(f"{option}: importing {file}"):
         module = _import_file(path.resolve())
     if not callable(function := getattr(module, name, None)):
         own = [
@@ -97,7 +99,8 @@ def _find_function(text: str, option: str) -> Any:
 
 
 @contextlib.contextmanager
-def blamed_on(subject: str) -> Iterator[None]:
+def reporting_failure_of(subject: str) -> Iterator[None]:
+    """Turn any error in the block into a UsageError that says "`subject` failed with ..."."""
     try:
         yield
     except UsageError:
@@ -107,6 +110,7 @@ def blamed_on(subject: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
+    """Give the error's type and message, and its line if that is not in our own code."""
     frame = telling_frame(stack_of(error))
     place = f" at {place_text(frame)}" if frame and not is_ours(frame) else ""
     return f"{type(error).__name__}{place}: {error}"
@@ -116,8 +120,10 @@ def describe_error(error: BaseException) -> str:
 def _import_file(path: Path) -> ModuleType:
     # As for a script, modules beside the file can be imported.
     sys.path.insert(0, str(path.parent))
-    if (loaded := sys.modules.get(path.stem)) and getattr(loaded, "__file__", "") == str(path):
+    loaded = sys.modules.get(path.stem)
+    if loaded and getattr(loaded, "__file__", "") == str(path):
         return loaded
+    # Another module of the same name must not be replaced.
     name = f"{path.stem}_{len(sys.modules)}" if loaded else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader

@@ -31,7 +31,7 @@ def read_files(
             converted = _convert(path, options, earlier)
     if not converted:
         located = array_files.locate_arrays(path, scratch)
-        refuse_options(options, "arrays", *FOR_TABLES, "image_size", "augment")
+        refuse_options(options, "arrays", [*FOR_TABLES, "image_size", "augment"])
         return located, Description()
     arrays, description = converted
     for name, array in arrays.items():
@@ -44,7 +44,7 @@ def _read_tables(
 ) -> Description:
     from ddp.train.data import tables  # and with it Arrow, which no other data needs
 
-    refuse_options(options, "a table", "image_size", "augment")
+    refuse_options(options, "a table", ["image_size", "augment"])
     if options.pretrained and not options.text:
         raise UsageError(f"{options.model} reads text.\nName its column, with --text COLUMN.")
     return tables.read_for_training(paths, options, _tokenizer(options, earlier), scratch, earlier)
@@ -55,14 +55,14 @@ def _convert(
 ) -> tuple[dict[str, np.ndarray], Description] | None:
     """Pillow is imported only for the data that needs it."""
     if options.pretrained and (paths := _by_split(path, (".txt",))):
-        refuse_options(options, "a text file", *FOR_TABLES, "task", "augment")
+        refuse_options(options, "a text file", [*FOR_TABLES, "task", "augment"])
         return text.read_for_training(paths, options, _tokenizer(options))
     if path.is_dir():
         from ddp.train.data import image_folders
 
         if found := image_folders.read_for_training(path, options, earlier):
             unusable = ["task"] * (options.task in ("regression", "multilabel"))
-            refuse_options(options, "a folder of images", *FOR_TABLES, *unusable)
+            refuse_options(options, "a folder of images", [*FOR_TABLES, *unusable])
         return found
     return None
 

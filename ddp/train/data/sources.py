@@ -55,11 +55,11 @@ def open_source(session: Session, options: Options) -> Source:
         return _from_files(session, options.data, options)
     with together(session.world, "data"):
         if options.data:
-            refuse_options(options, "a data function", "text", "keep", "image_size", "augment")
+            refuse_options(options, "a data function", ["text", "keep", "image_size", "augment"])
             reading = Reading(target=options.target or "", ignored=tuple(options.ignore))
             source = from_function(options.data, reading)
         else:
-            refuse_options(options, "the digits", *FOR_TABLES, "image_size", "augment")
+            refuse_options(options, "the digits", [*FOR_TABLES, "image_size", "augment"])
             source = _digits()
     return source
 
@@ -90,7 +90,10 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
             except OSError:  # as between containers, so this rank needs a copy of its own
                 located, _ = read_files(path, options, scratch, earlier)
         reading, seed = description.reading, options.seed if options.augment else None
-        with together(session.world, "map data"), user_code.blamed_on(f"--data: mapping {data}"):
+        with (
+            together(session.world, "map data"),
+            user_code.reporting_failure_of(f"--data: mapping {data}"),
+        ):
             arrays = {key: stored.map() for key, stored in located.items()}
             splits = {
                 s: make_dataset(reading, arrays, s, seed) for s in SPLITS if f"x_{s}" in arrays
@@ -124,7 +127,10 @@ def with_validation(session: Session, source: Source, task: Task, options: Optio
         reason = "is a stream" if is_stream(train) else "has a validation set of its own"
         raise AgreedError(f"--data {reason}, and cannot be split.\nLeave out --val-fraction.")
     mine = range(len(train))[share_of(len(train), session.rank, session.size)]
-    with together(session.world, "read labels"), user_code.blamed_on("--data: reading a sample"):
+    with (
+        together(session.world, "read labels"),
+        user_code.reporting_failure_of("--data: reading a sample"),
+    ):
         if not task.classes or task.per_position:
             groups = [0] * len(mine)
         elif isinstance(train, Arrays):

@@ -15,7 +15,7 @@ from ddp.session import Session
 from ddp.train.common.options import Options
 from ddp.train.common.reading import SPLITS
 from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET, Task
-from ddp.train.common.user_code import blamed_on
+from ddp.train.common.user_code import reporting_failure_of
 from ddp.train.data.collating import Collator, Pair, as_tensor
 from ddp.train.data.datasets import Arrays, Source
 from ddp.train.data.inputs import tensors_of
@@ -97,7 +97,7 @@ def survey(session: Session, source: Source, options: Options) -> Survey:
     limit_s = _IMAGE_CHECK_S if known else math.inf if options.built_in else _SPOT_CHECK_S
     # The readers of tables and text have checked every sample already.
     unchecked = {} if known and source.description.reading.kind != "images" else source.splits
-    with together(session.world, "check data"), blamed_on("--data: reading a sample"):
+    with together(session.world, "check data"), reporting_failure_of("--data: reading a sample"):
         examples = take_examples(source)
         first, varies = examples.batch(1), examples.targets_vary
         ids = tensors_of(first[0])[0]

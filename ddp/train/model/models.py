@@ -1,5 +1,6 @@
 """The built-in models. None has dropout or batch norm, so none depends on the rank count."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,10 @@ class Blueprint:
 
 
 class BuiltIn(nn.Module):
-    """A network with the data's scales as buffers, so that the weights file is all it needs."""
+    """A built-in network, with the scaling of its inputs and outputs.
+
+    The means and scales are buffers, so the weights file alone is enough to use the model.
+    """
 
     input_mean: torch.Tensor
     input_scale: torch.Tensor
@@ -40,6 +44,7 @@ class BuiltIn(nn.Module):
     def calibrate(
         self, inputs: torch.Tensor | None, regression_targets: torch.Tensor | None
     ) -> None:
+        """Measure the means and scales on some samples. None leaves that side unscaled."""
         if inputs is not None and not self.blueprint.tokens:
             _measure(inputs.transpose(0, 1).flatten(1), self.input_mean, self.input_scale)
         if regression_targets is not None:
@@ -55,27 +60,29 @@ class BuiltIn(nn.Module):
 
 
 def _measure(rows: torch.Tensor, mean: torch.Tensor, scale: torch.Tensor) -> None:
-    # One bad sample must show on the rank that gets it, not spoil every rank's scales.
+    """Write each row's mean and standard deviation into `mean` and `scale`."""
+    # NaN and infinity are left out. A bad sample should make the loss NaN only on the rank that
+    # gets it, so that the report names that rank.
     rows = rows.double().where(rows.isfinite(), math.nan)
     centre = rows.nanmean(1, keepdim=True).nan_to_num()
     spread = (rows - centre).square().nanmean(1).sqrt()
+    varies = spread > 1e-7 * centre.view(-1).abs() + 1e-30  # by more than rounding
     mean.view(-1).copy_(centre.view(-1))
-    scale.view(-1).copy_(spread.where(spread > 1e-7 * centre.view(-1).abs() + 1e-30, 1.0))
+    scale.view(-1).copy_(spread.where(varies, 1.0))
 
 
 def _mlp(blueprint: Blueprint) -> nn.Module:
-    return nn.Sequential(
-        nn.Flatten(),
+    hidden = [
         nn.Linear(math.prod(blueprint.input_shape), 256),
         nn.ReLU(),
         nn.Linear(256, 256),
         nn.ReLU(),
-        nn.Linear(256, blueprint.outputs),
-    )
+    ]
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(256, blueprint.outputs))
 
 
 class _ChannelsLast(nn.Module):
-    """The layout in which convolution and pooling are fastest on a CPU."""
+    """Copies images to the layout in which convolution and pooling are fastest on a CPU."""
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(images, memory_format=torch.channels_last).copy_(images)
@@ -83,10 +90,9 @@ class _ChannelsLast(nn.Module):
 
 def _cnn(blueprint: Blueprint) -> nn.Module:
     channels, *sides = blueprint.input_shape
-    pooled = [-(-side // 4) for side in sides]
+    pooled = [math.ceil(side / 4) for side in sides]
     height, width = (min(side, 8) for side in pooled)
-    return nn.Sequential(
-        _ChannelsLast(),
+    features = [
         nn.Conv2d(channels, 32, 3, padding=1),
         nn.MaxPool2d(2, ceil_mode=True),
         nn.ReLU(),
@@ -94,31 +100,38 @@ def _cnn(blueprint: Blueprint) -> nn.Module:
         nn.MaxPool2d(2, ceil_mode=True),
         nn.ReLU(),
         nn.Identity() if pooled == [height, width] else nn.AdaptiveAvgPool2d((height, width)),
+    ]
+    head = [
         nn.Flatten(),
         nn.Linear(64 * height * width, 128),
         nn.ReLU(),
         nn.Linear(128, blueprint.outputs),
+    ]
+    return nn.Sequential(_ChannelsLast(), *features, *head)
+
+
+def _normed_convolution(in_channels: int, out_channels: int, kernel: int, stride: int) -> nn.Module:
+    convolution = nn.Conv2d(
+        in_channels, out_channels, kernel, stride, padding=kernel // 2, bias=False
     )
-
-
-def _normed_convolution(before: int, after: int, kernel: int, stride: int) -> nn.Module:
-    convolution = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
-    return nn.Sequential(convolution, nn.GroupNorm(4, after))
+    return nn.Sequential(convolution, nn.GroupNorm(4, out_channels))
 
 
 class _Residual(nn.Module):
     """Two convolutions, with a shortcut round them."""
 
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        stride = after // before
+        stride = out_channels // in_channels
         self.body = nn.Sequential(
-            _normed_convolution(before, after, 3, stride),
+            _normed_convolution(in_channels, out_channels, 3, stride),
             nn.ReLU(),
-            _normed_convolution(after, after, 3, 1),
+            _normed_convolution(out_channels, out_channels, 3, 1),
         )
         self.shortcut = (
-            _normed_convolution(before, after, 1, stride) if stride > 1 else nn.Identity()
+            _normed_convolution(in_channels, out_channels, 1, stride)
+            if stride > 1
+            else nn.Identity()
         )
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -126,16 +139,12 @@ class _Residual(nn.Module):
 
 
 def _resnet(blueprint: Blueprint) -> nn.Module:
-    """Fourteen layers, in the manner of the small ResNets for 32 x 32 images."""
+    """Build a ResNet of fourteen layers, like the small ones for 32 x 32 images."""
     widths = [16, 16, 16, 32, 32, 64, 64]
-    return nn.Sequential(
-        _normed_convolution(blueprint.input_shape[0], widths[0], 3, 1),
-        nn.ReLU(),
-        *map(_Residual, widths, widths[1:]),
-        nn.AdaptiveAvgPool2d(1),
-        nn.Flatten(),
-        nn.Linear(widths[-1], blueprint.outputs),
-    )
+    stem = [_normed_convolution(blueprint.input_shape[0], widths[0], 3, 1), nn.ReLU()]
+    blocks = [_Residual(*pair) for pair in itertools.pairwise(widths)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], blueprint.outputs)]
+    return nn.Sequential(*stem, *blocks, *head)
 
 
 class _Transformer(nn.Module):
@@ -150,13 +159,23 @@ class _Transformer(nn.Module):
             self.embed, length = nn.Embedding(blueprint.tokens, width), shape[0]
         else:
             channels, rows, columns = self._image_shape
-            patch = -(-rows // 4), -(-columns // (4 if rows > 1 else 16))
-            self._padding = (0, -columns % patch[1], 0, -rows % patch[0])
-            self.embed = nn.Conv2d(channels, width, patch, patch)
-            length = -(-rows // patch[0]) * -(-columns // patch[1])
+            # At most 16 patches: 4 x 4 of an image, or 16 along a single row of features.
+            patch_rows = math.ceil(rows / 4)
+            patch_columns = math.ceil(columns / (4 if rows > 1 else 16))
+            patch = (patch_rows, patch_columns)
+            self._padding = (0, -columns % patch_columns, 0, -rows % patch_rows)
+            self.embed = nn.Conv2d(channels, width, kernel_size=patch, stride=patch)
+            length = math.ceil(rows / patch_rows) * math.ceil(columns / patch_columns)
         self.position = nn.Parameter(0.1 * torch.randn(length, width))
         layers = (
-            nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True, norm_first=True)
+            nn.TransformerEncoderLayer(
+                width,
+                nhead=4,
+                dim_feedforward=2 * width,
+                dropout=0.0,
+                batch_first=True,
+                norm_first=True,
+            )
             for _ in range(3)
         )
         self.encoder = nn.Sequential(*layers, nn.LayerNorm(width))

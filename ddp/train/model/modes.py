@@ -9,7 +9,7 @@ from torch import nn
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    # Not model.train() afterwards: that would wake layers that the user keeps in eval mode.
+    # Not model.train() afterwards: the user may keep some layers in eval mode during training.
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:

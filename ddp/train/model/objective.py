@@ -17,31 +17,40 @@ LossFunction = Callable[[Any, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Objective:
-    """The task's usual loss, unless there is a `function` or the model computes its own."""
+    """How to call a model and compute its loss.
+
+    The loss is the user's `function` if there is one, else the model's own if `from_model`, and
+    else the usual one for the task.
+    """
 
     task: Task
-    present: Presentation
+    presentation: Presentation
     function: LossFunction | None = None
     from_model: bool = False
-    shifts_for_function: bool = False  # so that it gets each position's next token
+    shifts_for_function: bool = False  # `function` gets each position's next token as its target
 
-    def call(self, model: nn.Module, inputs: Inputs, saved: torch.Tensor) -> Any:
-        return self.present.call(model, inputs, saved)
+    def call(self, model: nn.Module, inputs: Inputs, raw_targets: torch.Tensor) -> Any:
+        return self.presentation.call(model, inputs, raw_targets)
 
-    def loss_sum(self, outputs: Any, saved: torch.Tensor) -> torch.Tensor:
-        """Over the items that `Task.count` counts."""
+    def loss_sum(self, outputs: Any, raw_targets: torch.Tensor) -> torch.Tensor:
+        """Return the loss, summed over the items that `Task.count` counts."""
         if not (self.function or self.from_model):
-            return self.task.loss_sum(scores_in(outputs), saved)
+            return self.task.loss_sum(scores_in(outputs), raw_targets)
         if self.function:
             device = scores_in(outputs).device
-            targets = self.task.targets(saved) if self.shifts_for_function else saved
-            loss = self.function(outputs, send_to(device, widened(targets, self.present.floats)))
+            targets = self.task.targets(raw_targets) if self.shifts_for_function else raw_targets
+            loss = self.function(
+                outputs, send_to(device, widened(targets, self.presentation.floats))
+            )
         else:
             loss = loss_in(outputs)  # type: ignore[assignment]
-        if self.task.per_position and loss.ndim and loss.numel() == saved.numel():
+        if self.task.per_position and loss.ndim and loss.numel() == raw_targets.numel():
             return loss.sum()
-        count = self.task.count(saved)
-        return loss.mean() * count if count else loss.nan_to_num().sum() * 0
+        count = self.task.count(raw_targets)
+        if not count:
+            # The mean of nothing is NaN. Backward still needs a zero that depends on the model.
+            return loss.nan_to_num().sum() * 0
+        return loss.mean() * count
 
 
 def _tensors_in(outputs: Any) -> list[torch.Tensor]:
@@ -56,7 +65,7 @@ def _named(outputs: Any, name: str) -> torch.Tensor | None:
 
 
 def scores_in(outputs: Any) -> torch.Tensor:
-    """Its `logits`, or else the first tensor that is no loss."""
+    """Find the scores in a model's outputs: `logits`, or the first tensor that is not the loss."""
     if isinstance(outputs, torch.Tensor):
         return outputs
     if (logits := _named(outputs, "logits")) is not None:
@@ -71,7 +80,8 @@ def scores_in(outputs: Any) -> torch.Tensor:
 
 
 def loss_in(outputs: Any) -> torch.Tensor | None:
-    """Its `loss`, or else the first tensor that is a single number."""
-    if (loss := _named(outputs, "loss")) is not None or isinstance(outputs, Mapping):
+    """Find the loss in a model's outputs: `loss`, or outside a dict the first scalar tensor."""
+    loss = _named(outputs, "loss")
+    if loss is not None or isinstance(outputs, Mapping):
         return loss
     return next((part for part in _tensors_in(outputs) if not part.ndim), None)

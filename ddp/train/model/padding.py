@@ -15,53 +15,85 @@ from ddp.train.model.probing import agree, probing, result_in
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 
-_TRIED_SAMPLES, _MOST_PADDING = 3, 32
-_DIGITS = 1 / 2  # sums of another length are rounded otherwise, in every layer
+_TRIED_SAMPLES = 3
+_MOST_PADDING = 32
+# The share of digits in which results must agree. It is low, because padding changes the length
+# of the sums in every layer, and so their rounding.
+_DIGITS = 1 / 2
 
 
-def is_ours(examples: Examples) -> bool:
-    """Whether the trainer pads them: they have token ids of several lengths."""
-    return len({*map(_length, _by_length(examples))}) > 1
+def is_needed(examples: Examples) -> bool:
+    """Whether the trainer must pad the samples, because their token ids have several lengths."""
+    return len({_length(sample) for sample in _by_length(examples)}) > 1
 
 
 def choose(model: nn.Module, objective: Objective, examples: Examples) -> tuple[int, Objective]:
-    """The pad id that the model ignores. If there is none, it gets each length in a call apart."""
-    usual = examples.collate.padding_id
-    if not (samples := _by_length(examples)):
-        return usual, objective
-    numbers = [*dict.fromkeys([*_declared_ids(model), usual])]
-    longest, vary = _length(samples[-1]), _length(samples[0]) < _length(samples[-1])
+    """Find a pad id that does not change the model's results, by trying it on a few samples.
+
+    Returns the id and the objective. If every id changes the results, that objective calls the
+    model once for each length in a batch, without padding.
+    """
+    samples = _by_length(examples)
+    if not samples:
+        return examples.collate.padding_id, objective
+    pad_ids = list(dict.fromkeys([*_declared_ids(model), examples.collate.padding_id]))
+    default_id = pad_ids[0]
+    longest = _length(samples[-1])
+    lengths_vary = _length(samples[0]) < longest
     masked = any(not sample[MASK].all() for sample in samples if MASK in sample)
-    if (masked and not vary) or longest < 2:  # the user has padded them already
-        return numbers[0], objective
-    names = tuple(n for n in samples[0] if all(s[n].shape[1:2] == (_length(s),) for s in samples))
-    # Where these all have one length, others may not, so they are cut short for the trial.
-    twice = torch.zeros(2, dtype=torch.int64)
-    short = [s for s in samples if 0 < _length(s) < longest or not vary][:_TRIED_SAMPLES]
-    short = [unpadded(s, names, twice, _length(s) if vary else longest // 2) for s in short]
+    already_padded = masked and not lengths_vary
+    if already_padded or longest < 2:
+        return default_id, objective
+    per_token = _per_token_fields(samples)
+    short = _short_batches(samples, per_token)
     with probing(model):
         try:
-            alone = [_result(model, objective, fields) for fields in short]
+            expected = [_result(model, objective, fields) for fields in short]
         except Exception as error:
-            if not vary:  # it takes only that length
-                return numbers[0], objective
+            if not lengths_vary:  # the model takes only the one length that the samples have
+                return default_id, objective
             raise _refusal(f"on a short one it fails with {describe_error(error)}") from None
-        for number in numbers:
-            with ignoring(Exception):  # such as an id that its embedding lacks
-                padded = (_padded(fields, names, number, longest) for fields in short)
-                if all(map(_starts_with, (_result(model, objective, f) for f in padded), alone)):
-                    return number, objective
-        apart = replace(objective, present=replace(objective.present, unpadded=names))
-        if not masked and _can_go_apart(model, apart, examples):
-            return numbers[0], apart
-        # A model that draws random numbers may well heed the padding, and cannot show it.
-        if not vary or not _starts_with(_result(model, objective, short[0]), alone[0]):
-            return numbers[0], objective
-    raise _refusal(f"its result for a sample changes when that is padded with {numbers[0]}")
+        for pad_id in pad_ids:
+            with ignoring(Exception):  # such as an id that the model's embedding lacks
+                padded = (_padded(fields, per_token, pad_id, longest) for fields in short)
+                results = (_result(model, objective, fields) for fields in padded)
+                if all(map(_starts_with, results, expected)):
+                    return pad_id, objective
+        presentation = replace(objective.presentation, unpadded=per_token)
+        by_length = replace(objective, presentation=presentation)
+        if not masked and _can_call_by_length(model, by_length, examples):
+            return default_id, by_length
+        if not lengths_vary:
+            return default_id, objective
+        # A model that draws random numbers fails the trial even if it ignores the padding.
+        is_random = not _starts_with(_result(model, objective, short[0]), expected[0])
+        if is_random:
+            return default_id, objective
+    raise _refusal(f"its result for a sample changes when that is padded with {default_id}")
+
+
+def _per_token_fields(samples: list[Fields]) -> tuple[str, ...]:
+    """Name the fields that have an entry for each token, which are the ones to pad."""
+    return tuple(
+        name
+        for name in samples[0]
+        if all(sample[name].shape[1:2] == (_length(sample),) for sample in samples)
+    )
+
+
+def _short_batches(samples: list[Fields], per_token: tuple[str, ...]) -> list[Fields]:
+    """Make a few batches that are shorter than the longest sample. Each has one sample twice."""
+    longest = _length(samples[-1])
+    twice = torch.zeros(2, dtype=torch.int64)  # row 0, and row 0 again
+    if _length(samples[0]) == longest:
+        # The rest of the dataset may have other lengths, so these are cut in half for the trial.
+        return [unpadded(s, per_token, twice, longest // 2) for s in samples[:_TRIED_SAMPLES]]
+    shorter = [sample for sample in samples if 0 < _length(sample) < longest]
+    return [unpadded(s, per_token, twice, _length(s)) for s in shorter[:_TRIED_SAMPLES]]
 
 
 def _declared_ids(model: nn.Module) -> list[int]:
-    """What the model and its parts call their pad id, the most explicit first."""
+    """List the pad ids that the model and its parts declare, the most explicit first."""
     found = [
         getattr(holder, "pad_token_id", None)
         for part in model.modules()
@@ -72,9 +104,15 @@ def _declared_ids(model: nn.Module) -> list[int]:
 
 
 def _by_length(examples: Examples) -> list[Fields]:
-    """Each as a batch of one. There are none unless they have token ids, which we collate."""
+    """Return each example as a batch of one, the shortest first.
+
+    The list is empty if the examples have no token ids, or if the user's own function collates
+    them.
+    """
+    if examples.collate.own:
+        return []
     samples = []
-    for place in range(0 if examples.collate.own else len(examples.samples)):
+    for place in range(len(examples.samples)):
         inputs, targets = examples.batch(1, place)
         if not isinstance(inputs, dict) or IDS not in inputs or inputs[IDS].ndim < 2:
             return []
@@ -91,26 +129,29 @@ def _result(model: nn.Module, objective: Objective, fields: Fields) -> torch.Ten
     return result_in(objective.call(model, inputs, fields[TARGETS]))
 
 
-def _padded(fields: Fields, padded: tuple[str, ...], number: int, longest: int) -> Fields:
-    more, fill = min(longest - _length(fields), _MOST_PADDING), {IDS: number, TARGETS: IGNORED}
-    return fields | {
-        name: torch.cat([f, f.new_full((len(f), more, *f.shape[2:]), fill.get(name, 0))], dim=1)
-        for name, f in fields.items()
-        if name in padded
-    }
+def _padded(fields: Fields, per_token: tuple[str, ...], pad_id: int, longest: int) -> Fields:
+    extra = min(longest - _length(fields), _MOST_PADDING)
+    fill = {IDS: pad_id, TARGETS: IGNORED}
+    padded = dict(fields)
+    for name in per_token:
+        field = fields[name]
+        padding = field.new_full((len(field), extra, *field.shape[2:]), fill.get(name, 0))
+        padded[name] = torch.cat([field, padding], dim=1)
+    return padded
 
 
 def _starts_with(result: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether `result` equals `expected` once the padded positions are cut off."""
     return agree(expected, result[tuple(map(slice, expected.shape))], _DIGITS)
 
 
-def _can_go_apart(model: nn.Module, apart: Objective, examples: Examples) -> bool:
-    """Batch norm would then take its statistics from a sample or two."""
+def _can_call_by_length(model: nn.Module, by_length: Objective, examples: Examples) -> bool:
+    """Whether the model can be called once for each length in a batch."""
     if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
-        return False
+        return False  # it would take its statistics from a sample or two
     try:
         inputs, targets = examples.batch(min(len(examples.samples), 16))
-        apart.loss_sum(apart.call(model, inputs, targets), targets)
+        by_length.loss_sum(by_length.call(model, inputs, targets), targets)
     except Exception:  # such as outputs that cannot be joined, or no mask to tell the lengths
         return False
     return True

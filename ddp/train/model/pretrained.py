@@ -13,7 +13,10 @@ from ddp_watchdog.report.phrases import counted, first_few
 
 
 def load_model(name: str, reading: Reading) -> tuple[nn.Module, dict[str, str]]:
-    """A language model, or one with a head for the target column; and notes for the header."""
+    """Load a language model, or a model with a head for the target column.
+
+    It also returns notes for the run's header.
+    """
     notes = {}
     with transformers_for(name) as transformers:
         config = transformers.AutoConfig.from_pretrained(name, local_files_only=True)
@@ -48,12 +51,15 @@ def load_model(name: str, reading: Reading) -> tuple[nn.Module, dict[str, str]]:
 
 
 def _check_weights(name: str, model: Any, report: dict[str, Any]) -> list[str]:
-    """Says what is amiss with the body's weights, and returns the new layers of the head."""
+    """Report any weights of the model's body that did not load, and name the head's new layers."""
     prefix = f"{model.base_model_prefix}."
     layers = {layer for layer, _ in model.base_model.named_children()} - {"pooler"}
 
+    def layer_of(key: str) -> str:
+        return key.removeprefix(prefix).partition(".")[0]
+
     def in_body(keys: Iterable[str]) -> list[str]:
-        return sorted(key for key in keys if key.removeprefix(prefix).partition(".")[0] in layers)
+        return sorted(key for key in keys if layer_of(key) in layers)
 
     resized = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     if unfit := in_body(resized):
@@ -72,11 +78,11 @@ def _check_weights(name: str, model: Any, report: dict[str, Any]) -> list[str]:
             f"for: {first_few(unused, 6)}."
         )
     new = {*report["missing_keys"], *resized} - {*missing}
-    return sorted({key.removeprefix(prefix).partition(".")[0] for key in new})
+    return sorted({layer_of(key) for key in new})
 
 
 def build_model(folder: str, reading: Reading) -> nn.Module:
-    """From a run folder's configuration, with no weights yet."""
+    """Build a model from the configuration in a run folder. The caller loads its weights."""
     with transformers_for(folder) as transformers:
         kind = "CausalLM" if reading.kind == "text" else "SequenceClassification"
         config = transformers.AutoConfig.from_pretrained(folder)

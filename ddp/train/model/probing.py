@@ -8,25 +8,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddp.train.common.user_code import blamed_on
+from ddp.train.common.user_code import reporting_failure_of
 from ddp.train.data.survey import Examples
 from ddp.train.model.modes import evaluating
 from ddp.train.model.objective import Objective, loss_in, scores_in
 from ddp_watchdog.model.errors import UsageError
 
-FEW = 5  # which no one's channels number: a convolution may read a batch as one image
+# A convolution can mistake a batch of N flat images for one image with N channels. So the size of
+# a trial batch is a number of channels that images do not have.
+PROBE_SAMPLES = 5
 _TRIALS = 10
 
 
 @contextlib.contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
-    """Weights that start at zero would hide what the trained model does, so they get values."""
+    """Put the model in eval mode, and give its all-zero weights random values for the block.
+
+    Weights that start at zero would hide what the outputs will depend on once the model is trained.
+    """
     trained = (p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-    zeros, chance = [weights for weights in trained if not weights.any()], torch.Generator()
+    zeros, generator = [weights for weights in trained if not weights.any()], torch.Generator()
     with evaluating(model):
         try:
             for weights in zeros:
-                weights.normal_(std=0.02, generator=chance)
+                weights.normal_(std=0.02, generator=generator)
             yield
         finally:
             for weights in zeros:
@@ -34,7 +39,7 @@ def probing(model: nn.Module) -> Iterator[None]:
 
 
 def result_in(outputs: Any) -> torch.Tensor:
-    """Its scores, or its loss if it has none."""
+    """Find the scores in a model's outputs, or the loss if there are no scores."""
     try:
         return scores_in(outputs)
     except UsageError:
@@ -44,25 +49,39 @@ def result_in(outputs: Any) -> torch.Tensor:
 
 
 def agree(first: torch.Tensor, second: torch.Tensor, digits: float) -> bool:
-    """In this share of the digits that their dtype has, counted from the largest value."""
-    first, second = (values.nan_to_num(0.0, 0.0, 0.0) for values in (first, second))
-    step = torch.finfo(first.dtype).eps if first.is_floating_point() else 0.0
-    return bool((first - second).abs().max() <= step**digits * first.abs().max())
+    """Whether two tensors agree in a share of their dtype's digits, such as 1/2 for half of them.
+
+    The tolerance is relative to the largest value. NaN and infinity count as zero.
+    """
+    first = first.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    second = second.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    epsilon = torch.finfo(first.dtype).eps if first.is_floating_point() else 0.0
+    return bool((first - second).abs().max() <= epsilon**digits * first.abs().max())
 
 
 def loss_is_a_mean(model: nn.Module, objective: Objective, examples: Examples) -> bool:
-    """Only then do the ranks' shares of a batch add up to what one process would compute."""
+    """Whether the loss summed over a batch equals the sums over two unequal parts of it.
 
-    def sums() -> list[float]:
-        batches = (examples.batch(*span) for span in ((3 * FEW, 0), (FEW, 0), (2 * FEW, FEW)))
-        return [float(objective.loss_sum(objective.call(model, *b), b[1])) for b in batches]
+    Only then do the ranks' shares of a batch add up to what one process would compute.
+    """
 
-    share = max(1e-4, 4 * torch.finfo(objective.present.floats).eps)  # that rounding may change
-    with evaluating(model), blamed_on("--loss" if objective.function else "--model"):
-        whole, *parts = first = sums()
-        if not math.isfinite(whole) or math.isclose(whole, sum(parts), rel_tol=share, abs_tol=1e-6):
+    def loss_sum(count: int, start: int) -> float:
+        inputs, targets = examples.batch(count, start)
+        return float(objective.loss_sum(objective.call(model, inputs, targets), targets))
+
+    def whole_and_parts() -> tuple[float, float]:
+        whole = loss_sum(3 * PROBE_SAMPLES, start=0)
+        first_third = loss_sum(PROBE_SAMPLES, start=0)
+        rest = loss_sum(2 * PROBE_SAMPLES, start=PROBE_SAMPLES)
+        return whole, first_third + rest
+
+    tolerance = max(1e-4, 4 * torch.finfo(objective.presentation.floats).eps)
+    with evaluating(model), reporting_failure_of("--loss" if objective.function else "--model"):
+        whole, parts = whole_and_parts()
+        if not math.isfinite(whole) or math.isclose(whole, parts, rel_tol=tolerance, abs_tol=1e-6):
             return True
-        # A model may draw random numbers even in evaluation, as a variational one does.
-        trials = torch.tensor([first, *(sums() for _ in range(_TRIALS - 1))], dtype=torch.float64)
-    gaps = trials[:, 0] - trials[:, 1:].sum(1)
+        # A model may draw random numbers even in evaluation, as a variational one does. So the
+        # gap counts only if it stands out from the noise of several trials.
+        trials = [(whole, parts), *(whole_and_parts() for _ in range(_TRIALS - 1))]
+    gaps = torch.tensor([whole - parts for whole, parts in trials], dtype=torch.float64)
     return bool(gaps.mean().abs() < 3 * gaps.std())

@@ -1,4 +1,4 @@
-"""The metrics that suit a task, from sums that ranks can add together."""
+"""Computes the metrics that suit a task, from sums that the ranks can add together."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import torch
 from ddp.train.common.task import IGNORED, Task
 
 MOST_CONFUSED_CLASSES = 100
-_SHARES = {"accuracy": "accuracy", "f1": "F1"}
+_TOTALS = 6  # in the order of `Sums.add`
+# What the output calls each metric.
+_PERCENTAGES = {"accuracy": "accuracy", "f1": "F1"}
 _AMOUNTS = {"perplexity": "perplexity", "rmse": "RMSE", "mae": "MAE", "r2": "R2"}
 
 
@@ -26,60 +28,83 @@ class Evaluation:
 
     @property
     def brief(self) -> str:
-        return "  ".join([f"loss {self.loss:.4g}", *self.phrases()[: "accuracy" in self.metrics]])
+        """The loss, and the accuracy if there is one, for the line that ends an epoch."""
+        loss = f"loss {self.loss:.4g}"
+        if "accuracy" not in self.metrics:
+            return loss
+        return f"{loss}  accuracy {self.metrics['accuracy']:.2%}"
 
     def phrases(self) -> list[str]:
         return [
-            f"{_SHARES[name]} {value:.2%}" if name in _SHARES else f"{_AMOUNTS[name]} {value:.4g}"
+            f"{_PERCENTAGES[name]} {value:.2%}"
+            if name in _PERCENTAGES
+            else f"{_AMOUNTS[name]} {value:.4g}"
             for name, value in self.metrics.items()
         ]
 
 
 class Sums:
-    """All of them lie in `values`, for one allreduce."""
+    """Running sums over a held-out set. They all lie in `values`, so one allreduce adds them."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        confused = task.scored and not task.next_token and task.classes <= MOST_CONFUSED_CLASSES
-        self._classes = task.classes * confused
+        has_matrix = task.scored and not task.next_token and task.classes <= MOST_CONFUSED_CLASSES
+        self._matrix_side = task.classes if has_matrix else 0
         columns = math.prod(task.shape) if task.scored and not task.classes else 0
-        self.values = torch.zeros(6 + self._classes**2 + 2 * columns, dtype=torch.float64)
-        self._totals, self._confusion, self._moments = self.values.split(
-            [6, self._classes**2, 2 * columns]
-        )
+        sizes = [_TOTALS, self._matrix_side**2, 2 * columns]
+        self.values = torch.zeros(sum(sizes), dtype=torch.float64)
+        # The moments are the sum of each column of regression targets, then that of its squares.
+        self._totals, self._confusion, self._moments = self.values.split(sizes)
 
-    def add(self, scores: torch.Tensor | None, saved: torch.Tensor, loss_sum: float) -> None:
-        task, right, absolute, squared = self._task, 0, 0.0, 0.0
+    def add(self, scores: torch.Tensor | None, raw_targets: torch.Tensor, loss_sum: float) -> None:
+        """Add one batch. `scores` is None if only the loss can judge the model's outputs."""
+        task = self._task
+        correct = 0
+        absolute_error = squared_error = 0.0
         if scores is not None:
-            aligned = task.align(scores, targets := task.targets(saved))
+            targets = task.targets(raw_targets)
+            aligned = task.align(scores, targets)
             if task.classes:
-                labels, guesses = targets.flatten(), aligned.argmax(1).cpu()
-                right = int((guesses == labels).sum())
-                if size := self._classes:
-                    cells = (labels * size + guesses)[(labels != IGNORED) & (guesses < size)]
-                    self._confusion += cells.bincount(minlength=size * size)
+                labels = targets.flatten()
+                guesses = aligned.argmax(1).cpu()
+                correct = int((guesses == labels).sum())
+                self._add_to_confusion(labels, guesses)
             else:
                 errors = aligned.cpu().double() - targets
-                absolute, squared = errors.abs().sum().item(), errors.square().sum().item()
+                absolute_error = errors.abs().sum().item()
+                squared_error = errors.square().sum().item()
                 rows = targets.double().reshape(len(targets), -1)
                 self._moments += torch.cat([rows.sum(0), rows.square().sum(0)])
-        sums = [loss_sum, task.count(saved), len(saved), right, absolute, squared]
-        self._totals += torch.tensor(sums, dtype=torch.float64)
+        items = task.count(raw_targets)
+        totals = [loss_sum, items, len(raw_targets), correct, absolute_error, squared_error]
+        self._totals += torch.tensor(totals, dtype=torch.float64)
+
+    def _add_to_confusion(self, labels: torch.Tensor, guesses: torch.Tensor) -> None:
+        if side := self._matrix_side:
+            cells = (labels * side + guesses)[(labels != IGNORED) & (guesses < side)]
+            self._confusion += cells.bincount(minlength=side * side)
 
     def result(self) -> Evaluation:
-        task, samples = self._task, int(self._totals[2])
-        loss, _, _, accuracy, absolute, squared = (self._totals / self._totals[1]).tolist()
-        confusion = self._confusion.view(self._classes, self._classes)
+        task = self._task
+        # These stay tensors, so that an empty set gives NaN and not a ZeroDivisionError.
+        loss_sum, items, samples, correct, absolute_error, squared_error = self._totals
+        loss = loss_sum / items
+        confusion = self._confusion.view(self._matrix_side, self._matrix_side)
         metrics: dict[str, float] = {}
         if task.scored and task.classes:
-            metrics["accuracy"] = accuracy
+            metrics["accuracy"] = (correct / items).item()
             if task.next_token:
-                metrics["perplexity"] = torch.tensor(loss).exp().item()
-            if self._classes:
-                each = 2 * confusion.diag() / (confusion.sum(0) + confusion.sum(1))
-                metrics["f1"] = (each[1] if task.multilabel else each.nanmean()).item()
+                metrics["perplexity"] = loss.float().exp().item()
+            if self._matrix_side:
+                f1_by_class = 2 * confusion.diag() / (confusion.sum(0) + confusion.sum(1))
+                # Of labels that are each yes or no, the usual F1 is that of yes, which is class 1.
+                f1 = f1_by_class[1] if task.multilabel else f1_by_class.nanmean()
+                metrics["f1"] = f1.item()
         elif task.scored:
-            means, squares = self._moments.view(2, -1) / samples
-            explained = 1 - squared / (squares - means.square()).mean()
-            metrics = {"rmse": math.sqrt(squared), "mae": absolute, "r2": explained.item()}
-        return Evaluation(loss, samples, metrics, confusion.long().tolist())
+            means, mean_squares = self._moments.view(2, -1) / int(samples)
+            variance = (mean_squares - means.square()).mean()
+            mse = (squared_error / items).item()
+            metrics["rmse"] = math.sqrt(mse)
+            metrics["mae"] = (absolute_error / items).item()
+            metrics["r2"] = (1 - mse / variance).item()
+        return Evaluation(loss.item(), int(samples), metrics, confusion.long().tolist())

@@ -27,6 +27,7 @@ class Chart(NamedTuple):
 
 def render_page(
     run_dir: Path,
+    *,
     header: Mapping[str, str],
     rows: Iterable[Mapping[str, Any]],
     weights: str,

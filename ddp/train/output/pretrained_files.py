@@ -8,11 +8,13 @@ from ddp.train.output.run_folder import BEST_FOLDER, BEST_NAME, WEIGHTS_NAME
 
 
 def save_beside_weights(name: str, model: Any, run_dir: Path, has_best: bool) -> None:
-    """So that `from_pretrained` opens the run folder, and `best` in it."""
+    """Save the configuration and the tokenizer in the run folder, and in its folder `best`."""
     model.config.architectures = [type(model).__name__]
     tokenizer = load_tokenizer(name)
-    for folder in [run_dir, *[run_dir / BEST_FOLDER] * has_best]:
+    best = run_dir / BEST_FOLDER
+    for folder in [run_dir, best] if has_best else [run_dir]:
         model.config.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-    if has_best and not (link := run_dir / BEST_FOLDER / WEIGHTS_NAME).is_symlink():
+    link = best / WEIGHTS_NAME
+    if has_best and not link.is_symlink():
         link.symlink_to(Path("..", BEST_NAME))

@@ -11,9 +11,9 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import decode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The whole file."""
+    """The contents of `preparation.json`."""
 
     format: int
     model: str  # as for --model, with any file's path made absolute
@@ -21,8 +21,8 @@ class Recipe:
     presentation: Presentation
     task: Task
     input_shape: tuple[int, ...]  # of one sample as it is read; empty if that varies
-    pixels: bool  # whether that was uint8
-    seed: int  # so that a data function splits as it did
+    pixels: bool  # whether the inputs were uint8
+    seed: int  # so that a data function repeats its random split
 
 
 def load_recipe(run_dir: Path) -> Recipe:

@@ -10,7 +10,7 @@ import torch
 
 from ddp.comm.devices import choose_device
 from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET
-from ddp.train.common.user_code import blamed_on
+from ddp.train.common.user_code import reporting_failure_of
 from ddp.train.data.inputs import on_device
 from ddp.train.model.objective import scores_in
 from ddp.train.output.recipe import load_recipe
@@ -58,7 +58,7 @@ class Part:
     @torch.no_grad()
     def predict(self) -> Iterator[Lines]:
         recipe, dataset = self._recipe, self.samples.dataset
-        with blamed_on(f"Predicting for {self._data}"):
+        with reporting_failure_of(f"Predicting for {self._data}"):
             for start, samples in self.samples.batches():
                 inputs, saved = self.samples.collate(samples)
                 loading.require_like_training(recipe, inputs)

@@ -15,11 +15,14 @@ from ddp.train.output.weights import load_weights, save_weights
 
 
 class Best:
-    """It has no state in a checkpoint: a resumed run learns it from its logged evaluations."""
+    """Follows the validation loss, and saves the weights whenever it is the lowest so far.
+
+    It has no state in a checkpoint: a resumed run replays the evaluations in `metrics.jsonl`.
+    """
 
     def __init__(self, world: Group, run_dir: Path, patience: int | None) -> None:
         self._world, self._patience, self.path = world, patience or math.inf, run_dir / BEST_NAME
-        self._loss, self._stale = math.inf, 0
+        self._loss, self._epochs_since_best = math.inf, 0
 
     @property
     def exists(self) -> bool:
@@ -27,30 +30,36 @@ class Best:
 
     @property
     def out_of_patience(self) -> bool:
-        return self._stale >= self._patience
+        return self._epochs_since_best >= self._patience
 
-    def recall(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Collective. From rank 0's rows, unless the best weights stayed on another host."""
+    def replay(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Collective. Record the earlier validation losses, which rank 0 gives as `rows`.
+
+        They do not count if rank 0 cannot see the best weights, as after a move to another host.
+        """
         kept = self._world.rank == 0 and self.path.exists()
         losses = [row["loss"] for row in rows] if kept else []
         for loss in self._world.exchange(losses, "validation losses")[0]:
-            self._count(math.nan if loss is None else loss)
+            self._record(math.nan if loss is None else loss)
 
     def consider(self, module: nn.Module, loss: float, epoch: int) -> None:
-        """Collective."""
-        if self._count(loss):
+        """Collective. Record an epoch's validation loss, and save the weights if it is the best."""
+        if self._record(loss):
             with together(self._world, "save best weights"):
                 if self._world.rank == 0:
                     save_weights(module, self.path, epoch)
 
-    def _count(self, loss: float) -> bool:
-        if improved := loss < self._loss:
+    def _record(self, loss: float) -> bool:
+        """Return whether this loss is the lowest so far."""
+        if loss < self._loss:
             self._loss = loss
-        self._stale = 0 if improved else self._stale + 1
-        return improved
+            self._epochs_since_best = 0
+            return True
+        self._epochs_since_best += 1
+        return False
 
     def restore(self, module: nn.Module) -> int:
-        """Collective. Returns the weights' epoch, on rank 0."""
+        """Collective. Load the best weights on every rank. Only rank 0 gets their epoch back."""
         epoch = 0
         with together(self._world, "load best weights"):
             if self._world.rank == 0:

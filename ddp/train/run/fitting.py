@@ -1,4 +1,4 @@
-"""Makes the model, and proves on a few samples that it fits the data."""
+"""Makes the model, and checks on a few samples that it fits the data."""
 
 import math
 from dataclasses import replace
@@ -22,10 +22,11 @@ from ddp.train.model import next_token, padding, pretrained
 from ddp.train.model.models import Blueprint, BuiltIn
 from ddp.train.model.modes import evaluating
 from ddp.train.model.objective import LossFunction, Objective, loss_in, scores_in
-from ddp.train.model.probing import FEW
+from ddp.train.model.probing import PROBE_SAMPLES
 from ddp_watchdog.model.errors import UsageError
 
 _MOST_CLASSES = 100_000
+_MOST_TOKENS = 1_000_000
 
 
 class Fitted(NamedTuple):
@@ -38,25 +39,34 @@ class Fitted(NamedTuple):
 
 
 def make_model(options: Options, survey: Survey, reading: Reading, has_lone_sample: bool) -> Fitted:
+    """Make the model that --model names, and find how to call it and compute its loss.
+
+    `has_lone_sample` says that some forward pass will get exactly one sample.
+    """
     function = user_code.load_loss(options.loss) if options.loss else None
-    examples, notes = survey.examples, dict[str, str]()
+    examples = survey.examples
+    notes: dict[str, str] = {}
     if options.built_in:
         model, objective = _built_in_model(options.model, survey, reading)
     elif options.pretrained:
         model, notes = pretrained.load_model(options.pretrained, reading)
-        objective = Objective(survey.task, Presentation("saved", "float32", "by name", (IDS, MASK)))
+        presentation = Presentation("saved", "float32", passing="by name", fields=(IDS, MASK))
+        objective = Objective(survey.task, presentation)
     else:
-        model = _own_model(options.model, padding.is_ours(examples))
+        model = _own_model(options.model, padding.is_needed(examples))
         objective = _find_objective(model, survey, function)
         _require_storable(model)
         if has_lone_sample and not spans_ranks(model):
             _require_lone_sample_works(model, objective, examples.batch(1))
     objective = replace(objective, function=function)
-    with user_code.blamed_on("Trying the model" + " and --loss" * bool(function)):
+    trial = "Trying the model and --loss" if function else "Trying the model"
+    with user_code.reporting_failure_of(trial):
         if not options.task:
-            objective = next_token.settle(model, objective, examples.batch(FEW), options.model)
+            objective = next_token.adapt_objective(
+                model, objective, examples.batch(PROBE_SAMPLES), options.model
+            )
         padding_id, objective = padding.choose(model, objective, examples)
-    if objective.present.unpadded:
+    if objective.presentation.unpadded:
         notes["padding"] = (
             "none, since it would change this model's results; each length gets a call of its own"
         )
@@ -64,21 +74,23 @@ def make_model(options: Options, survey: Survey, reading: Reading, has_lone_samp
 
 
 def _built_in_model(name: str, survey: Survey, reading: Reading) -> tuple[nn.Module, Objective]:
-    task, (fields, targets) = survey.task, survey.examples.batch()
+    task = survey.task
+    fields, targets = survey.examples.batch()
     if isinstance(fields, dict) and len(fields) > 1:
         raise UsageError(
             f"--model {name} takes one tensor, but a sample has {', '.join(fields)}.\n"
             "Leave out the others with --ignore, or give your own model: --model FILE.py:FUNCTION."
         )
-    saved = tensors_of(fields)[0]
-    present = inputs.for_built_in_model(saved.shape[1:])
+    raw_inputs = tensors_of(fields)[0]
     if survey.tokens:
-        present = Presentation("saved", "int64")
-    examples = present(saved)
+        presentation = Presentation("saved", "int64")
+    else:
+        presentation = inputs.for_built_in_model(raw_inputs.shape[1:])
+    examples = presentation(raw_inputs)
     shape = tuple(examples.shape[1:])
     if name in ("cnn", "resnet") and len(shape) != 3:
         raise UsageError(
-            f"--model {name} takes images, but a sample has shape {list(saved.shape[1:])}.\n"
+            f"--model {name} takes images, but a sample has shape {list(raw_inputs.shape[1:])}.\n"
             "Save samples as (height, width) or (channels, height, width), or use --model mlp."
         )
     is_row = task.scored and task.shape != ANY_LENGTH and sum(side > 1 for side in task.shape) < 2
@@ -89,16 +101,20 @@ def _built_in_model(name: str, survey: Survey, reading: Reading) -> tuple[nn.Mod
             f"but a sample's target has shape {list(targets.shape[1:])}.\n"
             "Save one label a sample, or give your own model: --model FILE.py:FUNCTION."
         )
-    if max(task.classes, survey.tokens or 0) > _MOST_CLASSES * (10 if survey.tokens else 1):
+    count = max(task.classes, survey.tokens or 0)
+    if count > (_MOST_TOKENS if survey.tokens else _MOST_CLASSES):
         raise UsageError(
-            f"--data: the labels or ids go up to {max(task.classes, survey.tokens or 0) - 1:,}.\n"
+            f"--data: the labels or ids go up to {count - 1:,}.\n"
             "Number them from 0 without gaps; or if they are measurements, pass --task regression."
         )
     outputs = math.prod(task.shape) if task.multilabel or not task.classes else task.classes
     model = BuiltIn(Blueprint(name, shape, outputs, survey.tokens))
     # A table's numbers are standardised already, and its rare categories should stay small.
-    model.calibrate(None if reading.columns else examples, None if task.classes else targets)
-    return model, Objective(task, present)
+    model.calibrate(
+        inputs=None if reading.columns else examples,
+        regression_targets=None if task.classes else targets,
+    )
+    return model, Objective(task, presentation)
 
 
 def _own_model(text: str, pads: bool) -> nn.Module:
@@ -122,38 +138,49 @@ def _require_storable(model: nn.Module) -> None:
 
 
 def _find_objective(model: nn.Module, survey: Survey, function: LossFunction | None) -> Objective:
-    examples, refusals, failures = survey.examples, [], {}
-    batch, key = examples.batch(FEW), examples.collate.target_key(examples.samples[0])
+    """Try each way of passing a batch to the user's model, and keep the first that works."""
+    examples = survey.examples
+    fields, targets = examples.batch(PROBE_SAMPLES)
+    target_key = examples.collate.target_key(examples.samples[0])
+    refusals: list[UsageError] = []
+    failures: dict[Presentation, Exception] = {}
     with evaluating(model):
-        for present in inputs.candidates(model, batch[0], key):
+        for presentation in inputs.candidates(model, fields, target_key):
             try:
-                outputs = present.call(model, *batch)
-                # Hugging Face's models shift their labels, and a pair's may be shifted already.
-                wants_targets = loss_in(outputs) is not None and (
-                    key or not hasattr(outputs, "logits")
-                )
-                if present.targets_as and not wants_targets:
+                outputs = presentation.call(model, fields, targets)
+                if presentation.targets_as and not _has_usable_loss(outputs, target_key):
                     continue
-                return _objective_for(survey.task, present, outputs, batch[1], function)
+                return _objective_for(survey.task, presentation, outputs, targets, function)
             except UsageError as error:
                 refusals.append(error)
             except Exception as error:
-                failures[present] = error
+                failures[presentation] = error
     if refusals:
         raise refusals[0]
+    # Show the first failure of a call without the targets, since most models take none.
     first = failures[min(failures, key=lambda way: bool(way.targets_as))]
-    shapes = " and ".join(str(list(tensor.shape[1:])) for tensor in tensors_of(batch[0]))
+    shapes = " and ".join(str(list(tensor.shape[1:])) for tensor in tensors_of(fields))
     raise UsageError(
         f"--model does not fit the data, whose samples have shape {shapes}. "
         f"It failed with {user_code.describe_error(first)}\nMake its first layers take that shape."
     )
 
 
+def _has_usable_loss(outputs: Any, target_key: str) -> bool:
+    """Whether a model that was given the targets returned a loss that can be trained on."""
+    if loss_in(outputs) is None:
+        return False
+    # Hugging Face's models shift their labels. Where a sample is an (input, target) pair, and so
+    # has no key for its target, the labels may be shifted already.
+    return bool(target_key) or not hasattr(outputs, "logits")
+
+
 def _objective_for(
-    task: Task, present: Presentation, outputs: Any, saved: torch.Tensor, function: object
+    task: Task, presentation: Presentation, outputs: Any, targets: torch.Tensor, function: object
 ) -> Objective:
-    """A model that has not seen the targets cannot have scored them, whatever it returns."""
-    from_model = loss_in(outputs) is not None and (bool(present.targets_as) or not task.scored)
+    """Decide from the model's outputs where the loss comes from, and what can be measured."""
+    # A model that was not given the targets cannot have computed their loss, whatever it returns.
+    from_model = loss_in(outputs) is not None and (bool(presentation.targets_as) or not task.scored)
     if not (task.scored or from_model or function):
         raise UsageError(
             "--data: the samples have no target of one shape, and the model returns no loss.\n"
@@ -161,20 +188,20 @@ def _objective_for(
         )
     try:
         scores = scores_in(outputs)
-        aligned = task.align(scores, task.targets(saved)) if task.scored else scores
+        aligned = task.align(scores, task.targets(targets)) if task.scored else scores
     except UsageError:
         if not (from_model or function):
             raise
-        return Objective(replace(task, scored=False), present, from_model=from_model)
+        return Objective(replace(task, scored=False), presentation, from_model=from_model)
     if task.classes and task.classes > aligned.shape[1]:
         raise labels_out_of_range(0, task.classes - 1, aligned.shape[1])
-    fixed = task.per_position and task.shape != ANY_LENGTH
-    multilabel = fixed and task.classes == 2 and scores.numel() == saved.numel()
-    return Objective(replace(task, multilabel=multilabel), present, from_model=from_model)
+    fixed_positions = task.per_position and task.shape != ANY_LENGTH
+    multilabel = fixed_positions and task.classes == 2 and scores.numel() == targets.numel()
+    return Objective(replace(task, multilabel=multilabel), presentation, from_model=from_model)
 
 
 def _require_lone_sample_works(model: nn.Module, objective: Objective, sample: Pair) -> None:
-    """Batch norm cannot train on one sample. Better to learn that now than at the epoch's end."""
+    """Try a batch of one sample now, which batch norm would refuse only at the epoch's end."""
     before = [buffer.clone() for buffer in model.buffers()]
     try:
         with torch.no_grad():
@@ -184,6 +211,7 @@ def _require_lone_sample_works(model: nn.Module, objective: Objective, sample: P
             "A batch would leave a rank with a single sample, on which the model fails with "
             f"{user_code.describe_error(error)}\nChange --batch-size, or use fewer ranks."
         ) from None
+    # The trial ran in training mode, so it may have changed running statistics.
     for buffer, value in zip(model.buffers(), before, strict=True):
         if not torch.equal(buffer, value):
             buffer.copy_(value)

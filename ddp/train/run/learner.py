@@ -1,4 +1,4 @@
-"""One update, and one evaluation, each equal to what a single process would compute."""
+"""Makes one update or one evaluation, with the result that a single process would compute."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ from ddp.train.output.breakdown import Breakdown
 from ddp_watchdog.model.errors import UsageError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Learner:
     """Trains and evaluates a wrapped model on batches."""
 
@@ -37,10 +37,14 @@ class Learner:
 
     @functools.cached_property
     def _runs_even_without_samples(self) -> bool:
+        """Whether the forward pass has collectives, which a rank with no samples must join too."""
         return spans_ranks(self.model)
 
     def update(self, batch: Batch, rate: float) -> torch.Tensor:
-        """Return this rank's term of the global mean loss. Nothing here waits for a GPU."""
+        """Make one step, and return this rank's term of the global mean loss.
+
+        Nothing here waits for a GPU.
+        """
         self.breakdown.lap("data")
         self.optimizer.zero_grad()
         loss = self._backward(batch)
@@ -54,15 +58,13 @@ class Learner:
 
     def _backward(self, batch: Batch) -> torch.Tensor:
         term = torch.zeros((), dtype=torch.float64, device=self.device)
-        # The targets stay where they can be counted and checked without waiting for a GPU.
-        inputs, targets, objective = (
-            on_device(self.device, batch.data[0]),
-            batch.data[1],
-            self.objective,
-        )
+        objective = self.objective
+        inputs, targets = batch.data
+        # The targets stay on the CPU, to be counted and checked without waiting for a GPU.
+        inputs = on_device(self.device, inputs)
         count = objective.task.count(targets)
         weight = batch.weight_by(count) if objective.task.per_position else batch.weight
-        parts, half = self.options.accumulate, self.options.precision == "bf16"
+        parts, use_bf16 = self.options.accumulate, self.options.precision == "bf16"
         if not self._runs_even_without_samples:
             parts = min(parts, batch.size)
         if not parts:
@@ -72,7 +74,7 @@ class Learner:
         pairs = _in_parts(inputs, targets, parts)
         for number, (some_inputs, some_targets) in enumerate(pairs, start=1):
             with contextlib.nullcontext() if number == parts else self.model.no_sync():
-                with torch.autocast(self.device.type, torch.bfloat16, half):
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=use_bf16):
                     outputs = objective.call(self.model, some_inputs, some_targets)
                 loss = objective.loss_sum(outputs, some_targets) * (weight / max(count, 1))
                 term += loss.detach().double() / self.world.size
@@ -84,14 +86,14 @@ class Learner:
     def _clip(self, limit: float) -> None:
         for parameter in self.model.parameters():
             if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()  # torch takes no norm of a sparse one
+                parameter.grad = parameter.grad.to_dense()  # torch cannot clip a sparse gradient
         if isinstance(self.optimizer, ScatteringOptimizer):
             self.optimizer.clip_gradients(limit)
         else:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def evaluate(self, loader: DataLoader) -> Evaluation:
-        """In full precision, so that the saved weights give the same figure."""
+        """Collective. Evaluate in full precision, as a user of the saved weights would."""
         self.model.sync_buffers()
         objective, sums = self.objective, Sums(self.objective.task)
         with evaluating(self.model):
@@ -106,6 +108,7 @@ class Learner:
 
 
 def _in_parts(inputs: Inputs, targets: torch.Tensor, parts: int) -> list[Pair]:
+    """Split a batch into `parts` smaller batches, for --accumulate."""
     if parts == 1:
         return [(inputs, targets)]
     if any(tensor.shape[:1] != targets.shape[:1] for tensor in tensors_of(inputs)):
@@ -113,7 +116,9 @@ def _in_parts(inputs: Inputs, targets: torch.Tensor, parts: int) -> list[Pair]:
             "--accumulate cannot divide a batch in which a tensor has no row for each sample.\n"
             "Leave it out, or make the collate function give such rows."
         )
-    return [
-        (tree_map_only(torch.Tensor, lambda t, n=number: t.tensor_split(parts)[n], inputs), some)
-        for number, some in enumerate(targets.tensor_split(parts))
-    ]
+
+    def part(number: int) -> Pair:
+        some_inputs = tree_map_only(torch.Tensor, lambda t: t.tensor_split(parts)[number], inputs)
+        return some_inputs, targets.tensor_split(parts)[number]
+
+    return [part(number) for number in range(parts)]

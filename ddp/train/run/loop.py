@@ -29,9 +29,9 @@ from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.system.files import write_text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """Where rank 0 logs each step, and what it says of the run at its end."""
+    """Where rank 0 logs each step, and what it needs for the page at the end of the run."""
 
     metrics: Metrics
     progress: Progress
@@ -45,7 +45,7 @@ class Outputs:
             self.events.add(row)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """One run of the trainer, ready to start."""
 
@@ -100,12 +100,19 @@ class Training:
             term = self.learner.update(batch, rate)
             seconds = time.perf_counter() - started
             started += seconds
-            log = partial(self._log, batch.step, batch.epoch, batch.global_size, rate, seconds)
+            log = partial(
+                self._log,
+                step=batch.step,
+                epoch=batch.epoch,
+                samples=batch.global_size,
+                rate=rate,
+                seconds=seconds,
+            )
             self.losses.add(term, batch, log)
             self.saver.after_step()
             self.learner.breakdown.lap("logs and checkpoints")
             if batch.step == self.schedule.steps:
-                # Inside the epoch, so that a longer run can go on from this very batch.
+                # Save before leaving the loader, so that a longer run resumes at the next batch.
                 if self.saver.saved_step < batch.step:
                     self.saver.save()
                 break
@@ -117,12 +124,13 @@ class Training:
             )
 
     def _log(
-        self, step: int, epoch: int, samples: int, rate: float, seconds: float, loss: float
+        self, loss: float, *, step: int, epoch: int, samples: int, rate: float, seconds: float
     ) -> None:
         if self.outputs:
-            where = {"split": "train", "step": step, "epoch": epoch}
             speed = round(samples / seconds, 1)
-            self.outputs.add(**where, loss=loss, samples_per_s=speed, lr=rate)
+            self.outputs.add(
+                split="train", step=step, epoch=epoch, loss=loss, samples_per_s=speed, lr=rate
+            )
             self.outputs.progress.trained(step, loss, samples, seconds)
 
     def _evaluate(self, epoch: int) -> dict[str, Evaluation]:
@@ -132,8 +140,14 @@ class Training:
             result = results[split] = self.learner.evaluate(loader)
             if self.outputs:
                 speed = round(result.samples / (time.perf_counter() - started), 1)
-                where = {"split": split, "step": self.saver.step, "epoch": epoch}
-                self.outputs.add(**where, loss=result.loss, samples_per_s=speed, **result.metrics)
+                self.outputs.add(
+                    split=split,
+                    step=self.saver.step,
+                    epoch=epoch,
+                    loss=result.loss,
+                    samples_per_s=speed,
+                    **result.metrics,
+                )
         if "val" in results:
             self.best.consider(self.learner.model.module, results["val"].loss, epoch)
         if self.outputs:
@@ -142,7 +156,7 @@ class Training:
         return results
 
     def _save(self, steps: int, seconds: float) -> list[str]:
-        """Returns the lines that end the output."""
+        """Save the final weights and any trace, and return the lines that end the output."""
         module, path = self.learner.model.module, self.session.run_dir / WEIGHTS_NAME
         if any(parameter.isnan().any() for parameter in module.parameters()):
             raise DdpError(
@@ -163,20 +177,30 @@ class Training:
         return [*lines, f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}"]
 
     def _conclude(self, lines: list[str], results: dict[str, Evaluation]) -> None:
-        """It leaves the best weights in the model, so nothing may be saved after it."""
-        weights, run_dir = "Final weights", self.session.run_dir
+        """Evaluate the best weights, write the page and print the results.
+
+        This leaves the best weights in the model, so no checkpoint may be saved afterwards.
+        """
+        run_dir = self.session.run_dir
+        weights = "Final weights"
         if self.best.exists:
-            weights = f"Best weights, of epoch {self.best.restore(self.learner.model.module)}"
+            best_epoch = self.best.restore(self.learner.model.module)
+            weights = f"Best weights, of epoch {best_epoch}"
             results = {split: self.learner.evaluate(each) for split, each in self.held_out.items()}
             lines.append(f"{weights}: {self.best.path}")
-        if out := self.outputs:
-            if out.events:
-                out.events.close()
+        if outputs := self.outputs:
+            if outputs.events:
+                outputs.events.close()
             lines += [f"  {SPLITS[split]:12}{result}" for split, result in results.items()]
             page = render_page(
-                run_dir, out.header, out.metrics.rows(), weights, results, out.labels
+                run_dir,
+                header=outputs.header,
+                rows=outputs.metrics.rows(),
+                weights=weights,
+                results=results,
+                labels=outputs.labels,
             )
             with writing_to(run_dir):
                 write_text(run_dir / PAGE_NAME, page, shared=True)
-            out.progress.say("\n".join([*lines, f"Curves: {run_dir / PAGE_NAME}"]))
+            outputs.progress.say("\n".join([*lines, f"Curves: {run_dir / PAGE_NAME}"]))
         self.session.world.barrier("concluded")

@@ -1,4 +1,4 @@
-"""Each step's loss over all ranks, and the end of a run whose loss is NaN."""
+"""Adds up each step's loss over the ranks, and ends a run whose loss is NaN or infinite."""
 
 import math
 from collections import deque
@@ -15,29 +15,29 @@ from ddp_watchdog.report.phrases import name_ranks
 
 
 class _Unread(NamedTuple):
-    """This rank's term of a step's loss, on its way from the device."""
+    """This rank's term of a step's loss, which may still be being copied from the GPU."""
 
     term: torch.Tensor
-    arrived: Any  # an event
+    arrived: Any  # the GPU event that follows the copy
     step: int
     samples: int
     log: Callable[[float], None]
 
 
 def steps_of_lag(device: torch.device) -> int:
-    """To read a GPU's loss at once would leave it idle while the next step is queued."""
+    """Return how many steps late a loss is read. Reading it at once would leave a GPU idle."""
     return int(device.type == "cuda")
 
 
 class Losses:
-    """Every method is collective."""
+    """Reads each step's loss from all ranks, and logs it. Every method is collective."""
 
     def __init__(self, world: Group, device: torch.device) -> None:
         self._world, self._device, self._lag = world, device, steps_of_lag(device)
         self._unread: deque[_Unread] = deque()
 
     def add(self, term: torch.Tensor, batch: Batch, log: Callable[[float], None]) -> None:
-        """`log` gets the mean loss over the global batch, once that is known to be finite."""
+        """Queue this rank's term. `log` gets the global mean loss once it is known to be finite."""
         on_host = term.to("cpu", non_blocking=True)
         arrived = gpus.mark(self._device)
         self._unread.append(_Unread(on_host, arrived, batch.step, batch.global_size, log))
@@ -45,7 +45,7 @@ class Losses:
             self._read(self._unread.popleft())
 
     def catch_up(self) -> None:
-        """Before the state is saved or evaluated."""
+        """Read all queued losses. Call it before the state is saved or evaluated."""
         while self._unread:
             self._read(self._unread.popleft())
 
@@ -63,5 +63,6 @@ class Losses:
                 + "Look for NaN or infinity in the data."
             )
         if broken:
-            world.barrier("loss check")  # never passed: the watchdog reports and ends the job
+            # The ranks that raised never come here, so this waits until the watchdog ends the job.
+            world.barrier("loss check")
         unread.log(sum(terms))

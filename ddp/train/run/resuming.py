@@ -1,7 +1,8 @@
-"""Takes the run folder, and takes up the run in it if that is wanted."""
+"""Locks the run folder, and resumes the run in it if that is wanted."""
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -27,32 +28,51 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_difference
 
 _HASHED_BYTES = 64 << 20  # of each array
-_HASHED_ROWS_AT_LEAST, _CHUNKS = 16, 64
+_HASHED_ROWS_AT_LEAST = 16
+_CHUNKS = 64  # an array is read in this many pieces, to bound the memory
 _HASHED_SAMPLES = 16  # of any other dataset
 
 
 def open_run(
     session: Session,
+    *,
     learner: Learner,
     schedule: Schedule,
     source: Source,
     loader: DataLoader,
     held_out: Mapping[str, DataLoader],
 ) -> tuple[Saver, Metrics]:
-    """Collective."""
-    options, run_dir, optimizer = learner.options, session.run_dir, learner.optimizer
-    metrics, decay = Metrics(run_dir), optimizer.param_groups[0]["weight_decay"]
+    """Collective. Lock the run folder, load its newest checkpoint if resuming, and open its log."""
+    options = learner.options
+    optimizer = learner.optimizer
+    run_dir = session.run_dir
+    metrics = Metrics(run_dir)
+    decay = optimizer.param_groups[0]["weight_decay"]
     planned = asdict(schedule) | {"weight_decay": decay}
-    stored = dict(planned)
-    kind = options.model if options.built_in else "your own"
-    objects: dict[str, Any] = {"model": learner.model, "optimizer": optimizer, "dataset": loader}
-    traits = {"model": {"the kind": kind}, "training set": _digests(source, session.rank)}
-    objects |= {"schedule": stored} | ({"metrics": metrics} if session.rank == 0 else {})
-    # The trainer takes the model's buffers from rank 0 for each evaluation, too. The held-out
-    # loaders are saved for the random numbers that their datasets draw.
-    state = TrainingState({**objects, **held_out}, traits, from_rank_0=["model"], optional=held_out)
-    every = Cadence(options.checkpoint_every, options.checkpoint_minutes, options.keep_checkpoints)
-    saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, every, [run_dir / METRICS_NAME])
+    stored = dict(planned)  # a resume overwrites this with the checkpoint's schedule
+    objects: dict[str, Any] = {
+        "model": learner.model,
+        "optimizer": optimizer,
+        "dataset": loader,
+        "schedule": stored,
+    }
+    if session.rank == 0:
+        objects["metrics"] = metrics
+    objects.update(held_out)  # for the random generators that their datasets own
+    traits = {
+        "model": {"the kind": options.model if options.built_in else "your own"},
+        "training set": _digests(source, session.rank),
+    }
+    # Rank 0's buffers will do at any number of ranks, since each evaluation uses them too.
+    state = TrainingState(objects, traits, from_rank_0=["model"], optional=held_out)
+    cadence = Cadence(
+        steps=options.checkpoint_every,
+        minutes=options.checkpoint_minutes,
+        keep=options.keep_checkpoints,
+    )
+    saver = Saver(
+        session, state, run_dir / CHECKPOINTS_NAME, cadence, companions=[run_dir / METRICS_NAME]
+    )
     try:
         resumed = options.resumes and saver.resume()
         with together(session.world, "claim run folder"):
@@ -67,53 +87,65 @@ def open_run(
     except BaseException:
         saver.release()
         raise
-    texts = ({name: str(value) for name, value in side.items()} for side in (stored, planned))
-    if change := first_difference(*texts):
+    if change := first_difference(_as_texts(stored), _as_texts(planned)):
         session.warn(f"the checkpoint had another schedule ({change}). The new one applies.")
     stored.update(planned)
     optimizer.param_groups[0]["weight_decay"] = decay
     return saver, metrics
 
 
+def _as_texts(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items()}
+
+
 def _digests(source: Source, rank: int) -> dict[str, str]:
-    """Of the contents, so that a dataset may be moved or renamed."""
+    """Hash a part of the training set, so that a resume knows it even if it has been moved."""
     dataset = source.train
-    if rank and not is_stream(dataset):  # a stream that counts its passes must stay in step
+    # Only rank 0 needs the digests. But a stream may count its passes, so every rank reads that.
+    if rank != 0 and not is_stream(dataset):
         return {}
     if isinstance(dataset, Arrays):
-        fields = [_array_digest(dataset.inputs), _array_digest(dataset.targets)]
+        inputs = _array_digest(dataset.inputs)
+        targets = _array_digest(dataset.targets)
     else:
-        # What varies between two readings, with the global generators alike, cannot be compared.
+        # Samples that differ between two readings from the same seed cannot be compared.
         with undisturbed(dataset):
-            once, again = (_sample_digests(dataset, source.collate) for _ in range(2))
-        fields = [a if a == b else "random" for a, b in zip(once, again, strict=True)]
-    return {"the digest of the inputs": fields[0], "the digest of the targets": fields[1]}
+            once = _sample_digests(dataset, source.collate)
+            again = _sample_digests(dataset, source.collate)
+        inputs, targets = (a if a == b else "random" for a, b in zip(once, again, strict=True))
+    return {"the digest of the inputs": inputs, "the digest of the targets": targets}
 
 
 def _array_digest(array: np.ndarray | Expanded) -> str:
-    rows = max(_HASHED_BYTES // max(array[:1].size * 8, 1), _HASHED_ROWS_AT_LEAST)
-    step = -(-len(array) // rows)
-    chunk = step * -(-rows // _CHUNKS)
+    """Hash evenly spaced rows of an array."""
+    row_bytes = max(array[:1].size * 8, 1)  # as if each value took 8 bytes
+    rows = max(_HASHED_BYTES // row_bytes, _HASHED_ROWS_AT_LEAST)
+    step = math.ceil(len(array) / rows)
+    chunk = step * math.ceil(rows / _CHUNKS)
     starts = range(0, len(array), chunk)
     return _digest(as_tensor(array[start : start + chunk : step]) for start in starts)
 
 
 def _sample_digests(dataset: Any, collate: Collator) -> list[str]:
+    """Hash a few samples. Returns the digest of their inputs, and that of their targets."""
     with OwnRandomness(0).in_force():
         if is_stream(dataset):
             samples = list(itertools.islice(dataset, _HASHED_SAMPLES))
         else:
-            places = range(0, len(dataset), -(-len(dataset) // _HASHED_SAMPLES))
+            places = range(0, len(dataset), math.ceil(len(dataset) / _HASHED_SAMPLES))
             samples = [dataset[place] for place in places]
         pairs = [collate([sample]) for sample in samples]
-    return [_digest(tensors_of([pair[field] for pair in pairs])) for field in (0, 1)]
+    return [
+        _digest(tensors_of([inputs for inputs, _ in pairs])),
+        _digest(tensors_of([targets for _, targets in pairs])),
+    ]
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         values = tensor.detach()
-        # Coarsely, since hosts with unlike CPUs may compute a dataset with different rounding.
+        # Floats are rounded, since different CPUs may compute a dataset with different rounding.
         values = values.bfloat16().float() if values.is_floating_point() else values.long()
         digest.update(values.contiguous().numpy().tobytes())
     return digest.hexdigest()[:12]

@@ -14,7 +14,7 @@ class Schedule:
     cosine: bool
 
     def rate(self, step: int) -> float:
-        """`step` counts from 1. No step gets a rate of zero."""
+        """Return the learning rate of a step, counted from 1. No step gets a rate of zero."""
         if step <= self.warmup_steps:
             return self.peak * step / self.warmup_steps
         if not self.cosine:

@@ -47,7 +47,7 @@ def fit(model, samples, function=None):
     present = Presentation("saved", "float32", "by name", fields, "labels")
     from_model = loss_in(present.call(model, *examples.batch())) is not None
     objective = Objective(task, present, function, from_model)
-    objective = next_token.settle(model, objective, examples.batch(5), "mine.py:model")
+    objective = next_token.adapt_objective(model, objective, examples.batch(5), "mine.py:model")
     padding_id, objective = padding.choose(model, objective, examples)
     return SimpleNamespace(model=model, objective=objective, padding_id=padding_id)
 
@@ -90,13 +90,13 @@ def with_loss(scores, batch):
 )
 def test_tokens_are_padded_with_the_id_that_the_model_heeds(declared):
     fitted = fit(Model(last_token, **declared), SENTENCES)
-    assert (fitted.padding_id, fitted.objective.present.unpadded) == (2, ())
+    assert (fitted.padding_id, fitted.objective.presentation.unpadded) == (2, ())
     assert_as_if_alone(fitted, SENTENCES)
 
 
 def test_a_model_that_heeds_the_mask_gets_whole_batches():
     fitted = fit(Model(lambda _, v, batch: (v * batch.mask[..., None]).sum(1)), SENTENCES)
-    assert (fitted.padding_id, fitted.objective.present.unpadded) == (0, ())
+    assert (fitted.padding_id, fitted.objective.presentation.unpadded) == (0, ())
 
 
 HEEDLESS = {

@@ -89,7 +89,17 @@ def test_unknown_cells_and_classes_are_counted_over_all_ranks(tmp_path):
 
 @pytest.mark.parametrize("scores", [[[1.0, 0], [0, 1], [1, 0], [1, 0]], [-1.0, 1, -1, -1]])
 def test_a_class_that_training_lacked_counts_as_wrong(scores):
-    tally = Tally(Recipe(2, "mlp", Reading("table"), None, Task(2, ()), (), False, 0))
+    recipe = Recipe(
+        format=2,
+        model="mlp",
+        reading=Reading("table"),
+        presentation=None,
+        task=Task(2, ()),
+        input_shape=(),
+        pixels=False,
+        seed=0,
+    )
+    tally = Tally(recipe)
     tally.add(torch.tensor(scores), torch.tensor([0, 1, UNKNOWN, IGNORED]))
     assert tally.describe() == [
         "On 3 samples: accuracy 66.67%  F1 55.56%",
