@@ -16,37 +16,40 @@ _NEGLIGIBLE = torch.finfo(torch.float64).tiny ** 0.5  # of a squared norm
 
 
 def combine(group: Group, tensors: Sequence[torch.Tensor], label: str) -> None:
-    """In place, and each tensor on its own. All have one dtype.
+    """Replace each tensor by its Adasum over the ranks. All must have one dtype.
 
-    A rank works on its slice of every rank's values, so all end with the same bits.
+    Each rank combines one slice of every rank's values, and the slices are then gathered. So all
+    ranks end with the same bits.
     """
     device = tensors[0].device
     slices = [tensor.reshape(-1).to(device).tensor_split(group.size) for tensor in tensors]
     by_rank = list(zip(*slices, strict=True))
     widths = [[len(part) for part in parts] for parts in by_rank]
-    rows = tensors[0].new_empty(group.size, sum(widths[group.rank]))
+    rows = tensors[0].new_empty(group.size, sum(widths[group.rank]))  # one from each rank
     outgoing = dict(enumerate(map(torch.cat, by_rank)))
-    all_to_all.deliver(group, "alltoall", label, outgoing, dict(enumerate(rows)), "(Adasum)")
-    blocks = list(rows.double().split(widths[group.rank], dim=1))
+    incoming = dict(enumerate(rows))
+    all_to_all.deliver(group, "alltoall", label, outgoing, incoming, arguments="(Adasum)")
+    blocks = list(rows.double().split(widths[group.rank], dim=1))  # one for each tensor
     while len(blocks[0]) > 1:
         blocks = _pair_up(group, blocks, label)
-    whole = collectives.concatenate(group, torch.cat(blocks, dim=1)[0].to(rows.dtype), label)
+    combined = torch.cat(blocks, dim=1)[0].to(rows.dtype)
+    whole = collectives.concatenate(group, combined, label)
     parts = whole.split([width for each in widths for width in each])
     for index, tensor in enumerate(tensors):
         tensor.copy_(torch.cat(parts[index :: len(tensors)]).view(tensor.shape))
 
 
 def _pair_up(group: Group, blocks: list[torch.Tensor], label: str) -> list[torch.Tensor]:
-    """One level of the tree. A block has a row for each vector, and an odd last one stays."""
+    """Combine neighbouring rows of each block in pairs. An odd last row is kept as it is."""
     paired = len(blocks[0]) // 2 * 2
     pairs = [(block[0:paired:2], block[1:paired:2]) for block in blocks]
     products = torch.stack(
         [torch.stack([(a * b).sum(1), (a * a).sum(1), (b * b).sum(1)]) for a, b in pairs]
     )
     allreduce(group, products, "sum", label)
-    dots, squares = products[:, :1], products[:, 1:]
+    dots, squares = products.split([1, 2], dim=1)
     weights = torch.where(squares < _NEGLIGIBLE, 1.0, 1 - dots / (2 * squares)).unsqueeze(-1)
     return [
-        torch.cat([of_a * a + of_b * b, block[paired:]])
-        for (a, b), (of_a, of_b), block in zip(pairs, weights, blocks, strict=True)
+        torch.cat([weight_a * a + weight_b * b, block[paired:]])
+        for (a, b), (weight_a, weight_b), block in zip(pairs, weights, blocks, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Starting, and the questions about the job and the build."""
+"""Starts and stops Horovod, and answers questions about the job and the build."""
 
 from collections.abc import Iterable
 
@@ -7,17 +7,16 @@ import torch
 from ddp.comm.background import threads_may_call_mpi
 from ddp.horovod import process_sets as sets
 from ddp.horovod.errors import BadValue, Unsupported
-from ddp.horovod.process_sets import ProcessSet, negotiator
+from ddp.horovod.process_sets import ProcessSet, require_initialized
 from ddp.session import Session, current_session
 
 
 def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
-    """Sets can always be added later, so `process_sets="dynamic"` changes nothing."""
+    """Start Horovod. Sets can always be added later, so `process_sets="dynamic"` does nothing."""
     if comm is not None:
         raise Unsupported("init(comm)", "Start all ranks, and give init(process_sets=[...]).")
-    if process_sets is None or (
-        isinstance(process_sets, str) and process_sets.lower() == "dynamic"
-    ):
+    is_dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    if process_sets is None or is_dynamic:
         process_sets = []
     if isinstance(process_sets, str) or not isinstance(process_sets, Iterable):
         raise BadValue(
@@ -31,7 +30,7 @@ def shutdown() -> None:
 
 
 def _session() -> Session:
-    negotiator()
+    require_initialized()
     return current_session()
 
 
@@ -52,7 +51,7 @@ def local_size() -> int:
 
 
 def _counterparts() -> list[int]:
-    """The ranks that have this local rank."""
+    """List the ranks, one on each host, that have the same local rank as this one."""
     return [ranks[local_rank()] for ranks in _session().world.hosts if len(ranks) > local_rank()]
 
 
@@ -69,7 +68,7 @@ def is_homogeneous() -> bool:
 
 
 def mpi_threads_supported() -> bool:
-    negotiator()
+    require_initialized()
     return threads_may_call_mpi()
 
 
@@ -81,9 +80,9 @@ def cuda_built() -> bool:
     return torch.version.cuda is not None
 
 
-def _absent() -> bool:
+def _not_built() -> bool:
     return False
 
 
 mpi_enabled = mpi_built
-gloo_built = gloo_enabled = nccl_built = ddl_built = ccl_built = rocm_built = _absent
+gloo_built = gloo_enabled = nccl_built = ddl_built = ccl_built = rocm_built = _not_built

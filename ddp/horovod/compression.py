@@ -1,4 +1,4 @@
-"""Horovod's two compressors, and the calls to any that a program brings."""
+"""Horovod's two compressors, and the checked calls to a program's own compressor."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,12 +68,13 @@ def require_compressor(compression: object) -> None:
 def compress_all(
     compression: Any, tensors: Sequence[torch.Tensor]
 ) -> tuple[list[torch.Tensor], list[Any]]:
+    """Return the compressed tensors, and the contexts that decompressing them needs."""
     require_compressor(compression)
     pairs = [compression.compress(tensor) for tensor in tensors]
     for pair in pairs:
         if not (isinstance(pair, Sequence) and len(pair) == 2 and torch.is_tensor(pair[0])):
             raise UsageError(f"The compressor did not return a tensor and a context.\n{_FORM}")
-    return [small for small, _ in pairs], [context for _, context in pairs]
+    return [compressed for compressed, _ in pairs], [context for _, context in pairs]
 
 
 def decompress_all(

@@ -1,4 +1,4 @@
-"""The collectives that return new tensors. Their gradients are those that Horovod gives."""
+"""The collectives that return new tensors. Their gradients are scaled as Horovod scales them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,24 +16,27 @@ from ddp.horovod.process_sets import ProcessSet, global_process_set
 from ddp.horovod.reduction import Adasum, Average, Sum, chosen_op
 
 
-class _Linear(torch.autograd.Function):
-    """Ties the results of a collective to its inputs."""
+class _Collective(torch.autograd.Function):
+    """Connects the finished results of a collective to its inputs, for autograd."""
 
     @staticmethod
-    def forward(ctx: Any, results: Tensors, adjoint: Any, *_: torch.Tensor) -> Any:
-        ctx.adjoint = adjoint
+    def forward(ctx: Any, results: Tensors, backward_pass: Any, *_: torch.Tensor) -> Any:
+        ctx.backward_pass = backward_pass
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return None, None, *ctx.adjoint(list(gradients))
+        return None, None, *ctx.backward_pass(list(gradients))
 
 
-def _tied(tensors: Tensors, results: Tensors, adjoint: Callable[[Tensors], Tensors]) -> Tensors:
+def _with_gradients(
+    tensors: Tensors, results: Tensors, backward_pass: Callable[[Tensors], Tensors]
+) -> Tensors:
+    """Return `results` such that `backward_pass` turns their gradients into those of `tensors`."""
     if not any(tensor.requires_grad for tensor in tensors):
         return results
-    apply: Callable[..., Any] = _Linear.apply
-    return list(apply(results, adjoint, *tensors))
+    apply: Callable[..., Any] = _Collective.apply
+    return list(apply(results, backward_pass, *tensors))
 
 
 def _require_linear(op: int) -> None:
@@ -51,20 +54,48 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensors:
+    """Return each of several tensors reduced over the ranks, in one call."""
     chosen = chosen_op(average, op)
-    options = chosen, prescale_factor, postscale_factor, process_set
-    small, contexts = compress_all(compression, listed(tensors, "allreduce"))
-    results = synchronize(operations.grouped_allreduce_async(small, None, name, *options))
+    options: dict[str, Any] = {
+        "op": chosen,
+        "prescale_factor": prescale_factor,
+        "postscale_factor": postscale_factor,
+        "process_set": process_set,
+    }
+    compressed, contexts = compress_all(compression, listed(tensors, "allreduce"))
+    results = synchronize(operations.grouped_allreduce_async(compressed, name=name, **options))
 
-    def adjoint(gradients: Tensors) -> Tensors:
+    def backward_pass(gradients: Tensors) -> Tensors:
         _require_linear(chosen)
-        return grouped_allreduce(gradients, None, None, Compression.none, *options)
+        return grouped_allreduce(gradients, **options)
 
-    return decompress_all(compression, _tied(small, results, adjoint), contexts)
+    return decompress_all(
+        compression, _with_gradients(compressed, results, backward_pass), contexts
+    )
 
 
-def allreduce(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return grouped_allreduce([tensor], *args, **kwargs)[0]
+def allreduce(
+    tensor: torch.Tensor,
+    average: bool | None = None,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> torch.Tensor:
+    """Return the tensor reduced over the ranks. The default op is Average."""
+    (result,) = grouped_allreduce(
+        [tensor],
+        average=average,
+        name=name,
+        compression=compression,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        process_set=process_set,
+    )
+    return result
 
 
 def grouped_allgather(
@@ -72,24 +103,29 @@ def grouped_allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensors:
+    """Return the allgather of each of several tensors, in one call."""
     tensors = listed(tensors, "allgather")
     wholes = synchronize(operations.grouped_allgather_async(tensors, name, process_set))
     shapes = [tensor.shape for tensor in tensors]
 
-    def adjoint(gradients: Tensors) -> Tensors:
-        mine = torch.tensor([[shape[0] if shape else 1 for shape in shapes]], device="cpu")
-        counts = allgather(mine, None, process_set).t().tolist()
+    def backward_pass(gradients: Tensors) -> Tensors:
+        my_rows = torch.tensor([[shape[0] if shape else 1 for shape in shapes]], device="cpu")
+        counts = allgather(my_rows, process_set=process_set).t().tolist()  # by tensor and rank
         means, place = grouped_allreduce(gradients, process_set=process_set), process_set.rank()
         return [
             mean.split(rows)[place].reshape(shape)
             for mean, rows, shape in zip(means, counts, shapes, strict=True)
         ]
 
-    return _tied(tensors, wholes, adjoint)
+    return _with_gradients(tensors, wholes, backward_pass)
 
 
-def allgather(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return grouped_allgather([tensor], *args, **kwargs)[0]
+def allgather(
+    tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> torch.Tensor:
+    """Return all ranks' tensors joined along the first dimension, whose length may differ."""
+    (result,) = grouped_allgather([tensor], name, process_set)
+    return result
 
 
 def grouped_reducescatter(
@@ -101,20 +137,48 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensors:
-    small, contexts = compress_all(compression, listed(tensors, "reducescatter"))
-    options = op, process_set, prescale_factor, postscale_factor
-    parts = synchronize(operations.grouped_reducescatter_async(small, name, *options))
+    """Return the reducescatter of each of several tensors, in one call."""
+    compressed, contexts = compress_all(compression, listed(tensors, "reducescatter"))
+    handle = operations.grouped_reducescatter_async(
+        compressed,
+        name=name,
+        op=op,
+        process_set=process_set,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+    )
+    parts = synchronize(handle)
 
-    def adjoint(gradients: Tensors) -> Tensors:
+    def backward_pass(gradients: Tensors) -> Tensors:
         _require_linear(op)
-        factor = prescale_factor * postscale_factor * (len(process_set.ranks) if op == Sum else 1)
-        return [whole * factor for whole in grouped_allgather(gradients, None, process_set)]
+        factor = prescale_factor * postscale_factor
+        if op == Sum:
+            factor *= len(process_set.ranks)
+        return [whole * factor for whole in grouped_allgather(gradients, process_set=process_set)]
 
-    return decompress_all(compression, _tied(small, parts, adjoint), contexts)
+    return decompress_all(compression, _with_gradients(compressed, parts, backward_pass), contexts)
 
 
-def reducescatter(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return grouped_reducescatter([tensor], *args, **kwargs)[0]
+def reducescatter(
+    tensor: torch.Tensor,
+    name: str | None = None,
+    compression: Any = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> torch.Tensor:
+    """Reduce the tensor over the ranks, and return this rank's share of its rows."""
+    (result,) = grouped_reducescatter(
+        [tensor],
+        name=name,
+        compression=compression,
+        op=op,
+        process_set=process_set,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+    )
+    return result
 
 
 def broadcast(
@@ -123,12 +187,14 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
+    """Return a copy of the tensor of `root_rank`."""
     copy = synchronize(operations.broadcast_async(tensor, root_rank, name, process_set))
 
-    def adjoint(gradients: Tensors) -> Tensors:
-        return [allreduce(gradients[0], process_set=process_set) * (rank() == root_rank)]
+    def backward_pass(gradients: Tensors) -> Tensors:
+        mean = allreduce(gradients[0], process_set=process_set)
+        return [mean if rank() == root_rank else mean * 0]
 
-    return _tied([tensor], [copy], adjoint)[0]
+    return _with_gradients([tensor], [copy], backward_pass)[0]
 
 
 def alltoall(
@@ -137,13 +203,19 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """With `splits`, it returns the received splits too."""
+    """Send `splits[r]` rows to each rank r, or equal shares, and return the rows received.
+
+    With `splits`, it also returns how many rows came from each rank.
+    """
     require_dense(tensor, "alltoall")
-    given = [] if splits is None else splits  # ranks may have unlike numbers of rows even so
+    # Empty splits mean equal shares too, but make the call return the received splits. Backward
+    # needs those, since the ranks may have different numbers of rows.
+    given = [] if splits is None else splits
     output, received = synchronize(operations.alltoall_async(tensor, given, name, process_set))
 
-    def adjoint(gradients: Tensors) -> Tensors:
-        return [alltoall(gradients[0], received, None, process_set)[0]]
+    def backward_pass(gradients: Tensors) -> Tensors:
+        returned, _ = alltoall(gradients[0], splits=received, process_set=process_set)
+        return [returned]
 
-    (output,) = _tied([tensor], [output], adjoint)
+    (output,) = _with_gradients([tensor], [output], backward_pass)
     return output if splits is None else (output, received)

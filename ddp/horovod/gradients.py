@@ -1,7 +1,6 @@
 """Reduces an optimizer's gradients in our buckets, each of which is a named request."""
 
 import contextlib
-import functools
 import weakref
 from collections import Counter
 
@@ -12,32 +11,40 @@ from ddp.comm.averaging import Reduction
 from ddp.horovod.errors import OutOfOrder
 from ddp.horovod.negotiation import Negotiator, Request
 from ddp.horovod.replicas import Named, Replicas, weakly
+from ddp.horovod.terms import JoinedReply, Terms
 from ddp.sync.allocator import keep_freed_memory
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout, sparing_kept
 
-Sent = dict[int, tuple[torch.Tensor | None, int]]  # by id of the parameter, with their versions
+# By the id of the parameter: its gradient when that was sent, and the gradient's version then.
+Sent = dict[int, tuple[torch.Tensor | None, int]]
 
 
 class Gradients(Replicas):
     """Sends one optimizer's buckets as backward fills them."""
 
-    def __init__(self, talks: Negotiator, passes: int, reduction: Reduction, densify: bool) -> None:
-        super().__init__(talks, passes, stay_equal=True)
+    def __init__(
+        self, negotiator: Negotiator, passes: int, reduction: Reduction, densify: bool
+    ) -> None:
+        super().__init__(negotiator, passes, stay_equal=True)
         self._reduction, self._densify = reduction, densify
         self._requests: dict[Bucket, Request] = {}
         self._sent: Sent = {}
         keep_freed_memory()
 
     def watch(self, named: Named) -> None:
-        """Collective."""
+        """Collective. Follow these parameters' gradients, and lay them out in buckets."""
         super().watch(named)
-        talks, cap_bytes = self._talks, DEFAULT_CAP_MB << 20
-        job = functools.partial(Layout, talks.group, named, set(), cap_bytes, self._reduction)
-        self._layout: Layout = talks.call(self._name, ["allgather", [], None], job)
+        negotiator = self._negotiator
+
+        def make_layout() -> Layout:
+            return Layout(negotiator.group, named, set(), DEFAULT_CAP_MB << 20, self._reduction)
+
+        self._layout: Layout = negotiator.call(self._name, Terms("allgather"), make_layout)
         for bucket in self._layout.buckets:
             bucket.missing = len(bucket.slots)
-            talks.stand_ins[name := self._name_of(bucket)] = weakly(bucket.average_zeros)
-            weakref.finalize(self, talks.stand_ins.pop, name, None)
+            name = self._name_of(bucket)
+            negotiator.bucket_replies[name] = weakly(bucket.average_zeros)
+            weakref.finalize(self, negotiator.bucket_replies.pop, name, None)
 
     def _name_of(self, bucket: Bucket) -> str:
         return f"{bucket.label} of {self._name}"
@@ -51,7 +58,10 @@ class Gradients(Replicas):
                 self._send(bucket)
 
     def _send(self, bucket: Bucket) -> None:
-        """The program keeps its own gradients until `synchronize`."""
+        """Copy the gradients into the bucket, and start to average it.
+
+        Each `.grad` keeps this rank's own values until `synchronize`.
+        """
         own = [(slot.parameter, slot.parameter.grad) for slot in bucket.slots]
         for parameter, grad in own:
             if grad is not None and grad.is_sparse:
@@ -61,7 +71,8 @@ class Gradients(Replicas):
             parameter.grad = grad
             self._sent[id(parameter)] = grad, 0 if grad is None else grad._version
         name = self._name_of(bucket)
-        self._requests[bucket] = self._talks.submit(name, ["allreduce", "", [name]], bucket.average)
+        terms = Terms("allreduce", joined_reply=JoinedReply(name))
+        self._requests[bucket] = self._negotiator.submit(name, terms, bucket.average)
 
     def synchronize(self, named: Named) -> None:
         named = [(name, p) for name, p in named if p.requires_grad or self._layout.holds(p)]
@@ -75,11 +86,14 @@ class Gradients(Replicas):
         self._check_if_due()
 
     def _sparing_kept(self) -> contextlib.AbstractContextManager[None]:
+        """Give any gradient that the program has kept in an unsent bucket its values back."""
         return sparing_kept(b for b in self._layout.buckets if b not in self._requests)
 
     def _set_gradients(self, named: Named, sent: Sent) -> None:
+        """Put the averages into `.grad`, unless the program changed a gradient meanwhile."""
         for name, parameter in named:
-            (grad, version), slot = sent[id(parameter)], self._layout.slots[id(parameter)]
+            grad, version = sent[id(parameter)]
+            slot = self._layout.slots[id(parameter)]
             if parameter.grad is not grad or (grad is not None and grad._version != version):
                 raise OutOfOrder(
                     f"The gradient of {name} was changed while it was being averaged.\n"
@@ -92,6 +106,7 @@ class Gradients(Replicas):
                 parameter.grad = slot.alias()
 
     def _finish(self) -> Sent:
+        """Send the remaining buckets, wait for all of them, and reset for the next step."""
         for bucket in self._layout.buckets:
             if bucket not in self._requests:
                 self._send(bucket)
@@ -99,5 +114,5 @@ class Gradients(Replicas):
         requests, sent = self._requests, self._sent
         self._requests, self._sent, self.seen = {}, {}, Counter()
         for request in requests.values():
-            self._talks.wait(request)
+            self._negotiator.wait(request)
         return sent

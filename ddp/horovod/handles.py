@@ -1,4 +1,4 @@
-"""The numbers by which a program refers to its calls under way."""
+"""The handles that asynchronous calls return, and waiting for their results."""
 
 import itertools
 from typing import Any
@@ -10,8 +10,9 @@ _handles: dict[int, tuple[Negotiator, Request]] = {}
 _numbers = itertools.count(1)
 
 
-def handle_for(talks: Negotiator, request: Request) -> int:
-    _handles[number := next(_numbers)] = talks, request
+def handle_for(negotiator: Negotiator, request: Request) -> int:
+    number = next(_numbers)
+    _handles[number] = negotiator, request
     return number
 
 
@@ -22,11 +23,13 @@ def _look_up(handle: int) -> tuple[Negotiator, Request]:
 
 
 def synchronize(handle: int) -> Any:
-    talks, request = _look_up(handle)
+    """Wait for an asynchronous call, and return its result. The handle is then used up."""
+    negotiator, request = _look_up(handle)
     del _handles[handle]
-    return talks.wait(request)
+    return negotiator.wait(request)
 
 
 def poll(handle: int) -> bool:
-    talks, request = _look_up(handle)
-    return talks.poll(request)
+    """Whether an asynchronous call has finished, so that `synchronize` will not wait."""
+    negotiator, request = _look_up(handle)
+    return negotiator.poll(request)

@@ -1,4 +1,4 @@
-"""hvd.DistributedOptimizer."""
+"""hvd.DistributedOptimizer, which wraps an optimizer so that it averages its gradients."""
 
 import contextlib
 import functools
@@ -24,28 +24,32 @@ from ddp_watchdog.model.frames import users_lines
 
 
 class _Distributed(torch.optim.Optimizer):
-    """Comes before the optimizer's own class among the bases of the one that we make."""
+    """The methods that `DistributedOptimizer` adds. It subclasses this and the given class."""
 
-    _names: dict[int, str]
+    _names: dict[int, str]  # by the id of the parameter, in the model's order
     _replicas: Replicas
-    _skipping = _synchronized = False
+    _skipping = False  # inside `skip_synchronize`
+    _synchronized = False  # since the last `step` or `zero_grad`
 
     def _named(self) -> Named:
-        """In the order in which the model made them, whose reverse is about that of backward."""
+        """List the parameters in the model's order, which is about the reverse of backward's."""
         parameters = [p for group in self.param_groups for p in group["params"]]
+        names = {p: self._names.get(id(p), f"parameter {n}") for n, p in enumerate(parameters)}
         places = {key: place for place, key in enumerate(self._names)}
-        named = {p: self._names.get(id(p), f"parameter {n}") for n, p in enumerate(parameters)}
-        return [(named[p], p) for p in sorted(named, key=lambda p: places.get(id(p), len(places)))]
+        ordered = sorted(names, key=lambda p: places.get(id(p), len(places)))  # unnamed ones last
+        return [(names[parameter], parameter) for parameter in ordered]
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._replicas.passes = self.backward_passes_per_step = passes
 
     def synchronize(self) -> None:
+        """Wait until the gradients are averaged, so that they can be clipped or unscaled."""
         self._replicas.synchronize(self._named())
         self._synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
+        """Keep `step` from averaging again, after the program has called `synchronize`."""
         self._skipping = True
         try:
             yield
@@ -68,8 +72,8 @@ class _Distributed(torch.optim.Optimizer):
                     "step() ran under skip_synchronize(), on gradients that were never averaged.\n"
                     "Call optimizer.synchronize() first."
                 )
-            again = self._synchronized and not (self._skipping or self._replicas.seen)
-            if again and not isinstance(self._replicas, AdasumUpdates):
+            reduces_twice = self._synchronized and not (self._skipping or self._replicas.seen)
+            if reduces_twice and not isinstance(self._replicas, AdasumUpdates):
                 message = "step() after synchronize() reduces twice: use skip_synchronize()."
                 warnings.warn(message, stacklevel=2)
             if not self._skipping:
@@ -78,7 +82,8 @@ class _Distributed(torch.optim.Optimizer):
         finally:
             self._synchronized = False
 
-    # Or loading a state would wrap it in torch's hooks, which the inner step already runs.
+    # Without this mark, loading a state would make torch wrap `step` in its hooks. They would then
+    # run twice, since the inner step has them too.
     step.hooked = True  # type: ignore[attr-defined]
 
     def _update(self, step: Callable[..., Any], *closure: Callable[[], Any]) -> Any:
@@ -110,12 +115,14 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """An optimizer of a subclass of the given one's class, which reduces gradients in backward.
+    """Return an optimizer like the given one, which reduces the gradients during backward.
 
-    `gradient_predivide_factor`, `num_groups` and `groups` tune Horovod, and change no result.
+    Its class is a subclass of the given one's. `gradient_predivide_factor`, `num_groups` and
+    `groups` only tune Horovod's speed, and are ignored.
     """
-    talks = negotiator_if_included(process_set)
-    if (op := chosen_op(None, op)) not in (Average, Sum, Adasum):
+    negotiator = negotiator_if_included(process_set)
+    op = chosen_op(None, op)
+    if op not in (Average, Sum, Adasum):
         raise Unsupported("an optimizer with Min, Max or Product", "Use hvd.Average or hvd.Sum.")
     require_compressor(compression)
     if backward_passes_per_step < 1:
@@ -123,30 +130,35 @@ def DistributedOptimizer(
             f"backward_passes_per_step is {backward_passes_per_step}.\nGive 1 or more."
         )
     kind = type(optimizer)
-    made: _Distributed = object.__new__(type(kind.__name__, (_Distributed, kind), {}))
-    # A scheduler replaces `step` on the instance, with one that would pass ours by.
-    vars(made).update({name: value for name, value in vars(optimizer).items() if name != "step"})
-    made._names = {} if named_parameters is None else _names(optimizer, list(named_parameters))
-    made._replicas = _replicas(talks, backward_passes_per_step, op, compression, sparse_as_dense)
-    made._replicas.watch([(name, p) for name, p in made._named() if p.requires_grad])
-    made.backward_passes_per_step = backward_passes_per_step
-    return made
+    subclass = type(kind.__name__, (_Distributed, kind), {})
+    wrapped: _Distributed = object.__new__(subclass)
+    # A scheduler sets a `step` on the instance, which would hide ours.
+    vars(wrapped).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    wrapped._names = {} if named_parameters is None else _names(optimizer, list(named_parameters))
+    wrapped._replicas = _choose_replicas(
+        negotiator, backward_passes_per_step, op, compression, sparse_as_dense
+    )
+    wrapped._replicas.watch([(name, p) for name, p in wrapped._named() if p.requires_grad])
+    wrapped.backward_passes_per_step = backward_passes_per_step
+    return wrapped
 
 
-def _replicas(
-    talks: Negotiator | None, passes: int, op: int, compression: Any, densify: bool
+def _choose_replicas(
+    negotiator: Negotiator | None, passes: int, op: int, compression: Any, densify: bool
 ) -> Replicas:
-    if not talks:
+    """Choose how the ranks combine their work. There is no negotiator outside the process set."""
+    if not negotiator:
         return Replicas(None, passes, stay_equal=False)
-    if op == Adasum and talks.group.size > 1:
-        return AdasumUpdates(talks, passes, compression)
+    if op == Adasum and negotiator.group.size > 1:
+        return AdasumUpdates(negotiator, passes, compression)
     if not is_built_in(compression):
-        return CompressedGradients(talks, passes, op, compression, densify)
-    wire = torch.float16 if compression is Compression.fp16 else None
-    return Gradients(talks, passes, Reduction(op == Average, wire), densify)
+        return CompressedGradients(negotiator, passes, op, compression, densify)
+    wire_dtype = torch.float16 if compression is Compression.fp16 else None
+    return Gradients(negotiator, passes, Reduction(op == Average, wire_dtype), densify)
 
 
 def _names(optimizer: torch.optim.Optimizer, named: list[Any]) -> dict[int, str]:
+    """Check `named_parameters`, and return each parameter's name by its id."""
     fix = "Give named_parameters=model.named_parameters(), or leave it out."
     if not all(isinstance(entry, tuple) and len(entry) == 2 for entry in named):
         raise BadValue(f"named_parameters must be pairs of a name and a parameter.\n{fix}")

@@ -7,13 +7,19 @@ from numbers import Integral
 
 from ddp.horovod.errors import BadValue
 from ddp.horovod.negotiation import Negotiator
+from ddp.horovod.terms import Terms
 from ddp.session import current_session
 
-_starts, _additions = itertools.count(1), itertools.count(1)  # no two groups may share a name
+# These number the communicators' names, since no two may have the same.
+_starts = itertools.count(1)
+_additions = itertools.count(1)
 
 
 class ProcessSet:
-    """Some ranks, for `init(process_sets=...)` or `add_process_set`."""
+    """A subset of the ranks, for `init(process_sets=...)` or `add_process_set`.
+
+    `size`, `rank` and `included` return None until the set has been registered by one of those.
+    """
 
     def __init__(self, ranks_or_comm: Iterable[int]) -> None:
         ranks = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else None
@@ -25,12 +31,12 @@ class ProcessSet:
         self.process_set_id: int | None = None
 
     def size(self) -> int | None:
-        """None unless the set is registered, as for `rank` and `included`."""
+        """Return the number of ranks in the set."""
         return None if self.process_set_id is None else len(self.ranks)
 
     def rank(self) -> int | None:
-        """This rank's place in the set."""
-        return None if self.process_set_id is None else negotiator(self).group.rank
+        """Return this rank's place in the set."""
+        return None if self.process_set_id is None else negotiator_of(self).group.rank
 
     def included(self) -> bool | None:
         return None if self.process_set_id is None else current_session().rank in self.ranks
@@ -42,7 +48,7 @@ class ProcessSet:
 @dataclass
 class _Registered:
     sets: list[ProcessSet]  # all with the same ranks
-    talks: Negotiator | None  # None outside the set
+    negotiator: Negotiator | None  # None outside the set
 
 
 global_process_set = ProcessSet([])
@@ -55,18 +61,19 @@ def is_initialized() -> bool:
 
 
 def start(process_sets: Iterable[ProcessSet | Iterable[int]]) -> None:
-    """Collective."""
+    """Collective. Register the global set, if that has not been done, and the given sets."""
     if not _registry:
         world, number = current_session().world, next(_starts)
         global_process_set.ranks = list(range(world.size))
-        group = world.duplicate("horovod" + f" {number}" * (number > 1))
+        group = world.duplicate("horovod" if number == 1 else f"horovod {number}")
         _registry[0] = _Registered([global_process_set], Negotiator(group))
     for process_set in map(_as_set, process_sets):
-        if (number_of_twin := _find(process_set.ranks)) is None:
+        existing_id = _find(process_set.ranks)
+        if existing_id is None:
             add_process_set(process_set)
         else:
-            process_set.process_set_id = number_of_twin
-            _registry[number_of_twin].sets.append(process_set)
+            process_set.process_set_id = existing_id
+            _registry[existing_id].sets.append(process_set)
 
 
 def stop() -> None:
@@ -84,12 +91,18 @@ def _as_set(given: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def _find(ranks: list[int]) -> int | None:
+    """Return the id of the registered set that has these ranks, if there is one."""
     return next((n for n, entry in _registry.items() if entry.sets[0].ranks == ranks), None)
 
 
-def negotiator_if_included(process_set: ProcessSet) -> Negotiator | None:
+def require_initialized() -> None:
     if not _registry:
         raise BadValue("Horovod has not been initialized.\nCall hvd.init() first.")
+
+
+def negotiator_if_included(process_set: ProcessSet) -> Negotiator | None:
+    """Return the set's negotiator, or None if this rank is outside the set."""
+    require_initialized()
     if not isinstance(process_set, ProcessSet):
         raise BadValue(
             f"process_set is {process_set!r}.\nGive a hvd.ProcessSet, as from hvd.add_process_set."
@@ -99,52 +112,58 @@ def negotiator_if_included(process_set: ProcessSet) -> Negotiator | None:
             f"The process set of ranks {process_set.ranks} was never added, or has been removed.\n"
             "Give it to hvd.init(process_sets=[...]) or hvd.add_process_set, on every rank."
         )
-    return _registry[process_set.process_set_id].talks
+    return _registry[process_set.process_set_id].negotiator
 
 
-def negotiator(process_set: ProcessSet = global_process_set) -> Negotiator:
-    if not (talks := negotiator_if_included(process_set)):
+def negotiator_of(process_set: ProcessSet = global_process_set) -> Negotiator:
+    """Return the set's negotiator, or raise if this rank is outside the set."""
+    if not (negotiator := negotiator_if_included(process_set)):
         raise BadValue(
             f"Rank {current_session().rank} is not in the process set of ranks "
             f"{process_set.ranks}.\nPut the call under `if process_set.included():`."
         )
-    return talks
+    return negotiator
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Every rank of the job must call it, also those outside the set."""
-    everyone, process_set = negotiator(), _as_set(process_set)
+    """Register a set. Every rank of the job must call this, also those outside the set."""
+    everyone, process_set = negotiator_of(), _as_set(process_set)
     world, ranks = everyone.group, process_set.ranks
     if len(set(ranks) & set(range(world.size))) < len(ranks):
         raise BadValue(
             f"A process set cannot have the ranks {ranks}.\n"
             f"Give ranks from 0 to {world.size - 1}, each once."
         )
-    if (twin := _find(ranks)) is not None:
+    if (existing_id := _find(ranks)) is not None:
         raise BadValue(
-            f"Process set {twin} has the ranks {ranks} already.\nUse that one, or remove it first."
+            f"Process set {existing_id} has the ranks {ranks} already.\n"
+            "Use that one, or remove it first."
         )
 
     def job() -> Negotiator | None:
         name = f"horovod set {next(_additions)}"
         return Negotiator(world.subgroup(name, ranks)) if world.rank in ranks else None
 
-    talks = everyone.call("", ["add_process_set", f"(ranks {ranks})", None], job)
-    process_set.process_set_id = number = next(n for n in itertools.count() if n not in _registry)
-    _registry[number] = _Registered([process_set], talks)
+    negotiator = everyone.call("", Terms("add_process_set", f"(ranks {ranks})"), job)
+    free_id = next(number for number in itertools.count() if number not in _registry)
+    process_set.process_set_id = free_id
+    _registry[free_id] = _Registered([process_set], negotiator)
     return process_set
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Every rank of the job must call it. False for the global set, and one that is not there."""
-    everyone = negotiator()
+    """Remove a set. Every rank of the job must call this.
+
+    Returns False for the global set, and for one that is not registered.
+    """
+    everyone = negotiator_of()
     if isinstance(process_set, ProcessSet) and not process_set.process_set_id:
         return False
-    if talks := negotiator_if_included(process_set):
-        talks.finish_requests()
-    everyone.call("", ["remove_process_set", f"(ranks {process_set.ranks})", None], lambda: None)
-    if talks:
-        talks.close()
+    if negotiator := negotiator_if_included(process_set):
+        negotiator.finish_requests()
+    everyone.call("", Terms("remove_process_set", f"(ranks {process_set.ranks})"), lambda: None)
+    if negotiator:
+        negotiator.close()
     assert process_set.process_set_id
     _forget(process_set.process_set_id)
     return True

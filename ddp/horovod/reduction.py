@@ -19,9 +19,11 @@ NAMES = {Average: "mean", Sum: "sum", Adasum: "Adasum", Min: "min", Max: "max", 
 
 
 def chosen_op(average: bool | None, op: int | None) -> int:
+    """Return the op that a call asks for. `average` is Horovod's older way to choose one."""
     if average is not None and op is not None:
         raise UsageError("allreduce got both average and op.\nGive op alone.")
-    op = (Sum if average is not None and not average else Average) if op is None else op
+    if op is None:
+        return Average if average is None or average else Sum
     if op not in NAMES:
         raise Unsupported(f"op={op!r}", "Use hvd.Average.")
     return op
@@ -29,27 +31,29 @@ def chosen_op(average: bool | None, op: int | None) -> int:
 
 def require_reducible(op: int, dtype: torch.dtype) -> None:
     if op != Adasum:
-        describe_reduction("sum" if _rounds(op, dtype) else NAMES[op], dtype, 0)
+        describe_reduction("sum" if _is_integer_mean(op, dtype) else NAMES[op], dtype, 0)
     elif not dtype.is_floating_point:
         raise UsageError(
             f"Adasum cannot combine {type_name(dtype)} values.\nConvert the tensor to float32."
         )
 
 
-def _rounds(op: int, dtype: torch.dtype) -> bool:
-    """A mean of whole numbers is rounded down. Their sum may need a wider type."""
+def _is_integer_mean(op: int, dtype: torch.dtype) -> bool:
+    """Whether this is a mean of integers, which is summed in a wider type and rounded down."""
     return op == Average and not (dtype.is_floating_point or dtype.is_complex)
 
 
 def scale(tensors: Sequence[torch.Tensor], factor: float) -> None:
-    for tensor in tensors if factor != 1 else ():
-        tensor.copy_(tensor * factor)
+    if factor == 1:
+        return
+    for tensor in tensors:
+        tensor.copy_(tensor * factor)  # `mul_` would refuse a float factor for integers
 
 
 def allreduce(
     group: Group, tensors: Sequence[torch.Tensor], op: int, label: str, site: Site = ()
 ) -> None:
-    """In place. Tensors of one dtype travel together."""
+    """Reduce the tensors in place, with one collective for each dtype among them."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
         if op == Adasum:
@@ -64,7 +68,7 @@ def allreduce(
 
 
 def _allreduce_one(group: Group, tensor: torch.Tensor, op: int, label: str, site: Site) -> None:
-    if _rounds(op, tensor.dtype):
+    if _is_integer_mean(op, tensor.dtype):
         total = tensor.to(WIDER.get(tensor.dtype, tensor.dtype))
         allreduce_tensor(group, total, "sum", label, site)
         tensor.copy_(total // group.size)
@@ -73,8 +77,8 @@ def _allreduce_one(group: Group, tensor: torch.Tensor, op: int, label: str, site
 
 
 def reducescatter(group: Group, rows: torch.Tensor, op: int, label: str) -> torch.Tensor:
-    """Where the rows do not divide evenly, the first ranks get one more."""
-    if _rounds(op, rows.dtype):
+    """Return this rank's rows of the result. Of an uneven split, the first ranks get one more."""
+    if _is_integer_mean(op, rows.dtype):
         total = reducescatter(group, rows.to(WIDER.get(rows.dtype, rows.dtype)), Sum, label)
         return (total // group.size).to(rows.dtype)
     parts = rows.tensor_split(group.size)

@@ -1,4 +1,4 @@
-"""What every kind of optimizer keeps of its parameters: backward passes, and the replica check."""
+"""The base of every kind of optimizer: it counts backward passes, and compares the replicas."""
 
 import weakref
 from collections import Counter
@@ -10,46 +10,59 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ddp.horovod.errors import OutOfOrder
 from ddp.horovod.negotiation import Negotiator
-from ddp.horovod.process_sets import negotiator
+from ddp.horovod.process_sets import negotiator_of
+from ddp.horovod.terms import Terms
 from ddp.sync import engine
 from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.replicas import require_supported
 
 Named = list[tuple[str, nn.Parameter]]
 
-_hooks = WeakTensorKeyDictionary()  # a parameter reports to its latest optimizer
-_living: "weakref.WeakSet[Replicas]" = weakref.WeakSet()
+_hooks = WeakTensorKeyDictionary()  # one for each parameter: that of its latest optimizer
+_instances: "weakref.WeakSet[Replicas]" = weakref.WeakSet()
 
 
 class Replicas:
-    """On its own it reduces nothing, as on a rank outside the optimizer's process set."""
+    """Follows one optimizer's parameters. Subclasses reduce their gradients or updates.
 
-    def __init__(self, talks: Negotiator | None, passes: int, stay_equal: bool) -> None:
-        """`stay_equal` says whether the ranks' weights must, which is then checked."""
-        self._talks, self.passes, self._stay_equal = talks or negotiator(), passes, stay_equal
-        self._name = f"optimizer {next(talks.optimizer_numbers)}" if talks else ""
-        self._counts_passes = bool(talks and talks.group.size > 1)
+    This class reduces nothing, which suits a rank outside the optimizer's process set.
+    """
+
+    def __init__(self, negotiator: Negotiator | None, passes: int, stay_equal: bool) -> None:
+        """`stay_equal` says that the ranks' weights must stay equal, which is then checked."""
+        self._negotiator, self.passes, self._stay_equal = (
+            negotiator or negotiator_of(),
+            passes,
+            stay_equal,
+        )
+        self._name = f"optimizer {next(negotiator.optimizer_numbers)}" if negotiator else ""
+        self._counts_passes = bool(negotiator and negotiator.group.size > 1)
         self.seen: Counter[int] = Counter()  # backward passes, by id of the parameter
-        group = self._talks.group
+        group = self._negotiator.group
         self.check = ReplicaCheck(group, f"{group.name} {self._name}", stay_equal)
+        set_argument = "" if self._negotiator is negotiator_of() else ", process_set=..."
         self.check.advice = (
             "Start every rank from the same weights: "
             f"hvd.broadcast_parameters(model.state_dict(), root_rank={group.members[0]}"
-            f"{', process_set=...' * (self._talks is not negotiator())})."
+            f"{set_argument})."
         )
         weakref.finalize(self, self.check.close).atexit = False
-        _living.add(self)
+        _instances.add(self)
 
     def synchronize(self, named: Named) -> None:
         """Leave the reduced gradients in `.grad`."""
 
     def watch(self, named: Named) -> None:
+        """Count these parameters' backward passes, and compare their values between the ranks."""
         require_supported(named)
         self.check.cover(dict(named))
-        for other in list(_living):
-            alike = other._talks is self._talks and other._stay_equal and self._stay_equal
-            if other is not self and not alike and other.check.ids & self.check.ids:
-                other._stop_comparing()  # our updates may part ranks that it expects to agree
+        for other in list(_instances):
+            compatible = (
+                other._negotiator is self._negotiator and other._stay_equal and self._stay_equal
+            )
+            if other is not self and not compatible and other.check.ids & self.check.ids:
+                # Our updates may make weights differ that the other optimizer expects to be equal.
+                other._stop_comparing()
         for _, parameter in named:
             if earlier := _hooks.pop(parameter, None):
                 earlier.remove()
@@ -57,13 +70,13 @@ class Replicas:
                 _hooks[parameter] = engine.hook_gradient(parameter, weakly(self._on_gradient))
 
     def _stop_comparing(self) -> None:
-        """The check goes on with a constant, since other ranks may still expect this one at it."""
+        """Compare a constant in place of the weights: other ranks may still make the check."""
         ids = self.check.ids
         self.check.cover({"nothing": torch.zeros(1, device="cpu")})
         self.check.ids = ids
 
     def _trained(self, named: Named) -> Named:
-        """Those that need a gradient now, which may not be those of the step before."""
+        """Return the parameters that need a gradient now, and watch them if they have changed."""
         named = [(name, p) for name, p in named if p.requires_grad]
         if {id(p) for _, p in named} != self.check.ids:
             self.watch(named)
@@ -78,14 +91,16 @@ class Replicas:
             )
 
     def _check_if_due(self) -> None:
-        """After a reduction."""
-        if self.check.count_pass() and not self._talks.stood_in:
-            self._talks.call(f"check of {self._name}", ["allgather", "", None], self.check.compare)
-        elif self._talks.stood_in:  # ranks that had joined missed updates, as they do in Horovod
-            self.check.enabled = False
+        """Compare the ranks' weights if that is due. Call it after each reduction."""
+        is_due = self.check.count_pass()
+        if self._negotiator.has_missed_updates:
+            self.check.enabled = False  # ranks that had joined now differ, as they do in Horovod
+        elif is_due:
+            self._negotiator.call(f"check of {self._name}", Terms("allgather"), self.check.compare)
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a method so that it does not keep its object alive, and does nothing without it."""
     reference = weakref.WeakMethod(method)
 
     def call(*arguments: object) -> None:

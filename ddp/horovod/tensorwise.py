@@ -1,4 +1,4 @@
-"""The optimizers that buckets cannot serve, since they treat each tensor on its own."""
+"""The reductions that treat each tensor on its own, and so cannot use buckets."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,20 +15,23 @@ from ddp_watchdog.model.errors import UsageError
 
 
 class _Tensorwise(Replicas):
-    def __init__(self, talks: Negotiator, passes: int, op: int, compression: Any) -> None:
-        # A program's own compressor may decompress by what only its own rank knows.
-        super().__init__(talks, passes, stay_equal=is_built_in(compression))
+    def __init__(self, negotiator: Negotiator, passes: int, op: int, compression: Any) -> None:
+        # A program's own compressor may use a context that differs between ranks, so the weights
+        # may rightly differ too.
+        super().__init__(negotiator, passes, stay_equal=is_built_in(compression))
         self._op, self._compression = op, compression
 
     def _reduced(self, named: Named, tensors: Tensors) -> Tensors:
-        """There is a tensor for each parameter."""
+        """Compress, reduce and decompress the tensors, of which each parameter has one."""
         self.seen.clear()
         if not tensors:
             return []
-        small, contexts = compress_all(self._compression, tensors)
-        if not is_built_in(self._compression):  # it may keep what it returned, or return it twice
-            small = [tensor.clone() for tensor in small]
-        totals = synchronize(start_allreduce(self._talks, small, self._name, self._op))
+        compressed, contexts = compress_all(self._compression, tensors)
+        if not is_built_in(self._compression):
+            # The reduction is in place, and the compressor may keep a tensor or return one twice.
+            compressed = [tensor.clone() for tensor in compressed]
+        handle = start_allreduce(self._negotiator, compressed, name=self._name, op=self._op)
+        totals = synchronize(handle)
         results = decompress_all(self._compression, totals, contexts)
         for (name, parameter), result in zip(named, results, strict=True):
             if not torch.is_tensor(result) or result.shape != parameter.shape:
@@ -44,9 +47,9 @@ class CompressedGradients(_Tensorwise):
     """Passes each gradient through the program's own compressor, once backward has ended."""
 
     def __init__(
-        self, talks: Negotiator, passes: int, op: int, compression: Any, densify: bool
+        self, negotiator: Negotiator, passes: int, op: int, compression: Any, densify: bool
     ) -> None:
-        super().__init__(talks, passes, op, compression)
+        super().__init__(negotiator, passes, op, compression)
         self._densify = densify
 
     @torch.no_grad()
@@ -64,18 +67,20 @@ class CompressedGradients(_Tensorwise):
 class AdasumUpdates(_Tensorwise):
     """Each rank steps on its own gradients, and the changes to each weight tensor are combined."""
 
-    def __init__(self, talks: Negotiator, passes: int, compression: Any) -> None:
-        super().__init__(talks, passes, Adasum, compression)
+    def __init__(self, negotiator: Negotiator, passes: int, compression: Any) -> None:
+        super().__init__(negotiator, passes, Adasum, compression)
 
     def synchronize(self, named: Named) -> None:
-        """The gradients stay this rank's own."""
+        """Leave the gradients as they are: `update` combines the changes to the weights."""
         self.seen.clear()
 
     def update(self, named: Named, step: Callable[[], object]) -> object:
+        """Run `step`, then replace its change to each weight by the Adasum of all ranks'."""
         named = self._trained(named)
         weights = [parameter.detach() for _, parameter in named]
         starts = [weight.clone() for weight in weights]
-        enabled, self.check.enabled = self.check.enabled, False  # the ranks differ after `step`
+        enabled = self.check.enabled
+        self.check.enabled = False  # the ranks' weights differ after `step`
         try:
             loss = step()
         finally:
@@ -87,5 +92,6 @@ class AdasumUpdates(_Tensorwise):
         self._check_if_due()
         for weight, change in zip(weights, changes, strict=True):
             weight.add_(change)
-        self.check.before_forward()  # it has seen no optimizer, and takes this for the update
+        # The check was off during `step`, so this is how it learns that there was an update.
+        self.check.before_forward()
         return loss

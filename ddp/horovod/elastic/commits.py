@@ -14,7 +14,10 @@ _STATE_DICTS = "elastic state_dicts"  # the key of the names whose values are st
 
 
 class LastCommit(TrainingState):
-    """It is described when it is made, since training goes on before it is stored."""
+    """The state as of its last commit.
+
+    It is described at the commit and not when it is stored, since training goes on in between.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
@@ -31,7 +34,7 @@ class LastCommit(TrainingState):
         return {name: thing for name, thing in attributes.items() if isinstance(thing, nn.Module)}
 
     def take(self, step: int) -> None:
-        """Right after the state's `save`. Refuses what cannot be stored."""
+        """Record the state, right after its `save`. Raises if it holds what cannot be stored."""
         snapshot = self._state._snapshot()
         self._values.clear()
         self._values.update(snapshot.state_dicts | snapshot.values)

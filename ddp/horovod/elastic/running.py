@@ -13,24 +13,24 @@ from ddp.data.batches import random_state
 from ddp.horovod.elastic.commits import LastCommit
 from ddp.horovod.elastic.sampler import ElasticSampler
 from ddp.horovod.elastic.state import State
-from ddp.horovod.process_sets import negotiator
+from ddp.horovod.process_sets import require_initialized
 from ddp.session import current_session
 from ddp_launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 
 Result = TypeVar("Result")
 
-# The program paces its commits itself, so the backup must not pass any over.
+# The program decides how often it commits, so the backup in memory must copy every commit.
 _TO_DISK = Cadence(steps=None, minutes=10, keep=2, backup_may_skip_steps=False)
 _calls = itertools.count(1)
 
 
 def run(func: Callable[..., Result]) -> Callable[..., Result]:
-    """Decorates a function of a state. After a restart, it is called with the last commit."""
+    """Decorate a function that takes a state. After a restart, it gets the last commit."""
 
     @functools.wraps(func)
     def wrapper(state: State, *args: Any, **kwargs: Any) -> Result:
-        negotiator()
+        require_initialized()
         if not isinstance(state, State):
             raise UsageError(
                 f"The first argument of {func.__name__} is a {type(state).__name__}.\n"
@@ -47,9 +47,9 @@ def run(func: Callable[..., Result]) -> Callable[..., Result]:
 
 @contextlib.contextmanager
 def _keeping_commits(state: State) -> Iterator[None]:
-    """Collective. Begins with the last commit, or else with the state of rank 0."""
+    """Collective. Load the last commit or else rank 0's state, and store the block's commits."""
     session, number, last = current_session(), next(_calls), LastCommit(state)
-    folder = session.run_dir / ("commits" + f"-{number}" * (number > 1))
+    folder = session.run_dir / ("commits" if number == 1 else f"commits-{number}")
     saver = Saver(session, last, folder, _TO_DISK)
 
     def keep() -> None:
@@ -57,7 +57,8 @@ def _keeping_commits(state: State) -> Iterator[None]:
         saver.after_step()
 
     try:
-        if not (resumed := saver.resume()):
+        resumed = saver.resume()
+        if not resumed:
             state.sync()
         elif session.rank == 0:
             print(f"ddp: resuming from commit {saver.step}, in {saver.latest}", flush=True)
@@ -72,7 +73,8 @@ def _keeping_commits(state: State) -> Iterator[None]:
             state.on_reset()
         yield
         last.is_current = False
-        if saver.step > saver.saved_step:  # the job may yet fail, and come here again
+        # The job may still fail after the function has returned. A restart then calls it again.
+        if saver.step > saver.saved_step:
             saver.save()
         saver.settle()
         saver.backup.close()

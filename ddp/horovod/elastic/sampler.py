@@ -13,7 +13,7 @@ from ddp_watchdog.model.errors import UsageError
 
 
 class ElasticSampler(Sampler[int]):
-    """Deals an epoch's samples out in turn, so one count says how far all ranks have come."""
+    """Gives each rank every n-th sample of an epoch, so one count says how far all have come."""
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
@@ -23,7 +23,7 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin that epoch. One that has just been restored goes on instead."""
+        """Begin that epoch. If it has just been restored from a commit, continue it instead."""
         if not (self._just_loaded and epoch == self.epoch):
             self.epoch, self.processed_num = epoch, 0
             self.reset()
@@ -49,28 +49,35 @@ class ElasticSampler(Sampler[int]):
         self._just_loaded = True
 
     def reset(self) -> None:
-        """Deal out what is left of the epoch."""
+        """Divide the epoch's remaining samples between the ranks."""
         self.rank, self.num_replicas = rank(), size()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
         left = order[self.processed_num :]
-        # Every rank needs as many batches. The same samples fill up with or without a restart.
+        # All ranks need the same number of batches. The padding comes from the start of the whole
+        # epoch, so that a restart does not change it.
         left += itertools.islice(itertools.cycle(order), -len(left) % self.num_replicas)
         self.indices = left[self.rank :: self.num_replicas]
         self.num_samples, self.total_size = len(self.indices), len(left)
 
     def __iter__(self) -> Iterator[int]:
-        goes_on = self._just_loaded and self.processed_num
-        state, self._random_state, self._just_loaded = self._random_state, None, False
-        return _after_restoring(state if goes_on else None, self.indices)
+        continues_epoch = self._just_loaded and self.processed_num > 0
+        random_state = self._random_state if continues_epoch else None
+        self._random_state = None
+        self._just_loaded = False
+        return _after_restoring(random_state, self.indices)
 
     def __len__(self) -> int:
         return self.num_samples
 
 
 def _after_restoring(random_state: Any, indices: list[int]) -> Iterator[int]:
-    """PyTorch's loader draws a number for each pass, and the epoch that goes on has had its own."""
+    """Yield the indices, after putting the global generators back to `random_state`.
+
+    PyTorch's loader draws a random number at the start of each pass. An epoch that is continued
+    drew its number before the restart, so this undoes the second draw.
+    """
     if random_state:
         set_random_state(random_state)
     yield from indices

@@ -12,7 +12,7 @@ from ddp_watchdog.model.errors import UsageError
 
 
 class Snapshot(NamedTuple):
-    """By the name of the attribute."""
+    """Copies of a state's attributes, by their names."""
 
     state_dicts: dict[str, Any]  # of the objects that are loaded in place
     values: dict[str, Any]  # which replace their attributes
@@ -35,7 +35,7 @@ def take(attributes: Mapping[str, Any]) -> Snapshot:
 
 
 def put_back(holder: object, snapshot: Snapshot) -> None:
-    """The holder may keep parts of `snapshot`, and change them."""
+    """Set the attributes of `holder` from the snapshot, with which they may then share memory."""
     for name, state_dict in snapshot.state_dicts.items():
         thing: Any = getattr(holder, name, None)
         if isinstance(thing, torch.optim.Optimizer):
@@ -44,14 +44,14 @@ def put_back(holder: object, snapshot: Snapshot) -> None:
             thing.load_state_dict(state_dict)
         else:
             raise UsageError(
-                f"state.{name} was committed with a state_dict, and is now a "
+                f"state.{name} was committed with a state_dict, and is current a "
                 f"{type(thing).__name__}.\nMake that object first, and give it to the state."
             )
     for name, value in snapshot.values.items():
-        now = getattr(holder, name, None)
-        if not (isinstance(now, torch.Tensor) and isinstance(value, torch.Tensor)):
+        current = getattr(holder, name, None)
+        if not (isinstance(current, torch.Tensor) and isinstance(value, torch.Tensor)):
             setattr(holder, name, value)
-        elif isinstance(now, nn.Parameter) or (now.is_leaf and now.requires_grad):
-            now.detach().copy_(value)  # an optimizer may hold it
+        elif isinstance(current, nn.Parameter) or (current.is_leaf and current.requires_grad):
+            current.detach().copy_(value)  # an optimizer may hold it
         else:
-            setattr(holder, name, value.to(now.device))
+            setattr(holder, name, value.to(current.device))

@@ -13,11 +13,15 @@ from ddp.horovod.elastic import snapshots
 from ddp.horovod.elastic.snapshots import Snapshot
 from ddp_watchdog.model.errors import UsageError
 
+# The attributes of these classes themselves, which are no part of a commit.
 _OUR_OWN = {"_bcast_object", "_rank", "_reset_callbacks", "_after_commit", "_names", "_committed"}
 
 
 class State:
-    """A subclass defines `save`, `restore` and `sync`. A restart brings back all its attributes."""
+    """The base of all states. A subclass defines `save`, `restore` and `sync`.
+
+    A restart brings back all its attributes.
+    """
 
     _after_commit: Callable[[], None] | None = None  # set while `run` keeps the commits
 
@@ -30,7 +34,7 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They run after a restart, once the last commit is back."""
+        """Add functions to call after a restart, once the last commit has been loaded."""
         if callable(callbacks):
             raise UsageError("register_reset_callbacks got a function.\nGive a list of them.")
         self._reset_callbacks += callbacks
@@ -41,16 +45,16 @@ class State:
             callback()
 
     def commit(self) -> None:
-        """Every rank must call it. From then on, a restart goes back to here."""
+        """Save the state, so that a restart goes back to here. Every rank must call this."""
         self.save()
         if self._after_commit:
             self._after_commit()
 
     def check_host_updates(self) -> None:
-        """There are never any: the job's size is fixed."""
+        """Do nothing: the job's size is fixed, so its hosts never change."""
 
     def reset(self) -> None:
-        """For a subclass to act on a restart."""
+        """Do nothing. A subclass can override this to act on a restart."""
 
     def save(self) -> None:
         raise self._lacks("save")
@@ -68,11 +72,11 @@ class State:
         )
 
     def _attributes(self) -> dict[str, Any]:
-        """Those that must outlive the process."""
+        """Return the attributes that a restart must bring back."""
         return {name: value for name, value in vars(self).items() if name not in _OUR_OWN}
 
     def _snapshot(self) -> Snapshot:
-        """Right after `save`."""
+        """Return copies of those attributes. Call it right after `save`."""
         return snapshots.take(self._attributes())
 
 
@@ -119,6 +123,7 @@ class ObjectState(State):
 
     @property
     def _saves_more(self) -> bool:
+        """Whether a subclass has its own `save`, which may cover more than the keywords."""
         return type(self).save is not ObjectState.save
 
     def _attributes(self) -> dict[str, Any]:
@@ -129,7 +134,10 @@ class ObjectState(State):
 
 
 class TorchState(ObjectState):
-    """Further models, optimizers, schedulers, samplers and plain values are given by keyword."""
+    """The state of a model and its optimizer.
+
+    Further models, optimizers, schedulers, samplers and plain values are given by keyword.
+    """
 
     def __init__(
         self,

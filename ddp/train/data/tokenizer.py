@@ -41,7 +41,7 @@ def _choose_pad_id(name: str, tokenizer: Any, config: Any) -> int:
     known = range(getattr(config, "vocab_size", len(tokenizer)))
     usual = [tokenizer.pad_token_id, getattr(config, "pad_token_id", None), tokenizer.eos_token_id]
     for token_id in (*usual, *special):
-        if token_id in special and token_id in known:
+        if token_id is not None and token_id in special and token_id in known:
             return int(token_id)
     raise UsageError(
         f"--model: the tokenizer of {name} has no special token that could pad a batch.\n"
