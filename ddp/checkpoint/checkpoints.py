@@ -17,7 +17,7 @@ from ddp_watchdog.model.errors import UsageError
 
 
 def _default_folder(session: Session) -> Path:
-    """Collective. One that the same command finds again, and that no other command uses."""
+    """Collective. Choose a folder that the same command finds again, and no other command uses."""
     folder = session.run_dir
     if not is_run_dir_chosen():
         program = "python" if sys.argv[0] == "-c" else os.path.realpath(sys.argv[0])
@@ -64,9 +64,10 @@ class Checkpoints:
         state = TrainingState(self._objects, from_rank_0=self._from_rank_0)
         saver = Saver(session, state, folder, self._cadence)
         try:
-            start = f"starting from step 0, as there is no checkpoint in {folder}"
             if saver.resume():
                 start = f"resuming after step {saver.step}, from {saver.latest}"
+            else:
+                start = f"starting from step 0, as there is no checkpoint in {folder}"
             if session.rank == 0:
                 print(f"ddp: {start}", flush=True)
             saver.begin()
@@ -84,10 +85,11 @@ class Checkpoints:
     ) -> None:
         saver = self._saver
         try:
-            if error is None:  # otherwise the state may be half updated, and the ranks apart
+            # After an error the state may be half updated, and the ranks at different steps.
+            if error is None:
                 if saver.step > self._resumed_at:
                     saver.save()
-                saver.settle()
+                saver.wait_for_write()
                 saver.backup.close()
         finally:
             saver.release()

@@ -1,4 +1,4 @@
-"""A job's training state, apart from where it is stored: what it holds, and how it goes back."""
+"""Describes and restores a job's training state, wherever that is stored."""
 
 import functools
 import hashlib
@@ -26,10 +26,12 @@ from ddp.sync.wrapper import DistributedDataParallel
 from ddp_watchdog.model.errors import UsageError
 
 State = dict[str, Any]
-FEEDBACK = "powersgd"  # in the own state of a rank that compresses
-DIFFERENCES = "differences"  # in a rank's own state, once that has been read
+# Keys in a rank's own state.
+FEEDBACK = "powersgd"  # PowerSGD's error feedback, if the job compresses
+DIFFERENCES = "differences"  # from rank 0's state; added when a checkpoint is read
 
-Traits = Mapping[str, Mapping[str, str]]  # by object: what must be as it was, for a state to fit
+# For each object, the facts that must not have changed for a saved state to fit, such as shapes.
+Traits = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Description:
     checksums: dict[str, str] = field(default_factory=dict)  # of those that may equal rank 0's
 
     def without_duplicates(self, world: Group) -> "Description":
-        """Collective. A tensor that equals rank 0's of that name is left to rank 0."""
+        """Collective. Drop the tensors that equal rank 0's of the same name, except on rank 0."""
         if world.size == 1:
             return self
         first = world.broadcast_object(self.checksums, 0, "state of rank 0")
@@ -61,14 +63,16 @@ class TrainingState:
         from_rank_0: Collection[str] = (),
         optional: Collection[str] = (),
     ) -> None:
-        """Both keywords name objects.
+        """`from_rank_0` and `optional` hold names of objects.
 
-        At another number of ranks, every rank takes rank 0's state of those in `from_rank_0`.
-        A checkpoint may lack those in `optional`, or have others of those names.
+        At another number of ranks, every rank takes rank 0's state of those in `from_rank_0`. Those
+        in `optional` are not checked: a checkpoint may lack them, or have others of those names.
         """
         self._objects, self._more_traits = _plain(objects), traits or {}
         self.from_rank_0, self._optional = from_rank_0, optional
-        self._traits: tuple[object, Traits] | None = None  # with the form of the tensors then
+        # The traits are found again only when the tensors' names, dtypes or shapes change.
+        self._traits: Traits = {}
+        self._form_of_traits: list[object] | None = None
 
     @property
     def models(self) -> dict[str, nn.Module]:
@@ -84,7 +88,10 @@ class TrainingState:
         return {name: {**more.get(name, {}), **own.get(name, {})} for name in (*own, *more)}
 
     def digests(self) -> dict[str, int]:
-        """Of the program's own objects, whose state may say which part of the work is a rank's."""
+        """Hash the state of each object that is no model, optimizer or loader.
+
+        Such a state may record which part of the work is this rank's.
+        """
         return {
             name: differences.digest(_state_of(thing), name)
             for name, thing in self._objects.items()
@@ -92,6 +99,7 @@ class TrainingState:
         }
 
     def describe(self, step: int, rank: int, ranks: int) -> Description:
+        """Describe this rank's part of a checkpoint, without copying any tensor."""
         tensors, manifest = trees.Tensors(), State()
         # PyTorch's ZeroRedundancyOptimizer has a state only on the rank that gathered it.
         objects = {
@@ -106,47 +114,61 @@ class TrainingState:
             outline["objects"] = named
         else:
             form = form_of(tensors)
-            if not self._traits or self._traits[0] != form:
-                self._traits = form, self.traits()
-            manifest = {"step": step, "ranks": ranks, "traits": self._traits[1]}
+            if form != self._form_of_traits:
+                self._traits = self.traits()
+                self._form_of_traits = form
+            manifest = {"step": step, "ranks": ranks, "traits": self._traits}
             manifest["state"] = {"dict": named}
         return Description(manifest, json.dumps(outline), tensors, checksums)
 
     def _own_state(self) -> State:
-        """What a rank has beside the state of its objects."""
-        version, words, spare = random.getstate()
-        numpy: Any = np.random.get_state()
-        compresses = any(reducer.layout.low_rank for reducer in Reducer.active)
-        sharded = {n: o for n, o in self._objects.items() if isinstance(o, ShardedOptimizer)}
-        return {
-            **({FEEDBACK: {n: _feedback(m) for n, m in self.models.items()}} if compresses else {}),
-            "random": {
-                "python": [version, torch.frombuffer(array("q", words), dtype=torch.int64), spare],
-                "numpy": numpy,
-                "torch": torch.get_rng_state(),
-                **({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}),
-                "models": generators.states_of(self._generators),
-            },
-            "slices": {name: optimizer._slices() for name, optimizer in sharded.items()},
+        """Return what a rank saves beside the state of its objects."""
+        own = State()
+        if any(reducer.layout.low_rank for reducer in Reducer.active):
+            own[FEEDBACK] = {name: _feedback(model) for name, model in self.models.items()}
+        own["random"] = self._random_state()
+        own["slices"] = {
+            name: thing._slices()
+            for name, thing in self._objects.items()
+            if isinstance(thing, ShardedOptimizer)
         }
+        return own
+
+    def _random_state(self) -> State:
+        version, words, spare = random.getstate()
+        state: State = {
+            "python": [version, torch.frombuffer(array("q", words), dtype=torch.int64), spare],
+            "numpy": np.random.get_state(),
+            "torch": torch.get_rng_state(),
+        }
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        state["models"] = generators.states_of(self._generators)
+        return state
 
     def restore(self, common: State, own: State | None) -> None:
-        """`common` is rank 0's state of the objects. A rank that is new may have no `own`."""
-        differences.apply(common, (own or {}).get(DIFFERENCES, ()))
+        """Load a saved state. `common` is rank 0's state of the objects.
+
+        `own` is what this rank saved for itself, which a rank that is new to the job may lack.
+        """
+        own = own or {}
+        differences.apply(common, own.get(DIFFERENCES, ()))
         self._load(common)
         for name, model in self.models.items():
-            feedback = (own or {}).get(FEEDBACK, {}).get(name, {})
+            feedback = own.get(FEEDBACK, {}).get(name, {})
             for key, parameter in model.named_parameters():
                 powersgd.restore_feedback(parameter, feedback.get(key))
         if own:
-            version, words, spare = own["random"]["python"]
-            random.setstate((version, tuple(words.tolist()), spare))
-            np.random.set_state(own["random"]["numpy"])
-            torch.set_rng_state(own["random"]["torch"].clone())
-            if "cuda" in own["random"] and torch.cuda.is_initialized():
-                torch.cuda.set_rng_state(own["random"]["cuda"].clone())
-            owned = generators.find_generators(self.models)
-            generators.restore_states(owned, own["random"].get("models", {}))
+            self._restore_random_state(own["random"])
+
+    def _restore_random_state(self, state: State) -> None:
+        version, words, spare = state["python"]
+        random.setstate((version, tuple(words.tolist()), spare))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"].clone())
+        if "cuda" in state and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(state["cuda"].clone())
+        generators.restore_states(generators.find_generators(self.models), state.get("models", {}))
 
     def _load(self, states: State) -> None:
         for name, thing in self._objects.items():
@@ -156,7 +178,7 @@ class TrainingState:
 
 
 def _plain(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Models without their wrappers, so that their keys are the module's own."""
+    """Check the objects, and unwrap the models, so that their keys are the module's own."""
     for name, thing in objects.items():
         if not isinstance(thing, MutableMapping) and not hasattr(thing, "load_state_dict"):
             raise UsageError(

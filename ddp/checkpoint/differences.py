@@ -1,4 +1,4 @@
-"""Where a rank's state differs from that of rank 0. Only there does it store tensors of its own."""
+"""Finds where a rank's state differs from rank 0's. A rank stores only the tensors that do."""
 
 import json
 import zlib
@@ -18,10 +18,10 @@ _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def checksums(tensors: trees.Tensors, objects: Iterable[Any], ranks: int) -> dict[str, str]:
-    """Equal for the equal tensors of two ranks. Those that must be equal are not read.
+    """Give each tensor a text that is the same on two ranks if their tensors are.
 
-    They are the parameters that a replica check compares, and the state of PyTorch's optimizers
-    for them, which cannot differ unless the parameters do.
+    Tensors that must be equal are not read. They are the parameters that a replica check compares,
+    and the state of PyTorch's optimizers for them, which cannot differ unless the parameters do.
     """
     parameters = checked_parameters(ranks)
     replicas = {parameter.data_ptr() for parameter in parameters}
@@ -42,15 +42,20 @@ def _checksum(tensor: torch.Tensor) -> str:
 
 
 def digest(value: Any, name: str) -> int:
-    """Equal on the ranks that have the same value."""
+    """Hash a nested value, with the same result on all ranks that have the same value."""
     tensors: trees.Tensors = {}
     outline = trees.flatten(value, name, tensors)
     return zlib.crc32(json.dumps([outline, *map(_checksum, tensors.values())]).encode())
 
 
 def find(first: Any, mine: Any, stored: Container[str], path: tuple[Any, ...]) -> list[Difference]:
-    """From two outlines, of rank 0 and of a rank that `stored` those tensors. Gives outlines."""
-    if (keys := _keys(first)) is not None and keys == _keys(mine):
+    """List where the outline `mine` differs from `first`, which is rank 0's.
+
+    `stored` names the tensors in this rank's own file. Each difference holds an outline as its
+    value.
+    """
+    keys = _keys(first)
+    if keys is not None and keys == _keys(mine):
         pairs = zip(first["dict"], mine["dict"], strict=True)
         return [
             difference
@@ -62,7 +67,7 @@ def find(first: Any, mine: Any, stored: Container[str], path: tuple[Any, ...]) -
 
 
 def _keys(outline: Any) -> list[Any] | None:
-    """None unless it is the outline of a dict with no tensor among its keys."""
+    """Return the keys of a dict's outline; or None for other outlines, or if a key is a tensor."""
     if not (isinstance(outline, dict) and "dict" in outline):
         return None
     keys = [key for key, _ in outline["dict"]]
@@ -87,10 +92,10 @@ def apply(state: dict[str, Any], differences: Iterable[Difference]) -> None:
 
 
 def bound_to_ranks(differences: Iterable[Difference]) -> list[tuple[Any, ...]]:
-    """The paths of those that mean nothing at another number of ranks.
+    """Return the paths of the differences that cannot be carried to another number of ranks.
 
-    Any rank can go on from rank 0's estimate of a norm's statistics, and a loader gives each rank
-    a random sequence of its own.
+    Two kinds can. Any rank can go on from rank 0's estimate of a norm's statistics, and a loader
+    gives each rank a random sequence of its own.
     """
     return [
         path
@@ -100,7 +105,10 @@ def bound_to_ranks(differences: Iterable[Difference]) -> list[tuple[Any, ...]]:
 
 
 def of_format_1(own: dict[str, Any], models: Container[str]) -> list[Difference]:
-    """Takes them out of `own`. That format kept a rank's buffers, and its part of a commit."""
+    """Remove the differences from a rank's own state in format 1, and return them.
+
+    That format kept only a rank's buffers, and its part of a Horovod commit.
+    """
     found: list[Difference] = []
     for name, buffers in own.pop("buffers").items():
         found += [((name, key), buffer) for key, buffer in buffers.items()]

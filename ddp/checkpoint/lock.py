@@ -15,14 +15,18 @@ from ddp_launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 
-_BEAT_S = 1.0
-_WATCH_S = 5.0
+_HEARTBEAT_S = 1.0
+_WATCH_S = 5.0  # a holder on another host counts as dead if its file stays the same for this long
 
 
 class Lock:
-    """A POSIX lock settles it on one host. For the others, the holder keeps rewriting the file."""
+    """The lock on a folder of checkpoints.
 
-    _held: ClassVar[set[Path]] = set()  # POSIX locks do not keep a process from itself
+    A POSIX lock keeps out other jobs on this host. For jobs on other hosts, the holder rewrites the
+    file every second, to show that it is alive.
+    """
+
+    _held: ClassVar[set[Path]] = set()  # a process can take a POSIX lock twice
 
     def __init__(self, folder: Path) -> None:
         self.path, self.token = lock_path(folder), uuid.uuid4().hex
@@ -41,21 +45,24 @@ class Lock:
             self.path.unlink()  # our own earlier attempt, whose host may be frozen
             holder = {}
         elif holder and holder.get("host") != self._me["host"]:
-            self._require_stillness(holder)
+            self._require_no_heartbeat(holder)
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
+            # Any other error means a file system without locks, where the heartbeat must do.
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 os.close(self._descriptor)
                 raise self._busy(holder) from None
         os.ftruncate(self._descriptor, 0)
         self._write(0)
         self._held.add(self.path)
-        self._beater = threading.Thread(target=self._beat, name="ddp-lock", daemon=True)
-        self._beater.start()
+        self._heartbeat = threading.Thread(
+            target=self._keep_rewriting, name="ddp-lock", daemon=True
+        )
+        self._heartbeat.start()
 
-    def _require_stillness(self, holder: dict[str, Any]) -> None:
+    def _require_no_heartbeat(self, holder: dict[str, Any]) -> None:
         deadline = time.monotonic() + _WATCH_S
         while time.monotonic() < deadline:
             time.sleep(0.2)
@@ -74,16 +81,16 @@ class Lock:
         os.pwrite(self._descriptor, json.dumps(self._me | {"beat": beat}).encode(), 0)
         os.fsync(self._descriptor)
 
-    def _beat(self) -> None:
+    def _keep_rewriting(self) -> None:
         beat = 0
-        while not self._released.wait(_BEAT_S):
+        while not self._released.wait(_HEARTBEAT_S):
             beat += 1
             with ignoring(OSError):
                 self._write(beat)
 
     def release(self) -> None:
         self._released.set()
-        self._beater.join(_WATCH_S)
+        self._heartbeat.join(_WATCH_S)
         self._held.discard(self.path)
         with ignoring(OSError):
             if self.path.stat().st_ino == os.fstat(self._descriptor).st_ino:
@@ -96,8 +103,12 @@ def lock_path(folder: Path) -> Path:
 
 
 def read_lock(path: Path) -> dict[str, Any]:
-    """Never for the holder: closing any descriptor of the file would drop its lock."""
+    """Return who holds the lock, or an empty dict.
+
+    The holder must not call this: closing any descriptor of the file would drop its POSIX lock.
+    """
     with ignoring(OSError, ValueError, TypeError):
-        if path.name in os.listdir(path.parent):  # NFS remembers that a name was missing
+        # Listing the folder gets past NFS's cache of names that were missing.
+        if path.name in os.listdir(path.parent):
             return dict(json.loads(path.read_text()))
     return {}

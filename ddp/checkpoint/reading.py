@@ -30,16 +30,18 @@ def newest_good(store: Store, warn: Callable[[str], None]) -> Path | None:
 
 
 def require_fit(checkpoint: Path, here: Traits) -> None:
+    """Refuse a checkpoint whose objects have other traits than this job's, such as other shapes."""
     there: Traits = read_manifest(checkpoint)["traits"]
     for name in here:
-        if name not in there:
+        if name in there:
+            difference = first_difference(there[name], here[name])
+        else:
             difference = f"it holds only {', '.join(there)}"
-        elif not (difference := first_difference(there[name], here[name])):
-            continue
-        raise UsageError(
-            f"The checkpoint {checkpoint} is of a different {name}: {difference}.\n"
-            "Resume with what that run used, or choose another --run-dir or DDP_RUN_DIR."
-        )
+        if difference:
+            raise UsageError(
+                f"The checkpoint {checkpoint} is of a different {name}: {difference}.\n"
+                "Resume with what that run used, or choose another --run-dir or DDP_RUN_DIR."
+            )
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Saved:
 
 
 def read(checkpoint: Path) -> Saved:
-    """Sharded optimizers become plain ones."""
+    """Read all ranks' files. The slices of a sharded optimizer are joined into a plain state."""
     manifest, own = read_manifest(checkpoint), []
     first, first_tensors = dict(manifest["state"]["dict"]), trees.Tensors()
     for rank in range(manifest["ranks"]):
@@ -62,8 +64,9 @@ def read(checkpoint: Path) -> Saved:
             # Copies, or the state would keep a pruned checkpoint's file mapped.
             stored = {name: file.get_tensor(name).clone() for name in names}
         first_tensors = first_tensors or stored
-        tensors = ChainMap(stored, first_tensors)
-        own.append(state := trees.unflatten(outline, tensors))
+        tensors = ChainMap(stored, first_tensors)  # a rank leaves out those that equal rank 0's
+        state = trees.unflatten(outline, tensors)
+        own.append(state)
         state[DIFFERENCES] = [
             (path, trees.unflatten(value, tensors))
             for name, mine in outline.get("objects", ())
@@ -78,8 +81,8 @@ def read(checkpoint: Path) -> Saved:
     return Saved(manifest["step"], common, own, manifest["format"])
 
 
-def unlike_now(world: Group, state: TrainingState) -> list[str]:
-    """Collective. The program's own objects whose states differ between ranks before a resume."""
+def objects_that_differ(world: Group, state: TrainingState) -> list[str]:
+    """Collective. Name the program's own objects whose states differ between ranks right now."""
     with together(world, "state of each rank"):
         mine = state.digests()
     first, *others = world.exchange(mine, "state of each rank")
@@ -87,56 +90,70 @@ def unlike_now(world: Group, state: TrainingState) -> list[str]:
 
 
 def require_portable(
-    checkpoint: Path, saved: Saved, ranks: int, state: TrainingState, unlike: list[str]
+    checkpoint: Path, saved: Saved, ranks: int, state: TrainingState, differing: list[str]
 ) -> None:
-    """At another number of ranks, nothing says which rank should go on with whose state.
+    """Refuse another number of ranks if each rank has a state of its own.
 
-    A checkpoint of one rank shows no differences, so there the objects that are `unlike` now count.
+    Nothing would say which rank should go on with whose state. A checkpoint of one rank shows no
+    differences, so for that the objects count that are `differing` between the ranks now.
     """
-    if (then := len(saved.own)) == ranks or saved.format == 1:
+    saved_ranks = len(saved.own)
+    if saved_ranks == ranks or saved.format == 1:
         return
     found = [path for own in saved.own for path in differences.bound_to_ranks(own[DIFFERENCES])]
-    found += [(name,) for name in unlike if then == 1]
+    if saved_ranks == 1:
+        found += [(name,) for name in differing]
     wanted = state.traits().keys() - set(state.from_rank_0)
     if paths := [path for path in dict.fromkeys(found) if path[0] in wanted]:
         names = list(dict.fromkeys(path[0] for path in paths))
         raise UsageError(
-            f"The checkpoint {checkpoint} is of {counted(then, 'rank')}, and this job has {ranks}. "
+            f"The checkpoint {checkpoint} is of {counted(saved_ranks, 'rank')}, "
+            f"and this job has {ranks}. "
             f"Each rank has its own {first_few(['/'.join(map(str, path)) for path in paths], 4)}, "
-            f"which cannot be carried over.\nResume with {counted(then, 'rank')}. If rank 0's "
-            f"state is right for all, give ddp.Checkpoints from_rank_0={names}."
+            f"which cannot be carried over.\nResume with {counted(saved_ranks, 'rank')}. "
+            f"If rank 0's state is right for all, give ddp.Checkpoints from_rank_0={names}."
         )
 
 
-def hand_out(world: Group, saved: Saved | None, root: int) -> tuple[State, State | None]:
-    """Collective. The common state, and this rank's own if a rank of its number saved any."""
-    # New ranks take rank 0's random state only in a program that keeps all ranks' alike.
+def distribute(world: Group, saved: Saved | None, root: int) -> tuple[State, State | None]:
+    """Collective. Send out the checkpoint that `root` has read into `saved`.
+
+    Returns the common state, and this rank's own state if there is one for it.
+    """
+    # New ranks take rank 0's random state only if the program gives all ranks the same one.
     alike = len(set(world.exchange(contents.random_digest(), "random state"))) == 1
     comm = pkl5.Intracomm(world.mpi)
     with world.call("bcast", "checkpoint"):
         if saved is None:
             return _unpacked(comm.bcast(None, root)), _unpacked(comm.scatter(None, root))
-        for state in saved.own if len(saved.own) != world.size else ():
-            state[DIFFERENCES] = []
-            # The ranks' errors of compression largely cancel, so some of them are worse than none.
-            state.pop(contents.FEEDBACK, None)
-        own: list[State | None] = [*saved.own, *[saved.own[0] if alike else None] * world.size]
+        if len(saved.own) != world.size:
+            for state in saved.own:
+                state[DIFFERENCES] = []
+                # The ranks' compression errors largely cancel, so to keep only some ranks'
+                # feedback would be worse than to keep none.
+                state.pop(contents.FEEDBACK, None)
+        for_new_ranks = saved.own[0] if alike else None
+        own = [
+            saved.own[rank] if rank < len(saved.own) else for_new_ranks
+            for rank in range(world.size)
+        ]
         if world.size > 1:
             comm.bcast(_packed(saved.common), root)
-            comm.scatter([_packed(state) for state in own[: world.size]], root)
+            comm.scatter([_packed(state) for state in own], root)
         return saved.common, own[root]
 
 
 def _packed(state: State | None) -> Any:
-    """As arrays of bytes, which mpi4py sends without a copy."""
+    """Turn a state into its outline and arrays of bytes, which mpi4py sends without a copy."""
     tensors: trees.Tensors = {}
     outline = trees.flatten(state, "", tensors)
-    return outline, {
-        name: tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
-        if tensor.numel()
-        else None
-        for name, tensor in tensors.items()
-    }
+    return outline, {name: _as_bytes(tensor) for name, tensor in tensors.items()}
+
+
+def _as_bytes(tensor: torch.Tensor) -> Any:
+    if not tensor.numel():
+        return None
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()
 
 
 def _unpacked(packed: Any) -> Any:

@@ -1,7 +1,7 @@
 """Decides with the other ranks when to save, and resumes. Every method is collective."""
 
-import functools
 import math
+import mmap
 import os
 import signal
 import sys
@@ -10,14 +10,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ddp.checkpoint import reading, signals
 from ddp.checkpoint.backup import Backup
-from ddp.checkpoint.contents import TrainingState
+from ddp.checkpoint.contents import State, TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
 from ddp.checkpoint.snapshot import take_snapshot
 from ddp.checkpoint.writing import Commit, Write
@@ -29,9 +28,10 @@ from ddp_launch.checkpoint_store import Store, step_of
 from ddp_launch.stopping import announce_listening
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
 
-_WORTH_WAITING_S = 1.0  # for the write before; after that, a due checkpoint is put off instead
+# A due checkpoint waits until the previous write is this old. If that goes on, it is postponed.
+_WORTH_WAITING_S = 1.0
 _SLOW_WRITE_S = 300.0
-_COPIES = "copies"
+_COPIES = "copies"  # the folder for a second copy, on a host that does not see rank 0's folder
 _LOCK_S = 300.0  # taking over a lock means watching it, however short the hang timeout
 
 
@@ -60,13 +60,14 @@ class Saver:
         cadence: Cadence,
         companions: Sequence[Path] = (),
     ) -> None:
-        """Takes the folder's lock."""
+        """Take the folder's lock. `companions` are files that belong with the checkpoints."""
         self._session, self._world, self._state = session, session.world, state
         self._store, self._cadence, self._companions = Store(folder), cadence, companions
         self._lock: Lock | None = None
         self._write: Write | None = None
-        self._owed = False
-        self.before_copy: Callable[[], None] = lambda: None  # may raise, to keep a bad state out
+        self._is_due = False
+        # Called before each checkpoint or backup. It may raise, so that a bad state is not saved.
+        self.before_copy: Callable[[], None] = lambda: None
         self._saved_at = time.monotonic()
         self.step = self.saved_step = 0
         self.latest: Path | None = None  # on rank 0
@@ -77,77 +78,90 @@ class Saver:
                 except OSError as error:
                     raise self._unwritable(error.strerror) from None
         self._token = self._world.exchange(self._lock and self._lock.token, "checkpoint lock")[0]
-        sees = session.rank == 0 or read_lock(lock_path(folder)).get("token") == self._token
-        seeing = self._world.exchange(sees, "checkpoint folder")
+        sees_folder = session.rank == 0 or read_lock(lock_path(folder)).get("token") == self._token
+        seeing = self._world.exchange(sees_folder, "checkpoint folder")
         self._folder_is_shared = all(seeing)
-        # The first rank of each other host that has a folder of its own. One keeps copies there.
-        self._apart = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
+        # The first rank of each host that does not see rank 0's folder. One of them keeps copies.
+        self._unshared_ranks = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
         self._copies = Store(folder / _COPIES)
         mine = companions if session.rank == 0 else ()
         self.backup = Backup(session, state, folder, mine, cadence.backup_may_skip_steps)
 
     def resume(self) -> bool:
-        """Load the newest good checkpoint that any host has. False if there is none."""
-        session, world, saved = self._session, self._world, None
+        """Load the newest good checkpoint that any host has. Returns False if there is none."""
+        world = self._world
         with phase("resume"):
             with together(world, "find checkpoint"):
-                warn = functools.partial(session.warn, speaker=session.rank)
-                stores = (self._store, self._copies) if session.rank in (0, *self._apart) else ()
-                found = filter(None, (reading.newest_good(store, warn) for store in stores))
-                mine = max(found, key=step_of, default=None)
+                mine = self._newest_on_this_host()
             newest = world.exchange(mine and str(mine), "checkpoint step")
-            if not any(newest):
+            found = {rank: Path(path) for rank, path in enumerate(newest) if path}
+            if not found:
                 return False
-            root = max(
-                range(world.size), key=lambda r: step_of(Path(newest[r])) if newest[r] else -1
-            )
-            traits = self._state.traits()
-            if root:  # only rank 0 knows them all
-                traits = world.broadcast_object(traits, 0, "checkpoint traits")
-            unlike = reading.unlike_now(world, self._state)
-            with together(world, "read checkpoint"):
-                if mine and session.rank == root:
-                    reading.require_fit(mine, traits)
-                    saved = reading.read(mine)
-                    reading.require_portable(mine, saved, world.size, self._state, unlike)
-                    if unlike and saved.format == 1:
-                        warn(
-                            f"{mine} has only rank 0's {', '.join(unlike)}, so all ranks get that."
-                        )
-            self._state.restore(*reading.hand_out(world, saved, root))
-            self.latest = place = Path(newest[root])
-            self.step = self.saved_step = world.exchange(saved and saved.step, "checkpoint step")[
-                root
-            ]
-            if root or place.parent.name == _COPIES:  # by name, since ranks' folders may differ
-                self._fetch_companions(place, root)
+            root = max(found, key=lambda rank: step_of(found[rank]))
+            checkpoint = found[root]
+            saved = self._read_on(root, checkpoint)
+            self._state.restore(*reading.distribute(world, saved, root))
+            self.latest = checkpoint
+            steps = world.exchange(saved and saved.step, "checkpoint step")
+            self.step = self.saved_step = steps[root]
+            # The folder is recognised by its name, since its path may differ between ranks.
+            if root != 0 or checkpoint.parent.name == _COPIES:
+                self._fetch_companions(checkpoint, root)
         return True
 
+    def _warn(self, message: str) -> None:
+        self._session.warn(message, speaker=self._session.rank)
+
+    def _newest_on_this_host(self) -> Path | None:
+        """Look for a checkpoint, if this rank is the one that does so for its folder."""
+        if self._session.rank not in (0, *self._unshared_ranks):
+            return None
+        found = (reading.newest_good(store, self._warn) for store in (self._store, self._copies))
+        return max(filter(None, found), key=step_of, default=None)
+
+    def _read_on(self, root: int, checkpoint: Path) -> reading.Saved | None:
+        """Have `root` read the checkpoint and check that it fits. The other ranks get None."""
+        world = self._world
+        traits = self._state.traits()
+        if root != 0:  # only rank 0 knows them all
+            traits = world.broadcast_object(traits, 0, "checkpoint traits")
+        differing = reading.objects_that_differ(world, self._state)
+        saved = None
+        with together(world, "read checkpoint"):
+            if self._session.rank == root:
+                reading.require_fit(checkpoint, traits)
+                saved = reading.read(checkpoint)
+                reading.require_portable(checkpoint, saved, world.size, self._state, differing)
+                if differing and saved.format == 1:
+                    names = ", ".join(differing)
+                    self._warn(f"{checkpoint} has only rank 0's {names}, so all ranks get that.")
+        return saved
+
     def _fetch_companions(self, checkpoint: Path, root: int) -> None:
-        """Those of rank 0's host are missing, or older than the checkpoint."""
-        session, contents = self._session, {}
+        """Copy the companion files to rank 0, whose own are missing or older than these."""
+        session = self._session
+        contents = {}
         if session.rank == root:
-            contents = _contents(self._companions) | _contents(
-                checkpoint / path.name for path in self._companions
-            )
+            enclosed = (checkpoint / path.name for path in self._companions)
+            contents = _contents(self._companions) | _contents(enclosed)
         contents = self._world.broadcast_object(contents, root, "checkpoint")
-        for path in self._companions if session.rank == 0 else ():
-            path.write_bytes(contents.get(path.name, b""))
-        if root:
-            host = next(
-                h
-                for h, ranks in zip(session.hosts, self._world.hosts, strict=True)
-                if root in ranks
-            )
+        if session.rank == 0:
+            for path in self._companions:
+                path.write_bytes(contents.get(path.name, b""))
+        if root != 0:
+            hosts = zip(session.hosts, self._world.hosts, strict=True)
+            host = next(name for name, ranks in hosts if root in ranks)
             self.latest = Path(f"{host}:{checkpoint}")
 
     def begin(self) -> None:
+        """Listen for signals, and clear away unfinished checkpoints. Call it before step 1."""
         signals.listen()
         if self._session.rank == 0:
             self._store.clear_partial()
-        elif self._session.rank in self._apart:
+        elif self._session.rank in self._unshared_ranks:
             self._copies.clear_partial()
-        self._world.barrier("checkpoints ready")  # shared weights are whole, and all ranks listen
+        # After this, all ranks have loaded any weights that they share, and all are listening.
+        self._world.barrier("checkpoints ready")
         if self._session.rank == 0:
             announce_listening(self._session.watchdog.identity)
         self._saved_at = time.monotonic()
@@ -160,54 +174,76 @@ class Saver:
         by_time = 0 < cadence.minutes * 60 <= time.monotonic() - self._saved_at
         if write and by_steps:
             write.done.wait(max(write.started + _WORTH_WAITING_S - time.monotonic(), 0))
-        busy, failed = (not write.done.is_set(), bool(write.problem)) if write else (False, False)
+        busy = write is not None and not write.done.is_set()
+        failed = write is not None and bool(write.problem)
         if self.backup.due:
             self.before_copy()
             self.backup.after_step(self.step)
+        # Each rank sees its own clock, signals and write. The maximum makes them all act alike.
         flags = torch.tensor(
             [signals.received(), by_steps or by_time, busy, failed, *self.backup.votes()],
             device="cpu",
         )
         allreduce(self._world, flags, "max", "checkpoint due")
-        number, due, busy, failed, *votes = flags.tolist()
+        signal_number, due, busy, failed, *votes = flags.tolist()
         self.backup.agree(*votes)
-        self._owed |= bool(due)
-        if number:
-            self._stop(signal.Signals(number))
+        self._is_due |= bool(due)
+        if signal_number:
+            self._stop(signal.Signals(signal_number))
         elif failed:
-            self.settle()
-        elif self._owed and not busy:
+            self.wait_for_write()  # which raises the write's error on every rank
+        elif self._is_due and not busy:
             self.save()
 
     def save(self) -> None:
-        """Returns once the state is copied. A write that is still under way is waited for first."""
+        """Copy the state, and start to write it in the background, after any earlier write."""
         self.before_copy()
-        self.settle()
+        self.wait_for_write()
         rank = self._session.rank
         with phase("checkpoint"):
             compare_before_saving(self._world, self._state.models)
             with together(self._world, "checkpoint"):
                 state = self._state.describe(self.step, rank, self._session.size)
             state = state.without_duplicates(self._world)
-            manifest, part = state.manifest, take_snapshot(state.tensors, state.outline)
-        name, keep = f".step-{self.step}-{self._token}.partial", self._cadence.keep
-        parts: dict[int, Any] = {rank: part}
-        store = self._store
-        commit = Commit(store, manifest, keep, self._companions) if rank == 0 else None
-        if not self._folder_is_shared:
-            content = np.frombuffer(part, "u1")
-            parts = dict(enumerate(self._world.gather_objects(content, "checkpoint")))
-            for second in self._apart[:1]:  # so that the loss of rank 0's host is not that of all
-                mine = content, manifest, _contents(self._companions) if rank == 0 else {}
-                if gathered := self._world.gather_objects(mine, "checkpoint", second):
-                    store, parts = self._copies, {r: each[0] for r, each in enumerate(gathered)}
-                    commit = Commit(store, gathered[0][1], 1, (), gathered[0][2])
-        self._write = Write(store.folder / name, parts, commit)
-        self._owed, self._saved_at, self.saved_step = False, time.monotonic(), self.step
+            part = take_snapshot(state.tensors, state.outline)
+        name = f".step-{self.step}-{self._token}.partial"
+        commit = None
+        if rank == 0:
+            commit = Commit(
+                self._store, state.manifest, keep=self._cadence.keep, companions=self._companions
+            )
+        if self._folder_is_shared:
+            self._write = Write(self._store.folder / name, {rank: part}, commit)
+        else:
+            self._write = self._gather_and_write(name, part, state.manifest, commit)
+        self._is_due = False
+        self._saved_at = time.monotonic()
+        self.saved_step = self.step
 
-    def settle(self) -> None:
+    def _gather_and_write(
+        self, name: str, part: mmap.mmap, manifest: State, commit: Commit | None
+    ) -> Write:
+        """Without a shared folder, send all parts to rank 0, and to one rank on another host.
+
+        That rank keeps the latest checkpoint too, in case rank 0's host is lost.
+        """
+        content = np.frombuffer(part, "u1")
+        parts = self._world.gather_objects(content, "checkpoint")
+        if self._unshared_ranks:
+            keeper = self._unshared_ranks[0]
+            companions = _contents(self._companions) if self._session.rank == 0 else {}
+            mine = content, manifest, companions
+            if gathered := self._world.gather_objects(mine, "checkpoint", keeper):
+                _, manifest, companions = gathered[0]  # only rank 0 has these
+                commit = Commit(self._copies, manifest, keep=1, companions=(), enclosed=companions)
+                parts = [content for content, _, _ in gathered]
+                return Write(self._copies.folder / name, dict(enumerate(parts)), commit)
+        return Write(self._store.folder / name, dict(enumerate(parts)), commit)
+
+    def wait_for_write(self) -> None:
         """Wait for the write under way, however long it takes. Raises if it failed."""
-        if not (write := self._write):
+        write = self._write
+        if not write:
             return
         self._write = None
         with phase("write checkpoint", timeout_s=0):
@@ -237,9 +273,10 @@ class Saver:
         )
 
     def _stop(self, number: signal.Signals) -> None:
-        signals.take_up()
+        """Save, and then end this rank, because of a signal."""
+        signals.cancel_kill()
         self.save()
-        self.settle()
+        self.wait_for_write()
         self.release()
         if self._session.rank == 0:
             print(
@@ -254,7 +291,7 @@ class Saver:
         raise SystemExit(SAVED_AND_STOPPED)
 
     def release(self) -> None:
-        """Not collective."""
+        """Release the folder's lock. Unlike the other methods, this is not collective."""
         lock, self._lock = self._lock, None
         if lock:
             lock.release()

@@ -12,31 +12,34 @@ from ddp_watchdog.rank.watchdog import Watchdog
 _TO_REACH_A_STEP_S = 60.0
 
 _received = 0
-# A rank that is stuck never gets to save, and must still obey SIGTERM.
-_last_resort: threading.Timer | None = None
+# A rank that is stuck never gets to save. So after SIGTERM, this kills it if it reaches no step.
+_kill_timer: threading.Timer | None = None
 
 
 def listen(sigterm: bool = True) -> None:
-    """A handler of the program's own stays."""
+    """Record SIGUSR1, and SIGTERM if asked, unless the program has its own handler for them."""
     if threading.current_thread() is not threading.main_thread():
         return
     if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
-        signal.signal(signal.SIGUSR1, _note)
+        signal.signal(signal.SIGUSR1, _record)
     # Open MPI follows SIGTERM with SIGKILL within a second, which leaves no time to save.
-    in_time = sigterm and detect_launch().launcher != "openmpi"
-    if in_time and Watchdog.running and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        Watchdog.running.handle_sigterm(_note)
+    has_time_to_save = sigterm and detect_launch().launcher != "openmpi"
+    if has_time_to_save and Watchdog.running and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        Watchdog.running.handle_sigterm(_record)
         atexit.register(leave_sigterm_to, signal.SIG_DFL)
 
 
 def leave_sigterm_to(action: signal.Handlers) -> None:
-    """A Python handler that outlasts the interpreter would crash it."""
-    if signal.getsignal(signal.SIGTERM) is _note and Watchdog.running:
+    """Replace our handler of SIGTERM, which would crash an interpreter that is shutting down."""
+    if signal.getsignal(signal.SIGTERM) is _record and Watchdog.running:
         Watchdog.running.handle_sigterm(action)
 
 
 def stop_listening() -> None:
-    """SIGUSR1 stays harmless, since a job that has nothing left to save should still finish."""
+    """Stop handling SIGTERM, and obey one that has come meanwhile.
+
+    SIGUSR1 stays harmless, since a job that has nothing left to save should still finish.
+    """
     global _received
     leave_sigterm_to(signal.SIG_DFL)
     received, _received = _received, 0
@@ -45,19 +48,20 @@ def stop_listening() -> None:
 
 
 def received() -> int:
+    """Return the number of the signal that has come, or 0."""
     return _received
 
 
-def take_up() -> None:
-    """The rank has begun to save, which may take as long as it needs."""
-    if _last_resort:
-        _last_resort.cancel()
+def cancel_kill() -> None:
+    """Stop the timer, because the rank has begun to save, which may take any time."""
+    if _kill_timer:
+        _kill_timer.cancel()
 
 
-def _note(number: int, _: FrameType | None) -> None:
-    global _received, _last_resort
-    if number == signal.SIGTERM and not _last_resort:
-        _last_resort = threading.Timer(_TO_REACH_A_STEP_S, os.kill, [os.getpid(), signal.SIGKILL])
-        _last_resort.daemon = True
-        _last_resort.start()
-    _received = max(_received, number)  # SIGTERM is the higher
+def _record(number: int, _: FrameType | None) -> None:
+    global _received, _kill_timer
+    if number == signal.SIGTERM and not _kill_timer:
+        _kill_timer = threading.Timer(_TO_REACH_A_STEP_S, os.kill, [os.getpid(), signal.SIGKILL])
+        _kill_timer.daemon = True
+        _kill_timer.start()
+    _received = max(_received, number)  # SIGTERM has the higher number, and so wins

@@ -30,11 +30,12 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def form_of(tensors: Tensors) -> list[object]:
+    """List the tensors' names, dtypes and shapes, which decide their layout."""
     return [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
 
 
 class FileLayout:
-    """Where tensors of some form go in the file. Any other dtype is stored as its bytes."""
+    """The place of each tensor in the file. A dtype that safetensors lacks is stored as bytes."""
 
     def __init__(self, tensors: Tensors, outline: str, slack: int = 0) -> None:
         """`slack` is the room for a later outline that is longer."""
@@ -50,34 +51,37 @@ class FileLayout:
             }
             self.starts[name] = size
             size += tensor.nbytes
-        self._entries = f"{', ' * bool(entries)}{json.dumps(entries)[1:]}"
-        self.opening_size = aligned(_LENGTH_BYTES + len(self._header(outline)) + slack)
-        self.size = self.opening_size + size
+        # The JSON that follows the metadata. It is made once, since a backup writes it every step.
+        self._entries = ", " + json.dumps(entries).removeprefix("{") if entries else "}"
+        self.header_size = aligned(_LENGTH_BYTES + len(self._header_json(outline)) + slack)
+        self.size = self.header_size + size
 
-    def _header(self, outline: str) -> str:
+    def _header_json(self, outline: str) -> str:
         return f'{{"__metadata__": {{"outline": {json.dumps(outline)}}}{self._entries}'
 
-    def opening(self, outline: str) -> bytes:
-        """What comes before the tensors. Longer than `opening_size` if the outline does not fit."""
-        room = self.opening_size - _LENGTH_BYTES
-        return room.to_bytes(_LENGTH_BYTES, "little") + self._header(outline).encode().ljust(room)
+    def header(self, outline: str) -> bytes:
+        """Return the bytes before the tensors. If the outline is too long, they exceed the room."""
+        room = self.header_size - _LENGTH_BYTES
+        return room.to_bytes(_LENGTH_BYTES, "little") + self._header_json(outline).encode().ljust(
+            room
+        )
 
-    def homes(self, tensors: Tensors, memory: mmap.mmap, start: int = 0) -> list[torch.Tensor]:
-        """The place of each tensor, in a file that begins at `start`."""
+    def views(self, tensors: Tensors, memory: mmap.mmap, start: int = 0) -> list[torch.Tensor]:
+        """Return a view for each tensor into `memory`, where the file begins at `start`."""
 
-        def home(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        def view(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if not (count := tensor.numel()):
                 return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            offset = start + self.opening_size + self.starts[name]
+            offset = start + self.header_size + self.starts[name]
             flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=offset)
             return flat.view(tensor.shape)
 
-        return [home(*item) for item in tensors.items()]
+        return [view(*item) for item in tensors.items()]
 
 
-def copy_all(homes: list[torch.Tensor], tensors: Tensors) -> None:
+def copy_all(views: list[torch.Tensor], tensors: Tensors) -> None:
     with torch.no_grad():
-        torch._foreach_copy_(homes, list(tensors.values()))
+        torch._foreach_copy_(views, list(tensors.values()))
 
 
 def take_snapshot(tensors: Tensors, outline: str) -> mmap.mmap:
@@ -85,6 +89,6 @@ def take_snapshot(tensors: Tensors, outline: str) -> mmap.mmap:
     memory = mmap.mmap(-1, layout.size, mmap.MAP_PRIVATE)
     with ignoring(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy
-    memory[: layout.opening_size] = layout.opening(outline)
-    copy_all(layout.homes(tensors, memory), tensors)
+    memory[: layout.header_size] = layout.header(outline)
+    copy_all(layout.views(tensors, memory), tensors)
     return memory

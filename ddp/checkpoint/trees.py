@@ -62,6 +62,7 @@ def flatten(value: Any, name: str, tensors: Tensors) -> Any:
 
 
 def unflatten(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Rebuild the value that `flatten` turned into this outline and these tensors."""
     if isinstance(outline, list):
         return [unflatten(item, tensors) for item in outline]
     if not isinstance(outline, dict):
@@ -87,7 +88,7 @@ def unflatten(outline: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 def _tensor(outline: dict[str, Any], stored: torch.Tensor) -> torch.Tensor:
-    """`stored` may be bare bytes."""
+    """Give a stored tensor, which may be bare bytes, the dtype and layout in its outline."""
     dtype = getattr(torch, outline["dtype"])
     if not stored.numel():
         return stored.new_empty(outline["shape"], dtype=dtype)

@@ -17,6 +17,7 @@ from ddp_launch.checkpoint_store import Store, part_name, sync, write_synced
 from ddp_watchdog.system.files import write_text
 
 _RECEIPT = ".receipt"
+_LONGEST_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Write:
             self.done.set()
 
     def _finish(self, commit: Commit) -> None:
-        ranks, nap_s = commit.manifest["ranks"], 0.001
+        """Wait for every rank's receipt, which holds its file's checksum, and then commit."""
+        ranks, pause_s = commit.manifest["ranks"], 0.001
         while sum(name.endswith(_RECEIPT) for name in os.listdir(self.partial)) < ranks:
-            if self._abandoned.wait(nap_s):
+            if self._abandoned.wait(pause_s):
                 return
-            if (nap_s := min(nap_s * 1.5, 0.5)) == 0.5:
+            pause_s = min(pause_s * 1.5, _LONGEST_PAUSE_S)
+            if pause_s == _LONGEST_PAUSE_S:
                 os.utime(self.partial)  # makes NFS list the folder afresh
         sums = {}
         for rank in range(ranks):
@@ -83,7 +86,7 @@ class Write:
         commit.store.prune(commit.keep)
 
     def abandon(self) -> None:
-        """Once no rank is writing any more."""
+        """Give up this checkpoint and delete its files. No rank may still be writing to them."""
         self._abandoned.set()
         self.done.wait()
         if self._commit:

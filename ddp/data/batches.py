@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -30,10 +31,10 @@ def is_stream(dataset: Any) -> bool:
 
 
 def share_of(count: int, part: int, parts: int) -> slice:
-    """Consecutive and as even as can be; the first parts take the remainder."""
+    """Return one of `parts` even slices of `count` items. The first parts take the remainder."""
     each, extra = divmod(count, parts)
     start = part * each + min(part, extra)
-    return slice(start, start + each + (part < extra))
+    return slice(start, start + each + (1 if part < extra else 0))
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class IndexedBatches(Dataset[Share]):
             np.random.default_rng(shuffle_seed).shuffle(self._order)
 
     def __len__(self) -> int:
-        return -(-len(self._order) // self._splitter.batch_size)
+        return math.ceil(len(self._order) / self._splitter.batch_size)
 
     def __getitem__(self, index: int) -> Share:
         size = self._splitter.batch_size
@@ -82,7 +83,7 @@ class IndexedBatches(Dataset[Share]):
 
 
 class SeededBatches(Dataset[Share]):
-    """A batch's random numbers depend on its place alone, so a resume repeats them."""
+    """Seeds the random generators for each batch by its index, so that a resume repeats it."""
 
     def __init__(self, batches: IndexedBatches, seed: int, reseed: Reseed | None = None) -> None:
         self._batches, self._seed, self._reseed = batches, seed, reseed
@@ -97,7 +98,7 @@ class SeededBatches(Dataset[Share]):
         return self._batches[index]
 
     def in_this_process(self, index: int) -> Share:
-        """The program's own random numbers go on as they were."""
+        """Load a batch without a worker, and leave the program's random state as it was."""
         if threading.current_thread() is not threading.main_thread():
             return self._batches[index]  # the main thread may be drawing some just now
         state = random_state()
@@ -108,6 +109,7 @@ class SeededBatches(Dataset[Share]):
 
 
 def mix(*numbers: int) -> int:
+    """Derive one seed from several numbers."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
@@ -118,6 +120,7 @@ class StreamedBatches(IterableDataset[Share]):
         self,
         dataset: Any,
         splitter: Splitter,
+        *,
         seed: int,
         skip: int,
         reseed: Reseed | None,
@@ -162,8 +165,9 @@ class OwnRandomness:
             self._swap()
 
     def _swap(self) -> None:
-        state, self._state = self._state, random_state()
-        set_random_state(state)
+        current = random_state()
+        set_random_state(self._state)
+        self._state = current
 
 
 def random_state() -> Any:
@@ -171,13 +175,14 @@ def random_state() -> Any:
 
 
 def set_random_state(state: Any) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
+    of_python, of_numpy, of_torch = state
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    torch.set_rng_state(of_torch)
 
 
 def _emptied(batch: Any) -> Any:
-    """A collated batch of one sample, without the sample."""
+    """Turn a collated batch of one sample into an empty batch of the same structure."""
     if isinstance(batch, torch.Tensor | np.ndarray):
         return batch[:0] if batch.ndim else batch
     if isinstance(batch, Mapping):

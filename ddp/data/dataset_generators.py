@@ -8,7 +8,7 @@ from ddp.data.batches import OwnRandomness, Reseed, is_stream
 
 
 class DatasetGenerators:
-    """Those of one loader's dataset and of its function that collates."""
+    """The random generators that one loader's dataset and collate function own."""
 
     def __init__(self, dataset: Any, collate: Any, rank: int) -> None:
         self._dataset, self._rank, self._streamed = dataset, rank, is_stream(dataset)
@@ -27,15 +27,17 @@ class DatasetGenerators:
         return self._found
 
     def _counters(self) -> dict[str, int]:
+        """Return a stream's integer attributes, any of which may count its passes."""
         attributes = getattr(self._dataset, "__dict__", {}) if self._streamed else {}
         return {name: value for name, value in attributes.items() if type(value) is int}
 
     def state(self, within_epoch: bool) -> dict[str, Any] | None:
-        """None if there is nothing to save."""
+        """Return the state to save, or None if there is none."""
         if self._loaded:
             return self._loaded
         states = generators.states_of(self._find())
-        states |= self._states_at_start if within_epoch else {}
+        if within_epoch:
+            states |= self._states_at_start
         state = {"rank": self._rank, "states": states, "counts passes": self._counts_passes}
         return state if states or self._counts_passes else None
 
@@ -43,14 +45,18 @@ class DatasetGenerators:
         self._loaded = state if within_epoch else None
         if state:
             self._counts_passes = state["counts passes"]
-            for _ in range(missed_passes * self._counts_passes):
-                self._pass_until_counted()
+            if self._counts_passes:
+                for _ in range(missed_passes):
+                    self._pass_until_counted()
             self._restore(state)
 
     def _pass_until_counted(self) -> None:
+        """Begin a pass over the stream, and read only until the stream has counted it."""
         before = self._counters()
         with OwnRandomness(0).in_force():
-            any(self._counters() != before for _ in self._dataset)
+            for _ in self._dataset:
+                if self._counters() != before:
+                    break
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._found, states = None, state["states"]
@@ -63,7 +69,10 @@ class DatasetGenerators:
             generators.reseed(self._find(), states, self._rank)
 
     def begin_epoch(self) -> None:
-        """The program may have made new generators for it, or seeded them, even after a resume."""
+        """Find the generators again, and restore their states if this epoch is being resumed.
+
+        Since the last epoch or the resume, the program may have replaced or seeded them.
+        """
         loaded, self._loaded = self._loaded, None
         if loaded:
             self._restore(loaded)
@@ -76,6 +85,9 @@ class DatasetGenerators:
         self._counts_passes |= self._counters() != self._counters_at_start
 
     def reseeder(self) -> Reseed:
-        """For workers. Each has a copy of the generators, and would repeat the others' numbers."""
+        """Return a function that seeds a worker's copies of the generators.
+
+        Each worker would otherwise repeat the others' numbers.
+        """
         found = self._find()
         return functools.partial(generators.reseed, found, generators.states_of(found))

@@ -18,7 +18,7 @@ from ddp_watchdog.model.frames import is_users_file
 Generators = dict[str, Any]  # by the path of attributes that leads to each
 
 _KINDS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-# The global generators are saved and seeded apart, and the system's has no state.
+# The global generators are saved and seeded elsewhere, and the system's has no state.
 _GLOBAL = (np.random.mtrand._rand, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _WITHOUT_ANY = (str, bytes, int, float, np.ndarray, torch.Tensor, types.ModuleType)
 _DEEPEST = 16
@@ -26,9 +26,9 @@ _LONG = 256  # a container with more entries is searched only if its first has a
 
 
 def find_generators(owner: Any) -> Generators:
-    """In its attributes and containers at any depth, and in the variables that its code names."""
+    """Search an object's attributes and containers, and the variables that its code names."""
     found: Generators = {}
-    seen = {id(generator): generator for generator in _GLOBAL}  # keeps each id taken
+    seen = {id(generator): generator for generator in _GLOBAL}  # kept, so that no id is reused
 
     def search(thing: Any, path: str, depth: int) -> None:
         if issubclass(type(thing), _WITHOUT_ANY) or id(thing) in seen or depth > _DEEPEST:
@@ -50,7 +50,10 @@ def find_generators(owner: Any) -> Generators:
 
 
 def _parts(thing: Any) -> Iterator[tuple[object, Any]]:
-    """It runs none of the object's own code, since a property or a proxy might read data."""
+    """Yield the name and value of everything that an object refers to.
+
+    This runs none of the object's own code, since a property or a proxy might read data.
+    """
     kind = type(thing)
     if issubclass(kind, dict):
         yield from dict.items(thing)
@@ -92,13 +95,13 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _names_in(code: types.CodeType) -> list[str]:
-    """Comprehensions and inner functions have code of their own."""
+    """List the names that the code uses, including those in comprehensions and inner functions."""
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def states_of(generators: Generators) -> dict[str, str]:
-    """As text, which every way of saving can hold."""
+    """Return each generator's state as text, which every way of saving can hold."""
     return {path: _state_of(generator) for path, generator in generators.items()}
 
 
@@ -128,7 +131,7 @@ def restore_states(generators: Generators, states: Mapping[str, str]) -> None:
 
 @contextlib.contextmanager
 def undisturbed(owner: Any) -> Iterator[None]:
-    """Around a look at some samples that is no part of training."""
+    """Restore the owner's generators after a block that reads samples outside training."""
     generators = find_generators(owner)
     states = states_of(generators)
     try:
@@ -138,7 +141,7 @@ def undisturbed(owner: Any) -> Iterator[None]:
 
 
 def reseed(generators: Generators, states: Mapping[str, str], salt: int) -> None:
-    """From those states and `salt`, so that generators which ran in step still do."""
+    """Seed each generator from its state and `salt`, so that equal generators stay equal."""
     for path in generators.keys() & states.keys():
         digest = hashlib.sha256(f"{salt} {states[path]}".encode()).digest()
         generator, seed = generators[path], int.from_bytes(digest[:4], "little")

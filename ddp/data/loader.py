@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import signal
 import threading
@@ -43,7 +44,8 @@ _WITHOUT_RANDOMNESS = (list, tuple, range, np.ndarray, torch.Tensor, torch.utils
 
 GENERATORS = "random generators"  # the key of those that a dataset owns, in a loader's state
 
-_numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)  # of loaders, by line
+# Numbers the loaders that each line of the program makes, so that ranks can match theirs.
+_numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,10 @@ class DataLoader:
         collate = collate_fn or torch.utils.data.default_collate
         self._splitter = Splitter(batch_size, session.rank, session.size, collate)
         # Several workers would each repeat a stream, and none could continue a plain iterator.
-        most_workers = int(not isinstance(dataset, Iterator)) if self._streamed else num_workers
-        self._workers = min(num_workers, most_workers)
-        self._fitted = False
+        self._workers = num_workers
+        if self._streamed:
+            self._workers = 0 if isinstance(dataset, Iterator) else min(num_workers, 1)
+        self._shared_memory_checked = False
         self._epoch = self._step = 0
         self._taken: int | None = None  # batches so far, while an epoch is under way
         self._resuming = False
@@ -112,11 +115,16 @@ class DataLoader:
 
     def __len__(self) -> int:
         """Batches in an epoch."""
-        return -(-len(self._dataset) // self._splitter.batch_size)
+        return math.ceil(len(self._dataset) / self._splitter.batch_size)
 
     def epochs(self, total: int) -> range:
         """The numbers of the epochs, up to `total`, that are not yet finished."""
-        return range(self._epoch + (not self._resuming), total + 1)
+        return range(self._finished_epochs + 1, total + 1)
+
+    @property
+    def _finished_epochs(self) -> int:
+        """The epochs before the one that the next pass will begin or continue."""
+        return self._epoch - 1 if self._resuming else self._epoch
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self._epoch, "step": self._step, "taken": self._taken}
@@ -125,14 +133,14 @@ class DataLoader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass finishes the epoch that was under way, even if no batch is left of it."""
-        finished = self._epoch - self._resuming
+        finished_before = self._finished_epochs
         self._epoch, self._step, self._taken = state["epoch"], state["step"], state["taken"]
         self._resuming = self._taken is not None
-        missed_passes = self._epoch - self._resuming - finished
+        missed_passes = self._finished_epochs - finished_before
         self._generators.load(state.get(GENERATORS), self._resuming, missed_passes)
 
     def _traits(self) -> dict[str, str]:
-        """What gives a position its meaning."""
+        """Return the settings that must stay the same for a saved position to be valid."""
         return {
             "the number of samples": "unknown" if self._streamed else f"{len(self._dataset):,}",
             "the batch size": str(self._splitter.batch_size),
@@ -140,8 +148,10 @@ class DataLoader:
         }
 
     def __iter__(self) -> Iterator[Batch]:
-        taken = self._taken = (self._resuming and self._taken) or 0
-        self._epoch += not self._resuming
+        if not self._resuming:
+            self._epoch += 1
+            self._taken = 0
+        taken = self._taken = self._taken or 0
         self._resuming = False
         epoch, steps, ranks = self._epoch, self._session.world.job.steps, self._session.size
         outer, announced = steps.position, None
@@ -150,7 +160,8 @@ class DataLoader:
             nonlocal announced
             # A prefetching thread runs ahead, by an amount that differs between ranks.
             if threading.current_thread() is threading.main_thread():
-                steps.move_to(announced := Position(self._role, step), torch.is_grad_enabled())
+                announced = Position(self._role, step)
+                steps.move_to(announced, torch.is_grad_enabled())
 
         try:
             announce(self._step + 1)  # a stall while loading belongs to the coming step
@@ -160,7 +171,14 @@ class DataLoader:
                 self._step += 1
                 taken = self._taken = taken + 1
                 announce(self._step)
-                yield Batch(data, size, global_size, size * ranks / global_size, self._step, epoch)
+                yield Batch(
+                    data=data,
+                    size=size,
+                    global_size=global_size,
+                    weight=size * ranks / global_size,
+                    step=self._step,
+                    epoch=epoch,
+                )
                 announce(self._step + 1)
             announce(self._step)
         finally:
@@ -179,7 +197,12 @@ class DataLoader:
             digest = None if self._order_is_noted else order.digest_of_samples
             reseed = owned.reseeder() if self._workers else None
             stream = StreamedBatches(
-                self._dataset, self._splitter, common_seed, skip, reseed, digest
+                self._dataset,
+                self._splitter,
+                seed=common_seed,
+                skip=skip,
+                reseed=reseed,
+                digest=digest,
             )
             return self._from_workers(stream, None, own_seed) if self._workers else iter(stream)
         batches = IndexedBatches(
@@ -187,10 +210,10 @@ class DataLoader:
         )
         places = range(skip, len(batches))
         self._note_order(len(self._dataset), batches.first_indices(skip, 4))
-        if self._workers and places and not self._fitted:
-            self._fitted = True
+        if self._workers and places and not self._shared_memory_checked:
+            self._shared_memory_checked = True
             with OwnRandomness(own_seed).in_force(), undisturbed(owned.owners):
-                self._fit_workers(batches[0])
+                self._check_shared_memory(batches[0])
         if self._workers:
             seeded = SeededBatches(batches, own_seed, owned.reseeder())
             return self._from_workers(seeded, places, own_seed)
@@ -198,6 +221,7 @@ class DataLoader:
         return map(seeded.in_this_process if self._own_randomness else batches.__getitem__, places)
 
     def _note_order(self, length: int, first: list[int]) -> None:
+        """Have the ranks compare their datasets' order, the first time that this is called."""
         if self._order_is_noted:
             return
         lists = probe(lambda: order.describe_lists(self._dataset), list[object]())
@@ -218,31 +242,37 @@ class DataLoader:
         )
 
     def _from_workers(self, batches: Any, places: range | None, seed: int) -> Iterator[Share]:
-        # A scheduler signals every process. A rank that handles that needs its workers to save.
-        shielded = callable(signal.getsignal(signal.SIGTERM))
+        # A scheduler sends SIGTERM to every process. If the rank handles it, to save after this
+        # step, its workers must survive it.
+        handles_sigterm = callable(signal.getsignal(signal.SIGTERM))
         loader = torch.utils.data.DataLoader(
             batches,
             batch_size=None,
             sampler=places,
             collate_fn=_unchanged,
             num_workers=self._workers,
-            worker_init_fn=_take_sigterm_only_from_the_rank if shielded else None,
+            worker_init_fn=_take_sigterm_only_from_the_rank if handles_sigterm else None,
             # A spawned worker would run the script again, and with it MPI_Init.
             multiprocessing_context="fork",
             generator=torch.Generator().manual_seed(seed),
         )
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * shielded)
+        blocked = [signal.SIGTERM] if handles_sigterm else []
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
             return iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _fit_workers(self, example: Share) -> None:
-        """Workers hand over batches in shared memory, and die of a bus error when it runs out."""
+    def _check_shared_memory(self, example: Share) -> None:
+        """Load without workers if shared memory is too small for their batches.
+
+        They would die of a bus error when it ran out.
+        """
         tensors = [leaf for leaf in tree_leaves(example) if isinstance(leaf, torch.Tensor)]
         in_flight = _BATCHES_IN_FLIGHT * self._workers * len(self._session.local_ranks)
         needed = in_flight * sum(tensor.numel() * tensor.itemsize for tensor in tensors)
-        if needed > (free := free_shared_bytes()):
+        free = free_shared_bytes()
+        if needed > free:
             self._workers = 0
             self._session.warn(
                 f"loader workers need {size_text(needed)} of {SHM}, and {size_text(free)} is "
@@ -264,7 +294,7 @@ def _unchanged(share: Any) -> Any:
 
 
 def _take_sigterm_only_from_the_rank(_: int) -> None:
-    """For a worker that was forked with that signal blocked."""
+    """Make a worker, forked with SIGTERM blocked, exit only on its rank's SIGTERM."""
     rank = os.getppid()
 
     def wait() -> None:

@@ -12,17 +12,19 @@ from torch.utils.data import Dataset
 from ddp.data.batches import OwnRandomness
 from ddp_watchdog.model.log import probe
 
-_LOOKS = 32
+_LOOKS = 32  # the most entries of a list that are described
 _DEEPEST = 6
 
 
 def describe_lists(dataset: Any, depth: int = 0) -> list[object]:
-    """From the lists that it keeps, of files, labels or indices. No sample is read."""
+    """Describe a dataset by the lists of files, labels or indices in it, reading no sample."""
     if isinstance(dataset, list | tuple | range | np.ndarray | torch.Tensor):
         return [_outline(dataset, 1)]
     length = len(dataset) if hasattr(dataset, "__len__") else None
     found: list[object] = []
-    for value in getattr(dataset, "__dict__", {}).values() if depth < _DEEPEST else ():
+    if depth >= _DEEPEST:
+        return found
+    for value in getattr(dataset, "__dict__", {}).values():
         for part in value if isinstance(value, tuple) and len(value) < _LOOKS else [value]:
             if isinstance(part, Dataset):
                 found += describe_lists(part, depth + 1)
@@ -32,7 +34,10 @@ def describe_lists(dataset: Any, depth: int = 0) -> list[object]:
 
 
 def _lists_samples(value: Any, length: int | None) -> bool:
-    """A list of objects that we cannot compare is left out: it may be a cache, or a transform."""
+    """Whether an attribute lists a dataset's samples, files or parts.
+
+    A list of objects that we cannot compare does not count: it may be a cache, or a transform.
+    """
     if isinstance(value, np.ndarray | torch.Tensor):
         return value.shape[:1] == (length,)
     if not isinstance(value, list | range) or len(value) < 2:
@@ -42,7 +47,7 @@ def _lists_samples(value: Any, length: int | None) -> bool:
 
 
 def describe_samples(dataset: Any, indices: Sequence[int]) -> list[object]:
-    """By reading them, twice. Empty if they are random in a way that no seed of ours controls."""
+    """Describe some samples. The result is empty if two readings with the same seed differ."""
     readings = []
     for _ in range(2):
         with OwnRandomness(0).in_force():
@@ -51,7 +56,7 @@ def describe_samples(dataset: Any, indices: Sequence[int]) -> list[object]:
 
 
 def digest_of_samples(samples: list[Any]) -> str:
-    """Empty if they cannot be described."""
+    """Hash the samples' description, or return an empty text if they cannot be described."""
     return probe(lambda: digest(_outline(samples, 0)), "")
 
 
@@ -60,12 +65,13 @@ def digest(description: object) -> str:
 
 
 def _outline(value: Any, depth: int) -> object:
+    """Describe a value by a few of its entries, in a way that is the same on every host."""
     if isinstance(value, str | os.PathLike):
         return os.path.basename(value)  # each host may keep its copy in another folder
     if isinstance(value, int | np.integer | bytes):
         return value
     if isinstance(value, float | np.floating):
-        return f"{value:.3g}"  # unlike CPUs may round differently
+        return f"{value:.3g}"  # different CPUs may round differently
     if depth >= _DEEPEST:
         return None
     if isinstance(value, Dataset):
@@ -78,6 +84,7 @@ def _outline(value: Any, depth: int) -> object:
         return _outline(value.item(), depth + 1)
     if isinstance(value, list | tuple | range | np.ndarray | torch.Tensor):
         looks = min(len(value), _LOOKS if depth < 2 else 3)
+        # The middle of each of `looks` equal parts.
         places = ((2 * look + 1) * len(value) // (2 * looks) for look in range(looks))
         return len(value), [_outline(value[place], depth + 1) for place in places]
     return None

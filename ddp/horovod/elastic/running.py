@@ -76,7 +76,7 @@ def _keeping_commits(state: State) -> Iterator[None]:
         # The job may still fail after the function has returned. A restart then calls it again.
         if saver.step > saver.saved_step:
             saver.save()
-        saver.settle()
+        saver.wait_for_write()
         saver.backup.close()
     finally:
         state._after_commit = None

@@ -83,7 +83,7 @@ class Training:
                 lines = self._save(saver.step - resumed_at, time.perf_counter() - started)
             with phase("evaluate"):
                 self._conclude(lines, results)
-            saver.settle()
+            saver.wait_for_write()
             saver.backup.close()
         finally:
             saver.release()
