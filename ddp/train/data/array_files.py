@@ -28,7 +28,9 @@ _FORMATS = (
 _NPY_NAME = re.compile(r"([xy])(?:_([a-z]+))?\.npy")
 _IDX_NAME = re.compile(r"(?:[\w-]+-)?(train|t10k|test)[-_](images|labels)[-._]idx\d[-._]\w+(\.gz)?")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_NPY_HEADER_READERS = {1: np.lib.format.read_array_header_1_0}
+_GZIP_MAGIC = b"\x1f\x8b"
+# The fixed part of a zip member's header. It ends with the lengths of the name and the extra field.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 _Choose = Callable[[list[str], Callable[[str], str | None], Path], dict[str, str]]
 _Header = tuple[tuple[int, ...], bool, np.dtype[Any]]  # shape, Fortran order, dtype
@@ -40,12 +42,12 @@ def has_arrays(path: Path) -> bool:
 
 
 def locate_arrays(path: Path, scratch: Scratch) -> dict[str, Stored]:
-    """Compressed arrays are unpacked into `scratch`."""
+    """Find the arrays to train on, by their `KEYS`. Compressed ones are unpacked into `scratch`."""
     return _locate(path, scratch, _for_training)
 
 
 def locate_to_predict(path: Path, scratch: Scratch) -> dict[str, Stored]:
-    """As x_test, and y_test if there are targets."""
+    """Find the samples to predict for, as `x_test`, and any targets as `y_test`."""
     if path.suffix.lower() != ".npy":
         return _locate(path, scratch, _to_predict)
     with path.open("rb") as file:
@@ -68,14 +70,14 @@ def _locate(path: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stored]:
 def _in_folder(folder: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stored]:
     names = sorted(entry.name for entry in folder.iterdir() if entry.is_file())
     # A download is often kept beside its unpacked copy.
-    names = [n for n in names if not (n.lower().endswith(".gz") and n[:-3] in names)]
+    names = [n for n in names if not (n.lower().endswith(".gz") and n[: -len(".gz")] in names)]
     idx = any(map(_idx_key, names)) and not any(_npy_key(name) in KEYS for name in names)
     key_of, read_header = (_idx_key, _idx_header) if idx else (_npy_key, _npy_header)
     found = {}
     for key, name in choose(names, key_of, folder).items():
         path = folder / name
         with reading(path), path.open("rb") as file:
-            compressed = file.read(2) == b"\x1f\x8b"
+            compressed = file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
             file.seek(0)
             if compressed:
                 with gzip.open(file) as stream:
@@ -91,8 +93,9 @@ def _in_archive(path: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stor
         for key, name in choose(archive.namelist(), _npy_key, path).items():
             member = archive.getinfo(name)
             if member.compress_type == zipfile.ZIP_STORED:
-                file.seek(member.header_offset + 26)  # the lengths that end a member's header
-                start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+                file.seek(member.header_offset)
+                name_length, extra_length = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+                start = member.header_offset + _ZIP_HEADER.size + name_length + extra_length
                 file.seek(start)
                 found[key] = _in_place(file, _npy_header, path / name, start + member.file_size)
             else:
@@ -102,16 +105,23 @@ def _in_archive(path: Path, scratch: Scratch, choose: _Choose) -> dict[str, Stor
 
 
 def _npy_key(name: str) -> str | None:
-    if not (match := _NPY_NAME.fullmatch(name.lower())) or match[2] not in (None, *SPLIT_NAMES):
+    """Return the key that a file's name stands for, such as `x_val` for `X_valid.npy`."""
+    match = _NPY_NAME.fullmatch(name.lower())
+    if not match:
         return None
-    return f"{match[1]}_{SPLIT_NAMES[match[2]]}" if match[2] else match[1]
+    side, split = match.groups()
+    if split is None:
+        return side
+    return f"{side}_{SPLIT_NAMES[split]}" if split in SPLIT_NAMES else None
 
 
 def _idx_key(name: str) -> str | None:
     match = _IDX_NAME.fullmatch(name.lower())
     if not match or not re.search(r"(byte|short|int|float|double)(\.gz)?$", name.lower()):
         return None
-    return f"{'x' if match[2] == 'images' else 'y'}_{'train' if match[1] == 'train' else 'test'}"
+    split, content, _ = match.groups()
+    side = "x" if content == "images" else "y"
+    return f"{side}_train" if split == "train" else f"{side}_test"
 
 
 def _by_key(names: list[str], key_of: Callable[[str], str | None], place: Path) -> dict[str, str]:
@@ -146,7 +156,8 @@ def _for_training(
     names: list[str], key_of: Callable[[str], str | None], place: Path
 ) -> dict[str, str]:
     found = {key: name for key, name in _by_key(names, key_of, place).items() if key in KEYS}
-    wanted = [key for key in KEYS if key[2:] in {"train", *(other[2:] for other in found)}]
+    splits = {"train", *map(_split_of, found)}
+    wanted = [key for key in KEYS if _split_of(key) in splits]
     if missing := [key for key in wanted if key not in found]:
         raise UsageError(
             f"--data: {place} has no {' or '.join(missing)}. It holds: {_listed(names)}.\n"
@@ -155,6 +166,11 @@ def _for_training(
             "or give images a folder for each class."
         )
     return found
+
+
+def _split_of(key: str) -> str:
+    _, _, split = key.partition("_")
+    return split
 
 
 def _plain(name: str) -> str:
@@ -167,7 +183,10 @@ def _listed(names: Iterable[str]) -> str:
 
 def _npy_header(file: IO[bytes]) -> _Header:
     major, _ = np.lib.format.read_magic(file)
-    header: _Header = _NPY_HEADER_READERS.get(major, np.lib.format.read_array_header_2_0)(file)
+    read = (
+        np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    )
+    header: _Header = read(file)
     return header
 
 
@@ -180,6 +199,7 @@ def _idx_header(file: IO[bytes]) -> _Header:
 
 
 def _in_place(file: Any, read_header: Callable[[Any], _Header], name: Path, end: int) -> Stored:
+    """Read and check the header of the array that begins at the file's position."""
     shape, fortran, dtype = read_header(file)
     if dtype.kind not in "buif":
         pickled = ", which would have to be unpickled" if dtype.hasobject else ""
@@ -199,7 +219,8 @@ def _unpack(
     stream: Any, read_header: Callable[[Any], _Header], name: Path, scratch: Scratch
 ) -> Stored:
     with needing_room():
-        shutil.copyfileobj(stream, copy := scratch.new_file())
+        copy = scratch.new_file()
+        shutil.copyfileobj(stream, copy)
         copy.flush()
     size = copy.tell()
     copy.seek(0)
@@ -208,6 +229,7 @@ def _unpack(
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Report any failure to read `path` as a UsageError."""
     try:
         yield
     except PermissionError:

@@ -17,7 +17,7 @@ from ddp_watchdog.model.errors import UsageError
 _NUMBER = r"^[+-]?(\d+MARK?\d*|MARK\d+)([eE][+-]?\d{1,3})?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # or three decimals: the cell alone cannot tell
 # As a spreadsheet shows a number: with groups of digits, a currency, a percent sign or brackets.
-_DRESSED = (
+_FORMATTED = (
     r"^[(+\x{2212}-]?\p{Sc}?\pZ?[+-]?(\d{1,3}([.,'\x{2019}\pZ]\d{3})+|\d+)([.,]\d+)?"
     r"\pZ?[%\p{Sc}]?[)-]?$"
 )
@@ -38,12 +38,13 @@ def is_among(text: Any, words: Sequence[str]) -> np.ndarray:
     return np.asarray(compute.is_in(compute.utf8_lower(text), pa.array(words, text.type)))
 
 
-def are_dressed(text: Any) -> np.ndarray:
-    return matches(text, _DRESSED)
+def are_formatted(text: Any) -> np.ndarray:
+    """Whether each cell is a number as a spreadsheet shows it, such as $1,200 or 15%."""
+    return matches(text, _FORMATTED)
 
 
 def count_decimals(text: Any, mark: str) -> int:
-    """The cells that are a number only if this is the decimal mark."""
+    """Count the cells that are a number only if `mark` is the decimal mark."""
     marked = text.filter(compute.match_substring(text, mark))
     decimals = matches(marked, rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$")
     return int((decimals & ~matches(marked, _THOUSANDS)).sum())
@@ -62,7 +63,7 @@ def to_numbers(text: Any, mark: str) -> Numbers:
     return Numbers(np.where(bad, np.nan, values), bad)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cells:
     """One column of a batch of rows."""
 
@@ -74,20 +75,21 @@ class Cells:
     mark_is_guessed: bool
 
     def refusal(self, faulty: np.ndarray, problem: str, fix: str) -> UsageError:
-        """About the first faulty cell."""
-        value = self.text[place := int(faulty.argmax())].as_py()
+        """Return the error for the first cell that is `faulty`, with its row and column."""
+        place = int(faulty.argmax())
+        value = self.text[place].as_py()
         what = f"{value[:60]!r} {problem}" if value else "it is empty"
         where = f"{self.path}, row {self.rows[place]}, column {self.name!r}"
         return UsageError(f"{where}: {what}.\n{fix}")
 
     def numbers(self, fix: str) -> np.ndarray:
-        """NaN where one is missing."""
+        """Read the cells as numbers, with NaN for a missing one. `fix` is an error's advice."""
         values, bad = to_numbers(self.text, self.decimal_mark)
         if not bad.any():
             if self.mark_is_guessed:
                 self._refuse_thousands()
             return values
-        if are_dressed(self.text.filter(bad))[0]:
+        if are_formatted(self.text.filter(bad))[0]:
             fix = (
                 "Save numbers with no unit or thousands separator, and with one decimal mark. "
                 f"This file's seems to be {self.decimal_mark!r}."
@@ -95,7 +97,7 @@ class Cells:
         raise self.refusal(bad, "is not a plain number", fix)
 
     def _refuse_thousands(self) -> None:
-        """Beside many numbers like 950, and with no other decimals, 1.050 is over a thousand."""
+        """Refuse cells like 1.050 beside many like 950, where the point must group thousands."""
         if not compute.any(compute.match_substring(self.text, self.decimal_mark)).as_py():
             return
         grouped, hundreds = (matches(self.text, form) for form in (_THOUSANDS, r"^[+-]?\d{3}$"))
@@ -104,7 +106,7 @@ class Cells:
             raise self.refusal(grouped, "seems to be in thousands, as no cell has decimals", fix)
 
     def spellings(self) -> tuple[list[str], np.ndarray]:
-        """The distinct ones, and each cell's place among them."""
+        """Return the distinct spellings, and each cell's index among them."""
         encoded = self.text.dictionary_encode()
         distinct = [typed(text, self.decimal_mark) for text in encoded.dictionary.to_pylist()]
         return distinct, np.asarray(encoded.indices)

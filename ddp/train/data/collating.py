@@ -18,7 +18,7 @@ Pair = tuple[Inputs, torch.Tensor]
 
 
 def as_tensor(values: Any) -> torch.Tensor:
-    """In a dtype that every operation takes. uint8 stays, to mark pixels."""
+    """Convert to a tensor of a dtype that every operation takes. uint8 is kept: it marks pixels."""
     if isinstance(values, torch.Tensor):
         return values
     array = np.asarray(values)
@@ -33,7 +33,7 @@ def as_tensor(values: Any) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Collator:
-    """Samples with no target get one of no width."""
+    """Makes a batch of (inputs, targets). Samples without a target get one of width zero."""
 
     own: Callable[[list[Any]], Any] | None = None
     target: str = ""  # its key in a dict, if that is none of the usual ones
@@ -87,14 +87,15 @@ class Collator:
                 f"--data: a sample is a {type(first).__name__}{parts}.\n"
                 "Make each sample a pair, (input, target), or a dict."
             )
-        inputs, targets = ([sample[field] for sample in samples] for field in (0, 1))
-        is_dict = isinstance(inputs[0], Mapping)
-        return self._fields(inputs) if is_dict else _stack(inputs, "input"), _stack(
-            targets, "target"
+        inputs = [sample[0] for sample in samples]
+        targets = [sample[1] for sample in samples]
+        stacked = (
+            self._fields(inputs) if isinstance(inputs[0], Mapping) else _stack(inputs, "input")
         )
+        return stacked, _stack(targets, "target")
 
     def _fields(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        """Without those that are text. Token ids, and what is as long as them, are padded."""
+        """Stack each field that is not text. Token ids, and fields as long as them, are padded."""
         names = [name for name, value in samples[0].items() if not isinstance(value, str)]
         columns = {n: [as_tensor(s[n]) for s in samples] for n in names if n not in self.ignored}
         if ids := columns.get(IDS):

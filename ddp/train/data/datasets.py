@@ -55,14 +55,14 @@ class Source:
 
 
 def hold_out(groups: np.ndarray, fraction: float | None, seed: int) -> dict[str, np.ndarray]:
-    """The rows for training and validation."""
+    """Return the indices of the rows for training, and of any for validation, by split."""
     if not (held := choose_held(groups, fraction, seed)).any():
         return {"train": np.arange(len(groups))}
     return {"train": np.flatnonzero(~held), "val": np.flatnonzero(held)}
 
 
 def choose_held(groups: np.ndarray, fraction: float | None, seed: int) -> np.ndarray:
-    """Whether each row is for validation. Each group gives its share, and keeps a row."""
+    """Mark the rows for validation: `fraction` of each group, but never a group's last row."""
     fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
     held = np.zeros(len(groups), bool)
     if not fraction:
@@ -89,10 +89,11 @@ def _shares(groups: np.ndarray, fraction: float, seed: int) -> Iterator[np.ndarr
 
 
 def strata(targets: np.ndarray, are_classes: bool) -> np.ndarray:
-    """The groups for `hold_out`: classes, or fifths of a number's range by rank."""
+    """Group the rows for `hold_out`: by their class, or by the quintile of a numeric target."""
     if are_classes:
         return targets
-    edges = np.quantile(values := targets.reshape(len(targets), -1)[:, 0], [0.2, 0.4, 0.6, 0.8])
+    values = targets.reshape(len(targets), -1)[:, 0]
+    edges = np.quantile(values, [0.2, 0.4, 0.6, 0.8])
     return np.searchsorted(edges, values).astype(np.int8)
 
 

@@ -1,4 +1,4 @@
-"""Reads a column of dates. It takes all its cells to tell the day from the month."""
+"""Reads a column of dates. Telling the day from the month may take all of its cells."""
 
 import re
 from collections import Counter
@@ -33,7 +33,7 @@ _PARTS = (
 )
 _OFFSET = re.compile(r"([+-])(\d\d?):?(\d\d)?$")
 _DAY_S = 86_400
-_DAYS_FOR_CYCLE = {"week": 6, "year": 360}  # between the first and the last
+_DAYS_FOR_CYCLE = {"week": 6, "year": 360}  # the span that the dates need for each cycle
 _USUAL_FIRST_YEAR = 1950
 _FIRST_LOOK, _FEW_VERSIONS = 50, 20
 _FIX = "Write it like 2024-12-31, empty it if it is unknown, or leave the column out with --ignore."
@@ -66,13 +66,16 @@ def _take_apart(text: Any) -> _Parts:
 
 
 def _offset(zone: str) -> float:
+    """Return a time zone's minutes ahead of UTC, or NaN if they are unknown."""
     if found := _OFFSET.search(zone):
-        return int(f"{found[1]}1") * (60 * int(found[2]) + int(found[3] or 0))
+        sign, hours, minutes = found.groups()
+        offset = 60 * int(hours) + int(minutes or 0)
+        return -offset if sign == "-" else offset
     return 0 if zone in ("z", "utc", "gmt") else np.nan
 
 
 def are_dates(text: Any) -> bool:
-    """Whether these cells are meant to be, so that any other among them is a mistake."""
+    """Whether these cells are meant as dates, so that any other value among them is a mistake."""
     for some in (text[:_FIRST_LOOK], text):
         days, codes, _, _ = _take_apart(some)
         if not any(valid := [bool(readings(day)) for day in days]):
@@ -86,7 +89,10 @@ def are_dates(text: Any) -> bool:
 
 
 class DateColumn:
-    """The dates of one file. Show it all of them, and then `fit` or `settle` it."""
+    """The dates in one column of one file.
+
+    `add` all its cells, then call `fit` for the training file or `follow` for any other.
+    """
 
     def __init__(self) -> None:
         self._counts = Counter[str]()  # of the chosen rows, and 0 for a day that only others have
@@ -110,24 +116,27 @@ class DateColumn:
         self._times.update(np.unique(seconds[chosen & filled])[:2].tolist())
 
     def fit(self, name: str) -> Column | None:
-        """None if the chosen rows have no date."""
+        """Decide how to read these dates. Returns None if the chosen rows have no date."""
         days = self._days(self._choose_order(CERTAIN))
         first_year = _first_year(year for year, _, _ in days.values())
         self._number(days, first_year)
         if not (used := [text for text in days if self._counts[text]]):
             return None
-        numbers, counts = (
-            np.array([of[text] for text in used]) for of in (self._numbers, self._counts)
-        )
+        numbers = np.array([self._numbers[text] for text in used])
+        counts = np.array([self._counts[text] for text in used])
         mean = float(np.average(numbers, weights=counts))
         spread = float(np.average((numbers - mean) ** 2, weights=counts) ** 0.5)
         cycles = [cycle for cycle, least in _DAYS_FOR_CYCLE.items() if np.ptp(numbers) >= least]
-        cycles += ["day"] * (len(self._times) > 1)
+        if len(self._times) > 1:
+            cycles.append("day")
         zones = tuple(zone for zone, _ in self._zones.most_common())
         dates = Dates(self._order, first_year, tuple(cycles), zones)
-        return Column(name, (), mean, max(spread, 1.0), bool(self._counts[""]), dates)
+        return Column(
+            name, mean=mean, scale=max(spread, 1.0), has_gaps=bool(self._counts[""]), dates=dates
+        )
 
-    def settle(self, trained: Dates) -> None:
+    def follow(self, trained: Dates) -> None:
+        """Read these dates in the training file's order of day and month, if they allow it."""
         self._number(self._days(self._choose_order(trained.order)), trained.first_year)
 
     def _days(self, order: str) -> dict[str, Day]:
@@ -139,7 +148,10 @@ class DateColumn:
         self._numbers |= {text: day_number(day, first_year) for text, day in days.items()}
 
     def _choose_order(self, trained: str) -> str:
-        """CERTAIN if no spelling depends on it."""
+        """Choose the order of day, month and year that fits the most cells.
+
+        Returns CERTAIN if no cell's meaning depends on the order.
+        """
         spellings = [(text, by) for text in self._counts if (by := readings(text))]
         days = {
             order: {text: by[order] for text, by in spellings if order in by and CERTAIN not in by}
@@ -164,7 +176,7 @@ class DateColumn:
         return first
 
     def encode(self, cells: Cells, trained: Dates) -> np.ndarray:
-        """In days from the start of 1970, by the clock of the place. NaN where one is missing."""
+        """Return each cell in days since 1970, by local time, or NaN if it is missing."""
         days, codes, seconds, zones = _take_apart(cells.text)
         if (bad := np.array([day not in self._numbers for day in days])).any():
             problem = f"does not have the {self._order}, as the other dates do"
@@ -184,7 +196,10 @@ def _years(days: dict[str, Day]) -> int:
 
 
 def _first_year(years: Iterable[int]) -> int:
-    """Of the hundred that have these in their middle. Years of two digits lie close together."""
+    """Return the start of a span of 100 years that has these years in its middle.
+
+    Years of two digits are taken to lie as close together as they can.
+    """
     distinct = set(years)
     if full := [year for year in distinct if year >= 100]:
         return int(np.median(full)) - 50

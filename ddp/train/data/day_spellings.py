@@ -43,10 +43,11 @@ Day = tuple[int, int, int]  # its year, which may have two digits, its month and
 
 @functools.lru_cache(maxsize=8192)
 def readings(text: str) -> dict[str, Day]:
-    """By the order of day and month in which each holds. `text` is in lower case."""
+    """Return the day that a lower-case text means under each order of day and month that fits."""
     text, found = _ORDINAL.sub("", _WEEKDAY.sub("", text)), {}
     for order, form in _FORMS:
-        if fields := (match := form.fullmatch(text)) and match.groupdict():
+        if match := form.fullmatch(text):
+            fields = match.groupdict()
             name, year = fields["month"], int(fields["year"])
             month = int(name) if name.isdecimal() else _MONTH_NUMBERS.get(name, 0)
             day = year, month, int(fields.get("day", 1))
@@ -67,10 +68,11 @@ def may_be_no_date(text: str) -> bool:
 
 
 def full_year(year: int, first_year: int) -> int:
-    """One of two digits lies in the hundred years from `first_year`."""
+    """Place a year of two digits in the 100 years that begin with `first_year`."""
     return year if year >= 100 else first_year + (year - first_year) % 100
 
 
 def day_number(day: Day, first_year: int) -> int:
-    """From the start of 1970."""
-    return datetime.date(full_year(day[0], first_year), *day[1:]).toordinal() - _EPOCH
+    """Count the days since the start of 1970."""
+    year, month, day_of_month = day
+    return datetime.date(full_year(year, first_year), month, day_of_month).toordinal() - _EPOCH

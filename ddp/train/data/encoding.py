@@ -7,7 +7,7 @@ import numpy as np
 
 from ddp.train.common.reading import Column, Reading
 from ddp.train.data.cells import Cells
-from ddp.train.data.columns import show
+from ddp.train.data.columns import scan
 from ddp.train.data.dates import DateColumn
 from ddp.train.data.records import field_of, record_type
 from ddp.train.data.spellings import UNKNOWN, Vocabulary
@@ -19,7 +19,7 @@ _MOST_EXAMPLES = 3
 
 
 class Encoder:
-    """It counts the cells that are none of their column's categories."""
+    """Encodes a table's batches, and counts the cells that match no known category."""
 
     def __init__(
         self, table: Table, reading: Reading, dates: Mapping[str, DateColumn] | None = None
@@ -38,7 +38,7 @@ class Encoder:
         self._examples = defaultdict[str, dict[str, None]](dict)
 
     def encode(self, batch: Batch) -> np.ndarray:
-        """A row of bytes for each."""
+        """Return the record of each row of the batch, as a row of bytes."""
         records = np.empty(len(batch.block.rows), record_type(self._columns))
         places = Counter[str]()
         for column in self._columns:
@@ -75,7 +75,8 @@ class Encoder:
 
 def _read_dates(table: Table, reading: Reading) -> dict[str, DateColumn]:
     trained = {column.name: column.dates for column in reading.columns if column.dates}
-    show(table, dates := {name: DateColumn() for name in trained})
+    dates = {name: DateColumn() for name in trained}
+    scan(table, dates)
     for name, column in dates.items():
-        column.settle(trained[name])
+        column.follow(trained[name])
     return dates

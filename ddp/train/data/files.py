@@ -22,7 +22,10 @@ FOR_TABLES = ("target", "text", "ignore", "keep")  # options
 def read_files(
     path: Path, options: Options, scratch: Scratch, earlier: Reading | None
 ) -> tuple[dict[str, Stored], Description]:
-    """What has to be unpacked or converted goes into `scratch`, where it can be mapped."""
+    """Read the files at `path` into arrays that can be mapped, and describe them.
+
+    What has to be unpacked or converted is written to `scratch`.
+    """
     converted = None
     with array_files.reading(path):
         if path.exists() and not array_files.has_arrays(path):
@@ -53,26 +56,28 @@ def _read_tables(
 def _convert(
     path: Path, options: Options, earlier: Reading | None
 ) -> tuple[dict[str, np.ndarray], Description] | None:
-    """Pillow is imported only for the data that needs it."""
+    """Read a text file or a folder of images. Returns None if `path` is neither."""
     if options.pretrained and (paths := _by_split(path, (".txt",))):
         refuse_options(options, "a text file", [*FOR_TABLES, "task", "augment"])
         return text.read_for_training(paths, options, _tokenizer(options))
     if path.is_dir():
-        from ddp.train.data import image_folders
+        from ddp.train.data import image_folders  # and with it Pillow, which no other data needs
 
         if found := image_folders.read_for_training(path, options, earlier):
-            unusable = ["task"] * (options.task in ("regression", "multilabel"))
+            unusable = ["task"] if options.task in ("regression", "multilabel") else []
             refuse_options(options, "a folder of images", [*FOR_TABLES, *unusable])
         return found
     return None
 
 
 def _tokenizer(options: Options, earlier: Reading | None = None) -> Any:
-    return load_tokenizer(options.pretrained, bool(earlier)) if options.pretrained else None
+    if not options.pretrained:
+        return None
+    return load_tokenizer(options.pretrained, as_format_1=bool(earlier))
 
 
 def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    """A lone file, or those in a folder that are named for the splits."""
+    """Find each split's file: `path` itself, or the files in it that are named for the splits."""
     if not path.is_dir():
         return {"train": path} if path.suffix.lower() in suffixes else {}
     found: dict[str, Path] = {}

@@ -32,6 +32,7 @@ _AMOUNT = re.compile(
 
 
 def words_of(name: str) -> str:
+    """Split a column's name into lower-case words, so that `userId` becomes `user id`."""
     parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=Id\b)", " ", name)
     return " ".join(re.findall(r"[^\W\d_]+|\d+|#", parted.lower()))
 
@@ -46,7 +47,10 @@ def may_be_named_as_id(name: str) -> bool:
 
 
 def is_id_by_name(name: str, profile: Profile, different: int, filled: int) -> bool:
-    """A name like `shop_id` is not enough: with many rows for each value, it holds categories."""
+    """Whether a column is named like an ID, and its values are distinct enough for one.
+
+    The name is not enough: a `shop_id` with many rows for each value holds categories.
+    """
     if not may_be_named_as_id(name) or not (profile.whole or profile.words) or filled < 2:
         return False
     if different >= 0.99 * filled and (is_named_as_id(name) or filled > _FEW_ROWS):
@@ -59,15 +63,17 @@ def is_id_by_name(name: str, profile: Profile, different: int, filled: int) -> b
     )
 
 
-def counts_along(name: str, profile: Profile, decimal_mark: str, blocks: int) -> bool:
-    """Whether it counts along a table that is sorted by its target, into so many blocks.
+def numbers_the_rows(name: str, profile: Profile, decimal_mark: str, blocks: int) -> bool:
+    """Whether a column merely numbers the rows of a table that is sorted by its target.
 
-    Amounts that were sorted rise too. But they have ties if they lie close, and else uneven gaps.
+    Such a column would give the target away. Sorted amounts rise from row to row too, but they have
+    ties if they lie close together, and uneven gaps if they do not.
     """
     if not (blocks and profile.whole) or _AMOUNT.search(words_of(name)):
         return False
     values = to_numbers(profile.first, decimal_mark).values
-    gaps = np.diff(values := values[~np.isnan(values)])
+    values = values[~np.isnan(values)]
+    gaps = np.diff(values)
     if len(values) <= _FEW_ROWS or len(np.unique(values)) < 0.99 * len(values):
         return False
     if max((gaps > 0).sum(), (gaps < 0).sum()) < len(gaps) - blocks - len(gaps) // 50:
@@ -77,9 +83,10 @@ def counts_along(name: str, profile: Profile, decimal_mark: str, blocks: int) ->
 
 
 def count_blocks(targets: np.ndarray, classes: int) -> int:
-    """Of rows with one class, if the table is sorted by its target, and else 0.
+    """Count the runs of rows with one class in a table that is sorted by its target.
 
-    Amounts in order are one block. Several sorted tables may have been joined.
+    Returns 0 if it is not sorted. A sorted numeric target is one block. A class may have a few
+    runs, since several sorted tables may have been joined.
     """
     values = targets.reshape(-1)
     rises, falls = (values[1:] > values[:-1]).sum(), (values[1:] < values[:-1]).sum()

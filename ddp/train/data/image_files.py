@@ -26,7 +26,11 @@ _SIGNED, _WHITE_IS_ZERO, _IN_PLANES = 2, 0, 2  # values of TIFF's tags
 
 @contextlib.contextmanager
 def opened(file: bytes, by_name: bool = False) -> Iterator[Image.Image]:
-    """By name, Pillow maps a plain TIFF into memory, and garbles one that lies on its side."""
+    """Open an image, and report any failure to read it as a UsageError.
+
+    It is opened as a stream unless `by_name`. Given a name, Pillow maps a plain TIFF into memory,
+    and garbles one that is stored rotated.
+    """
     name = os.fsdecode(bytes(file))
     try:
         with open(name, "rb") as stream, Image.open(name if by_name else stream) as image:
@@ -45,8 +49,10 @@ def _tags(image: Any) -> Any:
 
 
 def _decoding(image: Any) -> tuple[Any, ...]:
-    """The arguments of its decoder, of which the first is the layout of a pixel in the file."""
-    arguments = image.tile[0][3] if image.tile else ""
+    """Return the arguments of the image's decoder. The first is the layout of a pixel."""
+    if not image.tile:
+        return ("",)
+    _, _, _, arguments = image.tile[0]
     return arguments if isinstance(arguments, tuple) else (arguments,)
 
 
@@ -55,7 +61,7 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def depth_of(image: Image.Image) -> str:
-    """The bits of a value, such as "8" or "16", or "F" for floats. Ask before it is loaded."""
+    """Return the bits of a value, such as "8", or "F" for floats. Call it before loading."""
     if image.mode == "F":
         return "F"
     layout, *others = _decoding(image)
@@ -68,7 +74,7 @@ def depth_of(image: Image.Image) -> str:
 
 
 def has_pages(image: Image.Image) -> bool:
-    """A preview is no page: it is smaller, or lies in a camera's JPEG."""
+    """Whether the file has several pages. A preview, smaller or in an MPO, does not count."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return False
     sizes = [page.size for page in ImageSequence.Iterator(image)]
@@ -77,7 +83,10 @@ def has_pages(image: Image.Image) -> bool:
 
 
 def deep_values(file: bytes) -> tuple[np.ndarray, np.ndarray | float]:
-    """Upright, with one or three channels last; and how opaque each pixel is, from 0 to 1."""
+    """Read an image of more than 8 bits, and how opaque each pixel is, from 0 to 1.
+
+    The values are upright, and have one or three channels on the last axis.
+    """
     with opened(file) as image:
         tags, depth, layout = dict(_tags(image)), depth_of(image), _decoding(image)[0]
         if image.format == "PPM" and depth != "F":

@@ -1,5 +1,6 @@
 """Lists the images in a folder for each class."""
 
+import math
 import os
 import statistics
 from collections import defaultdict
@@ -34,23 +35,23 @@ _SUFFIXES = (
     ".pgm",
     ".pnm",
 )
-_LOOKS = 512
+_LOOKS = 512  # the most images that are opened to choose a size and a mode
 _LARGEST_KEPT, _LARGEST_CHOSEN = 128, 64  # sides, without --image-size
 
 
-def _is_stray(name: str) -> bool:
+def _is_system_file(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
 def _folders(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if not _is_stray(p.name) and p.is_dir())
+    return sorted(p for p in folder.iterdir() if not _is_system_file(p.name) and p.is_dir())
 
 
 def _images(folder: Path) -> list[str]:
     found = []
     for place, below, names in os.walk(folder, onerror=_raise, followlinks=True):
-        below[:] = [name for name in below if not _is_stray(name)]
-        names = [n for n in names if n.lower().endswith(_SUFFIXES) and not _is_stray(n)]
+        below[:] = [name for name in below if not _is_system_file(name)]
+        names = [n for n in names if n.lower().endswith(_SUFFIXES) and not _is_system_file(n)]
         found += [os.path.join(place, name) for name in names]
     return sorted(found)
 
@@ -68,6 +69,7 @@ def _names(files: Iterable[str]) -> np.ndarray:
 
 
 def _number(name: str, labels: Sequence[str]) -> int:
+    """Return the class that a folder's name means, in any case of letters, or IGNORED."""
     alike = [place for place, label in enumerate(labels) if label.casefold() == name.casefold()]
     return labels.index(name) if name in labels else next(iter(alike), IGNORED)
 
@@ -75,7 +77,10 @@ def _number(name: str, labels: Sequence[str]) -> int:
 def read_for_training(
     folder: Path, options: Options, earlier: Reading | None = None
 ) -> tuple[dict[str, np.ndarray], Description] | None:
-    """None if no folder in it has an image. A resumed run may have to keep its `earlier` form."""
+    """List the images and their classes. Returns None if no folder in `folder` has an image.
+
+    `earlier` is how a resumed run read its images, if that has to be kept.
+    """
     tops = {
         SPLIT_NAMES[p.name.lower()]: p for p in _folders(folder) if p.name.lower() in SPLIT_NAMES
     }
@@ -83,7 +88,8 @@ def read_for_training(
     has_splits = "train" in tops and (len(tops) > 1 or any(map(_images, _folders(tops["train"]))))
     tops = tops if has_splits else {"train": folder}
     found = {split: _by_class(top) for split, top in tops.items()}
-    if len(labels := tuple(found["train"])) < 2:
+    labels = tuple(found["train"])
+    if len(labels) < 2:
         if not labels and not _images(tops["train"]):
             return None
         raise UsageError(
@@ -113,25 +119,28 @@ def read_for_training(
         reading, form = earlier, "read as when this run began"
     else:
         reading, form = _choose_form(arrays["x_train"], options.image_size)
-    notes["images"] = form + ", augmented" * options.augment
+    notes["images"] = f"{form}, augmented" if options.augment else form
     return arrays, Description(replace(reading, labels=labels), Task(len(labels), ()), notes)
 
 
 def _choose_form(files: np.ndarray, side: int | None) -> tuple[Reading, str]:
-    """How to read them, and that in words."""
+    """Choose the size, mode and scale for all images, and describe that choice for the header."""
     sizes, by_depth = [], defaultdict(list)
-    for file in files[:: -(-len(files) // _LOOKS)]:
+    for file in files[:: math.ceil(len(files) / _LOOKS)]:
         with opened(file) as image:
             by_depth[depth_of(image)].append(file)
-            if max(image.size) <= _LARGEST_KEPT:  # or it becomes a square, however it is turned
+            # A larger image is cropped to a square, so its orientation does not matter here.
+            if max(image.size) <= _LARGEST_KEPT:
                 ImageOps.exif_transpose(image, in_place=True)
             sizes.append((image.height, image.width))
     size = sizes[0]
     if side or len(set(sizes)) > 1 or max(size) > _LARGEST_KEPT:
-        size = (side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN),) * 2
+        side = side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN)
+        size = (side, side)
     mode, word = ("L", "grey") if all(map(_is_grey, files)) else ("RGB", "colour")
     form, limits = f"{size[0]} x {size[1]} (see --image-size), {word}", (0.0, 255.0)
-    if (depth := max(by_depth, key=lambda depth: len(by_depth[depth]))) != "8":
+    depth = max(by_depth, key=lambda depth: len(by_depth[depth]))
+    if depth != "8":
         limits = image_scale.measure(deep_values(file)[0] for file in by_depth[depth])
         mode += f";{depth}"
         black, white = (f"{limit:.{4 if depth == 'F' else 10}g}" for limit in limits)
@@ -145,7 +154,7 @@ def _is_grey(file: bytes) -> bool:
 
 
 def read_to_predict(path: Path, reading: Reading) -> dict[str, np.ndarray]:
-    """One image, or all below a folder. A folder that is named for a class gives its targets."""
+    """List one image, or all below a folder. A folder named for a class gives their target."""
     if not (files := _images(path) if path.is_dir() else [str(path)]):
         raise UsageError(f"--data: {path} has no images.\nGive an image, or a folder of them.")
     folders = [Path(os.path.relpath(file, path)).parts[:-1] for file in files]

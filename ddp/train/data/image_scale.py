@@ -11,7 +11,7 @@ _FARTHEST = 16.0  # beyond black or white, after the logarithm
 
 
 def measure(images: Iterable[np.ndarray]) -> tuple[float, float]:
-    """The lowest and highest value, but for those that lie far from all the rest."""
+    """Return the images' lowest and highest value, leaving out any far from all the rest."""
     inner, drawn, ends = [], [], []
     for image in images:
         if len(values := image[np.isfinite(image)]):
@@ -33,17 +33,18 @@ def measure(images: Iterable[np.ndarray]) -> tuple[float, float]:
 
 
 def scaled(values: np.ndarray, limits: Sequence[float]) -> np.ndarray:
-    """Black and NaN are 0, and white is 1. Values beyond those grow only by their logarithm."""
+    """Map black and NaN to 0, and white to 1. Values beyond those grow only logarithmically."""
     black, white = limits
     linear = (values.astype(np.float64) - black) / (white - black or 1.0)
     linear = np.nan_to_num(linear, copy=False, nan=0.0, posinf=1.0, neginf=0.0)
-    beyond = linear - (within := linear.clip(0, 1))
+    within = linear.clip(0, 1)
+    beyond = linear - within
     result: np.ndarray = within + np.sign(beyond) * np.log1p(abs(beyond)).clip(max=_FARTHEST)
     return result
 
 
 def fills_16_bits(limits: Sequence[float]) -> bool:
-    """Then white is 65535, as 255 is in 8 bits, and the two depths can be mixed."""
+    """Whether the values span most of 16 bits, so that 8-bit images can be scaled up to match."""
     black, white = limits
     return black >= 0 and white - black >= 1 << 15
 

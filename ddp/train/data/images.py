@@ -21,9 +21,10 @@ def describe_depth(depth: str) -> str:
 
 
 class Images:
-    """Samples with channels first: uint8, or floats from about 0 to 1 if the run's are deeper.
+    """A dataset of image files, with channels first.
 
-    With a seed, they are shifted and flipped at random.
+    Samples are uint8, or floats from about 0 to 1 if the run reads more than 8 bits. With a seed,
+    they are shifted and flipped at random.
     """
 
     def __init__(
@@ -33,7 +34,8 @@ class Images:
         self._mode, _, depth = reading.image_mode.partition(";")
         self._depth, self._range = depth or "8", reading.image_range
         self._as_format_1 = reading.as_format_1
-        self._size = reading.image_size[1], reading.image_size[0]  # in Pillow's order
+        height, width = reading.image_size
+        self._size = (width, height)  # in Pillow's order
         self.epoch = 0  # before the first, images are shown as they are
 
     def __len__(self) -> int:
@@ -48,7 +50,7 @@ class Images:
     def _read(self, file: bytes) -> np.ndarray:
         if self._as_format_1:  # which took 8 bits of any image
             with opened(file, by_name=True) as image:
-                return self._shallow(image)
+                return self._read_8_bits(image)
         with opened(file) as image:
             if has_pages(image):
                 raise UsageError(
@@ -57,15 +59,15 @@ class Images:
                 )
             depths = depth_of(image), self._depth
             if depths == ("8", "8"):
-                return self._shallow(image)
+                return self._read_8_bits(image)
             if depths == ("8", "16") and image_scale.fills_16_bits(self._range):
-                widened = self._shallow(image) * 257.0
+                widened = self._read_8_bits(image) * 257.0
                 return image_scale.scaled(widened, self._range).astype(np.float32)
         if depths[0] == self._depth:
-            return self._deep(*deep_values(file))
+            return self._read_deep(*deep_values(file))
         if depths == ("16", "8") and image_scale.survives_8_bits(deep_values(file)[0]):
             with opened(file) as image:
-                return self._shallow(image)
+                return self._read_8_bits(image)
         found, usual = map(describe_depth, depths)
         raise UsageError(
             f"The image {os.fsdecode(bytes(file))} has {found} values, and this run reads "
@@ -73,8 +75,9 @@ class Images:
             f"Save it with {usual} values, as the training images have, or remove it."
         )
 
-    def _shallow(self, image: Image.Image) -> np.ndarray:
-        image.draft(None, (2 * max(self._size),) * 2)  # a large JPEG is decoded at a fraction
+    def _read_8_bits(self, image: Image.Image) -> np.ndarray:
+        enough = 2 * max(self._size)
+        image.draft(None, (enough, enough))  # a large JPEG is decoded at a fraction of its size
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -84,7 +87,7 @@ class Images:
         image = image if image.mode == self._mode else image.convert(self._mode)
         return np.atleast_3d(self._fitted(image))
 
-    def _deep(self, values: np.ndarray, opacity: np.ndarray | float) -> np.ndarray:
+    def _read_deep(self, values: np.ndarray, opacity: np.ndarray | float) -> np.ndarray:
         # Scaled first, so that resizing spreads neither a NaN nor a hot pixel.
         pixels = image_scale.scaled(values, self._range) * opacity + (1.0 - opacity)
         if self._mode == "L" and pixels.shape[2] > 1:
@@ -97,11 +100,11 @@ class Images:
         return np.asarray(image if image.size == self._size else ImageOps.fit(image, self._size))
 
 
-def _augmented(pixels: np.ndarray, chance: np.random.Generator) -> np.ndarray:
-    """A crop of the same size from the image with a mirrored margin, flipped half of the time."""
+def _augmented(pixels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Shift the image at random, mirroring its edges, and flip it half of the time."""
     height, width, _ = pixels.shape
     margins = [round(side * _LARGEST_SHIFT) for side in (height, width)]
     padded = np.pad(pixels, [(margin, margin) for margin in (*margins, 0)], mode="reflect")
-    top, left = (chance.integers(2 * margin + 1) for margin in margins)
+    top, left = (generator.integers(2 * margin + 1) for margin in margins)
     crop = padded[top : top + height, left : left + width]
-    return crop[:, ::-1] if chance.random() < 0.5 else crop
+    return crop[:, ::-1] if generator.random() < 0.5 else crop

@@ -84,7 +84,7 @@ def on_device(device: torch.device, inputs: Inputs) -> Inputs:
 
 
 def widened(targets: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
-    """In the dtype that PyTorch's losses take."""
+    """Convert targets to the dtype that PyTorch's losses take."""
     return targets.to(floats if targets.is_floating_point() else torch.int64)
 
 
@@ -93,28 +93,41 @@ def channels_last(sample_shape: torch.Size) -> bool:
 
 
 def for_built_in_model(sample_shape: torch.Size) -> Presentation:
-    """Images become (channels, height, width), and a lone number a row of one feature."""
+    """Present images as (channels, height, width), and a single number as a row of one."""
     if channels_last(sample_shape):
         return Presentation("channels first", "float32")
     return Presentation("one channel" if len(sample_shape) in (0, 2) else "saved", "float32")
 
 
 def candidates(model: nn.Module, inputs: Inputs, target_key: str) -> Iterator[Presentation]:
-    """What to try on the user's own model: the most literal first, and first with the targets."""
-    taken = inspect.signature(model.forward).parameters
-    required = [n for n, p in taken.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-    names = [name for name in (target_key, *TARGET_NAMES) if name in taken] + required[1:][-1:]
+    """Yield the ways to call the user's own model, beginning with the most literal.
+
+    Each way is tried with the targets first, and then without them.
+    """
+    target_parameter = _target_parameter(model, target_key)
     for way in _ways(model, inputs):
-        for name in [target_key] if way.passing == "as a dict" else names[:1]:
-            if name and name not in way.fields:
-                yield replace(way, targets_as=name)
+        name = target_key if way.passing == "as a dict" else target_parameter
+        if name and name not in way.fields:
+            yield replace(way, targets_as=name)
         yield way
+
+
+def _target_parameter(model: nn.Module, target_key: str) -> str:
+    """Guess which parameter of `forward` takes the targets, if any does."""
+    taken = inspect.signature(model.forward).parameters
+    for name in (target_key, *TARGET_NAMES):
+        if name in taken:
+            return name
+    required = [n for n, p in taken.items() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    return required[-1] if len(required) > 1 else ""
 
 
 def _ways(model: nn.Module, inputs: Inputs) -> list[Presentation]:
     floats = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
     dtype, first = str(floats).removeprefix("torch."), tensors_of(inputs)[0]
-    layouts = ["channels first"] * channels_last(first.shape[1:]) + ["saved", "one channel", "flat"]
+    layouts = ["saved", "one channel", "flat"]
+    if channels_last(first.shape[1:]):
+        layouts.insert(0, "channels first")
     lone = [Presentation(layout, dtype) for layout in layouts]
     if not first.is_floating_point():
         # A model may convert its input itself, so the order decides between pixels and ids.
@@ -129,5 +142,7 @@ def _ways(model: nn.Module, inputs: Inputs) -> list[Presentation]:
     named = tuple(name for name in inputs if name in taken)
     if not named and any(p.kind is p.VAR_KEYWORD for p in taken.values()):
         named = tuple(inputs)
-    by_name = [Presentation("saved", dtype, "by name", named)] * bool(named)
-    return [*lone * (len(inputs) == 1), *by_name, Presentation("saved", dtype, "as a dict")]
+    ways = lone if len(inputs) == 1 else []
+    if named:
+        ways.append(Presentation("saved", dtype, "by name", named))
+    return [*ways, Presentation("saved", dtype, "as a dict")]

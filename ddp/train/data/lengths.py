@@ -15,14 +15,16 @@ Fields = dict[str, torch.Tensor]
 
 
 def unpadded(fields: Fields, padded: Collection[str], rows: torch.Tensor, length: int) -> Fields:
+    """Take those `rows` of every field, and cut the `padded` fields to `length`."""
     cut = {name: field[:, :length] if name in padded else field for name, field in fields.items()}
     return {name: field[rows.to(field.device)] for name, field in cut.items()}
 
 
 def call_by_length(call: Callable[[Fields], Any], fields: Fields, padded: Collection[str]) -> Any:
-    """Returns outputs of the form that one call gives."""
+    """Make a call for each length in the batch, and join the outputs as if from one call."""
     lengths = fields[MASK].bool().cumsum(1).argmax(1).cpu() + 1  # up to the last token
-    if len(distinct := lengths.unique().tolist()) < 2:
+    distinct = lengths.unique().tolist()
+    if len(distinct) < 2:
         return call(fields)
     groups = [(lengths == length).nonzero().flatten() for length in distinct]
     # A lone sample goes in twice, since a model that ends in squeeze() would drop its axis.
@@ -48,6 +50,6 @@ def call_by_length(call: Callable[[Fields], Any], fields: Fields, padded: Collec
 
 
 def _grown(part: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Padded on every axis but the samples'."""
+    """Pad a tensor with zeros to `shape`, on every axis but the first."""
     lacking = [whole - side for whole, side in zip(shape[1:], part.shape[1:], strict=True)]
     return functional.pad(part, [amount for after in reversed(lacking) for amount in (0, after)])

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from ddp.train.data.cells import Cells, are_dressed, to_numbers
-from ddp.train.data.spellings import REPEATED, twins
+from ddp.train.data.cells import Cells, are_formatted, to_numbers
+from ddp.train.data.spellings import REPEATED, count_equal_values
 
 _FIRST_CELLS = 2000
 _FEW_VALUES, _FEW_CODES, _MOST_CODES, _MOST_SPELLINGS = 12, 20, 100, 300
@@ -18,10 +18,10 @@ _MOST_COUNTED, _KEPT_COUNTS = 50_000, 20_000
 
 
 class Profile:
-    """Of the chosen rows, but for `first`."""
+    """Statistics of one column. All but `first` cover only the chosen rows."""
 
     def __init__(self) -> None:
-        self.rows = self.numbers = self.words = self._dressed = 0
+        self.rows = self.numbers = self.words = self._formatted = 0
         self.mean = self._squares = 0.0
         self.lowest, self.highest, self.whole = math.inf, -math.inf, True
         self.counts: Counter[str] | None = Counter()  # of the spellings, while they are few
@@ -34,17 +34,21 @@ class Profile:
         values, bad = to_numbers(cells.text, cells.decimal_mark)
         self.rows += int(chosen.sum())
         self._add_numbers(values[chosen & ~np.isnan(values)])
-        if (bad := bad & chosen).any():
+        bad = bad & chosen
+        if bad.any():
             self.words += int(bad.sum())
-            self._dressed += int(are_dressed(cells.text.filter(bad)).sum())
+            self._formatted += int(are_formatted(cells.text.filter(bad)).sum())
         if self.counts is not None:
             cells.count_into(self.counts, chosen)
-            self.counts = self.counts if len(self.counts) <= _MOST_SPELLINGS else None
+            if len(self.counts) > _MOST_SPELLINGS:
+                self.counts = None
 
     def _add_numbers(self, values: np.ndarray) -> None:
         if not len(values):
             return
-        before, self.numbers = self.numbers, self.numbers + len(values)
+        # Merge this batch's mean and sum of squared deviations into the running ones.
+        before = self.numbers
+        self.numbers += len(values)
         shift, share = float(values.mean()) - self.mean, len(values) / self.numbers
         self._squares += float(values.var()) * len(values) + shift * before * share * shift
         self.mean += shift * share
@@ -58,25 +62,31 @@ class Profile:
 
     @functools.cached_property
     def are_numbers(self) -> bool:
-        """Whether they are meant to be, so that a word among them is a mistake. Ask at the end."""
+        """Whether the cells are meant as numbers, so that a word among them is a mistake.
+
+        The answer is cached, so ask only after the last `add`.
+        """
         if not self.words:
             return bool(self.numbers) and not self._are_codes
         if self.counts is not None and len(self.counts) <= _FEW_VALUES:
             is_word = to_numbers(pa.array([*self.counts], pa.string()), ".").bad
             if (np.array([*self.counts.values()])[is_word] >= REPEATED).all():
                 return False  # such as 0, 1, 2 and 3+
-        return self.numbers + self._dressed > self.words - self._dressed
+        return self.numbers + self._formatted > self.words - self._formatted
 
     @property
     def _are_codes(self) -> bool:
-        """Such as 1.1 and 1.10, or 7 and 007. If most have a twin, the formats are just mixed."""
+        """Whether the spelling of these numbers matters, as with 1.1 and 1.10, or 7 and 007.
+
+        If most values have two spellings, the file merely mixes two formats.
+        """
         if self.counts is None or len(self.counts) > _MOST_CODES:
             return False
-        alike, different = twins(self.counts), len(self.counts)
+        alike, different = count_equal_values(self.counts), len(self.counts)
         return alike > 0 and (different <= _FEW_CODES or alike < different / 2)
 
 
-class Census:
+class SpellingCounter:
     """Counts the spellings of a column with many. If they are very many, it forgets the rarest."""
 
     def __init__(self) -> None:

@@ -30,7 +30,10 @@ def end_of_line(text: mmap.mmap, offset: int) -> int:
 
 
 def end_of_rows(text: mmap.mmap, start: int, end: int, separator: str) -> tuple[int, bool]:
-    """The first end of a row from the line's end `end` on, and whether a cell had line breaks."""
+    """Find the first end of a row at or after `end`, which is the end of a line.
+
+    Also returns whether any cell from `start` up to there has line breaks.
+    """
     harmless, enclosed = _patterns(separator.encode())
     has_breaks = False
     while (start := text.find(b'"', start, end)) >= 0:
@@ -54,7 +57,7 @@ def _patterns(separator: bytes) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
 
 
 def unquoted(text: Any) -> Any:
-    """For cells that were split with no regard to quotes."""
+    """Remove the quotes round cells that were split with no regard to quotes."""
     inner = compute.replace_substring(compute.utf8_slice_codeunits(text, 1, -1), '""', '"')
     return compute.if_else(matches(text, r'^"([^"]|"")*"$'), inner, text)
 
@@ -79,9 +82,9 @@ def _usual(column: Any) -> _Usual:
 
 
 def find_swallowed_rows(columns: Sequence[Any], separator: str) -> tuple[int, int] | None:
-    """The place and line count of a quoted cell whose lines read as rows of this table.
+    """Find a quoted cell whose lines look like rows. Returns its row and its number of lines.
 
-    Two stray quotes that pair up make such a cell, by all the rules of the format.
+    Two stray quotes that pair up make such a cell, without breaking any rule of the format.
     """
     usual, width = functools.cache(lambda place: _usual(columns[place])), len(columns)
     for at, column in enumerate(columns):
@@ -101,7 +104,7 @@ def find_swallowed_rows(columns: Sequence[Any], separator: str) -> tuple[int, in
 
 
 def _are_rows(lines: list[list[str]], at: int, width: int, usual: Callable[[int], _Usual]) -> bool:
-    """Whether they have the cells that rows would, and those suit their columns."""
+    """Whether the lines of a cell in column `at` have the right cells to be rows of the table."""
     first, *middle, last = lines
     whole = [line for line in middle if len(line) == width]
     if (len(first), len(last)) != (width - at, at + 1) or len(whole) < 0.75 * len(middle):
@@ -112,7 +115,7 @@ def _are_rows(lines: list[list[str]], at: int, width: int, usual: Callable[[int]
 
 
 def _suits(cell: str, known: _Usual, is_text: bool, many: bool) -> int:
-    """1 if it speaks for a row, -1 if against, and 0 if it says nothing."""
+    """Return 1 if the cell suggests that its line is a row, -1 if it suggests not, and else 0."""
     if cell[:1] == " " and not known.has_indents:  # as after a comma in a sentence
         return -1
     if is_text or (value := cell.strip()).lower() in MISSING:
@@ -122,7 +125,10 @@ def _suits(cell: str, known: _Usual, is_text: bool, many: bool) -> int:
 
 
 def _are_lone_cells(lines: list[list[str]], known: _Usual, stands_out: bool) -> bool:
-    """With no separators to go by, they must be numbers, values of other rows, or very many."""
+    """Whether a cell's lines look like rows of a table that has only one column.
+
+    With no separators to go by, they must be numbers, values of other rows, or very many.
+    """
     many = stands_out and len(lines) >= _MANY_LINES_OF_ONE_CELL
     values = [line[0].strip() for line in lines if len(line) == 1]
     alike = (value for value in values if _form(value) in known.forms)

@@ -13,7 +13,7 @@ _WEEKDAYS = 7
 
 
 def index_type(count: int) -> np.dtype[Any]:
-    """The smallest that holds places among so many, and negative marks."""
+    """Return the smallest signed dtype that holds an index among `count` things."""
     return np.min_scalar_type(-max(count, 1))
 
 
@@ -22,7 +22,10 @@ def field_of(column: Column) -> str:
 
 
 def record_type(columns: Sequence[Column]) -> np.dtype[Any]:
-    """Numbers are standardised, categories are places, and dates are days. NaN is missing."""
+    """Return the dtype of one row's record.
+
+    Numbers are standardised, categories are indices, and dates are days. NaN marks a missing value.
+    """
     most = max(len(column.categories) for column in columns)
     types: dict[str, Any] = {"numbers": "f4", "categories": index_type(most), "dates": "f8"}
     fields = [*map(field_of, columns)]
@@ -30,19 +33,20 @@ def record_type(columns: Sequence[Column]) -> np.dtype[Any]:
 
 
 def _width(column: Column) -> int:
+    """Count the inputs that a column becomes."""
     cycles = column.dates.cycles if column.dates else ()
-    turning = sum(_WEEKDAYS if cycle == "week" else 2 * len(_HARMONICS) for cycle in cycles)
-    return len(column.categories) or 1 + column.has_gaps + turning
+    for_cycles = sum(_WEEKDAYS if cycle == "week" else 2 * len(_HARMONICS) for cycle in cycles)
+    return len(column.categories) or 1 + column.has_gaps + for_cycles
 
 
 class Expanded:
-    """Is indexed like the array of all the inputs, which is never made.
+    """Behaves like the array of all rows' inputs, but expands only the rows that are indexed.
 
-    A missing number is the mean, and an unknown category sets no input.
+    A missing number becomes the mean, and an unknown category sets no input.
     """
 
     def __init__(self, records: np.ndarray, columns: Sequence[Column]) -> None:
-        """`records` has a row of bytes for each."""
+        """`records` has a row of bytes for each row of the table."""
         self._records, self._type = np.asarray(records), record_type(columns)
         *starts, self._width = np.cumsum([0, *map(_width, columns)]).tolist()
         placed = [*zip(starts, columns, strict=True)]
@@ -60,10 +64,12 @@ class Expanded:
         chosen = self._records[index]
         records = np.ascontiguousarray(chosen).reshape(-1).view(self._type)
         inputs = np.zeros((len(records), self._width), np.float32)
-        missing = np.isnan(numbers := records["numbers"])
+        numbers = records["numbers"]
+        missing = np.isnan(numbers)
         inputs[:, self._numbers] = np.where(missing, 0, numbers)
         inputs[:, self._numbers[self._with_gaps] + 1] = missing[:, self._with_gaps]
-        rows, columns = np.nonzero((places := records["categories"]) >= 0)
+        places = records["categories"]
+        rows, columns = np.nonzero(places >= 0)
         inputs[rows, self._categories[columns] + places[rows, columns]] = 1
         for days, (start, column) in zip(records["dates"].T, self._dates, strict=True):
             inputs[:, start : start + _width(column)] = _date_inputs(days, column)
@@ -73,7 +79,9 @@ class Expanded:
 def _date_inputs(days: np.ndarray, column: Column) -> np.ndarray:
     """The trend, whether the date is missing, and its place in each cycle."""
     days = days[:, None]
-    parts = [(days - column.mean) / column.scale, *[np.isnan(days)] * column.has_gaps]
+    parts = [(days - column.mean) / column.scale]
+    if column.has_gaps:
+        parts.append(np.isnan(days))
     for cycle in column.dates.cycles if column.dates else ():
         if cycle == "week":
             parts.append(np.floor(days) % _WEEKDAYS == np.arange(_WEEKDAYS))

@@ -26,10 +26,20 @@ class Stored(NamedTuple):
         if not math.prod(self.shape):
             return np.zeros(self.shape, self.dtype)
         order: Any = "F" if self.fortran else "C"
-        return np.memmap(self.file, self.dtype, "r", self.offset, tuple(self.shape), order)
+        return np.memmap(
+            self.file,
+            self.dtype,
+            mode="r",
+            offset=self.offset,
+            shape=tuple(self.shape),
+            order=order,
+        )
 
-    def lent_by(self, pid: int) -> "Stored":
-        """As another process reaches it. Raises OSError if this one cannot."""
+    def in_process(self, pid: int) -> "Stored":
+        """Return this array as reached through the open file of process `pid`.
+
+        Raises OSError if this process cannot reach that file.
+        """
         if not self.identity:
             return self
         file = self.file.replace("self", str(pid))
@@ -44,15 +54,20 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 
 def stored_in(file: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype: str) -> Stored:
-    """The array that begins at the position of an open file."""
+    """Describe the array that begins at the position of an open file."""
+    identity: tuple[int, ...] = ()
     if isinstance(file.name, str):
-        return Stored(os.path.abspath(file.name), file.tell(), shape, fortran, dtype)
-    identity = _identity(os.fstat(file.fileno()))
-    return Stored(f"/proc/self/fd/{file.fileno()}", file.tell(), shape, fortran, dtype, identity)
+        path = os.path.abspath(file.name)
+    else:
+        path = f"/proc/self/fd/{file.fileno()}"
+        identity = _identity(os.fstat(file.fileno()))
+    return Stored(
+        path, offset=file.tell(), shape=shape, fortran=fortran, dtype=dtype, identity=identity
+    )
 
 
 class Scratch:
-    """Keeps its files open until it is closed. What has been mapped by then stays."""
+    """Temporary files for arrays. Arrays that have been mapped stay valid after `close`."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, Stored] = {}
@@ -68,7 +83,9 @@ class Scratch:
         with needing_room():
             if name not in self.arrays:
                 file = self._array_files[name] = self.new_file()
-                self.arrays[name] = stored_in(file, (0, *rows.shape[1:]), False, rows.dtype.str)
+                self.arrays[name] = stored_in(
+                    file, (0, *rows.shape[1:]), fortran=False, dtype=rows.dtype.str
+                )
             self._array_files[name].write(np.ascontiguousarray(rows).data)
             self._array_files[name].flush()
         count, *rest = self.arrays[name].shape
@@ -82,6 +99,7 @@ class Scratch:
 
 @contextlib.contextmanager
 def needing_room() -> Iterator[None]:
+    """Report a failure to write the copy, such as a full disk, as a UsageError."""
     try:
         yield
     except OSError as error:

@@ -34,16 +34,26 @@ class Block(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """Where the names are, and what parts them."""
+    """The row that names the columns, and the separator between them."""
 
     separator: str
     row: int
     last_line: int
-    names: list[str]
+    names: tuple[str, ...]
+
+
+class _Fit(NamedTuple):
+    """How much a row looks like the header, in numbers of cells."""
+
+    expected: int
+    named: int
 
 
 class SeparatedFile:
-    """If a quote is left open anywhere, then no quote joins cells or lines in the whole file."""
+    """A CSV or TSV file.
+
+    If any quote in it is never closed, then all its quotes are read as plain characters.
+    """
 
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
         self._path = path
@@ -66,8 +76,9 @@ class SeparatedFile:
         return csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_NONE)
 
     def _find_header(self, expected: Sequence[str]) -> _Header:
-        """The row that names the most `expected` columns."""
-        wanted, found = set(map(caseless, expected)), []
+        """Find the row and the separator that give the most of the `expected` columns."""
+        wanted = set(map(caseless, expected))
+        found: dict[_Header, _Fit] = {}
         for separator in _SEPARATORS:
             with self._path.open(encoding="utf-8-sig", newline="") as file:
                 reader = self._split(itertools.islice(file, _LINES_TO_FIND_HEADER), separator)
@@ -75,17 +86,16 @@ class SeparatedFile:
                     if self._unclosed is not None:
                         cells = quotes.unquoted(pa.array(cells, pa.string())).to_pylist()
                     names = [caseless(cell) for cell in cells if cell.strip()]
-                    fit = len(wanted.intersection(names)), len(names)
-                    found.append((fit, _Header(separator, row, reader.line_num, cells)))
-        if not any(fit[1] for fit, _ in found):
+                    fit = _Fit(expected=len(wanted.intersection(names)), named=len(names))
+                    found[_Header(separator, row, reader.line_num, tuple(cells))] = fit
+        if not any(fit.named for fit in found.values()):
             raise UsageError(f"{self._path} is empty.\nGive it a header and a row for each sample.")
-        if any(fit[0] for fit, _ in found):
-            return max(found, key=lambda candidate: candidate[0])[1]
-        headers = (header for _, header in found)
-        return max(headers, key=lambda header: len(header.names))  # to list its columns
+        if any(fit.expected for fit in found.values()):
+            return max(found, key=lambda header: found[header])
+        return max(found, key=lambda header: len(header.names))  # for the error to list its columns
 
     def _cut(self, text: mmap.mmap) -> Iterator[tuple[int, int, bool]]:
-        """The start and end of each block, and whether a cell in it has line breaks."""
+        """Yield each block's start and end, and whether a cell in it has line breaks."""
         separator, _, lines, names = self._header
         size = max(BLOCK_BYTES, min(BLOCK_BYTES, _BYTES_A_COLUMN) * len(names))
         start, last = 0, len(text)
@@ -104,7 +114,7 @@ class SeparatedFile:
             start = end
 
     def blocks(self, without_blank_lines: bool) -> Iterator[Block]:
-        """A blank line that is not left out is a row of empty cells."""
+        """Yield the file's rows. A blank line that is not left out is a row of empty cells."""
         row = self._header.row + 1
         for name in self.names:
             breaks, separators = name.count("\n"), name.count(self.separator)
@@ -113,10 +123,12 @@ class SeparatedFile:
         with self._path.open("rb") as file:
             for start, end, has_breaks in self._spans:
                 file.seek(start)
-                columns = self._parse(data := file.read(end - start), row)
+                data = file.read(end - start)
+                columns = self._parse(data, row)
                 if has_breaks and start not in self._checked:
                     if found := quotes.find_swallowed_rows(columns, self.separator):
-                        raise self._swallowing(row + found[0], lines=found[1])
+                        place, lines = found
+                        raise self._swallowing(row + place, lines)
                     self._checked.add(start)
                 block = Block(columns, range(row, row + len(columns[0])))
                 row += len(block.rows)

@@ -41,12 +41,12 @@ def make_loader(source: Source, split: str, batch_size: int, options: Options) -
         num_workers=options.workers,
         collate_fn=source.collate,
     )
-    loader._own_randomness = False  # the trainer seeds each rank apart
+    loader._own_randomness = False  # the trainer gives each rank a seed of its own
     return loader
 
 
 def open_source(session: Session, options: Options) -> Source:
-    """Collective."""
+    """Collective. Open the datasets that --data names, or the built-in digits."""
     if options.pretrained:
         with phase("download model", _DOWNLOAD_S), together(session.world, "download model"):
             if session.local_rank == 0:
@@ -74,7 +74,7 @@ def _digits() -> Source:
 
 
 def _from_files(session: Session, data: str, options: Options) -> Source:
-    """One rank a host reads and converts the files. All map the same pages."""
+    """Have one rank on each host read and convert the files. All its ranks map the result."""
     path, earlier = Path(data).expanduser(), _reading_to_keep(session, options)
     with contextlib.closing(Scratch()) as scratch:
         found = ""
@@ -86,7 +86,7 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
         with together(session.world, "share data"):
             try:
                 if session.local_rank:
-                    located = {key: stored.lent_by(pid) for key, stored in located.items()}
+                    located = {key: stored.in_process(pid) for key, stored in located.items()}
             except OSError:  # as between containers, so this rank needs a copy of its own
                 located, _ = read_files(path, options, scratch, earlier)
         reading, seed = description.reading, options.seed if options.augment else None
@@ -107,7 +107,10 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
 
 
 def _reading_to_keep(session: Session, options: Options) -> Reading | None:
-    """Collective. A run that began under format 1 has weights for the inputs of that format."""
+    """Collective. If this run began under format 1, return how it read its data.
+
+    Its weights were trained on the inputs of that format, so the data must be read the same way.
+    """
     if not options.resumes:
         return None
     text = ""
@@ -132,7 +135,7 @@ def with_validation(session: Session, source: Source, task: Task, options: Optio
         user_code.reporting_failure_of("--data: reading a sample"),
     ):
         if not task.classes or task.per_position:
-            groups = [0] * len(mine)
+            groups = [0 for _ in mine]  # without classes, all samples are one group
         elif isinstance(train, Arrays):
             labels = as_tensor(train.targets[mine.start : mine.stop])
             groups = task.targets(labels).tolist()

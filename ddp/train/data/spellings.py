@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # where words have no place
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-")  # in a column of numbers
 UNKNOWN = -1
-REPEATED = 3  # rows, from which a spelling is no slip
+REPEATED = 3  # a spelling in this many rows is not a typo
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 _WHOLE_WITH_ZEROS = re.compile(r"([+-]?[0-9]+)\.0+")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+")
@@ -16,7 +16,7 @@ _FRACTION = re.compile(r"[+-]?[0-9]+\.0*[1-9][0-9]*")
 
 
 def typed(text: str, decimal_mark: str) -> str:
-    """With single spaces, and a point for a decimal mark."""
+    """Return a cell with single spaces, and with a point as its decimal mark."""
     if decimal_mark == "," and _DECIMAL_COMMA.fullmatch(text):
         return text.replace(",", ".")
     return " ".join(text.split())
@@ -31,7 +31,7 @@ def caseless(text: str) -> str:
 
 
 def _loose(text: str) -> str:
-    """Equal for `Yes` and `yes`, for `1` and `1.0`, and for `0` and `-0`."""
+    """Return a key that is equal for `Yes` and `yes`, for `1` and `1.0`, and for `0` and `-0`."""
     if (value := value_of(text)) is None:
         return caseless(text)
     text = text.lstrip("+" if value else "+-")
@@ -52,27 +52,29 @@ def _grouped(
 
 
 def _as_one(groups: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Add up each group's counts, under its commonest spelling, or the shortest of those."""
     return {max(g, key=lambda text: (g[text], -len(text))): sum(g.values()) for g in groups}
 
 
 def merge(counts: Mapping[str, int]) -> Counter[str]:
-    """The rows of each category, under its commonest spelling."""
+    """Add up the rows of the spellings of each category, under its commonest spelling."""
     counts = _as_one(_grouped(counts, _normal).values())
     has_fractions = any(map(_FRACTION.fullmatch, counts))
     are_symbols = all(len(text) <= 2 or text.lower() in MISSING for text in counts)
     merged = Counter[str]()
     for group in _grouped(counts, _loose).values():
-        if value_of(first := next(iter(group))) is not None:
-            apart = has_fractions  # 1 and 1.0, among 1.1 and 1.2
+        first = next(iter(group))
+        if value_of(first) is not None:
+            keep_distinct = has_fractions  # 1 and 1.0, among 1.1 and 1.2
         else:  # a and A, or AA and Aa
             repeated = sum(count >= REPEATED for count in group.values())
-            apart = len(first) == 1 or (are_symbols and repeated > 1)
-        merged.update(group if apart else _as_one([group]))
+            keep_distinct = len(first) == 1 or (are_symbols and repeated > 1)
+        merged.update(group if keep_distinct else _as_one([group]))
     return merged
 
 
-def twins(counts: Mapping[str, int]) -> int:
-    """How many spellings repeat beside another of the same value, as `1.1` and `1.10` may."""
+def count_equal_values(counts: Mapping[str, int]) -> int:
+    """Count the repeated spellings that have the value of another, as `1.1` and `1.10` do."""
     repeated = {text: count for text, count in counts.items() if count >= REPEATED}
     once_each = _as_one(_grouped(repeated, _loose).values())
     groups = _grouped(once_each, value_of)
@@ -99,7 +101,7 @@ class Vocabulary:
 
 
 def _places(keys: Iterable[object]) -> dict[object, int]:
-    """A key that several names share is unknown."""
+    """Map each key to its index, or to UNKNOWN if several names have that key."""
     places: dict[object, int] = {}
     for place, key in enumerate(keys):
         if key is not None:

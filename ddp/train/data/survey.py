@@ -64,12 +64,13 @@ class Examples:
     collate: Collator
 
     def batch(self, count: int | None = None, start: int = 0) -> Pair:
+        """Collate `count` samples from `start` on, repeating them if there are too few."""
         places = range(start, start + (count or len(self.samples)))
         return self.collate([self.samples[place % len(self.samples)] for place in places])
 
     @property
     def targets_vary(self) -> bool:
-        """In length, so that a batch of them is padded."""
+        """Whether the targets differ in length, so that a batch of them is padded."""
         inputs, targets = self.batch(1)
         ids = inputs.get("input_ids") if isinstance(inputs, dict) else None
         shapes = {self.batch(1, place)[1].shape for place in range(len(self.samples))}
@@ -88,35 +89,51 @@ class Survey:
 
 
 def survey(session: Session, source: Source, options: Options) -> Survey:
-    """Collective.
+    """Collective. Check the samples, and find the task and the size of the training set.
 
     Arrays are always read whole. Other datasets can be slow, so they get a spot check unless a
     built-in model needs all their labels, and a stream is read to its end only to count it.
     """
-    known, count = source.description.task, not options.steps
-    limit_s = _IMAGE_CHECK_S if known else math.inf if options.built_in else _SPOT_CHECK_S
+    known = source.description.task
+    must_count = not options.steps
+    if known:
+        limit_s = _IMAGE_CHECK_S
+    elif options.built_in:
+        limit_s = math.inf
+    else:
+        limit_s = _SPOT_CHECK_S
     # The readers of tables and text have checked every sample already.
     unchecked = {} if known and source.description.reading.kind != "images" else source.splits
     with together(session.world, "check data"), reporting_failure_of("--data: reading a sample"):
         examples = take_examples(source)
         first, varies = examples.batch(1), examples.targets_vary
-        ids = tensors_of(first[0])[0]
+        first_inputs, first_targets = first
+        ids = tensors_of(first_inputs)[0]
         tokens = options.model == "transformer" and ids.ndim == 2 and ids.itemsize > 1
         tokens &= not ids.is_floating_point()
         mine = {split: _Tally() for split in source.splits}
         for split, dataset in unchecked.items():
-            whole_stream = count and split == "train" and not hasattr(dataset, "__len__")
-            for chunk in _chunks(session, dataset, source.collate, limit_s, whole_stream, tokens):
+            whole_stream = must_count and split == "train" and not hasattr(dataset, "__len__")
+            chunks = _chunks(
+                session,
+                dataset,
+                source.collate,
+                limit_s=limit_s,
+                whole_stream=whole_stream,
+                with_inputs=tokens,
+            )
+            for inputs, targets in chunks:
                 if not varies:
-                    _require_like(chunk, first, SPLITS[split], bool(source.collate.own))
-                mine[split].add(tensors_of(chunk[0])[0] if tokens else None, chunk[1])
+                    _require_like((inputs, targets), first, SPLITS[split], bool(source.collate.own))
+                mine[split].add(tensors_of(inputs)[0] if tokens else None, targets)
     shared = session.world.exchange([*map(asdict, mine.values())], "data survey")
     tallies = [_Tally(**fields) for of_rank in shared for fields in of_rank]
 
     size = len(source.train) if hasattr(source.train, "__len__") else None
-    if size is None and (count or tallies[0].count < _STREAM_SAMPLES):
+    if size is None and (must_count or tallies[0].count < _STREAM_SAMPLES):
         size = tallies[0].count
-    if len(set(sizes := session.world.exchange(size, "data size"))) > 1:
+    sizes = session.world.exchange(size, "data size")
+    if len(set(sizes)) > 1:
         raise AgreedError(
             f"--data: the ranks' training sets differ in length ({min(sizes)} to {max(sizes)}).\n"
             "Give every rank the whole set. The trainer divides it."
@@ -126,7 +143,7 @@ def survey(session: Session, source: Source, options: Options) -> Survey:
     if tokens and min(tally.lowest_token for tally in tallies) < 0:
         tokens = False
     vocabulary = int(max(tally.highest_token for tally in tallies)) + 1 if tokens else None
-    task = _task(tallies, ANY_LENGTH if varies else tuple(first[1].shape[1:]), options.task)
+    task = _task(tallies, ANY_LENGTH if varies else tuple(first_targets.shape[1:]), options.task)
     whole = task.scored and not (task.classes or options.task) and all(t.whole for t in tallies)
     return Survey(task, examples, size, vocabulary, whole)
 
@@ -141,9 +158,8 @@ def _task(tallies: list[_Tally], shape: tuple[int, ...], asked: str | None) -> T
         return Task(classes=0, shape=shape, scored=width > 0)
     lowest, highest = min(t.lowest for t in tallies), max(t.highest for t in tallies)
     yes_or_no = asked in ("binary", "multilabel")
-    if not (0 <= lowest <= highest and all(t.whole for t in tallies)) or (
-        yes_or_no and highest > 1
-    ):
+    are_class_numbers = 0 <= lowest <= highest and all(tally.whole for tally in tallies)
+    if not are_class_numbers or (yes_or_no and highest > 1):
         fix = "Make each 0 or 1" if yes_or_no else "Number the classes from 0, in whole numbers"
         raise AgreedError(
             f"--data: the labels run from {lowest:g} to {highest:g}.\n"
@@ -167,7 +183,8 @@ def take_examples(source: Source) -> Examples:
             break
     if not taken:
         raise UsageError("--data: the training set is empty.\nGive it samples.")
-    (examples := Examples(taken, source.collate)).batch()  # which fails if their shapes differ
+    examples = Examples(taken, source.collate)
+    examples.batch()  # which fails if their shapes differ
     return examples
 
 
@@ -175,20 +192,22 @@ def _chunks(
     session: Session,
     dataset: Any,
     collate: Collator,
+    *,
     limit_s: float,
     whole_stream: bool,
     with_inputs: bool,
 ) -> Iterator[Pair]:
-    """This rank's part. For arrays, one input stands for all unless `with_inputs`."""
+    """Yield this rank's part of the dataset. Of arrays, only one input unless `with_inputs`."""
     if is_stream(dataset):
         for sample in itertools.islice(dataset, None if whole_stream else _STREAM_SAMPLES):
             yield collate([sample])
         return
     mine = range(len(dataset))[share_of(len(dataset), session.rank, session.size)]
     if isinstance(dataset, Arrays):
-        rows = max(
-            1, _CHUNK_VALUES // max(dataset.targets[0].size, with_inputs * dataset.inputs[0].size)
-        )
+        values_a_row = dataset.targets[0].size
+        if with_inputs:
+            values_a_row = max(values_a_row, dataset.inputs[0].size)
+        rows = max(1, _CHUNK_VALUES // values_a_row)
         for start in mine[::rows]:
             span = slice(start, min(start + rows, mine.stop))
             inputs = dataset.inputs[span if with_inputs else slice(1)]
@@ -202,19 +221,30 @@ def _chunks(
 
 
 def _require_like(pair: Pair, first: Pair, split: str, own_collate: bool) -> None:
-    compared = {"target": (pair[1], first[1])}
-    if isinstance(pair[0], torch.Tensor) and isinstance(first[0], torch.Tensor) and not own_collate:
-        compared = {"input": (pair[0], first[0])} | compared
-        if (pair[0].dtype == torch.uint8) != (first[0].dtype == torch.uint8):
+    """Refuse a batch whose samples differ in shape or scale from the first training sample."""
+    inputs, targets = pair
+    first_inputs, first_targets = first
+    if (
+        isinstance(inputs, torch.Tensor)
+        and isinstance(first_inputs, torch.Tensor)
+        and not own_collate
+    ):
+        if (inputs.dtype == torch.uint8) != (first_inputs.dtype == torch.uint8):
             raise UsageError(
-                f"--data: a {split} input is {pair[0].dtype}, and the first training input is "
-                f"{first[0].dtype}. Only uint8 is divided by 255.\nSave all inputs with one dtype."
+                f"--data: a {split} input is {inputs.dtype}, and the first training input is "
+                f"{first_inputs.dtype}. Only uint8 is divided by 255.\n"
+                "Save all inputs with one dtype."
             )
-    for what, (tensor, usual) in compared.items():
-        shapes = list(tensor.shape[1:]), list(usual.shape[1:])
-        if shapes[0] != shapes[1] and not (what == "target" and set(shapes[0] + shapes[1]) == {1}):
-            raise UsageError(
-                f"--data: a {split} {what} has shape {shapes[0]}, "
-                f"and the first training {what} has {shapes[1]}.\n"
-                f"Give every {what} the same shape."
-            )
+        _require_same_shape(inputs, first_inputs, split, "input")
+    # A single target may have any number of axes of length 1.
+    if {*targets.shape[1:], *first_targets.shape[1:]} != {1}:
+        _require_same_shape(targets, first_targets, split, "target")
+
+
+def _require_same_shape(batch: torch.Tensor, first: torch.Tensor, split: str, what: str) -> None:
+    if batch.shape[1:] != first.shape[1:]:
+        raise UsageError(
+            f"--data: a {split} {what} has shape {list(batch.shape[1:])}, "
+            f"and the first training {what} has {list(first.shape[1:])}.\n"
+            f"Give every {what} the same shape."
+        )

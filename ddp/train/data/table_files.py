@@ -24,12 +24,12 @@ _DECISIVE_CELLS = 1000
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(names) - most:,} more" * (len(names) > most)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(name[:40] for name in names[:most]) + more
 
 
 class Table:
-    """It holds no rows, and reads the file again for each pass over them."""
+    """A table in a file. It holds no rows, and reads the file again for each pass over them."""
 
     def __init__(
         self,
@@ -73,22 +73,22 @@ class Table:
 
     @functools.cached_property
     def decimal_mark(self) -> str:
-        """A file has one."""
-        unproved = self._file.separator == ";" and not self.proofs["."]
-        return "," if self.proofs[","] > self.proofs["."] or unproved else "."
+        """The file's decimal mark: the one that more cells show, or else a comma after `;`."""
+        unproved = self._file.separator == ";" and not self.decimal_evidence["."]
+        return "," if self.decimal_evidence[","] > self.decimal_evidence["."] or unproved else "."
 
     @functools.cached_property
-    def proofs(self) -> Counter[str]:
+    def decimal_evidence(self) -> Counter[str]:
         """How many cells show each mark to be the decimal one."""
         if not self._file.separator:
             return Counter({".": _DECISIVE_CELLS})
-        proofs = Counter[str]()
+        decimal_evidence = Counter[str]()
         for batch in self.batches():
             for text in map(batch.text, self.places):
-                proofs.update({mark: count_decimals(text, mark) for mark in ",."})
-            if abs(proofs[","] - proofs["."]) >= _DECISIVE_CELLS:
+                decimal_evidence.update({mark: count_decimals(text, mark) for mark in ",."})
+            if abs(decimal_evidence[","] - decimal_evidence["."]) >= _DECISIVE_CELLS:
                 break
-        return proofs
+        return decimal_evidence
 
     def batches(self) -> Iterator["Batch"]:
         start = 0
@@ -123,8 +123,9 @@ class Batch:
     span: slice  # among all the table's rows
 
     def text(self, name: str) -> Any:
-        place = self.table.places[name := self.table.require(name)]
-        if (text := _as_text(self.block.columns[place])) is None:
+        name = self.table.require(name)
+        text = _as_text(self.block.columns[self.table.places[name]])
+        if text is None:
             raise UsageError(
                 f"{self.table.path}: column {name!r} holds lists, records or bytes.\n"
                 "Give each value a column, or leave it out with --ignore."
@@ -132,9 +133,16 @@ class Batch:
         return text
 
     def cells(self, name: str) -> Cells:
-        table, name, mark = self.table, self.table.require(name), self.table.decimal_mark
-        is_guessed = not table.proofs[mark]
-        return Cells(table.path, name, self.text(name), self.block.rows, mark, is_guessed)
+        table = self.table
+        name = table.require(name)
+        return Cells(
+            path=table.path,
+            name=name,
+            text=self.text(name),
+            rows=self.block.rows,
+            decimal_mark=table.decimal_mark,
+            mark_is_guessed=not table.decimal_evidence[table.decimal_mark],
+        )
 
 
 def _as_text(column: Any) -> Any:

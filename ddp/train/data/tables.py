@@ -28,7 +28,10 @@ def read_for_training(
     scratch: Scratch,
     earlier: Reading | None = None,
 ) -> Description:
-    """`earlier` is how the run that is being resumed read them, if that has to be kept."""
+    """Encode each split's table into `scratch`, and describe how it was read.
+
+    `earlier` is how a resumed run read its tables, if that has to be kept.
+    """
     named = [
         name for name in (options.target, options.text, *options.ignore, *options.keep) if name
     ]
@@ -40,8 +43,8 @@ def read_for_training(
             "Name the one to predict, with --target COLUMN."
         )
     keep = {*map(table.require, options.keep)}
-    target, *spoken_for = map(table.require, named[: len(named) - len(options.keep)])
-    if both := keep.intersection([target, *spoken_for]):
+    target, *not_inputs = map(table.require, named[: len(named) - len(options.keep)])
+    if both := keep.intersection([target, *not_inputs]):
         raise UsageError(f"--keep: {both.pop()!r} is the target, or is ignored.\nName it once.")
     earlier = earlier if earlier and earlier.target == target else None
     reading, notes, targets = _read_targets(table, target, options, earlier)
@@ -58,7 +61,7 @@ def read_for_training(
         column = table.require(options.text)
         reading = replace(reading, text=column, padding_id=tokenizer.pad_token_id)
     elif not earlier:
-        names = [name for name in table.places if name not in (target, *spoken_for)]
+        names = [name for name in table.places if name not in (target, *not_inputs)]
         blocks = identifiers.count_blocks(targets, len(reading.labels))
         fitted, dates, about_columns = columns.fit_columns(table, names, ~held, keep, blocks)
         reading, notes = replace(reading, columns=fitted), notes | about_columns
@@ -66,9 +69,9 @@ def read_for_training(
         writer = _Writer(file, reading, tokenizer, scratch, dates if file is table else None)
         for batch in file.batches():
             if file is table:
-                parts = {"train": ~held[batch.span]} | (
-                    {"val": held[batch.span]} if held.any() else {}
-                )
+                parts = {"train": ~held[batch.span]}
+                if held.any():
+                    parts["val"] = held[batch.span]
                 writer.add(batch, targets[batch.span], parts)
             else:
                 checked = writer.targets.checked(batch.cells(target))
@@ -100,7 +103,7 @@ def read_to_predict(
     scratch: Scratch,
     is_mine: Callable[[np.ndarray], np.ndarray],
 ) -> list[str]:
-    """Keeps the rows whose places `is_mine` chooses. Returns what to say about all of them."""
+    """Encode the rows that `is_mine` chooses by index. Returns remarks about the whole table."""
     needed = [reading.text] if reading.text else [column.name for column in reading.columns]
     table = Table(path, needed, with_empty_rows=True, as_format_1=reading.as_format_1)
     writer = _Writer(table, reading, tokenizer, scratch)

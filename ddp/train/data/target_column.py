@@ -24,7 +24,7 @@ _NO_TARGET = "Every row needs a target: fill it in, or delete the row."
 
 
 def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, ...], str]:
-    """The classes' names, or none for regression; and the header's line about that choice."""
+    """Return the classes' names, or none for regression, and a line about that for the header."""
     if asked == "multilabel":
         raise UsageError(
             "--task multilabel needs several targets a sample, and a table has one.\n"
@@ -34,15 +34,15 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
     for cells in column:
         profile.add(cells, np.ones(len(cells.rows), bool))
     if asked == "regression" or (not asked and profile.numbers and profile.are_numbers):
-        for cells in column if profile.words else ():
-            cells.numbers(_NOT_A_NUMBER)
+        if profile.words:
+            for cells in column:
+                cells.numbers(_NOT_A_NUMBER)  # which refuses the first word, with its row
         if asked or not _are_numbered_classes(name, profile):
             unsure = profile.whole and not asked
-            other = "; if these are classes, pass --task classification" * unsure
+            other = "; if these are classes, pass --task classification" if unsure else ""
             return (), f"{name}: a number from {profile.lowest:g} to {profile.highest:g}{other}"
-        hint = "; if these are amounts, pass --task regression" * (
-            profile.highest > profile.lowest + 1
-        )
+        if profile.highest > profile.lowest + 1:
+            hint = "; if these are amounts, pass --task regression"
     counts = Counter[str]()
     for cells in column:
         cells.count_into(counts, np.ones(len(cells.rows), bool))
@@ -66,7 +66,11 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
 
 
 def _are_numbered_classes(name: str, profile: Profile) -> bool:
-    """A few whole numbers that repeat; or more, if they count from 0 or 1 under such a name."""
+    """Whether a column of numbers holds classes.
+
+    It does if it has a few whole numbers that repeat. It may have more if they count from 0 or 1,
+    and its name is like `class` or `label`.
+    """
     values = {_amount(text) for text in profile.counts or () if text.lower() not in MISSING}
     most = profile.rows / _ROWS_A_CLASS
     few = 0 < len(values) <= max(2, min(_MOST_NUMBERED_CLASSES, most))
@@ -80,14 +84,14 @@ def _amount(text: str) -> float:
 
 
 class Targets:
-    """Makes them from cells."""
+    """Turns the cells of the target column into class numbers or values."""
 
     def __init__(self, reading: Reading) -> None:
         self._labels = reading.labels
         self._vocabulary = Vocabulary(reading.labels, reading.as_format_1, are_classes=True)
 
     def encode(self, cells: Cells) -> np.ndarray:
-        """One that is missing is IGNORED or NaN. A class that training lacked is UNKNOWN."""
+        """Return the targets. A missing one is IGNORED or NaN, and a new class is UNKNOWN."""
         if not self._labels:
             return cells.numbers(_NOT_A_NUMBER)[:, None]
         spellings, codes = cells.spellings()
@@ -99,8 +103,10 @@ class Targets:
         return IGNORED if place == UNKNOWN and text.lower() in MISSING else place
 
     def checked(self, cells: Cells) -> np.ndarray:
+        """Return the targets, and refuse any that is missing or of a new class."""
         targets = self.encode(cells)
-        if (unusable := targets < 0 if self._labels else np.isnan(targets)).any():
+        unusable = targets < 0 if self._labels else np.isnan(targets)
+        if unusable.any():
             problem = "is no class of the training rows" if self._labels else "is no number"
             raise cells.refusal(unusable, problem, _NO_TARGET)
         return targets

@@ -21,7 +21,10 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Tokens:
-    """Samples of unequal lengths, end to end in one array. With no targets, each is its own."""
+    """A dataset of token ids of unequal lengths, which lie end to end in one array.
+
+    Without targets, a sample's labels are its own ids.
+    """
 
     def __init__(self, ids: np.ndarray, ends: np.ndarray, targets: np.ndarray | None) -> None:
         self._ids, self._ends, self._targets = ids, ends, targets
@@ -30,7 +33,8 @@ class Tokens:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> tuple[dict[str, torch.Tensor], torch.Tensor] | Any:
-        ids = as_tensor(self._ids[self._ends[index - 1] if index else 0 : self._ends[index]])
+        start = self._ends[index - 1] if index else 0
+        ids = as_tensor(self._ids[start : self._ends[index]])
         if self._targets is None:
             return {"input_ids": ids, "labels": ids}
         return {"input_ids": ids}, as_tensor(self._targets[index])
@@ -64,7 +68,8 @@ def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndar
 def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
     lengths, limit = np.diff(ends, prepend=0), tokenizer.model_max_length
     cut = int((lengths >= limit).sum())
-    return f"{lengths.mean():.0f} tokens on average" + f"; {cut:,} cut at {limit:,}" * (cut > 0)
+    average = f"{lengths.mean():.0f} tokens on average"
+    return f"{average}; {cut:,} cut at {limit:,}" if cut else average
 
 
 def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
@@ -72,10 +77,8 @@ def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             while lines := file.readlines(_CHARACTERS_AT_ONCE):
-                ids = tokenizer("".join(lines), add_special_tokens=False, verbose=False)[
-                    "input_ids"
-                ]
-                pieces.append(np.array(ids, np.int32))
+                encoded = tokenizer("".join(lines), add_special_tokens=False, verbose=False)
+                pieces.append(np.array(encoded["input_ids"], np.int32))
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except OSError as error:
@@ -94,7 +97,8 @@ def read_for_training(
     if "val" in blocks:
         refuse_second_validation_set(options.val_fraction)
     else:
-        held = hold_out(np.zeros(len(whole := blocks["train"])), options.val_fraction, options.seed)
+        whole = blocks["train"]
+        held = hold_out(np.zeros(len(whole)), options.val_fraction, options.seed)
         blocks |= {split: [whole[row] for row in rows] for split, rows in held.items()}
     arrays: dict[str, np.ndarray] = {}
     for split, samples in blocks.items():

@@ -17,7 +17,7 @@ _PARQUET_BUFFER_BYTES = 64 << 10  # of each column
 
 
 class ParquetFile:
-    """Its rows count from 1."""
+    """A Parquet file. Its rows are numbered from 1."""
 
     separator = ""
 
@@ -36,7 +36,7 @@ class ParquetFile:
 
 
 class JsonLinesFile:
-    """Its rows count from 1, without blank lines. A row may leave out keys."""
+    """A JSON Lines file. Rows may lack keys, and are numbered from 1, skipping blank lines."""
 
     separator = ""
 
@@ -71,6 +71,7 @@ class JsonLinesFile:
             return self._read(data)
         except pa.ArrowInvalid as error:
             lines = [line for line in data.splitlines() if line.strip()]
+            # Find the first line with which the block fails.
             place = bisect.bisect(
                 range(len(lines)), False, key=lambda n: self._fail(lines[: n + 1])
             )

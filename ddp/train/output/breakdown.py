@@ -1,7 +1,7 @@
 """Splits the time of a step into its parts."""
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ddp.comm.timeline import timeline
 from ddp_watchdog.report.phrases import duration_text
@@ -11,6 +11,12 @@ if TYPE_CHECKING:
 
 _EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
 _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")
+
+
+class _Clocks(NamedTuple):
+    now: float
+    waited_s: float  # in collectives
+    late_s: float  # the part of that spent waiting for the slowest rank
 
 
 class Breakdown:
@@ -23,20 +29,22 @@ class Breakdown:
 
     def restart(self) -> None:
         """Leave out the time since the last lap."""
-        self._marks = time.monotonic(), self._world.journal.waited_s, timeline.late_s
+        self._clocks = _Clocks(time.monotonic(), self._world.journal.waited_s, timeline.late_s)
 
     def lap(self, part: str) -> None:
-        """The time since the last lap was this part's, but for any spent in collectives."""
-        before = self._marks
+        """Add the time since the last lap to `part`, apart from any spent in collectives."""
+        before = self._clocks
         self.restart()
-        elapsed_s, waited_s, late_s = (a - b for a, b in zip(self._marks, before, strict=True))
-        self._seconds[part] += elapsed_s - waited_s
+        after = self._clocks
+        waited_s = after.waited_s - before.waited_s
+        late_s = after.late_s - before.late_s
+        self._seconds[part] += after.now - before.now - waited_s
         self._seconds[_EXPOSED] += waited_s - late_s
         self._seconds[_LATE] += late_s
-        timeline.record(part, before[0], self._marks[0], step=self._world.journal.step)
+        timeline.record(part, before.now, after.now, step=self._world.journal.step)
 
     def summary(self, steps: int, compress: str | None) -> str:
-        """Collective."""
+        """Collective. Return a table of each part's mean time, with advice if one stands out."""
         everyones = self._world.exchange([self._seconds[part] for part in _PARTS], "step times")
         columns = [[max(s, 0) / steps for s in column] for column in zip(*everyones, strict=True)]
         means = [sum(column) / len(column) for column in columns]

@@ -20,7 +20,7 @@ def require_tensorboard() -> None:
 
 
 class Events:
-    """TensorBoard hides the steps of an earlier attempt that this one repeats."""
+    """Writes the event files. TensorBoard hides an earlier attempt's steps that are repeated."""
 
     def __init__(self, run_dir: Path, resumed_after: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

@@ -17,7 +17,7 @@ _CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared er
 
 
 class Chart(NamedTuple):
-    """Its coordinates are those of the drawing, where y points down."""
+    """One chart of the page, in the coordinates of the drawing, where y points down."""
 
     title: str
     lines: dict[str, list[tuple[float, float]]]  # by split
@@ -40,7 +40,8 @@ def render_page(
             if row.get(name) is not None:
                 series[name].setdefault(row["split"], []).append((row["step"], row[name]))
     charts = [_chart(_CURVES[name], lines) for name, lines in series.items() if lines]
-    split, confusion = [("", []), *((s, r.confusion) for s, r in results.items())][-1]
+    split = next(reversed(list(results)), "")  # the test set, if there is one
+    confusion = results[split].confusion if split else []
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     return templates.get_template("page.html").render(
         name=run_dir.name,
@@ -58,7 +59,7 @@ def render_page(
 
 
 def _chart(title: str, series: Mapping[str, list[tuple[int, float]]]) -> Chart:
-    """A long line is drawn as the means of its parts."""
+    """Lay out a chart. A line with many points is drawn through the means of its parts."""
     lines = {
         split: np.array([p.mean(0) for p in np.array_split(points, min(len(points), _MOST_POINTS))])
         for split, points in series.items()
@@ -76,7 +77,7 @@ def _chart(title: str, series: Mapping[str, list[tuple[int, float]]]) -> Chart:
     marks = {unscale(low + (high - low) * part / 4) for part in range(5)}
     steps = {round(last * part / 4) for part in range(5)}
     return Chart(
-        title + ", on a log scale" * logarithmic,
+        f"{title}, on a log scale" if logarithmic else title,
         {split: [place(*point) for point in line.tolist()] for split, line in lines.items()},
         [(step / last * _WIDTH, f"{step:,}") for step in sorted(steps)],
         [(place(0, value)[1], f"{value:.4g}") for value in sorted(marks)],

@@ -42,9 +42,8 @@ class Progress:
         self._step = step
         self._samples += samples
         self._training_s += seconds
-        self._loss += (loss - self._loss) / min(
-            step - self._resumed_at, 10
-        )  # of the last ten or so
+        window = min(step - self._resumed_at, 10)
+        self._loss += (loss - self._loss) / window  # a moving average
         if self._bar is not None:
             self._bar.set_description_str(self._status(), refresh=False)
             self._bar.update()

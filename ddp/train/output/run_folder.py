@@ -21,12 +21,13 @@ _OF_A_RUN = (METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME)
 
 
 def require_free(run_dir: Path, resume: bool) -> None:
+    """Refuse a folder that already holds a run, unless that run is to be resumed."""
     if not resume and any(os.path.lexists(run_dir / name) for name in _OF_A_RUN):
         raise _taken(run_dir)
 
 
 def require_usable(run_dir: Path, resume: bool) -> None:
-    """A first look that makes nothing, so that bad input leaves no folder behind."""
+    """Check the folder without creating it, so that bad input leaves no folder behind."""
     require_free(run_dir, resume)
     nearest = nearest_existing(run_dir)
     if not os.path.isdir(nearest):
@@ -36,7 +37,11 @@ def require_usable(run_dir: Path, resume: bool) -> None:
 
 
 class Metrics:
-    """A checkpoint holds the file's length, and a resume cuts off the rows that it will repeat."""
+    """The log `metrics.jsonl`.
+
+    A checkpoint stores the file's length, so that a resume can cut off the rows that it will
+    repeat.
+    """
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
@@ -50,7 +55,11 @@ class Metrics:
         self._length = state["bytes"]
 
     def open(self, resume: bool, resumed: bool) -> None:
-        """Under the folder's lock."""
+        """Open the file, and cut it to the last whole row of the checkpoint.
+
+        `resume` says that resuming was asked for, and `resumed` that a checkpoint was found. The
+        caller must hold the folder's lock.
+        """
         run_dir = self._run_dir
         # A finished run without a usable checkpoint is set aside, not trained over.
         finished = not resumed and (run_dir / WEIGHTS_NAME).exists()

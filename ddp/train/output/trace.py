@@ -20,7 +20,7 @@ class Trace:
     """Records spans from its creation until `write`."""
 
     def __init__(self, session: Session) -> None:
-        """Collective."""
+        """Collective. Start to record."""
         self._session, world = session, session.world
         self.path = session.run_dir / TRACE_NAME
         # Hosts' clocks are unrelated, so each host counts from the end of one barrier.
@@ -30,9 +30,10 @@ class Trace:
         timeline.spans = deque(maxlen=max(_MOST_SPANS // world.size, 100))
 
     def write(self) -> Path:
-        """Collective."""
+        """Collective. Stop recording, and have rank 0 write all ranks' spans."""
         session, events = self._session, self._events()
-        parts = session.world.gather_objects(json.dumps(events)[1:-1], "trace")
+        without_brackets = json.dumps(events)[1:-1]
+        parts = session.world.gather_objects(without_brackets, "trace")
         with together(session.world, "trace"):
             if parts:
                 text = f'{{"format": {FORMAT}, "traceEvents": [{",".join(parts)}]}}\n'

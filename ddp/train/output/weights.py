@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 def save_weights(model: nn.Module, path: Path, epoch: int | None = None) -> None:
-    """The file is whole or absent."""
+    """Write the model's weights. The file gets its name only once it is complete."""
     metadata = {"format": "pt", "ddp_format": str(FORMAT)}  # other libraries look for "pt"
     if epoch:
         metadata["ddp_epoch"] = str(epoch)
@@ -30,24 +30,24 @@ def save_weights(model: nn.Module, path: Path, epoch: int | None = None) -> None
         key: value.to_dense().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in model.state_dict().items()
     }
-    aside = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.partial")
     try:
-        aside.touch()
-        mode = aside.stat().st_mode  # safetensors ignores the umask
-        safetensors.torch.save_file(tensors, aside, metadata)
-        aside.chmod(mode)
-        with aside.open("r+b") as file:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors ignores the umask
+        safetensors.torch.save_file(tensors, partial, metadata)
+        partial.chmod(mode)
+        with partial.open("r+b") as file:
             _order_metadata(file)
             os.fsync(file.fileno())
-        aside.replace(path)
+        partial.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot write {path}: {error}.\nFree some space there.") from None
     finally:
-        aside.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
 
 
 def _order_metadata(file: BinaryIO) -> None:
-    """The library writes it in a random order. Equal weights should give equal files."""
+    """Sort the file's metadata, so that equal weights give equal files."""
     length = int.from_bytes(file.read(8), "little")
     header = json.loads(file.read(length))
     header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
@@ -75,7 +75,7 @@ def read_weights(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
 
 
 def load_weights(model: nn.Module, path: Path) -> dict[str, str]:
-    """Returns the file's metadata."""
+    """Load the file's weights into the model, and return its metadata."""
     tensors, metadata = read_weights(path)
     sparse = {n: tensors[n].to_sparse() for n, t in model.state_dict().items() if t.is_sparse}
     try:
@@ -89,7 +89,8 @@ def load_weights(model: nn.Module, path: Path) -> dict[str, str]:
 
 
 def load_built_in(place: str | os.PathLike[str]) -> nn.Module:
-    tensors, metadata = read_weights(path := weights_file(place))
+    path = weights_file(place)
+    tensors, metadata = read_weights(path)
     if "ddp_model" not in metadata:
         raise UsageError(
             f"{path} does not hold a built-in model.\n"

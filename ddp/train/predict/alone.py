@@ -8,7 +8,8 @@ from ddp.train.predict.part import Part, Request
 
 
 def predict_alone(arguments: dict[str, Any]) -> int:
-    part = Part(request := Request(**arguments))
+    request = Request(**arguments)
+    part = Part(request)
     with closing(OutFile(request.out)) as out:
         out.add(part.predict())
         print(out.finish(part))

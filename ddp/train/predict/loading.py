@@ -54,7 +54,7 @@ def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
 
 @dataclass(frozen=True)
 class Turns:
-    """The ranks take batches in turn."""
+    """Says which batches are this rank's: the ranks take batches of `size` samples in turn."""
 
     size: int
     rank: int
@@ -67,7 +67,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class Samples:
-    """Those to predict for."""
+    """The samples to predict for."""
 
     dataset: Any
     collate: Collator
@@ -75,8 +75,9 @@ class Samples:
     remarks: list[str] = field(default_factory=list)  # about all of them, for the user
 
     def batches(self) -> Iterator[tuple[int, Any]]:
-        """This rank's, each with the place of its first sample in the dataset."""
-        dataset, (size, rank, ranks) = self.dataset, astuple(self.turns)
+        """Yield this rank's batches, each with the index of its first sample in the dataset."""
+        dataset = self.dataset
+        size, rank, ranks = astuple(self.turns)
         if is_stream(dataset):
             stream = iter(dataset)
             batches = iter(lambda: list(itertools.islice(stream, size)), [])
@@ -88,7 +89,7 @@ class Samples:
 
 
 def open_samples(recipe: Recipe, data: str, tokenizer: Any, turns: Turns) -> Samples:
-    """Of several splits, the one for testing."""
+    """Open the data as the run read its own. If it has several splits, take the test set."""
     reading, path, remarks = recipe.reading, Path(data).expanduser(), []
     if user_code.names_function(data):
         user_code.seed_all(recipe.seed)
@@ -133,11 +134,12 @@ def _read(recipe: Recipe, path: Path, tokenizer: Any, scratch: Scratch) -> dict[
 def require_like_training(recipe: Recipe, inputs: Any) -> None:
     if not (recipe.input_shape and isinstance(inputs, torch.Tensor)):
         return
-    found = tuple(inputs.shape[1:]), inputs.dtype == torch.uint8
-    if found != (recipe.input_shape, recipe.pixels):
+    shape = tuple(inputs.shape[1:])
+    pixels = inputs.dtype == torch.uint8
+    if shape != recipe.input_shape or pixels != recipe.pixels:
         dtypes = {True: "uint8, which is divided by 255", False: "not uint8"}
         raise UsageError(
-            f"--data: a sample has shape {list(found[0])} and is {dtypes[found[1]]}. In training "
+            f"--data: a sample has shape {list(shape)} and is {dtypes[pixels]}. In training "
             f"it had {list(recipe.input_shape)} and was {dtypes[recipe.pixels]}.\n"
             "Save the samples as those were saved."
         )

@@ -13,7 +13,7 @@ from ddp_watchdog.report.phrases import counted
 
 
 class OutFile:
-    """Until then it has no name, so a job that is killed leaves nothing of it."""
+    """The file of predictions. It has no name until `finish`, so a killed job leaves nothing."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -27,16 +27,16 @@ class OutFile:
                 self._file.write(text.encode(errors="replace"))
 
     def finish(self, part: Part) -> str:
-        """Returns what to tell the user. The part's tally must be that of all ranks."""
-        aside = self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}")
+        """Give the file its name, and return the summary. The tally must cover all ranks."""
+        partial = self._path.with_name(f".{self._path.name}.{uuid.uuid4().hex}")
         try:
             with self._writing():
-                with self._file, aside.open("xb") as copy:
+                with self._file, partial.open("xb") as copy:
                     self._file.seek(0)
                     shutil.copyfileobj(self._file, copy)
-                aside.replace(self._path)
+                partial.replace(self._path)
         finally:
-            aside.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
         count = counted(part.tally.samples, "prediction")
         wrote = f"Wrote {count} to {self._path}, with {part.weights}."
         return "\n".join([wrote, *part.samples.remarks, *part.tally.describe()])

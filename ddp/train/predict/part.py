@@ -60,29 +60,35 @@ class Part:
         recipe, dataset = self._recipe, self.samples.dataset
         with reporting_failure_of(f"Predicting for {self._data}"):
             for start, samples in self.samples.batches():
-                inputs, saved = self.samples.collate(samples)
+                inputs, raw_targets = self.samples.collate(samples)
                 loading.require_like_training(recipe, inputs)
-                given = on_device(self._device, inputs), self._for_the_model(saved)
-                scores = scores_in(recipe.presentation.call(self._model, *given)).cpu()
-                scores = _with_a_row_each(scores, len(saved))
+                targets = self._targets_for_the_model(raw_targets)
+                outputs = recipe.presentation.call(
+                    self._model, on_device(self._device, inputs), targets
+                )
+                scores = _with_a_row_each(scores_in(outputs).cpu(), len(raw_targets))
                 columns = rows.columns_for(recipe, scores, inputs, self._tokenizer)
                 if recipe.reading.kind == "images" and hasattr(dataset, "files"):
                     files = dataset.files[start : start + len(scores)]
                     columns = {"file": [_short(file, self._data) for file in files]} | columns
-                self.tally.add(scores, saved)
+                self.tally.add(scores, raw_targets)
                 yield Lines(
                     rows.as_csv([columns]), rows.as_csv(zip(*columns.values(), strict=True))
                 )
 
-    def _for_the_model(self, saved: torch.Tensor) -> torch.Tensor | None:
-        """One that insists on targets gets zeros where there are none."""
+    def _targets_for_the_model(self, raw_targets: torch.Tensor) -> torch.Tensor | None:
+        """Return targets for a model whose `forward` needs them: zeros, if the data has none."""
         task = self._recipe.task
-        if saved.shape[1:] != NO_TARGET:
-            return saved.where(saved >= 0, IGNORED) if self.tally.may_have_new_classes else saved
+        if raw_targets.shape[1:] != NO_TARGET:
+            return (
+                raw_targets.where(raw_targets >= 0, IGNORED)
+                if self.tally.may_have_new_classes
+                else raw_targets
+            )
         dtype = torch.int64 if task.classes else torch.float32
         if task.shape == ANY_LENGTH:
             return None
-        return torch.zeros(len(saved), *task.shape, dtype=dtype)
+        return torch.zeros(len(raw_targets), *task.shape, dtype=dtype)
 
 
 def _with_a_row_each(scores: torch.Tensor, samples: int) -> torch.Tensor:

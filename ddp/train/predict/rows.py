@@ -59,12 +59,13 @@ def _probabilities(chances: torch.Tensor, labels: Sequence[str]) -> Columns:
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerows(map(_cell, r) for r in rows)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\r\n").writerows(map(_cell, row) for row in rows)
     return text.getvalue()
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet takes what follows an apostrophe for text."""
+    """Format a value. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = f"{value:.7g}" if isinstance(value, float) else str(value)
     is_formula = text.lstrip(" ").startswith(_STARTS_A_FORMULA) and not _NUMBERS.fullmatch(text)
     return f"'{text}" if is_formula else text

@@ -13,30 +13,38 @@ from ddp_watchdog.report.phrases import counted
 
 
 class Tally:
-    """Of one rank. A table's classes that training lacked are one more, which is never guessed."""
+    """One rank's metrics.
+
+    Any classes of a table that training lacked count as one further class, which is never
+    predicted.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self._task = task = recipe.task
         self.may_have_new_classes = recipe.reading.kind == "table" and bool(task.classes)
-        self._sums = Sums(replace(task, classes=task.classes + self.may_have_new_classes))
+        classes = task.classes + 1 if self.may_have_new_classes else task.classes
+        self._sums = Sums(replace(task, classes=classes))
         self.samples = self._of_new_classes = 0
 
-    def add(self, scores: torch.Tensor, saved: torch.Tensor) -> None:
+    def add(self, scores: torch.Tensor, raw_targets: torch.Tensor) -> None:
         task = self._task
-        self.samples += len(saved)
-        if not task.scored or saved.shape[1:] == NO_TARGET:
+        self.samples += len(raw_targets)
+        if not task.scored or raw_targets.shape[1:] == NO_TARGET:
             return
-        rows = saved.unsqueeze(-1).flatten(1).double()
-        if not (known := ~(rows.isnan().any(1) | (rows == IGNORED).all(1))).any():
+        rows = raw_targets.unsqueeze(-1).flatten(1).double()
+        known = ~(rows.isnan().any(1) | (rows == IGNORED).all(1))
+        if not known.any():
             return
-        scores, saved = scores[known], saved[known]
+        scores, raw_targets = scores[known], raw_targets[known]
         if not self.may_have_new_classes:
-            self._sums.add(scores, saved, task.loss_sum(scores, saved).item())
+            self._sums.add(scores, raw_targets, task.loss_sum(scores, raw_targets).item())
             return
-        trained, spare = task.align(scores, saved).tensor_split([task.classes], dim=1)
-        scores = torch.cat([trained, torch.full((len(saved), 1), -torch.inf), spare], dim=1)
-        self._of_new_classes += int((saved == UNKNOWN).sum())
-        self._sums.add(scores, saved.where(saved != UNKNOWN, task.classes), loss_sum=0.0)
+        trained, spare = task.align(scores, raw_targets).tensor_split([task.classes], dim=1)
+        scores = torch.cat([trained, torch.full((len(raw_targets), 1), -torch.inf), spare], dim=1)
+        self._of_new_classes += int((raw_targets == UNKNOWN).sum())
+        self._sums.add(
+            scores, raw_targets.where(raw_targets != UNKNOWN, task.classes), loss_sum=0.0
+        )
 
     def take_in(self, others: Sequence["Tally"]) -> None:
         for other in others:

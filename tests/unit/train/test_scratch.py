@@ -37,9 +37,9 @@ def test_no_copy_has_a_name_even_while_it_is_in_use(tmp_path, scratch):
 
 def test_a_copy_is_lent_only_by_the_process_that_has_it(scratch):
     scratch.append("x", np.arange(3))
-    assert scratch.arrays["x"].lent_by(os.getpid()).map().tolist() == [0, 1, 2]
+    assert scratch.arrays["x"].in_process(os.getpid()).map().tolist() == [0, 1, 2]
     with pytest.raises(OSError, match="/proc/"):
-        scratch.arrays["x"]._replace(identity=(0, 0)).lent_by(os.getpid())
+        scratch.arrays["x"]._replace(identity=(0, 0)).in_process(os.getpid())
 
 
 def test_a_full_disk_is_named(scratch, monkeypatch):
