@@ -45,11 +45,13 @@ class _Slot:
         end = START + layout.size + len(manifest)
         if not self._memory or len(self._memory) < end:
             os.posix_fallocate(self.descriptor, 0, end + _SLACK_BYTES)
-            self._memory, self._layout = mmap.mmap(self.descriptor, end + _SLACK_BYTES), None
+            self._memory = mmap.mmap(self.descriptor, end + _SLACK_BYTES)
+            self._layout = None
             self._memory.madvise(mmap.MADV_DONTFORK)  # or a stray worker would keep it alive
         memory = self._memory
         if layout is not self._layout:
-            self._layout, self._views = layout, layout.views(state.tensors, memory, START)
+            self._layout = layout
+            self._views = layout.views(state.tensors, memory, START)
         # The step stays 0 until the copy is complete, so that the helper never takes half a copy.
         HEADER.pack_into(memory, 0, 0, layout.size, len(manifest))
         memory[START : START + len(header)] = header
@@ -73,7 +75,8 @@ class Backup:
         companions: Sequence[Path],
         may_skip_steps: bool,
     ) -> None:
-        self._session, self._state = session, state
+        self._session = session
+        self._state = state
         self._owner = str(folder), session.rank, session.size, [*map(str, companions)]
         self._mode = backup_mode() if RUN_ID in os.environ else "off"
         if self._mode == "auto" and not may_skip_steps:
@@ -89,7 +92,9 @@ class Backup:
 
     def after_step(self, step: int) -> None:
         """Collective. Copy the state. Call it only when a copy is `due`."""
-        session, state, started = self._session, Description(), time.perf_counter()
+        session = self._session
+        state = Description()
+        started = time.perf_counter()
         with self._noting_problems():
             state = self._state.describe(step, session.rank, session.size)
         describing_s = time.perf_counter() - started  # the wait for other ranks is no cost of ours
@@ -116,7 +121,8 @@ class Backup:
 
     def _open(self, state: Description) -> None:
         """Collective. Hand two slots to the host's helper, and check that every host has room."""
-        session, size = self._session, 0
+        session = self._session
+        size = 0
         with self._noting_problems():
             self._slots += _Slot(), _Slot()
             size = len(self._slots) * sum(t.nbytes for t in state.tensors.values())
@@ -172,7 +178,9 @@ class Backup:
 
     def close(self) -> None:
         """Free the memory. A job that is failing must not call this, since it needs its backup."""
-        self._on, self.due, self._problem = False, False, ""
+        self._on = False
+        self.due = False
+        self._problem = ""
         if self._slots:
             with ignoring(OSError, ValueError):
                 call_helper("keep", *self._owner)  # with no slots, so that it drops the old ones

@@ -53,7 +53,8 @@ class Checkpoints:
                 f"Checkpoints got every_steps={every_steps}, every_minutes={every_minutes} and "
                 f"keep={keep}.\nGive at least 1 step, 0 minutes (never), and 1 to keep."
             )
-        self._objects, self._folder = dict(objects), folder
+        self._objects = dict(objects)
+        self._folder = folder
         self._from_rank_0 = [from_rank_0] if isinstance(from_rank_0, str) else list(from_rank_0)
         self._cadence = Cadence(every_steps, every_minutes, keep)
         self._open: Saver | None = None
@@ -74,7 +75,8 @@ class Checkpoints:
         except BaseException:
             saver.release()
             raise
-        self._open, self._resumed_at = saver, saver.step
+        self._open = saver
+        self._resumed_at = saver.step
         return self
 
     def __exit__(

@@ -68,8 +68,10 @@ class TrainingState:
         At another number of ranks, every rank takes rank 0's state of those in `from_rank_0`. Those
         in `optional` are not checked: a checkpoint may lack them, or have others of those names.
         """
-        self._objects, self._more_traits = _plain(objects), traits or {}
-        self.from_rank_0, self._optional = from_rank_0, optional
+        self._objects = _plain(objects)
+        self._more_traits = traits or {}
+        self.from_rank_0 = from_rank_0
+        self._optional = optional
         # The traits are found again only when the tensors' names, dtypes or shapes change.
         self._traits: Traits = {}
         self._form_of_traits: list[object] | None = None
@@ -100,7 +102,8 @@ class TrainingState:
 
     def describe(self, step: int, rank: int, ranks: int) -> Description:
         """Describe this rank's part of a checkpoint, without copying any tensor."""
-        tensors, manifest = trees.Tensors(), State()
+        tensors = trees.Tensors()
+        manifest = State()
         # PyTorch's ZeroRedundancyOptimizer has a state only on the rank that gathered it.
         objects = {
             name: thing

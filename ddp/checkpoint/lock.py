@@ -29,7 +29,8 @@ class Lock:
     _held: ClassVar[set[Path]] = set()  # a process can take a POSIX lock twice
 
     def __init__(self, folder: Path) -> None:
-        self.path, self.token = lock_path(folder), uuid.uuid4().hex
+        self.path = lock_path(folder)
+        self.token = uuid.uuid4().hex
         self._me = {
             "host": socket.gethostname(),
             "pid": os.getpid(),

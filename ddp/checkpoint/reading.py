@@ -56,11 +56,14 @@ class Saved:
 
 def read(checkpoint: Path) -> Saved:
     """Read all ranks' files. The slices of a sharded optimizer are joined into a plain state."""
-    manifest, own = read_manifest(checkpoint), []
-    first, first_tensors = dict(manifest["state"]["dict"]), trees.Tensors()
+    manifest = read_manifest(checkpoint)
+    own = []
+    first = dict(manifest["state"]["dict"])
+    first_tensors = trees.Tensors()
     for rank in range(manifest["ranks"]):
         with safetensors.safe_open(checkpoint / part_name(rank), "pt") as file:
-            names, outline = file.keys(), json.loads(file.metadata()["outline"])
+            names = file.keys()
+            outline = json.loads(file.metadata()["outline"])
             # Copies, or the state would keep a pruned checkpoint's file mapped.
             stored = {name: file.get_tensor(name).clone() for name in names}
         first_tensors = first_tensors or stored

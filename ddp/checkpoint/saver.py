@@ -61,8 +61,12 @@ class Saver:
         companions: Sequence[Path] = (),
     ) -> None:
         """Take the folder's lock. `companions` are files that belong with the checkpoints."""
-        self._session, self._world, self._state = session, session.world, state
-        self._store, self._cadence, self._companions = Store(folder), cadence, companions
+        self._session = session
+        self._world = session.world
+        self._state = state
+        self._store = Store(folder)
+        self._cadence = cadence
+        self._companions = companions
         self._lock: Lock | None = None
         self._write: Write | None = None
         self._is_due = False
@@ -169,7 +173,8 @@ class Saver:
     def after_step(self) -> None:
         """Save if that is due. After a signal, save and exit."""
         self.step += 1
-        write, cadence = self._write, self._cadence
+        write = self._write
+        cadence = self._cadence
         by_steps = bool(cadence.steps and self.step % cadence.steps == 0)
         by_time = 0 < cadence.minutes * 60 <= time.monotonic() - self._saved_at
         if write and by_steps:
@@ -292,6 +297,7 @@ class Saver:
 
     def release(self) -> None:
         """Release the folder's lock. Unlike the other methods, this is not collective."""
-        lock, self._lock = self._lock, None
+        lock = self._lock
+        self._lock = None
         if lock:
             lock.release()

@@ -42,7 +42,8 @@ def stop_listening() -> None:
     """
     global _received
     leave_sigterm_to(signal.SIG_DFL)
-    received, _received = _received, 0
+    received = _received
+    _received = 0
     if received == signal.SIGTERM:
         os.kill(os.getpid(), signal.SIGTERM)
 

@@ -39,7 +39,8 @@ class FileLayout:
 
     def __init__(self, tensors: Tensors, outline: str, slack: int = 0) -> None:
         """`slack` is the room for a later outline that is longer."""
-        self.form, entries = form_of(tensors), {}
+        self.form = form_of(tensors)
+        entries = {}
         self.starts: dict[str, int] = {}
         size = 0
         # Widest first, so that each is aligned without the gaps that the format forbids.

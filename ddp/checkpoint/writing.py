@@ -36,7 +36,9 @@ class Write:
 
     def __init__(self, partial: Path, parts: Mapping[int, Any], commit: Commit | None) -> None:
         """`parts` has the content of each rank's file that this rank is to write."""
-        self.partial, self._parts, self._commit = partial, dict(parts), commit
+        self.partial = partial
+        self._parts = dict(parts)
+        self._commit = commit
         self.started = time.monotonic()
         self.problem = ""
         self.place: Path | None = None
@@ -66,7 +68,8 @@ class Write:
 
     def _finish(self, commit: Commit) -> None:
         """Wait for every rank's receipt, which holds its file's checksum, and then commit."""
-        ranks, pause_s = commit.manifest["ranks"], 0.001
+        ranks = commit.manifest["ranks"]
+        pause_s = 0.001
         while sum(name.endswith(_RECEIPT) for name in os.listdir(self.partial)) < ranks:
             if self._abandoned.wait(pause_s):
                 return

@@ -58,7 +58,8 @@ class IndexedBatches(Dataset[Share]):
     """One epoch of a dataset with a length. Item i is this rank's share of batch i."""
 
     def __init__(self, dataset: Any, splitter: Splitter, shuffle_seed: int | None) -> None:
-        self._dataset, self._splitter = dataset, splitter
+        self._dataset = dataset
+        self._splitter = splitter
         self._order = np.arange(len(dataset), dtype=np.min_scalar_type(len(dataset)))
         if shuffle_seed is not None:
             np.random.default_rng(shuffle_seed).shuffle(self._order)
@@ -86,7 +87,9 @@ class SeededBatches(Dataset[Share]):
     """Seeds the random generators for each batch by its index, so that a resume repeats it."""
 
     def __init__(self, batches: IndexedBatches, seed: int, reseed: Reseed | None = None) -> None:
-        self._batches, self._seed, self._reseed = batches, seed, reseed
+        self._batches = batches
+        self._seed = seed
+        self._reseed = reseed
 
     def __getitem__(self, index: int) -> Share:
         seed = mix(self._seed, index)
@@ -126,8 +129,12 @@ class StreamedBatches(IterableDataset[Share]):
         reseed: Reseed | None,
         digest: Callable[[list[Any]], str] | None,
     ) -> None:
-        self._dataset, self._splitter, self._seed, self._skip = dataset, splitter, seed, skip
-        self._reseed, self._digest = reseed, digest
+        self._dataset = dataset
+        self._splitter = splitter
+        self._seed = seed
+        self._skip = skip
+        self._reseed = reseed
+        self._digest = digest
 
     def __iter__(self) -> Iterator[Share]:
         # A stream that shuffles itself must do so in the same way on every rank.

@@ -11,7 +11,9 @@ class DatasetGenerators:
     """The random generators that one loader's dataset and collate function own."""
 
     def __init__(self, dataset: Any, collate: Any, rank: int) -> None:
-        self._dataset, self._rank, self._streamed = dataset, rank, is_stream(dataset)
+        self._dataset = dataset
+        self._rank = rank
+        self._streamed = is_stream(dataset)
         self.owners = {"dataset": dataset, "collate_fn": collate}
         self._found: generators.Generators | None = None
         self._loaded: dict[str, Any] | None = None  # until the interrupted epoch goes on
@@ -59,7 +61,8 @@ class DatasetGenerators:
                     break
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._found, states = None, state["states"]
+        self._found = None
+        states = state["states"]
         if not self._streamed and not states.keys() <= self._find().keys():
             with OwnRandomness(0).in_force():
                 self._dataset[0]  # it may make its generator when it is first read
@@ -73,10 +76,12 @@ class DatasetGenerators:
 
         Since the last epoch or the resume, the program may have replaced or seeded them.
         """
-        loaded, self._loaded = self._loaded, None
+        loaded = self._loaded
+        self._loaded = None
         if loaded:
             self._restore(loaded)
-        self._found, self._counters_at_start = None, self._counters()
+        self._found = None
+        self._counters_at_start = self._counters()
         if self._streamed:
             states = generators.states_of(self._find()).items()
             self._states_at_start = {p: state for p, state in states if p.startswith("/dataset")}

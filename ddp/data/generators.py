@@ -117,7 +117,8 @@ def _state_of(generator: Any) -> str:
 
 def restore_states(generators: Generators, states: Mapping[str, str]) -> None:
     for path in generators.keys() & states.keys():
-        generator, text = generators[path], states[path]
+        generator = generators[path]
+        text = states[path]
         if isinstance(generator, torch.Generator):
             generator.set_state(torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8))
         elif isinstance(generator, random.Random):
@@ -144,7 +145,8 @@ def reseed(generators: Generators, states: Mapping[str, str], salt: int) -> None
     """Seed each generator from its state and `salt`, so that equal generators stay equal."""
     for path in generators.keys() & states.keys():
         digest = hashlib.sha256(f"{salt} {states[path]}".encode()).digest()
-        generator, seed = generators[path], int.from_bytes(digest[:4], "little")
+        generator = generators[path]
+        seed = int.from_bytes(digest[:4], "little")
         if isinstance(generator, torch.Generator):
             generator.manual_seed(seed)
         elif isinstance(generator, np.random.Generator):

@@ -90,7 +90,9 @@ class DataLoader:
             if not isinstance(value, int | np.integer) or value < least:
                 raise UsageError(f"DataLoader got {name}={value!r}.\nGive an integer from {least}.")
         self._session = session = current_session()
-        self._dataset, self._shuffle, self._seed = dataset, shuffle, seed
+        self._dataset = dataset
+        self._shuffle = shuffle
+        self._seed = seed
         self._streamed = is_stream(dataset)
         collate = collate_fn or torch.utils.data.default_collate
         self._splitter = Splitter(batch_size, session.rank, session.size, collate)
@@ -134,7 +136,9 @@ class DataLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass finishes the epoch that was under way, even if no batch is left of it."""
         finished_before = self._finished_epochs
-        self._epoch, self._step, self._taken = state["epoch"], state["step"], state["taken"]
+        self._epoch = state["epoch"]
+        self._step = state["step"]
+        self._taken = state["taken"]
         self._resuming = self._taken is not None
         missed_passes = self._finished_epochs - finished_before
         self._generators.load(state.get(GENERATORS), self._resuming, missed_passes)
@@ -153,8 +157,11 @@ class DataLoader:
             self._taken = 0
         taken = self._taken = self._taken or 0
         self._resuming = False
-        epoch, steps, ranks = self._epoch, self._session.world.job.steps, self._session.size
-        outer, announced = steps.position, None
+        epoch = self._epoch
+        steps = self._session.world.job.steps
+        ranks = self._session.size
+        outer = steps.position
+        announced = None
 
         def announce(step: int) -> None:
             nonlocal announced

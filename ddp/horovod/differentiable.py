@@ -111,7 +111,8 @@ def grouped_allgather(
     def backward_pass(gradients: Tensors) -> Tensors:
         my_rows = torch.tensor([[shape[0] if shape else 1 for shape in shapes]], device="cpu")
         counts = allgather(my_rows, process_set=process_set).t().tolist()  # by tensor and rank
-        means, place = grouped_allreduce(gradients, process_set=process_set), process_set.rank()
+        means = grouped_allreduce(gradients, process_set=process_set)
+        place = process_set.rank()
         return [
             mean.split(rows)[place].reshape(shape)
             for mean, rows, shape in zip(means, counts, shapes, strict=True)

@@ -26,7 +26,8 @@ class Gradients(Replicas):
         self, negotiator: Negotiator, passes: int, reduction: Reduction, densify: bool
     ) -> None:
         super().__init__(negotiator, passes, stay_equal=True)
-        self._reduction, self._densify = reduction, densify
+        self._reduction = reduction
+        self._densify = densify
         self._requests: dict[Bucket, Request] = {}
         self._sent: Sent = {}
         keep_freed_memory()
@@ -111,8 +112,11 @@ class Gradients(Replicas):
             if bucket not in self._requests:
                 self._send(bucket)
             bucket.missing = len(bucket.slots)
-        requests, sent = self._requests, self._sent
-        self._requests, self._sent, self.seen = {}, {}, Counter()
+        requests = self._requests
+        sent = self._sent
+        self._requests = {}
+        self._sent = {}
+        self.seen = Counter()
         for request in requests.values():
             self._negotiator.wait(request)
         return sent

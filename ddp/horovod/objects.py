@@ -24,7 +24,8 @@ def broadcast_object(
     """Return the object of `root_rank` on every rank."""
     negotiator = negotiator_of(process_set)
     root = place_of_root(negotiator, root_rank, "broadcast_object")
-    label, packed = name or "an object", pickle.dumps(obj) if rank() == root_rank else None
+    label = name or "an object"
+    packed = pickle.dumps(obj) if rank() == root_rank else None
     terms = Terms("bcast", f"(an object from rank {root_rank})")
     received = negotiator.call(
         label, terms, lambda: negotiator.group.broadcast_object(packed, root, label)
@@ -36,7 +37,9 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return a list of every rank's object."""
-    negotiator, label, packed = negotiator_of(process_set), name or "an object", pickle.dumps(obj)
+    negotiator = negotiator_of(process_set)
+    label = name or "an object"
+    packed = pickle.dumps(obj)
     terms = Terms("allgather", "(an object)")
     received = negotiator.call(
         label, terms, lambda: negotiator.group.allgather_objects(packed, label)

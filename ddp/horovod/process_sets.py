@@ -63,7 +63,8 @@ def is_initialized() -> bool:
 def start(process_sets: Iterable[ProcessSet | Iterable[int]]) -> None:
     """Collective. Register the global set, if that has not been done, and the given sets."""
     if not _registry:
-        world, number = current_session().world, next(_starts)
+        world = current_session().world
+        number = next(_starts)
         global_process_set.ranks = list(range(world.size))
         group = world.duplicate("horovod" if number == 1 else f"horovod {number}")
         _registry[0] = _Registered([global_process_set], Negotiator(group))
@@ -127,8 +128,10 @@ def negotiator_of(process_set: ProcessSet = global_process_set) -> Negotiator:
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a set. Every rank of the job must call this, also those outside the set."""
-    everyone, process_set = negotiator_of(), _as_set(process_set)
-    world, ranks = everyone.group, process_set.ranks
+    everyone = negotiator_of()
+    process_set = _as_set(process_set)
+    world = everyone.group
+    ranks = process_set.ranks
     if len(set(ranks) & set(range(world.size))) < len(ranks):
         raise BadValue(
             f"A process set cannot have the ranks {ranks}.\n"

@@ -30,11 +30,9 @@ class Replicas:
 
     def __init__(self, negotiator: Negotiator | None, passes: int, stay_equal: bool) -> None:
         """`stay_equal` says that the ranks' weights must stay equal, which is then checked."""
-        self._negotiator, self.passes, self._stay_equal = (
-            negotiator or negotiator_of(),
-            passes,
-            stay_equal,
-        )
+        self._negotiator = negotiator or negotiator_of()
+        self.passes = passes
+        self._stay_equal = stay_equal
         self._name = f"optimizer {next(negotiator.optimizer_numbers)}" if negotiator else ""
         self._counts_passes = bool(negotiator and negotiator.group.size > 1)
         self.seen: Counter[int] = Counter()  # backward passes, by id of the parameter

@@ -19,7 +19,8 @@ class _Tensorwise(Replicas):
         # A program's own compressor may use a context that differs between ranks, so the weights
         # may rightly differ too.
         super().__init__(negotiator, passes, stay_equal=is_built_in(compression))
-        self._op, self._compression = op, compression
+        self._op = op
+        self._compression = compression
 
     def _reduced(self, named: Named, tensors: Tensors) -> Tensors:
         """Compress, reduce and decompress the tensors, of which each parameter has one."""

@@ -48,7 +48,9 @@ def run(func: Callable[..., Result]) -> Callable[..., Result]:
 @contextlib.contextmanager
 def _keeping_commits(state: State) -> Iterator[None]:
     """Collective. Load the last commit or else rank 0's state, and store the block's commits."""
-    session, number, last = current_session(), next(_calls), LastCommit(state)
+    session = current_session()
+    number = next(_calls)
+    last = LastCommit(state)
     folder = session.run_dir / ("commits" if number == 1 else f"commits-{number}")
     saver = Saver(session, last, folder, _TO_DISK)
 

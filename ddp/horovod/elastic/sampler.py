@@ -16,7 +16,9 @@ class ElasticSampler(Sampler[int]):
     """Gives each rank every n-th sample of an epoch, so one count says how far all have come."""
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
         self.epoch = self.processed_num = 0
         self._just_loaded = False
         self._random_state: Any = None  # of the global generators, as a restart found them
@@ -25,7 +27,8 @@ class ElasticSampler(Sampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Begin that epoch. If it has just been restored from a commit, continue it instead."""
         if not (self._just_loaded and epoch == self.epoch):
-            self.epoch, self.processed_num = epoch, 0
+            self.epoch = epoch
+            self.processed_num = 0
             self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
@@ -44,13 +47,15 @@ class ElasticSampler(Sampler[int]):
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
+        self.epoch = state_dict["epoch"]
+        self.processed_num = state_dict["processed_num"]
         self.reset()
         self._just_loaded = True
 
     def reset(self) -> None:
         """Divide the epoch's remaining samples between the ranks."""
-        self.rank, self.num_replicas = rank(), size()
+        self.rank = rank()
+        self.num_replicas = size()
         order = list(range(len(self.dataset)))
         if self.shuffle:
             random.Random(self.seed + self.epoch).shuffle(order)
@@ -59,7 +64,8 @@ class ElasticSampler(Sampler[int]):
         # epoch, so that a restart does not change it.
         left += itertools.islice(itertools.cycle(order), -len(left) % self.num_replicas)
         self.indices = left[self.rank :: self.num_replicas]
-        self.num_samples, self.total_size = len(self.indices), len(left)
+        self.num_samples = len(self.indices)
+        self.total_size = len(left)
 
     def __iter__(self) -> Iterator[int]:
         continues_epoch = self._just_loaded and self.processed_num > 0

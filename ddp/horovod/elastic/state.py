@@ -30,7 +30,8 @@ class State:
         bcast_object: Callable[[Any], Any] = objects.broadcast_object,
         get_rank: Callable[[], int] = rank,
     ) -> None:
-        self._bcast_object, self._rank = bcast_object, get_rank
+        self._bcast_object = bcast_object
+        self._rank = get_rank
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:

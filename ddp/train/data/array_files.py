@@ -209,7 +209,8 @@ def _in_place(file: Any, read_header: Callable[[Any], _Header], name: Path, end:
         )
     if not shape or not math.prod(shape):
         raise UsageError(f"--data: {name} has shape {shape}.\nIt needs one row for each sample.")
-    needed, present = math.prod(shape) * dtype.itemsize, end - file.tell()
+    needed = math.prod(shape) * dtype.itemsize
+    present = end - file.tell()
     if present < needed:
         raise ValueError(f"it is cut short, with {present:,} of {needed:,} bytes")
     return stored_in(file, shape, fortran, dtype.str)

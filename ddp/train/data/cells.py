@@ -56,7 +56,8 @@ def to_numbers(text: Any, mark: str) -> Numbers:
             if np.isfinite(values := np.asarray(text.cast(pa.float64()))).all():
                 return Numbers(values, np.zeros(len(text), bool))
     good = matches(text, _NUMBER.replace("MARK", f"[{mark}]"))
-    values, bad = np.full(len(text), np.nan), ~good
+    values = np.full(len(text), np.nan)
+    bad = ~good
     values[good] = compute.replace_substring(text.filter(good), mark, ".").cast(pa.float64())
     bad[~good] = ~is_among(text.filter(~good), MISSING)
     bad |= np.isinf(values)

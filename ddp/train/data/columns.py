@@ -17,10 +17,14 @@ from ddp.train.data.table_files import Table, listed
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import first_few
 
-_SURELY_CATEGORIES, _COMMONEST, _MOST_CATEGORIES = 20, 100, 5000
+_SURELY_CATEGORIES = 20
+_COMMONEST = 100
+_MOST_CATEGORIES = 5000
 _EARLIEST_DATE_AS_NUMBER = 19000101
 _MOST_NAMED = 40
-_AN_ID, _TEXT, _EMPTY = "an ID", "text that seldom repeats", "empty"
+_AN_ID = "an ID"
+_TEXT = "text that seldom repeats"
+_EMPTY = "empty"
 _CYCLES = {"week": "weekday", "year": "season", "day": "time of day"}
 
 # A column and a remark for the header; or None, and the reason why it is left out.
@@ -69,7 +73,8 @@ def fit_columns(
         elif name not in keep and identifiers.numbers_the_rows(
             name, profile, table.decimal_mark, blocks
         ):
-            column, remark = None, _AN_ID
+            column = None
+            remark = _AN_ID
         else:
             column, remark = _fit(name, profile, look, name in keep)
         if column:

@@ -20,7 +20,8 @@ class Arrays:
     """Samples in two arrays, which may be mapped files. Reads a whole batch at once."""
 
     def __init__(self, inputs: np.ndarray | Expanded, targets: np.ndarray) -> None:
-        self.inputs, self.targets = inputs, targets
+        self.inputs = inputs
+        self.targets = targets
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -35,7 +35,8 @@ _OFFSET = re.compile(r"([+-])(\d\d?):?(\d\d)?$")
 _DAY_S = 86_400
 _DAYS_FOR_CYCLE = {"week": 6, "year": 360}  # the span that the dates need for each cycle
 _USUAL_FIRST_YEAR = 1950
-_FIRST_LOOK, _FEW_VERSIONS = 50, 20
+_FIRST_LOOK = 50
+_FEW_VERSIONS = 20
 _FIX = "Write it like 2024-12-31, empty it if it is unknown, or leave the column out with --ignore."
 
 
@@ -50,7 +51,8 @@ class _Parts(NamedTuple):
 
 def _take_apart(text: Any) -> _Parts:
     encoded = text.dictionary_encode()
-    distinct, cells = compute.utf8_lower(encoded.dictionary), np.asarray(encoded.indices)
+    distinct = compute.utf8_lower(encoded.dictionary)
+    cells = np.asarray(encoded.indices)
     distinct = compute.if_else(is_among(distinct, (*MISSING, "nat")), "", distinct)
     parts = compute.extract_regex(distinct, _PARTS)
     hour, minute, second = (
@@ -61,7 +63,8 @@ def _take_apart(text: Any) -> _Parts:
         hour = np.where(compute.equal(parts.field("half"), half), hour % 12 + start, hour)
     days, zones = (parts.field(name).dictionary_encode() for name in ("day", "zone"))
     offsets = np.array([*map(_offset, zones.dictionary.to_pylist())])[np.asarray(zones.indices)]
-    seconds, codes = 3600 * hour + 60 * minute + second, np.asarray(days.indices)
+    seconds = 3600 * hour + 60 * minute + second
+    codes = np.asarray(days.indices)
     return _Parts(days.dictionary.to_pylist(), codes[cells], seconds[cells], offsets[cells])
 
 
@@ -82,7 +85,8 @@ def are_dates(text: Any) -> bool:
             return False
     if len(days) <= _FEW_VERSIONS and any(map(may_be_version, days)):
         return False
-    counts, filled = np.bincount(codes), np.array([*map(bool, days)])
+    counts = np.bincount(codes)
+    filled = np.array([*map(bool, days)])
     sure = np.array(valid) & ~np.array([*map(may_be_no_date, days)])
     # Where a spelling may be something else, only a whole column of them is convincing.
     return bool((filled == valid).all() or counts[sure].sum() > counts[filled].sum() / 2)

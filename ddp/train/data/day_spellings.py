@@ -4,7 +4,10 @@ import datetime
 import functools
 import re
 
-DAY_FIRST, MONTH_FIRST, YEAR_FIRST, CERTAIN = "day first", "month first", "year first", ""
+DAY_FIRST = "day first"
+MONTH_FIRST = "month first"
+YEAR_FIRST = "year first"
+CERTAIN = ""
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:size]: n for n, name in enumerate(_MONTHS.split(), 1) for size in (3, 4, 9)}
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
@@ -44,11 +47,13 @@ Day = tuple[int, int, int]  # its year, which may have two digits, its month and
 @functools.lru_cache(maxsize=8192)
 def readings(text: str) -> dict[str, Day]:
     """Return the day that a lower-case text means under each order of day and month that fits."""
-    text, found = _ORDINAL.sub("", _WEEKDAY.sub("", text)), {}
+    text = _ORDINAL.sub("", _WEEKDAY.sub("", text))
+    found = {}
     for order, form in _FORMS:
         if match := form.fullmatch(text):
             fields = match.groupdict()
-            name, year = fields["month"], int(fields["year"])
+            name = fields["month"]
+            year = int(fields["year"])
             month = int(name) if name.isdecimal() else _MONTH_NUMBERS.get(name, 0)
             day = year, month, int(fields.get("day", 1))
             try:

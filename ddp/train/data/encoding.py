@@ -34,7 +34,8 @@ class Encoder:
             for column in self._columns
             if column.categories
         }
-        self._rows, self._unknown = 0, Counter[str]()
+        self._rows = 0
+        self._unknown = Counter[str]()
         self._examples = defaultdict[str, dict[str, None]](dict)
 
     def encode(self, batch: Batch) -> np.ndarray:

@@ -94,7 +94,8 @@ def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
 def make_dataset(
     reading: Reading, arrays: Mapping[str, np.ndarray], split: str, augment_seed: int | None = None
 ) -> Any:
-    inputs, targets = arrays[f"x_{split}"], arrays.get(f"y_{split}")
+    inputs = arrays[f"x_{split}"]
+    targets = arrays.get(f"y_{split}")
     if targets is None or reading.text:
         return text.Tokens(inputs, arrays[f"ends_{split}"], targets)
     if reading.kind == "images":

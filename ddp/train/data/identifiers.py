@@ -7,8 +7,10 @@ import numpy as np
 from ddp.train.data.cells import to_numbers
 from ddp.train.data.profiles import Profile
 
-_FEW_ROWS, _MOST_ROWS_AN_ID = 20, 10
-_EVEN_GAPS, _SURPRISING_TIES = 2.5, 5
+_FEW_ROWS = 20
+_MOST_ROWS_AN_ID = 10
+_EVEN_GAPS = 2.5
+_SURPRISING_TIES = 5
 _SURELY = re.compile(
     r"(.* )?(ids?|uu?id|guid|identifier)( \d+| no| nr| num| number)?|id .*"
     r"|unnamed( \d+)*|index|idx|level 0|#"
@@ -89,7 +91,8 @@ def count_blocks(targets: np.ndarray, classes: int) -> int:
     runs, since several sorted tables may have been joined.
     """
     values = targets.reshape(-1)
-    rises, falls = (values[1:] > values[:-1]).sum(), (values[1:] < values[:-1]).sum()
+    rises = (values[1:] > values[:-1]).sum()
+    falls = (values[1:] < values[:-1]).sum()
     if not classes:
         return int(min(rises, falls) <= len(values) // 100)
     blocks = int(rises + falls) + 1

@@ -21,7 +21,10 @@ from ddp_watchdog.model.errors import UsageError
 
 _GREY_AND_ALPHA = "LA;16B"  # of a PNG, which Pillow opens as RGBA
 _OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-_SIGNED, _WHITE_IS_ZERO, _IN_PLANES = 2, 0, 2  # values of TIFF's tags
+# Values of TIFF's tags.
+_SIGNED = 2
+_WHITE_IS_ZERO = 0
+_IN_PLANES = 2
 
 
 @contextlib.contextmanager
@@ -88,7 +91,9 @@ def deep_values(file: bytes) -> tuple[np.ndarray, np.ndarray | float]:
     The values are upright, and have one or three channels on the last axis.
     """
     with opened(file) as image:
-        tags, depth, layout = dict(_tags(image)), depth_of(image), _decoding(image)[0]
+        tags = dict(_tags(image))
+        depth = depth_of(image)
+        layout = _decoding(image)[0]
         if image.format == "PPM" and depth != "F":
             return _netpbm_values(image, file), 1.0
         in_planes = tags.get(PLANAR_CONFIGURATION) == _IN_PLANES and len(image.getbands()) > 1

@@ -36,7 +36,9 @@ _SUFFIXES = (
     ".pnm",
 )
 _LOOKS = 512  # the most images that are opened to choose a size and a mode
-_LARGEST_KEPT, _LARGEST_CHOSEN = 128, 64  # sides, without --image-size
+# Without --image-size: the longest side that is left as it is, and the longest that we resize to.
+_LARGEST_KEPT = 128
+_LARGEST_CHOSEN = 64
 
 
 def _is_system_file(name: str) -> bool:
@@ -96,7 +98,8 @@ def read_for_training(
             f"--data: {tops['train']} has images in {len(labels)} folder(s).\n"
             "Put each class's images in a folder of its own, and give the folder above those."
         )
-    arrays, notes = {}, {"classes": first_few(labels, 12)}
+    arrays = {}
+    notes = {"classes": first_few(labels, 12)}
     for split, classes in found.items():
         if unknown := [name for name in classes if _number(name, labels) == IGNORED]:
             raise UsageError(
@@ -112,11 +115,13 @@ def read_for_training(
     if "x_val" in arrays:
         refuse_second_validation_set(options.val_fraction)
     else:
-        files, targets = arrays["x_train"], arrays["y_train"]
+        files = arrays["x_train"]
+        targets = arrays["y_train"]
         for split, rows in hold_out(targets, options.val_fraction, options.seed).items():
             arrays |= {f"x_{split}": files[rows], f"y_{split}": targets[rows]}
     if earlier and earlier.kind == "images":
-        reading, form = earlier, "read as when this run began"
+        reading = earlier
+        form = "read as when this run began"
     else:
         reading, form = _choose_form(arrays["x_train"], options.image_size)
     notes["images"] = f"{form}, augmented" if options.augment else form
@@ -125,7 +130,8 @@ def read_for_training(
 
 def _choose_form(files: np.ndarray, side: int | None) -> tuple[Reading, str]:
     """Choose the size, mode and scale for all images, and describe that choice for the header."""
-    sizes, by_depth = [], defaultdict(list)
+    sizes = []
+    by_depth = defaultdict(list)
     for file in files[:: math.ceil(len(files) / _LOOKS)]:
         with opened(file) as image:
             by_depth[depth_of(image)].append(file)
@@ -138,7 +144,8 @@ def _choose_form(files: np.ndarray, side: int | None) -> tuple[Reading, str]:
         side = side or min(statistics.median_low(map(min, sizes)), _LARGEST_CHOSEN)
         size = (side, side)
     mode, word = ("L", "grey") if all(map(_is_grey, files)) else ("RGB", "colour")
-    form, limits = f"{size[0]} x {size[1]} (see --image-size), {word}", (0.0, 255.0)
+    form = f"{size[0]} x {size[1]} (see --image-size), {word}"
+    limits = (0.0, 255.0)
     depth = max(by_depth, key=lambda depth: len(by_depth[depth]))
     if depth != "8":
         limits = image_scale.measure(deep_values(file)[0] for file in by_depth[depth])

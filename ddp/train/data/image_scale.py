@@ -12,7 +12,9 @@ _FARTHEST = 16.0  # beyond black or white, after the logarithm
 
 def measure(images: Iterable[np.ndarray]) -> tuple[float, float]:
     """Return the images' lowest and highest value, leaving out any far from all the rest."""
-    inner, drawn, ends = [], [], []
+    inner = []
+    drawn = []
+    ends = []
     for image in images:
         if len(values := image[np.isfinite(image)]):
             ends.append(np.array([values.min(), values.max()], np.float64))

@@ -30,9 +30,12 @@ class Images:
     def __init__(
         self, files: np.ndarray, targets: np.ndarray, reading: Reading, seed: int | None
     ) -> None:
-        self.files, self._targets, self._seed = files, targets, seed
+        self.files = files
+        self._targets = targets
+        self._seed = seed
         self._mode, _, depth = reading.image_mode.partition(";")
-        self._depth, self._range = depth or "8", reading.image_range
+        self._depth = depth or "8"
+        self._range = reading.image_range
         self._as_format_1 = reading.as_format_1
         height, width = reading.image_size
         self._size = (width, height)  # in Pillow's order

@@ -35,7 +35,8 @@ class Presentation:
         return dtype if dtype.is_floating_point else torch.float32
 
     def __call__(self, saved: Inputs) -> torch.Tensor:
-        inputs, dtype = tensors_of(saved)[0], getattr(torch, self.dtype)
+        inputs = tensors_of(saved)[0]
+        dtype = getattr(torch, self.dtype)
         pixels = inputs.dtype == torch.uint8 and dtype.is_floating_point
         inputs = (inputs / 255 if pixels else inputs).to(dtype)
         if self.layout == "channels first":
@@ -124,7 +125,8 @@ def _target_parameter(model: nn.Module, target_key: str) -> str:
 
 def _ways(model: nn.Module, inputs: Inputs) -> list[Presentation]:
     floats = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-    dtype, first = str(floats).removeprefix("torch."), tensors_of(inputs)[0]
+    dtype = str(floats).removeprefix("torch.")
+    first = tensors_of(inputs)[0]
     layouts = ["saved", "one channel", "flat"]
     if channels_last(first.shape[1:]):
         layouts.insert(0, "channels first")

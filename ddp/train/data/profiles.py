@@ -13,8 +13,12 @@ from ddp.train.data.cells import Cells, are_formatted, to_numbers
 from ddp.train.data.spellings import REPEATED, count_equal_values
 
 _FIRST_CELLS = 2000
-_FEW_VALUES, _FEW_CODES, _MOST_CODES, _MOST_SPELLINGS = 12, 20, 100, 300
-_MOST_COUNTED, _KEPT_COUNTS = 50_000, 20_000
+_FEW_VALUES = 12
+_FEW_CODES = 20
+_MOST_CODES = 100
+_MOST_SPELLINGS = 300
+_MOST_COUNTED = 50_000
+_KEPT_COUNTS = 20_000
 
 
 class Profile:
@@ -23,7 +27,9 @@ class Profile:
     def __init__(self) -> None:
         self.rows = self.numbers = self.words = self._formatted = 0
         self.mean = self._squares = 0.0
-        self.lowest, self.highest, self.whole = math.inf, -math.inf, True
+        self.lowest = math.inf
+        self.highest = -math.inf
+        self.whole = True
         self.counts: Counter[str] | None = Counter()  # of the spellings, while they are few
         self.first: Any = pa.array([], pa.string())  # the cells that are filled, in order
 
@@ -49,7 +55,8 @@ class Profile:
         # Merge this batch's mean and sum of squared deviations into the running ones.
         before = self.numbers
         self.numbers += len(values)
-        shift, share = float(values.mean()) - self.mean, len(values) / self.numbers
+        shift = float(values.mean()) - self.mean
+        share = len(values) / self.numbers
         self._squares += float(values.var()) * len(values) + shift * before * share * shift
         self.mean += shift * share
         self.lowest = min(self.lowest, float(values.min()))
@@ -82,7 +89,8 @@ class Profile:
         """
         if self.counts is None or len(self.counts) > _MOST_CODES:
             return False
-        alike, different = count_equal_values(self.counts), len(self.counts)
+        alike = count_equal_values(self.counts)
+        different = len(self.counts)
         return alike > 0 and (different <= _FEW_CODES or alike < different / 2)
 
 
@@ -90,7 +98,8 @@ class SpellingCounter:
     """Counts the spellings of a column with many. If they are very many, it forgets the rarest."""
 
     def __init__(self) -> None:
-        self.counts, self.forgotten = Counter[str](), 0
+        self.counts = Counter[str]()
+        self.forgotten = 0
 
     def add(self, cells: Cells, chosen: np.ndarray) -> None:
         cells.count_into(self.counts, chosen)

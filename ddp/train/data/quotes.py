@@ -14,7 +14,8 @@ from ddp.train.data.cells import matches
 from ddp.train.data.spellings import MISSING
 
 _LINE_END = re.compile(rb"\r\n?|\n|\Z")
-_MANY_LINES, _MANY_LINES_OF_ONE_CELL = 5, 20
+_MANY_LINES = 5
+_MANY_LINES_OF_ONE_CELL = 20
 _FEW_LONG_CELLS = 2
 
 
@@ -40,7 +41,8 @@ def end_of_rows(text: mmap.mmap, start: int, end: int, separator: str) -> tuple[
         if not (found := harmless.match(text, start, end)):
             if not (found := enclosed.match(text, start)):
                 raise UnclosedQuoteError(start)
-            end, has_breaks = max(end, end_of_line(text, found.end())), True
+            end = max(end, end_of_line(text, found.end()))
+            has_breaks = True
         start = found.end()
     return end, has_breaks
 
@@ -77,7 +79,8 @@ def _form(cell: str) -> tuple[bool, ...]:
 
 def _usual(column: Any) -> _Usual:
     cells = column.unique().to_pylist()
-    values, indents = {cell.strip() for cell in cells}, any(cell[:1] == " " for cell in cells)
+    values = {cell.strip() for cell in cells}
+    indents = any(cell[:1] == " " for cell in cells)
     return _Usual(values, set(map(_form, values)), len(values) <= len(column) / 2, indents)
 
 
@@ -86,7 +89,8 @@ def find_swallowed_rows(columns: Sequence[Any], separator: str) -> tuple[int, in
 
     Two stray quotes that pair up make such a cell, without breaking any rule of the format.
     """
-    usual, width = functools.cache(lambda place: _usual(columns[place])), len(columns)
+    usual = functools.cache(lambda place: _usual(columns[place]))
+    width = len(columns)
     for at, column in enumerate(columns):
         separators = np.asarray(compute.count_substring(column, separator))
         suspects = np.flatnonzero(matches(column, r"[\r\n]") & (separators >= width - 1))

@@ -47,7 +47,8 @@ class Expanded:
 
     def __init__(self, records: np.ndarray, columns: Sequence[Column]) -> None:
         """`records` has a row of bytes for each row of the table."""
-        self._records, self._type = np.asarray(records), record_type(columns)
+        self._records = np.asarray(records)
+        self._type = record_type(columns)
         *starts, self._width = np.cumsum([0, *map(_width, columns)]).tolist()
         placed = [*zip(starts, columns, strict=True)]
         self._numbers, self._categories = (

@@ -19,9 +19,11 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import counted
 
 BLOCK_BYTES = 1 << 20
-_BYTES_A_COLUMN, _MOST_BYTES = 8 << 10, 64 << 20  # a wide table needs larger blocks to be quick
+_BYTES_A_COLUMN = 8 << 10  # a wide table needs larger blocks to be quick
+_MOST_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"
-_ROWS_TO_FIND_HEADER, _LINES_TO_FIND_HEADER = 50, 1000
+_ROWS_TO_FIND_HEADER = 50
+_LINES_TO_FIND_HEADER = 1000
 _LONGEST_CELL = 2**31 - 1
 _QUOTE_FIX = 'Delete that quote, or enclose the cell in quotes and double its own: """cheap".'
 
@@ -66,7 +68,8 @@ class SeparatedFile:
                 self._unclosed = error.offset
                 self._header = self._find_header(expected)
                 self._spans = [*self._cut(text)]
-        self.separator, self.names = self._header.separator, self._header.names
+        self.separator = self._header.separator
+        self.names = list(self._header.names)
         self._checked: set[int] = set()
 
     def _split(self, lines: Any, separator: str) -> Any:
@@ -98,7 +101,8 @@ class SeparatedFile:
         """Yield each block's start and end, and whether a cell in it has line breaks."""
         separator, _, lines, names = self._header
         size = max(BLOCK_BYTES, min(BLOCK_BYTES, _BYTES_A_COLUMN) * len(names))
-        start, last = 0, len(text)
+        start = 0
+        last = len(text)
         for _ in range(lines):
             start = quotes.end_of_line(text, start)
         if self._unclosed is None:
@@ -106,7 +110,8 @@ class SeparatedFile:
         while last > start and text[last - 1] in b"\r\n ":
             last -= 1
         while start < last:
-            end, has_breaks = quotes.end_of_line(text, start + min(size, _MOST_BYTES)), False
+            end = quotes.end_of_line(text, start + min(size, _MOST_BYTES))
+            has_breaks = False
             if self._unclosed is None:
                 end, has_breaks = quotes.end_of_rows(text, start, end, separator)
             yield start, min(end, last), has_breaks
@@ -117,7 +122,8 @@ class SeparatedFile:
         """Yield the file's rows. A blank line that is not left out is a row of empty cells."""
         row = self._header.row + 1
         for name in self.names:
-            breaks, separators = name.count("\n"), name.count(self.separator)
+            breaks = name.count("\n")
+            separators = name.count(self.separator)
             if breaks and separators >= breaks * max(len(self.names) - 1, 1):
                 raise self._swallowing(row - 1, breaks + 1)
         with self._path.open("rb") as file:

@@ -67,7 +67,8 @@ def open_source(session: Session, options: Options) -> Source:
 def _digits() -> Source:
     with (resources.files("ddp.train") / "digits" / "digits.npz").open("rb") as file:
         arrays = np.load(file, allow_pickle=False)
-        images, labels = arrays["images"].astype(np.float32) / 16, arrays["labels"]
+        images = arrays["images"].astype(np.float32) / 16
+        labels = arrays["labels"]
     held_out = np.arange(len(labels)) % 5 == 0
     train, test = (Arrays(images[rows], labels[rows]) for rows in (~held_out, held_out))
     return Source("UCI optical digits", {"train": train, "test": test})
@@ -75,7 +76,8 @@ def _digits() -> Source:
 
 def _from_files(session: Session, data: str, options: Options) -> Source:
     """Have one rank on each host read and convert the files. All its ranks map the result."""
-    path, earlier = Path(data).expanduser(), _reading_to_keep(session, options)
+    path = Path(data).expanduser()
+    earlier = _reading_to_keep(session, options)
     with contextlib.closing(Scratch()) as scratch:
         found = ""
         with together(session.world, "find data"):
@@ -89,7 +91,8 @@ def _from_files(session: Session, data: str, options: Options) -> Source:
                     located = {key: stored.in_process(pid) for key, stored in located.items()}
             except OSError:  # as between containers, so this rank needs a copy of its own
                 located, _ = read_files(path, options, scratch, earlier)
-        reading, seed = description.reading, options.seed if options.augment else None
+        reading = description.reading
+        seed = options.seed if options.augment else None
         with (
             together(session.world, "map data"),
             user_code.reporting_failure_of(f"--data: mapping {data}"),
@@ -125,7 +128,8 @@ def _reading_to_keep(session: Session, options: Options) -> Reading | None:
 
 def with_validation(session: Session, source: Source, task: Task, options: Options) -> Source:
     """Collective. Holds out --val-fraction of arrays, or of the user's own dataset."""
-    train, groups = source.train, list[Any]()
+    train = source.train
+    groups = list[Any]()
     if is_stream(train) or "val" in source.splits:
         reason = "is a stream" if is_stream(train) else "has a validation set of its own"
         raise AgreedError(f"--data {reason}, and cannot be split.\nLeave out --val-fraction.")

@@ -24,7 +24,8 @@ from ddp_watchdog.model.errors import UsageError
 _EXAMPLES = 512
 _EXAMPLE_BYTES = 32 << 20
 _CHUNK_VALUES = 1 << 20
-_SPOT_CHECK_S, _IMAGE_CHECK_S = 5.0, 30.0
+_SPOT_CHECK_S = 5.0
+_IMAGE_CHECK_S = 30.0
 _STREAM_SAMPLES = 10_000
 
 
@@ -106,7 +107,8 @@ def survey(session: Session, source: Source, options: Options) -> Survey:
     unchecked = {} if known and source.description.reading.kind != "images" else source.splits
     with together(session.world, "check data"), reporting_failure_of("--data: reading a sample"):
         examples = take_examples(source)
-        first, varies = examples.batch(1), examples.targets_vary
+        first = examples.batch(1)
+        varies = examples.targets_vary
         first_inputs, first_targets = first
         ids = tensors_of(first_inputs)[0]
         tokens = options.model == "transformer" and ids.ndim == 2 and ids.itemsize > 1
@@ -156,7 +158,8 @@ def _task(tallies: list[_Tally], shape: tuple[int, ...], asked: str | None) -> T
     floats = any(tally.floating for tally in tallies)
     if asked == "regression" or (floats and not asked) or shape == NO_TARGET:
         return Task(classes=0, shape=shape, scored=width > 0)
-    lowest, highest = min(t.lowest for t in tallies), max(t.highest for t in tallies)
+    lowest = min(t.lowest for t in tallies)
+    highest = max(t.highest for t in tallies)
     yes_or_no = asked in ("binary", "multilabel")
     are_class_numbers = 0 <= lowest <= highest and all(tally.whole for tally in tallies)
     if not are_class_numbers or (yes_or_no and highest > 1):
@@ -169,7 +172,9 @@ def _task(tallies: list[_Tally], shape: tuple[int, ...], asked: str | None) -> T
 
 
 def take_examples(source: Source) -> Examples:
-    dataset, taken, size = source.train, [], 0
+    dataset = source.train
+    taken = []
+    size = 0
     if is_stream(dataset):
         samples = itertools.islice(dataset, _EXAMPLES)
     else:

@@ -39,7 +39,8 @@ class Table:
         as_format_1: bool = False,
     ) -> None:
         """The header is the row that names the most `expected` columns."""
-        self.path, self._with_empty_rows = path, with_empty_rows
+        self.path = path
+        self._with_empty_rows = with_empty_rows
         self._file: SeparatedFile | ParquetFile | JsonLinesFile
         with _reading(path):
             if path.suffix.lower() == ".parquet":

@@ -64,7 +64,8 @@ def read_for_training(
         names = [name for name in table.places if name not in (target, *not_inputs)]
         blocks = identifiers.count_blocks(targets, len(reading.labels))
         fitted, dates, about_columns = columns.fit_columns(table, names, ~held, keep, blocks)
-        reading, notes = replace(reading, columns=fitted), notes | about_columns
+        reading = replace(reading, columns=fitted)
+        notes = notes | about_columns
     for split, file in files.items():
         writer = _Writer(file, reading, tokenizer, scratch, dates if file is table else None)
         for batch in file.batches():
@@ -88,7 +89,8 @@ def _read_targets(
 ) -> tuple[Reading, dict[str, str], np.ndarray]:
     column = [batch.cells(name) for batch in table.batches()]
     if earlier:
-        reading, choice = earlier, f"{name}, with the columns read as when this run began"
+        reading = earlier
+        choice = f"{name}, with the columns read as when this run began"
     else:
         labels, choice = target_column.find_labels(column, options.task)
         reading = Reading("table", name, labels)
@@ -121,8 +123,11 @@ class _Writer:
     def __init__(
         self, table: Table, reading: Reading, tokenizer: Any, scratch: Scratch, dates: Any = None
     ) -> None:
-        self.encoder, self.targets = Encoder(table, reading, dates), Targets(reading)
-        self._text, self._tokenizer, self._scratch = reading.text, tokenizer, scratch
+        self.encoder = Encoder(table, reading, dates)
+        self.targets = Targets(reading)
+        self._text = reading.text
+        self._tokenizer = tokenizer
+        self._scratch = scratch
         self._tokens = Counter[str]()
 
     def add(self, batch: Batch, targets: np.ndarray, parts: Mapping[str, np.ndarray]) -> None:
@@ -135,10 +140,12 @@ class _Writer:
                 self._scratch.append(f"x_{split}", inputs[chosen])
 
     def _add_tokens(self, texts: list[str], split: str) -> None:
-        ids, ends = np.zeros(0, np.int32), np.zeros(0, np.int64)
+        ids = np.zeros(0, np.int32)
+        ends = np.zeros(0, np.int64)
         if texts:
             arrays = text.tokenised(self._tokenizer, texts, split)
-            ids, ends = arrays[f"x_{split}"], arrays[f"ends_{split}"]
+            ids = arrays[f"x_{split}"]
+            ends = arrays[f"ends_{split}"]
         self._scratch.append(f"x_{split}", ids)
         self._scratch.append(f"ends_{split}", ends + self._tokens[split])
         self._tokens[split] += len(ids)

@@ -30,7 +30,9 @@ def find_labels(column: Sequence[Cells], asked: str | None) -> tuple[tuple[str, 
             "--task multilabel needs several targets a sample, and a table has one.\n"
             "Save the data as an .npz, with a column of 0 and 1 for each label in y_train."
         )
-    name, profile, hint = column[0].name, Profile(), ""
+    name = column[0].name
+    profile = Profile()
+    hint = ""
     for cells in column:
         profile.add(cells, np.ones(len(cells.rows), bool))
     if asked == "regression" or (not asked and profile.numbers and profile.are_numbers):

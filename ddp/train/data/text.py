@@ -27,7 +27,9 @@ class Tokens:
     """
 
     def __init__(self, ids: np.ndarray, ends: np.ndarray, targets: np.ndarray | None) -> None:
-        self._ids, self._ends, self._targets = ids, ends, targets
+        self._ids = ids
+        self._ends = ends
+        self._targets = targets
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -49,7 +51,9 @@ def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarr
 
 
 def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndarray]:
-    samples, any_cut, limit = [], False, int(tokenizer.model_max_length)
+    samples = []
+    any_cut = False
+    limit = int(tokenizer.model_max_length)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         some = texts[start : start + _TEXTS_AT_ONCE]
         found = tokenizer(some, truncation=True, max_length=limit)["input_ids"]
@@ -66,7 +70,8 @@ def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndar
 
 
 def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
-    lengths, limit = np.diff(ends, prepend=0), tokenizer.model_max_length
+    lengths = np.diff(ends, prepend=0)
+    limit = tokenizer.model_max_length
     cut = int((lengths >= limit).sum())
     average = f"{lengths.mean():.0f} tokens on average"
     return f"{average}; {cut:,} cut at {limit:,}" if cut else average
@@ -83,7 +88,8 @@ def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
         raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from None
-    ids, size = np.concatenate(pieces), _block_size(tokenizer)
+    ids = np.concatenate(pieces)
+    size = _block_size(tokenizer)
     if len(ids) < 2:
         raise UsageError(f"{path} has {len(ids)} token(s).\nGive a file with text in it.")
     # A last block of one token would have nothing to predict.

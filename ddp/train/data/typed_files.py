@@ -41,7 +41,8 @@ class JsonLinesFile:
     separator = ""
 
     def __init__(self, path: Path, times_as_typed: bool) -> None:
-        self._path, self._times_as_typed = path, times_as_typed
+        self._path = path
+        self._times_as_typed = times_as_typed
         self._texts: list[tuple[str, Any]] = []  # the keys that Arrow would turn into times
         self.names = [*{name: None for table, _ in self._tables() for name in table.column_names}]
 

@@ -156,7 +156,8 @@ class _Transformer(nn.Module):
         self._image_shape = shape if len(shape) == 3 else (1, 1, math.prod(shape))
         self.embed: nn.Module
         if blueprint.tokens:
-            self.embed, length = nn.Embedding(blueprint.tokens, width), shape[0]
+            self.embed = nn.Embedding(blueprint.tokens, width)
+            length = shape[0]
         else:
             channels, rows, columns = self._image_shape
             # At most 16 patches: 4 x 4 of an image, or 16 along a single row of features.

@@ -27,7 +27,8 @@ def probing(model: nn.Module) -> Iterator[None]:
     Weights that start at zero would hide what the outputs will depend on once the model is trained.
     """
     trained = (p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-    zeros, generator = [weights for weights in trained if not weights.any()], torch.Generator()
+    zeros = [weights for weights in trained if not weights.any()]
+    generator = torch.Generator()
     with evaluating(model):
         try:
             for weights in zeros:

@@ -9,7 +9,8 @@ from ddp_watchdog.report.phrases import duration_text
 if TYPE_CHECKING:
     from ddp.comm.group import Group
 
-_EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
+_EXPOSED = "exposed communication"
+_LATE = "waiting for the slowest rank"
 _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")
 
 

@@ -12,7 +12,8 @@ from ddp.train.common.reading import SPLITS
 from ddp.train.model.scores import Evaluation
 
 _MOST_POINTS = 300
-_WIDTH, _HEIGHT = 600, 220
+_WIDTH = 600
+_HEIGHT = 220
 _CURVES = {"loss": "Loss", "accuracy": "Accuracy", "rmse": "Root mean squared error"}
 
 
@@ -68,7 +69,8 @@ def _chart(title: str, series: Mapping[str, list[tuple[int, float]]]) -> Chart:
     last = max(points[-1][0] for points in series.values())
     logarithmic = title == "Loss" and bool(0 < 20 * values.min() < values.max())
     scale, unscale = (math.log, math.exp) if logarithmic else (float, float)
-    low, high = scale(values.min()), scale(values.max())
+    low = scale(values.min())
+    high = scale(values.max())
 
     def place(step: float, value: float) -> tuple[float, float]:
         up = (scale(value) - low) / (high - low) if high > low else 0.5

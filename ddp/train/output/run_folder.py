@@ -15,8 +15,12 @@ from ddp_watchdog.system.files import nearest_existing
 
 METRICS_FORMAT = 1
 _LONGEST_ROW = 4096
-METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME = "metrics.jsonl", "model.safetensors", "checkpoints"
-BEST_NAME, BEST_FOLDER, PAGE_NAME = "best.safetensors", "best", "training.html"
+METRICS_NAME = "metrics.jsonl"
+WEIGHTS_NAME = "model.safetensors"
+CHECKPOINTS_NAME = "checkpoints"
+BEST_NAME = "best.safetensors"
+BEST_FOLDER = "best"
+PAGE_NAME = "training.html"
 _OF_A_RUN = (METRICS_NAME, WEIGHTS_NAME, CHECKPOINTS_NAME)
 
 

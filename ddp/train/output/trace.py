@@ -21,7 +21,8 @@ class Trace:
 
     def __init__(self, session: Session) -> None:
         """Collective. Start to record."""
-        self._session, world = session, session.world
+        self._session = session
+        world = session.world
         self.path = session.run_dir / TRACE_NAME
         # Hosts' clocks are unrelated, so each host counts from the end of one barrier.
         world.barrier("trace")
@@ -31,7 +32,8 @@ class Trace:
 
     def write(self) -> Path:
         """Collective. Stop recording, and have rank 0 write all ranks' spans."""
-        session, events = self._session, self._events()
+        session = self._session
+        events = self._events()
         without_brackets = json.dumps(events)[1:-1]
         parts = session.world.gather_objects(without_brackets, "trace")
         with together(session.world, "trace"):
@@ -46,8 +48,10 @@ class Trace:
         return self.path
 
     def _events(self) -> list[dict[str, object]]:
-        spans, timeline.spans = timeline.spans or (), None
-        rank, host = self._session.rank, self._session.watchdog.identity.host
+        spans = timeline.spans or ()
+        timeline.spans = None
+        rank = self._session.rank
+        host = self._session.watchdog.identity.host
         # Perfetto takes process 0 for the kernel's, and wants threads' numbers to be unique.
         names = dict.fromkeys(span.thread for span in spans)
         pid = 100 * (rank + 1)

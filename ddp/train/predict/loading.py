@@ -90,7 +90,9 @@ class Samples:
 
 def open_samples(recipe: Recipe, data: str, tokenizer: Any, turns: Turns) -> Samples:
     """Open the data as the run read its own. If it has several splits, take the test set."""
-    reading, path, remarks = recipe.reading, Path(data).expanduser(), []
+    reading = recipe.reading
+    path = Path(data).expanduser()
+    remarks = []
     if user_code.names_function(data):
         user_code.seed_all(recipe.seed)
         source = from_function(data, reading)

@@ -16,13 +16,15 @@ def predict_on_ranks(arguments: dict[str, Any]) -> int:
     from ddp.train.predict.part import Part, Request
 
     session.begin_attempt()
-    request, world = Request(**arguments), session.world
+    request = Request(**arguments)
+    world = session.world
     try:
         with phase("predict"):
             with together(world, "read samples"):
                 part = Part(request, session.rank, session.size, session.local_rank)
                 out = OutFile(request.out) if session.rank == 0 else None
-            batches, more = part.predict(), True
+            batches = part.predict()
+            more = True
             while more:
                 with together(world, "predict"):
                     mine = list(itertools.islice(batches, _BATCHES_A_ROUND))

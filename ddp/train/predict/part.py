@@ -45,7 +45,8 @@ class Part:
         self, request: Request, rank: int = 0, ranks: int = 1, local_rank: int = 0
     ) -> None:
         self._recipe = recipe = load_recipe(request.run_dir)
-        self._data, self.weights = request.data, loading.choose_weights(request.run_dir)
+        self._data = request.data
+        self.weights = loading.choose_weights(request.run_dir)
         if rank == 0:
             _require_writable(request)
         self._device = choose_device(request.device, local_rank)
@@ -57,7 +58,8 @@ class Part:
 
     @torch.no_grad()
     def predict(self) -> Iterator[Lines]:
-        recipe, dataset = self._recipe, self.samples.dataset
+        recipe = self._recipe
+        dataset = self.samples.dataset
         with reporting_failure_of(f"Predicting for {self._data}"):
             for start, samples in self.samples.batches():
                 inputs, raw_targets = self.samples.collate(samples)
@@ -108,7 +110,8 @@ def _short(file: bytes, data: str) -> str:
 
 
 def _require_writable(request: Request) -> None:
-    out, data = request.out, Path(request.data).expanduser()
+    out = request.out
+    data = Path(request.data).expanduser()
     if out.exists() and data.exists() and out.samefile(data):
         raise UsageError(f"--out would replace {data}, which is the data.\nChoose another file.")
     if out.suffix.lower() != ".csv" or out.is_dir() or not os.access(out.parent, os.W_OK):

@@ -19,7 +19,8 @@ Columns = dict[str, list[Any]]
 
 
 def columns_for(recipe: Recipe, scores: torch.Tensor, inputs: Any, tokenizer: Any) -> Columns:
-    task, count = recipe.task, len(scores)
+    task = recipe.task
+    count = len(scores)
     if not (task.scored and task.classes):
         first, *others = scores.float().reshape(count, -1).t().tolist()
         return {"prediction": first} | {f"prediction_{n}": c for n, c in enumerate(others, start=1)}

@@ -35,7 +35,8 @@ class Tally:
         known = ~(rows.isnan().any(1) | (rows == IGNORED).all(1))
         if not known.any():
             return
-        scores, raw_targets = scores[known], raw_targets[known]
+        scores = scores[known]
+        raw_targets = raw_targets[known]
         if not self.may_have_new_classes:
             self._sums.add(scores, raw_targets, task.loss_sum(scores, raw_targets).item())
             return

@@ -21,8 +21,11 @@ class Best:
     """
 
     def __init__(self, world: Group, run_dir: Path, patience: int | None) -> None:
-        self._world, self._patience, self.path = world, patience or math.inf, run_dir / BEST_NAME
-        self._loss, self._epochs_since_best = math.inf, 0
+        self._world = world
+        self._patience = patience or math.inf
+        self.path = run_dir / BEST_NAME
+        self._loss = math.inf
+        self._epochs_since_best = 0
 
     @property
     def exists(self) -> bool:

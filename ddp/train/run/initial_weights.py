@@ -92,7 +92,8 @@ def _other_head(model: nn.Module, own: Tensors, given: Tensors) -> list[str]:
 
 def _is_far(side: str, old: Tensors, new: Tensors) -> bool:
     """Whether the old scales would turn the new data into values of another size."""
-    mean, scale = f"{side}_mean", f"{side}_scale"
+    mean = f"{side}_mean"
+    scale = f"{side}_scale"
     spread = new[scale] / old[scale]
     size = torch.hypot((new[mean] - old[mean]) / old[scale], spread)
     return bool(size.max() > _SCALE_FACTOR or spread.median() < 1 / _SCALE_FACTOR)

@@ -64,7 +64,8 @@ class Learner:
         inputs = on_device(self.device, inputs)
         count = objective.task.count(targets)
         weight = batch.weight_by(count) if objective.task.per_position else batch.weight
-        parts, use_bf16 = self.options.accumulate, self.options.precision == "bf16"
+        parts = self.options.accumulate
+        use_bf16 = self.options.precision == "bf16"
         if not self._runs_even_without_samples:
             parts = min(parts, batch.size)
         if not parts:
@@ -95,7 +96,8 @@ class Learner:
     def evaluate(self, loader: DataLoader) -> Evaluation:
         """Collective. Evaluate in full precision, as a user of the saved weights would."""
         self.model.sync_buffers()
-        objective, sums = self.objective, Sums(self.objective.task)
+        objective = self.objective
+        sums = Sums(self.objective.task)
         with evaluating(self.model):
             for batch in loader:
                 if batch.size:

@@ -64,7 +64,9 @@ class Training:
     trace: Trace | None
 
     def run(self) -> None:
-        started, saver, resumed_at = time.perf_counter(), self.saver, self.saver.step
+        started = time.perf_counter()
+        saver = self.saver
+        resumed_at = self.saver.step
         results: dict[str, Evaluation] = {}
         try:
             for epoch in self.train_loader.epochs(self.most_epochs or sys.maxsize):
@@ -90,7 +92,8 @@ class Training:
         signals.stop_listening()
 
     def _train_epoch(self) -> None:
-        batch, started = None, time.perf_counter()
+        batch = None
+        started = time.perf_counter()
         resuming = self.train_loader.state_dict()["taken"]
         self.learner.breakdown.restart()
         for batch in self.train_loader:
@@ -157,7 +160,8 @@ class Training:
 
     def _save(self, steps: int, seconds: float) -> list[str]:
         """Save the final weights and any trace, and return the lines that end the output."""
-        module, path = self.learner.model.module, self.session.run_dir / WEIGHTS_NAME
+        module = self.learner.model.module
+        path = self.session.run_dir / WEIGHTS_NAME
         if any(parameter.isnan().any() for parameter in module.parameters()):
             raise DdpError(
                 f"Step {self.saver.step} left NaN in the weights, so they were not saved.\n"

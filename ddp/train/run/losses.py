@@ -33,7 +33,9 @@ class Losses:
     """Reads each step's loss from all ranks, and logs it. Every method is collective."""
 
     def __init__(self, world: Group, device: torch.device) -> None:
-        self._world, self._device, self._lag = world, device, steps_of_lag(device)
+        self._world = world
+        self._device = device
+        self._lag = steps_of_lag(device)
         self._unread: deque[_Unread] = deque()
 
     def add(self, term: torch.Tensor, batch: Batch, log: Callable[[float], None]) -> None:
