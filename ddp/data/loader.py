@@ -60,7 +60,7 @@ class Batch:
     epoch: int  # counts from 1
 
     def weight_by(self, count: int | torch.Tensor) -> float:
-        """Collective. The weight for a mean over `count` items, such as unmasked tokens."""
+        """Collective. Return the weight for a mean over `count` items, such as unmasked tokens."""
         world = current_session().world
         total = torch.tensor(float(count), dtype=torch.float64, device="cpu")
         allreduce(world, total, "sum", "loss denominator")
@@ -116,11 +116,11 @@ class DataLoader:
         self._topic = f"loader {next(_numbers[self._line])} at {self._line}"
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
+        """Return the number of batches in an epoch."""
         return math.ceil(len(self._dataset) / self._splitter.batch_size)
 
     def epochs(self, total: int) -> range:
-        """The numbers of the epochs, up to `total`, that are not yet finished."""
+        """Return the numbers of the epochs, up to `total`, that are not yet finished."""
         return range(self._finished_epochs + 1, total + 1)
 
     @property
@@ -134,7 +134,10 @@ class DataLoader:
         return place | ({GENERATORS: owned} if owned else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass finishes the epoch that was under way, even if no batch is left of it."""
+        """Go back to a saved position.
+
+        The next pass finishes the epoch that was under way, even if no batch is left of it.
+        """
         finished_before = self._finished_epochs
         self._epoch = state["epoch"]
         self._step = state["step"]

@@ -78,7 +78,7 @@ class Expanded:
 
 
 def _date_inputs(days: np.ndarray, column: Column) -> np.ndarray:
-    """The trend, whether the date is missing, and its place in each cycle."""
+    """Return each date's inputs: its trend, whether it is missing, and its place in each cycle."""
     days = days[:, None]
     parts = [(days - column.mean) / column.scale]
     if column.has_gaps:

@@ -60,7 +60,7 @@ class Table:
         self._by_caseless = {caseless(name): name for name in reversed(self.places)}
 
     def find(self, name: str) -> str | None:
-        """The column's name as this file spells it."""
+        """Return the column's name as this file spells it, or None if it has no such column."""
         return name if name in self.places else self._by_caseless.get(caseless(name))
 
     def require(self, name: str) -> str:

@@ -66,7 +66,7 @@ class Training:
     def run(self) -> None:
         started = time.perf_counter()
         saver = self.saver
-        resumed_at = self.saver.step
+        resumed_at = saver.step
         results: dict[str, Evaluation] = {}
         try:
             for epoch in self.train_loader.epochs(self.most_epochs or sys.maxsize):
