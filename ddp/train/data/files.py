@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ddp.train import pretrained
+from ddp.train.common.options import Options, refuse_options
+from ddp.train.common.reading import SPLIT_NAMES, Reading
 from ddp.train.data import array_files, text
 from ddp.train.data.datasets import Arrays, Description
 from ddp.train.data.records import Expanded
 from ddp.train.data.scratch import Scratch, Stored
-from ddp.train.options import Options, refuse_options
-from ddp.train.reading import SPLIT_NAMES, Reading
+from ddp.train.data.tokenizer import load_tokenizer
 from ddp_watchdog.model.errors import UsageError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl")
@@ -22,7 +22,10 @@ FOR_TABLES = ("target", "text", "ignore", "keep")  # options
 def read_files(
     path: Path, options: Options, scratch: Scratch, earlier: Reading | None
 ) -> tuple[dict[str, Stored], Description]:
-    """What has to be unpacked or converted goes into `scratch`, where it can be mapped."""
+    """Read the files at `path` into arrays that can be mapped, and describe them.
+
+    What has to be unpacked or converted is written to `scratch`.
+    """
     converted = None
     with array_files.reading(path):
         if path.exists() and not array_files.has_arrays(path):
@@ -31,7 +34,7 @@ def read_files(
             converted = _convert(path, options, earlier)
     if not converted:
         located = array_files.locate_arrays(path, scratch)
-        refuse_options(options, "arrays", *FOR_TABLES, "image_size", "augment")
+        refuse_options(options, "arrays", [*FOR_TABLES, "image_size", "augment"])
         return located, Description()
     arrays, description = converted
     for name, array in arrays.items():
@@ -44,7 +47,7 @@ def _read_tables(
 ) -> Description:
     from ddp.train.data import tables  # and with it Arrow, which no other data needs
 
-    refuse_options(options, "a table", "image_size", "augment")
+    refuse_options(options, "a table", ["image_size", "augment"])
     if options.pretrained and not options.text:
         raise UsageError(f"{options.model} reads text.\nName its column, with --text COLUMN.")
     return tables.read_for_training(paths, options, _tokenizer(options, earlier), scratch, earlier)
@@ -53,28 +56,28 @@ def _read_tables(
 def _convert(
     path: Path, options: Options, earlier: Reading | None
 ) -> tuple[dict[str, np.ndarray], Description] | None:
-    """Pillow is imported only for the data that needs it."""
+    """Read a text file or a folder of images. Returns None if `path` is neither."""
     if options.pretrained and (paths := _by_split(path, (".txt",))):
-        refuse_options(options, "a text file", *FOR_TABLES, "task", "augment")
+        refuse_options(options, "a text file", [*FOR_TABLES, "task", "augment"])
         return text.read_for_training(paths, options, _tokenizer(options))
     if path.is_dir():
-        from ddp.train.data import image_folders
+        from ddp.train.data import image_folders  # and with it Pillow, which no other data needs
 
         if found := image_folders.read_for_training(path, options, earlier):
-            unusable = ["task"] * (options.task in ("regression", "multilabel"))
-            refuse_options(options, "a folder of images", *FOR_TABLES, *unusable)
+            unusable = ["task"] if options.task in ("regression", "multilabel") else []
+            refuse_options(options, "a folder of images", [*FOR_TABLES, *unusable])
         return found
     return None
 
 
 def _tokenizer(options: Options, earlier: Reading | None = None) -> Any:
-    return (
-        pretrained.load_tokenizer(options.pretrained, bool(earlier)) if options.pretrained else None
-    )
+    if not options.pretrained:
+        return None
+    return load_tokenizer(options.pretrained, as_format_1=bool(earlier))
 
 
 def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    """A lone file, or those in a folder that are named for the splits."""
+    """Find each split's file: `path` itself, or the files in it that are named for the splits."""
     if not path.is_dir():
         return {"train": path} if path.suffix.lower() in suffixes else {}
     found: dict[str, Path] = {}
@@ -91,7 +94,8 @@ def _by_split(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
 def make_dataset(
     reading: Reading, arrays: Mapping[str, np.ndarray], split: str, augment_seed: int | None = None
 ) -> Any:
-    inputs, targets = arrays[f"x_{split}"], arrays.get(f"y_{split}")
+    inputs = arrays[f"x_{split}"]
+    targets = arrays.get(f"y_{split}")
     if targets is None or reading.text:
         return text.Tokens(inputs, arrays[f"ends_{split}"], targets)
     if reading.kind == "images":

@@ -19,9 +19,11 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import counted
 
 BLOCK_BYTES = 1 << 20
-_BYTES_A_COLUMN, _MOST_BYTES = 8 << 10, 64 << 20  # a wide table needs larger blocks to be quick
+_BYTES_A_COLUMN = 8 << 10  # a wide table needs larger blocks to be quick
+_MOST_BYTES = 64 << 20
 _SEPARATORS = ",;\t|"
-_ROWS_TO_FIND_HEADER, _LINES_TO_FIND_HEADER = 50, 1000
+_ROWS_TO_FIND_HEADER = 50
+_LINES_TO_FIND_HEADER = 1000
 _LONGEST_CELL = 2**31 - 1
 _QUOTE_FIX = 'Delete that quote, or enclose the cell in quotes and double its own: """cheap".'
 
@@ -34,16 +36,26 @@ class Block(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """Where the names are, and what parts them."""
+    """The row that names the columns, and the separator between them."""
 
     separator: str
     row: int
     last_line: int
-    names: list[str]
+    names: tuple[str, ...]
+
+
+class _Fit(NamedTuple):
+    """How much a row looks like the header, in numbers of cells."""
+
+    expected: int
+    named: int
 
 
 class SeparatedFile:
-    """If a quote is left open anywhere, then no quote joins cells or lines in the whole file."""
+    """A CSV or TSV file.
+
+    If any quote in it is never closed, then all its quotes are read as plain characters.
+    """
 
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
         self._path = path
@@ -56,7 +68,8 @@ class SeparatedFile:
                 self._unclosed = error.offset
                 self._header = self._find_header(expected)
                 self._spans = [*self._cut(text)]
-        self.separator, self.names = self._header.separator, self._header.names
+        self.separator = self._header.separator
+        self.names = list(self._header.names)
         self._checked: set[int] = set()
 
     def _split(self, lines: Any, separator: str) -> Any:
@@ -66,8 +79,9 @@ class SeparatedFile:
         return csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_NONE)
 
     def _find_header(self, expected: Sequence[str]) -> _Header:
-        """The row that names the most `expected` columns."""
-        wanted, found = set(map(caseless, expected)), []
+        """Find the row and the separator that give the most of the `expected` columns."""
+        wanted = set(map(caseless, expected))
+        found: dict[_Header, _Fit] = {}
         for separator in _SEPARATORS:
             with self._path.open(encoding="utf-8-sig", newline="") as file:
                 reader = self._split(itertools.islice(file, _LINES_TO_FIND_HEADER), separator)
@@ -75,20 +89,20 @@ class SeparatedFile:
                     if self._unclosed is not None:
                         cells = quotes.unquoted(pa.array(cells, pa.string())).to_pylist()
                     names = [caseless(cell) for cell in cells if cell.strip()]
-                    fit = len(wanted.intersection(names)), len(names)
-                    found.append((fit, _Header(separator, row, reader.line_num, cells)))
-        if not any(fit[1] for fit, _ in found):
+                    fit = _Fit(expected=len(wanted.intersection(names)), named=len(names))
+                    found[_Header(separator, row, reader.line_num, tuple(cells))] = fit
+        if not any(fit.named for fit in found.values()):
             raise UsageError(f"{self._path} is empty.\nGive it a header and a row for each sample.")
-        if any(fit[0] for fit, _ in found):
-            return max(found, key=lambda candidate: candidate[0])[1]
-        headers = (header for _, header in found)
-        return max(headers, key=lambda header: len(header.names))  # to list its columns
+        if any(fit.expected for fit in found.values()):
+            return max(found, key=lambda header: found[header])
+        return max(found, key=lambda header: len(header.names))  # for the error to list its columns
 
     def _cut(self, text: mmap.mmap) -> Iterator[tuple[int, int, bool]]:
-        """The start and end of each block, and whether a cell in it has line breaks."""
+        """Yield each block's start and end, and whether a cell in it has line breaks."""
         separator, _, lines, names = self._header
         size = max(BLOCK_BYTES, min(BLOCK_BYTES, _BYTES_A_COLUMN) * len(names))
-        start, last = 0, len(text)
+        start = 0
+        last = len(text)
         for _ in range(lines):
             start = quotes.end_of_line(text, start)
         if self._unclosed is None:
@@ -96,7 +110,8 @@ class SeparatedFile:
         while last > start and text[last - 1] in b"\r\n ":
             last -= 1
         while start < last:
-            end, has_breaks = quotes.end_of_line(text, start + min(size, _MOST_BYTES)), False
+            end = quotes.end_of_line(text, start + min(size, _MOST_BYTES))
+            has_breaks = False
             if self._unclosed is None:
                 end, has_breaks = quotes.end_of_rows(text, start, end, separator)
             yield start, min(end, last), has_breaks
@@ -104,19 +119,22 @@ class SeparatedFile:
             start = end
 
     def blocks(self, without_blank_lines: bool) -> Iterator[Block]:
-        """A blank line that is not left out is a row of empty cells."""
+        """Yield the file's rows. A blank line that is not left out is a row of empty cells."""
         row = self._header.row + 1
         for name in self.names:
-            breaks, separators = name.count("\n"), name.count(self.separator)
+            breaks = name.count("\n")
+            separators = name.count(self.separator)
             if breaks and separators >= breaks * max(len(self.names) - 1, 1):
                 raise self._swallowing(row - 1, breaks + 1)
         with self._path.open("rb") as file:
             for start, end, has_breaks in self._spans:
                 file.seek(start)
-                columns = self._parse(data := file.read(end - start), row)
+                data = file.read(end - start)
+                columns = self._parse(data, row)
                 if has_breaks and start not in self._checked:
                     if found := quotes.find_swallowed_rows(columns, self.separator):
-                        raise self._swallowing(row + found[0], lines=found[1])
+                        place, lines = found
+                        raise self._swallowing(row + place, lines)
                     self._checked.add(start)
                 block = Block(columns, range(row, row + len(columns[0])))
                 row += len(block.rows)

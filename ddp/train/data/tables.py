@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ddp.train.common.options import Options
+from ddp.train.common.reading import Reading
+from ddp.train.common.task import NO_TARGET, Task
 from ddp.train.data import columns, identifiers, target_column, text
 from ddp.train.data.datasets import Description, choose_held, refuse_second_validation_set, strata
 from ddp.train.data.encoding import Encoder
 from ddp.train.data.scratch import Scratch
 from ddp.train.data.table_files import Batch, Table, listed
 from ddp.train.data.target_column import Targets
-from ddp.train.options import Options
-from ddp.train.reading import Reading
-from ddp.train.task import NO_TARGET, Task
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -28,7 +28,10 @@ def read_for_training(
     scratch: Scratch,
     earlier: Reading | None = None,
 ) -> Description:
-    """`earlier` is how the run that is being resumed read them, if that has to be kept."""
+    """Encode each split's table into `scratch`, and describe how it was read.
+
+    `earlier` is how a resumed run read its tables, if that has to be kept.
+    """
     named = [
         name for name in (options.target, options.text, *options.ignore, *options.keep) if name
     ]
@@ -40,8 +43,8 @@ def read_for_training(
             "Name the one to predict, with --target COLUMN."
         )
     keep = {*map(table.require, options.keep)}
-    target, *spoken_for = map(table.require, named[: len(named) - len(options.keep)])
-    if both := keep.intersection([target, *spoken_for]):
+    target, *not_inputs = map(table.require, named[: len(named) - len(options.keep)])
+    if both := keep.intersection([target, *not_inputs]):
         raise UsageError(f"--keep: {both.pop()!r} is the target, or is ignored.\nName it once.")
     earlier = earlier if earlier and earlier.target == target else None
     reading, notes, targets = _read_targets(table, target, options, earlier)
@@ -58,17 +61,18 @@ def read_for_training(
         column = table.require(options.text)
         reading = replace(reading, text=column, padding_id=tokenizer.pad_token_id)
     elif not earlier:
-        names = [name for name in table.places if name not in (target, *spoken_for)]
+        names = [name for name in table.places if name not in (target, *not_inputs)]
         blocks = identifiers.count_blocks(targets, len(reading.labels))
         fitted, dates, about_columns = columns.fit_columns(table, names, ~held, keep, blocks)
-        reading, notes = replace(reading, columns=fitted), notes | about_columns
+        reading = replace(reading, columns=fitted)
+        notes = notes | about_columns
     for split, file in files.items():
         writer = _Writer(file, reading, tokenizer, scratch, dates if file is table else None)
         for batch in file.batches():
             if file is table:
-                parts = {"train": ~held[batch.span]} | (
-                    {"val": held[batch.span]} if held.any() else {}
-                )
+                parts = {"train": ~held[batch.span]}
+                if held.any():
+                    parts["val"] = held[batch.span]
                 writer.add(batch, targets[batch.span], parts)
             else:
                 checked = writer.targets.checked(batch.cells(target))
@@ -85,7 +89,8 @@ def _read_targets(
 ) -> tuple[Reading, dict[str, str], np.ndarray]:
     column = [batch.cells(name) for batch in table.batches()]
     if earlier:
-        reading, choice = earlier, f"{name}, with the columns read as when this run began"
+        reading = earlier
+        choice = f"{name}, with the columns read as when this run began"
     else:
         labels, choice = target_column.find_labels(column, options.task)
         reading = Reading("table", name, labels)
@@ -100,7 +105,7 @@ def read_to_predict(
     scratch: Scratch,
     is_mine: Callable[[np.ndarray], np.ndarray],
 ) -> list[str]:
-    """Keeps the rows whose places `is_mine` chooses. Returns what to say about all of them."""
+    """Encode the rows that `is_mine` chooses by index. Returns remarks about the whole table."""
     needed = [reading.text] if reading.text else [column.name for column in reading.columns]
     table = Table(path, needed, with_empty_rows=True, as_format_1=reading.as_format_1)
     writer = _Writer(table, reading, tokenizer, scratch)
@@ -118,8 +123,11 @@ class _Writer:
     def __init__(
         self, table: Table, reading: Reading, tokenizer: Any, scratch: Scratch, dates: Any = None
     ) -> None:
-        self.encoder, self.targets = Encoder(table, reading, dates), Targets(reading)
-        self._text, self._tokenizer, self._scratch = reading.text, tokenizer, scratch
+        self.encoder = Encoder(table, reading, dates)
+        self.targets = Targets(reading)
+        self._text = reading.text
+        self._tokenizer = tokenizer
+        self._scratch = scratch
         self._tokens = Counter[str]()
 
     def add(self, batch: Batch, targets: np.ndarray, parts: Mapping[str, np.ndarray]) -> None:
@@ -132,10 +140,12 @@ class _Writer:
                 self._scratch.append(f"x_{split}", inputs[chosen])
 
     def _add_tokens(self, texts: list[str], split: str) -> None:
-        ids, ends = np.zeros(0, np.int32), np.zeros(0, np.int64)
+        ids = np.zeros(0, np.int32)
+        ends = np.zeros(0, np.int64)
         if texts:
             arrays = text.tokenised(self._tokenizer, texts, split)
-            ids, ends = arrays[f"x_{split}"], arrays[f"ends_{split}"]
+            ids = arrays[f"x_{split}"]
+            ends = arrays[f"ends_{split}"]
         self._scratch.append(f"x_{split}", ids)
         self._scratch.append(f"ends_{split}", ends + self._tokens[split])
         self._tokens[split] += len(ids)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.train import notices
+from ddp.train.common import notices
+from ddp.train.common.options import Options
+from ddp.train.common.reading import SPLITS, Reading
+from ddp.train.common.task import ANY_LENGTH, Task
 from ddp.train.data.collating import as_tensor
 from ddp.train.data.datasets import Description, hold_out, refuse_second_validation_set
-from ddp.train.options import Options
-from ddp.train.reading import SPLITS, Reading
-from ddp.train.task import ANY_LENGTH, Task
 from ddp_watchdog.model.errors import UsageError
 
 _BLOCK_TOKENS = 128
@@ -21,16 +21,22 @@ _CHARACTERS_AT_ONCE = 1 << 20
 
 
 class Tokens:
-    """Samples of unequal lengths, end to end in one array. With no targets, each is its own."""
+    """A dataset of token ids of unequal lengths, which lie end to end in one array.
+
+    Without targets, a sample's labels are its own ids.
+    """
 
     def __init__(self, ids: np.ndarray, ends: np.ndarray, targets: np.ndarray | None) -> None:
-        self._ids, self._ends, self._targets = ids, ends, targets
+        self._ids = ids
+        self._ends = ends
+        self._targets = targets
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> tuple[dict[str, torch.Tensor], torch.Tensor] | Any:
-        ids = as_tensor(self._ids[self._ends[index - 1] if index else 0 : self._ends[index]])
+        start = self._ends[index - 1] if index else 0
+        ids = as_tensor(self._ids[start : self._ends[index]])
         if self._targets is None:
             return {"input_ids": ids, "labels": ids}
         return {"input_ids": ids}, as_tensor(self._targets[index])
@@ -45,7 +51,9 @@ def _end_to_end(samples: Sequence[np.ndarray], split: str) -> dict[str, np.ndarr
 
 
 def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndarray]:
-    samples, any_cut, limit = [], False, int(tokenizer.model_max_length)
+    samples = []
+    any_cut = False
+    limit = int(tokenizer.model_max_length)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         some = texts[start : start + _TEXTS_AT_ONCE]
         found = tokenizer(some, truncation=True, max_length=limit)["input_ids"]
@@ -62,9 +70,11 @@ def tokenised(tokenizer: Any, texts: list[str], split: str) -> dict[str, np.ndar
 
 
 def describe_lengths(tokenizer: Any, ends: np.ndarray) -> str:
-    lengths, limit = np.diff(ends, prepend=0), tokenizer.model_max_length
+    lengths = np.diff(ends, prepend=0)
+    limit = tokenizer.model_max_length
     cut = int((lengths >= limit).sum())
-    return f"{lengths.mean():.0f} tokens on average" + f"; {cut:,} cut at {limit:,}" * (cut > 0)
+    average = f"{lengths.mean():.0f} tokens on average"
+    return f"{average}; {cut:,} cut at {limit:,}" if cut else average
 
 
 def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
@@ -72,15 +82,14 @@ def _blocks(path: Path, tokenizer: Any) -> list[np.ndarray]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             while lines := file.readlines(_CHARACTERS_AT_ONCE):
-                ids = tokenizer("".join(lines), add_special_tokens=False, verbose=False)[
-                    "input_ids"
-                ]
-                pieces.append(np.array(ids, np.int32))
+                encoded = tokenizer("".join(lines), add_special_tokens=False, verbose=False)
+                pieces.append(np.array(encoded["input_ids"], np.int32))
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from None
-    ids, size = np.concatenate(pieces), _block_size(tokenizer)
+    ids = np.concatenate(pieces)
+    size = _block_size(tokenizer)
     if len(ids) < 2:
         raise UsageError(f"{path} has {len(ids)} token(s).\nGive a file with text in it.")
     # A last block of one token would have nothing to predict.
@@ -94,7 +103,8 @@ def read_for_training(
     if "val" in blocks:
         refuse_second_validation_set(options.val_fraction)
     else:
-        held = hold_out(np.zeros(len(whole := blocks["train"])), options.val_fraction, options.seed)
+        whole = blocks["train"]
+        held = hold_out(np.zeros(len(whole)), options.val_fraction, options.seed)
         blocks |= {split: [whole[row] for row in rows] for split, rows in held.items()}
     arrays: dict[str, np.ndarray] = {}
     for split, samples in blocks.items():

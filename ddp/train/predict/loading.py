@@ -12,17 +12,19 @@ import torch
 from torch import nn
 
 from ddp.data.batches import is_stream
-from ddp.train import pretrained, user_code
+from ddp.train.common import user_code
+from ddp.train.common.options import BUILT_IN_MODELS, PRETRAINED
+from ddp.train.common.task import NO_TARGET
 from ddp.train.data import array_files, text
 from ddp.train.data.collating import Collator
 from ddp.train.data.files import TABLE_SUFFIXES, make_dataset
 from ddp.train.data.own_data import from_function
 from ddp.train.data.scratch import Scratch
-from ddp.train.options import BUILT_IN_MODELS, PRETRAINED
+from ddp.train.data.tokenizer import load_tokenizer
+from ddp.train.model import pretrained
+from ddp.train.output.recipe import Recipe
 from ddp.train.output.run_folder import BEST_NAME, WEIGHTS_NAME
 from ddp.train.output.weights import load_built_in, load_weights
-from ddp.train.recipe import Recipe
-from ddp.train.task import NO_TARGET
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -47,12 +49,12 @@ def open_model(recipe: Recipe, weights: Path, own: str | None) -> nn.Module:
 def open_tokenizer(recipe: Recipe, run_dir: Path) -> Any:
     if not recipe.model.startswith(PRETRAINED):
         return None
-    return pretrained.load_tokenizer(str(run_dir), recipe.reading.as_format_1)
+    return load_tokenizer(str(run_dir), recipe.reading.as_format_1)
 
 
 @dataclass(frozen=True)
 class Turns:
-    """The ranks take batches in turn."""
+    """Says which batches are this rank's: the ranks take batches of `size` samples in turn."""
 
     size: int
     rank: int
@@ -65,7 +67,7 @@ class Turns:
 
 @dataclass(frozen=True)
 class Samples:
-    """Those to predict for."""
+    """The samples to predict for."""
 
     dataset: Any
     collate: Collator
@@ -73,8 +75,9 @@ class Samples:
     remarks: list[str] = field(default_factory=list)  # about all of them, for the user
 
     def batches(self) -> Iterator[tuple[int, Any]]:
-        """This rank's, each with the place of its first sample in the dataset."""
-        dataset, (size, rank, ranks) = self.dataset, astuple(self.turns)
+        """Yield this rank's batches, each with the index of its first sample in the dataset."""
+        dataset = self.dataset
+        size, rank, ranks = astuple(self.turns)
         if is_stream(dataset):
             stream = iter(dataset)
             batches = iter(lambda: list(itertools.islice(stream, size)), [])
@@ -86,8 +89,10 @@ class Samples:
 
 
 def open_samples(recipe: Recipe, data: str, tokenizer: Any, turns: Turns) -> Samples:
-    """Of several splits, the one for testing."""
-    reading, path, remarks = recipe.reading, Path(data).expanduser(), []
+    """Open the data as the run read its own. If it has several splits, take the test set."""
+    reading = recipe.reading
+    path = Path(data).expanduser()
+    remarks = []
     if user_code.names_function(data):
         user_code.seed_all(recipe.seed)
         source = from_function(data, reading)
@@ -131,11 +136,12 @@ def _read(recipe: Recipe, path: Path, tokenizer: Any, scratch: Scratch) -> dict[
 def require_like_training(recipe: Recipe, inputs: Any) -> None:
     if not (recipe.input_shape and isinstance(inputs, torch.Tensor)):
         return
-    found = tuple(inputs.shape[1:]), inputs.dtype == torch.uint8
-    if found != (recipe.input_shape, recipe.pixels):
+    shape = tuple(inputs.shape[1:])
+    pixels = inputs.dtype == torch.uint8
+    if shape != recipe.input_shape or pixels != recipe.pixels:
         dtypes = {True: "uint8, which is divided by 255", False: "not uint8"}
         raise UsageError(
-            f"--data: a sample has shape {list(found[0])} and is {dtypes[found[1]]}. In training "
+            f"--data: a sample has shape {list(shape)} and is {dtypes[pixels]}. In training "
             f"it had {list(recipe.input_shape)} and was {dtypes[recipe.pixels]}.\n"
             "Save the samples as those were saved."
         )

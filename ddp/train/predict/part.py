@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 
 from ddp.comm.devices import choose_device
+from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET
+from ddp.train.common.user_code import reporting_failure_of
 from ddp.train.data.inputs import on_device
-from ddp.train.objective import scores_in
+from ddp.train.model.objective import scores_in
+from ddp.train.output.recipe import load_recipe
 from ddp.train.predict import loading, rows
 from ddp.train.predict.tally import Tally
-from ddp.train.recipe import load_recipe
-from ddp.train.task import ANY_LENGTH, IGNORED, NO_TARGET
-from ddp.train.user_code import blamed_on
 from ddp_watchdog.model.errors import UsageError
 
 
@@ -45,7 +45,8 @@ class Part:
         self, request: Request, rank: int = 0, ranks: int = 1, local_rank: int = 0
     ) -> None:
         self._recipe = recipe = load_recipe(request.run_dir)
-        self._data, self.weights = request.data, loading.choose_weights(request.run_dir)
+        self._data = request.data
+        self.weights = loading.choose_weights(request.run_dir)
         if rank == 0:
             _require_writable(request)
         self._device = choose_device(request.device, local_rank)
@@ -57,32 +58,39 @@ class Part:
 
     @torch.no_grad()
     def predict(self) -> Iterator[Lines]:
-        recipe, dataset = self._recipe, self.samples.dataset
-        with blamed_on(f"Predicting for {self._data}"):
+        recipe = self._recipe
+        dataset = self.samples.dataset
+        with reporting_failure_of(f"Predicting for {self._data}"):
             for start, samples in self.samples.batches():
-                inputs, saved = self.samples.collate(samples)
+                inputs, raw_targets = self.samples.collate(samples)
                 loading.require_like_training(recipe, inputs)
-                given = on_device(self._device, inputs), self._for_the_model(saved)
-                scores = scores_in(recipe.presentation.call(self._model, *given)).cpu()
-                scores = _with_a_row_each(scores, len(saved))
+                targets = self._targets_for_the_model(raw_targets)
+                outputs = recipe.presentation.call(
+                    self._model, on_device(self._device, inputs), targets
+                )
+                scores = _with_a_row_each(scores_in(outputs).cpu(), len(raw_targets))
                 columns = rows.columns_for(recipe, scores, inputs, self._tokenizer)
                 if recipe.reading.kind == "images" and hasattr(dataset, "files"):
                     files = dataset.files[start : start + len(scores)]
                     columns = {"file": [_short(file, self._data) for file in files]} | columns
-                self.tally.add(scores, saved)
+                self.tally.add(scores, raw_targets)
                 yield Lines(
                     rows.as_csv([columns]), rows.as_csv(zip(*columns.values(), strict=True))
                 )
 
-    def _for_the_model(self, saved: torch.Tensor) -> torch.Tensor | None:
-        """One that insists on targets gets zeros where there are none."""
+    def _targets_for_the_model(self, raw_targets: torch.Tensor) -> torch.Tensor | None:
+        """Return targets for a model whose `forward` needs them: zeros, if the data has none."""
         task = self._recipe.task
-        if saved.shape[1:] != NO_TARGET:
-            return saved.where(saved >= 0, IGNORED) if self.tally.may_have_new_classes else saved
+        if raw_targets.shape[1:] != NO_TARGET:
+            return (
+                raw_targets.where(raw_targets >= 0, IGNORED)
+                if self.tally.may_have_new_classes
+                else raw_targets
+            )
         dtype = torch.int64 if task.classes else torch.float32
         if task.shape == ANY_LENGTH:
             return None
-        return torch.zeros(len(saved), *task.shape, dtype=dtype)
+        return torch.zeros(len(raw_targets), *task.shape, dtype=dtype)
 
 
 def _with_a_row_each(scores: torch.Tensor, samples: int) -> torch.Tensor:
@@ -102,7 +110,8 @@ def _short(file: bytes, data: str) -> str:
 
 
 def _require_writable(request: Request) -> None:
-    out, data = request.out, Path(request.data).expanduser()
+    out = request.out
+    data = Path(request.data).expanduser()
     if out.exists() and data.exists() and out.samefile(data):
         raise UsageError(f"--out would replace {data}, which is the data.\nChoose another file.")
     if out.suffix.lower() != ".csv" or out.is_dir() or not os.access(out.parent, os.W_OK):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ddp.train.recipe import Recipe
-from ddp.train.task import ANY_LENGTH
+from ddp.train.common.task import ANY_LENGTH
+from ddp.train.output.recipe import Recipe
 
 _MOST_PROBABILITIES = 1000
 _NUMBERS = re.compile(r"-?\d+(\.\d+)?(e[+-]?\d+)?")
@@ -19,7 +19,8 @@ Columns = dict[str, list[Any]]
 
 
 def columns_for(recipe: Recipe, scores: torch.Tensor, inputs: Any, tokenizer: Any) -> Columns:
-    task, count = recipe.task, len(scores)
+    task = recipe.task
+    count = len(scores)
     if not (task.scored and task.classes):
         first, *others = scores.float().reshape(count, -1).t().tolist()
         return {"prediction": first} | {f"prediction_{n}": c for n, c in enumerate(others, start=1)}
@@ -59,12 +60,13 @@ def _probabilities(chances: torch.Tensor, labels: Sequence[str]) -> Columns:
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerows(map(_cell, r) for r in rows)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\r\n").writerows(map(_cell, row) for row in rows)
     return text.getvalue()
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet takes what follows an apostrophe for text."""
+    """Format a value. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = f"{value:.7g}" if isinstance(value, float) else str(value)
     is_formula = text.lstrip(" ").startswith(_STARTS_A_FORMULA) and not _NUMBERS.fullmatch(text)
     return f"'{text}" if is_formula else text

@@ -11,27 +11,27 @@ from ddp.checkpoint import signals
 from ddp.checkpoint.saver import Saver
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase
-from ddp.train.best import Best
-from ddp.train.drill import Drill
-from ddp.train.learner import Learner
-from ddp.train.losses import Losses
+from ddp.train.common.drill import Drill
+from ddp.train.common.reading import SPLITS
+from ddp.train.model.scores import Evaluation
 from ddp.train.output.events import Events
 from ddp.train.output.page import render_page
 from ddp.train.output.progress import Progress
 from ddp.train.output.run_folder import PAGE_NAME, WEIGHTS_NAME, Metrics, writing_to
 from ddp.train.output.trace import Trace
 from ddp.train.output.weights import save_weights
-from ddp.train.reading import SPLITS
-from ddp.train.schedule import Schedule
-from ddp.train.scores import Evaluation
+from ddp.train.run.best import Best
+from ddp.train.run.learner import Learner
+from ddp.train.run.losses import Losses
+from ddp.train.run.schedule import Schedule
 from ddp_watchdog.model.errors import DdpError, UsageError
 from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.system.files import write_text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outputs:
-    """Where rank 0 logs each step, and what it says of the run at its end."""
+    """Where rank 0 logs each step, and what it needs for the page at the end of the run."""
 
     metrics: Metrics
     progress: Progress
@@ -45,7 +45,7 @@ class Outputs:
             self.events.add(row)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """One run of the trainer, ready to start."""
 
@@ -64,7 +64,9 @@ class Training:
     trace: Trace | None
 
     def run(self) -> None:
-        started, saver, resumed_at = time.perf_counter(), self.saver, self.saver.step
+        started = time.perf_counter()
+        saver = self.saver
+        resumed_at = saver.step
         results: dict[str, Evaluation] = {}
         try:
             for epoch in self.train_loader.epochs(self.most_epochs or sys.maxsize):
@@ -83,14 +85,15 @@ class Training:
                 lines = self._save(saver.step - resumed_at, time.perf_counter() - started)
             with phase("evaluate"):
                 self._conclude(lines, results)
-            saver.settle()
+            saver.wait_for_write()
             saver.backup.close()
         finally:
             saver.release()
         signals.stop_listening()
 
     def _train_epoch(self) -> None:
-        batch, started = None, time.perf_counter()
+        batch = None
+        started = time.perf_counter()
         resuming = self.train_loader.state_dict()["taken"]
         self.learner.breakdown.restart()
         for batch in self.train_loader:
@@ -100,12 +103,19 @@ class Training:
             term = self.learner.update(batch, rate)
             seconds = time.perf_counter() - started
             started += seconds
-            log = partial(self._log, batch.step, batch.epoch, batch.global_size, rate, seconds)
+            log = partial(
+                self._log,
+                step=batch.step,
+                epoch=batch.epoch,
+                samples=batch.global_size,
+                rate=rate,
+                seconds=seconds,
+            )
             self.losses.add(term, batch, log)
             self.saver.after_step()
             self.learner.breakdown.lap("logs and checkpoints")
             if batch.step == self.schedule.steps:
-                # Inside the epoch, so that a longer run can go on from this very batch.
+                # Save before leaving the loader, so that a longer run resumes at the next batch.
                 if self.saver.saved_step < batch.step:
                     self.saver.save()
                 break
@@ -117,12 +127,13 @@ class Training:
             )
 
     def _log(
-        self, step: int, epoch: int, samples: int, rate: float, seconds: float, loss: float
+        self, loss: float, *, step: int, epoch: int, samples: int, rate: float, seconds: float
     ) -> None:
         if self.outputs:
-            where = {"split": "train", "step": step, "epoch": epoch}
             speed = round(samples / seconds, 1)
-            self.outputs.add(**where, loss=loss, samples_per_s=speed, lr=rate)
+            self.outputs.add(
+                split="train", step=step, epoch=epoch, loss=loss, samples_per_s=speed, lr=rate
+            )
             self.outputs.progress.trained(step, loss, samples, seconds)
 
     def _evaluate(self, epoch: int) -> dict[str, Evaluation]:
@@ -132,8 +143,14 @@ class Training:
             result = results[split] = self.learner.evaluate(loader)
             if self.outputs:
                 speed = round(result.samples / (time.perf_counter() - started), 1)
-                where = {"split": split, "step": self.saver.step, "epoch": epoch}
-                self.outputs.add(**where, loss=result.loss, samples_per_s=speed, **result.metrics)
+                self.outputs.add(
+                    split=split,
+                    step=self.saver.step,
+                    epoch=epoch,
+                    loss=result.loss,
+                    samples_per_s=speed,
+                    **result.metrics,
+                )
         if "val" in results:
             self.best.consider(self.learner.model.module, results["val"].loss, epoch)
         if self.outputs:
@@ -142,8 +159,9 @@ class Training:
         return results
 
     def _save(self, steps: int, seconds: float) -> list[str]:
-        """Returns the lines that end the output."""
-        module, path = self.learner.model.module, self.session.run_dir / WEIGHTS_NAME
+        """Save the final weights and any trace, and return the lines that end the output."""
+        module = self.learner.model.module
+        path = self.session.run_dir / WEIGHTS_NAME
         if any(parameter.isnan().any() for parameter in module.parameters()):
             raise DdpError(
                 f"Step {self.saver.step} left NaN in the weights, so they were not saved.\n"
@@ -163,20 +181,30 @@ class Training:
         return [*lines, f"Trained {steps} steps in {seconds:.1f} s. Weights: {path}"]
 
     def _conclude(self, lines: list[str], results: dict[str, Evaluation]) -> None:
-        """It leaves the best weights in the model, so nothing may be saved after it."""
-        weights, run_dir = "Final weights", self.session.run_dir
+        """Evaluate the best weights, write the page and print the results.
+
+        This leaves the best weights in the model, so no checkpoint may be saved afterwards.
+        """
+        run_dir = self.session.run_dir
+        weights = "Final weights"
         if self.best.exists:
-            weights = f"Best weights, of epoch {self.best.restore(self.learner.model.module)}"
+            best_epoch = self.best.restore(self.learner.model.module)
+            weights = f"Best weights, of epoch {best_epoch}"
             results = {split: self.learner.evaluate(each) for split, each in self.held_out.items()}
             lines.append(f"{weights}: {self.best.path}")
-        if out := self.outputs:
-            if out.events:
-                out.events.close()
+        if outputs := self.outputs:
+            if outputs.events:
+                outputs.events.close()
             lines += [f"  {SPLITS[split]:12}{result}" for split, result in results.items()]
             page = render_page(
-                run_dir, out.header, out.metrics.rows(), weights, results, out.labels
+                run_dir,
+                header=outputs.header,
+                rows=outputs.metrics.rows(),
+                weights=weights,
+                results=results,
+                labels=outputs.labels,
             )
             with writing_to(run_dir):
                 write_text(run_dir / PAGE_NAME, page, shared=True)
-            out.progress.say("\n".join([*lines, f"Curves: {run_dir / PAGE_NAME}"]))
+            outputs.progress.say("\n".join([*lines, f"Curves: {run_dir / PAGE_NAME}"]))
         self.session.world.barrier("concluded")

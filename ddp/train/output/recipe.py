@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddp.train.common.reading import Reading
+from ddp.train.common.recipe_formats import RECIPE_NAME, upgraded_text
+from ddp.train.common.task import Task
 from ddp.train.data.inputs import Presentation
-from ddp.train.reading import Reading
-from ddp.train.recipe_formats import RECIPE_NAME, upgraded_text
-from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.records import decode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The whole file."""
+    """The contents of `preparation.json`."""
 
     format: int
     model: str  # as for --model, with any file's path made absolute
@@ -21,8 +21,8 @@ class Recipe:
     presentation: Presentation
     task: Task
     input_shape: tuple[int, ...]  # of one sample as it is read; empty if that varies
-    pixels: bool  # whether that was uint8
-    seed: int  # so that a data function splits as it did
+    pixels: bool  # whether the inputs were uint8
+    seed: int  # so that a data function repeats its random split
 
 
 def load_recipe(run_dir: Path) -> Recipe:
