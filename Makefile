@@ -107,6 +107,7 @@ bench-watch: $(READY)
 	mkdir -p build && "$(BIN)/mpicc" -O2 benchmarks/compiled_cost.c -o build/compiled_cost -ldl
 	MPICC="$(BIN)/mpicc" "$(BIN)/ddp" watch -- $(MPIRUN) --timeout 900 -n 2 build/compiled_cost
 	timeout 900 "$(BIN)/ddp" watch -- "$(BIN)/torchrun" --nproc-per-node 2 benchmarks/torchrun_cost.py
+	"$(BIN)/python" benchmarks/start_cost.py
 	"$(BIN)/python" benchmarks/diagnosis_scale.py
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/check_cost.py
 
