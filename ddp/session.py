@@ -30,9 +30,9 @@ class Session:
         load_mpi()
         from mpi4py import MPI
 
-        from ddp.comm import transport_check
-        from ddp.comm.group import Group
-        from ddp.comm.job_context import JobContext
+        from ddp.comm.core import transport_check
+        from ddp.comm.core.group import Group
+        from ddp.comm.core.job_context import JobContext
         from ddp_recorders.mpi.aborts import record_aborts
 
         startup = Startup.begin(settings, MPI.Is_initialized())

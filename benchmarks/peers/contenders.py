@@ -11,7 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import ddp
 from ddp.bench.workload import adamw, stepper
-from ddp.comm.averaging import DEFAULT_LOW_RANK
+from ddp.sync.averaging.reduction import DEFAULT_LOW_RANK
 from peers import names
 from peers.models import MODELS
 

@@ -8,8 +8,8 @@ import torch
 
 from ddp.bench import workload
 from ddp.bench.timing import Spread, interleave
-from ddp.comm import gpus
 from ddp.comm.communicator import Communicator
+from ddp.comm.paths import gpus
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.wrapper import DistributedDataParallel

@@ -2,7 +2,7 @@
 
 import json
 
-from ddp.comm.agreement import AgreedError, together
+from ddp.comm.core.agreement import AgreedError, together
 from ddp.session import start_session
 from ddp_launch.settings import Settings
 
@@ -10,7 +10,7 @@ from ddp_launch.settings import Settings
 def bench(settings: Settings, device_name: str, rounds: int, most_bytes: int, as_json: bool) -> int:
     session = start_session(settings)
     from ddp.bench import cluster
-    from ddp.comm.devices import choose_device
+    from ddp.comm.paths.devices import choose_device
 
     session.begin_attempt()
     try:

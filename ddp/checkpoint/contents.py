@@ -15,11 +15,11 @@ from torch import nn
 
 from ddp.checkpoint import differences, trees
 from ddp.checkpoint.snapshot import form_of
-from ddp.comm.group import Group
-from ddp.comm.transfers import type_name
+from ddp.comm.core.group import Group
+from ddp.comm.paths.transfers import type_name
 from ddp.data import generators
 from ddp.data.loader import DataLoader
-from ddp.sync import powersgd
+from ddp.sync.averaging import powersgd
 from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel

@@ -13,8 +13,8 @@ from mpi4py.util import pkl5
 
 from ddp.checkpoint import contents, differences, trees
 from ddp.checkpoint.contents import DIFFERENCES, State, TrainingState, Traits
-from ddp.comm.agreement import together
-from ddp.comm.group import Group
+from ddp.comm.core.agreement import together
+from ddp.comm.core.group import Group
 from ddp.sync import sharded_state
 from ddp_launch.checkpoint_store import Store, part_name, read_manifest
 from ddp_watchdog.model.errors import UsageError

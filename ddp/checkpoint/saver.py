@@ -21,8 +21,8 @@ from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.lock import Lock, lock_path, read_lock
 from ddp.checkpoint.snapshot import take_snapshot
 from ddp.checkpoint.writing import Commit, Write
-from ddp.comm.agreement import together
-from ddp.comm.allreduce import allreduce
+from ddp.comm.core.agreement import together
+from ddp.comm.ops.allreduce import allreduce
 from ddp.session import Session, phase
 from ddp.sync.drift.check import compare_before_saving
 from ddp_launch.checkpoint_store import Store, step_of

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ddp.comm.window import aligned
+from ddp.comm.paths.window import aligned
 from ddp_watchdog.model.log import ignoring
 
 _TYPE_NAMES = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ddp.comm.transfers import type_name
+from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
 
 Tensors = dict[str, torch.Tensor]

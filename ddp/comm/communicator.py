@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives
-from ddp.comm.allreduce import allreduce
-from ddp.comm.devices import choose_device
-from ddp.comm.group import Group
-from ddp.comm.tensors import require_dense
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.ops.allreduce import allreduce
+from ddp.comm.paths.devices import choose_device
+from ddp.comm.paths.tensors import require_dense
 from ddp.mpi_library import in_a_child
 from ddp_watchdog.model.frames import users_lines
 

@@ -16,9 +16,9 @@ import torch.utils.data
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
-from ddp.comm.allreduce import allreduce
-from ddp.comm.steps import LoaderRole, Position, Steps
-from ddp.comm.window import SHM, free_shared_bytes
+from ddp.comm.core.steps import LoaderRole, Position, Steps
+from ddp.comm.ops.allreduce import allreduce
+from ddp.comm.paths.window import SHM, free_shared_bytes
 from ddp.data import order
 from ddp.data.batches import (
     IndexedBatches,

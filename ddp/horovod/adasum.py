@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp.comm import all_to_all, collectives
-from ddp.comm.allreduce import allreduce
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
+from ddp.comm.ops import all_to_all, collectives
+from ddp.comm.ops.allreduce import allreduce
 
 _NEGLIGIBLE = torch.finfo(torch.float64).tiny ** 0.5  # of a squared norm
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ddp.comm.background import threads_may_call_mpi
+from ddp.comm.core.background import threads_may_call_mpi
 from ddp.horovod import process_sets as sets
 from ddp.horovod.errors import BadValue, Unsupported
 from ddp.horovod.process_sets import ProcessSet, negotiator

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm.tensors import require_dense
+from ddp.comm.paths.tensors import require_dense
 from ddp.horovod import operations
 from ddp.horovod.basics import rank
 from ddp.horovod.compression import Compression, compress_all, decompress_all

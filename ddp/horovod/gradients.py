@@ -8,11 +8,11 @@ from collections import Counter
 import torch
 from torch import nn
 
-from ddp.comm.averaging import Reduction
 from ddp.horovod.errors import OutOfOrder
 from ddp.horovod.negotiation import Negotiator, Request
 from ddp.horovod.replicas import Named, Replicas, weakly
 from ddp.sync.allocator import keep_freed_memory
+from ddp.sync.averaging.reduction import Reduction
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout, sparing_kept
 
 Sent = dict[int, tuple[torch.Tensor | None, int]]  # by id of the parameter, with their versions

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from ddp.comm.background import threads_may_call_mpi, wait_for_helper
-from ddp.comm.deferred import Outcome, portable
-from ddp.comm.group import Group
-from ddp.comm.roll_call import Signature
+from ddp.comm.core.argument_check import Signature
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_helper
+from ddp.comm.core.group import Group
+from ddp.comm.ops.deferred import Outcome, portable
 from ddp.horovod import reduction
 from ddp_watchdog.journal.writer import Role
 from ddp_watchdog.model.errors import MismatchError, UsageError

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ddp.comm import all_to_all, collectives
-from ddp.comm.tensors import require_dense
-from ddp.comm.transfers import type_name
+from ddp.comm.ops import all_to_all, collectives
+from ddp.comm.paths.tensors import require_dense
+from ddp.comm.paths.transfers import type_name
 from ddp.horovod import reduction
 from ddp.horovod.errors import BadValue, Unsupported
 from ddp.horovod.handles import handle_for, synchronize

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddp.comm.averaging import Reduction
 from ddp.horovod.compression import Compression, is_built_in, require_compressor
 from ddp.horovod.errors import BadValue, OutOfOrder, Unsupported
 from ddp.horovod.gradients import Gradients
@@ -19,6 +18,7 @@ from ddp.horovod.process_sets import ProcessSet, global_process_set, negotiator_
 from ddp.horovod.reduction import Adasum, Average, Sum, chosen_op
 from ddp.horovod.replicas import Named, Replicas
 from ddp.horovod.tensorwise import AdasumUpdates, CompressedGradients
+from ddp.sync.averaging.reduction import Reduction
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp.comm import all_to_all
-from ddp.comm.allreduce import allreduce as allreduce_tensor
-from ddp.comm.allreduce import describe_reduction
-from ddp.comm.group import Group
-from ddp.comm.transfers import WIDER, type_name
+from ddp.comm.core.group import Group
+from ddp.comm.ops import all_to_all
+from ddp.comm.ops.allreduce import allreduce as allreduce_tensor
+from ddp.comm.ops.allreduce import describe_reduction
+from ddp.comm.paths.transfers import WIDER, type_name
 from ddp.horovod import adasum
 from ddp.horovod.errors import Unsupported
 from ddp_watchdog.model.errors import UsageError

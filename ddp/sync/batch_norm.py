@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ddp.comm.allreduce import allreduce
+from ddp.comm.ops.allreduce import allreduce
 from ddp.session import current_session
 from ddp.sync.join_announcements import STATISTICS, announce
 from ddp_watchdog.model.errors import UsageError

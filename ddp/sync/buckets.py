@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import nn
 
-from ddp.comm.averaging import Reduction
-from ddp.comm.buffers import Buffer, allocate_buffers
-from ddp.comm.gpu_averaging import GpuBuffer
-from ddp.comm.group import Group
-from ddp.comm.window import aligned
+from ddp.comm.core.group import Group
+from ddp.comm.paths.window import aligned
 from ddp.sync import engine, replicas
-from ddp.sync.powersgd import PowerSgd
+from ddp.sync.averaging.buffers import Buffer, allocate_buffers
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
+from ddp.sync.averaging.powersgd import PowerSgd
+from ddp.sync.averaging.reduction import Reduction
 
 DEFAULT_CAP_MB = 4
 _LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving all or part of it

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm.allreduce import allreduce
+from ddp.comm.ops.allreduce import allreduce
 from ddp.sync import sharded
 from ddp.sync.join_announcements import GRADIENTS, SHARDED_STEP, STATISTICS, JoinState
 from ddp.sync.join_state_copy import catch_up

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm.roll_call import BATCH_NORM_LABEL
+from ddp.comm.core.argument_check import BATCH_NORM_LABEL
 from ddp.session import current_session
 from ddp_watchdog.model.errors import MismatchError
 from ddp_watchdog.model.verdict import odd_ones_out

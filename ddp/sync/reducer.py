@@ -13,10 +13,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ddp.comm.averaging import Reduction
-from ddp.comm.background import Background
-from ddp.comm.group import Group
+from ddp.comm.core.background import Background
+from ddp.comm.core.group import Group
 from ddp.sync import engine, in_place, replicas
+from ddp.sync.averaging.reduction import Reduction
 from ddp.sync.buckets import Bucket, Layout, sparing_kept
 from ddp.sync.drift.check import ReplicaCheck
 from ddp.sync.join_announcements import GRADIENTS, JoinState, announce

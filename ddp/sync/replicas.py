@@ -7,9 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from ddp.comm import collectives
-from ddp.comm.group import Group
-from ddp.comm.transfers import type_name
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import describe_disagreement

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
 from ddp.session import current_session
 from ddp.sync import replicas, sharded_state
 from ddp.sync.allocator import release_freed_memory

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives
-from ddp.comm.group import Group
-from ddp.comm.transfers import type_name
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.paths.transfers import type_name
 from ddp.sync.buckets import shaped_like
 from ddp.sync.shards import Piece
 

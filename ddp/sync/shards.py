@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from ddp.comm import collectives
-from ddp.comm.group import Group
-from ddp.comm.library_path import Span
-from ddp.comm.tensors import contents
-from ddp.comm.window import Arena, open_window, split_evenly
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.paths.library_path import Span
+from ddp.comm.paths.tensors import contents
+from ddp.comm.paths.window import Arena, open_window, split_evenly
 from ddp.sync.buckets import padded_count, shaped_like
 from ddp.sync.reducer import Reducer
 from ddp_watchdog.model.errors import UsageError

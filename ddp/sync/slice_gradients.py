@@ -6,9 +6,9 @@ for other programs, whose code between backward and the update expects a whole `
 
 import torch
 
-from ddp.comm.allreduce import allreduce
-from ddp.comm.gpu_averaging import GpuBuffer
-from ddp.comm.library_path import Span
+from ddp.comm.ops.allreduce import allreduce
+from ddp.comm.paths.library_path import Span
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from ddp.sync.buckets import Bucket
 from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer

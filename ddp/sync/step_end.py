@@ -10,9 +10,9 @@ import torch
 from mpi4py import MPI
 from torch import nn
 
-from ddp.comm import collectives
-from ddp.comm.allreduce import allreduce
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.ops.allreduce import allreduce
 from ddp.sync.buckets import Layout, Slot, gradient_type
 
 _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from ddp.comm.averaging import Reduction
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
 from ddp.session import current_session
 from ddp.sync import engine, replicas
 from ddp.sync.allocator import keep_freed_memory
+from ddp.sync.averaging.reduction import Reduction
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.join import joining
 from ddp.sync.reducer import Reducer, unwrapped_parameter

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm import all_to_all, collectives
-from ddp.comm.allreduce import allreduce as allreduce_tensor
-from ddp.comm.group import Group
-from ddp.comm.tensors import for_mpi, write_back
+from ddp.comm.core.group import Group
+from ddp.comm.ops import all_to_all, collectives
+from ddp.comm.ops.allreduce import allreduce as allreduce_tensor
+from ddp.comm.paths.tensors import for_mpi, write_back
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import Site
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddp.comm import all_to_all, collectives
-from ddp.comm.background import threads_may_call_mpi
-from ddp.comm.group import Group
-from ddp.comm.messages import Messages
+from ddp.comm.core.background import threads_may_call_mpi
+from ddp.comm.core.group import Group
+from ddp.comm.ops import all_to_all, collectives
+from ddp.comm.ops.messages import Messages
 from ddp.sync import engine
 from ddp.sync.drift.check import is_checked
 from ddp.torch_backend import debug_level, operations, splitting

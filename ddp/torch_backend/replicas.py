@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
 from ddp.torch_backend.work import Worker, unseen_by_dispatch_modes

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.verdict import odd_ones_out
 

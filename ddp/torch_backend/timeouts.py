@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from mpi4py import MPI
 
-from ddp.comm import waiting
-from ddp.comm.group import Group
+from ddp.comm.core import waiting
+from ddp.comm.core.group import Group
 
 _NOTICE_TAG = 32767  # the largest that every MPI has. Collectives send their data under 0
 _TO_SEND_S = 0.2

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm.background import threads_may_call_mpi, wait_for_helper
-from ddp.comm.deferred import Outcome, portable
-from ddp.comm.group import Group
-from ddp.comm.messages import Message, Messages
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_helper
+from ddp.comm.core.group import Group
+from ddp.comm.ops.deferred import Outcome, portable
+from ddp.comm.ops.messages import Message, Messages
 from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
 from ddp_recorders.torch_distributed.compiler import with_hidden_methods

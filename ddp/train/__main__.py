@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 
 from ddp.checkpoint import signals
-from ddp.comm.agreement import AgreedError, together
+from ddp.comm.core.agreement import AgreedError, together
 from ddp.session import start_session
 from ddp.train.options import Options, parse_options
 from ddp.train.output.run_folder import require_free

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ddp.comm.agreement import together
-from ddp.comm.group import Group
+from ddp.comm.core.agreement import together
+from ddp.comm.core.group import Group
 from ddp.sync.replicas import copy_from
 from ddp.train.output.run_folder import BEST_NAME
 from ddp.train.output.weights import load_weights, save_weights

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from ddp.checkpoint.saver import Saver
-from ddp.comm.averaging import DEFAULT_LOW_RANK
-from ddp.comm.transport_check import confirmation
+from ddp.comm.core.transport_check import confirmation
 from ddp.session import Session
+from ddp.sync.averaging.reduction import DEFAULT_LOW_RANK
 from ddp.sync.reducer import Reducer
 from ddp.train.data.datasets import Source
 from ddp.train.data.survey import Survey

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ddp.comm.allreduce import allreduce
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
+from ddp.comm.ops.allreduce import allreduce
 from ddp.data.loader import Batch, DataLoader
 from ddp.sync.batch_norm import spans_ranks
 from ddp.sync.slice_gradients import ScatteringOptimizer

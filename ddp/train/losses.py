@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddp.comm import collectives, gpus
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
+from ddp.comm.paths import gpus
 from ddp.data.loader import Batch
 from ddp_watchdog.model.errors import DdpError
 from ddp_watchdog.report.phrases import name_ranks

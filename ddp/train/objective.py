@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ddp.comm.devices import send_to
+from ddp.comm.paths.devices import send_to
 from ddp.train.data.inputs import Inputs, Presentation, widened
 from ddp.train.task import Task
 from ddp_watchdog.model.errors import UsageError

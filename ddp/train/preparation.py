@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import nn
 
-from ddp.comm import paths
-from ddp.comm.agreement import AgreedError, together
-from ddp.comm.devices import choose_device
+from ddp.comm.core.agreement import AgreedError, together
+from ddp.comm.paths import choice
+from ddp.comm.paths.devices import choose_device
 from ddp.data.batches import share_of
 from ddp.data.generators import undisturbed
 from ddp.session import Session
@@ -54,7 +54,7 @@ def prepare(session: Session, options: Options) -> Training:
             if options.tensorboard:
                 require_tensorboard()
 
-    library = paths.library_for(world, device)  # now, so that a failure comes early
+    library = choice.library_for(world, device)  # now, so that a failure comes early
     source, facts = _open_data(session, options)
     reading, taken = source.description.reading, Taken([], [])
     user_code.seed_all(options.seed)  # the survey drew a number of values that depends on the rank

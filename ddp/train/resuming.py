@@ -11,7 +11,7 @@ import torch
 
 from ddp.checkpoint.contents import TrainingState
 from ddp.checkpoint.saver import Cadence, Saver
-from ddp.comm.agreement import together
+from ddp.comm.core.agreement import together
 from ddp.data.batches import OwnRandomness, is_stream
 from ddp.data.generators import undisturbed
 from ddp.data.loader import DataLoader

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from ddp.comm.devices import send_to
+from ddp.comm.paths.devices import send_to
 from ddp_watchdog.model.errors import UsageError
 
 IGNORED = -100  # a position with this label does not count, as in PyTorch

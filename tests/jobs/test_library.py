@@ -33,9 +33,9 @@ def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
 
 @pytest.mark.repeat("core")
 @pytest.mark.core
-@pytest.mark.parametrize("case", case_names("board_cases"))
+@pytest.mark.parametrize("case", case_names("shared_exchange_cases"))
 def test_the_compiled_allreduce_equals_pythons(case_runs, case):
-    case_runs.check("board_cases", 3, case)
+    case_runs.check("shared_exchange_cases", 3, case)
 
 
 @pytest.mark.parametrize("case", case_names("drift_cases"))

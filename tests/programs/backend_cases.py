@@ -296,7 +296,7 @@ def case_each_rank_scales_its_values_before_a_premul_sum():
 
 
 def case_a_send_leaves_although_its_gpu_was_still_working():
-    from ddp.comm import gpus
+    from ddp.comm.paths import gpus
 
     class OnGpu(torch.Tensor):
         is_cuda, is_cpu = True, False

@@ -11,10 +11,10 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import ddp
 from cases import run_cases
-from ddp.comm import staging, transfers
-from ddp.comm.averaging import Reduction
-from ddp.comm.buffers import allocate_buffers
-from ddp.comm.gpu_averaging import GpuBuffer
+from ddp.comm.paths import staging, transfers
+from ddp.sync.averaging.buffers import allocate_buffers
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
+from ddp.sync.averaging.reduction import Reduction
 from twins import assert_same_weights, comm, mlp, wrap
 
 REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}

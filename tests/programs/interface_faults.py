@@ -103,7 +103,7 @@ def timeouts_are_caught():
 def gpu_never_answers():
     """With an event that stands in for CUDA's."""
     comm = ddp.init()
-    from ddp.comm import gpus
+    from ddp.comm.paths import gpus
 
     class Event:
         def query(self):

@@ -12,7 +12,7 @@ import ddp
 
 comm = ddp.init()
 
-from ddp.comm import library_setup, paths  # noqa: E402
+from ddp.comm.paths import choice, library_setup  # noqa: E402
 
 
 def reduce():
@@ -65,8 +65,8 @@ def with_stand_in_streams(stuck_at):
         done, state.marks = state.marks < stuck_at, state.marks + 1
         return lambda: done
 
-    paths.gpu.mark = mark
-    paths.follow_on_the_gpu(comm._group, library)
+    choice.gpu.mark = mark
+    choice.follow_on_the_gpu(comm._group, library)
     reduce()
     while comm.rank == 0:
         pass  # CUDA spins too

@@ -8,9 +8,9 @@ from torch import nn
 
 import ddp
 from cases import run_cases
-from ddp.comm.compiled import compiled_loops
-from ddp.comm.thin_products import ThinProducts
+from ddp.comm.ops.compiled import compiled_loops
 from ddp.session import current_session
+from ddp.sync.averaging.thin_products import ThinProducts
 from twins import (
     assert_close,
     assert_same_gradients,

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ddp.comm.agreement import AgreedError
+from ddp.comm.core.agreement import AgreedError
 from ddp.session import start_session
 from ddp.train import losses
 from ddp.train.options import parse_options

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
 from ddp.sync import engine, replicas
 from ddp.sync.drift import buffers, optimizers, weights
 from ddp.sync.drift.last_update import LastUpdate, judge_the_end

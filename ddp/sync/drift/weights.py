@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ddp.comm import collectives
-from ddp.comm.group import Group
+from ddp.comm.core.group import Group
+from ddp.comm.ops import collectives
 from ddp_watchdog.model.errors import DivergedError
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import name_ranks

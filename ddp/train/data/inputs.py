@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ddp.comm.devices import send_to
+from ddp.comm.paths.devices import send_to
 from ddp.train.data.lengths import TARGETS, Fields, call_by_length
 
 Inputs = torch.Tensor | dict[str, Any]

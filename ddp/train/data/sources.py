@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from ddp.comm.agreement import AgreedError, together
+from ddp.comm.core.agreement import AgreedError, together
 from ddp.data.batches import is_stream, share_of
 from ddp.data.loader import DataLoader
 from ddp.session import Session, phase

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm.agreement import AgreedError, together
+from ddp.comm.core.agreement import AgreedError, together
 from ddp.data.batches import is_stream, share_of
 from ddp.session import Session
 from ddp.train.data.collating import Collator, Pair, as_tensor

@@ -3,11 +3,11 @@
 import time
 from typing import TYPE_CHECKING
 
-from ddp.comm.timeline import timeline
+from ddp.comm.core.timeline import timeline
 from ddp_watchdog.report.phrases import duration_text
 
 if TYPE_CHECKING:
-    from ddp.comm.group import Group
+    from ddp.comm.core.group import Group
 
 _EXPOSED, _LATE = "exposed communication", "waiting for the slowest rank"
 _PARTS = ("data", "forward", "backward", _EXPOSED, _LATE, "optimizer", "logs and checkpoints")

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from pathlib import Path
 
-from ddp.comm.agreement import together
-from ddp.comm.timeline import timeline
+from ddp.comm.core.agreement import together
+from ddp.comm.core.timeline import timeline
 from ddp.session import Session
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.system.files import write_text

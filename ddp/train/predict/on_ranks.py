@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from ddp.comm.agreement import AgreedError, together
+from ddp.comm.core.agreement import AgreedError, together
 from ddp.session import phase, start_session
 from ddp_launch.settings import resolve_settings
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ddp.comm.devices import choose_device
+from ddp.comm.paths.devices import choose_device
 from ddp.train.data.inputs import on_device
 from ddp.train.objective import scores_in
 from ddp.train.predict import loading, rows

@@ -1,0 +1,40 @@
+"""What all groups of one job share."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from mpi4py import MPI
+
+from ddp.comm.core.late_checks import LateChecks
+from ddp.comm.core.steps import Steps
+from ddp_watchdog.rank.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from ddp.comm.paths.transfers import MpiPath
+
+
+class JobContext:
+    """The rank's watchdog, and what the ranks agreed at start-up."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.watchdog = watchdog
+        self.may_share_memory = self.spans_tcp = False
+        self.checks_replicas = True
+        self.data_path = "mpi"
+        self.late_checks = LateChecks(self.warn)
+        self.steps = Steps(watchdog.journal, watchdog.identity.rank)
+        self._warnings: set[str] = set()
+
+    def path_over(self, comm: MPI.Intracomm) -> "MpiPath":
+        from ddp.comm.paths import (
+            tcp_ring,  # they import torch, which start-up does without
+            transfers,  # they import torch, which start-up does without
+        )
+
+        return tcp_ring.RingPath(comm) if self.spans_tcp else transfers.MpiPath(comm)
+
+    def warn(self, message: str, speaker: int = 0) -> None:
+        """For what every rank knows: the job prints it once."""
+        if self.watchdog.identity.rank == speaker and message not in self._warnings:
+            self._warnings.add(message)
+            print(f"ddp: warning: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""The checked operations on tensors: collectives, and messages between two ranks."""

@@ -1,0 +1,165 @@
+"""Starts NCCL or Gloo among a group's ranks, over MPI and under a deadline, and proves it."""
+
+import base64
+import os
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
+
+from ddp.comm.core.group import Group
+from ddp.comm.paths.library_path import LibraryPath
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.route import Route
+
+DEADLINE_S = 120.0  # NCCL can take a minute on a large cluster
+_NEVER = timedelta(days=365)  # the watchdog decides what has hung, and can say why
+_PROOF_COUNT = 1 << 18
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+class Unavailable(Exception):
+    """Every rank of the group raises it, with the same reason."""
+
+
+class _RankStore(Store):
+    """Each rank has its own, with no port. MPI carries what is set in one to all the others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inner: Any = HashStore()
+        self.news: queue.SimpleQueue[tuple[str, str]] = queue.SimpleQueue()
+
+    def set(self, key: str, value: Any) -> None:
+        self.inner.set(key, value)
+        self.news.put((key, base64.b64encode(value).decode()))
+
+    def get(self, key: str) -> Any:
+        return self.inner.get(key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        self.inner.wait(keys, timedelta(seconds=2 * DEADLINE_S))
+
+    def check(self, keys: list[str]) -> bool:
+        return bool(self.inner.check(keys))
+
+    def clone(self) -> "_RankStore":
+        return self
+
+
+_stores: list[_RankStore] = []  # torch keeps only their C++ halves alive
+
+
+def variables_for(route: Route) -> dict[str, str]:
+    """They point both libraries at the network that MPI has proved."""
+    if route.hosts == 1:
+        return {"GLOO_SOCKET_IFNAME": "lo"}
+    if route.transport == "ib" and route.devices:
+        return {"NCCL_IB_HCA": f"={','.join(route.devices)}"}
+    if route.transport == "tcp" and route.devices:
+        name = route.devices[0]
+        return {
+            "GLOO_SOCKET_IFNAME": name,
+            "NCCL_SOCKET_IFNAME": f"={name}",
+            "NCCL_IB_DISABLE": "1",
+        }
+    return {}
+
+
+def start_library(group: Group, name: str, device: torch.device, may_share: bool) -> LibraryPath:
+    """Collective, inside a call. `may_share` leaves it to NCCL to refuse ranks on one GPU."""
+    if name == "NCCL":
+        _require_gpus(group, device, may_share)
+    for variable, value in variables_for(group.job.watchdog.identity.route).items():
+        os.environ.setdefault(variable, value)
+    _stores.append(store := _RankStore())
+    backends: list[Any] = []
+    started = Future[LibraryPath]()
+
+    def start() -> None:
+        try:
+            backends.append(_backend(name, store, group, device))
+            started.set_result(_proved(LibraryPath(name, backends[0], device)))
+        except Exception as error:
+            started.set_exception(error)
+
+    # A thread can be left behind if the library never returns.
+    threading.Thread(target=start, name="ddp-library", daemon=True).start()
+    try:
+        _carry_keys(group, store, started)
+    except Unavailable:
+        for backend in backends:  # or a kernel might wait for the other ranks for ever
+            threading.Thread(target=_abort, args=[backend], name="ddp-abort", daemon=True).start()
+        raise
+    return started.result()
+
+
+def _require_gpus(group: Group, device: torch.device, may_share: bool) -> None:
+    mine = ["" if dist.is_nccl_available() else "its torch was built without it", ""]
+    if device.type != "cuda":
+        mine[0] = "it has no GPU"
+    elif not mine[0]:
+        mine[1] = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    owners: dict[str, int] = {}
+    for rank, (problem, gpu) in zip(group.members, group.allgather_json(mine), strict=True):
+        if problem:
+            raise Unavailable(f"on rank {rank}, {problem}")
+        if owners.setdefault(gpu, rank) != rank and not may_share:
+            raise Unavailable(f"ranks {owners[gpu]} and {rank} share a GPU")
+
+
+def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -> Any:
+    if name == "Gloo":
+        return dist.ProcessGroupGloo(store, group.rank, group.size, _NEVER)
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream(device))  # the program's own may be busy
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options._timeout = _NEVER
+    options.global_ranks_in_group, options.group_name = list(group.members), f"ddp {group.name}"
+    # Or torch would abort the peers of a dead rank, which would then look like the cause.
+    theirs = _ERROR_HANDLING in os.environ
+    os.environ.setdefault(_ERROR_HANDLING, "0")
+    try:
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+    finally:
+        if not theirs:  # the program's own groups keep torch's default
+            os.environ.pop(_ERROR_HANDLING, None)
+
+
+def _proved(path: LibraryPath) -> LibraryPath:
+    values = torch.full([_PROOF_COUNT], path.rank + 1, device=path.device)
+    path.allreduce(values, "sum")
+    if not values.eq(path.size * (path.size + 1) // 2).all():
+        raise RuntimeError("an allreduce gave a wrong sum")
+    return path
+
+
+def _carry_keys(group: Group, store: _RankStore, started: "Future[LibraryPath]") -> None:
+    """In rounds, until the library has started on every rank."""
+    deadline = time.monotonic() + DEADLINE_S
+    while True:
+        done = bool(wait([started], 0.005).done)
+        problem = "" if done or time.monotonic() < deadline else f"no answer in {DEADLINE_S:g} s"
+        if done and (error := started.exception()):
+            problem = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        news = [store.news.get() for _ in range(store.news.qsize())]
+        reports = group.allgather_json([done, problem, news])
+        for rank, (_, problem, news) in zip(group.members, reports, strict=True):
+            if problem:
+                raise Unavailable(f"on rank {rank}, {problem}")
+            for key, value in news:
+                store.inner.set(key, base64.b64decode(value))
+        if all(done for done, _, _ in reports):
+            return
+
+
+def _abort(backend: Any) -> None:
+    with ignoring(Exception):
+        backend.abort()

@@ -1,0 +1,62 @@
+"""Collectives for TCP, built from messages between pairs of ranks.
+
+MPI starts a large message with a request that the receiver must grant. Over TCP, the grant can
+queue behind the receiver's own data, and the link then carries one direction at a time. So we
+send segments that are small enough to need no grant.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ddp.comm.paths.transfers import OPERATORS, MpiPath
+
+_BLOCK_BYTES = 512 << 10  # summed while the socket still sends the one before
+
+
+class RingPath(MpiPath):
+    """Passes large tensors round a ring of the ranks, and leaves small ones to MPI."""
+
+    segment_bytes = 60 << 10  # under Open MPI's limit of 64 KiB, header included
+
+    def _is_small(self, tensor: torch.Tensor) -> bool:
+        return tensor.nbytes <= max(self.segment_bytes, self.segment_bytes * self.size // 2)
+
+    def _reduce(self, tensor: torch.Tensor, op: str) -> None:
+        if self._is_small(tensor):
+            return super()._reduce(tensor, op)
+        size, rank = self.size, self.rank
+        right, left = (rank + 1) % size, (rank - 1) % size
+        # Through .data, because autograd is no more to notice this write than one of MPI's.
+        with torch.inference_mode(tensor.is_inference()):
+            for piece in tensor.data.view(-1).split(size * _BLOCK_BYTES // tensor.itemsize):
+                blocks = piece.tensor_split(size)
+                scratch = torch.empty_like(blocks[0])
+                for turn in range(size - 1):
+                    total = blocks[left - turn]
+                    part = scratch[: len(total)]
+                    self.swap({right: blocks[rank - turn]}, {left: part})
+                    OPERATORS[op].torch(total, part, out=total)
+                if op == "mean":  # on one block, while it is in the cache
+                    total.div_(size)
+                self._pass_round([*blocks[1:], blocks[0]])
+
+    def allgather(self, flat: torch.Tensor, bounds: list[int]) -> None:
+        if self._is_small(flat):
+            return super().allgather(flat, bounds)
+        self._pass_round([flat[low:high] for low, high in itertools.pairwise(bounds)])
+
+    def _pass_round(self, blocks: Sequence[torch.Tensor]) -> None:
+        """Rank r starts with `blocks[r]`, and every rank ends with all."""
+        rank, right, left = self.rank, (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        for turn in range(self.size - 1):
+            self.swap({right: blocks[rank - turn]}, {left: blocks[left - turn]})
+
+    def alltoall(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        if self._is_small(outgoing):
+            return super().alltoall(outgoing, incoming)
+        incoming[self.rank] = outgoing[self.rank]
+        for turn in range(1, self.size):
+            to, source = (self.rank + turn) % self.size, (self.rank - turn) % self.size
+            self.swap({to: outgoing[to]}, {source: incoming[source]})

@@ -1,0 +1,53 @@
+"""Brings a tensor of any layout into a form that a data path can read, and back."""
+
+import torch
+
+from ddp.comm.core.group import Group
+from ddp.comm.paths import choice, gpus
+from ddp.comm.paths.transfers import type_name
+from ddp_watchdog.model.errors import UsageError
+
+
+def require_dense(tensor: torch.Tensor, op: str) -> None:
+    if type(tensor) is not torch.Tensor:
+        if not isinstance(tensor, torch.Tensor):
+            raise UsageError(f"{op} got a {type(tensor).__name__}.\nWrap it: torch.tensor(...).")
+        if hasattr(tensor, "__tensor_flatten__"):
+            raise UsageError(
+                f"{op} got a {type(tensor).__name__}, which has no memory of its own.\n"
+                "Give the plain tensor inside it, such as .to_local()."
+            )
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
+        raise UsageError(
+            f"{op} got a {tensor.layout} tensor on {tensor.device}.\n"
+            "It takes dense tensors on the CPU or on CUDA: use .cpu() or .to_dense()."
+        )
+
+
+def _plain(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    require_dense(tensor, op)
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
+
+
+def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """The values where MPI can read them, in logical order, whatever the memory format."""
+    return gpus.readable_by_mpi(_plain(tensor, op))
+
+
+def for_path(group: Group, tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """The same, but left on their GPU if NCCL may carry them. Call it before the roll call."""
+    tensor = _plain(tensor, op)
+    stays = not tensor.is_cuda or choice.may_use_nccl(group)
+    return tensor.contiguous() if stays else gpus.readable_by_mpi(tensor)
+
+
+def contents(tensor: torch.Tensor) -> str:
+    return f"{tensor.numel():,} {type_name(tensor.dtype)}"
+
+
+def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """`values` came from `for_mpi` or `for_path`."""
+    if values is not tensor and values.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(values)

@@ -1,0 +1,147 @@
+"""Memory that the ranks of one host share.
+
+This is a mapped file rather than an MPI window, because a file's pages can be reserved up front
+(no bus error), it needs no MPI setting, and its tensors stay valid until they are collected.
+"""
+
+import contextlib
+import functools
+import mmap
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ddp.comm.core.group import Group
+from ddp.comm.core.hosts import HostLayout
+from ddp.comm.paths.transfers import DataPath
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.report.phrases import size_text
+
+SHM = Path("/dev/shm")
+_ALIGNMENT = 64
+# MPI's own segments there are not reserved, and would fault if we took the last pages.
+_SPARE_BYTES_PER_RANK = 4 << 20
+
+Exchange = Callable[[Any], list[Any]]  # gives every rank's value
+
+
+class Arena:
+    """A stretch of memory from which tensors are cut."""
+
+    def __init__(self, memory: mmap.mmap, start: int = 0) -> None:
+        self._memory, self._start = memory, start
+
+    @classmethod
+    def private(cls, size: int) -> "Arena":
+        return cls(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))
+
+    def view(self, offset: int, size: int) -> memoryview:
+        return memoryview(self._memory)[self._start + offset : self._start + offset + size]
+
+    def tensor(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat tensor with a storage of its own, so that saving it saves nothing else."""
+        if not count:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=self._start + offset)
+
+
+def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
+
+
+def split_evenly(count: int, parts: int) -> list[int]:
+    """Bounds of `parts` slices of a flat tensor, none of which shares a cache line."""
+    each = aligned(-(-count // parts))
+    return [min(part * each, count) for part in range(parts + 1)]
+
+
+def free_shared_bytes() -> int:
+    try:
+        return shutil.disk_usage(SHM).free
+    except OSError:
+        return 0
+
+
+@dataclass(frozen=True)
+class Window:
+    """Memory that the ranks of a host share, in regions."""
+
+    regions: list[Arena]  # the same for the ranks of a host
+    layout: HostLayout
+    across: DataPath | None  # to the ranks that own our slice on the other hosts
+
+
+def open_window(
+    group: Group, region_bytes: int, each_rank: bool, purpose: str, exchange: Exchange | None = None
+) -> Window | None:
+    """Collective. Every host gets a region, or one for each rank. Or every rank gets None.
+
+    With a `purpose`, a failure is warned of. Inside a call, give an `exchange` that makes none.
+    """
+    exchange = exchange or functools.partial(group.exchange, label="shared window")
+    if group.size == len(group.hosts) or not region_bytes or not group.job.may_share_memory:
+        return None
+    layout = group.layout()
+    local = layout.local_ranks
+    region_bytes, regions = aligned(region_bytes, mmap.PAGESIZE), len(local) if each_rank else 1
+    total = region_bytes * regions
+    offer = [uuid.uuid4().hex, total + len(local) * _SPARE_BYTES_PER_RANK, free_shared_bytes()]
+    offers = exchange(offer)
+    _, needed, free = max(offers, key=lambda offer: offer[1] - offer[2])
+    if needed > free:
+        problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
+    else:
+        try:
+            path = SHM / f"ddp-window-{offers[local[0]][0]}"
+            memory = _map_together(exchange, layout, path, total)
+            across = group.job.path_over(layout.across) if layout.across else None
+            return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
+        except OSError as error:
+            problem = f"could not get {size_text(total)} of {SHM} ({error})"
+    if purpose:
+        group.job.warn(
+            f"the shared window for {purpose} {problem}. Using plain MPI, which is slower. "
+            f"Enlarge {SHM} (docker run --shm-size), or set DDP_NO_SHM=1 to silence this."
+        )
+    return None
+
+
+def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
+    """Raises the same OSError on every rank, or on none."""
+
+    def agree(problem: str) -> None:
+        if problems := list(filter(None, exchange(problem))):
+            raise OSError(problems[0])
+
+    with contextlib.ExitStack() as cleanup:
+        problem = ""
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            cleanup.callback(os.close, descriptor)
+        except OSError as error:
+            problem = error.strerror or str(error)
+        try:
+            agree(problem)
+        finally:
+            # Nameless before it holds any memory, so that a killed job leaks none.
+            with ignoring(OSError):
+                path.unlink()
+        # Ranks in separate containers can share a host name and yet not a /dev/shm.
+        status = os.fstat(descriptor)
+        files = exchange([status.st_dev, status.st_ino])
+        if any(files[r] != files[ranks[0]] for ranks in layout.hosts for r in ranks):
+            raise OSError("the ranks do not see the same one")
+        try:
+            # Each rank reserves its own part, which places those pages near its cores.
+            share = aligned(-(-size // len(layout.local_ranks)), mmap.PAGESIZE)
+            os.posix_fallocate(descriptor, layout.local_rank * share, share)
+        except OSError as error:
+            problem = error.strerror or str(error)
+        agree(problem)
+        return mmap.mmap(descriptor, size)
