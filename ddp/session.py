@@ -57,7 +57,8 @@ class Session:
         )
         self._meet_peers(settings, transport_check.missed_rdma(self.route, self.carriers))
         if self.size > 1:
-            self.world.job.late_checks.prepare_end(self.world)
+            with self.world.call("comm_dup", "last check"):
+                self.world.job.late_checks.prepare_end(self.world.mpi.Dup())
             self.watchdog.at_finish = self.world.job.late_checks.finish
         self.journal.phase = outer_phase
 

@@ -10,6 +10,7 @@ from ddp.bench import workload
 from ddp.bench.timing import Spread, interleave
 from ddp.comm.communicator import Communicator
 from ddp.comm.paths import gpus
+from ddp.comm.paths.choice import paths_of
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.wrapper import DistributedDataParallel
@@ -56,7 +57,7 @@ def _allreduce(comm: Communicator, tensor: torch.Tensor) -> None:
 
 
 def _transport(session: Session) -> str:
-    if library := session.world.library:
+    if library := paths_of(session.world).library:
         return library.name
     return str(session.route) if session.route.networked else "shared memory"
 

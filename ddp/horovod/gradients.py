@@ -45,7 +45,7 @@ class Gradients(Replicas):
     def _on_gradient(self, parameter: nn.Parameter) -> None:
         super()._on_gradient(parameter)
         if self.seen[id(parameter)] == self.passes:
-            bucket = self._layout.slots[id(parameter)].bucket
+            bucket = self._layout.bucket_of[id(parameter)]
             bucket.missing -= 1
             if not bucket.missing and not bucket.kept():
                 self._send(bucket)

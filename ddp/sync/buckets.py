@@ -7,72 +7,14 @@ import torch
 from torch import nn
 
 from ddp.comm.core.group import Group
-from ddp.comm.paths.window import aligned
-from ddp.sync import engine, replicas
+from ddp.sync import replicas
 from ddp.sync.averaging.buffers import Buffer, allocate_buffers
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from ddp.sync.averaging.powersgd import PowerSgd
 from ddp.sync.averaging.reduction import Reduction
+from ddp.sync.averaging.slots import Slot, gradient_type, padded_count
 
 DEFAULT_CAP_MB = 4
-_LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving all or part of it
-
-
-def gradient_type(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
-def padded_count(parameter: torch.Tensor) -> int:
-    """Room for a tensor in a flat buffer, such that the next one starts on a cache line."""
-    return aligned(parameter.numel(), 32)
-
-
-def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """`flat` in the parameter's own memory format, as autograd and fused optimizers expect."""
-    strides = torch.empty_like(parameter, device="meta").stride()
-    return flat.as_strided(parameter.shape, strides)
-
-
-class Slot:
-    """One parameter's place in a bucket."""
-
-    def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
-        self.bucket, self.parameter = bucket, parameter
-        self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self.start, self._address = start, self.view.data_ptr()
-        self.large = self.view.nbytes >= _LARGE_BYTES
-        # The same memory under a storage of its own, whose users are all the program's.
-        self._shown = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self.users = engine.counter_of_users(self._shown)
-        self.idle_users = self.users()
-        # For `.grad`. It is a new tensor each time, so that a program which keeps one shows.
-        self.alias = self._shown.detach
-        self.filled = False
-        self.placed = False  # `.grad` already points here
-        self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
-
-    def holds(self, grad: torch.Tensor | None) -> bool:
-        return grad is not None and not grad.is_sparse and grad.data_ptr() == self._address
-
-    def is_kept(self) -> bool:
-        """Whether the program still has an earlier gradient that lies here, or a view of it."""
-        return self.users() > self.idle_users and not self.holds(self.parameter.grad)
-
-    def take_gradient(self) -> None:
-        """Move a dense gradient into the bucket, and leave `.grad` free for a late addition."""
-        grad, self.graph, self.placed = self.parameter.grad, None, False
-        self.filled = grad is not None and not grad.is_sparse
-        if grad is None or not self.filled:
-            self.view.zero_()
-            return
-        if grad.requires_grad:
-            self.graph, grad = grad, grad.detach()
-        if not self.holds(grad):
-            if self.large and grad.stride() == self.view.stride():
-                self.bucket.buffer.put(self.start, grad.as_strided((grad.numel(),), (1,)))
-            else:
-                self.view.copy_(grad)
-        self.parameter.grad = None
 
 
 class Bucket:
@@ -85,7 +27,7 @@ class Bucket:
         self.missing = 0  # gradients that this step's backward has yet to give
         self.slots, start = [], 0
         for parameter in members:
-            self.slots.append(Slot(self, parameter, start))
+            self.slots.append(Slot(buffer, parameter, start))
             start += padded_count(parameter)
 
     def kept(self) -> list[Slot]:
@@ -180,6 +122,7 @@ class Layout:
             assert isinstance(bucket.buffer, GpuBuffer)
             bucket.buffer.compressed_average = PowerSgd(group, bucket.slots, self.low_rank).average
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
+        self.bucket_of = {id(s.parameter): bucket for bucket in self.buckets for s in bucket.slots}
         self.places = [(p, self.slots.get(id(p))) for _, p in named]
         self.is_ordered = len(self.buckets) < 2
 

@@ -156,8 +156,8 @@ class Reducer:
             fits,
             any(parameter.requires_grad for _, parameter in named),
             [engine.place_of(self._claims[id(parameter)].hook) for _, parameter in named],
-            {id(slot.parameter): slot.bucket for slot in slots},
-            Counter(slot.bucket for slot in slots),
+            {id(slot.parameter): self.layout.bucket_of[id(slot.parameter)] for slot in slots},
+            Counter(self.layout.bucket_of[id(slot.parameter)] for slot in slots),
             {id(s.parameter) for s in slots if s.large and s.view.ndim == 2 and s.view.is_cpu},
         )
         return self._surveyed

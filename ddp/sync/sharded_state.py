@@ -7,7 +7,7 @@ import torch
 from ddp.comm.core.group import Group
 from ddp.comm.ops import collectives
 from ddp.comm.paths.transfers import type_name
-from ddp.sync.buckets import shaped_like
+from ddp.sync.averaging.slots import shaped_like
 from ddp.sync.shards import Piece
 
 # The state that is one number for a whole parameter, in the optimizers that can be sharded.

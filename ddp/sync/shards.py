@@ -8,9 +8,10 @@ import torch
 from ddp.comm.core.group import Group
 from ddp.comm.ops import collectives
 from ddp.comm.paths.library_path import Span
+from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.tensors import contents
 from ddp.comm.paths.window import Arena, open_window, split_evenly
-from ddp.sync.buckets import padded_count, shaped_like
+from ddp.sync.averaging.slots import padded_count, shaped_like
 from ddp.sync.reducer import Reducer
 from ddp_watchdog.model.errors import UsageError
 
@@ -133,4 +134,4 @@ class Block:
         with self._group.call("allgatherv", "weights", arguments, self._flat.nbytes):
             if layout.across and layout.local_rank == 0:
                 bounds = [self._bounds[ranks[0]] for ranks in layout.hosts] + self._bounds[-1:]
-                self._group.job.path_over(layout.across).allgather(self._flat, bounds)
+                mpi_path_for(self._group.job, layout.across).allgather(self._flat, bounds)

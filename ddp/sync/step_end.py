@@ -13,7 +13,8 @@ from torch import nn
 from ddp.comm.core.group import Group
 from ddp.comm.ops import collectives
 from ddp.comm.ops.allreduce import allreduce
-from ddp.sync.buckets import Layout, Slot, gradient_type
+from ddp.sync.averaging.slots import Slot, gradient_type
+from ddp.sync.buckets import Layout
 
 _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 

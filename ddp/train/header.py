@@ -6,6 +6,7 @@ import torch
 
 from ddp.checkpoint.saver import Saver
 from ddp.comm.core.transport_check import confirmation
+from ddp.comm.paths.choice import paths_of
 from ddp.session import Session
 from ddp.sync.averaging.reduction import DEFAULT_LOW_RANK
 from ddp.sync.reducer import Reducer
@@ -80,7 +81,7 @@ def _compression(session: Session, options: Options, window: bool) -> str:
 
 
 def _transport(session: Session, window: bool) -> str:
-    route, library = session.route, session.world.library
+    route, library = session.route, paths_of(session.world).library
     carrier = "shared window" if window else "MPI Allreduce"
     parts = [f"data path {library.name}" if library else carrier, session.watchdog.identity.mpi]
     if route.networked or route.overruled_by:

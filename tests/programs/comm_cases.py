@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import ddp
 from cases import run_cases
-from ddp.comm.paths import staging, transfers
+from ddp.comm.paths import choice, staging, transfers
 from ddp.sync.averaging.buffers import allocate_buffers
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from ddp.sync.averaging.reduction import Reduction
@@ -43,7 +43,9 @@ def case_large_allreduces_of_many_sizes_in_a_row():
         values = torch.arange(count, dtype=torch.float64)
         mean = comm.allreduce(values * comm.size * (comm.rank + 1), "mean")
         assert torch.equal(mean, values * sum(range(comm.size + 1)))
-    assert comm._group.library or staging._opened[comm._group], "only plain MPI was used"
+    assert choice.paths_of(comm._group).library or staging._opened[comm._group], (
+        "only plain MPI was used"
+    )
 
 
 def case_a_large_mismatch_leaves_the_tensors_alone():
@@ -68,7 +70,7 @@ def case_autograd_does_not_notice_an_allreduce():
 def case_a_gpus_buffer_is_averaged_by_either_route():
     """With a tensor on the CPU in the GPU's place."""
     (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
-    for route in (host, None)[bool(comm._group.library) :]:
+    for route in (host, None)[bool(choice.paths_of(comm._group).library) :]:
         buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
         buffer.put(10, torch.full([80], 2.0 * comm.rank))
         buffer.seal()

@@ -9,6 +9,7 @@ from torch import nn
 import ddp
 import ddp.horovod as hvd
 from cases import run_cases
+from ddp.comm.paths import choice
 from twins import (
     assert_same_weights,
     backward_both,
@@ -55,7 +56,7 @@ def case_on_nccl_the_host_runs_ahead_of_the_gpu():
         model(x).sum().backward()
         comm.allreduce(x.sum())
         optimizer.step()
-    assert not (comm._group.library and torch.cuda.current_stream().query())
+    assert not (choice.paths_of(comm._group).library and torch.cuda.current_stream().query())
 
 
 def case_batch_norm():

@@ -22,7 +22,7 @@ def reduce():
 def stuck_library():
     """Both ranks pass the roll call, and then each waits in the library for the other."""
     reduce()
-    library = comm._group.library
+    library = choice.paths_of(comm._group).library
 
     def receive(tensors, _):
         options = torch.distributed.BroadcastOptions()
@@ -42,7 +42,7 @@ def stuck_kernel():
 def killed():
     reduce()
     if comm.rank == 1:
-        comm._group.library._run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        choice.paths_of(comm._group).library._run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     reduce()
 
 
@@ -59,7 +59,7 @@ def with_stand_in_streams(stuck_at):
     Events are done unless they come after the stream has got stuck: before a call, or in it.
     """
     reduce()
-    library, state = comm._group.library, types.SimpleNamespace(marks=0)
+    library, state = choice.paths_of(comm._group).library, types.SimpleNamespace(marks=0)
 
     def mark(_):
         done, state.marks = state.marks < stuck_at, state.marks + 1

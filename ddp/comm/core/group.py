@@ -1,14 +1,13 @@
 """An MPI communicator whose collectives are journalled and checked."""
 
 import contextlib
-import functools
 import json
 import sys
 from array import array
 from collections.abc import Callable, Sequence
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpi4py import MPI
 from mpi4py.util import pkl5
@@ -22,10 +21,6 @@ from ddp.comm.core.timeline import timeline
 from ddp_recorders.callers import users_frame
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.frames import Site, site_text
-
-if TYPE_CHECKING:
-    from ddp.comm.paths.library_path import LibraryPath
-    from ddp.comm.paths.transfers import MpiPath
 
 
 class Group:
@@ -47,7 +42,6 @@ class Group:
         self.channel = self.journal.open_channel(name, members)
         self.joined_at: float | None = None  # since when the program waits for a helper's calls
         self.checks_steps = True  # off where a call may be made after its step has passed
-        self.library: LibraryPath | None = None  # started by the first call that needs it
         self.may_use_library = self.size > 1
         self.latest_call = b""  # as the journal describes it
         self.on_free: list[Callable[[], None]] = []
@@ -80,10 +74,6 @@ class Group:
         """
         fields = op, label, arguments, size
         return _Call(self, fields, on_behalf_of, site, (vote, payload, address), begun)
-
-    @functools.cached_property
-    def path(self) -> "MpiPath":
-        return self.job.path_over(self.mpi)
 
     @property
     def is_forked(self) -> bool:

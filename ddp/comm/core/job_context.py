@@ -1,16 +1,10 @@
 """What all groups of one job share."""
 
 import sys
-from typing import TYPE_CHECKING
-
-from mpi4py import MPI
 
 from ddp.comm.core.late_checks import LateChecks
 from ddp.comm.core.steps import Steps
 from ddp_watchdog.rank.watchdog import Watchdog
-
-if TYPE_CHECKING:
-    from ddp.comm.paths.transfers import MpiPath
 
 
 class JobContext:
@@ -24,14 +18,6 @@ class JobContext:
         self.late_checks = LateChecks(self.warn)
         self.steps = Steps(watchdog.journal, watchdog.identity.rank)
         self._warnings: set[str] = set()
-
-    def path_over(self, comm: MPI.Intracomm) -> "MpiPath":
-        from ddp.comm.paths import (
-            tcp_ring,  # they import torch, which start-up does without
-            transfers,  # they import torch, which start-up does without
-        )
-
-        return tcp_ring.RingPath(comm) if self.spans_tcp else transfers.MpiPath(comm)
 
     def warn(self, message: str, speaker: int = 0) -> None:
         """For what every rank knows: the job prints it once."""

@@ -2,15 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpi4py import MPI
 
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import name_ranks
-
-if TYPE_CHECKING:
-    from ddp.comm.core.group import Group
 
 _NAP_S = 0.005
 
@@ -39,10 +36,9 @@ class LateChecks:
             if odd := odd_ones_out(dict(enumerate(values[topic] for values in everyones))):
                 self._warn(warning.replace("RANKS", name_ranks(odd)))
 
-    def prepare_end(self, world: "Group") -> None:
-        """Collective."""
-        with world.call("comm_dup", "last check"):
-            self._last = world.mpi.Dup()
+    def prepare_end(self, comm: MPI.Intracomm) -> None:
+        """`comm` has all ranks, and nothing else uses it."""
+        self._last = comm
         # MPI deletes this attribute first thing in Finalize, which the program itself may call.
         key = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._exchange())
         MPI.COMM_SELF.Set_attr(key, True)

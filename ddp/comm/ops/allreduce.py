@@ -55,7 +55,7 @@ def _allreduce_any(group: Group, tensor: torch.Tensor, op: str, label: str, site
         elif payload:
             payload.reduce(address)
         else:
-            (window or group.path).allreduce(values, op)
+            (window or choice.paths_of(group).mpi).allreduce(values, op)
         _count_call(group)
     write_back(tensor, values)
 

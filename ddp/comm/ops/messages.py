@@ -18,6 +18,7 @@ from ddp.comm.core.background import threads_may_call_mpi
 from ddp.comm.core.group import Group
 from ddp.comm.ops.deferred import timed_out
 from ddp.comm.paths import gpus
+from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.tensors import contents, for_mpi, write_back
 from ddp_watchdog.journal.writer import Entry, describe
 from ddp_watchdog.model.errors import MismatchError, UsageError
@@ -47,7 +48,7 @@ class Messages:
         """Collective."""
         self._group = group
         with group.call("comm_dup", "messages"):
-            self._headers, self._data = group.mpi.Dup(), group.job.path_over(group.mpi.Dup())
+            self._headers, self._data = group.mpi.Dup(), mpi_path_for(group.job, group.mpi.Dup())
         self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials = itertools.count()
         self._pending: list[Message] = []

@@ -7,8 +7,9 @@ import atexit
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +17,7 @@ from ddp.comm.core.agreement import AgreedError
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus, library_setup
 from ddp.comm.paths.library_path import LibraryPath
+from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.transfers import MpiPath
 from ddp_recorders.torch_distributed import gpu, groups
 from ddp_recorders.torch_distributed.pending import Pending, PendingCalls
@@ -23,6 +25,24 @@ from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.rank.watchdog import Watchdog
 
 LARGE_BYTES = 32 << 10  # Gloo takes a hundred times as long as MPI for a small call
+
+
+@dataclass
+class GroupPaths:
+    """The data paths that one group has."""
+
+    mpi: MpiPath
+    library: LibraryPath | None = None  # NCCL or Gloo, started by the first call that needs it
+
+
+_paths: "weakref.WeakKeyDictionary[Group, GroupPaths]" = weakref.WeakKeyDictionary()
+
+
+def paths_of(group: Group) -> GroupPaths:
+    paths = _paths.get(group)
+    if paths is None:
+        paths = _paths.setdefault(group, GroupPaths(mpi_path_for(group.job, group.mpi)))
+    return paths
 
 
 def may_use_nccl(group: Group) -> bool:
@@ -36,9 +56,10 @@ def vote(group: Group, tensor: torch.Tensor) -> bool:
 
 def elected(group: Group, voted: bool, device: torch.device) -> MpiPath | LibraryPath:
     """Inside a call. `device` is where this rank has its tensors."""
-    if voted and group.may_use_library and not group.library and group.job.data_path != "mpi":
+    paths = paths_of(group)
+    if voted and group.may_use_library and not paths.library and group.job.data_path != "mpi":
         _start(group, device)
-    return group.library if voted and group.library else group.path
+    return paths.library if voted and paths.library else paths.mpi
 
 
 def library_for(group: Group, device: torch.device) -> LibraryPath | None:
@@ -48,7 +69,7 @@ def library_for(group: Group, device: torch.device) -> LibraryPath | None:
         return None
     with group.call("barrier", "data path"):
         elected(group, True, device)
-    return group.library
+    return paths_of(group).library
 
 
 def _start(group: Group, device: torch.device) -> None:
@@ -60,7 +81,9 @@ def _start(group: Group, device: torch.device) -> None:
         device = torch.device("cuda", torch.cuda.current_device())
     outer, journal.phase = journal.phase, (f"starting {name}", 2 * library_setup.DEADLINE_S)
     try:
-        library = group.library = library_setup.start_library(group, name, device, wanted != "auto")
+        library = paths_of(group).library = library_setup.start_library(
+            group, name, device, wanted != "auto"
+        )
     except library_setup.Unavailable as reason:
         group.may_use_library = False
         if wanted != "auto":
@@ -112,8 +135,9 @@ def _pending_calls(watchdog: Watchdog) -> PendingCalls:
 
 def _close(group: Group) -> None:
     """A rank that has failed must not wait for a call that may never end."""
-    if group.library and not (hasattr(sys, "last_value") or group.is_forked):
-        library, group.library = group.library, None
+    paths = paths_of(group)
+    if paths.library and not (hasattr(sys, "last_value") or group.is_forked):
+        library, paths.library = paths.library, None
         if library.name == "NCCL":
             gpus.wait_for(gpus.mark(library.device))
             getattr(library.backend, "shutdown", lambda: None)()  # torch 2.6 has none

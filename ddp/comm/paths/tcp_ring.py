@@ -9,10 +9,17 @@ import itertools
 from collections.abc import Sequence
 
 import torch
+from mpi4py import MPI
 
+from ddp.comm.core.job_context import JobContext
 from ddp.comm.paths.transfers import OPERATORS, MpiPath
 
 _BLOCK_BYTES = 512 << 10  # summed while the socket still sends the one before
+
+
+def mpi_path_for(job: JobContext, comm: MPI.Intracomm) -> MpiPath:
+    """Return the ring if the job's hosts talk over TCP, and otherwise MPI's own collectives."""
+    return RingPath(comm) if job.spans_tcp else MpiPath(comm)
 
 
 class RingPath(MpiPath):

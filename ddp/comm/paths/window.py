@@ -19,6 +19,7 @@ import torch
 
 from ddp.comm.core.group import Group
 from ddp.comm.core.hosts import HostLayout
+from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.transfers import DataPath
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.report.phrases import size_text
@@ -100,7 +101,7 @@ def open_window(
         try:
             path = SHM / f"ddp-window-{offers[local[0]][0]}"
             memory = _map_together(exchange, layout, path, total)
-            across = group.job.path_over(layout.across) if layout.across else None
+            across = mpi_path_for(group.job, layout.across) if layout.across else None
             return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
         except OSError as error:
             problem = f"could not get {size_text(total)} of {SHM} ({error})"

@@ -8,7 +8,8 @@ from ddp.comm.core.group import Group
 from ddp.comm.paths import choice, gpus
 from ddp.comm.paths.window import Arena, aligned, open_window
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
-from ddp.sync.averaging.reduction import AveragingBuffer, Reduction
+from ddp.sync.averaging.host_buffer import AveragingBuffer
+from ddp.sync.averaging.reduction import Reduction
 
 Buffer = AveragingBuffer | GpuBuffer
 Shape = tuple[int, torch.dtype, torch.device]

@@ -9,8 +9,10 @@ from torch.utils.dlpack import from_dlpack
 
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus
+from ddp.comm.paths.choice import paths_of
 from ddp.comm.paths.library_path import Span
-from ddp.sync.averaging.reduction import AveragingBuffer, Reduction, average_over
+from ddp.sync.averaging.host_buffer import AveragingBuffer
+from ddp.sync.averaging.reduction import Reduction, average_over
 
 
 class GpuBuffer:
@@ -52,10 +54,11 @@ class GpuBuffer:
 
     def start(self, label: str, arguments: str) -> None:
         group, flat = self._group, self.flat
+        paths = paths_of(group)
         if flat.is_cuda and threading.current_thread() is not threading.main_thread():
             torch.cuda.set_device(flat.device)  # or this thread would make a context on GPU 0
         with self._backend.stream(self._stream):
-            if group.library or group.size == 1:
+            if paths.library or group.size == 1:
                 self._filled.wait(self._stream)
             else:  # outside the call, so that a rank whose GPU is stuck has not arrived
                 gpus.wait_for(self._filled)
@@ -69,10 +72,10 @@ class GpuBuffer:
                 gpus.settle(flat)  # before another rank writes to the window again
             else:
                 with group.call("allreduce", label, arguments, flat.nbytes):
-                    path = group.library or group.path
+                    path = paths.library or paths.mpi
                     values = path.take(flat) if group.size > 1 else flat
-                    if group.library and self.owners and self._reduction == Reduction():
-                        group.library.reduce_scatter(values, self.owners)
+                    if paths.library and self.owners and self._reduction == Reduction():
+                        paths.library.reduce_scatter(values, self.owners)
                     else:
                         average_over(path, values, self._reduction)
                 if values is not flat:

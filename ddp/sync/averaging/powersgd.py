@@ -6,7 +6,7 @@ is linear in M, so the result is that of compressing the exact mean, however the
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,10 +15,8 @@ from ddp.comm.core.group import Group
 from ddp.comm.ops.allreduce import allreduce
 from ddp.comm.ops.compiled import compiled_loops
 from ddp.comm.paths.compression import COMPRESSIBLE
+from ddp.sync.averaging.slots import Slot
 from ddp.sync.averaging.thin_products import ThinProducts
-
-if TYPE_CHECKING:
-    from ddp.sync.buckets import Slot
 
 
 class Feedback(NamedTuple):
@@ -73,7 +71,7 @@ def _as_matrix(gradient: torch.Tensor, rank: int) -> torch.Tensor | None:
 class PowerSgd:
     """Averages one bucket in two small allreduces. Vectors and small matrices stay exact."""
 
-    def __init__(self, group: Group, slots: Sequence["Slot"], rank: int) -> None:
+    def __init__(self, group: Group, slots: Sequence[Slot], rank: int) -> None:
         self._group, self._rank = group, rank
         self._products = ThinProducts(compiled_loops(group.journal))
         views = [(slot, _as_matrix(slot.view, rank)) for slot in slots]

@@ -29,7 +29,7 @@ _FUNCTIONS = {
 }
 _TORCH = re.compile(r"/torch/(distributed/(distributed_c10d|utils)|nn/parallel/distributed)\.py$")
 _HOROVOD = re.compile(r"/horovod/(torch|common|tensorflow|mxnet)/\w+\.py$")
-_OUR_WAITS = re.compile(r"/(comm/(\w+/)?\w+|horovod/negotiation)\.py$")
+_OUR_WAITS = re.compile(r"/(comm/(\w+/)?\w+|averaging/\w+_buffer|horovod/negotiation)\.py$")
 _SYMBOLS = {
     "allreduce": re.compile(r"c10d::Reducer::finalize_(backward|bucket)"),
     "bcast": re.compile(r"c10d::(Reducer::sync_bucket_indices|broadcast_coalesced)"),
