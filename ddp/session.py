@@ -55,14 +55,14 @@ class Session:
         self.carriers = (
             transport_check.prove_transport(self.world, self.route) if self.size > 1 else []
         )
-        self._meet_peers(settings, transport_check.missed_rdma(self.route, self.carriers))
+        self._exchange_facts(settings, transport_check.missed_rdma(self.route, self.carriers))
         if self.size > 1:
             with self.world.call("comm_dup", "last check"):
                 self.world.job.late_checks.prepare_end(self.world.mpi.Dup())
             self.watchdog.at_finish = self.world.job.late_checks.finish
         self.journal.phase = outer_phase
 
-    def _meet_peers(self, settings: Settings, missed_rdma: bool) -> None:
+    def _exchange_facts(self, settings: Settings, missed_rdma: bool) -> None:
         identity = self.watchdog.identity
         mine = {
             "host": socket.gethostname(),

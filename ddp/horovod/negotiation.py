@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ddp.comm.core.argument_check import Signature
-from ddp.comm.core.background import threads_may_call_mpi, wait_for_helper
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_background
 from ddp.comm.core.group import Group
 from ddp.comm.ops.deferred import Outcome, portable
 from ddp.horovod import reduction
@@ -106,7 +106,7 @@ class Negotiator:
                 self._hold_round()
             if not request.done.is_set() and any(o._mine for o in list(_living) if o is not self):
                 # The journal shows other sets' rounds as our waits too. They prove no deadlock.
-                wait_for_helper(self.group, request.done.wait, may_give_up=True)
+                wait_for_background(self.group, request.done.wait, may_give_up=True)
             return request.result()
         finally:
             self._awaited = None
@@ -121,7 +121,7 @@ class Negotiator:
         for request in list(self._mine.values()):
             self.wait(request)
         if worker := self._worker:
-            wait_for_helper(self.group, worker.join)
+            wait_for_background(self.group, worker.join)
 
     def close(self) -> None:
         """Of a process set, once all its ranks have finished their requests."""

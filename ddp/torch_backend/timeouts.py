@@ -34,14 +34,14 @@ class Timeout:
     def run(self, job: Callable[[], Any], seconds: float | None = None) -> Any:
         """`seconds` replaces the group's timeout for this one collective."""
         self.require_usable()
-        usual, outer = self.seconds, waiting.patience.check
-        waiting.patience.check = self.check
+        usual, outer = self.seconds, waiting.timeout_check.current
+        waiting.timeout_check.current = self.check
         if seconds:
             self.set(seconds)
         try:
             return job()
         finally:
-            waiting.patience.check = outer
+            waiting.timeout_check.current = outer
             if seconds:
                 self.set(usual)
 

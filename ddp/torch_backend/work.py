@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm.core.background import threads_may_call_mpi, wait_for_helper
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_background
 from ddp.comm.core.group import Group
 from ddp.comm.ops.deferred import Outcome, portable
 from ddp.comm.ops.messages import Message, Messages
@@ -174,7 +174,7 @@ class Worker:
 
     def _drain(self) -> None:
         if self._jobs.unfinished_tasks:
-            wait_for_helper(self.group, self._jobs.join)
+            wait_for_background(self.group, self._jobs.join)
 
     def _work(self) -> None:
         self.group.journal.lane(Role.WORKER)

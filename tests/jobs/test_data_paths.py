@@ -55,7 +55,7 @@ def test_the_trainer_names_its_path_and_a_stalled_rank(start):
         "stuck_library",
     ),
 )
-def test_a_fault_past_the_roll_call_is_named(start, fault, cause, culprits):
+def test_a_fault_past_the_argument_check_is_named(start, fault, cause, culprits):
     report = assert_verdict(start([FAULTS, fault], ranks=2, env=GLOO), cause, culprits)
     assert report["collective"]["label"] == "payload"
 

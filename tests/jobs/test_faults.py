@@ -53,7 +53,7 @@ def test_a_rank_that_leaves_is_blamed_not_those_killed_after_it(start, fault, ca
 
 @pytest.mark.repeat
 @pytest.mark.slow
-def test_a_stall_is_named_once_the_roll_call_is_compiled(start):
+def test_a_stall_is_named_once_the_argument_check_is_compiled(start):
     job = start([FAULTS, "stall_beside_a_compiled_allreduce"], ranks=3, env=SHORT)
     report = assert_verdict(job, "stalled", [1])
     assert (report["waiting"], report["collective"]["label"]) == ([0, 2], "loss")

@@ -105,7 +105,7 @@ def case_messages_sent_in_pieces():
         assert torch.equal(comm.allreduce(values[comm.rank].clone()), values.sum(0))
 
 
-def case_the_roll_call_catches_every_disagreement():
+def case_the_argument_check_catches_every_disagreement():
     ones = torch.ones(4)
     for odd_call in (
         lambda: comm.allreduce(torch.ones(5)),
@@ -224,7 +224,7 @@ def case_a_second_loader_is_checked_but_gives_no_step_to_reports():
     journal, optimizer = comm._group.journal, torch.optim.SGD(mlp(2, 2).parameters(), lr=0.1)
     for batch in ddp.DataLoader(range(16), 8):
         optimizer.step()
-        for _ in ddp.DataLoader(range(400), 8):  # long enough for the compiled roll call
+        for _ in ddp.DataLoader(range(400), 8):  # long enough for the compiled argument check
             assert journal.step == batch.step
             comm.allreduce(torch.ones(1))
     with pytest.raises(ddp.MismatchError, match="Rank 1 left step 30"):

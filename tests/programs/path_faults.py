@@ -20,7 +20,7 @@ def reduce():
 
 
 def stuck_library():
-    """Both ranks pass the roll call, and then each waits in the library for the other."""
+    """Both ranks pass the argument check, and then each waits in the library for the other."""
     reduce()
     library = choice.paths_of(comm._group).library
 

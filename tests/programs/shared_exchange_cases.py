@@ -13,7 +13,7 @@ import torch
 import ddp
 from cases import run_cases
 from ddp.comm.ops import allreduce, compiled, small_sums
-from ddp.comm.ops.shared_exchange import Board, GatheredBoard
+from ddp.comm.ops.shared_exchange import GatheredHeaderExchange, SharedHeaderExchange
 
 WORLD = ddp.init()._group
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -31,14 +31,18 @@ def warmed_up(hosts, compiles=True):
         mock.patch.dict(os.environ, compiler),
         mock.patch("ddp.comm.ops.shared_exchange.compiled_loops", loops),
     ):
-        for _ in range(allreduce.BOARD_AFTER_CALLS):
+        for _ in range(allreduce.COMPILE_AFTER_CALLS):
             assert comm.allreduce(torch.ones(())) == SIZE
-    kind = Board if hosts == ONE_HOST else GatheredBoard
-    assert group.meeting is group.over_mpi if not compiles else type(group.meeting) is kind
+    kind = SharedHeaderExchange if hosts == ONE_HOST else GatheredHeaderExchange
+    assert (
+        group.header_exchange is group.mpi_exchange
+        if not compiles
+        else type(group.header_exchange) is kind
+    )
     return comm
 
 
-def on_each_board(case):
+def on_each_exchange(case):
     return functools.wraps(case)(lambda: [case(warmed_up(h)) for h in (ONE_HOST, TWO_HOSTS)])
 
 
@@ -65,7 +69,7 @@ def case_the_bits_are_the_same_for_every_dtype_op_and_size():
                 torch.testing.assert_close(ours, pythons, rtol=0, atol=0, equal_nan=True)
 
 
-@on_each_board
+@on_each_exchange
 def case_a_planned_call_is_still_checked_and_moves_no_data(comm):
     for count in (4, 100_000):
         ones = torch.ones(count)
@@ -94,14 +98,14 @@ def case_a_group_too_large_to_gather_its_answers():
         with mock.patch("ddp.comm.core.header_exchange._MOST_TO_GATHER", 2):
             group = WORLD.duplicate(f"board {next(_numbers)}")
         group.hosts, comm = hosts, ddp.Communicator(group, RANK)
-        for _ in range(allreduce.BOARD_AFTER_CALLS + 1):
+        for _ in range(allreduce.COMPILE_AFTER_CALLS + 1):
             assert comm.allreduce(torch.tensor(RANK + 0.5)) == 4.5
             with pytest.raises(ddp.MismatchError, match="rank 2 called"):
                 comm.allreduce(torch.ones(1 + RANK // 2))
-        assert isinstance(group.meeting, Board) == (hosts == ONE_HOST)
+        assert isinstance(group.header_exchange, SharedHeaderExchange) == (hosts == ONE_HOST)
 
 
-@on_each_board
+@on_each_exchange
 def case_swapped_lines_are_still_noticed(comm):
     def loss():
         comm.allreduce(torch.ones(()))
@@ -115,7 +119,7 @@ def case_swapped_lines_are_still_noticed(comm):
     assert "different orders" in warn.call_args.args[0]
 
 
-@on_each_board
+@on_each_exchange
 def case_late_ranks_other_threads_and_other_layouts(comm):
     for turn, count in enumerate((6, 6, 6, 6, 900_000, 900_000, 900_000, 900_000)):
         mine = torch.arange(count, dtype=torch.float64) * (RANK + 1)
@@ -132,7 +136,7 @@ def case_late_ranks_other_threads_and_other_layouts(comm):
         assert torch.equal(mine, torch.arange(count, dtype=torch.float64) * 6)
 
 
-@on_each_board
+@on_each_exchange
 def case_a_wait_lets_the_programs_own_messages_move(comm):
     from mpi4py import MPI
 
@@ -148,7 +152,7 @@ def case_a_wait_lets_the_programs_own_messages_move(comm):
     request.Wait()
 
 
-@on_each_board
+@on_each_exchange
 def case_the_journal_has_each_call(comm):
     from ddp_watchdog.journal.reader import JournalReader
 
@@ -157,7 +161,7 @@ def case_the_journal_has_each_call(comm):
         comm.allreduce(torch.ones(5), label="loss")
     WORLD.journal.step = None
     facts = JournalReader(WORLD.journal._files).read().facts
-    last = allreduce.BOARD_AFTER_CALLS + 3
+    last = allreduce.COMPILE_AFTER_CALLS + 3
     assert facts["counts"][group.name][:2] == (last, last)
     assert facts["waits"] == ()
     calls = facts["recent"][-3:]

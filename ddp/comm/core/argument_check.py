@@ -34,7 +34,7 @@ class Signature(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def answer_to_roll(
+def encode_call(
     op: str, label: str, arguments: str, step: int | None, size: int
 ) -> "tuple[array[int], bytes]":
     """The header that the ranks reduce, and the call as the journal has it."""

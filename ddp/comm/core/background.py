@@ -15,13 +15,15 @@ def threads_may_call_mpi() -> bool:
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
-def wait_for_helper(group: Group, wait: Callable[[], object], may_give_up: bool = False) -> None:
+def wait_for_background(
+    group: Group, wait: Callable[[], object], may_give_up: bool = False
+) -> None:
     """Run `wait`. Meanwhile the calls that a helper thread makes on `group` count as our waits."""
-    group.joined_at = time.monotonic()
+    group.awaited_since = time.monotonic()
     try:
         group.journal.join(wait, may_give_up)
     finally:
-        group.joined_at = None
+        group.awaited_since = None
 
 
 class Background:
@@ -49,7 +51,7 @@ class Background:
     def join(self) -> None:
         """Wait for every job, and raise the first error."""
         if self._outstanding:
-            wait_for_helper(self._group, self._drain)
+            wait_for_background(self._group, self._drain)
         error, self._error = self._error, None
         if error:
             raise error

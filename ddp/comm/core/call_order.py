@@ -21,7 +21,7 @@ class CallOrder:
         self._recent: list[Mapping[int, str]] = []
 
     @property
-    def is_curious(self) -> bool:
+    def wants_call_sites(self) -> bool:
         return self._left > 0
 
     def note(self, seq: int, lines: Mapping[int, str]) -> str:

@@ -12,9 +12,14 @@ from typing import Any
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
-from ddp.comm.core.argument_check import Signature, answer_to_roll, describe_mismatch, line_numbers
+from ddp.comm.core.argument_check import Signature, describe_mismatch, encode_call, line_numbers
 from ddp.comm.core.call_order import CallOrder
-from ddp.comm.core.header_exchange import ANSWERS, Meeting, MpiMeeting, Payload
+from ddp.comm.core.header_exchange import (
+    HEADER_WORDS,
+    HeaderExchange,
+    InlineValues,
+    MpiHeaderExchange,
+)
 from ddp.comm.core.hosts import HostLayout
 from ddp.comm.core.job_context import JobContext
 from ddp.comm.core.timeline import timeline
@@ -40,16 +45,16 @@ class Group:
         self.members = range(self.size) if members is None else members
         self.job, self._watchdog, self.journal = job, job.watchdog, job.watchdog.journal
         self.channel = self.journal.open_channel(name, members)
-        self.joined_at: float | None = None  # since when the program waits for a helper's calls
+        self.awaited_since: float | None = None  # since when the program waits for a helper's calls
         self.checks_steps = True  # off where a call may be made after its step has passed
         self.may_use_library = self.size > 1
         self.latest_call = b""  # as the journal describes it
         self.on_free: list[Callable[[], None]] = []
         self._layout: HostLayout | None = None
-        self.over_mpi = MpiMeeting(mpi)
-        self.meeting: Meeting = self.over_mpi
+        self.mpi_exchange = MpiHeaderExchange(mpi)
+        self.header_exchange: HeaderExchange = self.mpi_exchange
         self.allreduces = 0
-        self.plans: dict[object, tuple[Payload, tuple[str, str, str, int]]] = {}
+        self.plans: dict[object, tuple[InlineValues, tuple[str, str, str, int]]] = {}
         self._order = CallOrder()
 
     def call(
@@ -61,7 +66,7 @@ class Group:
         on_behalf_of: Signature | None = None,
         site: Site = (),
         vote: bool = False,
-        payload: Payload | None = None,
+        payload: InlineValues | None = None,
         address: int = 0,
         begun: bool = False,
     ) -> "_Call":
@@ -100,7 +105,7 @@ class Group:
 
     def barrier(self, label: str = "") -> None:
         with self.call("barrier", label):
-            pass  # the roll call is a barrier
+            pass  # the argument check is a barrier
 
     def exchange(self, value: Any, label: str) -> list[Any]:
         """Every rank's value, carried as JSON."""
@@ -160,7 +165,7 @@ class Group:
 
 
 class _Call:
-    """One collective: entering it journals the call and makes the roll call."""
+    """One collective: entering it journals the call and makes the argument check."""
 
     __slots__ = (
         "_arrived",
@@ -180,7 +185,7 @@ class _Call:
         fields: tuple[str, str, str, int],
         shown: Signature | None,
         site: Site,
-        sent: tuple[bool, Payload | None, int],
+        sent: tuple[bool, InlineValues | None, int],
         begun: bool,
     ) -> None:
         self._group, self._fields, self._shown, self._site = group, fields, shown, site
@@ -190,13 +195,13 @@ class _Call:
         group, (op, label, arguments, size) = self._group, self._fields
         group.refuse_if_forked(op)
         step = group.job.steps.compared if group.checks_steps else None
-        header, description = answer_to_roll(op, label, arguments, step, size)
+        header, description = encode_call(op, label, arguments, step, size)
         if step is not None and step != group.journal.step:
-            description = answer_to_roll(op, label, arguments, group.journal.step, size)[1]
+            description = encode_call(op, label, arguments, group.journal.step, size)[1]
         if self._shown:
-            description = answer_to_roll(*self._shown)[1]
+            description = encode_call(*self._shown)[1]
         lane = self._lane = group.journal.lane()
-        meeting, site, group.latest_call = group.meeting, self._site, description
+        meeting, site, group.latest_call = group.header_exchange, self._site, description
         if self._begun:
             seq = group.channel.entered
             lane.take_over()
@@ -206,7 +211,7 @@ class _Call:
         try:
             answers = meeting.answers
             if not self._begun:
-                answers[:ANSWERS] = header
+                answers[:HEADER_WORDS] = header
                 answers[6], payload, address = self._sent
                 if lines := line_numbers(site):
                     answers[4], answers[5] = lines, -lines
@@ -215,8 +220,8 @@ class _Call:
             self._arrived = arrived = monotonic()
             if not lane.is_ours:
                 timeline.late_s += arrived - self._started
-            elif joined_at := group.joined_at:
-                timeline.late_s += arrived - max(self._started, joined_at)
+            elif awaited_since := group.awaited_since:
+                timeline.late_s += arrived - max(self._started, awaited_since)
             calls_differ = answers[0] > -answers[1] or answers[2] > -answers[3]
             lines_differ = answers[4] > -answers[5]
             if (calls_differ or lines_differ) and op == "allreduce":
@@ -227,7 +232,7 @@ class _Call:
                 signatures = [Signature(*fields) for fields in everyones]
                 by_rank = dict(zip(group.members, signatures, strict=True))
                 raise describe_mismatch(by_rank, group.name, seq)
-            if lines_differ and group._order.is_curious:
+            if lines_differ and group._order.wants_call_sites:
                 sites = zip(group.members, group.allgather_json(site_text(site)), strict=True)
                 if warning := group._order.note(seq, dict(sites)):
                     group.warn(warning)

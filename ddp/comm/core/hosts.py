@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mpi4py import MPI
 
-from ddp.comm.core.waiting import patience, wait_until
+from ddp.comm.core.waiting import timeout_check, wait_until
 
 
 class HostLayout:
@@ -32,12 +32,12 @@ class HostLayout:
         """Whether each host has consecutive ranks."""
         return all(ranks[-1] - ranks[0] == len(ranks) - 1 for ranks in self.hosts)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier of this host's ranks inside a call. It also orders accesses to shared memory.
 
         MPI's own hand-over of a message has the release and acquire fences that this takes.
         """
-        wait_until(self.within.Ibarrier().Test, patience.check)
+        wait_until(self.within.Ibarrier().Test, timeout_check.current)
 
     def free(self) -> None:
         if len(self.hosts) > 1:

@@ -1,4 +1,4 @@
-"""The steps of this rank's loaders: the one that roll calls compare, and the one in reports."""
+"""The steps of this rank's loaders: the one that argument checks compare, and the one in reports."""
 
 from array import array
 from dataclasses import dataclass
@@ -32,21 +32,28 @@ class Steps:
     def __init__(self, journal: Journal, rank: int) -> None:
         self._journal, self._rank = journal, rank
         self.position: Position | None = None
-        self.on_the_side = array("q", [_NONE])  # compiled roll calls read it too
+        self.other_loaders_step = array("q", [_NONE])  # compiled argument checks read it too
         self._some_loader_trains = False
         self._progress: Channel | None = None
 
     @property
     def compared(self) -> int | None:
-        return self._journal.step if self.on_the_side[0] == _NONE else self.on_the_side[0]
+        return (
+            self._journal.step
+            if self.other_loaders_step[0] == _NONE
+            else self.other_loaders_step[0]
+        )
 
     def move_to(self, position: Position | None, with_gradients: bool) -> None:
         self.position = position
         may_train = with_gradients and not self._some_loader_trains
         if not position or position.loader.trains or may_train:
-            self._journal.step, self.on_the_side[0] = position.step if position else None, _NONE
+            self._journal.step, self.other_loaders_step[0] = (
+                position.step if position else None,
+                _NONE,
+            )
             return
-        self.on_the_side[0] = position.step
+        self.other_loaders_step[0] = position.step
         # A new step is a sign of life, as when one rank evaluates while the others wait.
         self._progress = self._progress or self._journal.open_channel("batches", [self._rank])
         self._progress.enter()

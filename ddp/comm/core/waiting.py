@@ -16,15 +16,15 @@ background_work: list[Callable[[], object]] = []
 Check = Callable[[float], None]  # is told how long a wait has lasted, and may end it by raising
 
 
-class _Patience(threading.local):
-    """The check for this thread's roll calls. A wait for data cannot be left, since MPI would go
+class _TimeoutCheck(threading.local):
+    """The check for this thread's argument checks. A wait for data cannot be left, since MPI would go
     on using its buffers.
     """
 
     check: Check | None = None
 
 
-patience = _Patience()
+timeout_check = _TimeoutCheck()
 
 
 def wait_until(is_done: Callable[[], object], check: Check | None = None) -> None:

@@ -26,10 +26,12 @@ def deliver(
     sent = {
         p: t.clone() if t.untyped_storage().data_ptr() in places else t for p, t in sent.items()
     }
-    voters = [t for t in (*sent.values(), *wanted.values()) if choice.vote(group, t)]
+    voters = [t for t in (*sent.values(), *wanted.values()) if choice.wants_library(group, t)]
     with group.call(op, label, arguments, vote=bool(voters)) as voted:
         _require_fit(group, op, sent, wanted)
-        path = choice.elected(group, voted, voters[0].device if voters else torch.device("cpu"))
+        path = choice.path_for_call(
+            group, voted, voters[0].device if voters else torch.device("cpu")
+        )
         sent, wanted = ({peer: path.take(t) for peer, t in side.items()} for side in (sent, wanted))
         path.swap(sent, wanted)
     for peer, tensor in incoming.items():

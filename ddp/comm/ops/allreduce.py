@@ -6,10 +6,10 @@ import torch
 
 from ddp.comm.core.argument_check import line_numbers
 from ddp.comm.core.group import Group
-from ddp.comm.core.header_exchange import Payload
+from ddp.comm.core.header_exchange import InlineValues
 from ddp.comm.core.timeline import timeline
 from ddp.comm.ops import small_sums
-from ddp.comm.ops.shared_exchange import Board, Plan, open_board
+from ddp.comm.ops.shared_exchange import AllreducePlan, SharedHeaderExchange, open_compiled_exchange
 from ddp.comm.paths import choice, transfers
 from ddp.comm.paths.staging import WindowPath, staging_for
 from ddp.comm.paths.tensors import for_path, write_back
@@ -17,7 +17,7 @@ from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import Site
 
-BOARD_AFTER_CALLS = 16  # a group that is used less would not repay the time and the memory
+COMPILE_AFTER_CALLS = 16  # a group that is used less would not repay the time and the memory
 _MOST_PLANS = 256
 _TENSOR, _STRIDED = torch.Tensor, torch.strided
 
@@ -30,7 +30,7 @@ def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Sit
     payload, roll_call = plan
     address = tensor.data_ptr()
     begun = False
-    if type(payload) is Plan and timeline.spans is None:
+    if type(payload) is AllreducePlan and timeline.spans is None:
         begun = payload.lane is group.journal.local.lane  # not on another thread, or after a fork
         if begun and payload.run(address, line_numbers(site)):
             return
@@ -46,7 +46,7 @@ def _allreduce_any(group: Group, tensor: torch.Tensor, op: str, label: str, site
     values = for_path(group, tensor, "allreduce")
     arguments = describe_reduction(op, values.dtype, values.numel())
     roll_call = "allreduce", label, arguments, values.nbytes
-    window, vote = staging_for(group, roll_call), choice.vote(group, values)
+    window, vote = staging_for(group, roll_call), choice.wants_library(group, values)
     payload = None if vote else _plan(group, values, op, roll_call, window)
     address = values.data_ptr()
     with group.call(*roll_call, None, site, vote, payload, address) as voted:
@@ -61,7 +61,7 @@ def _allreduce_any(group: Group, tensor: torch.Tensor, op: str, label: str, site
 
 
 def _through_elected_path(group: Group, values: torch.Tensor, op: str) -> None:
-    path = choice.elected(group, True, values.device)
+    path = choice.path_for_call(group, True, values.device)
     path.allreduce(taken := path.take(values), op)
     write_back(values, taken)
 
@@ -72,16 +72,16 @@ def _plan(
     op: str,
     roll_call: tuple[str, str, str, int],
     window: WindowPath | None,
-) -> Payload | None:
-    dtype, size, meeting = values.dtype, values.nbytes, group.meeting
+) -> InlineValues | None:
+    dtype, size, meeting = values.dtype, values.nbytes, group.header_exchange
     if dtype not in small_sums.TYPES or op not in small_sums.OPS or group.size == 1 or not size:
         return None
     if (key := (op, roll_call[1], dtype, values.numel())) in group.plans:
         return group.plans[key][0]
     small = not window and size <= small_sums.most_bytes(group)
-    payload: Payload
-    if isinstance(meeting, Board) and (small or (window and len(group.hosts) == 1)):
-        payload = Plan(group, meeting, window, op, dtype, roll_call)
+    payload: InlineValues
+    if isinstance(meeting, SharedHeaderExchange) and (small or (window and len(group.hosts) == 1)):
+        payload = AllreducePlan(group, meeting, window, op, dtype, roll_call)
     elif small:
         payload = small_sums.SmallSum(group, op, dtype, size)
     else:
@@ -95,8 +95,12 @@ def _plan(
 def _count_call(group: Group) -> None:
     """Inside a call, so that every rank changes to the board at the same point."""
     group.allreduces += 1
-    if group.allreduces == BOARD_AFTER_CALLS and group.size > 1 and (board := open_board(group)):
-        group.meeting, group.plans = board, {}
+    if (
+        group.allreduces == COMPILE_AFTER_CALLS
+        and group.size > 1
+        and (board := open_compiled_exchange(group))
+    ):
+        group.header_exchange, group.plans = board, {}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,9 +13,9 @@ from ddp_watchdog.model.errors import UsageError
 def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None:
     values = for_path(group, tensor, "broadcast")
     require_root(group, root, "broadcast")
-    arguments, vote = f"({contents(values)} from rank {root})", choice.vote(group, values)
+    arguments, vote = f"({contents(values)} from rank {root})", choice.wants_library(group, values)
     with group.call("bcast", label, arguments, values.nbytes, vote=vote) as voted:
-        path = choice.elected(group, voted, values.device)
+        path = choice.path_for_call(group, voted, values.device)
         path.broadcast(values := path.take(values), root)
     write_back(tensor, values)
 
@@ -37,9 +37,9 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
             f"{contents(whole)}.\nGive an output of that dtype, with room for exactly those."
         )
     bounds = [rank * count for rank in range(group.size + 1)]
-    arguments, vote = f"({contents(values)})", choice.vote(group, whole)
+    arguments, vote = f"({contents(values)})", choice.wants_library(group, whole)
     with group.call("allgather", label, arguments, values.nbytes, vote=vote) as voted:
-        path = choice.elected(group, voted, whole.device)
+        path = choice.path_for_call(group, voted, whole.device)
         (whole := path.take(whole)).view(group.size, count)[group.rank] = values.view(-1)
         path.allgather(whole.view(-1), bounds)
     write_back(output, whole)
@@ -60,9 +60,9 @@ def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
 def allgather_slices(group: Group, flat: torch.Tensor, bounds: list[int], label: str) -> None:
     """In place. Rank r holds `bounds[r]:bounds[r + 1]`."""
     values = for_path(group, flat, "allgatherv")
-    vote = choice.vote(group, values)
+    vote = choice.wants_library(group, values)
     with group.call("allgatherv", label, f"({contents(flat)})", flat.nbytes, vote=vote) as voted:
-        path = choice.elected(group, voted, values.device)
+        path = choice.path_for_call(group, voted, values.device)
         path.allgather(values := path.take(values), bounds)
     write_back(flat, values)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ddp.comm.core.background import wait_for_helper
+from ddp.comm.core.background import wait_for_background
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus
 
@@ -35,7 +35,9 @@ class Outcome:
 
     def result(self, timeout_s: float | None = None) -> Any:
         if not self.done.is_set():
-            wait_for_helper(self._group, lambda: self.done.wait(timeout_s), timeout_s is not None)
+            wait_for_background(
+                self._group, lambda: self.done.wait(timeout_s), timeout_s is not None
+            )
         if not self.done.is_set():
             raise timed_out(timeout_s)
         if self.error:

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from mpi4py import MPI
 
-from ddp.comm.core.argument_check import answer_to_roll
+from ddp.comm.core.argument_check import encode_call
 from ddp.comm.core.group import Group
-from ddp.comm.core.header_exchange import ANSWERS, Payload
-from ddp.comm.core.waiting import patience, wait_until
+from ddp.comm.core.header_exchange import HEADER_WORDS, InlineValues
+from ddp.comm.core.waiting import timeout_check, wait_until
 from ddp.comm.ops import small_sums
 from ddp.comm.ops.compiled import compiled_loops
 from ddp.comm.paths.staging import WindowPath
@@ -39,35 +39,35 @@ _ARGUMENTS = {  # ctypes converts a number to a pointer faster than to an intege
 Runner = Callable[[int, int], bool]
 
 
-def open_board(group: Group) -> "Board | None":
+def open_compiled_exchange(group: Group) -> "SharedHeaderExchange | None":
     """Inside a call. Every rank gets one, or none does."""
     shared = len(group.hosts) == 1
-    if not (group.job.may_share_memory if shared else group.over_mpi.outgoing):
+    if not (group.job.may_share_memory if shared else group.mpi_exchange.outgoing):
         return None
     loops = compiled_loops(group.journal)
     if not all(group.allgather_json(bool(loops))) or not loops:
         return None
     size = 2 * group.size * aligned(_CARD_HEADER_BYTES + small_sums.most_bytes(group))
     if not shared:
-        return GatheredBoard(group, loops, Arena.private(size).view(0, size))
+        return GatheredHeaderExchange(group, loops, Arena.private(size).view(0, size))
     window = open_window(group, size, each_rank=False, purpose="", exchange=group.allgather_json)
-    return Board(group, loops, window.regions[0].view(0, size)) if window else None
+    return SharedHeaderExchange(group, loops, window.regions[0].view(0, size)) if window else None
 
 
 def _address_of(memory: Any) -> int:
     return ctypes.addressof(c_char.from_buffer(memory))
 
 
-class Board:
-    """The `Meeting` in which the cards lie in shared memory."""
+class SharedHeaderExchange:
+    """The `HeaderExchange` in which the cards lie in shared memory."""
 
     def __init__(self, group: Group, loops: ctypes.CDLL, cards: memoryview) -> None:
         for name, arguments in _ARGUMENTS.items():
             function = getattr(loops, name)
             function.argtypes, function.restype = arguments, c_bool
-        self.loops, self._mpi, self.answers = loops, group.mpi, array("q", [0] * ANSWERS)
+        self.loops, self._mpi, self.answers = loops, group.mpi, array("q", [0] * HEADER_WORDS)
         channel, card_bytes = group.channel, len(cards) // (2 * group.size)
-        journal, other_step = memoryview(group.journal.memory), group.job.steps.on_the_side
+        journal, other_step = memoryview(group.journal.memory), group.job.steps.other_loaders_step
         self._memories = cards, self.answers, journal, other_step, channel.words
         numbers = group.rank, group.size, card_bytes, group.checks_steps, channel.index
         self._struct = array(
@@ -75,18 +75,18 @@ class Board:
         )
         self.address = _address_of(self._struct)
 
-    def post(self, payload: Payload | None, address: int) -> None:
+    def post(self, payload: InlineValues | None, address: int) -> None:
         self._post(payload, address)
 
-    def _post(self, payload: Payload | None, address: int) -> Any:
-        plan = payload.address if isinstance(payload, Plan) else None
+    def _post(self, payload: InlineValues | None, address: int) -> Any:
+        plan = payload.address if isinstance(payload, AllreducePlan) else None
         return self.loops.ddp_post(self.address, plan, address)
 
     def runner(self, plan: c_void_p) -> Runner:
         return functools.partial(self.loops.ddp_allreduce, plan)
 
     def wait(self) -> None:
-        wait_until(self._all_posted, patience.check)
+        wait_until(self._all_posted, timeout_check.current)
 
     def _all_posted(self) -> bool:
         if self.loops.ddp_all_posted(self.address, 0):
@@ -95,7 +95,7 @@ class Board:
         return False
 
 
-class GatheredBoard(Board):
+class GatheredHeaderExchange(SharedHeaderExchange):
     """The same, with each row of cards filled by an allgather."""
 
     def __init__(self, group: Group, loops: ctypes.CDLL, cards: memoryview) -> None:
@@ -103,7 +103,7 @@ class GatheredBoard(Board):
         middle = len(cards) // 2
         self._rows = [[MPI.buffer(row), MPI.BYTE] for row in (cards[:middle], cards[middle:])]
 
-    def post(self, payload: Payload | None, address: int) -> None:
+    def post(self, payload: InlineValues | None, address: int) -> None:
         self._request = self._mpi.Iallgather(MPI.IN_PLACE, self._rows[self._post(payload, address)])
 
     def runner(self, plan: c_void_p) -> Runner:
@@ -120,24 +120,24 @@ class GatheredBoard(Board):
         return run
 
     def wait(self) -> None:
-        wait_until(self._request.Test, patience.check)
+        wait_until(self._request.Test, timeout_check.current)
         self.loops.ddp_all_posted(self.address, 0)
 
 
-class Plan:
-    """The `Payload` on a board, for one allreduce that this thread may repeat."""
+class AllreducePlan:
+    """The `InlineValues` on a board, for one allreduce that this thread may repeat."""
 
     def __init__(
         self,
         group: Group,
-        board: Board,
+        board: SharedHeaderExchange,
         window: WindowPath | None,
         op: str,
         dtype: torch.dtype,
         roll_call: tuple[str, str, str, int],
     ) -> None:
         """Without a `window`, the values must fit on a card."""
-        header, description = answer_to_roll(*roll_call[:3], None, roll_call[3])
+        header, description = encode_call(*roll_call[:3], None, roll_call[3])
         self.lane = group.journal.lane()
         self._outboxes = array("q", map(_address_of, window.outboxes if window else ()))
         staging = (_address_of(self._outboxes), window.chunk_bytes) if window else (0, 0)

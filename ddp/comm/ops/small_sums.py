@@ -18,14 +18,18 @@ _ALL_RANKS_BYTES = 64 << 10
 
 
 def most_bytes(group: Group) -> int:
-    return _ALL_RANKS_BYTES // group.size if len(group.hosts) == 1 else len(group.over_mpi.outgoing)
+    return (
+        _ALL_RANKS_BYTES // group.size
+        if len(group.hosts) == 1
+        else len(group.mpi_exchange.outgoing)
+    )
 
 
 class SmallSum:
-    """The `Payload` over MPI. Values that do not fit on a card follow in an allgather."""
+    """The `InlineValues` over MPI. Values that do not fit on a card follow in an allgather."""
 
     def __init__(self, group: Group, op: str, dtype: torch.dtype, size: int) -> None:
-        meeting, kind = group.over_mpi, np.dtype(type_name(dtype))
+        meeting, kind = group.mpi_exchange, np.dtype(type_name(dtype))
         self._mpi, self._size, self._ranks = group.mpi, size, group.size
         self._combine, self._is_mean = OPERATORS[op].numpy, op == "mean"
         self._fits = size <= len(meeting.outgoing)

@@ -1,4 +1,4 @@
-"""Which `DataPath` carries a call. The ranks settle that in its roll call, by a vote.
+"""Which `DataPath` carries a call. The ranks settle that in its argument check, by a vote.
 
 One vote is enough, so a rank whose tensor is on the CPU follows those whose tensors are on GPUs.
 """
@@ -49,12 +49,12 @@ def may_use_nccl(group: Group) -> bool:
     return group.may_use_library and group.job.data_path in ("auto", "nccl")
 
 
-def vote(group: Group, tensor: torch.Tensor) -> bool:
+def wants_library(group: Group, tensor: torch.Tensor) -> bool:
     """True also keeps the call out of the shared window, which holds only host memory."""
     return tensor.is_cuda or (group.job.data_path == "gloo" and tensor.nbytes >= LARGE_BYTES)
 
 
-def elected(group: Group, voted: bool, device: torch.device) -> MpiPath | LibraryPath:
+def path_for_call(group: Group, voted: bool, device: torch.device) -> MpiPath | LibraryPath:
     """Inside a call. `device` is where this rank has its tensors."""
     paths = paths_of(group)
     if voted and group.may_use_library and not paths.library and group.job.data_path != "mpi":
@@ -68,7 +68,7 @@ def library_for(group: Group, device: torch.device) -> LibraryPath | None:
     if not group.may_use_library or wanted == "mpi" or (wanted, device.type) == ("auto", "cpu"):
         return None
     with group.call("barrier", "data path"):
-        elected(group, True, device)
+        path_for_call(group, True, device)
     return paths_of(group).library
 
 

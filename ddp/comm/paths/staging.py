@@ -91,12 +91,12 @@ class WindowPath(transfers.MpiPath):
                 plan = self._plan(len(chunk), dtype)
                 for part, place in plan.outbox:
                     place[:] = chunk[part]
-                self._meet()
+                self._barrier()
                 if mine := chunk[plan.mine]:
                     self._reduce_block(_typed(mine, dtype), plan.operands, op)
                     for place in plan.offered:
                         place[:] = mine
-                self._meet()
+                self._barrier()
                 for part, place in plan.outbox:
                     chunk[part] = place
 
@@ -112,9 +112,9 @@ class WindowPath(transfers.MpiPath):
         if narrow:
             mine.copy_(torch.from_numpy(total))
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         if not _STORES_ARE_ORDERED:
-            return self._layout.meet()
+            return self._layout.barrier()
         mine = self._arrivals[self._layout.local_rank]
         count = mine[0] = mine[0] + 1
         for theirs in self._arrivals:

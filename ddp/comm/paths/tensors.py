@@ -37,7 +37,7 @@ def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def for_path(group: Group, tensor: torch.Tensor, op: str) -> torch.Tensor:
-    """The same, but left on their GPU if NCCL may carry them. Call it before the roll call."""
+    """The same, but left on their GPU if NCCL may carry them. Call it before the argument check."""
     tensor = _plain(tensor, op)
     stays = not tensor.is_cuda or choice.may_use_nccl(group)
     return tensor.contiguous() if stays else gpus.readable_by_mpi(tensor)

@@ -80,7 +80,7 @@ def buffer(tensor: torch.Tensor) -> MPI.buffer:
 
 
 class DataPath(Protocol):
-    """Moves the data of a collective, in place, once the roll call has passed.
+    """Moves the data of a collective, in place, once the argument check has passed.
 
     When a method returns, the result is there for whatever this thread does next, on a GPU by the
     order of its current stream.

@@ -8,10 +8,10 @@ from ddp.comm.core.group import Group
 from ddp.comm.paths import choice, gpus
 from ddp.comm.paths.window import Arena, aligned, open_window
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
-from ddp.sync.averaging.host_buffer import AveragingBuffer
+from ddp.sync.averaging.host_buffer import HostBuffer
 from ddp.sync.averaging.reduction import Reduction
 
-Buffer = AveragingBuffer | GpuBuffer
+Buffer = HostBuffer | GpuBuffer
 Shape = tuple[int, torch.dtype, torch.device]
 
 
@@ -37,7 +37,7 @@ def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction
     for (count, dtype, device), size in zip(shapes, sizes, strict=True):
         host = None
         if device.type == "cpu" or not direct:
-            host = AveragingBuffer(group, mine, window, offset, count, dtype, reduction)
+            host = HostBuffer(group, mine, window, offset, count, dtype, reduction)
         if host and device.type == "cpu":
             buffers.append(host)
         else:

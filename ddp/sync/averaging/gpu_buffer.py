@@ -11,7 +11,7 @@ from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus
 from ddp.comm.paths.choice import paths_of
 from ddp.comm.paths.library_path import Span
-from ddp.sync.averaging.host_buffer import AveragingBuffer
+from ddp.sync.averaging.host_buffer import HostBuffer
 from ddp.sync.averaging.reduction import Reduction, average_over
 
 
@@ -26,7 +26,7 @@ class GpuBuffer:
         group: Group,
         flat: torch.Tensor,
         reduction: Reduction,
-        host: AveragingBuffer | None,
+        host: HostBuffer | None,
         pin: gpus.Pin | None = None,
     ) -> None:
         self._group, self._reduction, self._host, self._pin = group, reduction, host, pin

@@ -23,7 +23,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
-class AveragingBuffer:
+class HostBuffer:
     """A flat buffer in host memory, which `start` replaces by the ranks' mean."""
 
     def __init__(
@@ -79,7 +79,7 @@ class AveragingBuffer:
                     self._average_across_hosts()
                 else:
                     self._average_my_slice()
-                group.layout().meet()
+                group.layout().barrier()
             else:
                 average_over(paths_of(group).mpi, self.flat, self._reduction)
 

@@ -1,4 +1,4 @@
-/* The roll call and the allreduce in cards and outboxes that all ranks can read. See board.py.
+/* The argument check and the allreduce in cards and outboxes that all ranks can read. See board.py.
  *
  * No function waits for long. One that finds a rank late says so, and Python, which can sleep and
  * handle signals, calls it again. Sums are made in the order of small_sums.py and staging.py.
@@ -21,7 +21,7 @@ enum { DIGEST, SAID_STEP = 2, LINES = 4, VOTE = 6 }; /* places in the answers */
 enum { FLOAT32, FLOAT64, INT32, INT64 };
 enum { SUM, MEAN, PROD, LEAST, GREATEST };
 
-/* One rank's answer to one roll call, and its values. */
+/* One rank's answer to one argument check, and its values. */
 struct card {
     int64_t number, digest, step, lines, vote;
     char few_values[24], values[]; /* the same cache line, or the start of the next */
@@ -30,7 +30,7 @@ struct card {
 struct board {
     int64_t rank, ranks, card_bytes, checks_steps, channel_index;
     char *cards; /* two rows, used in turn */
-    int64_t *answers, *journal, *step_on_the_side; /* see steps.py */
+    int64_t *answers, *journal, *other_loaders_step; /* see steps.py */
     struct channel *channel;
     /* The call under way. */
     int64_t number, done_bytes, block_is_reduced;
@@ -53,11 +53,11 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
 
-static bool reaches(const int64_t *counter, int64_t count, double patience_s) {
+static bool reaches(const int64_t *counter, int64_t count, double limit_s) {
     double deadline = 0;
     for (int spins = 0; __atomic_load_n(counter, __ATOMIC_ACQUIRE) < count; spins++) {
         if (spins < SPINS_BEFORE_YIELDING) continue;
-        if (!deadline) deadline = now() + patience_s;
+        if (!deadline) deadline = now() + limit_s;
         if (now() >= deadline) return false;
         sched_yield();
     }
@@ -161,10 +161,10 @@ static void widen(int64_t *range, int64_t value) {
 }
 
 /* Whether all have posted. If so, the answers have become the maxima over the ranks. */
-EXPORTED bool ddp_all_posted(struct board *board, double patience_s) {
+EXPORTED bool ddp_all_posted(struct board *board, double limit_s) {
     for (int64_t rank = 0; rank < board->ranks; rank++) {
         const struct card *card = card_of(board, rank);
-        if (!reaches(&card->number, board->number, patience_s)) return false;
+        if (!reaches(&card->number, board->number, limit_s)) return false;
         widen(board->answers + DIGEST, card->digest), widen(board->answers + SAID_STEP, card->step);
         widen(board->answers + LINES, card->lines), board->answers[VOTE] |= card->vote;
     }
@@ -181,7 +181,7 @@ EXPORTED bool ddp_reduce(struct board *board) {
             combine(plan, board->data, values_of(board, rank), bytes, rank == board->ranks - 1);
         return true;
     }
-    /* The roll call has stood in for the meeting before the first chunk. */
+    /* The argument check has stood in for the meeting before the first chunk. */
     for (int64_t *arrivals = arrivals_of(plan, board->rank);; PUBLISH(*arrivals, *arrivals + 1)) {
         for (int64_t rank = 0; rank < board->ranks; rank++)
             if (!reaches(arrivals_of(plan, rank), *arrivals, SPIN_S)) return false;
@@ -224,7 +224,7 @@ EXPORTED bool ddp_begin(const struct plan *plan, char *data, int64_t lines) {
     struct board *board = plan->board;
     int64_t *answers = board->answers, step = board->checks_steps ? board->journal[STEP] : NONE;
     board->record = begin_record(plan, step);
-    if (board->checks_steps && *board->step_on_the_side != NONE) step = *board->step_on_the_side;
+    if (board->checks_steps && *board->other_loaders_step != NONE) step = *board->other_loaders_step;
     say(answers + DIGEST, plan->digest, true), say(answers + SAID_STEP, step, step != NONE);
     say(answers + LINES, lines, lines), answers[VOTE] = false;
     return ddp_post(board, plan, data);
