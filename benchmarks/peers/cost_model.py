@@ -13,7 +13,7 @@ class Cluster:
     bytes_per_s: float  # of a large allreduce on two hosts
 
     def step_s(self, hosts: int, gradient_bytes: int) -> float:
-        """A bucket costs an argument check, a reduce-scatter and an allgather, each of log2 rounds."""
+        """A bucket costs an argument check, a reduce-scatter and an allgather: log2 rounds each."""
         calls = 3 * math.ceil(gradient_bytes / _BUCKET_BYTES) + 2
         delay_s = calls * math.ceil(math.log2(hosts)) * self.latency_s / 2
         transfer_s = 2 * (hosts - 1) / hosts * gradient_bytes / self.bytes_per_s

@@ -1,4 +1,4 @@
-"""The public face of the collectives."""
+"""The public interface to the collectives."""
 
 import functools
 from typing import Any
@@ -34,6 +34,7 @@ class Communicator:
 
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""
+        # Only the caller's lines can tell apart calls that have no label.
         allreduce(self._group, t, op, label, () if label else users_lines())
         return t
 
@@ -65,7 +66,8 @@ class _Allgather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Group, label: str) -> torch.Tensor:
-        ctx.group, ctx.label = group, f"gradient of {label or 'allgather'}"
+        ctx.group = group
+        ctx.label = f"gradient of {label or 'allgather'}"
         return collectives.allgather(group, tensor, label)
 
     @staticmethod
@@ -80,7 +82,9 @@ class ChildCommunicator(Communicator):
     """What a spawned loader worker gets when it runs the script again. It only knows its rank."""
 
     def __init__(self, rank: int, size: int, local_rank: int) -> None:
-        self.rank, self.size, self.local_rank = rank, size, local_rank
+        self.rank = rank
+        self.size = size
+        self.local_rank = local_rank
 
     def __getattr__(self, name: str) -> Any:
         raise in_a_child() if name == "_group" else AttributeError(name)

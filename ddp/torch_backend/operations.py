@@ -91,7 +91,7 @@ def allgather(group: Group, outputs: Tensors, tensor: torch.Tensor) -> None:
 def gather(group: Group, outputs: Tensors, tensor: torch.Tensor, root: int) -> None:
     collectives.require_root(group, root, "gather")
     incoming = _one_each(group, "gather", outputs) if group.rank == root else {}
-    all_to_all.deliver(group, "gather", "", {root: tensor}, incoming, f"(to rank {root})")
+    all_to_all.deliver(group, "gather", "", {root: tensor}, incoming, arguments=f"(to rank {root})")
 
 
 def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
@@ -110,7 +110,9 @@ def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root:
 def scatter(group: Group, output: torch.Tensor, inputs: Tensors, root: int) -> None:
     collectives.require_root(group, root, "scatter")
     outgoing = _one_each(group, "scatter", inputs) if group.rank == root else {}
-    all_to_all.deliver(group, "scatter", "", outgoing, {root: output}, f"(from rank {root})")
+    all_to_all.deliver(
+        group, "scatter", "", outgoing, {root: output}, arguments=f"(from rank {root})"
+    )
 
 
 def alltoall(group: Group, outputs: Tensors, inputs: Tensors, op: str = "alltoall") -> None:

@@ -43,9 +43,8 @@ def case_large_allreduces_of_many_sizes_in_a_row():
         values = torch.arange(count, dtype=torch.float64)
         mean = comm.allreduce(values * comm.size * (comm.rank + 1), "mean")
         assert torch.equal(mean, values * sum(range(comm.size + 1)))
-    assert choice.paths_of(comm._group).library or staging._opened[comm._group], (
-        "only plain MPI was used"
-    )
+    library = choice.paths_of(comm._group).library
+    assert library or staging._opened[comm._group], "only plain MPI was used"
 
 
 def case_a_large_mismatch_leaves_the_tensors_alone():
@@ -70,7 +69,8 @@ def case_autograd_does_not_notice_an_allreduce():
 def case_a_gpus_buffer_is_averaged_by_either_route():
     """With a tensor on the CPU in the GPU's place."""
     (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
-    for route in (host, None)[bool(choice.paths_of(comm._group).library) :]:
+    # With NCCL or Gloo there is no buffer on the host.
+    for route in [None] if choice.paths_of(comm._group).library else [host, None]:
         buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
         buffer.put(10, torch.full([80], 2.0 * comm.rank))
         buffer.seal()

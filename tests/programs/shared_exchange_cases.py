@@ -12,6 +12,7 @@ import torch
 
 import ddp
 from cases import run_cases
+from ddp.comm.core.header_exchange import MpiHeaderExchange
 from ddp.comm.ops import allreduce, compiled, small_sums
 from ddp.comm.ops.shared_exchange import GatheredHeaderExchange, SharedHeaderExchange
 
@@ -21,9 +22,16 @@ ONE_HOST, TWO_HOSTS = [[0, 1, 2]], [[0, 1], [2]]
 _numbers = itertools.count()
 
 
+def on_hosts(hosts):
+    """Return a communicator that believes its ranks to lie on those hosts."""
+    group = WORLD.duplicate(f"copy {next(_numbers)}")
+    group.hosts = hosts
+    return ddp.Communicator(group, RANK)
+
+
 def warmed_up(hosts, compiles=True):
-    group = WORLD.duplicate(f"board {next(_numbers)}")
-    group.hosts, comm = hosts, ddp.Communicator(group, RANK)
+    """Return a communicator that has made enough allreduces to try the compiled loops."""
+    comm = on_hosts(hosts)
     loops = compiled.compiled_loops if compiles else compiled.compiled_loops.__wrapped__
     # One rank without a compiler is enough to keep all on Python.
     compiler = {} if compiles or RANK else {"CC": "false"}
@@ -33,12 +41,8 @@ def warmed_up(hosts, compiles=True):
     ):
         for _ in range(allreduce.COMPILE_AFTER_CALLS):
             assert comm.allreduce(torch.ones(())) == SIZE
-    kind = SharedHeaderExchange if hosts == ONE_HOST else GatheredHeaderExchange
-    assert (
-        group.header_exchange is group.mpi_exchange
-        if not compiles
-        else type(group.header_exchange) is kind
-    )
+    compiled_kind = SharedHeaderExchange if hosts == ONE_HOST else GatheredHeaderExchange
+    assert type(comm._group.header_exchange) is (compiled_kind if compiles else MpiHeaderExchange)
     return comm
 
 
@@ -93,16 +97,15 @@ def case_a_planned_call_is_still_checked_and_moves_no_data(comm):
     WORLD.journal.step = None
 
 
-def case_a_group_too_large_to_gather_its_answers():
+def case_a_group_too_large_to_gather_its_headers():
     for hosts in (ONE_HOST, TWO_HOSTS):
         with mock.patch("ddp.comm.core.header_exchange._MOST_TO_GATHER", 2):
-            group = WORLD.duplicate(f"board {next(_numbers)}")
-        group.hosts, comm = hosts, ddp.Communicator(group, RANK)
+            comm = on_hosts(hosts)
         for _ in range(allreduce.COMPILE_AFTER_CALLS + 1):
             assert comm.allreduce(torch.tensor(RANK + 0.5)) == 4.5
             with pytest.raises(ddp.MismatchError, match="rank 2 called"):
                 comm.allreduce(torch.ones(1 + RANK // 2))
-        assert isinstance(group.header_exchange, SharedHeaderExchange) == (hosts == ONE_HOST)
+        assert isinstance(comm._group.header_exchange, SharedHeaderExchange) == (hosts == ONE_HOST)
 
 
 @on_each_exchange
@@ -156,7 +159,8 @@ def case_a_wait_lets_the_programs_own_messages_move(comm):
 def case_the_journal_has_each_call(comm):
     from ddp_watchdog.journal.reader import JournalReader
 
-    group, WORLD.journal.step = comm._group, 12
+    group = comm._group
+    WORLD.journal.step = 12
     for _ in range(3):
         comm.allreduce(torch.ones(5), label="loss")
     WORLD.journal.step = None

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import name_ranks
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # importing it would start MPI
     from ddp.comm.core.group import Group
 
 
 class AgreedError(UsageError):
-    """Raised by every rank at the same point."""
+    """A usage error that every rank raises at the same point."""
 
     def report(self, world: "Group") -> int:
-        """Collective. Prints it once, and returns the exit code."""
+        """Print the error once for the job, and return the exit code. Collective."""
         if world.rank == 0:
             print(f"ddp: {self}", file=sys.stderr, flush=True)
         world.barrier("exit")
@@ -22,9 +22,11 @@ class AgreedError(UsageError):
 
 
 class together:
-    """Collective. The body must make no collective after anything that can fail.
+    """A context in which a UsageError on any rank becomes an AgreedError on all of them.
 
-    It is a class, so that the error's stack has no frames of `contextlib`.
+    Leaving it is collective. A rank that fails skips the rest of the body, so the body must make
+    no collective after anything that can fail. It is a class, so that the error's stack has no
+    frames of `contextlib`.
     """
 
     def __init__(self, world: "Group", label: str) -> None:
@@ -36,8 +38,12 @@ class together:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error and not isinstance(error, UsageError):
             return
-        complaints = self._world.exchange(str(error or ""), self._label)
-        if first := next(filter(None, complaints), ""):
-            # Worth saying when rank 0 was content: the hosts may not see the same files.
-            finders = name_ranks(rank for rank, text in enumerate(complaints) if text == first)
-            raise AgreedError(first if complaints[0] else f"On {finders}: {first}") from None
+        messages = self._world.exchange(str(error or ""), self._label)
+        first = next(filter(None, messages), "")
+        if not first:
+            return
+        if messages[0]:
+            raise AgreedError(first) from None
+        # Rank 0 found nothing wrong, so name the ranks that did: hosts may see different files.
+        finders = name_ranks(rank for rank, text in enumerate(messages) if text == first)
+        raise AgreedError(f"On {finders}: {first}") from None

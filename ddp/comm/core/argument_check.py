@@ -1,4 +1,9 @@
-"""What ranks must agree on before a collective, and the message when they do not."""
+"""The argument check: what ranks must agree on in a collective, and the error if they do not.
+
+Each rank encodes its call as a header of a few integers, and the ranks take the maximum of each.
+A field x is sent as x and as -x, so that this gives both its largest and its smallest value.
+The ranks agree where those two are equal.
+"""
 
 import functools
 import hashlib
@@ -15,7 +20,12 @@ from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.report.phrases import capitalised, describe_disagreement, name_ranks
 
 BATCH_NORM_LABEL = "batch norm statistics"
-_ANY = -(2**62)  # agrees with every number, as a rank outside a loader's loop does with a step
+
+# The words of a header. ops/c/shared_exchange.c has the same.
+HEADER_WORDS = 7
+DIGEST, MINUS_DIGEST, STEP, MINUS_STEP, LINES, MINUS_LINES, WANTS_LIBRARY = range(HEADER_WORDS)
+# Sent as both x and -x, it agrees with any value. A rank outside a loader's loop has no step.
+_UNKNOWN = -(2**62)
 
 
 class Signature(NamedTuple):
@@ -37,33 +47,51 @@ class Signature(NamedTuple):
 def encode_call(
     op: str, label: str, arguments: str, step: int | None, size: int
 ) -> "tuple[array[int], bytes]":
-    """The header that the ranks reduce, and the call as the journal has it."""
+    """Return the call's header, and its description for the journal.
+
+    The header is cached. The caller fills in the lines and WANTS_LIBRARY on a copy.
+    """
     text = f"{op}\0{label}\0{arguments}\0{size}"
-    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=7)
-    number = int.from_bytes(digest.digest(), "little")
-    # The maximum of x and of -x gives the largest and the smallest x in one reduction.
-    steps = (_ANY, _ANY) if step is None else (step, -step)
-    header = array("q", (number, -number, *steps, _ANY, _ANY, 0))  # then its line, and a vote
-    return header, describe(Kind.CHECKED, op, size, "", label, step)
+    hashed = hashlib.blake2b(text.encode(errors="replace"), digest_size=7)
+    digest = int.from_bytes(hashed.digest(), "little")
+    header = array("q", [_UNKNOWN] * HEADER_WORDS)
+    header[DIGEST], header[MINUS_DIGEST] = digest, -digest
+    if step is not None:
+        header[STEP], header[MINUS_STEP] = step, -step
+    return header, describe(Kind.CHECKED, op, size, label=label, step=step)
 
 
 def line_numbers(site: Site) -> int:
-    """0 for a call whose lines are not compared."""
-    return site[0][1] << 24 | site[-1][1] if site else 0
+    """Pack the site's first and last line numbers into one. 0 means that it is not compared."""
+    if not site:
+        return 0
+    _, inner_line = site[0]
+    _, outer_line = site[-1]
+    return inner_line << 24 | outer_line
+
+
+def calls_differ(maxima: "array[int]") -> bool:
+    return maxima[DIGEST] > -maxima[MINUS_DIGEST] or maxima[STEP] > -maxima[MINUS_STEP]
+
+
+def lines_differ(maxima: "array[int]") -> bool:
+    return maxima[LINES] > -maxima[MINUS_LINES]
 
 
 def describe_mismatch(by_rank: Mapping[int, Signature], comm: str, seq: int) -> MismatchError:
+    """Return the error for call number `seq`, which blames the ranks that are in a minority."""
     signatures = list(by_rank.values())
     steps = Counter(signature.step for signature in signatures if signature.step is not None)
     usual_step = max(steps, key=steps.__getitem__, default=None)
+    # A rank with no step agrees with any, so it must not look odd for that.
     compared = [s._replace(step=usual_step) if s.step is None else s for s in signatures]
-    usual = Counter(compared).most_common(1)[0][0]
+    [(usual, _)] = Counter(compared).most_common(1)
     return MismatchError(
         f"{describe_disagreement({r: str(s) for r, s in by_rank.items()}, 'called')}.\n"
         f"That was call #{seq} on communicator {comm}. No data was exchanged."
         f"{_steps_apart(by_rank)}\n{_advice(signatures)}",
         odd_ones_out(dict(zip(by_rank, compared, strict=True))),
-        Call(usual.op, seq, usual.label, usual.step, comm, usual.size),
+        Call(usual.op, seq, label=usual.label, step=usual.step, comm=comm, bytes=usual.size),
     )
 
 

@@ -18,7 +18,11 @@ def threads_may_call_mpi() -> bool:
 def wait_for_background(
     group: Group, wait: Callable[[], object], may_give_up: bool = False
 ) -> None:
-    """Run `wait`. Meanwhile the calls that a helper thread makes on `group` count as our waits."""
+    """Run `wait`, which blocks until a background thread has made its calls on `group`.
+
+    Meanwhile the watchdog and the timeline count that thread's waits as the program's own.
+    `may_give_up` says that `wait` has a timeout.
+    """
     group.awaited_since = time.monotonic()
     try:
         group.journal.join(wait, may_give_up)
@@ -27,7 +31,7 @@ def wait_for_background(
 
 
 class Background:
-    """Runs jobs in order. Where MPI does not allow threads, they all run in `join`."""
+    """Runs jobs in order on a thread. Where MPI does not allow threads, they all run in `join`."""
 
     def __init__(self, group: Group) -> None:
         self._group = group

@@ -1,67 +1,79 @@
-"""How the ranks' answers to an argument check reach each other, over MPI."""
+"""How the headers of an argument check reach the other ranks, and the way that uses plain MPI."""
 
 from array import array
 from typing import Protocol
 
 from mpi4py import MPI
 
+from ddp.comm.core.argument_check import HEADER_WORDS
 from ddp.comm.core.waiting import timeout_check, wait_until
 
-HEADER_WORDS = 7
 _VALUE_WORDS = 16
-_MOST_TO_GATHER = 8  # an allgather takes one trip, but a message for each pair of ranks
+_MOST_TO_GATHER = 8  # ranks. An allgather takes one trip, but a message for each pair of ranks
 
 
 class InlineValues(Protocol):
-    """The values of an allreduce, which set out with its argument check."""
+    """Sends the values of an allreduce along with its header, which saves a second exchange."""
 
-    def offer(self, address: int) -> None:
-        """Before the argument check. It leaves the values at that address as they are."""
+    arguments: str  # of the allreduce, as `Group.call` takes them
+    size: int
+
+    def copy_in(self, address: int) -> None:
+        """Copy the values at `address` to where the other ranks will get them."""
 
     def reduce(self, address: int) -> None:
-        """Once the ranks agree."""
+        """Reduce the values in place. Call it after the argument check has passed."""
 
 
 class HeaderExchange(Protocol):
-    """One group's way to hold its argument checks."""
+    """Gives each rank of a group the maximum, word by word, of all their headers."""
 
-    answers: "array[int]"  # this rank's, and after `wait` the maxima over the ranks
+    header: "array[int]"  # this rank's own before `post`, and the maxima after `wait`
 
-    def post(self, payload: InlineValues | None, address: int) -> None: ...
+    def post(self, inline: InlineValues | None, address: int) -> None:
+        """Start to send `header`, and with `inline` the values at `address` too."""
 
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Wait until every rank has posted."""
 
 
 class MpiHeaderExchange:
-    """In a small group, each rank sends the others a card: its answers, and room for values."""
+    """The `HeaderExchange` that uses MPI's non-blocking collectives.
+
+    A small group gathers a slot from each rank: its header, followed by room for a few values. A
+    larger group allreduces the headers, and has no room for values.
+    """
 
     def __init__(self, mpi: MPI.Intracomm) -> None:
-        self._mpi, size = mpi, mpi.Get_size()
-        self._gathers = size <= _MOST_TO_GATHER
-        words = HEADER_WORDS + _VALUE_WORDS * self._gathers
-        # MPI does not keep the buffers of a non-blocking call alive.
-        self._card = array("q", [0] * words)
-        self._cards = array("q", [0] * words * size * self._gathers)
-        self._messages = [[MPI.buffer(each), MPI.INT64_T] for each in (self._card, self._cards)]
-        self.answers = self._card
-        starts = range(0, len(self._cards), words)
-        self._everyones = [slice(start, start + HEADER_WORDS) for start in starts]
-        self.outgoing = memoryview(self._card)[HEADER_WORDS:].cast("B")
-        self.incoming = [
-            memoryview(self._cards)[s + HEADER_WORDS : s + words].cast("B") for s in starts
+        self._mpi = mpi
+        self._gathers = mpi.Get_size() <= _MOST_TO_GATHER
+        slot_words = HEADER_WORDS + _VALUE_WORDS if self._gathers else HEADER_WORDS
+        gathered_words = slot_words * mpi.Get_size() if self._gathers else 0
+        # MPI does not keep the buffers of a non-blocking call alive, so they are attributes.
+        self.header = array("q", [0] * slot_words)  # this rank's whole slot
+        self._slots = array("q", [0] * gathered_words)
+        self._sent = [MPI.buffer(self.header), MPI.INT64_T]
+        self._received = [MPI.buffer(self._slots), MPI.INT64_T]
+
+        starts = range(0, gathered_words, slot_words)
+        self._header_places = [slice(start, start + HEADER_WORDS) for start in starts]
+        self.outgoing_values = memoryview(self.header)[HEADER_WORDS:].cast("B")
+        self.incoming_values = [  # by rank
+            memoryview(self._slots)[start + HEADER_WORDS : start + slot_words].cast("B")
+            for start in starts
         ]
 
-    def post(self, payload: InlineValues | None, address: int) -> None:
-        if payload:
-            payload.offer(address)
+    def post(self, inline: InlineValues | None, address: int) -> None:
+        if inline:
+            inline.copy_in(address)
         if self._gathers:
-            self._request = self._mpi.Iallgather(*self._messages)
+            self._request = self._mpi.Iallgather(self._sent, self._received)
         else:
-            self._request = self._mpi.Iallreduce(MPI.IN_PLACE, self._messages[0], MPI.MAX)
+            self._request = self._mpi.Iallreduce(MPI.IN_PLACE, self._sent, MPI.MAX)
 
     def wait(self) -> None:
         wait_until(self._request.Test, timeout_check.current)
-        mine = self._card[:HEADER_WORDS]
-        for place in self._everyones:
-            if (theirs := self._cards[place]) != mine:
-                mine = self._card[:HEADER_WORDS] = array("q", map(max, mine, theirs))
+        maxima = self.header[:HEADER_WORDS]
+        for place in self._header_places:
+            if (theirs := self._slots[place]) != maxima:
+                maxima = self.header[:HEADER_WORDS] = array("q", map(max, maxima, theirs))

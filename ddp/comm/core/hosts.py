@@ -8,24 +8,28 @@ from ddp.comm.core.waiting import timeout_check, wait_until
 
 
 class HostLayout:
-    """The communicators within each host and across hosts, for one group."""
+    """The communicators within each host and across hosts, for one group.
+
+    A buffer is reduced in `slices` parts. On each host, local rank i owns slice i: it sums that
+    part over the host's ranks, and then with the owners of the same slice on the other hosts.
+    """
 
     def __init__(self, mpi: MPI.Intracomm, hosts: Sequence[Sequence[int]]) -> None:
-        """Collective. `hosts` lists each host's ranks."""
+        """Split `mpi`, which is collective. `hosts` lists each host's ranks."""
         rank = mpi.Get_rank()
         self.hosts = hosts
-        index = next(index for index, ranks in enumerate(hosts) if rank in ranks)
-        self.local_ranks = hosts[index]
+        host_index = next(index for index, ranks in enumerate(hosts) if rank in ranks)
+        self.local_ranks = hosts[host_index]
         self.local_rank = self.local_ranks.index(rank)
-        # A slice of a buffer needs an owner on every host.
+        # Each slice needs an owner on every host, so the smallest host sets their number.
         self.slices = min(map(len, hosts))
         self.within = mpi
-        self.across: MPI.Intracomm | None = None  # the owners of this rank's slice
+        self.across: MPI.Intracomm | None = None  # the owners of this rank's slice, if it has one
         if len(hosts) > 1:
-            owns = self.local_rank < self.slices
-            self.within = MPI.Intracomm(mpi.Split(index, rank))
-            across = mpi.Split(self.local_rank if owns else MPI.UNDEFINED, index)
-            self.across = MPI.Intracomm(across) if owns else None
+            owns_a_slice = self.local_rank < self.slices
+            self.within = MPI.Intracomm(mpi.Split(host_index, rank))
+            across = mpi.Split(self.local_rank if owns_a_slice else MPI.UNDEFINED, host_index)
+            self.across = MPI.Intracomm(across) if owns_a_slice else None
 
     @property
     def in_blocks(self) -> bool:
@@ -33,9 +37,10 @@ class HostLayout:
         return all(ranks[-1] - ranks[0] == len(ranks) - 1 for ranks in self.hosts)
 
     def barrier(self) -> None:
-        """A barrier of this host's ranks inside a call. It also orders accesses to shared memory.
+        """Wait for this host's ranks, inside a call.
 
-        MPI's own hand-over of a message has the release and acquire fences that this takes.
+        Afterwards each sees the others' earlier writes to shared memory, because MPI uses release
+        and acquire fences to pass a message.
         """
         wait_until(self.within.Ibarrier().Test, timeout_check.current)
 

@@ -16,11 +16,11 @@ class Span(NamedTuple):
 
 
 class Timeline:
-    """This rank's time spent waiting for late ranks, and the spans of its trace."""
+    """Adds up this rank's waits for late ranks, and collects the spans of its trace."""
 
     def __init__(self) -> None:
-        self.late_s = 0.0  # for which the program's own code has waited for other ranks to arrive
-        self.spans: deque[Span] | None = None  # while a trace is being taken
+        self.late_s = 0.0  # how long the program's own code has waited for other ranks to arrive
+        self.spans: deque[Span] | None = None  # None unless a trace is being taken
 
     def record(self, name: str, started: float, ended: float, **details: object) -> None:
         if self.spans is not None:

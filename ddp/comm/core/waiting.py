@@ -9,25 +9,27 @@ _SPIN_S = 0.002
 _CHECK_AFTER_S = 0.1
 _LONGEST_NAP_S = 0.01
 
-# Work that every wait must push on, because MPI allows no thread to do it.
+# Where MPI allows no threads, every wait calls these, so that pending messages keep moving.
 background_work: list[Callable[[], object]] = []
 
-
-Check = Callable[[float], None]  # is told how long a wait has lasted, and may end it by raising
+# Is given the seconds that a wait has lasted, and may end the wait by raising.
+Check = Callable[[float], None]
 
 
 class _TimeoutCheck(threading.local):
-    """The check for this thread's argument checks. A wait for data cannot be left, since MPI would go
-    on using its buffers.
+    """Holds the `Check` that may end this thread's wait for the other ranks to arrive.
+
+    A wait for data has no such check, since MPI would go on using the tensor's memory.
     """
 
-    check: Check | None = None
+    current: Check | None = None
 
 
 timeout_check = _TimeoutCheck()
 
 
 def wait_until(is_done: Callable[[], object], check: Check | None = None) -> None:
+    """Poll `is_done` until it is true. The naps between polls grow with the wait."""
     if is_done():
         return
     started = time.perf_counter()

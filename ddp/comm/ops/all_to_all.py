@@ -3,6 +3,7 @@
 import zlib
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -18,21 +19,24 @@ from ddp_watchdog.model.errors import MismatchError, UsageError
 def deliver(
     group: Group, op: str, label: str, outgoing: ByPeer, incoming: ByPeer, arguments: str = ""
 ) -> None:
-    """Fill `incoming`. This is alltoall, of which gather and scatter are special cases."""
+    """Send each `outgoing` tensor to its peer, and fill each `incoming` one from its peer.
+
+    This is alltoall, of which gather and scatter are special cases. `op` names it in reports.
+    """
     sent = {peer: for_path(group, tensor, op) for peer, tensor in outgoing.items()}
     wanted = {peer: for_path(group, tensor, op) for peer, tensor in incoming.items()}
     # A program may give one tensor as both input and output.
-    places = {tensor.untyped_storage().data_ptr() for tensor in wanted.values()}
-    sent = {
-        p: t.clone() if t.untyped_storage().data_ptr() in places else t for p, t in sent.items()
-    }
-    voters = [t for t in (*sent.values(), *wanted.values()) if choice.wants_library(group, t)]
-    with group.call(op, label, arguments, vote=bool(voters)) as voted:
-        _require_fit(group, op, sent, wanted)
-        path = choice.path_for_call(
-            group, voted, voters[0].device if voters else torch.device("cpu")
-        )
-        sent, wanted = ({peer: path.take(t) for peer, t in side.items()} for side in (sent, wanted))
+    written = {tensor.untyped_storage().data_ptr() for tensor in wanted.values()}
+    for peer, tensor in sent.items():
+        if tensor.untyped_storage().data_ptr() in written:
+            sent[peer] = tensor.clone()
+    for_library = [t for t in (*sent.values(), *wanted.values()) if choice.wants_library(group, t)]
+    device = for_library[0].device if for_library else torch.device("cpu")
+    with group.call(op, label, arguments, wants_library=bool(for_library)) as library_wanted:
+        _require_matching_transfers(group, op, sent, wanted)
+        path = choice.path_for_call(group, library_wanted, device)
+        sent = {peer: path.take(tensor) for peer, tensor in sent.items()}
+        wanted = {peer: path.take(tensor) for peer, tensor in wanted.items()}
         path.swap(sent, wanted)
     for peer, tensor in incoming.items():
         write_back(tensor, wanted[peer])
@@ -46,13 +50,17 @@ def alltoall_rows(
     sent: Sequence[int] = (),
     label: str = "",
 ) -> None:
-    """The counts of rows for each peer are equal unless given."""
+    """Split `rows` between the ranks, and fill `output` with the rows that they send.
+
+    `received` and `sent` give the number of rows for each peer. By default they are equal.
+    """
     outgoing = rows.detach().split(row_counts(group, rows, sent))
     incoming = output.detach().split(row_counts(group, output, received))
     deliver(group, "alltoall", label, dict(enumerate(outgoing)), dict(enumerate(incoming)))
 
 
 def row_counts(group: Group, rows: torch.Tensor, given: Sequence[int]) -> list[int]:
+    """Return how many of the rows belong to each peer: as `given`, or else equally many."""
     counts = list(given) or [len(rows) // group.size] * group.size
     if len(counts) != group.size or sum(counts) != len(rows) or min(counts) < 0:
         raise UsageError(
@@ -66,40 +74,54 @@ def reduce_scatter(
     group: Group, output: torch.Tensor, parts: Sequence[torch.Tensor], op: str, label: str
 ) -> None:
     """Rank r gets the reduction of all ranks' `parts[r]`."""
-    describe_reduction(op, output.dtype, output.numel())
+    describe_reduction(op, output.dtype, output.numel())  # raises if it cannot be done
     rows = output.new_empty(group.size, *output.shape)
     outgoing, incoming = dict(enumerate(parts)), dict(enumerate(rows))
-    deliver(group, "reduce_scatter", label, outgoing, incoming, f"({op})")
+    deliver(group, "reduce_scatter", label, outgoing, incoming, arguments=f"({op})")
     output.detach().copy_(transfers.fold_rows(rows, op))
 
 
-def _require_fit(group: Group, op: str, sent: ByPeer, wanted: ByPeer) -> None:
-    """Raises on every rank, unless each is sent just what it expects."""
-    offers, needs = (
-        [contents(side[peer]) if peer in side else "nothing" for peer in range(group.size)]
-        for side in (sent, wanted)
-    )
-    # Each pair's digest enters once from either end, so a right exchange leaves zero.
-    me, residue = group.rank, 0
-    for peer in range(group.size):
-        residue += zlib.crc32(f"{me} {peer} {offers[peer]}".encode())
-        residue -= zlib.crc32(f"{peer} {me} {needs[peer]}".encode())
+class _Transfer(NamedTuple):
+    """What one rank has for another, and what that one expects. Ranks are those of the world."""
+
+    sender: int
+    receiver: int
+    offered: str
+    expected: str
+
+
+def _require_matching_transfers(group: Group, op: str, sent: ByPeer, wanted: ByPeer) -> None:
+    """Raise on every rank, unless each is sent just what it expects. Call it inside a call."""
+    peers = range(group.size)
+    offers = [contents(sent[peer]) if peer in sent else "nothing" for peer in peers]
+    needs = [contents(wanted[peer]) if peer in wanted else "nothing" for peer in peers]
+    # The sender adds each transfer's digest and the receiver subtracts it, so a match leaves zero.
+    residue = 0
+    for peer in peers:
+        residue += zlib.crc32(f"{group.rank} {peer} {offers[peer]}".encode())
+        residue -= zlib.crc32(f"{peer} {group.rank} {needs[peer]}".encode())
     total = array("q", [residue])
     group.mpi.Allreduce(MPI.IN_PLACE, [total, MPI.INT64_T])
-    if not total[0]:
-        return
-    plans = dict(zip(group.members, group.allgather_json([offers, needs]), strict=True))
+    if total[0]:
+        raise _mismatch(group, op, offers, needs)
+
+
+def _mismatch(group: Group, op: str, offers: list[str], needs: list[str]) -> MismatchError:
+    all_offers, all_needs = zip(*group.allgather_json([offers, needs]), strict=True)
     faults = [
-        (sender, plans[sender][0][to], receiver, plans[receiver][1][source])
+        _Transfer(sender, receiver, all_offers[source][target], all_needs[target][source])
         for source, sender in enumerate(group.members)
-        for to, receiver in enumerate(group.members)
-        if plans[sender][0][to] != plans[receiver][1][source]
+        for target, receiver in enumerate(group.members)
+        if all_offers[source][target] != all_needs[target][source]
     ]
-    ends = [{sender, receiver} for sender, _, receiver, _ in faults]
-    sender, offer, receiver, need = faults[0]
-    raise MismatchError(
-        f"in {op}, rank {sender} had {offer} for rank {receiver}, which expected {need}.\n"
+    # Blame the ranks that take part in every fault, or else all that take part in any.
+    ends = [{fault.sender, fault.receiver} for fault in faults]
+    culprits = sorted(set.intersection(*ends) or set.union(*ends))
+    first = faults[0]
+    return MismatchError(
+        f"in {op}, rank {first.sender} had {first.offered} for rank {first.receiver}, "
+        f"which expected {first.expected}.\n"
         f"That was on communicator {group.name}. No data was exchanged.\n"
         "Give both ends of each transfer the same dtype and size.",
-        sorted(set.intersection(*ends) or set.union(*ends)),
+        culprits,
     )

@@ -1,4 +1,14 @@
-"""The checked allreduce. One that comes again follows the plan that its first call made."""
+"""The checked allreduce.
+
+Every allreduce enters `Group.call`, which journals it and checks its arguments. Its values then go
+by the first of these ways that applies:
+
+1. NCCL or Gloo, if any rank wants that (paths/choice.py).
+2. Along with the argument check, by a plan that is kept for the next such call. That is a
+   `SmallSum` at first, and an `AllreducePlan` once the group has changed to compiled code.
+3. The host's shared window (paths/staging.py).
+4. MPI.
+"""
 
 import functools
 
@@ -9,6 +19,7 @@ from ddp.comm.core.group import Group
 from ddp.comm.core.header_exchange import InlineValues
 from ddp.comm.core.timeline import timeline
 from ddp.comm.ops import small_sums
+from ddp.comm.ops.allreduce_spec import AllreduceSpec
 from ddp.comm.ops.shared_exchange import AllreducePlan, SharedHeaderExchange, open_compiled_exchange
 from ddp.comm.paths import choice, transfers
 from ddp.comm.paths.staging import WindowPath, staging_for
@@ -19,96 +30,130 @@ from ddp_watchdog.model.frames import Site
 
 COMPILE_AFTER_CALLS = 16  # a group that is used less would not repay the time and the memory
 _MOST_PLANS = 256
-_TENSOR, _STRIDED = torch.Tensor, torch.strided
+_TENSOR, _STRIDED = torch.Tensor, torch.strided  # a global is quicker to read than an attribute
 
 
 def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Site = ()) -> None:
-    plain = type(tensor) is _TENSOR and tensor.is_cpu and tensor.layout is _STRIDED
-    plan = plain and group.plans.get((op, label, tensor.dtype, tensor.numel()))
+    """Reduce `tensor` in place. A repeated small call takes microseconds, so each line counts."""
+    is_plain = type(tensor) is _TENSOR and tensor.is_cpu and tensor.layout is _STRIDED
+    plan = is_plain and group.plans.get((op, label, tensor.dtype, tensor.numel()))
     if not (plan and tensor.is_contiguous()) or tensor.is_neg():
-        return _allreduce_any(group, tensor, op, label, site)
-    payload, roll_call = plan
+        return _allreduce_any_tensor(group, tensor, op, label, site)
     address = tensor.data_ptr()
     begun = False
-    if type(payload) is AllreducePlan and timeline.spans is None:
-        begun = payload.lane is group.journal.local.lane  # not on another thread, or after a fork
-        if begun and payload.run(address, line_numbers(site)):
+    # C alone makes the call, unless we are tracing, on another thread, or in a forked child.
+    if type(plan) is AllreducePlan and timeline.spans is None:
+        begun = plan.lane is group.journal.local.lane
+        if begun and plan.run(address, line_numbers(site)):
             return
-    with group.call(*roll_call, None, site, False, payload, address, begun) as voted:
-        if voted:
-            _through_elected_path(group, tensor.detach(), op)
+    with group.call(
+        "allreduce",
+        label,
+        plan.arguments,
+        plan.size,
+        site=site,
+        inline=plan,
+        address=address,
+        begun=begun,
+    ) as library_wanted:
+        if library_wanted:
+            _reduce_by_library(group, tensor.detach(), op)
         else:
-            payload.reduce(address)
-        _count_call(group)
+            plan.reduce(address)
+        _compile_if_due(group)
 
 
-def _allreduce_any(group: Group, tensor: torch.Tensor, op: str, label: str, site: Site) -> None:
+def _allreduce_any_tensor(
+    group: Group, tensor: torch.Tensor, op: str, label: str, site: Site
+) -> None:
+    """Reduce a tensor that has no plan yet, or that must first be copied."""
     values = for_path(group, tensor, "allreduce")
     arguments = describe_reduction(op, values.dtype, values.numel())
-    roll_call = "allreduce", label, arguments, values.nbytes
-    window, vote = staging_for(group, roll_call), choice.wants_library(group, values)
-    payload = None if vote else _plan(group, values, op, roll_call, window)
+    size = values.nbytes
     address = values.data_ptr()
-    with group.call(*roll_call, None, site, vote, payload, address) as voted:
-        if voted:
-            _through_elected_path(group, values, op)
-        elif payload:
-            payload.reduce(address)
+    window = staging_for(group, label, arguments, size)
+    wants_library = choice.wants_library(group, values)
+    plan = None
+    if not wants_library and _can_be_planned(group, values, op):
+        spec = AllreduceSpec(op, label, values.dtype, size, arguments)
+        plan = _plan_for(group, spec, values.numel(), window)
+    with group.call(
+        "allreduce",
+        label,
+        arguments,
+        size,
+        site=site,
+        wants_library=wants_library,
+        inline=plan,
+        address=address,
+    ) as library_wanted:
+        if library_wanted:
+            _reduce_by_library(group, values, op)
+        elif plan:
+            plan.reduce(address)
+        elif window:
+            window.allreduce(values, op)
         else:
-            (window or choice.paths_of(group).mpi).allreduce(values, op)
-        _count_call(group)
+            choice.paths_of(group).mpi.allreduce(values, op)
+        _compile_if_due(group)
     write_back(tensor, values)
 
 
-def _through_elected_path(group: Group, values: torch.Tensor, op: str) -> None:
-    path = choice.path_for_call(group, True, values.device)
-    path.allreduce(taken := path.take(values), op)
-    write_back(values, taken)
+def _can_be_planned(group: Group, values: torch.Tensor, op: str) -> bool:
+    is_supported = values.dtype in small_sums.TYPES and op in small_sums.OPS
+    return is_supported and group.size > 1 and values.numel() > 0
 
 
-def _plan(
-    group: Group,
-    values: torch.Tensor,
-    op: str,
-    roll_call: tuple[str, str, str, int],
-    window: WindowPath | None,
+def _plan_for(
+    group: Group, spec: AllreduceSpec, count: int, window: WindowPath | None
 ) -> InlineValues | None:
-    dtype, size, meeting = values.dtype, values.nbytes, group.header_exchange
-    if dtype not in small_sums.TYPES or op not in small_sums.OPS or group.size == 1 or not size:
-        return None
-    if (key := (op, roll_call[1], dtype, values.numel())) in group.plans:
-        return group.plans[key][0]
-    small = not window and size <= small_sums.most_bytes(group)
-    payload: InlineValues
-    if isinstance(meeting, SharedHeaderExchange) and (small or (window and len(group.hosts) == 1)):
-        payload = AllreducePlan(group, meeting, window, op, dtype, roll_call)
-    elif small:
-        payload = small_sums.SmallSum(group, op, dtype, size)
+    """Return the group's plan for this allreduce, or make one. None if it is too large for one."""
+    key = spec.op, spec.label, spec.dtype, count
+    if key in group.plans:
+        return group.plans[key]
+    exchange = group.header_exchange
+    is_small = not window and spec.size <= small_sums.most_bytes(group)
+    stays_in_window = window and len(group.hosts) == 1
+    plan: InlineValues
+    if isinstance(exchange, SharedHeaderExchange) and (is_small or stays_in_window):
+        plan = AllreducePlan(group, exchange, window, spec)
+    elif is_small:
+        plan = small_sums.SmallSum(group, spec)
     else:
         return None
     if len(group.plans) >= _MOST_PLANS:
         group.plans.clear()
-    group.plans[key] = payload, roll_call
-    return payload
+    group.plans[key] = plan
+    return plan
 
 
-def _count_call(group: Group) -> None:
-    """Inside a call, so that every rank changes to the board at the same point."""
+def _reduce_by_library(group: Group, values: torch.Tensor, op: str) -> None:
+    """Reduce over NCCL or Gloo, or over MPI if that library cannot be used."""
+    path = choice.path_for_call(group, library_wanted=True, device=values.device)
+    readable = path.take(values)
+    path.allreduce(readable, op)
+    write_back(values, readable)
+
+
+def _compile_if_due(group: Group) -> None:
+    """Count this allreduce, and change to compiled code once there have been enough.
+
+    It runs inside the call, so that every rank changes at the same point.
+    """
     group.allreduces += 1
-    if (
-        group.allreduces == COMPILE_AFTER_CALLS
-        and group.size > 1
-        and (board := open_compiled_exchange(group))
-    ):
-        group.header_exchange, group.plans = board, {}
+    is_due = group.allreduces == COMPILE_AFTER_CALLS and group.size > 1
+    if is_due and (exchange := open_compiled_exchange(group)):
+        group.header_exchange = exchange
+        group.plans = {}
 
 
 @functools.lru_cache(maxsize=1024)
 def describe_reduction(op: str, dtype: torch.dtype, count: int) -> str:
-    """Also refuses one that cannot be done."""
+    """Put a reduction into words for the argument check. Raises if it cannot be done."""
     if op not in transfers.OPERATORS:
         raise UsageError(f"allreduce has no op {op!r}.\nUse one of {list(transfers.OPERATORS)}.")
-    inexact, bitwise = dtype.is_floating_point or dtype.is_complex, op in ("and", "or", "xor")
+    inexact = dtype.is_floating_point or dtype.is_complex
+    bitwise = op in ("and", "or", "xor")
     if (
         dtype not in transfers.REDUCIBLE
         or (op == "mean" and not inexact)

@@ -13,14 +13,19 @@ from ddp_watchdog.model.errors import UsageError
 def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None:
     values = for_path(group, tensor, "broadcast")
     require_root(group, root, "broadcast")
-    arguments, vote = f"({contents(values)} from rank {root})", choice.wants_library(group, values)
-    with group.call("bcast", label, arguments, values.nbytes, vote=vote) as voted:
-        path = choice.path_for_call(group, voted, values.device)
-        path.broadcast(values := path.take(values), root)
+    arguments = f"({contents(values)} from rank {root})"
+    call = group.call(
+        "bcast", label, arguments, values.nbytes, wants_library=choice.wants_library(group, values)
+    )
+    with call as library_wanted:
+        path = choice.path_for_call(group, library_wanted, values.device)
+        values = path.take(values)
+        path.broadcast(values, root)
     write_back(tensor, values)
 
 
 def allgather(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
+    """Return every rank's tensor, stacked along a new first dimension."""
     values = for_path(group, tensor, "allgather")
     rows = values.new_empty(group.size, *values.shape)
     allgather_into(group, rows, values, label)
@@ -28,8 +33,9 @@ def allgather(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
 
 
 def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, label: str) -> None:
-    """`output` has any shape that holds all ranks' values. `tensor` may be a part of it."""
-    values, whole = for_path(group, tensor, "allgather"), for_path(group, output, "allgather")
+    """Fill `output`, of any shape, with all ranks' values. `tensor` may be a part of it."""
+    values = for_path(group, tensor, "allgather")
+    whole = for_path(group, output, "allgather")
     count = values.numel()
     if (whole.numel(), whole.dtype) != (group.size * count, values.dtype):
         raise UsageError(
@@ -37,16 +43,19 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
             f"{contents(whole)}.\nGive an output of that dtype, with room for exactly those."
         )
     bounds = [rank * count for rank in range(group.size + 1)]
-    arguments, vote = f"({contents(values)})", choice.wants_library(group, whole)
-    with group.call("allgather", label, arguments, values.nbytes, vote=vote) as voted:
-        path = choice.path_for_call(group, voted, whole.device)
-        (whole := path.take(whole)).view(group.size, count)[group.rank] = values.view(-1)
+    arguments = f"({contents(values)})"
+    wants_library = choice.wants_library(group, whole)
+    call = group.call("allgather", label, arguments, values.nbytes, wants_library=wants_library)
+    with call as library_wanted:
+        path = choice.path_for_call(group, library_wanted, whole.device)
+        whole = path.take(whole)
+        whole.view(group.size, count)[group.rank] = values.view(-1)
         path.allgather(whole.view(-1), bounds)
     write_back(output, whole)
 
 
 def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
-    """Every rank's rows, in rank order. Their numbers may differ."""
+    """Return every rank's rows, in rank order. The ranks may have different numbers of them."""
     values = for_path(group, rows, "allgather")
     counts = allgather(group, torch.tensor(len(rows), device="cpu"), label).tolist()
     bounds = [0, *itertools.accumulate(counts)]
@@ -58,16 +67,20 @@ def concatenate(group: Group, rows: torch.Tensor, label: str) -> torch.Tensor:
 
 
 def allgather_slices(group: Group, flat: torch.Tensor, bounds: list[int], label: str) -> None:
-    """In place. Rank r holds `bounds[r]:bounds[r + 1]`."""
+    """Give every rank all of `flat`, in place. Rank r supplies `bounds[r]:bounds[r + 1]`."""
     values = for_path(group, flat, "allgatherv")
-    vote = choice.wants_library(group, values)
-    with group.call("allgatherv", label, f"({contents(flat)})", flat.nbytes, vote=vote) as voted:
-        path = choice.path_for_call(group, voted, values.device)
-        path.allgather(values := path.take(values), bounds)
+    arguments = f"({contents(flat)})"
+    wants_library = choice.wants_library(group, values)
+    call = group.call("allgatherv", label, arguments, flat.nbytes, wants_library=wants_library)
+    with call as library_wanted:
+        path = choice.path_for_call(group, library_wanted, values.device)
+        values = path.take(values)
+        path.allgather(values, bounds)
     write_back(flat, values)
 
 
 def sum_sparse(group: Group, tensor: torch.Tensor, label: str) -> torch.Tensor:
+    """Return the sum of the ranks' sparse tensors, by gathering all their entries."""
     tensor = tensor.detach().coalesce()
     indices = concatenate(group, tensor.indices().t(), label).t()
     values = concatenate(group, tensor.values(), label)

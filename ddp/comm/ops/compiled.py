@@ -20,9 +20,10 @@ _OPTIONS = [*compiling.OPTIONS, "-O3", "-fwrapv", "-ffp-contract=off", "-fno-str
 
 @functools.cache
 def compiled_loops(journal: Journal) -> ctypes.CDLL | None:
-    """None if they cannot be built, and the debug log says why."""
-    # Another thread's change of phase could undo one that the program makes meanwhile.
-    is_main, outer = threading.current_thread() is threading.main_thread(), journal.phase
+    """Build and load the loops. Returns None if that fails, and the debug log says why."""
+    # Only the main thread sets the phase. Another might undo a change that the program has made.
+    is_main = threading.current_thread() is threading.main_thread()
+    outer_phase = journal.phase
     if is_main:
         journal.phase = "compiling", 2 * compiling.DEADLINE_S
     try:
@@ -31,18 +32,19 @@ def compiled_loops(journal: Journal) -> ctypes.CDLL | None:
         return None
     finally:
         if is_main:
-            journal.phase = outer
+            journal.phase = outer_phase
 
 
 def _built() -> Path:
+    """Return the path of the library in the cache, and build it if it is not there."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_OPTIONS]
-    facts = [*command, c_header(), *(source.read_text() for source in _SOURCES)]
-    folder = compiling.cache_folder("loops", facts)
+    cache_key = [*command, c_header(), *(source.read_text() for source in _SOURCES)]
+    folder = compiling.cache_folder("loops", cache_key)
 
-    def build(aside: Path) -> None:
-        (aside / "layout.h").write_text(c_header())
+    def build(scratch: Path) -> None:
+        (scratch / "layout.h").write_text(c_header())
         sources = (str(source) for source in _SOURCES if source.suffix == ".c")
-        files = [f"-I{aside}", "-o", str(aside / _NAME), *sources]
+        files = [f"-I{scratch}", "-o", str(scratch / _NAME), *sources]
         compiling.run_compiler([*command, *files], "Set CC to a C compiler.")
 
     compiling.build_once(folder, [_NAME], build)

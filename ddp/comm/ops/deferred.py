@@ -23,6 +23,7 @@ class Outcome:
         self.error: BaseException | None = None
 
     def produce(self, job: Callable[[], Any]) -> None:
+        """Run `job`, and keep its result or its error for `result`."""
         try:
             self.value = job()
         except BaseException as error:
@@ -34,10 +35,10 @@ class Outcome:
         self.done.set()
 
     def result(self, timeout_s: float | None = None) -> Any:
+        """Wait for the call, and then return its value or raise its error."""
         if not self.done.is_set():
-            wait_for_background(
-                self._group, lambda: self.done.wait(timeout_s), timeout_s is not None
-            )
+            wait = functools.partial(self.done.wait, timeout_s)
+            wait_for_background(self._group, wait, may_give_up=timeout_s is not None)
         if not self.done.is_set():
             raise timed_out(timeout_s)
         if self.error:
@@ -50,7 +51,11 @@ def timed_out(timeout_s: float | None) -> RuntimeError:
 
 
 def portable(job: Callable[[], Any], tensor: torch.Tensor | None) -> Callable[[], Any]:
-    """`job`, fit to run on another thread as it would here and now."""
+    """Wrap `job` so that it does on another thread what it would do on this one now.
+
+    It keeps this thread's inference mode. If `tensor` is on a GPU, the job starts after the work
+    that is queued there now, and ends only when its own work is done.
+    """
     inference = torch.is_inference_mode_enabled()
     device = tensor.device if tensor is not None and tensor.is_cuda else None
     queued = gpus.mark(device) if device else None

@@ -1,7 +1,8 @@
 """Checked, journalled messages between two ranks.
 
-A message is a small header and then the data. The receiver asks for the data only once it has
-compared the header with its tensor, and the header tells it under which tag that comes.
+A message is a small header and then the data. The header travels under the program's tag. It gives
+the data's dtype and count, and a serial number, which is the tag of the data. The receiver asks
+for the data only once it has compared the header with its own tensor.
 """
 
 import contextlib
@@ -32,11 +33,16 @@ class Message:
     """One send or receive that has been posted."""
 
     def __init__(self, entry: Entry, tensor: torch.Tensor, values: torch.Tensor) -> None:
-        self.entry, self.tensor, self.values = entry, tensor, values
+        self.entry = entry  # for the journal
+        _, _, self.seq, _, self.peer, self.tag = entry  # the peer is a rank of the world, or ANY
+        self.tensor = tensor
+        self.values = values  # the tensor itself, or a copy that MPI can use
         self.header = bytearray(_HEADER_BYTES)
         self.requests: list[MPI.Request] = []
-        self.sending = self.awaits_header = self.done = False
-        self.source = ANY  # in the group
+        self.sending = False
+        self.awaits_header = False
+        self.done = False
+        self.source = ANY  # the sender's rank in the group, once its header has arrived
         self.error: MismatchError | None = None
         self.when_done: list[Callable[[], None]] = []
 
@@ -45,15 +51,17 @@ class Messages:
     """Posts a group's messages, and keeps them moving until they are done."""
 
     def __init__(self, group: Group) -> None:
-        """Collective."""
+        """Make one communicator for headers and one for data, which is collective."""
         self._group = group
         with group.call("comm_dup", "messages"):
-            self._headers, self._data = group.mpi.Dup(), mpi_path_for(group.job, group.mpi.Dup())
-        self._tags: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
+            self._headers = group.mpi.Dup()
+            self._data = mpi_path_for(group.job, group.mpi.Dup())
+        self._largest_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._serials = itertools.count()
         self._pending: list[Message] = []
         self._given_up: list[Message] = []  # kept, because MPI may yet use their buffers
-        self._lock, self._held = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._held = False  # inside `_exclusively`
         self._mover: threading.Thread | None = None
         if not threads_may_call_mpi():
             waiting.background_work.append(self.move)
@@ -68,9 +76,10 @@ class Messages:
                 self._held = False
 
     def _values_of(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
-        """Any wait for the GPU comes now, on the caller's stream, while other messages move."""
+        """Return the values for MPI. It may wait for the GPU, so call it outside the lock."""
         self._group.refuse_if_forked(op)
-        gpus.settle(values := for_mpi(tensor, op))
+        values = for_mpi(tensor, op)
+        gpus.settle(values)
         return values
 
     def send(
@@ -79,9 +88,10 @@ class Messages:
         values = self._values_of(tensor, "send")
         with self._exclusively():
             message = self._post(Kind.SEND, tensor, values, peer, tag)
-            serial = next(self._serials) % self._tags
+            serial = next(self._serials) % self._largest_tag
             message.header[:] = f"{serial} {contents(tensor)}".ljust(_HEADER_BYTES).encode()
-            message.sending, message.when_done = True, list(when_done)
+            message.sending = True
+            message.when_done = list(when_done)
             message.requests = [self._headers.Isend(message.header, peer, tag)]
             message.requests += self._data.send(message.values, peer, serial)
         return message
@@ -94,22 +104,26 @@ class Messages:
             message = self._post(Kind.RECEIVE, tensor, values, peer, tag)
             source = MPI.ANY_SOURCE if peer is None else peer
             message.requests = [self._headers.Irecv(message.header, source, tag)]
-            message.awaits_header, message.when_done = True, list(when_done)
+            message.awaits_header = True
+            message.when_done = list(when_done)
         return message
 
     def _post(
         self, kind: Kind, tensor: torch.Tensor, values: torch.Tensor, peer: int | None, tag: int
     ) -> Message:
-        group, op = self._group, "send" if kind is Kind.SEND else "recv"
-        if not 0 <= tag <= self._tags or (peer is not None and not 0 <= peer < group.size):
+        """Check the peer and the tag, and add the message to the journal and to those pending."""
+        group = self._group
+        op = "send" if kind is Kind.SEND else "recv"
+        if not 0 <= tag <= self._largest_tag or (peer is not None and not 0 <= peer < group.size):
             raise UsageError(
                 f"{op} got peer {peer} and tag {tag}.\n"
-                f"Give a peer from 0 to {group.size - 1}, and a tag from 0 to {self._tags}."
+                f"Give a peer from 0 to {group.size - 1}, and a tag from 0 to {self._largest_tag}."
             )
-        other = ANY if peer is None else group.members[peer]
-        seq = group.journal.post_message(kind is Kind.SEND, other)
-        entry = describe(kind, op, values.nbytes), group.channel.index, seq, 0, other, tag
-        self._pending.append(message := Message(entry, tensor, values))
+        peer_in_world = ANY if peer is None else group.members[peer]
+        seq = group.journal.post_message(kind is Kind.SEND, peer_in_world)
+        entry = describe(kind, op, values.nbytes), group.channel.index, seq, 0, peer_in_world, tag
+        message = Message(entry, tensor, values)
+        self._pending.append(message)
         if not self._mover and threads_may_call_mpi():
             self._mover = threading.Thread(target=self._keep_moving, name="ddp-send", daemon=True)
             self._mover.start()
@@ -146,7 +160,7 @@ class Messages:
         return message.done
 
     def _keep_moving(self) -> None:
-        """MPI moves data only while it is called, and the program may be computing."""
+        """Poll MPI until nothing is pending. It moves data only while it is called."""
         while True:
             time.sleep(_NAP_S)
             self.move()
@@ -156,8 +170,9 @@ class Messages:
                     return
 
     def move(self) -> None:
+        """Advance every pending message, and run the callbacks of those that finish."""
         with self._lock:
-            if self._held:  # by this thread, whose wait for the GPU has brought it here again
+            if self._held:  # we are inside `move` already, and a wait for the GPU has called it
                 return
             with self._exclusively():
                 finished = [message for message in self._pending if self._advance(message)]
@@ -168,10 +183,13 @@ class Messages:
                 action()
 
     def _advance(self, message: Message) -> bool:
+        """Take the message as far as it can go without waiting. Returns whether it is done."""
         if message.awaits_header:
-            if not message.requests[0].Test(status := MPI.Status()):
+            status = MPI.Status()
+            if not message.requests[0].Test(status):
                 return False
-            message.awaits_header, message.source = False, status.Get_source()
+            message.awaits_header = False
+            message.source = status.Get_source()
             serial, _, offered = message.header.decode().strip().partition(" ")
             if offered == contents(message.values):
                 message.requests = self._data.receive(message.values, message.source, int(serial))
@@ -182,35 +200,37 @@ class Messages:
         if not (message.sending or message.error):
             with torch.inference_mode(message.tensor.is_inference()):
                 write_back(message.tensor, message.values)
-            self._group.journal.note_received(message.entry[4])
+            self._group.journal.note_received(message.peer)
         message.done = True
         return True
 
     def _mismatch(self, message: Message, offered: str) -> MismatchError:
-        group, (_, _, seq, _, _, tag) = self._group, message.entry
+        group = self._group
         sender, receiver = group.members[message.source], group.members[group.rank]
         return MismatchError(
             f"rank {sender} sent {offered} to rank {receiver}, "
             f"which expected {contents(message.values)}.\n"
-            f"That was under tag {tag} on communicator {group.name}. No data was received.\n"
+            f"That was under tag {message.tag} on communicator {group.name}. "
+            "No data was received.\n"
             "Give both ends the same dtype and size, and post messages in the same order.",
             sorted({sender, receiver}),
-            Call("recv", seq, comm=group.name, bytes=message.values.nbytes),
+            Call("recv", message.seq, comm=group.name, bytes=message.values.nbytes),
         )
 
     def give_up(self) -> None:
-        """In place of `close`, when the peers may never answer."""
+        """Abandon the pending messages. Use it in place of `close` if peers may never answer."""
         with self._lock:
             self._given_up += self._pending
             self._pending = []
 
     def close(self) -> None:
-        """Sends are seen through, since their tensors are about to go. Receives are given up."""
+        """Finish the pending sends, cancel the unmatched receives, and free the communicators."""
         for message in [message for message in self._pending if message.sending]:
             self.wait(message)
         with self._lock:
-            unheard, mover = [m for m in self._pending if m.awaits_header], self._mover
-            for message in unheard:
+            mover = self._mover
+            unmatched = [message for message in self._pending if message.awaits_header]
+            for message in unmatched:
                 message.requests[0].Cancel()
                 message.requests[0].Wait()
                 self._pending.remove(message)

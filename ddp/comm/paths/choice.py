@@ -1,6 +1,7 @@
-"""Which `DataPath` carries a call. The ranks settle that in its argument check, by a vote.
+"""Chooses which `DataPath` carries a call: MPI, or one of the libraries NCCL and Gloo.
 
-One vote is enough, so a rank whose tensor is on the CPU follows those whose tensors are on GPUs.
+Each rank says in its header whether it wants the library, and all use it if any does. So a rank
+whose tensor is on the CPU follows those whose tensors are on GPUs.
 """
 
 import atexit
@@ -39,6 +40,7 @@ _paths: "weakref.WeakKeyDictionary[Group, GroupPaths]" = weakref.WeakKeyDictiona
 
 
 def paths_of(group: Group) -> GroupPaths:
+    """Return the group's paths. They are kept here, since a group is made without torch."""
     paths = _paths.get(group)
     if paths is None:
         paths = _paths.setdefault(group, GroupPaths(mpi_path_for(group.job, group.mpi)))
@@ -50,45 +52,59 @@ def may_use_nccl(group: Group) -> bool:
 
 
 def wants_library(group: Group, tensor: torch.Tensor) -> bool:
-    """True also keeps the call out of the shared window, which holds only host memory."""
+    """Whether this rank asks for NCCL or Gloo to carry the tensor.
+
+    Even if MPI then has to stand in, the call avoids the shared window, which is host memory.
+    """
     return tensor.is_cuda or (group.job.data_path == "gloo" and tensor.nbytes >= LARGE_BYTES)
 
 
-def path_for_call(group: Group, voted: bool, device: torch.device) -> MpiPath | LibraryPath:
-    """Inside a call. `device` is where this rank has its tensors."""
+def path_for_call(
+    group: Group, library_wanted: bool, device: torch.device
+) -> MpiPath | LibraryPath:
+    """Return the path for the call that we are inside. It starts the library on its first use.
+
+    `library_wanted` is what entering the call gave. `device` is where this rank has its tensors.
+    """
     paths = paths_of(group)
-    if voted and group.may_use_library and not paths.library and group.job.data_path != "mpi":
-        _start(group, device)
-    return paths.library if voted and paths.library else paths.mpi
+    if not library_wanted:
+        return paths.mpi
+    if not paths.library and group.may_use_library and group.job.data_path != "mpi":
+        _start_library(group, device)
+    return paths.library or paths.mpi
 
 
 def library_for(group: Group, device: torch.device) -> LibraryPath | None:
-    """Collective, if the job may use one. The library that would carry large tensors there."""
-    wanted = group.job.data_path
-    if not group.may_use_library or wanted == "mpi" or (wanted, device.type) == ("auto", "cpu"):
+    """Start and return the library that carries large tensors on `device`, or None for MPI.
+
+    It is collective, unless the job's settings rule a library out.
+    """
+    setting = group.job.data_path
+    is_ruled_out = setting == "mpi" or (setting == "auto" and device.type == "cpu")
+    if is_ruled_out or not group.may_use_library:
         return None
     with group.call("barrier", "data path"):
-        path_for_call(group, True, device)
+        path_for_call(group, library_wanted=True, device=device)
     return paths_of(group).library
 
 
-def _start(group: Group, device: torch.device) -> None:
-    wanted, journal = group.job.data_path, group.journal
-    name = "Gloo" if wanted == "gloo" else "NCCL"
+def _start_library(group: Group, device: torch.device) -> None:
+    """Start NCCL or Gloo. If it fails, fall back on MPI under `auto`, and raise otherwise."""
+    setting = group.job.data_path
+    name = "Gloo" if setting == "gloo" else "NCCL"
     if name == "Gloo":
         device = torch.device("cpu")
     elif device.type != "cuda" and torch.cuda.is_initialized():
         device = torch.device("cuda", torch.cuda.current_device())
-    outer, journal.phase = journal.phase, (f"starting {name}", 2 * library_setup.DEADLINE_S)
+    outer_phase = group.journal.phase
+    group.journal.phase = f"starting {name}", 2 * library_setup.DEADLINE_S
     try:
-        library = paths_of(group).library = library_setup.start_library(
-            group, name, device, wanted != "auto"
-        )
+        library = library_setup.start_library(group, name, device, may_share=setting != "auto")
     except library_setup.Unavailable as reason:
         group.may_use_library = False
-        if wanted != "auto":
+        if setting != "auto":
             raise AgreedError(
-                f"The data path is {wanted}, but {name} cannot be used: {reason}.\n"
+                f"The data path is {setting}, but {name} cannot be used: {reason}.\n"
                 "Mend that, or choose auto or mpi for --data-path or DDP_DATA_PATH."
             ) from None
         group.warn(
@@ -97,11 +113,14 @@ def _start(group: Group, device: torch.device) -> None:
         )
         return
     finally:
-        journal.phase = outer
+        group.journal.phase = outer_phase
+    paths_of(group).library = library
     watchdog = group.job.watchdog
     watchdog.correct(route=replace(watchdog.identity.route, library=name))
-    group.on_free.append(close := functools.partial(_close, group))
-    # Gloo's calls are over when they return. Its connections stay until the ranks have all left.
+    close = functools.partial(_close_library, group)
+    group.on_free.append(close)
+    # Gloo needs none of this. Its calls are over when they return, and its connections should
+    # stay open until all ranks have left.
     if name == "NCCL":
         follow_on_the_gpu(group, library)
         group.on_free.insert(0, functools.partial(atexit.unregister, close))
@@ -109,17 +128,23 @@ def _start(group: Group, device: torch.device) -> None:
 
 
 def follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
-    """NCCL's calls return before they are done, so their ends go on a channel of their own."""
-    journal, pending = group.journal, _pending_calls(group.job.watchdog)
+    """Journal NCCL's calls a second time, on a channel that follows the GPU's progress.
+
+    They return before they are done, so the group's own channel cannot show one that is stuck.
+    """
+    journal = group.journal
+    pending = _pending_calls(group.job.watchdog)
     channel = journal.open_channel(f"{group.name} (NCCL)", group.channel)
     group.on_free.insert(0, functools.partial(journal.close_channel, channel))
-    (followed := groups.Group(channel, group.members, on_nccl=True)).device = library.device
+    followed = groups.Group(channel, group.members, on_nccl=True)
+    followed.device = library.device
 
     @contextlib.contextmanager
     def follow() -> Iterator[None]:
         entry = group.latest_call, channel.index, channel.enter(), 0, ANY, ANY
-        call = Pending(entry, followed, False, journal.lane(), None)
-        call.reached = gpu.mark(library.device)  # until then, it waits for its own kernels
+        call = Pending(entry, followed, False, journal.lane(), caller=None)
+        # Until the GPU reaches this event, the rank waits for its own kernels and not for peers.
+        call.reached = gpu.mark(library.device)
         yield
         pending.add(call, None, ends_by_itself=True)
 
@@ -128,15 +153,17 @@ def follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
 
 @functools.cache
 def _pending_calls(watchdog: Watchdog) -> PendingCalls:
-    (pending := PendingCalls(watchdog.journal)).start()
+    pending = PendingCalls(watchdog.journal)
+    pending.start()
     watchdog.before_close.append(pending.close)
     return pending
 
 
-def _close(group: Group) -> None:
-    """A rank that has failed must not wait for a call that may never end."""
+def _close_library(group: Group) -> None:
+    """Shut the library down. A rank that has failed skips it, since its call may never end."""
     paths = paths_of(group)
-    if paths.library and not (hasattr(sys, "last_value") or group.is_forked):
+    has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception
+    if paths.library and not (has_failed or group.is_forked):
         library, paths.library = paths.library, None
         if library.name == "NCCL":
             gpus.wait_for(gpus.mark(library.device))

@@ -6,7 +6,7 @@ from ddp_watchdog.model.errors import UsageError
 
 
 def choose_device(name: str, local_rank: int) -> torch.device:
-    """`name` is auto, cpu or cuda. A host's ranks take its GPUs in turn."""
+    """Return this rank's device for auto, cpu or cuda. A host's ranks take its GPUs in turn."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -21,7 +21,7 @@ def choose_device(name: str, local_rank: int) -> torch.device:
 
 
 def send_to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    """A plain `to` would wait for all that the GPU has been given."""
+    """Move a tensor to `device`, without waiting for the GPU's queued work as `to` would."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -5,6 +5,7 @@ On NCCL, a work's `wait` makes the current stream wait, and not the host.
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ _PIECE_BYTES = 1 << 26  # bounds the scratch memory
 
 
 class Span(NamedTuple):
-    """Some values of a flat tensor, and the rank that needs them."""
+    """The values `low:high` of a flat tensor, and the rank that needs them."""
 
     low: int
     high: int
@@ -33,7 +34,9 @@ class LibraryPath:
     """One communicator of NCCL or Gloo. Its tensors must be on `device`: see `take`."""
 
     def __init__(self, name: str, backend: Any, device: torch.device) -> None:
-        self.name, self.backend, self.device = name, backend, device
+        self.name = name
+        self.backend = backend
+        self.device = device
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self.follow: Follow = contextlib.nullcontext  # is entered around each operation
@@ -45,9 +48,10 @@ class LibraryPath:
         with self.follow():
             operation(*arguments).wait()
 
-    @torch.inference_mode()  # in which a tensor that was made in that mode may be written too
+    @torch.inference_mode()  # the one mode in which every tensor may be written to
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
-        if not (flat := tensor.view(-1)).numel():
+        flat = tensor.view(-1)
+        if not flat.numel():
             return
         if flat.dtype in _REDUCED_BY_THE_LIBRARY and op in _OPERATORS:
             options = dist.AllreduceOptions()
@@ -56,22 +60,26 @@ class LibraryPath:
             if op == "mean":
                 flat.div_(self.size)
             return
+        # For any other dtype or op, rank r reduces row r itself, and the library only moves bytes.
         for piece in flat.split(_PIECE_BYTES // flat.itemsize):
-            rows = piece.new_zeros(self.size, width := -(-len(piece) // self.size))
+            width = math.ceil(len(piece) / self.size)
+            rows = piece.new_zeros(self.size, width)
             rows.view(-1)[: len(piece)] = piece
-            self.alltoall(rows, incoming := torch.empty_like(rows))
+            incoming = torch.empty_like(rows)
+            self.alltoall(rows, incoming)
             rows[self.rank] = fold_rows(incoming, op)
             self.allgather(rows.view(-1), [row * width for row in range(self.size + 1)])
             piece.copy_(rows.view(-1)[: len(piece)])
 
     def reduce_scatter(self, flat: torch.Tensor, spans: list[Span]) -> None:
-        """Each span's mean arrives on its rank. What the others then hold there is undefined."""
+        """Give each span's rank the mean of that span. On the other ranks it is left undefined."""
         if flat.dtype not in _REDUCED_BY_THE_LIBRARY:
             return self.allreduce(flat, "mean")
-        for span in spans:  # as torch's own does for parts of unequal size
+        for span in spans:  # one reduce each, as torch's own does for parts of unequal size
             options = dist.ReduceOptions()
             options.rootRank = span.rank
-            self._run(self.backend.reduce, [part := flat[span.low : span.high]], options)
+            part = flat[span.low : span.high]
+            self._run(self.backend.reduce, [part], options)
             if span.rank == self.rank:
                 part.div_(self.size)
 
@@ -83,7 +91,8 @@ class LibraryPath:
 
     def allgather(self, flat: torch.Tensor, bounds: list[int]) -> None:
         parts = [flat[low:high] for low, high in itertools.pairwise(bounds)]
-        if not (width := max(map(len, parts))):
+        width = max(map(len, parts))
+        if not width:
             return
         if width * self.size == len(flat):
             self._run(self.backend._allgather_base, _bytes(flat), _bytes(parts[self.rank]))
@@ -91,29 +100,34 @@ class LibraryPath:
         rows = flat.new_zeros(self.size, width)  # the libraries want equal parts
         rows[self.rank, : len(parts[self.rank])] = parts[self.rank]
         self.allgather(rows.view(-1), [row * width for row in range(self.size + 1)])
-        torch._foreach_copy_(
-            parts, [row[: len(part)] for row, part in zip(rows, parts, strict=True)]
-        )
+        unpadded = [row[: len(part)] for row, part in zip(rows, parts, strict=True)]
+        torch._foreach_copy_(parts, unpadded)
 
     def alltoall(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
-        self._exchange(_bytes(outgoing), [], _bytes(incoming), [])
+        self._alltoall_bytes(_bytes(outgoing), _bytes(incoming), sent_sizes=[], received_sizes=[])
 
     def swap(self, outgoing: ByPeer, incoming: ByPeer) -> None:
-        """Unlike MPI's, it needs every rank of the group."""
+        """Do as `MpiPath.swap`, except that every rank of the group must call it."""
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
-        sent, wanted = (
-            [_bytes(side[peer]) if peer in side else nothing for peer in range(self.size)]
-            for side in (outgoing, incoming)
-        )
-        received = nothing.new_empty(sum(sizes := [*map(len, wanted)]))
-        self._exchange(torch.cat(sent), [*map(len, sent)], received, sizes)
-        torch._foreach_copy_(wanted, received.split(sizes))
+        peers = range(self.size)
+        sent = [_bytes(outgoing[peer]) if peer in outgoing else nothing for peer in peers]
+        wanted = [_bytes(incoming[peer]) if peer in incoming else nothing for peer in peers]
+        sent_sizes = [len(part) for part in sent]
+        received_sizes = [len(part) for part in wanted]
+        received = nothing.new_empty(sum(received_sizes))
+        self._alltoall_bytes(torch.cat(sent), received, sent_sizes, received_sizes)
+        torch._foreach_copy_(wanted, received.split(received_sizes))
 
-    def _exchange(
-        self, sent: torch.Tensor, sent_sizes: list[int], received: torch.Tensor, sizes: list[int]
+    def _alltoall_bytes(
+        self,
+        sent: torch.Tensor,
+        received: torch.Tensor,
+        sent_sizes: list[int],
+        received_sizes: list[int],
     ) -> None:
+        """Empty lists of sizes stand for equal parts."""
         options = dist.AllToAllOptions()
-        self._run(self.backend.alltoall_base, received, sent, sizes, sent_sizes, options)
+        self._run(self.backend.alltoall_base, received, sent, received_sizes, sent_sizes, options)
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Starts NCCL or Gloo among a group's ranks, over MPI and under a deadline, and proves it."""
+"""Starts NCCL or Gloo among a group's ranks under a deadline, and tests it with an allreduce.
+
+The libraries find their peers through a key-value store. Ours opens no port: MPI carries its keys.
+"""
 
 import base64
 import os
@@ -26,11 +29,11 @@ _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Unavailable(Exception):
-    """Every rank of the group raises it, with the same reason."""
+    """The library cannot be used. Every rank of the group raises this, with the same reason."""
 
 
 class _RankStore(Store):
-    """Each rank has its own, with no port. MPI carries what is set in one to all the others."""
+    """One rank's copy of the store. `_carry_keys` passes on what is set in it to the others."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,7 +61,7 @@ _stores: list[_RankStore] = []  # torch keeps only their C++ halves alive
 
 
 def variables_for(route: Route) -> dict[str, str]:
-    """They point both libraries at the network that MPI has proved."""
+    """Return the variables that point both libraries at the network that MPI uses."""
     if route.hosts == 1:
         return {"GLOO_SOCKET_IFNAME": "lo"}
     if route.transport == "ib" and route.devices:
@@ -74,12 +77,16 @@ def variables_for(route: Route) -> dict[str, str]:
 
 
 def start_library(group: Group, name: str, device: torch.device, may_share: bool) -> LibraryPath:
-    """Collective, inside a call. `may_share` leaves it to NCCL to refuse ranks on one GPU."""
+    """Start "NCCL" or "Gloo" on every rank, inside a call, or raise Unavailable on every rank.
+
+    With `may_share`, ranks that have the same GPU are not refused here, and NCCL decides.
+    """
     if name == "NCCL":
         _require_gpus(group, device, may_share)
     for variable, value in variables_for(group.job.watchdog.identity.route).items():
         os.environ.setdefault(variable, value)
-    _stores.append(store := _RankStore())
+    store = _RankStore()
+    _stores.append(store)
     backends: list[Any] = []
     started = Future[LibraryPath]()
 
@@ -90,7 +97,7 @@ def start_library(group: Group, name: str, device: torch.device, may_share: bool
         except Exception as error:
             started.set_exception(error)
 
-    # A thread can be left behind if the library never returns.
+    # On a thread, so that we can carry its keys meanwhile, and give up if it never returns.
     threading.Thread(target=start, name="ddp-library", daemon=True).start()
     try:
         _carry_keys(group, store, started)
@@ -102,13 +109,17 @@ def start_library(group: Group, name: str, device: torch.device, may_share: bool
 
 
 def _require_gpus(group: Group, device: torch.device, may_share: bool) -> None:
-    mine = ["" if dist.is_nccl_available() else "its torch was built without it", ""]
+    """Raise on every rank unless each has NCCL and a GPU, which must be its own or `may_share`."""
+    own_problem = own_gpu = ""
     if device.type != "cuda":
-        mine[0] = "it has no GPU"
-    elif not mine[0]:
-        mine[1] = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+        own_problem = "it has no GPU"
+    elif not dist.is_nccl_available():
+        own_problem = "its torch was built without it"
+    else:
+        own_gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    everyones = group.allgather_json([own_problem, own_gpu])
     owners: dict[str, int] = {}
-    for rank, (problem, gpu) in zip(group.members, group.allgather_json(mine), strict=True):
+    for rank, (problem, gpu) in zip(group.members, everyones, strict=True):
         if problem:
             raise Unavailable(f"on rank {rank}, {problem}")
         if owners.setdefault(gpu, rank) != rank and not may_share:
@@ -122,18 +133,20 @@ def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -
     torch.cuda.set_stream(torch.cuda.Stream(device))  # the program's own may be busy
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = _NEVER
-    options.global_ranks_in_group, options.group_name = list(group.members), f"ddp {group.name}"
-    # Or torch would abort the peers of a dead rank, which would then look like the cause.
-    theirs = _ERROR_HANDLING in os.environ
+    options.global_ranks_in_group = list(group.members)
+    options.group_name = f"ddp {group.name}"
+    # By default torch aborts the peers of a dead rank, which would then look like the cause.
+    set_by_user = _ERROR_HANDLING in os.environ
     os.environ.setdefault(_ERROR_HANDLING, "0")
     try:
         return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
     finally:
-        if not theirs:  # the program's own groups keep torch's default
+        if not set_by_user:  # the program's own groups keep torch's default
             os.environ.pop(_ERROR_HANDLING, None)
 
 
 def _proved(path: LibraryPath) -> LibraryPath:
+    """Return the path, once an allreduce with a known sum has come out right."""
     values = torch.full([_PROOF_COUNT], path.rank + 1, device=path.device)
     path.allreduce(values, "sum")
     if not values.eq(path.size * (path.size + 1) // 2).all():
@@ -142,7 +155,7 @@ def _proved(path: LibraryPath) -> LibraryPath:
 
 
 def _carry_keys(group: Group, store: _RankStore, started: "Future[LibraryPath]") -> None:
-    """In rounds, until the library has started on every rank."""
+    """Exchange the stores' new keys until the library has started on all ranks or failed on one."""
     deadline = time.monotonic() + DEADLINE_S
     while True:
         done = bool(wait([started], 0.005).done)

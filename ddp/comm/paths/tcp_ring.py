@@ -1,8 +1,8 @@
 """Collectives for TCP, built from messages between pairs of ranks.
 
-MPI starts a large message with a request that the receiver must grant. Over TCP, the grant can
-queue behind the receiver's own data, and the link then carries one direction at a time. So we
-send segments that are small enough to need no grant.
+MPI starts a large message with a handshake (its rendezvous protocol). Over TCP, the receiver's
+reply can queue behind the receiver's own data, and the link then carries one direction at a time.
+So we send segments that are small enough to go without a handshake.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from mpi4py import MPI
 from ddp.comm.core.job_context import JobContext
 from ddp.comm.paths.transfers import OPERATORS, MpiPath
 
-_BLOCK_BYTES = 512 << 10  # summed while the socket still sends the one before
+_BLOCK_BYTES = 512 << 10  # one block is summed while the socket still sends the one before
 
 
 def mpi_path_for(job: JobContext, comm: MPI.Intracomm) -> MpiPath:
@@ -31,11 +31,12 @@ class RingPath(MpiPath):
         return tensor.nbytes <= max(self.segment_bytes, self.segment_bytes * self.size // 2)
 
     def _reduce(self, tensor: torch.Tensor, op: str) -> None:
+        """Allreduce as a reduce-scatter round the ring, followed by an allgather."""
         if self._is_small(tensor):
             return super()._reduce(tensor, op)
         size, rank = self.size, self.rank
         right, left = (rank + 1) % size, (rank - 1) % size
-        # Through .data, because autograd is no more to notice this write than one of MPI's.
+        # Write through .data, so that autograd does not notice. It does not notice MPI's writes.
         with torch.inference_mode(tensor.is_inference()):
             for piece in tensor.data.view(-1).split(size * _BLOCK_BYTES // tensor.itemsize):
                 blocks = piece.tensor_split(size)
@@ -45,7 +46,8 @@ class RingPath(MpiPath):
                     part = scratch[: len(total)]
                     self.swap({right: blocks[rank - turn]}, {left: part})
                     OPERATORS[op].torch(total, part, out=total)
-                if op == "mean":  # on one block, while it is in the cache
+                # Rank r now has the total of block r + 1, which is still in the cache.
+                if op == "mean":
                     total.div_(size)
                 self._pass_round([*blocks[1:], blocks[0]])
 
@@ -56,7 +58,8 @@ class RingPath(MpiPath):
 
     def _pass_round(self, blocks: Sequence[torch.Tensor]) -> None:
         """Rank r starts with `blocks[r]`, and every rank ends with all."""
-        rank, right, left = self.rank, (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        rank = self.rank
+        right, left = (rank + 1) % self.size, (rank - 1) % self.size
         for turn in range(self.size - 1):
             self.swap({right: blocks[rank - turn]}, {left: blocks[left - turn]})
 

@@ -9,6 +9,7 @@ from ddp_watchdog.model.errors import UsageError
 
 
 def require_dense(tensor: torch.Tensor, op: str) -> None:
+    """Raise unless it is a dense tensor, on the CPU or on CUDA, with memory of its own."""
     if type(tensor) is not torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise UsageError(f"{op} got a {type(tensor).__name__}.\nWrap it: torch.tensor(...).")
@@ -25,6 +26,7 @@ def require_dense(tensor: torch.Tensor, op: str) -> None:
 
 
 def _plain(tensor: torch.Tensor, op: str) -> torch.Tensor:
+    """Return the values without autograd, and with any lazy conjugation or negation applied."""
     require_dense(tensor, op)
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         return tensor.detach().resolve_conj().resolve_neg()
@@ -32,22 +34,26 @@ def _plain(tensor: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def for_mpi(tensor: torch.Tensor, op: str) -> torch.Tensor:
-    """The values where MPI can read them, in logical order, whatever the memory format."""
+    """Return the values in contiguous memory that MPI can read. They are copied if need be."""
     return gpus.readable_by_mpi(_plain(tensor, op))
 
 
 def for_path(group: Group, tensor: torch.Tensor, op: str) -> torch.Tensor:
-    """The same, but left on their GPU if NCCL may carry them. Call it before the argument check."""
+    """Do as `for_mpi`, but leave the values on their GPU if NCCL may carry them.
+
+    Call it before entering the collective, since it may raise or wait for the GPU.
+    """
     tensor = _plain(tensor, op)
     stays = not tensor.is_cuda or choice.may_use_nccl(group)
     return tensor.contiguous() if stays else gpus.readable_by_mpi(tensor)
 
 
 def contents(tensor: torch.Tensor) -> str:
+    """Describe a tensor as ranks compare it, such as "1,024 float32"."""
     return f"{tensor.numel():,} {type_name(tensor.dtype)}"
 
 
 def write_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """`values` came from `for_mpi` or `for_path`."""
+    """Copy `values` into `tensor`, if `for_mpi` or `for_path` had to make them as a copy."""
     if values is not tensor and values.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(values)

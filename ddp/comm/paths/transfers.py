@@ -65,7 +65,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
-    """Reduce along the first dimension. The result has the wide type, and may be the first row."""
+    """Reduce along the first dimension, in the `WIDER` dtype. The first row may be overwritten."""
     wide_type = WIDER.get(rows.dtype, rows.dtype)
     total = rows[0].to(wide_type)
     for row in rows[1:]:
@@ -74,7 +74,8 @@ def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
 
 
 def buffer(tensor: torch.Tensor) -> MPI.buffer:
-    if tensor.is_cuda:  # MPI knows nothing of streams
+    """View a contiguous tensor's memory as a buffer for MPI."""
+    if tensor.is_cuda:  # MPI knows nothing of streams, so the GPU must have finished with it
         gpus.settle(tensor)
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
@@ -82,15 +83,15 @@ def buffer(tensor: torch.Tensor) -> MPI.buffer:
 class DataPath(Protocol):
     """Moves the data of a collective, in place, once the argument check has passed.
 
-    When a method returns, the result is there for whatever this thread does next, on a GPU by the
-    order of its current stream.
+    When a method returns, this thread may use the result. On a GPU, that holds for the work that
+    it queues on its current stream.
     """
 
     rank: int
     size: int
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor itself, or a copy in memory that this path can read."""
+        """Return the tensor itself, or a copy in memory that this path can read."""
 
     def allreduce(self, tensor: torch.Tensor, op: str) -> None: ...
 
@@ -100,7 +101,7 @@ class DataPath(Protocol):
         """Give every rank all of `flat`, of which rank r holds `bounds[r]:bounds[r + 1]`."""
 
     def alltoall(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
-        """Each has a row for each rank."""
+        """Send row r of `outgoing` to rank r, and receive row r of `incoming` from it."""
 
 
 class MpiPath:
@@ -109,7 +110,9 @@ class MpiPath:
     segment_bytes = 1 << 30  # before MPI 4 a count must fit in 31 bits
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
+        self.comm = comm
+        self.rank = comm.Get_rank()
+        self.size = comm.Get_size()
 
     take = staticmethod(gpus.readable_by_mpi)
 
@@ -120,7 +123,8 @@ class MpiPath:
         elif tensor.dtype in _MPI_TYPES:
             self._reduce(tensor, op)
         else:
-            self.allreduce(wide := tensor.to(WIDER[tensor.dtype]), op)
+            wide = tensor.to(WIDER[tensor.dtype])
+            self.allreduce(wide, op)
             tensor.copy_(wide)
 
     def _reduce(self, tensor: torch.Tensor, op: str) -> None:
@@ -137,6 +141,7 @@ class MpiPath:
         step = _PIECE_BYTES // flat.itemsize
         for start in range(0, flat.numel(), step):
             piece = flat[start : start + step]
+            # The bounds within this piece, in bytes.
             edges = [min(max(bound - start, 0), len(piece)) * flat.itemsize for bound in bounds]
             counts = [high - low for low, high in itertools.pairwise(edges)]
             self.comm.Allgatherv(MPI.IN_PLACE, [buffer(piece), counts, edges[:-1], MPI.BYTE])
@@ -151,12 +156,14 @@ class MpiPath:
         return [self.comm.Irecv(segment, peer, tag) for segment in self._segments(tensor)]
 
     def _segments(self, tensor: torch.Tensor) -> list[Any]:
-        memory, each = buffer(tensor), self.segment_bytes
+        memory = buffer(tensor)
+        each = self.segment_bytes
         return [(memory[start : start + each], MPI.BYTE) for start in range(0, len(memory), each)]
 
     def swap(self, outgoing: ByPeer, incoming: ByPeer) -> None:
-        """Send and receive a tensor for each of some peers, among which this rank may be."""
-        # Where segments need grants, sending first gets ours granted before the peer's data flows.
+        """Send each `outgoing` tensor and fill each `incoming` one. A rank may be its own peer."""
+        # Send first. MPI's handshake for a large message then passes before the peer's data fills
+        # the link: see tcp_ring.py.
         requests = [r for peer, tensor in outgoing.items() for r in self.send(tensor, peer)]
         requests += [r for peer, tensor in incoming.items() for r in self.receive(tensor, peer)]
         MPI.Request.Waitall(requests)

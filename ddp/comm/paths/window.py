@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,10 +33,11 @@ Exchange = Callable[[Any], list[Any]]  # gives every rank's value
 
 
 class Arena:
-    """A stretch of memory from which tensors are cut."""
+    """A stretch of mapped memory, whose parts can be viewed as tensors."""
 
     def __init__(self, memory: mmap.mmap, start: int = 0) -> None:
-        self._memory, self._start = memory, start
+        self._memory = memory
+        self._start = start
 
     @classmethod
     def private(cls, size: int) -> "Arena":
@@ -46,18 +47,19 @@ class Arena:
         return memoryview(self._memory)[self._start + offset : self._start + offset + size]
 
     def tensor(self, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """A flat tensor with a storage of its own, so that saving it saves nothing else."""
+        """View a part as a flat tensor with its own storage, so saving it saves nothing else."""
         if not count:
             return torch.empty(0, dtype=dtype, device="cpu")
         return torch.frombuffer(self._memory, dtype=dtype, count=count, offset=self._start + offset)
 
 
 def aligned(size: int, alignment: int = _ALIGNMENT) -> int:
+    """Round `size` up to a multiple of `alignment`."""
     return -(-size // alignment) * alignment
 
 
 def split_evenly(count: int, parts: int) -> list[int]:
-    """Bounds of `parts` slices of a flat tensor, none of which shares a cache line."""
+    """Return the bounds of `parts` slices of a flat tensor, no two of which share a cache line."""
     each = aligned(-(-count // parts))
     return [min(part * each, count) for part in range(parts + 1)]
 
@@ -78,28 +80,42 @@ class Window:
     across: DataPath | None  # to the ranks that own our slice on the other hosts
 
 
+class _Proposal(NamedTuple):
+    """What each rank tells the others before a window is made."""
+
+    file_id: str  # a host uses that of its first rank
+    needed_bytes: int
+    free_bytes: int
+
+
 def open_window(
     group: Group, region_bytes: int, each_rank: bool, purpose: str, exchange: Exchange | None = None
 ) -> Window | None:
-    """Collective. Every host gets a region, or one for each rank. Or every rank gets None.
+    """Map shared memory on every host: one region, or one for `each_rank`. Collective.
 
-    With a `purpose`, a failure is warned of. Inside a call, give an `exchange` that makes none.
+    If any host cannot, every rank gets None, with a warning that names `purpose` unless that is
+    empty. Inside a call, pass `exchange=group.allgather_json`, which begins no call of its own.
     """
     exchange = exchange or functools.partial(group.exchange, label="shared window")
     if group.size == len(group.hosts) or not region_bytes or not group.job.may_share_memory:
         return None
     layout = group.layout()
     local = layout.local_ranks
-    region_bytes, regions = aligned(region_bytes, mmap.PAGESIZE), len(local) if each_rank else 1
+    region_bytes = aligned(region_bytes, mmap.PAGESIZE)
+    regions = len(local) if each_rank else 1
     total = region_bytes * regions
-    offer = [uuid.uuid4().hex, total + len(local) * _SPARE_BYTES_PER_RANK, free_shared_bytes()]
-    offers = exchange(offer)
-    _, needed, free = max(offers, key=lambda offer: offer[1] - offer[2])
+    mine = _Proposal(
+        file_id=uuid.uuid4().hex,
+        needed_bytes=total + len(local) * _SPARE_BYTES_PER_RANK,
+        free_bytes=free_shared_bytes(),
+    )
+    proposals = [_Proposal(*fields) for fields in exchange(mine)]
+    _, needed, free = max(proposals, key=lambda each: each.needed_bytes - each.free_bytes)
     if needed > free:
         problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
     else:
         try:
-            path = SHM / f"ddp-window-{offers[local[0]][0]}"
+            path = SHM / f"ddp-window-{proposals[local[0]].file_id}"
             memory = _map_together(exchange, layout, path, total)
             across = mpi_path_for(group.job, layout.across) if layout.across else None
             return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
@@ -114,9 +130,9 @@ def open_window(
 
 
 def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
-    """Raises the same OSError on every rank, or on none."""
+    """Create and map the host's file. It raises the same OSError on every rank, or on none."""
 
-    def agree(problem: str) -> None:
+    def raise_if_any(problem: str) -> None:
         if problems := list(filter(None, exchange(problem))):
             raise OSError(problems[0])
 
@@ -128,9 +144,9 @@ def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int)
         except OSError as error:
             problem = error.strerror or str(error)
         try:
-            agree(problem)
+            raise_if_any(problem)
         finally:
-            # Nameless before it holds any memory, so that a killed job leaks none.
+            # Remove the name before the file holds any memory, so that a killed job leaks none.
             with ignoring(OSError):
                 path.unlink()
         # Ranks in separate containers can share a host name and yet not a /dev/shm.
@@ -144,5 +160,5 @@ def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int)
             os.posix_fallocate(descriptor, layout.local_rank * share, share)
         except OSError as error:
             problem = error.strerror or str(error)
-        agree(problem)
+        raise_if_any(problem)
         return mmap.mmap(descriptor, size)

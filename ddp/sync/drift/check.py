@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp.comm.core.group import Group
+from ddp.comm.core.late_checks import EndCheck
 from ddp.sync import engine, replicas
 from ddp.sync.drift import buffers, optimizers, weights
 from ddp.sync.drift.last_update import LastUpdate, judge_the_end
@@ -57,7 +58,7 @@ class ReplicaCheck:
         ReplicaCheck.active.add(self)
         _watch_updates()
         if self.enabled:
-            group.job.late_checks.at_end[topic] = self._describe_end, self._judge_end
+            group.job.late_checks.at_end[topic] = EndCheck(self._describe_end, self._judge_end)
 
     @property
     def line(self) -> str:

@@ -1,15 +1,17 @@
-/* Products of a matrix with a few rows, each in one pass over memory. See thin_products.py. */
+/* PowerSGD's products of a large matrix with factors of a few rows, each in one pass over memory.
+ * ddp/sync/averaging/thin_products.py says what each computes. `rank` is a factor's number of rows. */
 #include "loops.h"
 
 #include <stdint.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define TERMS 4  /* taken in one loop */
+#define TERMS 4  /* how many rows of a factor one loop takes */
 #define BLOCK_ROWS 64
 #define LANES 32 /* partial sums of a dot product, which a compiler may not reorder by itself */
 
-/* target = (base + more) + the sum of factors[k * gap] * (row k of rows), in that order. */
+/* target = (base + more) + the sum of factors[k * gap] * (row k of rows), added in that order.
+ * `base` and `more` may be NULL. It takes at most TERMS terms. */
 INLINE void add_some(float *target, const float *base, const float *more, const float *factors,
                      int64_t gap, const float *restrict rows, int terms, int64_t columns) {
     float factor[TERMS];
@@ -23,6 +25,7 @@ INLINE void add_some(float *target, const float *base, const float *more, const 
     }
 }
 
+/* The same for any number of terms. */
 INLINE void add_terms(float *target, const float *base, const float *more, const float *factors,
                       int64_t gap, const float *rows, int64_t terms, int64_t columns) {
     for (int64_t k = 0; k < terms; k += TERMS, base = target, more = NULL) {
