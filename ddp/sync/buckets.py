@@ -1,4 +1,4 @@
-"""Where each gradient lives while it is averaged."""
+"""Groups a model's gradients into buckets, each of which is averaged in one collective."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,18 +25,26 @@ class Bucket:
         self.label = f"bucket {index}"
         self._arguments = f"(gradient layout {key})"
         self.missing = 0  # gradients that this step's backward has yet to give
-        self.slots, start = [], 0
+        self.slots = []
+        start = 0
         for parameter in members:
             self.slots.append(Slot(buffer, parameter, start))
             start += padded_count(parameter)
 
     def kept(self) -> list[Slot]:
-        """With any, the bucket may be filled only inside `sparing_kept`."""
+        """Return the slots whose earlier gradient the program has kept.
+
+        If there are any, fill the bucket only inside `sparing_kept`.
+        """
         # The first test is part of the second, and saves a call for each parameter at every step.
         return [slot for slot in self.slots if slot.users() > slot.idle_users and slot.is_kept()]
 
     def take_gradients(self, final: bool = False) -> None:
-        """`final` says that no more can arrive, which saves a pass over the parameters."""
+        """Move the parameters' gradients into the buffer.
+
+        `final` says that no more can arrive. `.grad` can then point into the buffer at once, which
+        saves a pass over the parameters later.
+        """
         self.buffer.forget()
         views, grads = [], []
         for slot in self.slots:
@@ -46,14 +54,16 @@ class Bucket:
             else:  # copied in one call, since a model may have thousands
                 views.append(slot.view)
                 grads.append(grad)
-                slot.filled, slot.graph, slot.placed = True, None, final
+                slot.filled = True
+                slot.graph = None
+                slot.placed = final
                 slot.parameter.grad = slot.alias() if final else None
         if views:
             torch._foreach_copy_(views, grads)
         self.buffer.seal()
 
     def start(self) -> None:
-        """On a GPU, later kernels may run beside the average until `buffer.finish`."""
+        """Begin the average. On a GPU, later kernels may run beside it until `buffer.finish`."""
         self.buffer.start(self.label, self._arguments)
 
     def average(self) -> None:
@@ -61,6 +71,7 @@ class Bucket:
         self.buffer.finish()
 
     def average_zeros(self) -> None:
+        """Take part in the average, for a rank that has no gradients."""
         self.buffer.forget()
         with sparing_kept([self]):
             self.buffer.flat.zero_()
@@ -70,10 +81,12 @@ class Bucket:
 
 @contextlib.contextmanager
 def sparing_kept(buckets: Iterable[Bucket]) -> Iterator[None]:
-    """Around an average during which none of the program's code runs.
+    """Protect the gradients that the program has kept from an average that reuses their memory.
 
-    A gradient that the program has kept gets its values back, and the new one moves out of the
-    bucket. The kept one cannot move instead, since a NumPy array may point at its memory.
+    None of the program's code may run inside.
+
+    Afterwards a kept gradient gets its values back, and the new one moves out of the bucket.
+    The kept one cannot move instead, since a NumPy array may point at its memory.
     """
     kept = [(slot, slot.view.clone()) for bucket in buckets for slot in bucket.kept()]
     try:
@@ -96,40 +109,40 @@ class Layout:
         cap_bytes: int,
         reduction: Reduction,
     ) -> None:
-        """Collective. Parameters whose id is in `sparse` get no slot."""
+        """Allocate the buckets, which is collective. Parameters with an id in `sparse` get none."""
         self.named = list(named)
         self._forms = {id(parameter): _form(parameter) for _, parameter in named}
-        descriptions = [
-            replicas.describe(name, p) + (" with sparse gradients" if id(p) in sparse else "")
-            for name, p in named
-        ]
-        descriptions.append(f"buckets of {cap_bytes:,} bytes")
-        descriptions.append(f"{'means' if reduction.mean else 'sums'} of gradients")
-        form = f"rank {reduction.low_rank}" if reduction.low_rank else reduction.wire
-        descriptions.append(f"compression to {form}")
+        descriptions = _describe_layout(named, sparse, cap_bytes, reduction)
         replicas.require_same(group, descriptions, "models")
         self.key = replicas.digest(descriptions)
+
         # Backward usually reaches parameters in the reverse of the order they were made in.
-        groups = list(_fill([p for _, p in reversed(named) if id(p) not in sparse], cap_bytes))
-        shapes = [(sum(map(padded_count, members)), *_kind(members[0])) for members in groups]
+        dense = [p for _, p in reversed(named) if id(p) not in sparse]
+        contents = list(_fill(dense, cap_bytes))
+        shapes = [(sum(map(padded_count, members)), *_kind(members[0])) for members in contents]
         buffers = allocate_buffers(group, shapes, reduction)
         self.buckets = [
             Bucket(index, buffer, members, self.key)
-            for index, (buffer, members) in enumerate(zip(buffers, groups, strict=True))
+            for index, (buffer, members) in enumerate(zip(buffers, contents, strict=True))
         ]
+        self.is_ordered = len(self.buckets) < 2  # see `learn_order`
         self.low_rank = reduction.low_rank_on(group)
-        for bucket in self.buckets if self.low_rank else ():
-            assert isinstance(bucket.buffer, GpuBuffer)
-            bucket.buffer.compressed_average = PowerSgd(group, bucket.slots, self.low_rank).average
+        if self.low_rank:
+            for bucket in self.buckets:
+                assert isinstance(bucket.buffer, GpuBuffer)
+                compressor = PowerSgd(group, bucket.slots, self.low_rank)
+                bucket.buffer.compressed_average = compressor.average
+
+        # Both are keyed by the id of the parameter.
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
         self.bucket_of = {id(s.parameter): bucket for bucket in self.buckets for s in bucket.slots}
-        self.places = [(p, self.slots.get(id(p))) for _, p in named]
-        self.is_ordered = len(self.buckets) < 2
+        self.places = [(p, self.slots.get(id(p))) for _, p in named]  # in the order of `named`
 
     def learn_order(self, group: Group, filled: Sequence[Bucket]) -> None:
-        """Collective. From now on, send the buckets in the order in which they were `filled`.
+        """From now on, send the buckets in the order in which they were `filled`. Collective.
 
-        What each holds stays the same, and so does the rounding of its sums.
+        All follow the rank that filled the most. What each bucket holds stays the same, and so
+        does the rounding of its sums.
         """
         orders = group.exchange([bucket.label for bucket in filled], "bucket order")
         places = {label: place for place, label in enumerate(max(orders, key=len))}
@@ -137,12 +150,33 @@ class Layout:
         self.is_ordered = bool(places)
 
     def fits(self, named: Sequence[tuple[str, nn.Parameter]]) -> bool:
+        """Whether these are the parameters that it was made for, in the same form."""
         return len(named) == len(self.named) and all(
             self._forms.get(id(parameter)) == _form(parameter) for _, parameter in named
         )
 
     def holds(self, parameter: nn.Parameter) -> bool:
         return id(parameter) in self._forms
+
+
+def _describe_layout(
+    named: Sequence[tuple[str, nn.Parameter]],
+    sparse: set[int],
+    cap_bytes: int,
+    reduction: Reduction,
+) -> list[str]:
+    """Put into words all that the ranks must agree on."""
+    parameters = [
+        replicas.describe(name, p) + (" with sparse gradients" if id(p) in sparse else "")
+        for name, p in named
+    ]
+    compressed = f"rank {reduction.low_rank}" if reduction.low_rank else reduction.wire
+    return [
+        *parameters,
+        f"buckets of {cap_bytes:,} bytes",
+        f"{'means' if reduction.mean else 'sums'} of gradients",
+        f"compression to {compressed}",
+    ]
 
 
 def _form(parameter: torch.Tensor) -> object:
@@ -160,7 +194,7 @@ def _fill(parameters: list[nn.Parameter], cap_bytes: int) -> Iterator[list[nn.Pa
     for parameter in parameters:
         kind = _kind(parameter)
         filling.setdefault(kind, []).append(parameter)
-        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * kind[0].itemsize
+        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * gradient_type(parameter).itemsize
         if sizes[kind] >= cap_bytes:
             del sizes[kind]
             yield filling.pop(kind)

@@ -16,28 +16,41 @@ Shape = tuple[int, torch.dtype, torch.device]
 
 
 def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction) -> list[Buffer]:
-    """Collective."""
-    devices = [device for _, _, device in shapes if device.type == "cuda"]
-    on_gpu = bool(devices)
-    library = choice.library_for(group, devices[0] if on_gpu else torch.device("cpu"))
-    if library or reduction.low_rank_on(group):
+    """Return a buffer for each count, dtype and device in `shapes`. Collective."""
+    gpu = next((device for _, _, device in shapes if device.type == "cuda"), None)
+    library = choice.library_for(group, gpu or torch.device("cpu"))
+    if library or reduction.low_rank_on(group):  # these need no memory on the host
         flats = (torch.zeros(count, dtype=dtype, device=device) for count, dtype, device in shapes)
-        return [GpuBuffer(group, flat, reduction, None) for flat in flats]
-    readable = on_gpu and (group.size == 1 or gpus.mpi_reads_gpu_memory())
-    direct = on_gpu and all(group.exchange(readable, "CUDA-aware MPI"))
-    sizes = [
-        0 if direct and device.type == "cuda" else aligned(count * dtype.itemsize)
+        return [GpuBuffer(group, flat, reduction, host=None) for flat in flats]
+
+    # Unless every rank's MPI can read GPU memory, a GPU's values pass through a host buffer.
+    stays_on_gpu = False
+    if gpu:
+        is_readable = group.size == 1 or gpus.mpi_reads_gpu_memory()
+        stays_on_gpu = all(group.exchange(is_readable, "CUDA-aware MPI"))
+    host_sizes = [
+        0 if stays_on_gpu and device.type == "cuda" else aligned(count * dtype.itemsize)
         for count, dtype, device in shapes
     ]
-    window = open_window(group, sum(sizes), each_rank=True, purpose="gradients")
-    mine = window.regions[window.layout.local_rank] if window else Arena.private(sum(sizes))
-    pin = gpus.Pin(mine.tensor(0, sum(sizes), torch.uint8)) if on_gpu else None
+    total_bytes = sum(host_sizes)
+    window = open_window(group, total_bytes, each_rank=True, purpose="gradients")
+    arena = window.regions[window.layout.local_rank] if window else Arena.private(total_bytes)
+    pin = gpus.Pin(arena.tensor(0, total_bytes, torch.uint8)) if gpu else None
+
     buffers: list[Buffer] = []
     offset = 0
-    for (count, dtype, device), size in zip(shapes, sizes, strict=True):
+    for (count, dtype, device), size in zip(shapes, host_sizes, strict=True):
         host = None
-        if device.type == "cpu" or not direct:
-            host = HostBuffer(group, mine, window, offset, count, dtype, reduction)
+        if device.type == "cpu" or not stays_on_gpu:
+            host = HostBuffer(
+                group,
+                arena=arena,
+                window=window,
+                offset=offset,
+                count=count,
+                dtype=dtype,
+                reduction=reduction,
+            )
         if host and device.type == "cpu":
             buffers.append(host)
         else:

@@ -16,9 +16,9 @@ from ddp.sync.averaging.reduction import Reduction, average_over
 
 
 class GpuBuffer:
-    """With a `host` buffer the values pass through that, and otherwise through the group's path.
+    """Has the methods of `HostBuffer`, for a flat tensor on a GPU.
 
-    Under Gloo or PowerSGD it may lie on the CPU, where streams and events do nothing.
+    Under Gloo or PowerSGD the tensor may lie on the CPU, where streams and events do nothing.
     """
 
     def __init__(
@@ -29,17 +29,23 @@ class GpuBuffer:
         host: HostBuffer | None,
         pin: gpus.Pin | None = None,
     ) -> None:
-        self._group, self._reduction, self._host, self._pin = group, reduction, host, pin
-        self.flat, self.shared = flat, bool(host and host.shared)
-        self.owners: list[Span] = []  # if each rank needs only its own part of the average
-        self.compressed_average: Callable[[str], None] | None = None  # is given the label
+        """The values are averaged in `host` if there is one, and else by the group's data path."""
+        self._group = group
+        self._reduction = reduction
+        self._host = host
+        self._pin = pin  # keeps the memory of `host` pinned for as long as we live
+        self.flat = flat
+        self.shared = bool(host and host.shared)
+        self.owners: list[Span] = []  # set if each rank needs only its own part of the average
+        # PowerSGD sets this to its own way to average, which is given the label.
+        self.compressed_average: Callable[[str], None] | None = None
         self._backend = torch.get_device_module(flat.device)
         self._stream = gpus.side_stream(flat.device) if flat.is_cuda else None
         self._averaged: Any = None  # an event, until the program's streams wait for it
         self.seal()
 
     def part(self, start: int, count: int) -> torch.Tensor:
-        """With a storage and a version counter of its own."""
+        """View `count` values, as a tensor with a storage and a version counter of its own."""
         return from_dlpack(self.flat[start : start + count])
 
     def put(self, start: int, values: torch.Tensor) -> None:
@@ -49,41 +55,55 @@ class GpuBuffer:
         self.finish()  # the average of a step that failed may still be writing here
 
     def seal(self) -> None:
+        """Note that the work queued on the current stream supplies all the values."""
         self._filled = gpus.mark(self.flat.device)
         self._filler = self._backend.current_stream(self.flat.device)
 
     def start(self, label: str, arguments: str) -> None:
-        group, flat = self._group, self.flat
-        paths = paths_of(group)
+        """Begin the average on the side stream. It is collective."""
+        flat = self.flat
         if flat.is_cuda and threading.current_thread() is not threading.main_thread():
             torch.cuda.set_device(flat.device)  # or this thread would make a context on GPU 0
         with self._backend.stream(self._stream):
-            if paths.library or group.size == 1:
+            if paths_of(self._group).library or self._group.size == 1:
                 self._filled.wait(self._stream)
-            else:  # outside the call, so that a rank whose GPU is stuck has not arrived
+            else:
+                # Wait before the call, so that a rank whose GPU is stuck is seen not to arrive.
                 gpus.wait_for(self._filled)
             if self.compressed_average:
                 self.compressed_average(label)
             elif self._host:
-                self._host.flat.copy_(flat, non_blocking=True)
-                gpus.settle(flat)
-                self._host.start(label, arguments)
-                flat.copy_(self._host.flat, non_blocking=True)
-                gpus.settle(flat)  # before another rank writes to the window again
+                self._average_on_host(self._host, label, arguments)
             else:
-                with group.call("allreduce", label, arguments, flat.nbytes):
-                    path = paths.library or paths.mpi
-                    values = path.take(flat) if group.size > 1 else flat
-                    if paths.library and self.owners and self._reduction == Reduction():
-                        paths.library.reduce_scatter(values, self.owners)
-                    else:
-                        average_over(path, values, self._reduction)
-                if values is not flat:
-                    flat.copy_(values)
+                self._average_by_path(label, arguments)
             self._averaged = gpus.mark(flat.device)
 
+    def _average_on_host(self, host: HostBuffer, label: str, arguments: str) -> None:
+        host.flat.copy_(self.flat, non_blocking=True)
+        gpus.settle(self.flat)
+        host.start(label, arguments)
+        self.flat.copy_(host.flat, non_blocking=True)
+        gpus.settle(self.flat)  # before another rank writes to the window again
+
+    def _average_by_path(self, label: str, arguments: str) -> None:
+        group = self._group
+        paths = paths_of(group)
+        with group.call("allreduce", label, arguments, self.flat.nbytes):
+            path = paths.library or paths.mpi
+            values = path.take(self.flat) if group.size > 1 else self.flat
+            is_exact_mean = self._reduction == Reduction()
+            if paths.library and self.owners and is_exact_mean:
+                paths.library.reduce_scatter(values, self.owners)
+            else:
+                average_over(path, values, self._reduction)
+        if values is not self.flat:
+            self.flat.copy_(values)
+
     def finish(self) -> None:
-        """It may run on another thread or stream than the one that filled the buffer."""
+        """Make the program's later kernels wait for the average.
+
+        This may run on another thread or stream than the one that filled the buffer, so both wait.
+        """
         averaged, self._averaged = self._averaged, None
         if averaged:
             averaged.wait(self._filler)

@@ -1,6 +1,11 @@
-"""Flat buffers that can be averaged over the ranks: through a shared window, or by plain MPI."""
+"""A flat buffer in host memory, averaged through a shared window or by plain MPI.
+
+In a window, each rank of the host has a region with its own buffer, and owns one slice of all of
+them. It sums that slice over the regions, and writes the mean back into each.
+"""
 
 import ctypes
+import math
 
 import torch
 
@@ -15,7 +20,7 @@ _BLOCK_BYTES = 256 * 1024
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Of flat tensors. Unlike torch's copy, memcpy does not first read what it overwrites."""
+    """Copy a flat tensor, by memmove if possible, which does not first read what it overwrites."""
     plain = source.dtype == target.dtype and not (source.is_conj() or source.is_neg())
     if plain and type(source) is torch.Tensor and torch.get_num_threads() == 1:
         ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
@@ -24,76 +29,94 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 class HostBuffer:
-    """A flat buffer in host memory, which `start` replaces by the ranks' mean."""
+    """A flat buffer in host memory, whose values `start` replaces by the ranks' mean."""
 
     def __init__(
         self,
         group: Group,
-        mine: Arena,
+        *,
+        arena: Arena,
         window: Window | None,
         offset: int,
         count: int,
         dtype: torch.dtype,
         reduction: Reduction,
     ) -> None:
-        self._group, self._mine, self._offset, self._reduction = group, mine, offset, reduction
-        self.flat = mine.tensor(offset, count, dtype)
-        self.shared, self._scale = window is not None, reduction.scale(group.size)
-        self._block_count = _BLOCK_BYTES // dtype.itemsize
-        # This rank's slice, block by block: its own region's part first, then the other ranks'.
-        self._blocks: list[tuple[torch.Tensor, ...]] = []
-        self._low = self._high = 0
-        self._uncopied: dict[int, torch.Tensor] = {}  # by block
+        """The buffer begins `offset` bytes into `arena`, which is our region of any `window`."""
+        self._group = group
+        self._arena = arena
+        self._offset = offset
+        self._reduction = reduction
+        self._scale = reduction.scale(group.size)
         self._across = window.across if window else None
-        if window and (place := window.layout.local_rank) < window.layout.slices:
-            self._low, self._high = split_evenly(count, window.layout.slices)[place : place + 2]
-            mine_first = [*window.regions[place:], *window.regions[:place]]
-            slices = (r.tensor(offset, count, dtype)[self._low : self._high] for r in mine_first)
-            self._blocks = list(zip(*(s.split(self._block_count) for s in slices), strict=True))
+        self.flat = arena.tensor(offset, count, dtype)
+        self.shared = window is not None
+
+        # This rank's slice is `flat[_low:_high]`, and is summed in blocks.
+        self._low = self._high = 0
+        self._values_per_block = _BLOCK_BYTES // dtype.itemsize
+        # For each block, its memory in every region: ours first, and then the other ranks'.
+        self._blocks: list[tuple[torch.Tensor, ...]] = []
+        # By index of the block: values that `put` has left where they were.
+        self._uncopied: dict[int, torch.Tensor] = {}
+        if window and window.layout.local_rank < window.layout.slices:
+            me = window.layout.local_rank
+            self._low, self._high = split_evenly(count, window.layout.slices)[me : me + 2]
+            regions = window.regions[me:] + window.regions[:me]
+            slices = [r.tensor(offset, count, dtype)[self._low : self._high] for r in regions]
+            blocks_by_region = [each.split(self._values_per_block) for each in slices]
+            self._blocks = list(zip(*blocks_by_region, strict=True))
 
     def part(self, start: int, count: int) -> torch.Tensor:
-        return self._mine.tensor(self._offset + start * self.flat.itemsize, count, self.flat.dtype)
+        """View `count` values, as a tensor with a storage and a version counter of its own."""
+        return self._arena.tensor(self._offset + start * self.flat.itemsize, count, self.flat.dtype)
 
     def put(self, start: int, values: torch.Tensor) -> None:
-        """Supply flat `values`, which must then stay unchanged until `start` returns.
+        """Supply flat `values`, which must then stay unchanged until the average is done.
 
         No other rank reads this rank's slice, so whole blocks of it are summed from where they
         are, which saves copying them.
         """
-        end, each = start + len(values), self._block_count
-        first = max(0, -(-(start - self._low) // each))
-        last = (min(end, self._high) - self._low) // each
-        if first >= last:
+        end = start + len(values)
+        each = self._values_per_block
+        # The blocks of our slice that the values cover entirely are `first_block:end_block`.
+        first_block = max(0, math.ceil((start - self._low) / each))
+        end_block = (min(end, self._high) - self._low) // each
+        if first_block >= end_block:
             _copy(self.flat[start:end], values)
             return
-        low, high = self._low + first * each, self._low + last * each
+        low = self._low + first_block * each
+        high = self._low + end_block * each
         _copy(self.flat[start:low], values[: low - start])
         _copy(self.flat[high:end], values[high - start :])
-        self._uncopied.update(enumerate(values[low - start : high - start].split(each), first))
+        covered = values[low - start : high - start].split(each)
+        self._uncopied.update(enumerate(covered, first_block))
 
     def start(self, label: str, arguments: str) -> None:
+        """Average the buffer. It is collective, and on the host it is done when this returns."""
         group = self._group
         with group.call("allreduce", label, arguments, self.flat.nbytes):
-            if self.shared:
-                if self._across:
-                    self._average_across_hosts()
-                else:
-                    self._average_my_slice()
-                group.layout().barrier()
-            else:
+            if not self.shared:
                 average_over(paths_of(group).mpi, self.flat, self._reduction)
+                return
+            if self._across:
+                self._average_across_hosts()
+            else:
+                self._average_my_slice()
+            group.layout().barrier()  # the other ranks write the rest of our buffer
 
     def seal(self) -> None:
-        """All values have been supplied. Only a GPU's buffer needs to know."""
+        """Nothing to do: only a GPU's buffer must be told that all values have been supplied."""
 
     def finish(self) -> None:
-        """Only a GPU's average goes on after `start` has returned."""
+        """Nothing to do: only a GPU's average goes on after `start` has returned."""
 
     def forget(self) -> None:
         """Drop whatever was put for an average that failed."""
         self._uncopied.clear()
 
     def _average_my_slice(self) -> None:
+        """Average this rank's slice over the regions, for a group on one host."""
         wide_type = transfers.WIDER.get(self.flat.dtype)
         # A tensor, since a Python number would be converted to one for every block.
         scale = self.flat.new_tensor(self._scale, dtype=wide_type)
@@ -110,27 +133,30 @@ class HostBuffer:
                 other.copy_(neighbours)
 
     def _average_across_hosts(self) -> None:
-        """The host's sum of this slice meets the other hosts' sums, so it crosses the link once."""
+        """Sum this rank's slice on the host and then across hosts, so it crosses the link once."""
         assert self._across
         home = self.flat[self._low : self._high]
         if not len(home):
             return
         wide_type = transfers.WIDER.get(home.dtype)
         totals = torch.empty_like(home, dtype=wide_type) if wide_type else home
-        blocks = list(zip(totals.split(self._block_count), self._blocks, strict=True))
+        blocks = list(zip(totals.split(self._values_per_block), self._blocks, strict=True))
         for index, (total, (mine, *others)) in enumerate(blocks):
-            if (own := self._uncopied.pop(index, mine)) is not mine or wide_type:
+            own = self._uncopied.pop(index, mine)
+            if own is not mine or wide_type:  # otherwise `total` is that very memory
                 total.copy_(own)
             for other in others:
                 total.add_(other)
-        scale = self._scale
-        if wire := self._reduction.wire_for(home):
-            compression.scaled_sum(self._across, totals, scale, wire)
+        wire = self._reduction.wire_for(home)
+        if wire:
+            compression.scaled_sum(self._across, totals, self._scale, wire)
         else:
             self._across.allreduce(totals, "sum")
-        factor = totals.new_tensor(scale)
-        for total, regions in blocks:
+        scale = totals.new_tensor(self._scale)
+        for total, (mine, *others) in blocks:
             if not wire:
-                total.mul_(factor)
-            for region in regions if wide_type else regions[1:]:
-                region.copy_(total)
+                total.mul_(scale)
+            if wide_type:
+                mine.copy_(total)
+            for other in others:
+                other.copy_(total)

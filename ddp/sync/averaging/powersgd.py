@@ -20,10 +20,10 @@ from ddp.sync.averaging.thin_products import ThinProducts
 
 
 class Feedback(NamedTuple):
-    """What one matrix carries from step to step.
+    """What PowerSGD remembers of one matrix from step to step. Checkpoints store these fields.
 
-    This rank has yet to pass on `total + left.T @ right`. Adding those up waits for the next
-    gradient, which saves a pass over memory.
+    The part of this rank's gradients that has not yet been sent is `total + left.T @ right`. That
+    sum is only computed along with the next gradient, which saves a pass over memory.
     """
 
     total: torch.Tensor
@@ -47,24 +47,34 @@ def restore_feedback(parameter: torch.Tensor, saved: Mapping[str, torch.Tensor] 
 
 
 def _feedback_for(parameter: torch.Tensor, matrix: torch.Tensor, rank: int) -> Feedback:
-    """It starts afresh if what was restored is of another rank or shape."""
+    """Return the parameter's feedback. It starts afresh if the rank or the shape has changed."""
     rows, columns = matrix.shape
     shapes = [(rows, columns), (rank, rows), (rank, columns), (rank, columns)]
     parts = _feedback.get(parameter, ())
     if [part.shape for part in parts] != shapes:
-        start = torch.randn(shapes[-1], generator=torch.Generator().manual_seed(0), device="cpu")
-        parts = *map(matrix.new_zeros, shapes[:-1]), start / start.norm(dim=1, keepdim=True)
+        same_on_all_ranks = torch.Generator().manual_seed(0)
+        start = torch.randn((rank, columns), generator=same_on_all_ranks, device="cpu")
+        parts = Feedback(
+            total=matrix.new_zeros(rows, columns),
+            left=matrix.new_zeros(rank, rows),
+            right=matrix.new_zeros(rank, columns),
+            start=start / start.norm(dim=1, keepdim=True),
+        )
     feedback = _feedback[parameter] = Feedback(*(part.to(matrix).contiguous() for part in parts))
     return feedback
 
 
 def _as_matrix(gradient: torch.Tensor, rank: int) -> torch.Tensor | None:
-    """A view with a row for each index of the outermost dimension, if that halves its bytes."""
+    """View the gradient as a matrix, or return None unless compression would halve its bytes.
+
+    The matrix has a row for each index of the dimension that is outermost in memory.
+    """
     if gradient.dtype not in COMPRESSIBLE or gradient.ndim < 2 or gradient.numel() < 2:
         return None
     sides = zip(gradient.stride(), gradient.shape, strict=True)
     columns, rows = max((stride, side) for stride, side in sides if side > 1)
-    pays = 2 * rank * (2 * rows + columns) <= rows * columns
+    sent = rank * (2 * rows + columns)  # the left factor, its basis, and the right factor
+    pays = 2 * sent <= rows * columns
     return gradient.as_strided((rows, columns), (columns, 1)) if pays else None
 
 
@@ -72,23 +82,28 @@ class PowerSgd:
     """Averages one bucket in two small allreduces. Vectors and small matrices stay exact."""
 
     def __init__(self, group: Group, slots: Sequence[Slot], rank: int) -> None:
-        self._group, self._rank = group, rank
+        self._group = group
+        self._rank = rank
         self._products = ThinProducts(compiled_loops(group.journal))
         views = [(slot, _as_matrix(slot.view, rank)) for slot in slots]
         self._matrices = [(slot, matrix) for slot, matrix in views if matrix is not None]
         self._exact = [slot.view for slot, matrix in views if matrix is None]
-        shapes = [matrix.shape for _, matrix in self._matrices]
-        lefts, rights = ([(rank, shape[side]) for shape in shapes] for side in (0, 1))
-        like, count = slots[0].view, len(shapes)
-        self._first, (self._used, *parts) = _packed(
-            like, [(count,), *lefts, *(view.shape for view in self._exact)]
-        )
+        count = len(self._matrices)
+        left_shapes = [(rank, matrix.size(0)) for _, matrix in self._matrices]
+        right_shapes = [(rank, matrix.size(1)) for _, matrix in self._matrices]
+        exact_shapes = [view.shape for view in self._exact]
+        like = slots[0].view
+        # The first allreduce carries which matrices got a gradient, their left factors, and the
+        # tensors that stay exact.
+        self._first, parts = _packed(like, [(count,), *left_shapes, *exact_shapes])
+        self._used, *parts = parts
         self._lefts, self._packed_exact = parts[:count], parts[count:]
-        self._second, parts = _packed(like, [*lefts, *rights])
+        # The second carries an orthonormal basis of each left factor, and the right factors.
+        self._second, parts = _packed(like, [*left_shapes, *right_shapes])
         self._bases, self._rights = parts[:count], parts[count:]
 
     def average(self, label: str) -> None:
-        # The main thread also comes here, inside whatever modes the program has set.
+        # This may run on the main thread, inside whatever modes the program has set.
         with torch.no_grad(), torch.autocast(self._first.device.type, enabled=False):
             feedback = [_feedback_for(s.parameter, m, self._rank) for s, m in self._matrices]
             self._average_lefts(feedback, label)
@@ -98,8 +113,8 @@ class PowerSgd:
 
     def _average_lefts(self, feedback: list[Feedback], label: str) -> None:
         for kept, (_, matrix), left in zip(feedback, self._matrices, self._lefts, strict=True):
-            taken = kept.left, kept.right
-            self._products.add_and_project(kept.total, matrix, taken, kept.start, left)
+            factors = kept.left, kept.right
+            self._products.add_and_project(kept.total, matrix, factors, right=kept.start, left=left)
         self._used.copy_(torch.tensor([slot.filled for slot, _ in self._matrices]))
         if self._exact:
             torch._foreach_copy_(self._packed_exact, self._exact)
@@ -110,17 +125,19 @@ class PowerSgd:
     def _average_rights(self, feedback: list[Feedback], label: str) -> None:
         factors = zip(feedback, self._lefts, self._bases, self._rights, strict=True)
         for kept, left, basis, right in factors:
-            # A QR in float32 leaves the rows of the basis oblique by 1e-5 or more. Where the
+            # In float64, since a QR in float32 is off from orthogonal by 1e-5 or more. Where the
             # gradient's rank is lower than ours, that error gathers in a few of its rows.
             basis.copy_(torch.linalg.qr(left.t().double()).Q.t())
             self._products.combine_rows(kept.total, basis, kept.right)
             torch.div(kept.right, self._group.size, out=right)
-            # Unlike processors round a QR differently, so all take the basis of rank 0.
-            if self._group.rank:
+            # Different processors round a QR differently. The others add zeros to the sum, so
+            # that all get the basis of rank 0.
+            if self._group.rank != 0:
                 basis.zero_()
         allreduce(self._group, self._second, "sum", f"{label}, right factors")
 
     def _expand(self, feedback: list[Feedback]) -> None:
+        """Write each product into the bucket, and keep what it left out for the next step."""
         factors = zip(feedback, self._bases, self._rights, self._used.tolist(), strict=True)
         for (_, matrix), (kept, basis, right, used) in zip(self._matrices, factors, strict=True):
             self._products.multiply_out(matrix, basis, right)
@@ -128,7 +145,7 @@ class PowerSgd:
             if not lengths.isfinite().all():
                 # A loss scaler skips this step, and the next must not inherit its overflow.
                 torch._foreach_zero_([kept.total, kept.left, kept.right])
-            elif not used:  # it gets no `.grad`, so nothing has been passed on
+            elif not used:  # it gets no `.grad`, so nothing counts as sent
                 kept.left.zero_()
             else:
                 torch.neg(basis, out=kept.left)
@@ -139,7 +156,7 @@ class PowerSgd:
 def _packed(
     like: torch.Tensor, shapes: Sequence[Sequence[int]]
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """One flat tensor, and views of it in those shapes."""
+    """Return one flat tensor of zeros, and consecutive views of it in those shapes."""
     counts = [torch.Size(shape).numel() for shape in shapes]
     flat = like.new_zeros(sum(counts))
     return flat, [part.view(shape) for part, shape in zip(flat.split(counts), shapes, strict=True)]

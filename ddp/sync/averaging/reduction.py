@@ -1,4 +1,4 @@
-"""How gradients are combined over the ranks: the mean or the sum, exact or compressed."""
+"""The settings by which gradients are combined: the mean or the sum, exact or compressed."""
 
 from dataclasses import dataclass
 
@@ -16,12 +16,12 @@ class Reduction:
     """How gradients are combined over the ranks."""
 
     mean: bool = True  # or the sum
-    wire: torch.dtype | None = None  # what MPI carries in place of full precision
-    low_rank: int = 0  # of PowerSGD's factors, which only a group on several hosts uses
+    wire: torch.dtype | None = None  # a 16-bit float that is sent in place of full precision
+    low_rank: int = 0  # the rank of PowerSGD's factors, or 0 for no PowerSGD
 
     @classmethod
     def named(cls, compress: str | None, rank: int | None) -> "Reduction":
-        """From the wrapper's arguments."""
+        """Check and convert the wrapper's `compress` and `compress_rank`."""
         names = [*compression.WIRE_TYPES, "powersgd"]
         if compress is not None and compress not in names:
             raise UsageError(f"compress is {compress!r}.\nGive one of {names}, or None.")
@@ -34,16 +34,19 @@ class Reduction:
         return cls(wire=compression.WIRE_TYPES.get(compress or ""))
 
     def low_rank_on(self, group: Group) -> int:
+        """Return PowerSGD's rank for that group. On one host there is no link to spare, so 0."""
         return self.low_rank if len(group.hosts) > 1 else 0
 
     def scale(self, ranks: int) -> float:
         return 1 / ranks if self.mean else 1.0
 
     def wire_for(self, flat: torch.Tensor) -> torch.dtype | None:
+        """Return the dtype that this tensor is compressed to, or None if it is sent as it is."""
         return self.wire if flat.dtype in compression.COMPRESSIBLE else None
 
 
 def average_over(path: transfers.DataPath, flat: torch.Tensor, reduction: Reduction) -> None:
+    """Replace `flat` by its mean or its sum over the path's ranks, inside a call."""
     if path.size == 1:
         return
     if wire := reduction.wire_for(flat):
