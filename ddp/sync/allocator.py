@@ -14,7 +14,7 @@ _USER_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUN
 
 
 def release_freed_memory() -> None:
-    """For after a large move that will not be repeated."""
+    """Return freed memory to the kernel, after a large move that will not be repeated."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -25,8 +25,14 @@ class SyncBatchNorm(_BatchNorm):
         if isinstance(module, _BatchNorm) and not isinstance(module, cls):
             if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
                 raise UsageError("A lazy batch norm has no size yet.\nRun one batch through it.")
-            options = module.eps, module.momentum, module.affine, module.track_running_stats
-            layer = cls(module.num_features, *options).train(module.training)
+            layer = cls(
+                module.num_features,
+                eps=module.eps,
+                momentum=module.momentum,
+                affine=module.affine,
+                track_running_stats=module.track_running_stats,
+            )
+            layer.train(module.training)
             for name in (*module._parameters, *module._buffers):
                 setattr(layer, name, getattr(module, name))
             return layer
@@ -77,7 +83,9 @@ def spans_ranks(model: nn.Module) -> bool:
 
 
 def _global_moments(values: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tensor]:
-    dimensions, count = [0, *range(2, values.ndim)], values.numel() // values.shape[1]
+    """Return the count, mean and variance of each channel's values over all ranks."""
+    dimensions = [0, *range(2, values.ndim)]
+    count = values.numel() // values.shape[1]
     if count:
         variance, mean = torch.var_mean(values, dimensions, correction=0)
     else:  # zeros that are part of the graph, so that this rank's backward comes here too
@@ -91,7 +99,7 @@ def _global_moments(values: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tens
 
 
 class _SumOverRanks(torch.autograd.Function):
-    """Its own derivative, so that gradient penalties work through it."""
+    """An allreduce whose backward calls it again, so that it can be differentiated twice."""
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:

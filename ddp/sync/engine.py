@@ -16,18 +16,18 @@ def inside_backward() -> bool:
 
 
 def accumulates_everywhere() -> bool:
-    """Inside a backward: is it a plain one, not `autograd.grad` or `backward(inputs=...)`?"""
+    """Whether the running backward is neither `autograd.grad` nor `backward(inputs=...)`."""
     return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_plain_backward() -> bool:
-    """Inside a backward: does it only accumulate, with no graph built and no mode in force?"""
+    """Whether the running backward only accumulates, building no graph and under no mode."""
     modes = torch._C._len_torch_dispatch_stack()
     return accumulates_everywhere() and not torch.is_grad_enabled() and not modes
 
 
 def current_backward() -> int:
-    """A number that tells a reentrant checkpoint's backward from the one around it."""
+    """Return the running backward's number. A reentrant checkpoint's backward has its own."""
     return torch._C._current_graph_task_id()
 
 
@@ -52,7 +52,10 @@ identity: Callable[[torch.Tensor], int] = attrgetter(IDENTITY)
 
 
 def counter_of_users(tensor: torch.Tensor) -> Callable[[], int]:
-    """Counts the references to its storage, and so its views. The caller keeps it alive."""
+    """Return a function that counts the references to the tensor's storage, and so its views.
+
+    The caller must keep the tensor alive.
+    """
     storage = tensor.untyped_storage()._cdata
     if count := getattr(torch._C, "_storage_Use_Count", None):
         return functools.partial(count, storage)
@@ -70,13 +73,14 @@ def hook_gradient(parameter: torch.Tensor, hook: Callable[[Any], None]) -> Remov
 
 
 def run_last(handles: Iterable[tuple[dict[int, Any], int]]) -> None:
-    """Let the program's own hooks see, and change, each gradient before it is taken away."""
+    """Move our hooks behind the program's, which may then see and change each gradient first."""
     for hooks, ours in handles:
         if len(hooks) > 1:
             hooks[ours] = hooks.pop(ours)
 
 
 def place_of(handle: RemovableHandle) -> tuple[dict[int, Any], int]:
+    """Return the dictionary that holds a hook, and its key there."""
     return handle.hooks_dict_ref() or {}, handle.id
 
 

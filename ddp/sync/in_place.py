@@ -19,7 +19,10 @@ _PRODUCTS = ("AddmmBackward0", "MmBackward0")
 
 
 def redirect_gradients(root: Any, weights: Container[int], lend: Lender) -> None:
-    """Inside backward. `root` is a node that has not yet run, and `weights` are ids."""
+    """Hook the layers below `root` whose weights have an id in `weights`.
+
+    Call it inside backward, before the node `root` has run.
+    """
     for node in _nodes_below(root):
         if node.name() in _PRODUCTS:
             weight = _transposed_leaf(node.next_functions[-1][0])
@@ -30,7 +33,8 @@ def redirect_gradients(root: Any, weights: Container[int], lend: Lender) -> None
 def _nodes_below(root: Any) -> Iterator[Any]:
     seen, pending = {root}, [root]
     while pending:
-        yield (node := pending.pop())
+        node = pending.pop()
+        yield node
         for below, _ in node.next_functions:
             if below is not None and below not in seen:
                 seen.add(below)
@@ -38,20 +42,24 @@ def _nodes_below(root: Any) -> Iterator[Any]:
 
 
 def _transposed_leaf(node: Any) -> Any:
+    """Return the leaf tensor that `node` transposes, or None if it is another kind of node."""
     is_transpose = node is not None and node.name() == "TBackward0"
     return getattr(node.next_functions[0][0], "variable", None) if is_transpose else None
 
 
 class _Redirection(engine.Interceptor):
-    """For one run of one node, whose hooks keep it alive."""
+    """Redirects the weight's product during one run of one node. The node's hooks keep it alive."""
 
     def __init__(self, node: Any, weight: torch.Tensor, lend: Lender) -> None:
-        self._weight, self._lend = weight, lend
+        self._weight = weight
+        self._lend = lend
+        # The address and strides by which we will know the left factor of the weight's product.
         self._factor: tuple[int, tuple[int, ...]] | None = None
         self._hooks = node.register_prehook(self._before), node.register_hook(self._after)
 
     def _before(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
-        self._factor, gradient = None, gradients[0]
+        self._factor = None
+        gradient = gradients[0]
         if type(gradient) is not torch.Tensor or gradient.layout is not torch.strided:
             return
         # The weight's product starts with this gradient transposed; the input's, with it as it is.

@@ -1,4 +1,4 @@
-"""Ranks whose data has run out answer the others' collectives."""
+"""`join`: ranks whose data has run out take part in the others' collectives, with zeros."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,8 @@ from ddp.sync.reducer import Reducer
 def joining(
     reducers: list[Reducer], followers: Sequence[Any], divide_by_all: bool
 ) -> Iterator[None]:
-    outer = JoinState.current  # it already stands in for every model
+    """After the body, stand in for this rank until all have finished, and then copy their state."""
+    outer = JoinState.current  # an enclosing `join` will stand in for every model
     join_state = JoinState.current = outer or JoinState(divide_by_all)
     join_state.followers += [f for f in followers if not isinstance(f, torch.optim.Optimizer)]
     join_state.models.update(reducer.group.name for reducer in reducers)
@@ -33,6 +34,7 @@ def joining(
 
 
 def _stand_in(join_state: JoinState, kind: str, detail: Any) -> None:
+    """Make the collective that the working ranks have announced."""
     if kind == GRADIENTS:
         next(r for r in Reducer.active if r.group.name == detail).stand_in(join_state)
     elif kind == SHARDED_STEP:

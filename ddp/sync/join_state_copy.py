@@ -17,11 +17,14 @@ Key = tuple[object, ...]
 
 
 def catch_up(join_state: JoinState) -> None:
-    """Collective."""
-    world, root = join_state.world, join_state.working[0]
+    """Copy the models, optimizers and followers of a rank that worked to the end. Collective."""
+    world = join_state.world
+    root = join_state.working[0]
     names = _copy_models(join_state, root)
     stepped = {
-        _key(o, names): o for o in join_state.stepped if _is_plain(o) and any(_key(o, names)[1:])
+        _key(optimizer, names): optimizer
+        for optimizer in join_state.stepped
+        if _is_plain(optimizer) and any(_parameter_names(optimizer, names))
     }
     state = _take_state(join_state, stepped) if world.rank == root else None
     optimizers, rates, followers = world.broadcast_object(state, root, "state after join")
@@ -37,7 +40,7 @@ def catch_up(join_state: JoinState) -> None:
 
 
 def _copy_models(join_state: JoinState, root: int) -> dict[int, str]:
-    """Returns the names of their parameters, by id."""
+    """Copy the weights and buffers of `root`, and return the names of the parameters, by id."""
     names: dict[int, str] = {}
     for reducer in Reducer.active:
         if reducer.group.name in join_state.models and (module := reducer.module) is not None:
@@ -57,17 +60,21 @@ def _take_state(join_state: JoinState, stepped: Mapping[Key, Optimizer]) -> Any:
 
 
 def _key(optimizer: Optimizer, names: Mapping[int, str]) -> Key:
-    """Ranks know an optimizer by its class and the names of its parameters."""
-    groups = optimizer.param_groups
-    return type(optimizer).__name__, *(names.get(id(p)) for g in groups for p in g["params"])
+    """Identify an optimizer across ranks, by its class and the names of its parameters."""
+    return type(optimizer).__name__, *_parameter_names(optimizer, names)
+
+
+def _parameter_names(optimizer: Optimizer, names: Mapping[int, str]) -> list[str | None]:
+    return [names.get(id(p)) for group in optimizer.param_groups for p in group["params"]]
 
 
 def _find_unseen(key: Key, names: Mapping[int, str]) -> list[Optimizer]:
-    """A rank with no batch at all has never shown us its optimizer."""
+    """Search memory for an optimizer that has never stepped, as on a rank that had no batch."""
     return [o for o in gc.get_objects() if _is_plain(o) and _key(o, names) == key]
 
 
 def _is_plain(thing: object) -> bool:
-    kind = type(thing)  # isinstance would wake lazy objects
+    """Whether it is an optimizer that is not sharded."""
+    kind = type(thing)  # isinstance would make a lazy proxy load its object
     is_optimizer = issubclass(kind, Optimizer) and hasattr(thing, "param_groups")
     return is_optimizer and not issubclass(kind, ShardedOptimizer)

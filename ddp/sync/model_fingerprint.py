@@ -23,18 +23,20 @@ class ModelFingerprint:
     """A model's parameters and their forms at one moment."""
 
     def __init__(self, module: nn.Module) -> None:
-        # Weakly, since a layer may refer to the model, whose death we wait for.
+        # Weak references, since a layer may refer to the model, which we must not keep alive.
         self._layers = [weakref.ref(layer) for layer in module.modules()]
         self._parameters = list(module.parameters())
-        self._members, self._forms = self._list_members(), list(self._read_forms())
+        self._members = self._list_members()
+        self._forms = list(self._read_forms())
 
     def is_current(self) -> bool:
-        # One at a time: a list of thousands of fresh tuples would set the collector off.
+        # Compare one form at a time: thousands of new tuples would trigger a garbage collection.
         return self._list_members() == self._members and all(
             map(eq, self._read_forms(), self._forms)
         )
 
     def _list_members(self) -> list[int] | None:
+        """Return the ids of each layer's parameters and children, or None if a layer is gone."""
         layers = [layer() for layer in self._layers]
         if None in layers:
             return None

@@ -36,20 +36,24 @@ class _Claim(NamedTuple):
 
 
 class _Survey(NamedTuple):
-    """What follows from the state of the model, for as long as `fingerprint` is current."""
+    """Facts about the model's parameters, which are cached while `fingerprint` is current."""
 
     fingerprint: ModelFingerprint
-    named: list[tuple[str, nn.Parameter]]
-    fits: bool  # the layout
-    trains: bool  # any parameter at all
-    hooks: list[tuple[dict[int, Any], int]]
+    named: list[tuple[str, nn.Parameter]]  # the parameters that this reducer averages
+    fits: bool  # whether the present layout was made for them
+    trains: bool  # whether any of them needs a gradient
+    hooks: list[tuple[dict[int, Any], int]]  # where our hooks are, for `engine.run_last`
     buckets: dict[object, Bucket]  # by id of each parameter that should get a gradient
-    counts: Counter[Bucket]
-    matrices: set[int]  # ids of those worth writing in place
+    counts: Counter[Bucket]  # how many gradients each bucket should get
+    matrices: set[int]  # ids of the weights whose gradients are worth writing in place
 
 
 class Reducer:
-    """Averages the gradients of one wrapped module."""
+    """Averages the gradients of one wrapped module.
+
+    The first gradient of a backward opens a step. Each bucket then goes to a background thread as
+    it fills, and the end of the backward closes the step by averaging the rest.
+    """
 
     active: ClassVar[Registry["Reducer"]] = Registry()  # oldest first, on every rank
     retired_groups: ClassVar[list[Group]] = []
@@ -60,23 +64,29 @@ class Reducer:
     def __init__(
         self, module: nn.Module, group: Group, cap_bytes: int, reduction: Reduction, checked: bool
     ) -> None:
-        """Collective."""
+        """Lay out the buckets, which is collective, and hook the parameters."""
         self.group = group
-        self.syncing = self.writes_in_place = True
+        self.syncing = True  # False inside `no_sync`
+        self.writes_in_place = True
         self.unsynced = False  # some `.grad` may hold this rank's gradient alone
+        self.unfinished = 0  # forward passes since the last averaging whose backward has not come
         self._module = weakref.ref(module)
-        self._cap_bytes, self._reduction = cap_bytes, reduction
-        self._surveyed: _Survey | None = None
-        self._awaited: dict[object, Bucket] = {}
-        self._filled: list[Bucket] = []
+        self._cap_bytes = cap_bytes
+        self._reduction = reduction
         self._background = Background(group)
-        self._closer: Callable[[], object] | None = None  # set while a step is open
-        self._overlapping = False
-        self._sent = 0
+        self._surveyed: _Survey | None = None
+        self._owned: set[int] = set()  # ids of the parameters that we have claimed
+
+        # While a step is open, a weak reference to the callback that will close it. The reference
+        # is dead if the backward has raised.
+        self._closer: Callable[[], object] | None = None
+        self._overlapping = False  # whether buckets may leave during this backward
+        self._awaited: dict[object, Bucket] = {}  # the gradients yet to come, as in `_Survey`
+        self._filled: list[Bucket] = []  # in the order in which they became full
+        self._sent = 0  # how many buckets have gone to the background thread
+
         self.check = ReplicaCheck(group, group.name, checked)
         self.check.module = self._module
-        self.unfinished = 0  # forward passes since the last averaging whose backward has not come
-        self._owned: set[int] = set()
         self.layout = self._lay_out(
             [(n, p) for n, p in module.named_parameters() if p.requires_grad]
         )
@@ -89,11 +99,13 @@ class Reducer:
 
     @classmethod
     def of(cls, parameter: Any) -> "Reducer | None":
+        """Return the reducer that averages this parameter's gradient, if there is one."""
         claim = cls._claims.get(id(parameter))
         return claim.reducer if claim and claim.identity == engine.identity(parameter) else None
 
     @classmethod
     def claims_all(cls, parameters: Sequence[torch.Tensor]) -> bool:
+        """Whether each of them has a reducer. It is quicker than calling `of` for each."""
         keys = zip(map(id, parameters), map(engine.identity, parameters), strict=True)
         return cls._claimed.issuperset(keys)
 
@@ -102,6 +114,7 @@ class Reducer:
         return self._module()
 
     def _claim(self, parameter: nn.Parameter) -> None:
+        """Hook the parameter's gradient, and take it from any earlier reducer."""
         if earlier := self._claims.get(id(parameter)):
             earlier.reducer._release(id(parameter))
             if not earlier.reducer._owned:
@@ -114,18 +127,21 @@ class Reducer:
     def _release(self, key: int) -> None:
         self._owned.discard(key)
         self._surveyed = None
-        if claim := self._claims.pop(key, None):  # a collection may just have retired us
+        if claim := self._claims.pop(key, None):  # the garbage collector may just have retired us
             self._claimed.discard((key, claim.identity))
             claim.hook.remove()
 
     def _retire(self) -> None:
+        """Let go of the hooks and the buckets. The next wrapper to be made frees our group."""
         if Reducer.active.discard(self):
             for key in list(self._owned):
                 self._release(key)
             self._background.stop()
             self.check.close()
             del self.layout
-            self._awaited, self._filled, self._closer = {}, [], None
+            self._awaited = {}
+            self._filled = []
+            self._closer = None
             Reducer.retired_groups.append(self.group)
 
     def _lay_out(self, named: list[tuple[str, nn.Parameter]]) -> Layout:
@@ -137,7 +153,10 @@ class Reducer:
         return Layout(self.group, named, sparse, self._cap_bytes, self._reduction)
 
     def _survey(self) -> _Survey:
-        """Our parameters as they are now. Frozen ones keep their slots, for a GAN thaws them."""
+        """Describe our parameters as they are now.
+
+        One that has been frozen keeps its slot, since a GAN unfreezes it again at the next step.
+        """
         if self._surveyed and self._surveyed.fingerprint.is_current():
             return self._surveyed
         module = self.module if self.module is not None else nn.Module()
@@ -150,20 +169,23 @@ class Reducer:
                 named.append((name, parameter))
         fits = self.layout.fits(named)
         slots = [s for s in self.layout.slots.values() if fits and s.parameter.requires_grad]
+        keys = (id(slot.parameter) for slot in slots)
+        buckets: dict[object, Bucket] = {key: self.layout.bucket_of[key] for key in keys}
+        matrices = (s for s in slots if s.large and s.view.ndim == 2 and s.view.is_cpu)
         self._surveyed = _Survey(
-            ModelFingerprint(module),
-            named,
-            fits,
-            any(parameter.requires_grad for _, parameter in named),
-            [engine.place_of(self._claims[id(parameter)].hook) for _, parameter in named],
-            {id(slot.parameter): self.layout.bucket_of[id(slot.parameter)] for slot in slots},
-            Counter(self.layout.bucket_of[id(slot.parameter)] for slot in slots),
-            {id(s.parameter) for s in slots if s.large and s.view.ndim == 2 and s.view.is_cpu},
+            fingerprint=ModelFingerprint(module),
+            named=named,
+            fits=fits,
+            trains=any(parameter.requires_grad for _, parameter in named),
+            hooks=[engine.place_of(self._claims[id(parameter)].hook) for _, parameter in named],
+            buckets=buckets,
+            counts=Counter(buckets.values()),
+            matrices={id(slot.parameter) for slot in matrices},
         )
         return self._surveyed
 
     def on_output_gradient(self) -> None:
-        """Inside a plain backward, at one of the wrapper's outputs."""
+        """Open a step, when a plain backward reaches one of the wrapper's outputs."""
         if self._closer and self._closer():
             return
         if (survey := self._survey()).trains and self.syncing:
@@ -172,28 +194,32 @@ class Reducer:
                 in_place.redirect_gradients(node, survey.matrices, self._lend)
 
     def _lend(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        """The parameter's slot, which this backward may fill before it accumulates."""
-        key, is_open = id(parameter), self._closer and self._closer() and self.syncing
+        """Return the parameter's slot for backward to write into, or None if that is not safe."""
+        key = id(parameter)
+        is_open = self._closer and self._closer() and self.syncing
         if not is_open or key not in self._awaited or parameter.grad is not None:
             return None
-        view = (slot := self.layout.slots[key]).view
+        slot = self.layout.slots[key]
         if (
             engine.gradient_is_observed(parameter)
-            or view.dtype != parameter.dtype
+            or slot.view.dtype != parameter.dtype
             or slot.is_kept()
         ):
             return None
-        # Its bucket must stay until this very backward, not one inside it, has accumulated.
+        # The bucket must now wait for this very backward to accumulate, and not for a nested one.
         self._awaited[key, engine.current_backward()] = self._awaited.pop(key)
-        return view
+        return slot.view
 
     def _on_gradient(self, parameter: nn.Parameter) -> None:
+        """Count a gradient that backward has just accumulated, and send the full buckets."""
         self.unsynced = True
         if not self.syncing:
             return
         if not (self._closer and self._closer()):
             self._open_step(self._survey())
-        key, take = id(parameter), self._awaited.pop
+        key = id(parameter)
+        take = self._awaited.pop
+        # The second form of key is that of a slot which `_lend` has given out.
         if bucket := take(key, None) or take((key, engine.current_backward()), None):
             bucket.missing -= 1
             if not bucket.missing:
@@ -201,10 +227,10 @@ class Reducer:
                 self._send_full_buckets()
 
     def _send_full_buckets(self) -> None:
-        """In order, whichever fills first: ranks may produce different gradients.
+        """Send full buckets in the layout's order, since ranks may fill them in different orders.
 
-        The last has nothing left to overlap with, and waits for the close. So does one with a
-        gradient that the program has kept, since the rest of backward may read that.
+        The last has nothing left to overlap with, and waits for the step to close. So does one
+        with a gradient that the program has kept, since the rest of backward may read that.
         """
         buckets = self.layout.buckets
         while self._sent < len(buckets) - 1 and not buckets[self._sent].missing:
@@ -215,11 +241,12 @@ class Reducer:
             self._sent += 1
 
     def _open_step(self, survey: _Survey) -> None:
-        """Inside backward: see to it that gradients are averaged by the time it ends."""
+        """Arrange for the gradients to be averaged by the time the running backward ends."""
         self.drop_abandoned_step()
         engine.run_last(survey.hooks)
         # A changed model needs a new layout. That is collective, so it waits for the close.
-        self._overlapping, self._awaited = survey.fits, survey.buckets.copy()
+        self._overlapping = survey.fits
+        self._awaited = survey.buckets.copy()
         for bucket in self.layout.buckets:
             bucket.missing = survey.counts[bucket]
         self._closer = engine.EndOfBackward.schedule(_close_open_steps)
@@ -227,17 +254,26 @@ class Reducer:
     def drop_abandoned_step(self) -> None:
         """Forget a step whose backward raised."""
         if self._closer:
-            self._closer, self._sent, self._filled = None, 0, []
+            self._reset_step()
             self._background.join()
 
+    def _reset_step(self) -> None:
+        self._closer = None
+        self._sent = 0
+        self._filled = []
+
     def sync_now(self) -> None:
-        """Outside backward: the same calls that a backward makes."""
+        """Average the gradients outside backward, with the same collectives as a backward."""
         self.drop_abandoned_step()
-        self._overlapping, self.unfinished = False, 0
+        self._overlapping = False
+        self.unfinished = 0
         self._close(announce(GRADIENTS, self.group.name))
 
     def stand_in(self, join_state: JoinState) -> None:
-        """The same again, for a rank without data. What it last accumulated is not lost."""
+        """Take part in an average inside `join`, for a rank that has run out of data.
+
+        It contributes any gradients that it accumulated under `no_sync`, and otherwise zeros.
+        """
         self.drop_abandoned_step()
         self._overlapping = False
         if not self.unsynced:
@@ -250,11 +286,16 @@ class Reducer:
             parameter.grad = None
 
     def _close(self, partial: JoinState | None) -> None:
+        """End the step: average the buckets that are left, set `.grad`, and check the replicas.
+
+        It is collective. `partial` is given inside `join`, once some ranks have run out of data.
+        """
         self.group.job.steps.note_training()
         sent, filled = self._sent, self._filled
-        self._closer, self._sent, self._filled = None, 0, []
+        self._reset_step()
         if not self._overlapping and not (survey := self._survey()).fits:
-            self.layout, self._surveyed = self._lay_out(survey.named), None
+            self.layout = self._lay_out(survey.named)
+            self._surveyed = None
         unsent = self.layout.buckets[sent:]
         with sparing_kept(unsent):
             for bucket in unsent:
@@ -271,7 +312,7 @@ class Reducer:
         self.unsynced = False
         is_due = self.check.count_pass()
         if partial:  # some replicas are behind, and will catch up
-            self._make_up_for_absentees(partial)
+            self._average_over_working_ranks(partial)
             self.check.postpone()
             return
         if not ranks_agree and self.check.enabled:
@@ -280,14 +321,18 @@ class Reducer:
         if is_due:
             self.check.compare()
 
-    def _make_up_for_absentees(self, join_state: JoinState) -> None:
-        for _, parameter in () if join_state.divide_by_all else self.layout.named:
+    def _average_over_working_ranks(self, join_state: JoinState) -> None:
+        """Rescale the means to leave out the ranks with no data, if the program asked for that."""
+        if join_state.divide_by_all:
+            return
+        for _, parameter in self.layout.named:
             if parameter.grad is not None:
                 parameter.grad.mul_(self.group.size / len(join_state.working))
 
 
 def _close_open_steps() -> None:
-    # One backward may pass through several models, in an order that differs between ranks.
+    # One backward may pass through several models, in an order that differs between ranks. So the
+    # first callback closes them all, in the order in which they were wrapped.
     for reducer in Reducer.active:
         if reducer._closer and reducer._closer():
             reducer._close(announce(GRADIENTS, reducer.group.name))

@@ -20,7 +20,7 @@ class Registry(Generic[T]):
         self._members[member] = True
 
     def discard(self, member: T) -> bool:
-        """True for the one caller that removed it."""
+        """Remove the member, and return whether this call was the one that did."""
         return self._members.pop(member, False)
 
     def __contains__(self, member: object) -> bool:

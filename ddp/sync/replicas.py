@@ -34,9 +34,10 @@ def require_supported(tensors: NamedTensors) -> None:
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
-    text = (
-        f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}" + " on a GPU" * tensor.is_cuda
-    )
+    """Put into words all that must be the same about a tensor on every rank, but its values."""
+    text = f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}"
+    if tensor.is_cuda:
+        text += " on a GPU"
     if not isinstance(tensor, nn.Parameter):
         return f"buffer {text}"
     strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
@@ -48,7 +49,7 @@ def digest(descriptions: object) -> str:
 
 
 def require_same(group: Group, descriptions: list[str], what: str) -> None:
-    """Collective. Raises on every rank, naming the first entry that differs."""
+    """Compare the ranks' descriptions, and raise on all for the first that differs. Collective."""
     digests = group.exchange(digest(descriptions), what)
     if len(set(digests)) == 1:
         return
@@ -63,11 +64,11 @@ def require_same(group: Group, descriptions: list[str], what: str) -> None:
 
 
 def copy_from(group: Group, root: int, tensors: NamedTensors) -> None:
+    """Give every rank the values that rank `root` has in the dense tensors. Collective."""
     for name, tensor in tensors:
         if tensor.layout == torch.strided:
             # An expanded tensor cannot be written, but the values behind it can.
             sizes = zip(tensor.shape, tensor.stride(), strict=True)
             stored = [size if stride else min(size, 1) for size, stride in sizes]
-            collectives.broadcast(
-                group, tensor.detach().as_strided(stored, tensor.stride()), root, name
-            )
+            values = tensor.detach().as_strided(stored, tensor.stride())
+            collectives.broadcast(group, values, root, name)

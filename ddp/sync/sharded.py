@@ -63,13 +63,15 @@ class ShardedOptimizer(optim.Optimizer):
             raise UsageError(
                 "ShardedOptimizer takes the wrapped model first.\nPass parameters as params=..."
             )
-        self._model, self._share = model, share_weights
+        self._model = model
+        self._share = share_weights
         self._number = next(_numbers)
         by_number[self._number] = self
         self._world = current_session().world
         self._sharers = self._find_sharers()
         self._blocks: list[Block] = []
         self._pieces: list[list[Piece]] = []  # for each group, in the group's order
+        # The inner optimizer is a plain one, whose parameters are this rank's slices.
         make: Callable[..., optim.Optimizer] = optimizer_class
         self._inner = make([{"params": []}], **defaults)
         self._inner.param_groups.clear()
@@ -84,15 +86,16 @@ class ShardedOptimizer(optim.Optimizer):
     @state.setter
     def state(self, state: Mapping[torch.Tensor, Any]) -> None:
         entries = {parameter: dict(entry) for parameter, entry in state.items()}
-        (view := self.state).clear()
+        view = self.state
+        view.clear()
         view.update(entries)
 
     def _find_sharers(self) -> Group:
-        """The ranks that divide one copy of the work between them."""
+        """Return the ranks that divide one copy of the work between them."""
         return self._world
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Collective."""
+        """Add a group, and divide its parameters between the ranks. Collective."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # not ours until it has passed the checks
         parameters = list(dict.fromkeys(group["params"]))
@@ -130,7 +133,7 @@ class ShardedOptimizer(optim.Optimizer):
         replicas.require_same(self._world, descriptions, "parameter groups")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Collective."""
+        """Update this rank's slices, and gather the other ranks'. Collective."""
         loss = None
         if closure:
             with torch.enable_grad():
@@ -145,7 +148,7 @@ class ShardedOptimizer(optim.Optimizer):
     def _step(self, partial: JoinState | None) -> None:
         self._require_same_parameters()
         if partial:
-            self._hand_over(partial.working[0])
+            self._copy_gradients_and_options(root=partial.working[0])
         blocks = [b for b in self._blocks if any(p.parameter.grad is not None for p in b.pieces)]
         shared = any(block.shared for block in blocks)
         if shared:
@@ -167,8 +170,11 @@ class ShardedOptimizer(optim.Optimizer):
                 "requires_grad_(False), or make a new optimizer."
             )
 
-    def _hand_over(self, root: int) -> None:
-        """Ranks without data still update their slices, but ran no scheduler and no clipping."""
+    def _copy_gradients_and_options(self, root: int) -> None:
+        """Give every rank the gradients and the options of `root`, inside `join`.
+
+        Ranks without data still update their slices, but have run no scheduler and no clipping.
+        """
         parameters = [p for group in self.param_groups for p in group["params"]]
         mine = None
         if self._world.rank == root:
@@ -202,17 +208,17 @@ class ShardedOptimizer(optim.Optimizer):
         self._inner.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
-        """Collective. The whole state, as the plain optimizer would give it."""
+        """Return the whole state, as the plain optimizer would give it. Collective."""
         pieces = [piece for group in self._pieces for piece in group]
         return super().state_dict() | {
             "state": sharded_state.gather(self._sharers, self._inner, pieces)
         }
 
     def _slices(self) -> list[dict[str, Any]]:
-        """This rank's part of the state, for `sharded_state.join`. It makes no collective."""
+        """Return this rank's part of the state, for `sharded_state.join`. It is not collective."""
         pieces = (piece for group in self._pieces for piece in group)
         slices = [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
-        # Other sharers hold the same state again.
+        # When each host has the whole state, only that of rank 0's host is saved.
         return slices if 0 in self._sharers.members else [s | {"state": {}} for s in slices]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

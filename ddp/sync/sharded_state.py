@@ -23,7 +23,9 @@ def is_sliced(key: str, value: object) -> bool:
 
 
 def gather(group: Group, inner: torch.optim.Optimizer, pieces: list[Piece]) -> dict[int, Any]:
+    """Return the plain optimizer's state on every rank, from all their slices. Collective."""
     states = [inner.state.get(piece.weights, {}) for piece in pieces]
+    # A rank with no part of a parameter has no state for it, and must learn its keys and dtypes.
     outline = [
         {
             key: [type_name(value.dtype), value.item() if key in _PER_PARAMETER else None]
@@ -52,11 +54,13 @@ def describe_slice(inner: torch.optim.Optimizer, piece: Piece) -> dict[str, Any]
 
 
 def join(by_rank: list[list[dict[str, Any]]]) -> dict[int, Any]:
-    """The plain optimizer's state, from every rank's described slices. They lie in rank order."""
+    """Return the plain optimizer's state, from each rank's `describe_slice`, in rank order."""
     whole: dict[int, Any] = {}
     for index, slices in enumerate(zip(*by_rank, strict=True)):
         states = [described["state"] for described in slices if described["state"]]
-        for key, value in states[0].items() if states else ():
+        if not states:
+            continue
+        for key, value in states[0].items():
             if key not in _PER_PARAMETER:
                 flat = torch.cat([state[key] for state in states])
                 value = flat.as_strided(slices[0]["shape"], slices[0]["strides"])
@@ -65,12 +69,13 @@ def join(by_rank: list[list[dict[str, Any]]]) -> dict[int, Any]:
 
 
 def keep_slice(inner: torch.optim.Optimizer, piece: Piece, state: dict[str, Any] | None) -> None:
+    """Replace this rank's state for a parameter by its part of the whole `state`."""
     inner.state.pop(piece.weights, None)
-    if state and piece.weights.numel():
-        inner.state[piece.weights] = {
-            key: torch.as_tensor(value).clone()
-            if key in _PER_PARAMETER
-            else piece.cut(value).clone()
-            for key, value in state.items()
-            if value is not None
-        }
+    if not state or not piece.weights.numel():
+        return
+    mine = {}
+    for key, value in state.items():
+        if value is not None:
+            part = torch.as_tensor(value) if key in _PER_PARAMETER else piece.cut(value)
+            mine[key] = part.clone()
+    inner.state[piece.weights] = mine

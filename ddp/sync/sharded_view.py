@@ -18,7 +18,11 @@ def _refusal(what: str) -> UsageError:
 
 
 class StateView(MutableMapping[torch.Tensor, Any]):
-    """Clearing it, or an edit that treats all elements alike, does what it would unsharded."""
+    """Maps each parameter to this rank's slice of its state.
+
+    Clearing it, or an edit that treats all elements alike, does what it would without sharding.
+    An edit that cannot is refused.
+    """
 
     def __init__(self, inner: torch.optim.Optimizer, pieces: list[list[Piece]]) -> None:
         self._inner = inner
@@ -56,7 +60,8 @@ class _Entry(MutableMapping[str, Any]):
     """The state of one parameter."""
 
     def __init__(self, piece: Piece, state: dict[str, Any]) -> None:
-        self._piece, self._state = piece, state
+        self._piece = piece
+        self._state = state
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._state)

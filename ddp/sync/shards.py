@@ -20,33 +20,44 @@ _SMALL_BYTES = 64 << 10
 
 @dataclass(eq=False)
 class Piece:
-    """The part of one parameter, counted in memory order, that this rank updates. May be empty."""
+    """The part of one parameter that this rank updates, which may be empty."""
 
     parameter: torch.Tensor
-    home: torch.Tensor  # the whole parameter, in the block
-    span: slice
-    weights: torch.Tensor
+    home: torch.Tensor  # the whole parameter, where it lies in the block
+    span: slice  # this rank's part of it, counted in memory order
+    weights: torch.Tensor  # a flat view of that part
     owners: list[Span]  # the parts of every rank that has one
-    # The whole stays alive through its part, so its address cannot come to mean other memory.
-    _kept: tuple[tuple[object, ...], torch.Tensor] | None = None
+    # The last gradient's place and our part of it. That part keeps the gradient's memory alive, so
+    # no other tensor can come to have the same address.
+    _cached: tuple[tuple[object, ...], torch.Tensor] | None = None
 
     def cut_gradient(self, grad: torch.Tensor) -> torch.Tensor:
-        """A gradient usually lies where it did a step ago, and cutting costs more than updating."""
+        """Return this rank's part of the gradient.
+
+        For a small tensor, making that view costs more than the update. So it is cached, since a
+        gradient usually lies where it did a step ago.
+        """
         if grad.is_sparse or grad.nbytes > _SMALL_BYTES:
             return self.cut(grad)
-        place = grad.data_ptr(), grad.stride(), grad.dtype
-        if self._kept and self._kept[0] == place:
-            return self._kept[1]
-        # Through the bucket's own view, or it would seem that the program keeps this gradient.
+        strides = grad.stride()
+        place = grad.data_ptr(), strides, grad.dtype
+        if self._cached:
+            cached_place, cached_part = self._cached
+            if cached_place == place:
+                return cached_part
+        # Cut the bucket's own view, or it would seem that the program has kept this gradient.
         reducer = Reducer.of(self.parameter)
         slot = reducer.layout.slots.get(id(self.parameter)) if reducer else None
-        in_bucket = slot and slot.holds(grad) and place[1:] == (slot.view.stride(), slot.view.dtype)
-        part = self.cut(slot.view if slot and in_bucket else grad)
-        self._kept = (place, part) if place[1] == self.home.stride() else None
+        whole = grad
+        if slot and slot.holds(grad) and slot.view.stride() == strides:
+            whole = slot.view if slot.view.dtype == grad.dtype else grad
+        part = self.cut(whole)
+        is_a_view = strides == self.home.stride()  # otherwise `cut` has made a copy
+        self._cached = (place, part) if is_a_view else None
         return part
 
     def cut(self, like_parameter: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a gradient, or of a tensor of optimizer state."""
+        """Return this rank's part of a gradient, or of a tensor of optimizer state."""
         whole = like_parameter.detach()
         if whole.is_sparse:
             whole = whole.to_dense()
@@ -59,32 +70,41 @@ class Block:
     """Parameters of one dtype, moved into one flat buffer."""
 
     def __init__(self, group: Group, parameters: list[torch.Tensor], share: bool) -> None:
-        """Collective."""
+        """Move the parameters, which is collective. With `share`, a host keeps only one copy."""
         self._group = group
-        dtype, count = parameters[0].dtype, sum(map(padded_count, parameters))
+        first = parameters[0]
+        dtype = first.dtype
+        count = sum(map(padded_count, parameters))
         window = None
         # A host's slices must be adjacent, to be sent to the other hosts as one.
-        if share and parameters[0].is_cpu and group.layout().in_blocks:
+        if share and first.is_cpu and group.layout().in_blocks:
             window = open_window(group, count * dtype.itemsize, each_rank=False, purpose="weights")
         self.shared = window is not None
         self._layout = window.layout if window else None
         arena = None
-        if parameters[0].is_cpu:
+        if first.is_cpu:
             arena = window.regions[0] if window else Arena.private(count * dtype.itemsize)
-        self._flat = arena.tensor(0, count, dtype) if arena else parameters[0].data.new_zeros(count)
+        self._flat = arena.tensor(0, count, dtype) if arena else first.data.new_zeros(count)
         self._bounds = split_evenly(count, group.size)
         low, high = self._bounds[group.rank : group.rank + 2]
 
-        self.pieces, start = [], 0
+        self.pieces = []
+        start = 0
         for parameter in parameters:
             size = parameter.numel()
-            flat = self._flat[start : start + size].data
             if arena:
                 flat = arena.tensor(start * dtype.itemsize, size, dtype)
+            else:
+                flat = self._flat[start : start + size].data
             span = slice(min(max(low - start, 0), size), min(max(high - start, 0), size))
-            owners = self._owners(start, size)
-            piece = Piece(parameter, shaped_like(flat, parameter), span, flat[span], owners)
-            if self.shared:
+            piece = Piece(
+                parameter=parameter,
+                home=shaped_like(flat, parameter),
+                span=span,
+                weights=flat[span],
+                owners=self._owners(start, size),
+            )
+            if self.shared:  # each rank writes only its own part
                 piece.weights.copy_(piece.cut(parameter))
             else:
                 piece.home.copy_(parameter.detach())
@@ -96,6 +116,7 @@ class Block:
             group.barrier("shared weights")
 
     def _owners(self, start: int, size: int) -> list[Span]:
+        """Return each rank's part of the parameter that begins at `start`, counted from there."""
         bounds = self._bounds
         ranks = range(bisect_right(bounds, start) - 1, bisect_left(bounds, start + size))
         spans = (
@@ -104,7 +125,7 @@ class Block:
         return [span for span in spans if span.low < span.high]
 
     def reclaim_parameters(self) -> None:
-        """Follow `p.data = ...`, which takes a parameter out of the block."""
+        """Move back into the block any parameter that `p.data = ...` has taken out of it."""
         for piece in self.pieces:
             parameter, home = piece.parameter, piece.home
             if parameter.data_ptr() == home.data_ptr():
@@ -124,7 +145,10 @@ class Block:
             parameter.data = home
 
     def gather(self) -> None:
-        """Collective. Shared weights are whole only after a further barrier."""
+        """Give every rank the others' slices. Collective.
+
+        Shared weights are complete only after a further barrier.
+        """
         layout = self._layout
         if self._group.size == 1 or (layout and len(layout.hosts) == 1):
             return

@@ -16,12 +16,13 @@ from ddp.sync.shards import Piece
 
 
 class ScatteringOptimizer(ShardedOptimizer):
-    """After `scatter_gradients`, the rest of each `.grad` is not to be read."""
+    """A sharded optimizer whose gradients can be reduce-scattered instead of allreduced."""
 
     def _all_pieces(self) -> dict[torch.Tensor, Piece]:
         return {piece.parameter: piece for group in self._pieces for piece in group}
 
     def scatter_gradients(self) -> None:
+        """From now on average only this rank's slice of each `.grad`. The rest is undefined."""
         pieces = self._all_pieces()
         for reducer in set(filter(None, map(Reducer.of, pieces))):
             for bucket in reducer.layout.buckets:
@@ -29,7 +30,7 @@ class ScatteringOptimizer(ShardedOptimizer):
                     bucket.buffer.owners = _owners(bucket, pieces)
 
     def clip_gradients(self, limit: float) -> None:
-        """Collective. As `clip_grad_norm_` does, from each rank's slices."""
+        """Clip as `clip_grad_norm_` does, taking the norm from each rank's slices. Collective."""
         pieces = self._all_pieces().values()
         graded = [(p, grad) for p in pieces if (grad := p.parameter.grad) is not None]
         if not graded:
@@ -42,11 +43,13 @@ class ScatteringOptimizer(ShardedOptimizer):
 
 
 def _owners(bucket: Bucket, pieces: dict[torch.Tensor, Piece]) -> list[Span]:
+    """Return which rank needs each stretch of the bucket, or nothing if all need all of it."""
     spans: list[Span] = []
     for slot in bucket.slots:
         if slot.parameter not in pieces:
             return []
         for low, high, rank in pieces[slot.parameter].owners:
+            # Neighbouring parts of one rank become one span.
             first = spans.pop().low if spans and spans[-1].rank == rank else slot.start + low
             spans.append(Span(first, slot.start + high, rank))
     return spans

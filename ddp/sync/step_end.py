@@ -20,8 +20,12 @@ _IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
 
 
 def close_step(group: Group, layout: Layout, count: int) -> bool:
-    """Returns whether all ranks gave the same `count`, which travels with the flags."""
+    """Give each parameter that got a gradient on any rank its averaged `.grad`. Collective.
+
+    Returns whether all ranks gave the same `count`, which travels in the same allreduce.
+    """
     flags = array("i", [_IN_BUCKET if s and s.placed else _flags(p, s) for p, s in layout.places])
+    # Sent as one bit, so that the bitwise or has a single bit set only if the ranks agree.
     flags.append(1 << min(max(count, 0), 30))
     arguments = f"(gradient layout {layout.key})"
     with group.call("allreduce", "used parameters", arguments, len(flags) * flags.itemsize):
@@ -40,6 +44,7 @@ def close_step(group: Group, layout: Layout, count: int) -> bool:
 def _assemble(
     group: Group, name: str, parameter: nn.Parameter, slot: Slot | None, flag: int
 ) -> None:
+    """Set `.grad` for a parameter that has a leftover on some rank, or a graph on this one."""
     if slot and slot.placed:
         parameter.grad = None
     own_parts = [parameter.grad, slot.graph if slot else None]

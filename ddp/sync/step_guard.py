@@ -21,11 +21,11 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
         return
     if join_state := JoinState.current:
         join_state.stepped[optimizer] = None
-    if not any(reducer.unsynced for reducer in Reducer.active) and all(
-        Reducer.claims_all(group["params"]) for group in optimizer.param_groups
-    ):
+    # The usual case can be told without a loop in Python over the parameters.
+    all_averaged = not any(reducer.unsynced for reducer in Reducer.active)
+    if all_averaged and all(Reducer.claims_all(g["params"]) for g in optimizer.param_groups):
         return
-    strangers = set()
+    unclaimed = set()
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.grad is None:
@@ -38,9 +38,14 @@ def _check_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
                     "Run the last backward outside no_sync(), or call model.sync_gradients()."
                 )
             if reducer is None and isinstance(parameter, torch.nn.Parameter):
-                strangers.add(id(parameter))
-    for reducer in Reducer.active if strangers else ():
-        module = reducer.module
-        for name, parameter in module.named_parameters() if module is not None else ():
-            if id(parameter) in strangers:
-                raise unwrapped_parameter(name)
+                unclaimed.add(id(parameter))
+    if unclaimed:
+        _refuse_if_in_a_wrapped_model(unclaimed)
+
+
+def _refuse_if_in_a_wrapped_model(parameter_ids: set[int]) -> None:
+    for reducer in Reducer.active:
+        if (module := reducer.module) is not None:
+            for name, parameter in module.named_parameters():
+                if id(parameter) in parameter_ids:
+                    raise unwrapped_parameter(name)

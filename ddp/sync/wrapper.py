@@ -47,7 +47,8 @@ class DistributedDataParallel(nn.Module):
             raise UsageError(f"Cannot wrap a {type(module).__name__}.\nPass a torch.nn.Module.")
         if not 0 <= bucket_cap_mb < math.inf:
             raise UsageError(f"bucket_cap_mb is {bucket_cap_mb}.\nGive a size in MiB, such as 4.")
-        self.module, reduction = module, Reduction.named(compress, compress_rank)
+        reduction = Reduction.named(compress, compress_rank)
+        self.module = module
         world = current_session().world
         state = [*module.named_parameters(), *module.named_buffers()]
         replicas.require_supported(state)
@@ -58,7 +59,7 @@ class DistributedDataParallel(nn.Module):
         group = world.duplicate(f"model {next(_numbers)}")
         cap_bytes = int(bucket_cap_mb * 2**20)
         self._own_reducer: Reducer | None = Reducer(
-            module, group, cap_bytes, reduction, check_replicas
+            module, group, cap_bytes, reduction, checked=check_replicas
         )
         self._own_reducer.writes_in_place = gradients_in_place
         guard_optimizers()
@@ -67,6 +68,7 @@ class DistributedDataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
+        # A forward inside backward is a checkpoint's recomputation, and no new step.
         reducer = None if engine.inside_backward() else self._own_reducer
         if reducer:
             reducer.drop_abandoned_step()
@@ -79,6 +81,7 @@ class DistributedDataParallel(nn.Module):
         if isinstance(output, torch.Tensor) and output.requires_grad and output.is_leaf:
             output = output.view_as(output)  # a hook on a leaf would outlive this step
         ends = [t for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.grad_fn]
+        # The first of the hooks to run empties this list, so the pass is counted off only once.
         unfinished = [reducer] if reducer and ends and self.module.training else []
         for waiting in unfinished:
             waiting.unfinished += 1
@@ -88,7 +91,7 @@ class DistributedDataParallel(nn.Module):
         return output
 
     def _on_output_gradient(self, unfinished: list[Reducer], _: torch.Tensor) -> None:
-        """Join the step even if none of this rank's parameters is going to get a gradient."""
+        """Open the step, even if none of this rank's parameters is going to get a gradient."""
         if unfinished:
             unfinished.pop().unfinished -= 1
         if not engine.accumulates_everywhere():
@@ -96,10 +99,10 @@ class DistributedDataParallel(nn.Module):
         if self._own_reducer and self._own_reducer in Reducer.active:
             self._own_reducer.on_output_gradient()
         else:
-            self._reducers()  # refuses a copy
+            self._reducers()  # raises if this wrapper is a copy, whose parameters have no reducer
 
     def _reducers(self) -> list[Reducer]:
-        """Those of our trainable parameters: our own, and any later wrapper's that shares some."""
+        """Return the reducers of our trainable parameters. A later wrapper may have taken some."""
         found = set()
         for name, parameter in self.module.named_parameters():
             if parameter.requires_grad:
@@ -156,7 +159,10 @@ class DistributedDataParallel(nn.Module):
 
 
 def _free_retired_groups(world: Group) -> None:
-    """Freeing a communicator is collective, but each rank collects its garbage when it likes."""
+    """Free the groups of the models that have died on every rank.
+
+    Freeing is collective, but the ranks' garbage collectors run at different times.
+    """
     mine = {group.name: group for group in Reducer.retired_groups}
     everywhere = set(mine).intersection(*world.exchange(list(mine), "retired models"))
     for name in sorted(everywhere):

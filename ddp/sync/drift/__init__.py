@@ -1,1 +1,1 @@
-"""Notices replicas that drift apart, behind every interface."""
+"""Notices replicas that drift apart, under our wrapper, PyTorch's and the Horovod layer."""

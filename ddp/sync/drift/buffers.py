@@ -20,26 +20,34 @@ _FORMS = ("size", "dim", "numel", "__len__", "new_zeros", "new_ones", "zeros_lik
 
 
 def stored_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Caches are not stored, and a norm's statistics are each rank's own by design."""
-    return {
-        f"{prefix}{'.' * bool(prefix)}{name} {list(buffer.shape)}": buffer
-        for prefix, layer in module.named_modules()
-        if not isinstance(layer, nn.modules.batchnorm._NormBase)
-        for name, buffer in layer.named_buffers(recurse=False)
-        if name not in layer._non_persistent_buffers_set and is_plain(buffer)
-    }
+    """Return the buffers that should be equal on all ranks, by name and shape.
+
+    Those that are not persistent are caches, and a norm's statistics are each rank's own by design.
+    """
+    found = {}
+    for prefix, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._NormBase):
+            continue
+        for name, buffer in layer.named_buffers(recurse=False):
+            if name not in layer._non_persistent_buffers_set and is_plain(buffer):
+                full_name = f"{prefix}.{name}" if prefix else name
+                found[f"{full_name} {list(buffer.shape)}"] = buffer
+    return found
 
 
 class Suspects:
     """The buffers that have differed, until one forward pass shows that training ignores them."""
 
     def __init__(self) -> None:
-        self.untried: list[str] = []
-        self.unread: set[str] = set()
+        self.untried: list[str] = []  # to be traced in the next forward pass
+        self.unread: set[str] = set()  # traced, and found not to affect training
 
     @contextlib.contextmanager
     def tracing(self, module: nn.Module) -> Iterator[None]:
-        """Around a forward pass. Compiled code cannot be followed, so it clears no buffer."""
+        """Trace the forward pass inside, and note which of the `untried` buffers it ignores.
+
+        Compiled code cannot be traced, so there all remain suspects.
+        """
         names, self.untried = self.untried, []
         if "torch._dynamo" in sys.modules and any(map(_is_compiled, module.modules())):
             yield
@@ -66,8 +74,10 @@ class _Trace(TorchFunctionMode):
         if getattr(func, "__name__", "") not in (*_NORMS, *_FORMS):
             given = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
             sources = set[str]().union(*(self._sources.get(tensor, ()) for tensor in given))
-            for tensor in tree_leaves(result) if sources else ():
+            outputs = tree_leaves(result) if sources else []
+            for tensor in outputs:
                 if isinstance(tensor, torch.Tensor):
                     self._sources[tensor] = sources
-                    self.read |= sources if tensor.requires_grad else set()
+                    if tensor.requires_grad:
+                        self.read |= sources
         return result

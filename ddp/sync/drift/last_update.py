@@ -29,7 +29,7 @@ class Record(NamedTuple):
 
 
 class LastUpdate:
-    """A few weights, which are cheap enough to copy after every update."""
+    """Keeps a few weights from the latest update. So few are cheap enough to copy every time."""
 
     def __init__(self) -> None:
         self.record: Record | None = None
@@ -37,19 +37,24 @@ class LastUpdate:
         self._noted: tuple[int, str, torch.Tensor, list[int]] | None = None
 
     def note(self, parameters: Tensors, passes: int) -> None:
+        """Copy the first values of the last parameter, just after an update."""
         if parameters:
             name = next(reversed(list(parameters)))
             self._noted = passes, name, _sample(parameters[name]), _versions(parameters)
 
     def settle(self, parameters: Tensors) -> None:
+        """Make `record` from the latest note, before the parameters are let go."""
         noted, self._noted = self._noted, None
         if noted and all(map(weights.is_plain, parameters.values())):
             passes, name, samples, versions = noted
-            then, now = _numbers(samples), _numbers(_sample(parameters[name]))
+            then = _numbers(samples)
+            now = _numbers(_sample(parameters[name]))
             exact = then == now and versions == _versions(parameters) and not self.rounds
             digest = replicas.digest(weights.checksums(parameters)) if exact else ""
             rounding = weights.rounding_of(parameters[name].detach())
-            self.record = Record(passes, name, then, now, rounding, digest)
+            self.record = Record(
+                passes=passes, name=name, samples=then, latest=now, rounding=rounding, digest=digest
+            )
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor:
@@ -65,9 +70,10 @@ def _versions(parameters: Tensors) -> list[int]:
 
 
 def judge_the_end(records: Mapping[int, Record | None]) -> str:
-    """Raises if the samples prove a difference. Returns a warning if only the digests show one."""
+    """Raise if the samples prove a difference, or return a warning if only the digests show one."""
     known = {rank: record for rank, record in records.items() if record}
-    if len(known) < len(records) or len({record[:2] for record in known.values()}) != 1:
+    moments = {(record.passes, record.name) for record in known.values()}
+    if len(known) < len(records) or len(moments) != 1:  # the records cannot be compared
         return ""
     odd = odd_ones_out({rank: repr(record.samples) for rank, record in known.items()})
     usual = next((r for rank, r in known.items() if rank not in odd), known[min(known)])

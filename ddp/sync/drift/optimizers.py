@@ -15,6 +15,7 @@ _first_steps: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDicti
 
 
 def note_step(optimizer: Optimizer) -> None:
+    """Remember the user's line at which this optimizer first stepped."""
     if optimizer not in _first_steps:
         _first_steps[optimizer] = site_text(users_lines()[:1])
 
@@ -24,7 +25,7 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def updated_outside(known: set[int]) -> dict[str, torch.Tensor]:
-    """The parameters that an optimizer trains, other than those with these ids, by description."""
+    """Return the parameters that optimizers train, by description, except the `known` ids."""
     return {
         f"parameter {index} of the {type(optimizer).__name__} that steps at {line}, "
         f"of shape {list(p.shape)}": p
@@ -44,7 +45,7 @@ def options_of(optimizer: Optimizer | None) -> dict[str, str]:
 
 
 def likely_cause(updates: Mapping[int, int], options: Mapping[int, Mapping[str, str]]) -> str:
-    """From each rank's number of updates and its optimizer's options. Empty if they agree."""
+    """Explain a drift by the ranks' counts of updates or by their options. "" if those agree."""
     if len(set(updates.values())) > 1:
         made = {rank: counted(count, "update") for rank, count in updates.items()}
         return f"Make every rank step, or none: {describe_disagreement(made, 'had made')}."
