@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """A running MPI under the watchdog, with a proved transport and known hosts."""
+    """A running MPI under the watchdog, with a tested transport and known hosts.
+
+    Importing mpi4py.MPI would start MPI, so nothing that needs it is imported before `load_mpi`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         load_mpi()
@@ -36,9 +39,11 @@ class Session:
         from ddp_recorders.mpi.aborts import record_aborts
 
         startup = Startup.begin(settings, MPI.Is_initialized())
-        self.watchdog, self.journal = startup.watchdog, startup.watchdog.journal
+        self.watchdog = startup.watchdog
+        self.journal = startup.watchdog.journal
         start_mpi(startup)
-        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+        self.rank = MPI.COMM_WORLD.Get_rank()
+        self.size = MPI.COMM_WORLD.Get_size()
         if self.size == 1 and (launch := detect_launch()).size > 1:
             raise launcher_mismatch(launch, mpi_name(*MPI.get_vendor()))
         self.watchdog.note_mpi(mpi_name(*MPI.get_vendor()), self.rank, self.size)
@@ -63,6 +68,7 @@ class Session:
         self.journal.phase = outer_phase
 
     def _exchange_facts(self, settings: Settings, missed_rdma: bool) -> None:
+        """Learn every rank's host and settings, and settle what the job does. Collective."""
         identity = self.watchdog.identity
         mine = {
             "host": socket.gethostname(),
@@ -79,7 +85,8 @@ class Session:
         by_host: dict[str, list[int]] = {}
         for rank, peer in enumerate(peers):
             by_host.setdefault(peer["host"], []).append(rank)
-        self.hosts, self.world.hosts = list(by_host), list(by_host.values())
+        self.hosts = list(by_host)
+        self.world.hosts = list(by_host.values())
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
         self.world.job.may_share_memory = not any(peer["no_shm"] for peer in peers)
@@ -114,7 +121,7 @@ class Session:
         self.world.job.data_path = wanted[0]
 
     def change_data_path(self, name: str) -> None:
-        """Collective, unless it is the one in force."""
+        """Choose another data path. It is collective, unless that is the one in force."""
         if name == self.world.job.data_path:
             return
         if self.watchdog.identity.route.library:
@@ -125,13 +132,17 @@ class Session:
         self._agree_on_data_path(self.world.exchange(name, "data path"))
 
     def limit_threads(self) -> None:
+        """Give torch this rank's share of the cores, unless OMP_NUM_THREADS is set."""
         import torch
 
         if not os.environ.get("OMP_NUM_THREADS"):
             torch.set_num_threads(self._thread_share)
 
     def begin_attempt(self) -> None:
-        """For every entry point but the trainer, which checks its run folder first."""
+        """Prepare the run folder for this attempt, and limit torch's threads.
+
+        Every entry point calls this but the trainer, which must first check its run folder.
+        """
         if self.rank == 0:
             begin_attempt(self.run_dir)
         self.limit_threads()
@@ -148,7 +159,7 @@ def start_session(settings: Settings) -> Session:
 
 
 def current_session() -> Session:
-    """The running session. The first call starts one from the DDP_* variables."""
+    """Return the running session. The first call starts one from the DDP_* variables."""
     if _session:
         return _session
     if is_child_of_a_rank():
@@ -162,17 +173,22 @@ def current_session() -> Session:
 
 @contextlib.contextmanager
 def _settings_from_variables() -> Iterator[Settings]:
+    """Yield the settings, and have a UsageError in them or in the body reported only once."""
     settings = Settings()
     try:
-        yield (settings := resolve_settings())
+        settings = resolve_settings()
+        yield settings
     except UsageError:
-        if not Startup.current:  # its watchdog reports the error once for all ranks
+        if not Startup.current:  # start a watchdog, which reports the error for all ranks
             Startup(settings, unarranged(settings))
         raise
 
 
 def start_as_an_import_would() -> None:
-    """Importing mpi4py.MPI starts MPI. When that import is ours, the start-up comes first."""
+    """Start MPI before one of our modules imports mpi4py.MPI, which would start it unprepared.
+
+    This way the transport is chosen, and the watchdog runs, before MPI_Init.
+    """
     import mpi4py
 
     if "mpi4py.MPI" in sys.modules or mpi4py.rc.initialize is False or Startup.current:
@@ -183,12 +199,13 @@ def start_as_an_import_would() -> None:
     if detect_launch().size == 1:  # a lone process waits for nobody
         return start_mpi(None)
     with _settings_from_variables() as settings:
-        start_mpi(startup := Startup.begin(settings))
+        startup = Startup.begin(settings)
+        start_mpi(startup)
     startup.watchdog.correct(hang_timeout_s=0.0)  # until `init`, we would not see its progress
 
 
 def may_have_joined() -> bool:
-    """MPI that only an import of ours has started does not count."""
+    """Whether the program has used MPI, through us or directly. Importing ours does not count."""
     is_the_programs = "mpi4py.MPI" in sys.modules and not Startup.current
     return bool(_session) or is_the_programs
 
@@ -221,7 +238,7 @@ def phase(name: str, timeout_s: float | None = None) -> Iterator[None]:
     """Name a stretch of this rank's work, and give it its own hang timeout (0: no limit)."""
     if timeout_s is not None and not timeout_s >= 0:
         raise UsageError(f"ddp.phase got timeout_s={timeout_s}.\nGive seconds, or 0 for no limit.")
-    # Under `ddp watch`, a process with no MPI launcher may be a rank of torch.distributed to be.
+    # Under `ddp watch`, a process with no MPI launcher may yet join torch.distributed.
     no_mpi = WATCH in os.environ and not detect_launch().launcher
     if not Watchdog.running and (no_mpi or is_child_of_a_rank()):
         yield

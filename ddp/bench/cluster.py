@@ -25,13 +25,13 @@ Record = dict[str, Any]
 
 
 def measure(session: Session, device: torch.device, rounds: int, most_bytes: int) -> Record:
-    """Collective."""
+    """Time allreduces of growing sizes and a training step, and return the record. Collective."""
     comm = Communicator(session.world, session.local_rank)
     rows: list[Record] = []
     for size in (size for size in _SIZES if size <= most_bytes):
         call = functools.partial(_allreduce, comm, torch.zeros(size // 4, device=device))
-        seconds = Spread.of(interleave(comm, {size: call}, rounds, 0.01)[size])
-        # What each rank must send, in the best algorithm: it compares with a link's rate.
+        seconds = Spread.of(interleave(comm, {size: call}, rounds, turn_s=0.01)[size])
+        # Bus bandwidth counts what each rank sends in the best algorithm, to compare with a link.
         bus = 2 * (comm.size - 1) / comm.size * size / seconds.median
         rows.append({"bytes": size, "seconds": seconds._asdict(), "bus_bytes_per_s": bus})
         if seconds.median > _LONGEST_CALL_S:
@@ -63,7 +63,7 @@ def _transport(session: Session) -> str:
 
 
 def suggest_bucket_mb(rows: list[Record]) -> int:
-    """The smallest that comes near the best rate, since small buckets leave earlier."""
+    """Return the smallest size that comes near the best rate, since small buckets leave earlier."""
     rates = {row["bytes"] >> 20: row["bus_bytes_per_s"] for row in rows if row["bytes"] >> 20}
     good = (size for size, rate in rates.items() if rate >= _NEAR_PEAK * max(rates.values()))
     return int(min(good, default=DEFAULT_CAP_MB))
@@ -76,7 +76,7 @@ def _measure_step(comm: Communicator, device: torch.device, rounds: int, bucket_
         name: workload.stepper(model, workload.adamw(model), comm.rank)
         for name, model in (("alone", alone), ("synced", synced))
     }
-    times = interleave(comm, steps, rounds, 0.15)
+    times = interleave(comm, steps, rounds, turn_s=0.15)
     return {
         "parameters": sum(parameter.numel() for parameter in alone.parameters()),
         "batch_per_rank": workload.BATCH,

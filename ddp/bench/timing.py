@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a machine's moods fall on all of them alike."""
+"""Times contenders in turns, so that changes in the machine's load affect them all alike."""
 
 import math
 import statistics
@@ -17,26 +17,26 @@ class Spread(NamedTuple):
     """The median of some measurements, with their quartiles."""
 
     median: float
-    low: float  # the quartiles
+    low: float
     high: float
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Spread":
-        low, median, high = statistics.quantiles(
-            [*values] * (1 + (len(values) < 2)), method="inclusive"
-        )
+        if len(values) == 1:  # `quantiles` needs two
+            values = [*values, *values]
+        low, median, high = statistics.quantiles(values, method="inclusive")
         return cls(median, low, high)
 
     @classmethod
     def of_ratios(cls, above: Sequence[float], below: Sequence[float]) -> "Spread":
-        """Round by round."""
+        """Return the spread of the ratios between measurements of the same round."""
         return cls.of([a / b for a, b in zip(above, below, strict=True)])
 
 
 def interleave(
     comm: Communicator, contenders: Mapping[Name, Callable[[], object]], rounds: int, turn_s: float
 ) -> dict[Name, list[float]]:
-    """Collective. The seconds that a call took the slowest rank, in each round.
+    """Return each contender's seconds for a call on the slowest rank, in each round. Collective.
 
     A turn is one untimed call, and then as many as fill about `turn_s`.
     """

@@ -9,7 +9,7 @@ FEATURES, CLASSES, BATCH = 784, 10, 32
 
 
 def mlp(width: int = 2048, depth: int = 2) -> nn.Module:
-    """With the defaults, 10 million parameters."""
+    """Build a multilayer perceptron. With the defaults, it has 10 million parameters."""
     hidden = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.ReLU())]
     return nn.Sequential(nn.Linear(FEATURES, width), nn.ReLU(), *hidden, nn.Linear(width, CLASSES))
 
@@ -24,6 +24,7 @@ def stepper(
     seed: int,
     shape: Sequence[int] = (BATCH, FEATURES),
 ) -> Callable[[], None]:
+    """Return a function that makes one training step."""
     # Fresh noise each step: a memorised batch would leave denormal numbers in the optimizer.
     device = next(model.parameters()).device
     noise = torch.Generator(device).manual_seed(seed)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ddp.doctor.facts import HostFacts, Link, RankFacts
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.model.verdict import odd_ones_out
-from ddp_watchdog.report.phrases import capitalised, counted, name_hosts, name_ranks, size_text
+from ddp_watchdog.report.phrases import counted, name_hosts, name_ranks, size_text
 
 OK, WARNING, ERROR = "ok", "warning", "error"
 _MUST_AGREE = ("python", "mpi-ddp", "torch", "mpi4py", "MPI")
@@ -26,15 +26,17 @@ class Finding:
     fix: str = ""
 
 
-def assess(ranks: Sequence[RankFacts], route: Route, run_dir: str, met: bool) -> Iterator[Finding]:
-    """`met` is whether all hosts found each other in the run folder."""
+def assess(
+    ranks: Sequence[RankFacts], route: Route, run_dir: str, hosts_share_folder: bool
+) -> Iterator[Finding]:
+    """Yield the findings of every check that needs only the ranks' facts."""
     hosts = [rank.about_host for rank in ranks if rank.about_host]
     checks = {
         "versions": _versions(hosts),
         "locked memory": _locked_memory(hosts, route),
         "shared memory": _shared_memory(hosts),
         "py-spy": _py_spy(hosts),
-        "run folder": _run_folder(hosts, run_dir, met),
+        "run folder": _run_folder(hosts, run_dir, hosts_share_folder),
         "cores": _cores(ranks, hosts),
         "links": _links([link for rank in ranks for link in rank.links], route),
     }
@@ -42,7 +44,7 @@ def assess(ranks: Sequence[RankFacts], route: Route, run_dir: str, met: bool) ->
         yield from (Finding(check, *result) for result in results)
 
 
-_Results = Iterator[tuple[str, str, str]]
+_Results = Iterator[tuple[str, str, str]]  # each finding's level, message and fix
 
 
 def _on(hosts: Sequence[HostFacts]) -> str:
@@ -63,7 +65,8 @@ def _versions(hosts: Sequence[HostFacts]) -> _Results:
             f"{_on([hosts[i] for i in odd if views[i] == version])} has {version}"
             for version in dict.fromkeys(views[index] for index in odd)
         ]
-        sides += [f"the others have {views[i]}" for i in views if i not in odd][:1]
+        if usual := [version for index, version in views.items() if index not in odd]:
+            sides.append(f"the others have {usual[0]}")
         # Builds of one release of Python or torch still work together.
         releases = {
             ".".join(version.partition("+")[0].split(".")[:2]) for version in views.values()
@@ -116,11 +119,11 @@ def _py_spy(hosts: Sequence[HostFacts]) -> _Results:
         yield OK, "it can read a rank's stack", ""
 
 
-def _run_folder(hosts: Sequence[HostFacts], run_dir: str, met: bool) -> _Results:
+def _run_folder(hosts: Sequence[HostFacts], run_dir: str, is_shared: bool) -> _Results:
     if barred := [facts for facts in hosts if facts.run_dir_problem]:
         message = f"{_on(barred)} cannot write to {barred[0].run_dir_problem}"
         yield ERROR, message, "Choose another with --run-dir or DDP_RUN_DIR."
-    elif not met:
+    elif not is_shared:
         message = f"the hosts do not see the same {run_dir}, so cannot pool their evidence"
         yield WARNING, message, "Give --run-dir or DDP_RUN_DIR on a shared file system."
     else:
@@ -156,7 +159,7 @@ def _binding_problem(local: Sequence[RankFacts], available: int) -> tuple[str, s
 
 
 def _links(links: Sequence[Link], route: Route) -> _Results:
-    other = "".join(f" Or try {choice.options}." for choice in route.alternatives[:1])
+    other = f" Or try {route.alternatives[0].options}." if route.alternatives else ""
     sound = [link for link in links if link.lost_bytes is None and link.megabits]
     best = max((link.megabits or 0 for link in sound), default=0)
     for link in links:
@@ -182,10 +185,11 @@ def as_text(findings: Sequence[Finding]) -> str:
     lines = []
     for finding in findings:
         lines.append(f"{finding.level:9}{finding.check:15}{finding.message}")
-        lines += [f"{'':24}Fix: {finding.fix}"] * bool(finding.fix)
+        if finding.fix:
+            lines.append(f"{'':24}Fix: {finding.fix}")
     tally = Counter(finding.level for finding in findings)
     counts = [counted(tally[level], level) for level in (ERROR, WARNING) if tally[level]]
-    outlook = "a job will not work here" if tally[ERROR] else "a job should work here"
-    return "\n".join(
-        [*lines, "", f"{capitalised(outlook)}{': ' * bool(counts)}{', '.join(counts)}."]
-    )
+    conclusion = "A job will not work here" if tally[ERROR] else "A job should work here"
+    if counts:
+        conclusion += f": {', '.join(counts)}"
+    return "\n".join([*lines, "", f"{conclusion}."])

@@ -52,14 +52,14 @@ class RankFacts:
 
 
 def gather_facts(rank: int, first_on_host: bool, mpi: str, run_dir: Path) -> RankFacts:
-    host, threads = this_host(), os.environ.get("OMP_NUM_THREADS", "")
-    about_host = _about(host, mpi, run_dir) if first_on_host else None
+    host = this_host()
+    threads = os.environ.get("OMP_NUM_THREADS", "")
     return RankFacts(
-        rank,
-        host.name,
-        cores.usable_cores(),
-        int(threads) if threads.isdecimal() else None,
-        about_host,
+        rank=rank,
+        host=host.name,
+        cores=cores.usable_cores(),
+        threads=int(threads) if threads.isdecimal() else None,
+        about_host=_about(host, mpi, run_dir) if first_on_host else None,
     )
 
 
@@ -70,14 +70,14 @@ def _about(host: Host, mpi: str, run_dir: Path) -> HostFacts:
         versions |= {f"firmware of {device}": port.firmware, f"driver of {device}": port.driver}
     locked, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return HostFacts(
-        host,
-        {name: version for name, version in versions.items() if version},
-        None if locked == resource.RLIM_INFINITY else locked,
-        shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
-        # As in a job, py-spy is no ancestor of the process that it reads.
-        sample_rank(Process.of(os.getpid())).note,
-        _run_dir_problem(run_dir),
-        _cores_without_binding(),
+        host=host,
+        versions={name: version for name, version in versions.items() if version},
+        locked_bytes=None if locked == resource.RLIM_INFINITY else locked,
+        shm_free_bytes=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
+        # This is a fair test: as in a job, py-spy is no ancestor of the process that it reads.
+        py_spy_problem=sample_rank(Process.of(os.getpid())).note,
+        run_dir_problem=_run_dir_problem(run_dir),
+        physical_cores=_cores_without_binding(),
     )
 
 
@@ -93,7 +93,7 @@ def _run_dir_problem(run_dir: Path) -> str:
 
 
 def _cores_without_binding() -> int:
-    """The kernel trims a wish for every core to those that the job's cpuset allows."""
+    """Count the cores that the job's cpuset allows, by asking for all and seeing what we get."""
     bound = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, range(os.cpu_count() or 1))

@@ -13,7 +13,10 @@ _LONG_ENOUGH_S = 0.2
 
 
 def measure(hosts: tuple[str, str], time_echo: Callable[[int], float | None]) -> Link:
-    """`time_echo` gives the seconds for that many bytes to go and return, or None if lost."""
+    """Measure a link's latency with the smallest echo, and its rate with larger and larger ones.
+
+    `time_echo` gives the seconds for that many bytes to go and return, or None if they are lost.
+    """
     latency_us = megabits = None
     for size in SIZES:
         times: list[float] = []
@@ -24,7 +27,7 @@ def measure(hosts: tuple[str, str], time_echo: Callable[[int], float | None]) ->
         if latency_us is None:
             latency_us = round(min(times) / 2 * 1e6, 1)
             continue
-        # Not the first time: a link with a rate limit lets one burst through at once.
+        # Leave out the first echo: a link with a rate limit lets one burst through at once.
         usual_s = statistics.median(times[1:])
         megabits = round(2 * size * 8 / usual_s / 1e6, 1)
         if usual_s > _LONG_ENOUGH_S:

@@ -18,7 +18,7 @@ abandoned: list[object] = []
 
 
 def rounds(count: int) -> Iterator[list[tuple[int, int]]]:
-    """A round-robin tournament: no host has two partners at once."""
+    """Yield the pairs of hosts in each round of a round robin. No host has two partners at once."""
     seats = list(range(count + count % 2))
     for _ in range(min(len(seats) - 1, MOST_ROUNDS)):
         pairs = (sorted((seats[i], seats[-1 - i])) for i in range(len(seats) // 2))
@@ -27,10 +27,15 @@ def rounds(count: int) -> Iterator[list[tuple[int, int]]]:
 
 
 def measure_links(comm: MPI.Intracomm, leaders: Sequence[int], names: Sequence[str]) -> list[Link]:
-    """For the first rank of each host. Returns the links that this one measured."""
-    me, started, links = leaders.index(comm.rank), time.monotonic(), []
+    """Take part in each round, and return the links that this rank measured.
+
+    The `leaders`, who are the first rank of each host, all call it.
+    """
+    me = leaders.index(comm.rank)
+    started = time.monotonic()
+    links = []
     for number, pairs in enumerate(rounds(len(leaders)), start=1):
-        # A partner may have sat out the whole of each earlier round on a dead link.
+        # A partner may have spent the whole of each earlier round waiting on a dead link.
         deadline = started + number * ROUND_S
         for low, high in pairs:
             if me == low:
@@ -41,6 +46,7 @@ def measure_links(comm: MPI.Intracomm, leaders: Sequence[int], names: Sequence[s
 
 
 def _probe(comm: MPI.Intracomm, peer: int, hosts: tuple[str, str], deadline: float) -> Link:
+    """Time echoes from `peer`. An empty message then tells it that we are done."""
     out, back = (memoryview(bytearray(link_speed.SIZES[-1])) for _ in range(2))
 
     def time_echo(size: int) -> float | None:
@@ -57,7 +63,9 @@ def _probe(comm: MPI.Intracomm, peer: int, hosts: tuple[str, str], deadline: flo
 
 
 def _echo(comm: MPI.Intracomm, peer: int, deadline: float) -> None:
-    buffer, status = bytearray(link_speed.SIZES[-1]), MPI.Status()
+    """Send back whatever `peer` sends, until an empty message comes."""
+    buffer = bytearray(link_speed.SIZES[-1])
+    status = MPI.Status()
     while finish([comm.Irecv(buffer, peer, _TAG)], deadline, status):
         if not (size := status.Get_count()):
             return
@@ -69,7 +77,7 @@ def _echo(comm: MPI.Intracomm, peer: int, deadline: float) -> None:
 def finish(
     requests: list[MPI.Request], deadline: float, status: MPI.Status | None = None, nap_s: float = 0
 ) -> bool:
-    """Whether they completed in time."""
+    """Wait for the requests until the deadline, and return whether they completed."""
     while not MPI.Request.Testall(requests, [status] if status else None):
         if time.monotonic() > deadline:
             abandoned.append(requests)

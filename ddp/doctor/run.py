@@ -24,6 +24,7 @@ _DEADLINE_S = 15.0
 
 
 def run_doctor(settings: Settings, as_json: bool) -> int:
+    """Make every check, print the findings on rank 0, and return this rank's exit code."""
     launch = detect_launch()
     try:
         load_mpi()
@@ -33,9 +34,11 @@ def run_doctor(settings: Settings, as_json: bool) -> int:
 
     from ddp.doctor import gathering
 
-    findings, mpi = [], mpi_name(*MPI.get_vendor())
+    findings = []
+    mpi = mpi_name(*MPI.get_vendor())
     # MPI_Init is the one call that can block, and the watchdog reports it if it does.
-    settings, route = replace(settings, hang_timeout_s=_DEADLINE_S), Route()
+    settings = replace(settings, hang_timeout_s=_DEADLINE_S)
+    route = Route()
     try:
         startup = Startup.begin(settings)
         startup.apply_transport(MPI.Get_library_version())
@@ -45,7 +48,8 @@ def run_doctor(settings: Settings, as_json: bool) -> int:
         startup = Startup.current or Startup(settings, unarranged(settings))
     watchdog, arrangement = startup.watchdog, startup.arrangement
     facts = gather_facts(launch.rank, launch.local_rank == 0, mpi, arrangement.run_dir)
-    everyone, together = [facts], False
+    everyone = [facts]
+    together = False  # whether MPI has started, with all the launcher's ranks in one world
     if not findings:
         start_mpi(startup)
         watchdog.journal.phase = "doctor", 0
@@ -57,13 +61,13 @@ def run_doctor(settings: Settings, as_json: bool) -> int:
     if together and (silent := set(range(launch.size)) - {rank.rank for rank in everyone}):
         message = f"nothing was heard from {name_ranks(silent)}"
         findings.append(Finding("links", ERROR, message, "Check the network, or give --iface."))
-    met = bool(arrangement.hosts) or not (launch.spans_hosts and together)
-    findings += assess(everyone, route, str(arrangement.run_dir), met)
+    hosts_share_folder = bool(arrangement.hosts) or not (launch.spans_hosts and together)
+    findings += assess(everyone, route, str(arrangement.run_dir), hosts_share_folder)
     code = _conclude(launch, findings, everyone, as_json)
     if together and launch.size > 1:
         troubled = any(f.check == "links" and f.level == ERROR for f in findings)
         watchdog.close()
-        if not gathering.part(MPI.COMM_WORLD, troubled):
+        if not gathering.agree_to_finalize(MPI.COMM_WORLD, troubled):
             os._exit(code or 1)  # MPI_Finalize could hang
     return code
 
@@ -80,7 +84,8 @@ def _launcher(launch: Launch, mpi: str, together: bool) -> Finding:
         return _from_error("launcher", launcher_mismatch(launch, mpi))
     if launch.launcher:
         return Finding("launcher", OK, f"it started one world of {counted(launch.size, 'rank')}")
-    path, vendor = shutil.which("mpirun", path=search_path()), vendor_of(MPI.Get_library_version())
+    path = shutil.which("mpirun", path=search_path())
+    vendor = vendor_of(MPI.Get_library_version())
     if not path:
         return Finding("launcher", WARNING, "there is no mpirun on PATH", "Load the MPI module.")
     if vendor and family_of(path) != vendor.launcher:
@@ -101,9 +106,10 @@ def _transport(route: Route, arrangement: Arrangement) -> Finding:
 def _conclude(
     launch: Launch, findings: list[Finding], ranks: list[RankFacts], as_json: bool
 ) -> int:
+    """Print the findings on rank 0, and return the exit code."""
     failed = any(finding.level == ERROR for finding in findings)
-    if launch.rank:
-        return 0  # rank 0 speaks, and the launcher passes on its exit code
+    if launch.rank != 0:
+        return 0  # rank 0 prints, and the launcher passes on its exit code
     record = {
         "format": FORMAT,
         "ok": not failed,

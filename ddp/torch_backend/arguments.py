@@ -10,7 +10,10 @@ _REPLACED = re.compile(r"(\w+:)?(gloo|nccl|mpi|ucc|mpi4py|undefined)")
 
 
 def timeout_among(first: object, timeout: object) -> timedelta | None:
-    """`first` is the name of the backend that ours stands in for, or else the timeout."""
+    """Check the `backend` and `timeout` arguments, and return the timeout.
+
+    `first` is the name of the backend that ours stands in for, or else the timeout.
+    """
     if isinstance(first, str):
         if first and not all(map(_REPLACED.fullmatch, first.lower().split(","))):
             raise UsageError(
@@ -31,7 +34,10 @@ def timeout_among(first: object, timeout: object) -> timedelta | None:
 def require_place(
     rank: int, size: int, given_rank: int, given_size: int, init_method: str | None
 ) -> None:
-    """A script that believes in another place would take the wrong share of the data."""
+    """Raise if the script gives a rank or a world size that is not the launcher's.
+
+    Such a script would take the wrong share of the data.
+    """
     in_url = dict(parse_qsl(urlsplit(init_method or "").query))
     for name, actual, given in (("world_size", size, given_size), ("rank", rank, given_rank)):
         believed = in_url.get(name, actual) if given in (-1, None) else given

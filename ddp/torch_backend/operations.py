@@ -49,7 +49,7 @@ class Operator:
 
 
 def operator_of(options: Any) -> Operator:
-    """From a collective's options, or from a bare ReduceOp."""
+    """Read the reduction from a collective's options, or from a bare ReduceOp."""
     op: Any = dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
     name = getattr(op, "op", op).name
     if name not in _OPERATORS:
@@ -57,8 +57,10 @@ def operator_of(options: Any) -> Operator:
             f"ddp.torch_backend does not support ReduceOp.{name}.\n"
             f"Use one of {', '.join(_OPERATORS)}."
         )
-    # Older versions of torch give the factor away only to pickle.
-    return Operator(_OPERATORS[name], op.__getstate__()[1] if name == "PREMUL_SUM" else None)
+    if name != "PREMUL_SUM":
+        return Operator(_OPERATORS[name])
+    _, factor = op.__getstate__()  # older versions of torch show the factor only to pickle
+    return Operator(_OPERATORS[name], factor)
 
 
 def allreduce(group: Group, tensors: Tensors, op: Operator, site: Site) -> None:
@@ -95,6 +97,7 @@ def gather(group: Group, outputs: Tensors, tensor: torch.Tensor, root: int) -> N
 
 
 def gather_whole(group: Group, output: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
+    """Gather into one tensor on `root`, rather than into a list."""
     if group.rank != root:
         return gather(group, [], tensor, root)
     if output.numel() != group.size * tensor.numel():
@@ -127,6 +130,7 @@ def reduce_scatter(group: Group, output: torch.Tensor, inputs: Tensors, op: Oper
 def reduce_scatter_whole(
     group: Group, output: torch.Tensor, whole: torch.Tensor, op: Operator
 ) -> None:
+    """Reduce-scatter from one tensor, rather than from a list."""
     if whole.numel() != group.size * output.numel():
         raise UsageError(
             f"reduce_scatter got {whole.numel():,} values for outputs of {output.numel():,}.\n"
@@ -136,6 +140,7 @@ def reduce_scatter_whole(
 
 
 def _one_each(group: Group, op: str, tensors: Tensors) -> dict[int, torch.Tensor]:
+    """Return the tensors by rank, and raise unless there is one for each."""
     if len(tensors) != group.size:
         raise UsageError(f"{op} got {len(tensors)} tensors.\nGive {group.size}, one for each rank.")
     return dict(enumerate(tensors))

@@ -48,7 +48,9 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         super().__init__(group.rank, group.size)
-        self._group, self._worker, self._messages = group, Worker(group, timeout_s), Messages(group)
+        self._group = group
+        self._worker = Worker(group, timeout_s)
+        self._messages = Messages(group)
         self._timeout = self._worker.timeout
         self._timeout.on_giving_up = self._messages.give_up
         with group.call("comm_dup", "saves"):
@@ -61,20 +63,32 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         atexit.register(self._finish_at_exit)
 
     def _run(
-        self, title: str, options: Any, operation: Callable[..., Any], outputs: Any, *rest: Any
+        self, title: str, options: Any, operation: Callable[..., Any], arguments: tuple[Any, ...]
     ) -> Any:
-        """Do `operation(group, outputs, *rest)`, now or later as `options` say."""
+        """Call `operation(group, *arguments)`, now or later as `options` say. Returns its handle.
+
+        The first of the arguments holds the outputs.
+        """
         self._require_open()
-        outputs, rest = tree_map_only(torch.Tensor, _plain, (outputs, rest))
-        worker, later = self._worker, getattr(options, "asyncOp", True)
+        outputs, *rest = tree_map_only(torch.Tensor, _plain, arguments)
+        worker = self._worker
+        later = getattr(options, "asyncOp", True)
         if threading.current_thread().name.startswith(_SAVING_THREAD):
-            worker, later = self._worker_for_saves(), False
-        job = functools.partial(operation, worker.group, outputs, *rest)
-        timeout_s, end_span = _own_timeout_s(options), begin_span(f"{NAME}:{title}")
-        return worker.run(job, tree_leaves(outputs), later, timeout_s, end_span)
+            worker = self._worker_for_saves()
+            later = False
+        return worker.run(
+            functools.partial(operation, worker.group, outputs, *rest),
+            tree_leaves(outputs),
+            later=later,
+            timeout_s=_own_timeout_s(options),
+            at_end=begin_span(f"{NAME}:{title}"),
+        )
 
     def _worker_for_saves(self) -> Worker:
-        """A save's calls come between those of the training, in an order that differs by rank."""
+        """Return the worker for `async_save`, which has a communicator of its own.
+
+        A save's calls come between those of the training, in an order that differs by rank.
+        """
         if not threads_may_call_mpi():
             raise UsageError(
                 "async_save communicates from a thread, which this MPI does not allow.\n"
@@ -94,22 +108,22 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:
         reduce = functools.partial(operations.allreduce, op=operator_of(opts), site=users_lines())
-        return self._run("all_reduce", opts, reduce, tensors)
+        return self._run("all_reduce", opts, reduce, (tensors,))
 
     def reduce(self, tensors: Tensors, opts: Any) -> Any:
         reduce = functools.partial(operations.reduce, site=users_lines())
-        return self._run("reduce", opts, reduce, _only(tensors), operator_of(opts), opts.rootRank)
+        return self._run("reduce", opts, reduce, (_only(tensors), operator_of(opts), opts.rootRank))
 
     def broadcast(self, tensors: Tensors | torch.Tensor, opts: Any = 0) -> Any:
         root = getattr(opts, "rootRank", opts)
-        return self._run("broadcast", opts, collectives.broadcast, _only(tensors), root, "")
+        return self._run("broadcast", opts, collectives.broadcast, (_only(tensors), root, ""))
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
-        return self._run("all_gather", opts, operations.allgather, _only(outputs), _only(inputs))
+        return self._run("all_gather", opts, operations.allgather, (_only(outputs), _only(inputs)))
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Any:
         by_input = list(map(list, zip(*outputs, strict=True)))
-        return self._run("all_gather", opts, _for_each(operations.allgather), by_input, inputs)
+        return self._run("all_gather", opts, _for_each(operations.allgather), (by_input, inputs))
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Any:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -117,26 +131,24 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
-        return self._run(
-            "all_gather", opts, _for_each(collectives.allgather_into), outputs, inputs, ""
-        )
+        operation = _for_each(collectives.allgather_into)
+        return self._run("all_gather", opts, operation, (outputs, inputs, ""))
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         parts = _only(outputs) if outputs else []
-        return self._run("gather", opts, operations.gather, parts, _only(inputs), opts.rootRank)
+        return self._run("gather", opts, operations.gather, (parts, _only(inputs), opts.rootRank))
 
     def gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        return self._run("gather", opts, operations.gather_whole, output, input, opts.rootRank)
+        return self._run("gather", opts, operations.gather_whole, (output, input, opts.rootRank))
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         parts = _only(inputs) if inputs else []
-        return self._run("scatter", opts, operations.scatter, _only(outputs), parts, opts.rootRank)
+        arguments = _only(outputs), parts, opts.rootRank
+        return self._run("scatter", opts, operations.scatter, arguments)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Any:
-        op = operator_of(opts)
-        return self._run(
-            "reduce_scatter", opts, operations.reduce_scatter, _only(outputs), _only(inputs), op
-        )
+        arguments = _only(outputs), _only(inputs), operator_of(opts)
+        return self._run("reduce_scatter", opts, operations.reduce_scatter, arguments)
 
     def reduce_scatter_single(
         self, output: torch.Tensor, input: torch.Tensor, opts: Any = None
@@ -147,10 +159,10 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Any:
         operation = _for_each(operations.reduce_scatter_whole)
-        return self._run("reduce_scatter", opts, operation, outputs, inputs, operator_of(opts))
+        return self._run("reduce_scatter", opts, operation, (outputs, inputs, operator_of(opts)))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Any:
-        return self._run("all_to_all", opts, operations.alltoall, outputs, inputs)
+        return self._run("all_to_all", opts, operations.alltoall, (outputs, inputs))
 
     def all_to_all_single(
         self,
@@ -160,34 +172,32 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         input_splits: list[int],
         opts: Any = None,
     ) -> Any:
-        return self._run(
-            "all_to_all", opts, all_to_all.alltoall_rows, output, input, output_splits, input_splits
-        )
+        arguments = output, input, output_splits, input_splits
+        return self._run("all_to_all", opts, all_to_all.alltoall_rows, arguments)
 
     def barrier(self, opts: Any = None) -> Any:
-        return self._run("barrier", opts, lambda group, _: group.barrier(), [])
+        return self._run("barrier", opts, lambda group, _: group.barrier(), ([],))
 
     # Earlier versions of torch call these names.
-    _allgather_base, allgather_into_tensor_coalesced = (
-        all_gather_single,
-        all_gather_single_coalesced,
-    )
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> MessageWork:
-        return self._post(self._messages.send, tensors, dst, tag)
+        return self._post("send", self._messages.send, tensors, dst, tag)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> MessageWork:
-        return self._post(self._messages.receive, tensors, src, tag)
+        return self._post("recv", self._messages.receive, tensors, src, tag)
 
-    def _post(self, post: Callable[..., Any], tensors: Tensors, *address: Any) -> MessageWork:
+    def _post(
+        self, title: str, post: Callable[..., Any], tensors: Tensors, peer: int | None, tag: int
+    ) -> MessageWork:
         self._require_open()
         self._group.refuse_if_forked("torch.distributed")
         self._timeout.require_usable()
-        title = "send" if post == self._messages.send else "recv"
-        message = post(_plain(_only(tensors)), *address, begin_span(f"{NAME}:{title}"))
+        message = post(_plain(_only(tensors)), peer, tag, begin_span(f"{NAME}:{title}"))
         return MessageWork(self._messages, message, self._timeout)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> MessageWork:
@@ -202,7 +212,10 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         group_desc: str | None = None,
         device_types: Any = None,
     ) -> Any:
-        """Every member calls it, with the ranks of its own part. Returns None outside them."""
+        """Return the new group of `ranks`, or None if this rank is not among them.
+
+        Every member calls it, with the ranks of its own part.
+        """
         self._require_open()
         self._splits += 1
         agree = functools.partial(splitting.agree_on_parts, self._group, ranks)
@@ -225,7 +238,8 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
+        names = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        return [torch.device(name) for name in names]
 
     def set_timeout(self, timeout: timedelta) -> None:
         for worker in filter(None, [self._worker, self._saver]):
@@ -263,7 +277,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
                 self._free()
 
     def _free(self) -> None:
-        """But no communicator that holds a call which was given up: its number would be reused."""
+        """Free the communicators, except one with an abandoned call: MPI would reuse its id."""
         if not self._timeout.has_run_out():
             self._messages.close()
             self._group.free()
@@ -278,12 +292,13 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
 
 def _own_timeout_s(options: Any) -> float | None:
-    """As in `barrier(timeout=...)`. It is negative where the program gave none."""
+    """Return a call's own timeout, as in `barrier(timeout=...)`. torch marks none as negative."""
     timeout = getattr(options, "timeout", None)
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 def _only(items: Any) -> Any:
+    """Unpack the list of one in which torch passes a rank's tensor."""
     if isinstance(items, torch.Tensor):
         return items
     if len(items) != 1:
@@ -295,12 +310,14 @@ def _only(items: Any) -> Any:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The result of a functional collective comes wrapped, until it has been waited for."""
+    """Unwrap the pending result of a functional collective, by waiting for it."""
     wait = getattr(tensor, "trigger_wait", None)
     return wait() if wait else tensor
 
 
 def _for_each(operation: Callable[..., None]) -> Callable[..., None]:
+    """Turn an operation on one output and input into one on lists of them."""
+
     def run(group: Group, outputs: list[Any], inputs: Tensors, *rest: Any) -> None:
         for output, input in zip(outputs, inputs, strict=True):
             operation(group, output, input, *rest)

@@ -7,7 +7,7 @@ import torch
 
 
 def begin_span(name: str) -> Callable[[], None]:
-    """Returns what ends it, on any thread."""
+    """Begin a span, and return the function that ends it, which any thread may call."""
     if not torch._C._autograd._profiler_enabled():
         return _nothing
     ended: Any = torch.futures.Future()
@@ -17,4 +17,4 @@ def begin_span(name: str) -> Callable[[], None]:
 
 
 def _nothing() -> None:
-    """Nobody is profiling."""
+    """Do nothing, since no profiler is running."""

@@ -19,15 +19,16 @@ from ddp.torch_backend.store import LazyFileStore
 from ddp_recorders.torch_distributed.recorder import Recorder
 from ddp_watchdog.model.errors import UsageError
 
-# Before it, torch lets go of a handle written in Python, and then waits for it for ever.
+# An older torch drops a handle that is written in Python, and then waits for it for ever.
 _OLDEST_TORCH = "2.7"
 
 _starts = itertools.count(1)
 _stores: list[Store] = []  # torch keeps only their C++ halves alive
-_worlds = 0
+_worlds = 0  # how many default groups have been made
 
 
 def start(session: Session, timeout: timedelta | None, store: Store | None) -> None:
+    """Register the backend, and make its default group. Collective."""
     if torch.__version__ < _OLDEST_TORCH:
         raise UsageError(
             f"ddp.torch_backend needs torch {_OLDEST_TORCH} or later, not {torch.__version__}.\n"
@@ -38,22 +39,25 @@ def start(session: Session, timeout: timedelta | None, store: Store | None) -> N
             "torch.distributed has already been started.\n"
             "Call ddp.torch_backend.init_process_group() once, in place of torch's own."
         )
-    number, world, watchdog = next(_starts), session.world, session.watchdog
+    number = next(_starts)
+    world, watchdog = session.world, session.watchdog
     if timeout and 0 < watchdog.identity.hang_timeout_s < timeout.total_seconds():
         watchdog.correct(hang_timeout_s=timeout.total_seconds())
 
     def create(options: Any, _: object) -> MpiProcessGroup:
         global _worlds
         ranks = options.global_ranks_in_group
-        _worlds += not ranks  # with each, torch gives out the same names again
+        if not ranks:
+            _worlds += 1
         name = f"group {options.group_id[:12]}" if ranks else "default group"
-        name += f" ({_worlds})" * (_worlds > 1)
+        if _worlds > 1:  # after each new default group, torch gives out the same ids again
+            name += f" ({_worlds})"
         group = world.subgroup(name, ranks) if ranks else world.duplicate(name)
         # torch fills in its default where the program gave none.
         own = options.timeout if options.timeout != dist.default_pg_timeout else timeout
         return MpiProcessGroup(group, own.total_seconds() if own else None)
 
-    _describe_job(session)
+    _set_torchruns_variables(session)
     _adapt_torch()
     debug_level.follow_variable()
     Recorder.of(watchdog).groups.begin_anew()  # for any groups on Gloo or NCCL
@@ -81,8 +85,8 @@ def _adapt_torch() -> None:
     reducer._set_forward_pass_work_handle = set_handle
 
 
-def _describe_job(session: Session) -> None:
-    """In the variables that torchrun would have set, which other libraries read."""
+def _set_torchruns_variables(session: Session) -> None:
+    """Set the variables that torchrun would have set, since other libraries read them."""
     facts = {
         "RANK": session.rank,
         "WORLD_SIZE": session.size,

@@ -24,16 +24,22 @@ _checks: "weakref.WeakKeyDictionary[nn.Module, ReplicaCheck]" = weakref.WeakKeyD
 
 @with_hidden_methods
 class Replicas:
-    """The wrappers that use one group. A backward that reduces on it counts for them all."""
+    """Checks the wrappers that use one group. A backward that reduces on it counts for them all."""
 
     def __init__(self, group: Group, worker: Worker) -> None:
-        self._group, self._worker, self._made = group, worker, 0
+        self._group = group
+        self._worker = worker
+        self._made = 0  # how many wrappers have been adopted, which numbers them
         self._wrappers: dict[int, weakref.ref[Any]] = {}
-        self._passes, self._due_at, self._joins = 0, 0, False
+        self._passes = 0
+        self._due_at = 0
+        self._joins = False  # whether any wrapper has been used with PyTorch's Join
+        # A weak reference to the callback at the end of the running backward, once there is one.
         self._closer: Callable[[], object] = lambda: None
         _find_wrappers()
 
     def adopt(self, wrapper: DistributedDataParallel, module: nn.Module) -> None:
+        """Begin to check a new wrapper's module."""
         self._made += 1
         topic = f"model {self._made} of {self._group.name}, from rank {self._group.members[0]}"
         check = _checks[wrapper] = ReplicaCheck(self._group, topic)
@@ -42,15 +48,17 @@ class Replicas:
         check.ids = set(map(id, module.parameters()))
         weakref.finalize(wrapper, check.close).atexit = False
         wrapper.register_forward_pre_hook(_before_forward)
-        self._wrappers[self._made], self._due_at = weakref.ref(wrapper), self._passes + 2
+        self._wrappers[self._made] = weakref.ref(wrapper)
+        self._due_at = self._passes + 2
 
     def on_bucket(self) -> None:
-        """Inside backward."""
+        """Note an allreduce inside backward, and arrange to count that pass when it ends."""
         if self._wrappers and not self._closer():
             self._closer = engine.EndOfBackward.schedule(self._after_backward)
 
     def _after_backward(self) -> None:
-        self._closer, self._passes = lambda: None, self._passes + 1
+        self._closer = lambda: None
+        self._passes += 1
         alive = {n: w for n, reference in self._wrappers.items() if (w := reference()) is not None}
         for wrapper in alive.values():
             _checks[wrapper].enabled &= _keeps_replicas_equal(wrapper)
@@ -60,7 +68,7 @@ class Replicas:
             self._worker.run(functools.partial(self._compare, alive, due), [], later=False)
 
     def _compare(self, alive: dict[int, Any], due: list[int]) -> None:
-        # Each rank collects its garbage when it likes, so the ranks agree on what is due.
+        # A wrapper may already have been garbage-collected on some ranks, so agree on what is due.
         everyones = self._group.exchange(due, "replica check")
         checks = [_checks[alive[n]] for n in due if all(n in theirs for theirs in everyones)]
         for check in checks:
@@ -77,6 +85,7 @@ def _keeps_replicas_equal(wrapper: Any) -> bool:
 
 @functools.cache
 def _find_wrappers() -> None:
+    """Learn of each new wrapper, through the hook that runs as it sets its `module`."""
     nn.modules.module.register_module_module_registration_hook(_on_submodule)
 
 
@@ -94,4 +103,5 @@ def _before_forward(wrapper: Any, _: object) -> None:
         with unseen_by_dispatch_modes():
             check.before_forward()
         if wrapper.module.training and wrapper.require_backward_grad_sync:
-            check.begun, check.site = check.begun + 1, users_lines()
+            check.begun += 1
+            check.site = users_lines()

@@ -17,7 +17,7 @@ _c10d: Any = dist.distributed_c10d
 
 
 def replace_split_group(backend: str) -> None:
-    """For the groups of that backend. Any other goes on to torch's own."""
+    """Replace `dist.split_group` by one that serves that backend, and leaves others to torch's."""
     original = _c10d.split_group
 
     @functools.wraps(original)
@@ -33,14 +33,14 @@ def replace_split_group(backend: str) -> None:
         if len(set(ranks)) < len(ranks):
             raise UsageError(f"split_group got {parts}.\nGive each rank at most once.")
         mine = next((part for part in parts if parent.rank() in part), parts[0])
-        timeout, description = given.get("timeout"), given.get("group_desc")
-        return parent.split_group(sorted(mine), timeout, group_desc=description)
+        timeout = given.get("timeout")
+        return parent.split_group(sorted(mine), timeout, group_desc=given.get("group_desc"))
 
     _c10d.split_group = vars(dist)["split_group"] = split_group
 
 
 def agree_on_parts(group: Group, ranks: Sequence[int]) -> None:
-    """Raises on every rank, unless the members of each part all name that part."""
+    """Raise on every rank, unless the members of each part all name that part. Collective."""
     with group.call("comm_split"):
         parts: list[list[int]] = group.allgather_json(list(ranks))
     for rank, part in enumerate(parts):
@@ -60,21 +60,24 @@ def agree_on_parts(group: Group, ranks: Sequence[int]) -> None:
 
 
 def name_of_part(parent: str, number: int, members: Sequence[int]) -> str:
-    """torch's own names count a rank's groups, in which the members of a part may differ."""
+    """Return a name that all members agree on.
+
+    torch's own names depend on how many groups a rank has made, which may differ between them.
+    """
     return hashlib.blake2b(repr((parent, number, members)).encode(), digest_size=8).hexdigest()
 
 
 def make_part(
     backend: str, members: list[int], name: str, timeout: timedelta | None, description: str | None
 ) -> Any:
-    """As `new_group` does, but only the members take part."""
+    """Make a group as `new_group` does, except that only its members take part."""
     group, _ = _c10d._new_process_group_helper(
-        len(members),
-        members.index(dist.get_rank()),
-        members,
-        dist.Backend(backend),
-        _c10d._get_default_store(),
-        name,
+        group_size=len(members),
+        group_rank=members.index(dist.get_rank()),
+        global_ranks_in_group=members,
+        backend=dist.Backend(backend),
+        store=_c10d._get_default_store(),
+        group_name=name,
         timeout=timeout or dist.default_pg_timeout,
         group_desc=description,
     )

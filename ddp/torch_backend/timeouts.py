@@ -11,19 +11,23 @@ from ddp.comm.core import waiting
 from ddp.comm.core.group import Group
 
 _NOTICE_TAG = 32767  # the largest that every MPI has. Collectives send their data under 0
-_TO_SEND_S = 0.2
-_LONG_PAUSE_S = 0.25  # nobody gives up on a rank sooner, so a steady loop never looks for notices
+_TO_SEND_S = 0.2  # how long a rank tries to send its notices
+# A rank looks for notices before a call only after a pause this long. Nobody gives up on it sooner.
+_LONG_PAUSE_S = 0.25
 _abandoned: list[object] = []  # MPI may yet write to their buffers
 
 
 class Timeout:
-    """MPI cannot take a collective back. So a rank that gives up tells the others, and the group
-    is of no further use to any of them.
+    """Enforces one group's timeout.
+
+    MPI cannot cancel a collective. So a rank that gives up sends the others a notice, and from
+    then on every call on the group raises, on every member.
     """
 
     def __init__(self, group: Group, seconds: float | None) -> None:
-        self._group, self._used_at = group, time.monotonic()
-        self._refusal: Callable[[], Exception] | None = None
+        self._group = group
+        self._used_at = time.monotonic()
+        self._refusal: Callable[[], Exception] | None = None  # makes the error, once given up
         self.on_giving_up: Callable[[], None] = lambda: None
         self.set(seconds)
 
@@ -32,20 +36,22 @@ class Timeout:
         self._group.channel.set_timeout(seconds)
 
     def run(self, job: Callable[[], Any], seconds: float | None = None) -> Any:
-        """`seconds` replaces the group's timeout for this one collective."""
+        """Run a collective under the group's timeout, or under `seconds` if that is given."""
         self.require_usable()
-        usual, outer = self.seconds, waiting.timeout_check.current
+        usual_seconds = self.seconds
+        outer_check = waiting.timeout_check.current
         waiting.timeout_check.current = self.check
         if seconds:
             self.set(seconds)
         try:
             return job()
         finally:
-            waiting.timeout_check.current = outer
+            waiting.timeout_check.current = outer_check
             if seconds:
-                self.set(usual)
+                self.set(usual_seconds)
 
     def require_usable(self) -> None:
+        """Raise if this rank has given up on the group, or has heard that another has."""
         now = time.monotonic()
         if now - self._used_at > _LONG_PAUSE_S:
             self.has_run_out()
@@ -54,15 +60,15 @@ class Timeout:
             raise self._refusal()
 
     def has_run_out(self) -> bool:
-        """On this rank or on another."""
+        """Whether any member has given up on the group. It looks for the others' notices."""
         if not self._refusal and (rank := self._who_gave_up()) is not None:
-            # Not the error of a timeout, for which a report would count this rank as waiting.
+            # A RuntimeError, since for a timeout's error a report would count this rank as waiting.
             words = f"Rank {rank} gave up waiting on communicator {self._group.name}"
             self._give_up(lambda: RuntimeError(f"{words}, which is now closed.\nMake a new group."))
         return bool(self._refusal)
 
     def check(self, waited_s: float) -> None:
-        """For a wait to call again and again."""
+        """Raise if the wait has timed out, here or on another rank. A wait calls it repeatedly."""
         if not self._refusal:
             due = self.seconds is not None and waited_s >= self.seconds
             if due and self._group.job.watchdog.lets_wait_time_out(waited_s):
@@ -83,7 +89,8 @@ class Timeout:
         self.on_giving_up()
 
     def _tell_the_others(self) -> None:
-        group, deadline = self._group, time.monotonic() + _TO_SEND_S
+        group = self._group
+        deadline = time.monotonic() + _TO_SEND_S
         others = (rank for rank in range(group.size) if rank != group.rank)
         notices = [group.mpi.Isend(b"", rank, _NOTICE_TAG) for rank in others]
         while not MPI.Request.Testall(notices) and time.monotonic() < deadline:

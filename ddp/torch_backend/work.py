@@ -21,7 +21,7 @@ from ddp_watchdog.journal.writer import Role
 
 
 def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """A mode that counts, traces or replays the program's operations must not meet ours."""
+    """Hide our tensor operations from a mode that counts, traces or replays the program's."""
     in_force = torch._C._len_torch_dispatch_stack()
     return torch._C._DisableTorchDispatch() if in_force else contextlib.nullcontext()
 
@@ -102,7 +102,9 @@ class MessageWork(_Work):
 
     def __init__(self, messages: Messages, message: Message, timeout: Timeout) -> None:
         super().__init__([message.tensor])
-        self._messages, self._message, self._timeout = messages, message, timeout
+        self._messages = messages
+        self._message = message
+        self._timeout = timeout
 
     def _is_done(self) -> bool:
         return self._message.done
@@ -133,7 +135,8 @@ class Worker:
 
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         group.checks_steps = False
-        self.group, self.timeout = group, Timeout(group, timeout_s)
+        self.group = group
+        self.timeout = Timeout(group, timeout_s)
         self._turn = threading.RLock()  # the program may call from several threads
         self._jobs: queue.Queue[tuple[CollectiveWork, Callable[[], Any]] | None] = queue.Queue()
         self._threaded = group.size > 1 and threads_may_call_mpi()
@@ -147,6 +150,8 @@ class Worker:
         timeout_s: float | None = None,
         at_end: Callable[[], None] = lambda: None,
     ) -> dist.Work:
+        """Make the collective now, or with `later` on our thread, and return its handle."""
+
         def job() -> None:
             try:
                 with self._turn, unseen_by_dispatch_modes():
@@ -179,9 +184,10 @@ class Worker:
     def _work(self) -> None:
         self.group.journal.lane(Role.WORKER)
         while item := self._jobs.get():
-            item[0].outcome.produce(item[1])
-            item[0].announce()
-            del item  # or its tensors would live until the next call
+            work, job = item
+            work.outcome.produce(job)
+            work.announce()
+            del item, work, job  # or their tensors would live until the next call
             self._jobs.task_done()
 
     def stop(self) -> None:

@@ -25,7 +25,9 @@ def problems(cores=("ab", "cd"), **changes):
             ranks.append(
                 RankFacts(len(ranks), host.name, list(mine), None, None if place else facts)
             )
-    found = [f for f in assess(ranks, Route("ib"), "run", met=True) if f.level != "ok"]
+    found = [
+        f for f in assess(ranks, Route("ib"), "run", hosts_share_folder=True) if f.level != "ok"
+    ]
     assert all(finding.fix and "host n1" in finding.message for finding in found)
     return [(finding.check, finding.level) for finding in found]
 
