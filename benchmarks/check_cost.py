@@ -14,7 +14,8 @@ from ddp.sync import wrapper
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
 from peers.models import MODELS
 
-comm, inside_s = ddp.init(), 0.0
+comm = ddp.init()
+inside_s = 0.0
 
 
 def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +39,8 @@ for name in ("mlp", "tiny tensors"):
     model = ddp.DistributedDataParallel(build())
     step = stepper(model, adamw(model), comm.rank, shape)
     for stretch in ("the first", "the next"):
-        inside_s, started = 0.0, time.perf_counter()
+        inside_s = 0.0
+        started = time.perf_counter()
         for _ in range(LONGEST_GAP):
             step()
         if comm.rank == 0:

@@ -12,7 +12,8 @@ import ddp
 from ddp.bench.workload import adamw, stepper
 from peers.models import MODELS
 
-ROUNDS, STEPS = 11, 5
+ROUNDS = 11
+STEPS = 5
 
 library = sys.argv[1]
 comm = ddp.init(data_path=library)

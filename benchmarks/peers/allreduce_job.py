@@ -15,7 +15,8 @@ comm, gloo = groups.start()
 
 times = {}
 for size in map(int, sys.argv[3:]):
-    tensor, other = torch.zeros(size // 4), torch.zeros(size // 4)
+    tensor = torch.zeros(size // 4)
+    other = torch.zeros(size // 4)
     message = [MPI.buffer(tensor.numpy()), MPI.FLOAT]
     contenders = {
         "mpi-ddp": functools.partial(comm.allreduce, tensor),

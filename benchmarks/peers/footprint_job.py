@@ -11,7 +11,10 @@ from peers.contenders import make_step
 
 model, contender, *marks = sys.argv[2:]
 comm, gloo = groups.start()
-step, done, seconds, readings = make_step(contender, model, gloo), 0, 0.0, []
+step = make_step(contender, model, gloo)
+done = 0
+seconds = 0.0
+readings = []
 for _ in range(3):
     step()
 for mark in map(int, marks):
@@ -19,7 +22,8 @@ for mark in map(int, marks):
     started = time.perf_counter()
     for _ in range(mark - done):
         step()
-    done, seconds = mark, seconds + time.perf_counter() - started
+    done = mark
+    seconds = seconds + time.perf_counter() - started
     comm.barrier()
     pss = comm.allreduce(torch.tensor(psutil.Process().memory_full_info().pss)).item()
     readings.append({"steps": mark, "seconds": seconds, "pss_bytes": pss})

@@ -12,7 +12,8 @@ class Transformer(nn.Module):
     def __init__(self, width: int = 512) -> None:
         super().__init__()
         layers = (nn.TransformerEncoderLayer(width, 8, 2048, 0.0, batch_first=True) for _ in "abcd")
-        self.encoder, self.head = nn.Sequential(*layers), nn.Linear(width, CLASSES)
+        self.encoder = nn.Sequential(*layers)
+        self.head = nn.Linear(width, CLASSES)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.head(self.encoder(tokens).mean(1))
@@ -27,7 +28,8 @@ class Residual(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         stride = after // before
-        first, second = _convolution(before, after, 3, stride), _convolution(after, after, 3, 1)
+        first = _convolution(before, after, 3, stride)
+        second = _convolution(after, after, 3, 1)
         self.body = nn.Sequential(first, nn.ReLU(), second)
         self.shortcut = _convolution(before, after, 1, stride) if stride > 1 else nn.Identity()
 
@@ -53,7 +55,8 @@ class TinyLayers(nn.Module):
         return rows
 
 
-ROWS, TINY_ROWS = (BATCH, FEATURES), (BATCH, 16)
+ROWS = (BATCH, FEATURES)
+TINY_ROWS = (BATCH, 16)
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "mlp": (mlp, ROWS),
     "transformer": (Transformer, (4, 32, 512)),

@@ -73,7 +73,8 @@ def links(rounds: int) -> Results:
         for gigabits in (1, 10):
             for host in ("h1", "h2"):
                 lab.slow_down(host, f"{gigabits}gbit", burst="256k")
-            pair, sizes = (lab, "h1:1,h2:1"), [4, 4 * _MIB, 25 * _MIB]
+            pair = (lab, "h1:1,h2:1")
+            sizes = [4, 4 * _MIB, 25 * _MIB]
             results[str(gigabits)] = {
                 "allreduce": _run("allreduce", [rounds, *sizes], across=pair),
                 "step": _run("step", [rounds, "mlp", *names.ACROSS_HOSTS], across=pair),
@@ -85,7 +86,8 @@ def links(rounds: int) -> Results:
 def accuracy(_: int) -> Results:
     """The trainer's CNN on Fashion-MNIST, on two hosts, for three seeds."""
     train = ["-m", "ddp.train", "--data", _FASHION, "--model", "cnn", "--epochs", 2]
-    low_rank, results = ["--compress", "powersgd", "--compress-rank"], defaultdict(list)
+    low_rank = ["--compress", "powersgd", "--compress-rank"]
+    results = defaultdict(list)
     ways = {"exact": [], "PowerSGD of rank 1": [*low_rank, 1], "of rank 4": [*low_rank, 4]}
     with Lab() as lab:
         for seed, (way, options) in itertools.product(range(3), ways.items()):

@@ -66,7 +66,8 @@ def steps(results: Results) -> Iterator[str]:
 
 def links(results: Results) -> Iterator[str]:
     for gigabits, runs in results.items():
-        where, sizes = f"two hosts at {gigabits} Gbit/s", runs["allreduce"]["times"]
+        where = f"two hosts at {gigabits} Gbit/s"
+        sizes = runs["allreduce"]["times"]
         link_bytes_per_s = int(gigabits) * 1e9 / 8
         rows = (
             [size_text(int(size))]
@@ -83,13 +84,15 @@ def links(results: Results) -> Iterator[str]:
 
 
 def _projection(where: str, sizes: dict[str, Times], step: Results) -> str:
-    smallest, largest = min(sizes, key=int), max(sizes, key=int)
+    smallest = min(sizes, key=int)
+    largest = max(sizes, key=int)
     cluster = Cluster(
         median(step["times"][names.NO_SYNC]),
         median(sizes[smallest]["mpi-ddp"]),
         int(largest) / median(sizes[largest]["mpi-ddp"]),
     )
-    counts, rows = (2, 16, 128, 1024), []
+    counts = (2, 16, 128, 1024)
+    rows = []
     for name, width in ((names.WRAPPER, 4), (names.BF16, 2)):
         predicted = (cluster.step_s(n, width * step["parameters"]) for n in counts)
         rows.append([name, _time(step["times"][name]), *map(duration_text, predicted)])
@@ -117,7 +120,8 @@ def memory(results: Results) -> Iterator[str]:
 
 def growth(results: Results) -> Iterator[str]:
     readings = {model: run["readings"] for model, run in results["footprints"].items()}
-    times, rows = results["steps"]["times"], []
+    times = results["steps"]["times"]
+    rows = []
     for what, small in (("parameters", "mlp"), ("tensors", "tiny tensors")):
         large = f"{small} x10"
         ours, bare = (_ratio(times[f"{large}: {n}"], times[f"{small}: {n}"]) for n in names.GROWING)

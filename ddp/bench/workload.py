@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-FEATURES, CLASSES, BATCH = 784, 10, 32
+FEATURES = 784
+CLASSES = 10
+BATCH = 32
 
 
 def mlp(width: int = 2048, depth: int = 2) -> nn.Module:

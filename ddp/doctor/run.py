@@ -46,7 +46,8 @@ def run_doctor(settings: Settings, as_json: bool) -> int:
     except UsageError as error:
         findings.append(_from_error("transport", error))
         startup = Startup.current or Startup(settings, unarranged(settings))
-    watchdog, arrangement = startup.watchdog, startup.arrangement
+    watchdog = startup.watchdog
+    arrangement = startup.arrangement
     facts = gather_facts(launch.rank, launch.local_rank == 0, mpi, arrangement.run_dir)
     everyone = [facts]
     together = False  # whether MPI has started, with all the launcher's ranks in one world

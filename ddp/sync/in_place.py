@@ -31,7 +31,8 @@ def redirect_gradients(root: Any, weights: Container[int], lend: Lender) -> None
 
 
 def _nodes_below(root: Any) -> Iterator[Any]:
-    seen, pending = {root}, [root]
+    seen = {root}
+    pending = [root]
     while pending:
         node = pending.pop()
         yield node

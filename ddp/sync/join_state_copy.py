@@ -31,7 +31,8 @@ def catch_up(join_state: JoinState) -> None:
     if world.rank == root:
         return
     for key, saved in optimizers:
-        for optimizer in [stepped[key]] if key in stepped else _find_unseen(key, names):
+        matching = [stepped[key]] if key in stepped else _find_unseen(key, names)
+        for optimizer in matching:
             optimizer.load_state_dict(saved)
     for number, options in rates.items():
         sharded.by_number[number]._set_options(options)

@@ -16,7 +16,10 @@ from ddp.comm.ops.allreduce import allreduce
 from ddp.sync.averaging.slots import Slot, gradient_type
 from ddp.sync.buckets import Layout
 
-_IN_BUCKET, _DENSE_LEFTOVER, _SPARSE_LEFTOVER = 1, 2, 4
+# The flags of a parameter, which say where any rank has a gradient for it.
+_IN_BUCKET = 1
+_DENSE_LEFTOVER = 2
+_SPARSE_LEFTOVER = 4
 
 
 def close_step(group: Group, layout: Layout, count: int) -> bool:

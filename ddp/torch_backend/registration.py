@@ -40,7 +40,8 @@ def start(session: Session, timeout: timedelta | None, store: Store | None) -> N
             "Call ddp.torch_backend.init_process_group() once, in place of torch's own."
         )
     number = next(_starts)
-    world, watchdog = session.world, session.watchdog
+    world = session.world
+    watchdog = session.watchdog
     if timeout and 0 < watchdog.identity.hang_timeout_s < timeout.total_seconds():
         watchdog.correct(hang_timeout_s=timeout.total_seconds())
 

@@ -30,7 +30,8 @@ class together:
     """
 
     def __init__(self, world: "Group", label: str) -> None:
-        self._world, self._label = world, label
+        self._world = world
+        self._label = label
 
     def __enter__(self) -> None:
         pass
