@@ -1,5 +1,6 @@
 """The ways that contiguous tensors move between ranks, and the one over plain MPI."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -60,6 +61,7 @@ WIDER = {
 REDUCIBLE = _MPI_TYPES.keys() | WIDER.keys()
 
 
+@functools.cache
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
