@@ -33,7 +33,7 @@ int main(void) {
 
 
 def launch(command: list[str], folder: str) -> tuple[float, float]:
-    """Return the seconds until the last rank had joined, from the first rank and from the launch."""
+    """Return the seconds until all ranks had joined, from the first rank and from the launch."""
     launched = time.time()
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     output = subprocess.check_output(command, cwd=folder, env=variables, text=True, timeout=120)

@@ -65,7 +65,8 @@ def steps(results: Results) -> Iterator[str]:
 
 def links(results: Results) -> Iterator[str]:
     for gigabits, runs in results.items():
-        where, sizes = f"two hosts at {gigabits} Gbit/s", runs["allreduce"]["times"]
+        where = f"two hosts at {gigabits} Gbit/s"
+        sizes = runs["allreduce"]["times"]
         link_bytes_per_s = int(gigabits) * 1e9 / 8
         rows = (
             [size_text(int(size))]
@@ -100,7 +101,8 @@ def memory(results: Results) -> Iterator[str]:
 
 def growth(results: Results) -> Iterator[str]:
     readings = {model: run["readings"] for model, run in results["footprints"].items()}
-    times, rows = results["steps"]["times"], []
+    times = results["steps"]["times"]
+    rows = []
     for what, small in (("parameters", "mlp"), ("tensors", "tiny tensors")):
         large = f"{small} x10"
         ours, bare = (_ratio(times[f"{large}: {n}"], times[f"{small}: {n}"]) for n in names.GROWING)

@@ -8,8 +8,9 @@ import torch
 
 from ddp.bench import workload
 from ddp.bench.timing import Spread, interleave
-from ddp.comm import gpus
 from ddp.comm.communicator import Communicator
+from ddp.comm.paths import gpus
+from ddp.comm.paths.choice import paths_of
 from ddp.session import Session
 from ddp.sync.buckets import DEFAULT_CAP_MB
 from ddp.sync.wrapper import DistributedDataParallel
@@ -24,13 +25,13 @@ Record = dict[str, Any]
 
 
 def measure(session: Session, device: torch.device, rounds: int, most_bytes: int) -> Record:
-    """Collective."""
+    """Time allreduces of growing sizes and a training step, and return the record. Collective."""
     comm = Communicator(session.world, session.local_rank)
     rows: list[Record] = []
     for size in (size for size in _SIZES if size <= most_bytes):
         call = functools.partial(_allreduce, comm, torch.zeros(size // 4, device=device))
-        seconds = Spread.of(interleave(comm, {size: call}, rounds, 0.01)[size])
-        # What each rank must send, in the best algorithm: it compares with a link's rate.
+        seconds = Spread.of(interleave(comm, {size: call}, rounds, turn_s=0.01)[size])
+        # Bus bandwidth counts what each rank sends in the best algorithm, to compare with a link.
         bus = 2 * (comm.size - 1) / comm.size * size / seconds.median
         rows.append({"bytes": size, "seconds": seconds._asdict(), "bus_bytes_per_s": bus})
         if seconds.median > _LONGEST_CALL_S:
@@ -56,13 +57,13 @@ def _allreduce(comm: Communicator, tensor: torch.Tensor) -> None:
 
 
 def _transport(session: Session) -> str:
-    if library := session.world.library:
+    if library := paths_of(session.world).library:
         return library.name
     return str(session.route) if session.route.networked else "shared memory"
 
 
 def suggest_bucket_mb(rows: list[Record]) -> int:
-    """The smallest that comes near the best rate, since small buckets leave earlier."""
+    """Return the smallest size that comes near the best rate, since small buckets leave earlier."""
     rates = {row["bytes"] >> 20: row["bus_bytes_per_s"] for row in rows if row["bytes"] >> 20}
     good = (size for size, rate in rates.items() if rate >= _NEAR_PEAK * max(rates.values()))
     return int(min(good, default=DEFAULT_CAP_MB))
@@ -75,7 +76,7 @@ def _measure_step(comm: Communicator, device: torch.device, rounds: int, bucket_
         name: workload.stepper(model, workload.adamw(model), comm.rank)
         for name, model in (("alone", alone), ("synced", synced))
     }
-    times = interleave(comm, steps, rounds, 0.15)
+    times = interleave(comm, steps, rounds, turn_s=0.15)
     return {
         "parameters": sum(parameter.numel() for parameter in alone.parameters()),
         "batch_per_rank": workload.BATCH,

@@ -7,12 +7,12 @@ from collections import Counter
 import torch
 from torch import nn
 
-from ddp.comm.averaging import Reduction
 from ddp.horovod.errors import OutOfOrder
 from ddp.horovod.negotiation import Negotiator, Request
 from ddp.horovod.replicas import Named, Replicas, weakly
 from ddp.horovod.terms import JoinedReply, Terms
 from ddp.sync.allocator import keep_freed_memory
+from ddp.sync.averaging.reduction import Reduction
 from ddp.sync.buckets import DEFAULT_CAP_MB, Bucket, Layout, sparing_kept
 
 # By the id of the parameter: its gradient when that was sent, and the gradient's version then.
@@ -53,7 +53,7 @@ class Gradients(Replicas):
     def _on_gradient(self, parameter: nn.Parameter) -> None:
         super()._on_gradient(parameter)
         if self.seen[id(parameter)] == self.passes:
-            bucket = self._layout.slots[id(parameter)].bucket
+            bucket = self._layout.bucket_of[id(parameter)]
             bucket.missing -= 1
             if not bucket.missing and not bucket.kept():
                 self._send(bucket)

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from ddp.comm.background import threads_may_call_mpi, wait_for_helper
-from ddp.comm.deferred import Outcome, portable
-from ddp.comm.group import Group
-from ddp.comm.roll_call import Signature
+from ddp.comm.core.argument_check import Signature
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_background
+from ddp.comm.core.group import Group
+from ddp.comm.ops.deferred import Outcome, portable
 from ddp.horovod import reduction
 from ddp.horovod.terms import JOIN, JoinedReply, Terms
 from ddp_watchdog.journal.writer import Role
@@ -113,7 +113,7 @@ class Negotiator:
             if not request.done.is_set() and self._other_sets_are_busy():
                 # The journal shows the rounds of other process sets as waits of this rank too.
                 # This marks them as no proof of a deadlock.
-                wait_for_helper(self.group, request.done.wait, may_give_up=True)
+                wait_for_background(self.group, request.done.wait, may_give_up=True)
             return request.result()
         finally:
             self._awaited = None
@@ -132,7 +132,7 @@ class Negotiator:
         for request in list(self._pending.values()):
             self.wait(request)
         if worker := self._worker:
-            wait_for_helper(self.group, worker.join)
+            wait_for_background(self.group, worker.join)
 
     def close(self) -> None:
         """Free a process set's communicator, once all its ranks have finished their requests."""

@@ -1,4 +1,4 @@
-"""Where each gradient lives while it is averaged."""
+"""Groups a model's gradients into buckets, each of which is averaged in one collective."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,73 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import nn
 
-from ddp.comm.averaging import Reduction
-from ddp.comm.buffers import Buffer, allocate_buffers
-from ddp.comm.gpu_averaging import GpuBuffer
-from ddp.comm.group import Group
-from ddp.comm.window import aligned
-from ddp.sync import engine, replicas
-from ddp.sync.powersgd import PowerSgd
+from ddp.comm.core.group import Group
+from ddp.sync import replicas
+from ddp.sync.averaging.buffers import Buffer, allocate_buffers
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
+from ddp.sync.averaging.powersgd import PowerSgd
+from ddp.sync.averaging.reduction import Reduction
+from ddp.sync.averaging.slots import Slot, gradient_type, padded_count
 
 DEFAULT_CAP_MB = 4
-_LARGE_BYTES = 1 << 20  # below this, one plain copy is quicker than saving all or part of it
-
-
-def gradient_type(parameter: torch.Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
-
-
-def padded_count(parameter: torch.Tensor) -> int:
-    """Room for a tensor in a flat buffer, such that the next one starts on a cache line."""
-    return aligned(parameter.numel(), 32)
-
-
-def shaped_like(flat: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """`flat` in the parameter's own memory format, as autograd and fused optimizers expect."""
-    strides = torch.empty_like(parameter, device="meta").stride()
-    return flat.as_strided(parameter.shape, strides)
-
-
-class Slot:
-    """One parameter's place in a bucket."""
-
-    def __init__(self, bucket: "Bucket", parameter: nn.Parameter, start: int) -> None:
-        self.bucket, self.parameter = bucket, parameter
-        self.view = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self.start, self._address = start, self.view.data_ptr()
-        self.large = self.view.nbytes >= _LARGE_BYTES
-        # The same memory under a storage of its own, whose users are all the program's.
-        self._shown = shaped_like(bucket.buffer.part(start, parameter.numel()), parameter)
-        self.users = engine.counter_of_users(self._shown)
-        self.idle_users = self.users()
-        # For `.grad`. It is a new tensor each time, so that a program which keeps one shows.
-        self.alias = self._shown.detach
-        self.filled = False
-        self.placed = False  # `.grad` already points here
-        self.graph: torch.Tensor | None = None  # this rank's gradient, under create_graph=True
-
-    def holds(self, grad: torch.Tensor | None) -> bool:
-        return grad is not None and not grad.is_sparse and grad.data_ptr() == self._address
-
-    def is_kept(self) -> bool:
-        """Whether the program still has an earlier gradient that lies here, or a view of it."""
-        return self.users() > self.idle_users and not self.holds(self.parameter.grad)
-
-    def take_gradient(self) -> None:
-        """Move a dense gradient into the bucket, and leave `.grad` free for a late addition."""
-        grad, self.graph, self.placed = self.parameter.grad, None, False
-        self.filled = grad is not None and not grad.is_sparse
-        if grad is None or not self.filled:
-            self.view.zero_()
-            return
-        if grad.requires_grad:
-            self.graph, grad = grad, grad.detach()
-        if not self.holds(grad):
-            if self.large and grad.stride() == self.view.stride():
-                self.bucket.buffer.put(self.start, grad.as_strided((grad.numel(),), (1,)))
-            else:
-                self.view.copy_(grad)
-        self.parameter.grad = None
 
 
 class Bucket:
@@ -83,18 +25,26 @@ class Bucket:
         self.label = f"bucket {index}"
         self._arguments = f"(gradient layout {key})"
         self.missing = 0  # gradients that this step's backward has yet to give
-        self.slots, start = [], 0
+        self.slots = []
+        start = 0
         for parameter in members:
-            self.slots.append(Slot(self, parameter, start))
+            self.slots.append(Slot(buffer, parameter, start))
             start += padded_count(parameter)
 
     def kept(self) -> list[Slot]:
-        """With any, the bucket may be filled only inside `sparing_kept`."""
+        """Return the slots whose earlier gradient the program has kept.
+
+        If there are any, fill the bucket only inside `sparing_kept`.
+        """
         # The first test is part of the second, and saves a call for each parameter at every step.
         return [slot for slot in self.slots if slot.users() > slot.idle_users and slot.is_kept()]
 
     def take_gradients(self, final: bool = False) -> None:
-        """`final` says that no more can arrive, which saves a pass over the parameters."""
+        """Move the parameters' gradients into the buffer.
+
+        `final` says that no more can arrive. `.grad` can then point into the buffer at once, which
+        saves a pass over the parameters later.
+        """
         self.buffer.forget()
         views, grads = [], []
         for slot in self.slots:
@@ -104,14 +54,16 @@ class Bucket:
             else:  # copied in one call, since a model may have thousands
                 views.append(slot.view)
                 grads.append(grad)
-                slot.filled, slot.graph, slot.placed = True, None, final
+                slot.filled = True
+                slot.graph = None
+                slot.placed = final
                 slot.parameter.grad = slot.alias() if final else None
         if views:
             torch._foreach_copy_(views, grads)
         self.buffer.seal()
 
     def start(self) -> None:
-        """On a GPU, later kernels may run beside the average until `buffer.finish`."""
+        """Begin the average. On a GPU, later kernels may run beside it until `buffer.finish`."""
         self.buffer.start(self.label, self._arguments)
 
     def average(self) -> None:
@@ -119,6 +71,7 @@ class Bucket:
         self.buffer.finish()
 
     def average_zeros(self) -> None:
+        """Take part in the average, for a rank that has no gradients."""
         self.buffer.forget()
         with sparing_kept([self]):
             self.buffer.flat.zero_()
@@ -128,10 +81,12 @@ class Bucket:
 
 @contextlib.contextmanager
 def sparing_kept(buckets: Iterable[Bucket]) -> Iterator[None]:
-    """Around an average during which none of the program's code runs.
+    """Protect the gradients that the program has kept from an average that reuses their memory.
 
-    A gradient that the program has kept gets its values back, and the new one moves out of the
-    bucket. The kept one cannot move instead, since a NumPy array may point at its memory.
+    None of the program's code may run inside.
+
+    Afterwards a kept gradient gets its values back, and the new one moves out of the bucket.
+    The kept one cannot move instead, since a NumPy array may point at its memory.
     """
     kept = [(slot, slot.view.clone()) for bucket in buckets for slot in bucket.kept()]
     try:
@@ -154,39 +109,40 @@ class Layout:
         cap_bytes: int,
         reduction: Reduction,
     ) -> None:
-        """Collective. Parameters whose id is in `sparse` get no slot."""
+        """Allocate the buckets, which is collective. Parameters with an id in `sparse` get none."""
         self.named = list(named)
         self._forms = {id(parameter): _form(parameter) for _, parameter in named}
-        descriptions = [
-            replicas.describe(name, p) + (" with sparse gradients" if id(p) in sparse else "")
-            for name, p in named
-        ]
-        descriptions.append(f"buckets of {cap_bytes:,} bytes")
-        descriptions.append(f"{'means' if reduction.mean else 'sums'} of gradients")
-        form = f"rank {reduction.low_rank}" if reduction.low_rank else reduction.wire
-        descriptions.append(f"compression to {form}")
+        descriptions = _describe_layout(named, sparse, cap_bytes, reduction)
         replicas.require_same(group, descriptions, "models")
         self.key = replicas.digest(descriptions)
+
         # Backward usually reaches parameters in the reverse of the order they were made in.
-        groups = list(_fill([p for _, p in reversed(named) if id(p) not in sparse], cap_bytes))
-        shapes = [(sum(map(padded_count, members)), *_kind(members[0])) for members in groups]
+        dense = [p for _, p in reversed(named) if id(p) not in sparse]
+        contents = list(_fill(dense, cap_bytes))
+        shapes = [(sum(map(padded_count, members)), *_kind(members[0])) for members in contents]
         buffers = allocate_buffers(group, shapes, reduction)
         self.buckets = [
             Bucket(index, buffer, members, self.key)
-            for index, (buffer, members) in enumerate(zip(buffers, groups, strict=True))
+            for index, (buffer, members) in enumerate(zip(buffers, contents, strict=True))
         ]
+        self.is_ordered = len(self.buckets) < 2  # see `learn_order`
         self.low_rank = reduction.low_rank_on(group)
-        for bucket in self.buckets if self.low_rank else ():
-            assert isinstance(bucket.buffer, GpuBuffer)
-            bucket.buffer.compressed_average = PowerSgd(group, bucket.slots, self.low_rank).average
+        if self.low_rank:
+            for bucket in self.buckets:
+                assert isinstance(bucket.buffer, GpuBuffer)
+                compressor = PowerSgd(group, bucket.slots, self.low_rank)
+                bucket.buffer.compressed_average = compressor.average
+
+        # Both are keyed by the id of the parameter.
         self.slots = {id(slot.parameter): slot for bucket in self.buckets for slot in bucket.slots}
-        self.places = [(p, self.slots.get(id(p))) for _, p in named]
-        self.is_ordered = len(self.buckets) < 2
+        self.bucket_of = {id(s.parameter): bucket for bucket in self.buckets for s in bucket.slots}
+        self.places = [(p, self.slots.get(id(p))) for _, p in named]  # in the order of `named`
 
     def learn_order(self, group: Group, filled: Sequence[Bucket]) -> None:
-        """Collective. From now on, send the buckets in the order in which they were `filled`.
+        """From now on, send the buckets in the order in which they were `filled`. Collective.
 
-        What each holds stays the same, and so does the rounding of its sums.
+        All follow the rank that filled the most. What each bucket holds stays the same, and so
+        does the rounding of its sums.
         """
         orders = group.exchange([bucket.label for bucket in filled], "bucket order")
         places = {label: place for place, label in enumerate(max(orders, key=len))}
@@ -194,12 +150,33 @@ class Layout:
         self.is_ordered = bool(places)
 
     def fits(self, named: Sequence[tuple[str, nn.Parameter]]) -> bool:
+        """Whether these are the parameters that it was made for, in the same form."""
         return len(named) == len(self.named) and all(
             self._forms.get(id(parameter)) == _form(parameter) for _, parameter in named
         )
 
     def holds(self, parameter: nn.Parameter) -> bool:
         return id(parameter) in self._forms
+
+
+def _describe_layout(
+    named: Sequence[tuple[str, nn.Parameter]],
+    sparse: set[int],
+    cap_bytes: int,
+    reduction: Reduction,
+) -> list[str]:
+    """Put into words all that the ranks must agree on."""
+    parameters = [
+        replicas.describe(name, p) + (" with sparse gradients" if id(p) in sparse else "")
+        for name, p in named
+    ]
+    compressed = f"rank {reduction.low_rank}" if reduction.low_rank else reduction.wire
+    return [
+        *parameters,
+        f"buckets of {cap_bytes:,} bytes",
+        f"{'means' if reduction.mean else 'sums'} of gradients",
+        f"compression to {compressed}",
+    ]
 
 
 def _form(parameter: torch.Tensor) -> object:
@@ -217,7 +194,7 @@ def _fill(parameters: list[nn.Parameter], cap_bytes: int) -> Iterator[list[nn.Pa
     for parameter in parameters:
         kind = _kind(parameter)
         filling.setdefault(kind, []).append(parameter)
-        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * kind[0].itemsize
+        sizes[kind] = sizes.get(kind, 0) + parameter.numel() * gradient_type(parameter).itemsize
         if sizes[kind] >= cap_bytes:
             del sizes[kind]
             yield filling.pop(kind)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp.comm.background import threads_may_call_mpi, wait_for_helper
-from ddp.comm.deferred import Outcome, portable
-from ddp.comm.group import Group
-from ddp.comm.messages import Message, Messages
+from ddp.comm.core.background import threads_may_call_mpi, wait_for_background
+from ddp.comm.core.group import Group
+from ddp.comm.ops.deferred import Outcome, portable
+from ddp.comm.ops.messages import Message, Messages
 from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
 from ddp_watchdog.journal.writer import Role
@@ -21,7 +21,7 @@ from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_method
 
 
 def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """A mode that counts, traces or replays the program's operations must not meet ours."""
+    """Hide our tensor operations from a mode that counts, traces or replays the program's."""
     in_force = torch._C._len_torch_dispatch_stack()
     return torch._C._DisableTorchDispatch() if in_force else contextlib.nullcontext()
 
@@ -102,7 +102,9 @@ class MessageWork(_Work):
 
     def __init__(self, messages: Messages, message: Message, timeout: Timeout) -> None:
         super().__init__([message.tensor])
-        self._messages, self._message, self._timeout = messages, message, timeout
+        self._messages = messages
+        self._message = message
+        self._timeout = timeout
 
     def _is_done(self) -> bool:
         return self._message.done
@@ -133,7 +135,8 @@ class Worker:
 
     def __init__(self, group: Group, timeout_s: float | None) -> None:
         group.checks_steps = False
-        self.group, self.timeout = group, Timeout(group, timeout_s)
+        self.group = group
+        self.timeout = Timeout(group, timeout_s)
         self._turn = threading.RLock()  # the program may call from several threads
         self._jobs: queue.Queue[tuple[CollectiveWork, Callable[[], Any]] | None] = queue.Queue()
         self._threaded = group.size > 1 and threads_may_call_mpi()
@@ -147,6 +150,8 @@ class Worker:
         timeout_s: float | None = None,
         at_end: Callable[[], None] = lambda: None,
     ) -> dist.Work:
+        """Make the collective now, or with `later` on our thread, and return its handle."""
+
         def job() -> None:
             try:
                 with self._turn, unseen_by_dispatch_modes():
@@ -174,14 +179,15 @@ class Worker:
 
     def _drain(self) -> None:
         if self._jobs.unfinished_tasks:
-            wait_for_helper(self.group, self._jobs.join)
+            wait_for_background(self.group, self._jobs.join)
 
     def _work(self) -> None:
         self.group.journal.lane(Role.WORKER)
         while item := self._jobs.get():
-            item[0].outcome.produce(item[1])
-            item[0].announce()
-            del item  # or its tensors would live until the next call
+            work, job = item
+            work.outcome.produce(job)
+            work.announce()
+            del item, work, job  # or their tensors would live until the next call
             self._jobs.task_done()
 
     def stop(self) -> None:

@@ -11,10 +11,10 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 import ddp
 from cases import run_cases
-from ddp.comm import staging, transfers
-from ddp.comm.averaging import Reduction
-from ddp.comm.buffers import allocate_buffers
-from ddp.comm.gpu_averaging import GpuBuffer
+from ddp.comm.paths import choice, staging, transfers
+from ddp.sync.averaging.buffers import allocate_buffers
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
+from ddp.sync.averaging.reduction import Reduction
 from twins import assert_same_weights, comm, mlp, wrap
 
 REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
@@ -43,7 +43,8 @@ def case_large_allreduces_of_many_sizes_in_a_row():
         values = torch.arange(count, dtype=torch.float64)
         mean = comm.allreduce(values * comm.size * (comm.rank + 1), "mean")
         assert torch.equal(mean, values * sum(range(comm.size + 1)))
-    assert comm._group.library or staging._opened[comm._group], "only plain MPI was used"
+    library = choice.paths_of(comm._group).library
+    assert library or staging._opened[comm._group], "only plain MPI was used"
 
 
 def case_a_large_mismatch_leaves_the_tensors_alone():
@@ -68,7 +69,8 @@ def case_autograd_does_not_notice_an_allreduce():
 def case_a_gpus_buffer_is_averaged_by_either_route():
     """With a tensor on the CPU in the GPU's place."""
     (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
-    for route in (host, None)[bool(comm._group.library) :]:
+    # With NCCL or Gloo there is no buffer on the host.
+    for route in [None] if choice.paths_of(comm._group).library else [host, None]:
         buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
         buffer.put(10, torch.full([80], 2.0 * comm.rank))
         buffer.seal()
@@ -103,7 +105,7 @@ def case_messages_sent_in_pieces():
         assert torch.equal(comm.allreduce(values[comm.rank].clone()), values.sum(0))
 
 
-def case_the_roll_call_catches_every_disagreement():
+def case_the_argument_check_catches_every_disagreement():
     ones = torch.ones(4)
     for odd_call in (
         lambda: comm.allreduce(torch.ones(5)),
@@ -222,7 +224,7 @@ def case_a_second_loader_is_checked_but_gives_no_step_to_reports():
     journal, optimizer = comm._group.journal, torch.optim.SGD(mlp(2, 2).parameters(), lr=0.1)
     for batch in ddp.DataLoader(range(16), 8):
         optimizer.step()
-        for _ in ddp.DataLoader(range(400), 8):  # long enough for the compiled roll call
+        for _ in ddp.DataLoader(range(400), 8):  # long enough for the compiled argument check
             assert journal.step == batch.step
             comm.allreduce(torch.ones(1))
     with pytest.raises(ddp.MismatchError, match="Rank 1 left step 30"):

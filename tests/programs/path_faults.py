@@ -12,7 +12,7 @@ import ddp
 
 comm = ddp.init()
 
-from ddp.comm import library_setup, paths  # noqa: E402
+from ddp.comm.paths import choice, library_setup  # noqa: E402
 
 
 def reduce():
@@ -20,9 +20,9 @@ def reduce():
 
 
 def stuck_library():
-    """Both ranks pass the roll call, and then each waits in the library for the other."""
+    """Both ranks pass the argument check, and then each waits in the library for the other."""
     reduce()
-    library = comm._group.library
+    library = choice.paths_of(comm._group).library
 
     def receive(tensors, _):
         options = torch.distributed.BroadcastOptions()
@@ -42,7 +42,7 @@ def stuck_kernel():
 def killed():
     reduce()
     if comm.rank == 1:
-        comm._group.library._run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        choice.paths_of(comm._group).library._run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     reduce()
 
 
@@ -59,14 +59,14 @@ def with_stand_in_streams(stuck_at):
     Events are done unless they come after the stream has got stuck: before a call, or in it.
     """
     reduce()
-    library, state = comm._group.library, types.SimpleNamespace(marks=0)
+    library, state = choice.paths_of(comm._group).library, types.SimpleNamespace(marks=0)
 
     def mark(_):
         done, state.marks = state.marks < stuck_at, state.marks + 1
         return lambda: done
 
-    paths.gpu.mark = mark
-    paths.follow_on_the_gpu(comm._group, library)
+    choice.gpu.mark = mark
+    choice.follow_on_the_gpu(comm._group, library)
     reduce()
     while comm.rank == 0:
         pass  # CUDA spins too

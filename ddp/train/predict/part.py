@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ddp.comm.devices import choose_device
+from ddp.comm.paths.devices import choose_device
 from ddp.train.common.task import ANY_LENGTH, IGNORED, NO_TARGET
 from ddp.train.common.user_code import reporting_failure_of
 from ddp.train.data.inputs import on_device

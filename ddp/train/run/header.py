@@ -5,9 +5,10 @@ from collections.abc import Sequence, Sized
 import torch
 
 from ddp.checkpoint.saver import Saver
-from ddp.comm.averaging import DEFAULT_LOW_RANK
-from ddp.comm.transport_check import confirmation
+from ddp.comm.core.transport_check import confirmation
+from ddp.comm.paths.choice import paths_of
 from ddp.session import Session
+from ddp.sync.averaging.reduction import DEFAULT_LOW_RANK
 from ddp.sync.reducer import Reducer
 from ddp.train.common.options import Options
 from ddp.train.common.reading import SPLITS
@@ -105,7 +106,7 @@ def _compression(session: Session, options: Options, uses_window: bool) -> str:
 
 
 def _transport(session: Session, uses_window: bool) -> str:
-    if library := session.world.library:
+    if library := paths_of(session.world).library:
         path = f"data path {library.name}"
     else:
         path = "shared window" if uses_window else "MPI Allreduce"

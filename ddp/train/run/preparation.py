@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ddp.comm import paths
-from ddp.comm.agreement import AgreedError, together
-from ddp.comm.devices import choose_device
+from ddp.comm.core.agreement import AgreedError, together
+from ddp.comm.paths import choice
+from ddp.comm.paths.devices import choose_device
 from ddp.data.batches import share_of
 from ddp.data.generators import undisturbed
 from ddp.session import Session
@@ -59,7 +59,7 @@ def prepare(session: Session, options: Options) -> Training:
                 require_tensorboard()
 
     # Start NCCL or Gloo before the data is read, so that a failure comes early.
-    uses_library = bool(paths.library_for(world, device))
+    uses_library = bool(choice.library_for(world, device))
     source, facts = _open_data(session, options)
     not_loaded = NotLoaded(head=[], rescaled=[])
     user_code.seed_all(options.seed)  # the survey drew a number of values that depends on the rank
