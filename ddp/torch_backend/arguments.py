@@ -9,26 +9,19 @@ from ddp_watchdog.model.errors import UsageError
 _REPLACED = re.compile(r"(\w+:)?(gloo|nccl|mpi|ucc|mpi4py|undefined)")
 
 
-def timeout_among(first: object, timeout: object) -> timedelta | None:
-    """Check the `backend` and `timeout` arguments, and return the timeout.
+def require_known_backend(backend: object) -> None:
+    """Raise unless it is None, or names a backend that ours can stand in for."""
+    if backend and not all(map(_REPLACED.fullmatch, str(backend).lower().split(","))):
+        raise UsageError(
+            f"init_process_group cannot stand in for the backend {backend!r}.\n"
+            'Give "gloo", "nccl" or none: it serves tensors on the CPU and on CUDA. '
+            "A timeout goes by its name, as in timeout=timedelta(minutes=10)."
+        )
 
-    `first` is the name of the backend that ours stands in for, or else the timeout.
-    """
-    if isinstance(first, str):
-        if first and not all(map(_REPLACED.fullmatch, first.lower().split(","))):
-            raise UsageError(
-                f"init_process_group cannot stand in for the backend {first!r}.\n"
-                'Give "gloo", "nccl" or none: it serves tensors on the CPU and on CUDA.'
-            )
-    elif first is not None:
-        if timeout is not None:
-            raise UsageError(
-                f"init_process_group got {first!r} and {timeout!r}.\nGive one timeout."
-            )
-        timeout = first
-    if timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0)):
-        return timeout
-    raise UsageError(f"timeout is {timeout!r}.\nGive a positive datetime.timedelta, or None.")
+
+def require_valid_timeout(timeout: object) -> None:
+    if not (timeout is None or (isinstance(timeout, timedelta) and timeout > timedelta(0))):
+        raise UsageError(f"timeout is {timeout!r}.\nGive a positive datetime.timedelta, or None.")
 
 
 def require_place(
