@@ -13,7 +13,7 @@ from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.monitor.hang_policy import HangPolicy
-from ddp_watchdog.monitor.reprieve import Reprieve
+from ddp_watchdog.monitor.timeout_grace import Reprieve
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.status import PUBLISH_EVERY_S
 from ddp_watchdog.sources.collector import HostCollector
