@@ -25,7 +25,7 @@ _GPUS = re.compile(r"\bgpu(?::[^,(\s]*?)??(?::(\d+))?(?:\((IDX|CNT):([\d,-]+)\)|
 
 
 @dataclass(frozen=True)
-class Plan:
+class AllocationPlan:
     """The ranks of a job in an allocation, with the reason for their number."""
 
     ranks: int
@@ -39,7 +39,7 @@ class Plan:
 
 def plan_ranks(
     ranks: int | None, per_host: int | None, spare_nodes: int = 0, hosts_named: bool = False
-) -> Plan | None:
+) -> AllocationPlan | None:
     """`ranks` and `per_host` are from our own flags. Returns None outside an allocation."""
     if ranks and hosts_named:  # which leaves nothing to choose
         return None
@@ -52,7 +52,7 @@ def plan_ranks(
     gpus = _allocated_gpus(list(by_cpus))
     room = {node: max(count, gpus.get(node, 0)) for node, count in by_cpus.items()}
     if ranks:
-        return Plan(ranks, room, per_host, "as -n asks")
+        return AllocationPlan(ranks, room, per_host, "as -n asks")
     shares, reason = _shares(list(room), gpus, per_host)
     if spare_nodes >= len(shares):
         raise UsageError(
@@ -64,10 +64,10 @@ def plan_ranks(
     # SLURM also sets its total from a count for each node, and then includes the spare ones.
     if asked and (asked != sum(shares.values()) or not _asked_for_each(per_host)):
         fits_the_gpus = gpus and asked == sum(gpus.values()) and not per_host
-        return Plan(asked, gpus if fits_the_gpus else room, per_host, "as --ntasks asks")
+        return AllocationPlan(asked, gpus if fits_the_gpus else room, per_host, "as --ntasks asks")
     if spare_nodes:
         reason += f", with {counted(spare_nodes, 'node')} to spare"
-    return Plan(wanted, shares, max(shares.values()), reason)
+    return AllocationPlan(wanted, shares, max(shares.values()), reason)
 
 
 def _asked_for_each(per_host: int | None) -> bool:

@@ -7,7 +7,7 @@ from ddp_watchdog.launch.launcher import Launch, detect_launch
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.watchdog import Watchdog
 
-_LET_RANK_ZERO_SPEAK_S = 5.0
+_WAIT_FOR_RANK_ZERO_S = 5.0
 
 
 class Refusal(UsageError):
@@ -32,7 +32,7 @@ def refuse(error: Exception) -> int:
         Watchdog.running.journal.mark_finalising()
     if detect_launch().rank:
         # If rank 0 has the same complaint, the launcher ends us during this wait.
-        time.sleep(_LET_RANK_ZERO_SPEAK_S)
+        time.sleep(_WAIT_FOR_RANK_ZERO_S)
         if isinstance(error, Refusal):
             return 2
     print(f"ddp: {error}", file=sys.stderr)

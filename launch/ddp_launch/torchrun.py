@@ -10,7 +10,7 @@ from ddp_watchdog.launch.launcher import TORCHRUN_MARK, detect_launch
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.system.processes import Process
 
-_LET_ANOTHER_SPEAK_S = 5.0
+_WAIT_FOR_MESSAGE_S = 5.0
 
 
 def is_one_of_several_from_torchrun() -> bool:
@@ -38,7 +38,7 @@ def refuse_torchrun() -> None:
         return
     if Watchdog.running:  # this is no failure to report
         Watchdog.running.journal.mark_finalising()
-    if _is_the_speaker():
+    if _should_print():
         size = os.environ["WORLD_SIZE"]
         print(
             f"ddp: torchrun started {size} processes of a program that uses MPI, so each would "
@@ -49,11 +49,11 @@ def refuse_torchrun() -> None:
             flush=True,
         )
     else:  # torchrun ends them all as soon as one exits
-        time.sleep(_LET_ANOTHER_SPEAK_S)
+        time.sleep(_WAIT_FOR_MESSAGE_S)
     sys.exit(2)
 
 
-def _is_the_speaker() -> bool:
+def _should_print() -> bool:
     """The first to arrive, if torchrun has a folder in which to tell: FOLDER/ATTEMPT/RANK/FILE."""
     own = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
     if own.parent.name.startswith("attempt_"):

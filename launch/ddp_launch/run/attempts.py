@@ -13,8 +13,8 @@ from pathlib import Path
 from ddp_launch.run.fetching import fetch_results
 from ddp_launch.run.job import JobSpec
 from ddp_launch.run.job_input import MOST_KEPT_BYTES, JobInput
-from ddp_launch.run.recovery import find_remains, recover
-from ddp_launch.run.restarts import Outlook, RestartPolicy, may_recover
+from ddp_launch.run.recovery import find_backups, recover
+from ddp_launch.run.restarts import RestartDecision, RestartPolicy, may_recover
 from ddp_launch.run.standby import Standby, can_stand_by, prelude
 from ddp_launch.stopping import is_listening
 from ddp_watchdog.launch import slurm
@@ -101,25 +101,25 @@ class Run:
                 _requeue()
             return status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0)
 
-        remains = find_remains(self._helpers) if may_recover(report) else []
-        outlook = self._policy.after(report, code, tuple(left.step for left in remains))
-        outlook = self._policy.without(helped - set(self._helpers.hosts), outlook)
-        if outlook.restart and self._input.is_lost:
-            outlook = Outlook(False, _INPUT_IS_LOST)
-        for left in remains:
-            recover(self._helpers, left, self._hosts[0])
+        backups = find_backups(self._helpers) if may_recover(report) else []
+        decision = self._policy.after(report, code, tuple(backup.step for backup in backups))
+        decision = self._policy.without(helped - set(self._helpers.hosts), decision)
+        if decision.restart and self._input.is_lost:
+            decision = RestartDecision(False, _INPUT_IS_LOST)
+        for backup in backups:
+            recover(self._helpers, backup, self._hosts[0])
         self._helpers.call_all("forget")
         # After SIGTERM the ranks save too, and then end as cancelled.
         if self._requeue and report and report.cause == "cancelled" and attempt.listens():
             _requeue()
         if supervisor.ended_by:
             return status or KILLED + supervisor.ended_by
-        if not outlook.restart or restarts == self._max_restarts:
+        if not decision.restart or restarts == self._max_restarts:
             used_up = f"all {restarts} allowed are used"
-            refusal = f" No restart: {used_up if outlook.restart else outlook.reason}."
+            refusal = f" No restart: {used_up if decision.restart else decision.reason}."
             _say_failed(run_dir, report, refusal if self._max_restarts else "")
             return status or 1
-        say(f"ddp run: restart {restarts + 1} of {self._max_restarts}: {outlook.reason}.")
+        say(f"ddp run: restart {restarts + 1} of {self._max_restarts}: {decision.reason}.")
         with ignoring(OSError):
             shelve_report(run_dir)
         return None

@@ -18,21 +18,21 @@ from ddp_watchdog.supervise.outcome import say
 
 _WRITE_S, _SLOWEST_BYTES_PER_S = 60.0, 1 << 20
 
-Held = tuple[str, Copy]  # with the host that has it
+HostCopy = tuple[str, Copy]  # with the host that has it
 
 
 @dataclass(frozen=True)
-class Remains:
+class BackupSet:
     """What is left in memory for one folder of checkpoints."""
 
     folder: str
     step: int  # 0 if no step is whole
-    parts: list[Held]  # by rank
+    parts: list[HostCopy]  # by rank
     lost: list[int]  # the ranks of which nothing is left
 
 
-def newest_whole(copies: Sequence[Held]) -> list[Remains]:
-    by_folder: defaultdict[str, defaultdict[int, dict[int, Held]]]
+def newest_whole(copies: Sequence[HostCopy]) -> list[BackupSet]:
+    by_folder: defaultdict[str, defaultdict[int, dict[int, HostCopy]]]
     by_folder = defaultdict(lambda: defaultdict(dict))
     sizes = {copy.owner.folder: copy.owner.ranks for _, copy in copies}
     for host, copy in copies:
@@ -42,54 +42,54 @@ def newest_whole(copies: Sequence[Held]) -> list[Remains]:
         ranks = range(sizes[folder])
         lost = sorted(set(ranks).difference(*by_step.values()))
         step = max((s for s, parts in by_step.items() if len(parts) == len(ranks)), default=0)
-        found.append(Remains(folder, step, [by_step[step][r] for r in ranks if step], lost))
+        found.append(BackupSet(folder, step, [by_step[step][r] for r in ranks if step], lost))
     return found
 
 
-def find_remains(helpers: Helpers) -> list[Remains]:
+def find_backups(helpers: Helpers) -> list[BackupSet]:
     answers = helpers.call_all("copies").items()
     return newest_whole([(h, c) for h, a in answers for c in msgspec.convert(a, list[Copy])])
 
 
-def recover(helpers: Helpers, remains: Remains, first_host: str) -> None:
+def recover(helpers: Helpers, backup: BackupSet, first_host: str) -> None:
     """`first_host` gets the checkpoint, since rank 0 will look for it there."""
     fallback = "so the last checkpoint is all there is to resume from"
-    if not remains.step:
-        missing = f" of {name_ranks(remains.lost)}" if remains.lost else ""
+    if not backup.step:
+        missing = f" of {name_ranks(backup.lost)}" if backup.lost else ""
         say(f"ddp run: no memory holds the state{missing} any more, {fallback}.")
         return
-    target, partial = first_host if first_host in helpers.hosts else remains.parts[0][0], None
+    target, partial = first_host if first_host in helpers.hosts else backup.parts[0][0], None
     try:
-        asked = helpers.ask(target, "begin_checkpoint", remains.folder, remains.step)
-        if partial := answer_to(asked, _limit_s(remains)):
-            place = _write(helpers, remains, target, Path(partial))
-            say(f"ddp run: saved step {remains.step} from memory, as {place}")
+        asked = helpers.ask(target, "begin_checkpoint", backup.folder, backup.step)
+        if partial := answer_to(asked, _limit_s(backup)):
+            place = _write(helpers, backup, target, Path(partial))
+            say(f"ddp run: saved step {backup.step} from memory, as {place}")
     except OSError as error:
-        say(f"ddp run: step {remains.step} could not be saved from memory ({error}), {fallback}.")
+        say(f"ddp run: step {backup.step} could not be saved from memory ({error}), {fallback}.")
         with ignoring(OSError):
             partial and helpers.call(target, "abandon_checkpoint", partial)
 
 
-def _limit_s(remains: Remains) -> float:
-    size = sum(extent.size for _, copy in remains.parts for extent in copy.part)
+def _limit_s(backup: BackupSet) -> float:
+    size = sum(extent.size for _, copy in backup.parts for extent in copy.part)
     return _WRITE_S + size / _SLOWEST_BYTES_PER_S
 
 
-def _write(helpers: Helpers, remains: Remains, target: str, partial: Path) -> str:
+def _write(helpers: Helpers, backup: BackupSet, target: str, partial: Path) -> str:
     """Each host writes its own parts, if it sees the folder. Any other part is sent there."""
-    paths = [partial / part_name(copy.owner.rank) for _, copy in remains.parts]
+    paths = [partial / part_name(copy.owner.rank) for _, copy in backup.parts]
     writes = [
         helpers.ask(host, "write_part", [*map(asdict, copy.part)], str(path))
-        for (host, copy), path in zip(remains.parts, paths, strict=True)
+        for (host, copy), path in zip(backup.parts, paths, strict=True)
     ]
     sums = {}
-    for (host, copy), path, write in zip(remains.parts, paths, writes, strict=True):
-        if not (digest := answer_to(write, _limit_s(remains))):
+    for (host, copy), path, write in zip(backup.parts, paths, writes, strict=True):
+        if not (digest := answer_to(write, _limit_s(backup))):
             digest = send(helpers, host, copy.part, target, str(path))
             for companion in copy.owner.companions:
                 send_file(helpers, host, target, Path(companion))
         sums[path.name] = digest
-    host, copy = remains.parts[0]
+    host, copy = backup.parts[0]
     manifest = helpers.call(host, "read", asdict(copy.manifest))
     asked = helpers.ask(target, "commit_checkpoint", str(partial), manifest, sums)
-    return str(answer_to(asked, _limit_s(remains)))
+    return str(answer_to(asked, _limit_s(backup)))

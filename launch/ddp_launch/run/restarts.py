@@ -15,7 +15,7 @@ _MOST_ALIKE = 3  # the second failure may have a host left out, which deserves i
 
 
 @dataclass(frozen=True)
-class Outlook:
+class RestartDecision:
     """Whether to restart, and the reason to print either way."""
 
     restart: bool
@@ -39,62 +39,70 @@ class RestartPolicy:
         self._seen: Counter[object] = Counter()
         self._blame: Counter[str] = Counter()
 
-    def after(self, report: Report | None, exit_code: int, reached: object = None) -> Outlook:
+    def after(
+        self, report: Report | None, exit_code: int, reached: object = None
+    ) -> RestartDecision:
         """`reached` tells how far the job got, for a program that names no step to the journal."""
         if report is None:
             if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
-                return Outlook(True, "the job was killed")
-            return Outlook(False, "it left no report, so its options or input are at fault")
+                return RestartDecision(True, "the job was killed")
+            return RestartDecision(False, "it left no report, so its options or input are at fault")
         cause = report.cause.value
         if cause in _IN_THE_PROGRAM:
-            return Outlook(False, f"the program would fail in the same way ({cause})")
+            return RestartDecision(False, f"the program would fail in the same way ({cause})")
         if cause == "cancelled":
             if len(report.hosts) < report.transport.hosts:
-                return Outlook(True, "the launcher ended the job, and a host was not heard from")
-            return Outlook(False, "the job was cancelled")
+                return RestartDecision(
+                    True, "the launcher ended the job, and a host was not heard from"
+                )
+            return RestartDecision(False, "the job was cancelled")
         if report.collective and report.collective.op == "finalize" and not report.waiting:
-            return Outlook(False, "every rank had finished its work")
+            return RestartDecision(False, "every rank had finished its work")
         if cause == "transport":
             return self._reroute(report.transport)
         for rank in report.blamed[:1]:
             if rank.failure == "refusal":
-                return Outlook(False, "its input or settings must change first")
+                return RestartDecision(False, "its input or settings must change first")
             raised = rank.failure == "exception"
             kind = rank.traceback.strip().rpartition("\n")[2].partition(":")[0] * raised
             place = cause, kind, (reached if rank.step is None else rank.step), rank.stack[:1]
             self._seen[place] += raised or rank.step is not None or bool(rank.stack)
             if raised and self._seen[place] > 1:
-                return Outlook(False, "the same exception came at the same step")
+                return RestartDecision(False, "the same exception came at the same step")
             if self._seen[place] >= _MOST_ALIKE:
-                return Outlook(False, f"it failed {_MOST_ALIKE} times at the same step and line")
+                return RestartDecision(
+                    False, f"it failed {_MOST_ALIKE} times at the same step and line"
+                )
         return self._avoid({rank.host for rank in report.blamed}, cause)
 
-    def without(self, lost: Collection[str], outlook: Outlook) -> Outlook:
+    def without(self, lost: Collection[str], decision: RestartDecision) -> RestartDecision:
         """Also leave out hosts whose helpers have gone. A verdict cannot always tell of those."""
         known = set(map(short_name, self.left_out))
         lost = sorted(host for host in lost if short_name(host) not in known)
-        if not (outlook.restart and lost and self._fits_without([*self.left_out, *lost])):
-            return outlook
+        if not (decision.restart and lost and self._fits_without([*self.left_out, *lost])):
+            return decision
         self.left_out += lost
-        return Outlook(True, f"{outlook.reason}, and now without the lost {name_hosts(lost)}")
+        return RestartDecision(
+            True, f"{decision.reason}, and now without the lost {name_hosts(lost)}"
+        )
 
-    def _reroute(self, route: Route) -> Outlook:
+    def _reroute(self, route: Route) -> RestartDecision:
         if self._untried is None:
             self._untried = list(route.alternatives)
         if route.overruled_by:
-            return Outlook(False, f"your own {route.overruled_by[0]} fixes the transport")
+            return RestartDecision(False, f"your own {route.overruled_by[0]} fixes the transport")
         if not self._untried:
-            return Outlook(False, "there is no other network that all hosts share")
+            return RestartDecision(False, "there is no other network that all hosts share")
         self.choice = self._untried.pop(0)
-        return Outlook(True, f"the transport failed, so now with {self.choice.options}")
+        return RestartDecision(True, f"the transport failed, so now with {self.choice.options}")
 
-    def _avoid(self, hosts: set[str], cause: str) -> Outlook:
+    def _avoid(self, hosts: set[str], cause: str) -> RestartDecision:
         self._blame.update(hosts)
         # The launcher itself would hang on a host that does not answer.
         suspects = sorted(h for h in hosts if self._blame[h] > 1 or cause == "unreachable")
         if suspects and self._fits_without([*self.left_out, *suspects]):
             self.left_out += suspects
-            return Outlook(True, f"{cause}, so now without {name_hosts(suspects)}")
+            return RestartDecision(True, f"{cause}, so now without {name_hosts(suspects)}")
         if cause == "unreachable":
-            return Outlook(False, f"the ranks do not fit without {name_hosts(suspects)}")
-        return Outlook(True, cause)
+            return RestartDecision(False, f"the ranks do not fit without {name_hosts(suspects)}")
+        return RestartDecision(True, cause)

@@ -20,7 +20,7 @@ _GENERATED = "_remote_module"  # torch writes such a module to a temporary folde
 _STARTS_MPI = "mpi4py.MPI"
 
 
-class TooFarError(BaseException):
+class UnsafeImportError(BaseException):
     """Loading a package would run the user's code, start MPI or CUDA, or draw random numbers.
 
     It is no `Exception`, so that the library does not take it for a missing option and go on.
@@ -74,7 +74,7 @@ class _Guard:
     def find_spec(self, name: str, *_: Any) -> None:
         # A library may also ask whether a module exists, which runs nothing.
         if (name in self._users or name == _STARTS_MPI) and _is_importing():
-            raise TooFarError(self.loading)
+            raise UnsafeImportError(self.loading)
 
 
 def _is_importing() -> bool:
@@ -98,11 +98,11 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
                 try:
                     importlib.import_module(name)
                 except (Exception, SystemExit):  # it may be half loaded
-                    raise TooFarError(guard.loading) from None
+                    raise UnsafeImportError(guard.loading) from None
             cuda = sys.modules.get("torch.cuda")
             drew = not before.items() <= _random_states().items()
             if drew or (cuda and cuda.is_initialized()):
-                raise TooFarError(guard.loading)
+                raise UnsafeImportError(guard.loading)
     finally:
         sys.meta_path.remove(guard)
 

@@ -41,7 +41,7 @@ def _stand_by(site_folder: str, handed_on: str | None) -> None:
     wanted, users = libraries.divide(imports, program)
     try:
         libraries.load(wanted, users, released.is_set)
-    except libraries.TooFarError as error:
+    except libraries.UnsafeImportError as error:
         left_out = {one.name for one in wanted if libraries.package_of(one.name) == error.package}
         python_path = os.pathsep.join(filter(None, [site_folder, at_start.get("PYTHONPATH")]))
         variables = at_start | {STANDBY_ROLE: "waiting", "PYTHONPATH": python_path}

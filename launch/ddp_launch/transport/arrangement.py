@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddp_launch.refusals import Refusal
 from ddp_launch.transport import vendors
-from ddp_launch.transport.rendezvous import Plan, rendezvous, this_host
+from ddp_launch.transport.rendezvous import TransportPlan, rendezvous, this_host
 from ddp_launch.transport.selection import Decision, Host, decide, route_for
 from ddp_launch.transport.vendors import VENDORS, Wiring, users_settings, variables_for, vendor_of
 from ddp_watchdog.launch.launcher import Launch, detect_launch
@@ -75,11 +75,11 @@ def arrange(settings: Settings) -> Arrangement:
     )
 
 
-def _plan_alone(asked: Choice, host: Host) -> Plan:
+def _plan_alone(asked: Choice, host: Host) -> TransportPlan:
     try:
-        return Plan(decide(asked, [host]), hosts=((0, host.name),))
+        return TransportPlan(decide(asked, [host]), hosts=((0, host.name),))
     except UsageError as error:
-        return Plan(refusal=str(error))
+        return TransportPlan(refusal=str(error))
 
 
 def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:

@@ -29,7 +29,7 @@ class HostInfo:
 
 
 @dataclass(frozen=True)
-class Plan:
+class TransportPlan:
     """With neither a decision nor a refusal, the hosts did not all meet in time."""
 
     decision: Decision | None = None
@@ -50,7 +50,7 @@ def rendezvous(
     host: Host,
     run_dir: str,
     decide: Callable[[list[Host]], Decision],
-) -> Plan:
+) -> TransportPlan:
     """Whoever writes the plan first settles it for all, even if that is to give up."""
     # Where imports are slow, as on a crowded host or file server, hosts also arrive far apart.
     start_up_s = time.time() - psutil.Process().create_time()
@@ -72,25 +72,27 @@ def rendezvous(
             if sum(seen.ranks for seen in hosts.values()) >= launch.size:
                 return _settle(mailbox, _plan(list(hosts.values()), run_dir, decide))
         time.sleep(min(0.02 + waited_s / 10, 0.5))
-    return _settle(mailbox, Plan())
+    return _settle(mailbox, TransportPlan())
 
 
-def _plan(hosts: list[HostInfo], run_dir: str, decide: Callable[[list[Host]], Decision]) -> Plan:
+def _plan(
+    hosts: list[HostInfo], run_dir: str, decide: Callable[[list[Host]], Decision]
+) -> TransportPlan:
     hosts.sort(key=lambda info: info.first_rank)
     firsts, jobs = tuple((c.first_rank, c.host.name) for c in hosts), tuple(c.job for c in hosts)
     try:
-        return Plan(decide([info.host for info in hosts]), "", run_dir, firsts, jobs)
+        return TransportPlan(decide([info.host for info in hosts]), "", run_dir, firsts, jobs)
     except UsageError as error:
-        return Plan(None, str(error), run_dir, firsts, jobs)
+        return TransportPlan(None, str(error), run_dir, firsts, jobs)
 
 
-def _settle(mailbox: Mailbox, plan: Plan) -> Plan:
+def _settle(mailbox: Mailbox, plan: TransportPlan) -> TransportPlan:
     if mailbox.claim(_PLAN, _PLAN, plan):
         return plan
-    return mailbox.read(_PLAN, _PLAN, Plan) or Plan()
+    return mailbox.read(_PLAN, _PLAN, TransportPlan) or TransportPlan()
 
 
-def _current_plan(mailbox: Mailbox, launch: Launch) -> Plan | None:
-    plan = mailbox.read(_PLAN, _PLAN, Plan) if mailbox.names(_PLAN) else None
+def _current_plan(mailbox: Mailbox, launch: Launch) -> TransportPlan | None:
+    plan = mailbox.read(_PLAN, _PLAN, TransportPlan) if mailbox.names(_PLAN) else None
     stale = plan and plan.jobs and launch.local_rank == 0 and launch.job not in plan.jobs
     return None if stale else plan

@@ -61,7 +61,7 @@ def decide(asked: Choice, hosts: Sequence[Host]) -> Decision:
             warning="the hosts have no subnet or interface name in common, so MPI chooses its "
             f"own. {_inventory(hosts[0])} If the job hangs, give --iface or DDP_IFACE.",
         )
-    if not alone and _is_decoy([_interfaces(host, iface)[0] for host in hosts]):
+    if not alone and _has_duplicate_address([_interfaces(host, iface)[0] for host in hosts]):
         raise UsageError(
             f"--iface {iface} cannot join the hosts: two of them have the same address there.\n"
             f"Give one that they share{f', such as {networks[0]}' if networks else ''}."
@@ -97,7 +97,11 @@ def shared_networks(hosts: Sequence[Host]) -> list[str]:
         for interface in usable:
             label = interface.name if by_name else str(interface.ip.network)
             members = tuple(found for host in hosts for found in _interfaces(host, label)[:1])
-            if len(members) == len(hosts) and not _is_decoy(members) and members not in ranked:
+            if (
+                len(members) == len(hosts)
+                and not _has_duplicate_address(members)
+                and members not in ranked
+            ):
                 virtual = any(member.name.startswith(_VIRTUAL) for member in members)
                 megabits = min(member.megabits for member in members)
                 ranked[members] = virtual, by_name, -megabits, interface.ip
@@ -105,7 +109,7 @@ def shared_networks(hosts: Sequence[Host]) -> list[str]:
     return [labels[members] for members in sorted(ranked, key=ranked.__getitem__)]
 
 
-def _is_decoy(members: Sequence[Interface]) -> bool:
+def _has_duplicate_address(members: Sequence[Interface]) -> bool:
     return len({member.ip.ip for member in members}) < len(members)
 
 

@@ -27,15 +27,15 @@ def held(steps_by_rank, folder="a"):
     ],
 )
 def test_only_a_step_that_every_rank_has_is_taken(steps_by_rank, step, lost):
-    (remains,) = newest_whole(held(steps_by_rank))
-    assert (remains.step, remains.lost) == (step, lost)
-    parts = [(host, copy.step) for host, copy in remains.parts]
+    (backup,) = newest_whole(held(steps_by_rank))
+    assert (backup.step, backup.lost) == (step, lost)
+    parts = [(host, copy.step) for host, copy in backup.parts]
     assert parts == ([("host 0", step), ("host 1", step)] if step else [])
 
 
 def test_each_folder_has_its_own_step():
     found = newest_whole(held([(3,), (3,)], "a") + held([(5,), (5,)], "b"))
-    assert {remains.folder: remains.step for remains in found} == {"a": 3, "b": 5}
+    assert {backup.folder: backup.step for backup in found} == {"a": 3, "b": 5}
 
 
 def test_a_slot_that_is_empty_or_being_written_holds_nothing(tmp_path):

@@ -87,7 +87,7 @@ def test_a_library_gets_neither_the_users_code_nor_mpi(install, wanted):
     install("plugin", "raise AssertionError")
     asks = install("asks", "import importlib.util; importlib.util.find_spec('plugin')")
     takes = install("takes", f"try: import {wanted}\nexcept Exception: pass")
-    with pytest.raises(libraries.TooFarError) as caught:
+    with pytest.raises(libraries.UnsafeImportError) as caught:
         libraries.load([asks, takes], {"plugin"}, lambda: False)
     assert caught.value.package == "takes"
 
@@ -109,7 +109,7 @@ def test_the_modules_of_mpi4py_are_passed_over_without_starting_again(install):
 )
 def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, module, call):
     importlib.import_module(module)
-    with pytest.raises(libraries.TooFarError):
+    with pytest.raises(libraries.UnsafeImportError):
         libraries.load([install("draws", f"import {module}; {module}.{call}")], (), bool)
 
 

@@ -23,5 +23,5 @@ def test_a_host_that_started_slowly_waits_longer_for_the_others(tmp_path, start_
         mock.patch("psutil.Process.create_time", return_value=0),
     ):
         plan = rendezvous.rendezvous(mailbox, launch, Host("n1", (), ()), "run", decide=None)
-    assert plan == rendezvous.Plan()
+    assert plan == rendezvous.TransportPlan()
     assert sum(slept) - mailbox.lag_s == pytest.approx(waited_s, abs=0.6)  # a sleep is 0.5 s

@@ -51,7 +51,7 @@ Stack = tuple[Frame, ...]  # innermost first
 class Kind(IntEnum):
     """What a call needs from other ranks in order to finish."""
 
-    CHECKED = 0  # a collective of the library, whose roll call finds mismatches itself
+    CHECKED = 0  # a collective of the library, whose argument check finds mismatches itself
     COLLECTIVE = 1  # a collective of a watched program
     SEND = 2
     RECEIVE = 3

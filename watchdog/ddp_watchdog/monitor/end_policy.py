@@ -13,7 +13,7 @@ from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.monitor.hang_policy import HangPolicy
-from ddp_watchdog.monitor.timeout_grace import Reprieve
+from ddp_watchdog.monitor.timeout_grace import TimeoutGrace
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.status import PUBLISH_EVERY_S
 from ddp_watchdog.sources.collector import HostCollector
@@ -59,7 +59,7 @@ class EndPolicy:
         self.proved: Verdict | None = None  # by this host's journals alone
         self._proved_at = 0.0
         self._hang = HangPolicy(self._ask, self._warn)
-        self._reprieve = Reprieve(collector, self._let_ranks_raise)
+        self._timeout_grace = TimeoutGrace(collector, self._let_ranks_raise)
         self._ask_at_s: float | None = None  # the length of silence at which to ask other hosts
         self._warned_about: set[object] = set()
 
@@ -69,10 +69,10 @@ class EndPolicy:
         self._follow_proof(_provable(local))
         if self.exchange and self.exchange.serve(alert=bool(self.proved)):
             self._plan_to_ask(JobEvidence([self._collector.evidence()]), _STAGGER_S)
-        if (self.exchange and self.exchange.ended) or self._reprieve.is_running():
+        if (self.exchange and self.exchange.ended) or self._timeout_grace.is_running():
             return None
         found = self._after_proof(local, self.proved) if self.proved else self._after_silence(local)
-        found = found and self._reprieve.review(found)
+        found = found and self._timeout_grace.review(found)
         return found and reviewed(found)
 
     def _let_ranks_raise(self) -> None:

@@ -11,7 +11,7 @@ _WORTH_WAITING_S = 10.0
 _TO_RAISE_S = 5.0  # a rank that is inside a transfer cannot, and is ended after all
 
 
-class Reprieve:
+class TimeoutGrace:
     """Keeps the findings, which become the report if the program does not catch the error."""
 
     def __init__(self, collector: HostCollector, let_ranks_raise: Callable[[], object]) -> None:

@@ -87,8 +87,8 @@ class JournalSource:
 
     def work(self, rank: RankSnapshot) -> Work:
         process = self.process(rank.rank)
-        helpers = process.helpers(map(self.process, self.identities))
-        cpu_s, io_bytes = process.work_done(helpers)
+        workers = process.worker_processes(map(self.process, self.identities))
+        cpu_s, io_bytes = process.work_done(workers)
         polling_s = process.thread_cpu_s(rank.polling_threads)
         spinning_s = process.thread_cpu_s(rank.waiting_threads)
         main_polls = process.pid in rank.polling_threads
@@ -98,9 +98,9 @@ class JournalSource:
             io_bytes,
             polling_s,
             rank.polls,
-            wants_core=any(map(Process.wants_core, helpers if in_mpi else {process, *helpers})),
+            wants_core=any(map(Process.wants_core, workers if in_mpi else {process, *workers})),
             poller_wants_core=main_polls and process.wants_core(),
-            output_bytes=process.bytes_written(helpers),
+            output_bytes=process.bytes_written(workers),
         )
 
     def sample(self, rank: int, native_samples: int) -> Sample:

@@ -207,15 +207,15 @@ class Process:
         """Whether its main thread runs now, or is in the queue for a core."""
         return self.state() == "R"
 
-    def helpers(self, ranks: Iterable["Process"]) -> set["Process"]:
+    def worker_processes(self, ranks: Iterable["Process"]) -> set["Process"]:
         """The descendants that work for it. Lightning's rank 0 is also the parent of the ranks."""
         members = set(self.descendants())
         for other in members.intersection(ranks):
             members -= {other, *other.descendants()}
         return members
 
-    def bytes_written(self, helpers: Iterable["Process"]) -> int:
-        """By the program's own threads, and by its helpers while its main thread waits for one.
+    def bytes_written(self, workers: Iterable["Process"]) -> int:
+        """By the program's own threads, and by its workers while its main thread waits for one.
 
         The threads of libraries have names of their own. They, and the processes that log in the
         background, also write while the program is stuck.
@@ -224,13 +224,13 @@ class Process:
         own = (thread for thread, name in names.items() if name == names.get(self.pid))
         counters = [self.read(f"task/{thread}/io") for thread in own]
         if self.read("wchan") == "do_wait":
-            counters += [helper.read("io") for helper in helpers]
+            counters += [worker.read("io") for worker in workers]
         return sum(map(int, re.findall(r"^wchar: (\d+)", "".join(counters), re.MULTILINE)))
 
-    def work_done(self, helpers: Iterable["Process"]) -> tuple[float, int]:
-        """CPU seconds and bytes of I/O so far, with those of its helpers, alive or reaped."""
+    def work_done(self, workers: Iterable["Process"]) -> tuple[float, int]:
+        """CPU seconds and bytes of I/O so far, with those of its workers, alive or reaped."""
         cpu_s, io_bytes = 0.0, 0
-        for member in [self, *helpers]:
+        for member in [self, *workers]:
             ticks = _stat_fields(member.pid)[11:15]  # user and system time, its own and reaped
             cpu_s += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
             io_bytes += member._io_bytes()

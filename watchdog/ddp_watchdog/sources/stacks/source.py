@@ -220,16 +220,16 @@ class StackSource:
         names = process.thread_names()
         spinning = [thread for thread in names if names[thread].startswith(_LIBRARY_THREADS)]
         spinning += reading.library_threads if reading else []
-        helpers = process.helpers(other.process for other in self._ranks.values())
-        cpu_s, io_bytes = process.work_done(helpers)
+        workers = process.worker_processes(other.process for other in self._ranks.values())
+        cpu_s, io_bytes = process.work_done(workers)
         # All of a waiting rank's CPU time may be spent on the wait.
         cpu_s = 0.0 if rank.waits else cpu_s - process.thread_cpu_s(spinning)
-        workers = helpers if rank.waits else {process, *helpers}
+        may_run = workers if rank.waits else {process, *workers}
         return Work(
             cpu_s,
             io_bytes,
-            wants_core=any(map(Process.wants_core, workers)),
-            output_bytes=process.bytes_written(helpers),
+            wants_core=any(map(Process.wants_core, may_run)),
+            output_bytes=process.bytes_written(workers),
         )
 
     def sample(self, rank: int, native_samples: int) -> Sample:

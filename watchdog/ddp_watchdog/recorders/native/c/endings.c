@@ -25,7 +25,7 @@
 
 static struct sigaction previous[NSIG];
 /* A handler that was put in the place of ours. It may call ours, so ours must not call it. */
-static struct sigaction usurper[NSIG];
+static struct sigaction replacing[NSIG];
 static bool replaced[NSIG];
 static char program[4096];
 static volatile sig_atomic_t told_to_stop;
@@ -138,8 +138,8 @@ static void on_fatal_signal(int number, siginfo_t *info, void *context) {
     record_and_chain(previous[number], number, info, context);
 }
 
-static void on_usurped_signal(int number, siginfo_t *info, void *context) {
-    record_and_chain(usurper[number], number, info, context);
+static void on_replaced_signal(int number, siginfo_t *info, void *context) {
+    record_and_chain(replacing[number], number, info, context);
 }
 
 static void on_stop_signal(int number, siginfo_t *info, void *context) {
@@ -167,7 +167,7 @@ static void handle(int number, void (*handler)(int, siginfo_t *, void *)) {
     bool restarts = before.sa_handler == SIG_DFL || before.sa_flags & SA_RESTART;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | (restarts ? SA_RESTART : 0);
     action.sa_mask = before.sa_mask;
-    (handler == on_usurped_signal ? usurper : previous)[number] = before;
+    (handler == on_replaced_signal ? replacing : previous)[number] = before;
     sigaction(number, &action, NULL);
 }
 
@@ -192,7 +192,7 @@ void record_fatal_signals(void) {
         if (!replaced[number]) handle(number, on_fatal_signal);
         /* gfortran's runtime puts in a plain one as the program starts. One that asks for the
          * signal's details may be a runtime's that uses it in the course of its work. */
-        else if (!(now.sa_flags & SA_SIGINFO)) handle(number, on_usurped_signal);
+        else if (!(now.sa_flags & SA_SIGINFO)) handle(number, on_replaced_signal);
     }
 }
 
