@@ -1,17 +1,22 @@
 """What a report shows, and what it must not."""
 
+import argparse
+import errno
 import random
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 
 import ddp
+from ddp_watchdog.commands import report as report_command
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.model.evidence import Failure, Frame
+from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample
+from ddp_watchdog.model.run_folder import REPORT_NAME
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.page import render_html
 from ddp_watchdog.report.phrases import name_ranks
@@ -53,6 +58,46 @@ def test_the_first_difference_is_marked():
     (marked,) = [line for line in lines if line.startswith(" >")]
     assert "bcast" in marked
     assert "allreduce" in marked
+
+
+def report_of_a_later_wait(wait, recent):
+    """Rank 0 waits for allreduce #8, and rank 1 never comes."""
+    job = job_of(waiting(0, wait, recent=recent), late(1, counts={"world": Counts(7, 7)}))
+    return build_report(Findings(job, explain_silence(job)))
+
+
+ISSUED = Call("allreduce", 8, kind=Kind.COLLECTIVE, started=2.0, ended=2.001)
+EARLIER = ISSUED._replace(seq=7, started=1.0, ended=1.5)
+ON_ANOTHER_GROUP = ISSUED._replace(comm="pair", started=3.0, ended=3.5)
+
+
+@pytest.mark.parametrize(
+    "wait", [ISSUED._replace(started=0.0, ended=0.0), ISSUED], ids=["polled", "interrupted"]
+)
+def test_a_call_that_has_returned_and_is_awaited_is_shown_as_waiting(wait):
+    report = report_of_a_later_wait(wait, (EARLIER, ISSUED, ON_ANOTHER_GROUP))
+    assert [call.ended_s for call in report.ranks[0].calls] == [-2.0, None, 0.0]
+    assert render_html(report).count("<small>waiting</small>") == 1
+
+
+def test_a_wait_with_a_record_of_its_own_is_shown_once():
+    wait = ISSUED._replace(started=4.0, ended=0.0)
+    report = report_of_a_later_wait(wait, (ISSUED, wait))
+    assert [call.ended_s is None for call in report.ranks[0].calls] == [False, True]
+
+
+def test_the_page_is_written_although_nobody_reads_the_text(monkeypatch, tmp_path):
+    def closed_pipe(text):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    report = report_of("stalled")[0]
+    (tmp_path / REPORT_NAME).write_text(encode(report))
+    page = tmp_path / "page.html"
+    arguments = argparse.Namespace(run_dirs=[tmp_path], job=None, json=False, html=page)
+    with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
+        patch.setattr(sys.stdout, "write", closed_pipe)
+        report_command.run(arguments)
+    assert page.read_text() == render_html(report)
 
 
 def test_the_out_of_memory_killer_changes_the_advice():

@@ -10,6 +10,7 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.run_folder import LIVE, REPORT_NAME
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.report.text import render
 from ddp_watchdog.system.files import write_text
@@ -60,14 +61,20 @@ def run(arguments: argparse.Namespace) -> None:
                 f"srun --nodelist={shlex.quote(nodes)} ddp report --job {arguments.job}"
             )
         return
-    # The stored file may hold fields that a later release added.
-    stored = None if late else (run_dir / REPORT_NAME).read_text().rstrip()
-    print(stored or encode(report, indent=1) if arguments.json else render(report))
+    # The page comes first, because printing fails if the output goes to `head` or the like.
     if arguments.html:
-        try:
-            write_text(arguments.html, render_html(report), resolve_settings().share_evidence)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", "not a file name")
-            raise UsageError(
-                f"Cannot write {arguments.html}: {reason}.\nChoose another --html FILE."
-            ) from None
+        _write_page(report, arguments.html)
+    if not arguments.json:
+        print(render(report))
+    elif late:
+        print(encode(report, indent=1))
+    else:  # the stored file may hold fields that a later release added
+        print((run_dir / REPORT_NAME).read_text().rstrip())
+
+
+def _write_page(report: Report, path: Path) -> None:
+    try:
+        write_text(path, render_html(report), resolve_settings().share_evidence)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", "not a file name")
+        raise UsageError(f"Cannot write {path}: {reason}.\nChoose another --html FILE.") from None

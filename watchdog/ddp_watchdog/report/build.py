@@ -66,6 +66,7 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
     odd_call = findings.verdict.versions.get(rank)
     if odd_call and all(call.started != odd_call.started for call in calls):
         calls.insert(0, odd_call)
+    awaited = _awaited_calls(seen)
     return record.RankRecord(
         rank,
         seen.host,
@@ -83,14 +84,29 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
             )
             for pid, stack in sample.children.items()
         ),
-        tuple(_call_record(call, seen, now) for call in calls),
+        tuple(_call_record(call, awaited, now) for call in calls),
         record.WaitsOn.of(wait_of_rank(findings, rank)),
     )
 
 
-def _call_record(call: Call, seen: RankSnapshot, now: float) -> record.CallRecord:
+def _awaited_calls(seen: RankSnapshot) -> list[Call]:
+    """Return the journal's record of each call that the rank waits for.
+
+    A non-blocking call has returned by then, so its record has an end. A rank that only polls for
+    it, as under PyTorch's DDP, has a wait with no start time, which is matched by its number.
+    """
+    latest = {(call.comm, call.op, call.seq, call.peer): call for call in seen.recent}
+    awaited = []
+    for wait in seen.waits:
+        is_polled = not wait.started and wait.seq > 0
+        issued = latest.get((wait.comm, wait.op, wait.seq, wait.peer))
+        awaited.append(issued if is_polled and issued else wait)
+    return awaited
+
+
+def _call_record(call: Call, awaited: list[Call], now: float) -> record.CallRecord:
     made = record.CallRecord.of(call)
-    is_open = not call.ended and any(wait.started == call.started for wait in seen.waits)
+    is_open = any(wait.started == call.started for wait in awaited)
     made.started_s = round(call.started - now, 6)
     made.ended_s = None if is_open else round((call.ended or call.started) - now, 6)
     return made
