@@ -27,8 +27,11 @@ Role, MOST_WAITS, CHANNELS = at.Role, at.MOST_WAITS, at.CHANNELS
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
-# A description, a channel's index, seq, history, peer and tag: the arguments of `Lane.begin`.
+# One call, as the first arguments of `Lane.begin`: its description, its channel's index, seq,
+# history, peer and tag. It is a plain tuple, since a named one is slower to build.
 Entry = tuple[bytes, int, int, int, int, int]
+ENTRY_SEQ = 2
+ENTRY_PEER = 4
 
 
 def describe(

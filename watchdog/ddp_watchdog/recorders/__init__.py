@@ -1,1 +1,1 @@
-"""What journals the calls of a program that knows nothing of mpi-ddp. Internal."""
+"""The recorders, which journal the calls of an unedited program. Internal."""

@@ -1,4 +1,4 @@
-"""Chooses the line that the journal gives for a call."""
+"""Finds the line of the user's code that made a call."""
 
 import functools
 import re
@@ -13,10 +13,10 @@ _is_users_file = functools.lru_cache(maxsize=4096)(is_users_file)
 
 
 def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
-    """The innermost frame of the user's code, from that one outwards.
+    """Return the innermost frame of the user's code, searching outwards from `frame`.
 
-    The line in a wrapper is the same wherever the program calls it, and so tells no call from
-    another. A barrier has no arguments either, so the user's own wrapper of one is passed over too.
+    For a barrier, the user's own wrapper, such as `def sync()`, is skipped too. A barrier has no
+    arguments, so only its line tells it from another, and the wrapper's line is always the same.
     """
     wrapper = None
     while frame:

@@ -1,4 +1,4 @@
-"""Notices that some ranks of a host have no journal, so that the journals cannot judge a hang."""
+"""Detects a host on which only some ranks have a journal, so that no hang can be judged."""
 
 import os
 

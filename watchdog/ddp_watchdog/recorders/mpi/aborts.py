@@ -1,4 +1,4 @@
-"""Has a rank record its call of MPI_Abort, which would otherwise end it without a trace."""
+"""Records a call of MPI_Abort, which would otherwise end the rank without a trace."""
 
 import functools
 from typing import Any

@@ -12,7 +12,8 @@ from mpi4py import MPI
 from ddp_watchdog.model.evidence import comparable_op, takes_raw_bytes
 from ddp_watchdog.recorders.mpi.digests import call_digest
 
-# bytes, type, operator's handle, root; each None if it need not agree
+# The size in bytes, the type, the operator's handle and the root. Each is None where MPI does not
+# require the ranks to agree on it.
 Key = tuple[int | None, Any, int | None, Any]
 
 _SEQUENCES = (list, tuple)
@@ -25,7 +26,10 @@ NOTHING: Key = (None, None, None, None)
 
 
 def _measure(spec: Any, blocks: int = 1) -> tuple[int, Any]:
-    """The bytes in one block of a buffer specification, and their type."""
+    """Return the size in bytes and the type of one of a buffer's `blocks` equal parts.
+
+    `spec` is as mpi4py takes it: a buffer, or a list of a buffer with a count, a datatype or both.
+    """
     listed = isinstance(spec, _SEQUENCES)
     if not listed and hasattr(spec, "dtype"):
         return spec.nbytes // blocks, spec.dtype
@@ -61,7 +65,8 @@ def _allreduce(size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, info: A
 def _reduce(
     size: int, sendbuf: Any, recvbuf: Any, op: Any = MPI.SUM, root: int = 0, info: Any = None
 ) -> Key:
-    return *_allreduce(size, sendbuf, recvbuf, op)[:3], root
+    count, dtype, operator, _ = _allreduce(size, sendbuf, recvbuf, op)
+    return count, dtype, operator, root
 
 
 def _bcast(size: int, buf: Any, root: int = 0, info: Any = None) -> Key:
@@ -70,7 +75,8 @@ def _bcast(size: int, buf: Any, root: int = 0, info: Any = None) -> Key:
 
 def _gather(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
     in_place = sendbuf is _IN_PLACE or sendbuf is None
-    return (_measure(recvbuf, size) if in_place else _measure(sendbuf))[0], None, None, root
+    count, _ = _measure(recvbuf, size) if in_place else _measure(sendbuf)
+    return count, None, None, root
 
 
 def _scatter(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
@@ -78,14 +84,16 @@ def _scatter(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = N
 
 
 def _allgather(size: int, sendbuf: Any, recvbuf: Any, info: Any = None) -> Key:
-    return _gather(size, sendbuf, recvbuf)[0], None, None, None
+    count, _, _, _ = _gather(size, sendbuf, recvbuf)
+    return count, None, None, None
 
 
 def _alltoall(size: int, sendbuf: Any, recvbuf: Any, info: Any = None) -> Key:
-    return _measure(recvbuf, size)[0], None, None, None
+    count, _ = _measure(recvbuf, size)
+    return count, None, None, None
 
 
-def _root_of_two(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
+def _root_only(size: int, sendbuf: Any, recvbuf: Any, root: int = 0, info: Any = None) -> Key:
     return None, None, None, root
 
 
@@ -124,6 +132,7 @@ def _object_allreduce(size: int, sendobj: Any, op: Any = MPI.SUM) -> Key:
 
 
 def nothing(*args: Any, **kwargs: Any) -> Key:
+    """Describe a call whose arguments may all differ between ranks."""
     return NOTHING
 
 
@@ -132,9 +141,9 @@ BUFFER_COLLECTIVES: dict[str, Callable[..., Key]] = {
     "Barrier": nothing,
     "Bcast": _bcast,
     "Gather": _gather,
-    "Gatherv": _root_of_two,
+    "Gatherv": _root_only,
     "Scatter": _scatter,
-    "Scatterv": _root_of_two,
+    "Scatterv": _root_only,
     "Allgather": _allgather,
     "Allgatherv": nothing,
     "Alltoall": _alltoall,
@@ -167,12 +176,18 @@ OBJECT_COLLECTIVES: dict[str, Callable[..., Key]] = {
 
 
 def spell_out(op: str, key: Key, pickled: bool) -> tuple[str, int]:
-    """The text and the digest. Raises if a part of the key cannot be compared between processes."""
+    """Return a call's arguments as text, such as "sum of 8 float32", and the call's digest.
+
+    Raises if a part of the key cannot be compared between processes.
+    """
     size, dtype, operator, root = key
     operation = "" if operator is None else _OPERATORS.get(operator, "own op")
-    words, name, raw = [f"{operation} of"] * bool(operation), "bytes", False
+    words = [f"{operation} of"] if operation else []
+    name = "bytes"
+    raw = False
     if pickled:
-        words.append(name := "objects")
+        name = "objects"
+        words.append(name)
     elif size is not None:
         itemsize = 1
         if dtype is not None:
@@ -183,14 +198,15 @@ def spell_out(op: str, key: Key, pickled: bool) -> tuple[str, int]:
                 raise ValueError(dtype)
         words.append(f"{size // itemsize:,} {name}")
     size, root = (-1 if number is None else number.__index__() for number in (size, root))
-    words += [f"root {root}"] * (root != -1)
+    if root != -1:
+        words.append(f"root {root}")
     return " ".join(words), call_digest(f"{comparable_op(op)} {operation} {size} {root}", name, raw)
 
 
 def _type_name(dtype: Any) -> tuple[str, int] | None:
-    """One name for a NumPy or PyTorch dtype, and for the type string of an MPI datatype.
+    """Return a type's name and item size, or None if it is not a plain number.
 
-    None for a type that is not a plain number.
+    A NumPy dtype, a PyTorch dtype and the type string of an MPI datatype all get the same name.
     """
     if isinstance(dtype, str):
         itemsize = int(dtype[1:] or 0)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp_watchdog.journal.writer import Entry, describe
+from ddp_watchdog.journal.writer import ENTRY_SEQ, Entry, describe
 from ddp_watchdog.model.evidence import ANY, MAY_PASS_ALONE, UNKNOWN_ARGUMENTS, WHILE_EXITING, Kind
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.recorders.callers import users_frame
@@ -30,7 +30,7 @@ _MAKERS = (
     "Sub",
     "Merge",
 )
-# Each with the place of its argument `comm`.
+# The methods that create a window or a file, each with the position of its argument `comm`.
 _OPENERS = (
     (MPI.Win, "Create", 3),
     (MPI.Win, "Allocate", 3),
@@ -41,6 +41,7 @@ _OPENERS = (
 _ON_FILES = r"Sync|Set_(view|size)|Preallocate|I?([Rr]ead|[Ww]rite).*_(all|ordered)(_begin)?"
 _MOST_DESCRIPTIONS = 1024
 
+# Runs after a collective, with its result, its communicator and its entry.
 _Afterwards = Callable[[Any, Watched, Entry], None]
 
 
@@ -94,13 +95,22 @@ def _collective(
     original: Method,
     depth: int = 1,
 ) -> Method:
-    """`depth` is the number of our frames between the program and `original`."""
-    journal, comms, histories, op = tracker.journal, tracker.comms, tracker.histories, _op(name)
+    """Wrap a collective method of mpi4py, so that each call is counted and journalled.
+
+    `key_of` describes the call's arguments. `depth` is the number of our frames between the program
+    and `original`.
+    """
+    journal = tracker.journal
+    comms = tracker.comms
+    histories = tracker.histories
+    op = _op(name)
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
     pickled = name.islower() and name != "barrier"
-    blocking, distrusts = not name.startswith(("I", "File_I")), name != "File_Open"
-    # Looking for the user's line would slow down the quickest calls.
-    seeks_line, may_pass_alone = pickled or op == "barrier", MAY_PASS_ALONE.fullmatch(op)
+    blocking = not name.startswith(("I", "File_I"))
+    failure_may_desync = name != "File_Open"
+    # Searching the stack for the user's line is too slow for the quick calls on buffers.
+    seeks_line = pickled or op == "barrier"
+    may_pass_alone = MAY_PASS_ALONE.fullmatch(op)
     unknown = describe(Kind.COLLECTIVE, op, arguments=UNKNOWN_ARGUMENTS), 0
     descriptions: dict[Any, tuple[bytes, int]] = {}
 
@@ -118,11 +128,12 @@ def _collective(
             # The two sides of an intercommunicator give different roots and counts.
             key = arguments.NOTHING if comm.between_groups else key_of(comm.size, *args, **kwargs)
             description, digest = descriptions.get(key) or describe_new(key)
-        except Exception:  # whatever is wrong with the arguments, it is for mpi4py to say
+        except Exception:  # mpi4py itself reports bad arguments
             description, digest = unknown
         if may_pass_alone and journal.finalising:
             comm.channel.trust_until(WHILE_EXITING)
-        seq, index = comm.channel.enter(), comm.index
+        seq = comm.channel.enter()
+        index = comm.index
         history = histories[index] = extend_history(histories[index], digest)
         lane = journal.local.lane or journal.lane()
         if outermost := not lane.open:
@@ -132,8 +143,9 @@ def _collective(
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
-            # Opening a file that is not there fails on all ranks alike, and leaves them in step.
-            if distrusts or not isinstance(error, MPI.Exception):
+            # A failed call may leave the ranks' counts out of step. The exception is opening a
+            # missing file, which fails on all ranks alike.
+            if failure_may_desync or not isinstance(error, MPI.Exception):
                 comm.distrust(error)
             raise
         finally:
@@ -151,17 +163,18 @@ def _collective(
 def _remember_request(
     tracker: Tracker, can_be_polled: bool, request: MPI.Request, comm: Watched, entry: Entry
 ) -> None:
-    tracker.pending[request.handle] = Pending(entry, comm.channel, False, can_be_polled)
+    tracker.pending[request.handle] = Pending(entry, comm.channel, can_be_polled=can_be_polled)
 
 
 def _remember_persistent(
     tracker: Tracker, request: MPI.Request, comm: Watched, entry: Entry
 ) -> None:
-    """Ranks may start persistent collectives in any order, so each counts its starts by itself."""
-    channel = tracker.journal.open_channel(name_after("request", comm, entry[2]), comm.channel)
+    """Give a persistent collective its own channel, since ranks may start them in any order."""
+    description, _, seq, *_ = entry
+    channel = tracker.journal.open_channel(name_after("request", comm, seq), comm.channel)
 
     def post() -> Pending:
-        return Pending((entry[0], channel.index, channel.enter(), 0, ANY, ANY), channel)
+        return Pending((description, channel.index, channel.enter(), 0, ANY, ANY), channel)
 
     tracker.persistent[request.handle] = Persistent(post, channel)
 
@@ -170,15 +183,15 @@ def _adopt_copy(tracker: Tracker, op: str, made: Any, parent: Watched, entry: En
     if isinstance(made, tuple):
         made, request = made
         _remember_request(tracker, True, request, parent, entry)
-    tracker.adopt_like(made.handle, op, parent, entry[2])
+    tracker.adopt_like(made.handle, op, parent, entry[ENTRY_SEQ])
 
 
 def _adopt(tracker: Tracker, op: str, made: MPI.Comm, parent: Watched, entry: Entry) -> None:
-    tracker.adopt(made, op, parent, entry[2])
+    tracker.adopt(made, op, parent, entry[ENTRY_SEQ])
 
 
 def _open(tracker: Tracker, kind: str, name: str, place: int, original: Method) -> Method:
-    """A class method that makes a window or a file is collective on one of its arguments."""
+    """Wrap a class method that creates a window or a file, as a collective on its `comm`."""
     adopt = functools.partial(_adopt_copy, tracker, kind.lower())
 
     def relay(comm: MPI.Comm, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +209,7 @@ def _open(tracker: Tracker, kind: str, name: str, place: int, original: Method) 
 
 
 def _by_members(tracker: Tracker, kind: str, original: Method) -> Method:
-    """It is collective over the new members only, so it takes no number on its parent."""
+    """Wrap a call that only the new communicator's members make. Its parent does not count it."""
     journalled = opaque(tracker.journal, f"create_{kind}", Kind.SHARED, original)
 
     def call(*args: Any, **kwargs: Any) -> Any:

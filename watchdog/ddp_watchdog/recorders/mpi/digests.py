@@ -6,7 +6,7 @@ _BELOW_FLAG = TYPES_UNKNOWN - 1
 
 
 def digest(text: str) -> int:
-    """FNV-1a, folded to 40 bits."""
+    """Hash the text with FNV-1a, folded to 40 bits."""
     value = 0xCBF29CE484222325
     for byte in text.encode():
         value = (value ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
@@ -14,13 +14,18 @@ def digest(text: str) -> int:
 
 
 def call_digest(apart_from_type: str, type_name: str, raw: bool) -> int:
-    """The type is in the upper half, so the lower half of a history does not depend on types."""
-    upper, lower = digest(type_name) & 0x3FFFFFFF, digest(apart_from_type) & 0xFFFFFFFF
-    return TYPES_UNKNOWN * raw | upper << 32 | lower | 1
+    """Hash one call: its type into the upper half of a word, and the rest into the lower half.
+
+    The lower halves of two histories can then be compared even where one rank sent `raw` bytes.
+    """
+    upper = digest(type_name) & 0x3FFFFFFF
+    lower = digest(apart_from_type) & 0xFFFFFFFF
+    flag = TYPES_UNKNOWN if raw else 0
+    return flag | upper << 32 | lower | 1
 
 
 def extend_history(history: int, call: int) -> int:
-    """Zero stands for unknown, in both."""
+    """Add a call's digest to a history. If either is 0, which means unknown, so is the result."""
     if not (history and call):
         return 0
     return (history * 1000003 + call) & _BELOW_FLAG | (history | call) & TYPES_UNKNOWN

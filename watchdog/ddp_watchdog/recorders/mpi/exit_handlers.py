@@ -1,4 +1,4 @@
-"""Tells the diagnosis when a rank that counts as finished may yet make calls."""
+"""Allows for a program's exit handlers, which may make calls after the rank has finished."""
 
 import atexit
 from typing import Any
@@ -10,7 +10,10 @@ from ddp_watchdog.recorders.mpi.tracker import Tracker
 
 
 class _Collector(list[Any]):
-    """`atexit` shows its handlers only by comparing each with one that is to be unregistered."""
+    """Collects the handlers of `atexit`, which has no function that lists them.
+
+    `atexit.unregister` compares its argument with each handler, and so passes each to `__eq__`.
+    """
 
     def __eq__(self, handler: object) -> bool:
         self.append(handler)
@@ -18,7 +21,10 @@ class _Collector(list[Any]):
 
 
 def allow_for_exit_handlers(tracker: Tracker, watchdog: Watchdog) -> None:
-    """A handler that the program registered before MPI started runs after the watchdog's own."""
+    """Mark the rank's counts as not final at its exit, if the program has an exit handler.
+
+    A handler that the program registered before MPI started runs after the watchdog's own.
+    """
 
     def leave_counts_open() -> None:
         for comm in filter(None, list(tracker.comms.values())):

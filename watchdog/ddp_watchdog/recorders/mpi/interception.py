@@ -1,4 +1,4 @@
-"""Puts every kind of MPI call under watch, once MPI has started."""
+"""Installs the wrappers for every kind of mpi4py call, once MPI has started."""
 
 import functools
 from typing import Any
@@ -35,12 +35,12 @@ def intercept(watchdog: Watchdog) -> None:
     allow_for_exit_handlers(tracker, watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
         for cls in (MPI.Comm, MPI.Intracomm):
-            patch(cls, name, functools.partial(_reach_outside, watchdog))
+            patch(cls, name, functools.partial(_connect_to_other_job, watchdog))
 
 
-def _reach_outside(watchdog: Watchdog, original: Method) -> Method:
+def _connect_to_other_job(watchdog: Watchdog, original: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
-        # The job may now rightly wait for processes that we cannot see.
+        # The job may now wait for processes that we cannot see, so turn the hang timeout off.
         watchdog.correct(hang_timeout_s=0.0)
         return original(*args, **kwargs)
 

@@ -17,7 +17,8 @@ def _lock(rank: int, lock_type: int = MPI.LOCK_EXCLUSIVE, *_: Any, **__: Any) ->
     return rank, "exclusive" if lock_type == MPI.LOCK_EXCLUSIVE else "shared"
 
 
-# From a call's arguments: its target, or None for all, and the type of lock that it asks for.
+# Each function takes the call's arguments. It returns the target rank, or None for all ranks, and
+# the type of lock.
 _CALLS: dict[str, Any] = {
     "Lock": _lock,
     "Unlock": lambda rank: (rank, ""),
@@ -32,17 +33,21 @@ def intercept_locks(tracker: Tracker) -> None:
 
 
 def _journalled(tracker: Tracker, name: str, original: Method) -> Method:
-    journal, op, read = tracker.journal, f"win_{name.lower()}", _CALLS[name]
+    journal = tracker.journal
+    op = f"win_{name.lower()}"
+    read = _CALLS[name]
     unknown = opaque(journal, op, Kind.SHARED, original)
     descriptions = {t: describe(Kind.SHARED, op, 0, t) for t in ("", "exclusive", "shared")}
 
     def call(self: MPI.Win, /, *args: Any, **kwargs: Any) -> Any:
-        window, lane, peer = tracker.comms[self.handle], journal.lane(), None
+        window = tracker.comms[self.handle]
+        lane = journal.lane()
+        peer = None
         try:
             target, lock_type = read(*args, **kwargs)
             if window and (target is None or 0 <= target < window.size):
                 peer = ANY if target is None else window.peers[target]
-        except (TypeError, ValueError):  # for mpi4py to complain about
+        except (TypeError, ValueError):  # mpi4py itself reports bad arguments
             pass
         if not window or peer is None or lane.open:
             return unknown(self, *args, **kwargs)

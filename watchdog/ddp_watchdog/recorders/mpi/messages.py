@@ -3,29 +3,40 @@
 import functools
 from collections.abc import Callable
 from sys import _getframe
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ddp_watchdog.journal.writer import Entry, describe
+from ddp_watchdog.journal.writer import ENTRY_PEER, Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.recorders.mpi.opaque import opaque
 from ddp_watchdog.recorders.mpi.tracker import Pending, Persistent, Tracker, Watched, opaque_entry
 
-_ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
+_ANY_SOURCE = MPI.ANY_SOURCE
+_ANY_TAG = MPI.ANY_TAG
 
-# A message's direction, then where its peer and its tag stand among the arguments, and their names.
-_Side = tuple[Kind, int, str, str]
-_TO: _Side = (Kind.SEND, 1, "dest", "tag")
-_FROM: _Side = (Kind.RECEIVE, 1, "source", "tag")
-_PROBED: _Side = (Kind.RECEIVE, 0, "source", "tag")
-_EXCHANGES: dict[str, tuple[_Side, _Side]] = {
-    "sendrecv": ((Kind.SEND, 1, "dest", "sendtag"), (Kind.RECEIVE, 4, "source", "recvtag")),
-    "sendrecv_replace": ((Kind.SEND, 1, "dest", "sendtag"), (Kind.RECEIVE, 3, "source", "recvtag")),
+
+class _Side(NamedTuple):
+    """The direction of a message, and where a method takes its peer and its tag."""
+
+    kind: Kind
+    peer_position: int  # among the positional arguments; the tag comes next
+    peer_name: str
+    tag_name: str
+
+
+_TO = _Side(Kind.SEND, 1, "dest", "tag")
+_FROM = _Side(Kind.RECEIVE, 1, "source", "tag")
+_PROBED = _Side(Kind.RECEIVE, 0, "source", "tag")
+_SENT_HALF = _Side(Kind.SEND, 1, "dest", "sendtag")
+_EXCHANGES = {
+    "sendrecv": (_SENT_HALF, _Side(Kind.RECEIVE, 4, "source", "recvtag")),
+    "sendrecv_replace": (_SENT_HALF, _Side(Kind.RECEIVE, 3, "source", "recvtag")),
 }
 
-# Returns None if there is nobody to wait for: the peer is PROC_NULL, or is not a rank at all.
+# Counts a message and returns its entry. It returns None if there is nobody to wait for: the peer
+# is PROC_NULL, or is not a rank at all.
 _Post = Callable[[Watched, tuple[Any, ...], dict[str, Any]], Entry | None]
 
 
@@ -48,8 +59,10 @@ def intercept_messages(tracker: Tracker) -> None:
 
 
 def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Post:
+    """Make the function that reads a call's peer and tag, and counts its message."""
     kind, position, peer_name, tag_name = side
-    description, post_message = describe(kind, op), tracker.journal.post_message
+    description = describe(kind, op)
+    post_message = tracker.journal.post_message
     sending = kind is Kind.SEND
     default_tag = 0 if sending else _ANY_TAG
 
@@ -66,7 +79,7 @@ def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Po
                 return None
             tag = tag.__index__() if 0 <= tag < 2**31 else ANY
             seq = post_message(sending, peer, counted)
-        except (TypeError, ValueError, AttributeError, IndexError):  # for mpi4py to complain about
+        except (TypeError, ValueError, AttributeError, IndexError):  # mpi4py reports bad arguments
             return None
         return description, comm.index, seq, 0, peer, tag
 
@@ -74,9 +87,11 @@ def _poster(tracker: Tracker, op: str, side: _Side, counted: bool = True) -> _Po
 
 
 def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: Method) -> Method:
-    journal, comms, post = tracker.journal, tracker.comms, _poster(tracker, op, side, counted)
+    journal = tracker.journal
+    comms = tracker.comms
+    post = _poster(tracker, op, side, counted)
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
-    receives = counted and side[0] is Kind.RECEIVE
+    receives = counted and side.kind is Kind.RECEIVE
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         if (comm := comms[self.handle]) is None:
@@ -98,15 +113,18 @@ def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: M
 
 
 def _pending(entry: Entry, side: _Side) -> Pending:
-    return Pending(entry, None, side[0] is Kind.RECEIVE)
+    return Pending(entry, None, side.kind is Kind.RECEIVE)
 
 
 def _immediate(tracker: Tracker, op: str, side: _Side, original: Method) -> Method:
-    """The counts show that it was posted. A receive enters the ring when it is waited for.
+    """Wrap a non-blocking send or receive. Both are counted at once.
 
-    A send does at once, since it may be done before any wait, and a report may need its tag.
+    A receive gets its record when it is waited for. A send gets one now, since it may complete
+    before any wait, and a report may need its tag.
     """
-    comms, post, sends = tracker.comms, _poster(tracker, op, side), side[0] is Kind.SEND
+    comms = tracker.comms
+    post = _poster(tracker, op, side)
+    sends = side.kind is Kind.SEND
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = original(self, *args, **kwargs)
@@ -126,8 +144,9 @@ def _persistent(tracker: Tracker, op: str, side: _Side, original: Method) -> Met
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         request = original(self, *args, **kwargs)
         if comm := tracker.comms[self.handle]:
-            # Without the buffer, which we must not keep alive.
-            args, kwargs = (None, *args[1:]), kwargs | {"buf": None}
+            # Drop the buffer from the saved arguments, so that we do not keep it alive.
+            args = (None, *args[1:])
+            kwargs = kwargs | {"buf": None}
 
             def start() -> Pending | None:
                 entry = post(comm, args, kwargs)
@@ -140,12 +159,16 @@ def _persistent(tracker: Tracker, op: str, side: _Side, original: Method) -> Met
 
 
 def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> Method:
-    journal, unknown = tracker.journal, opaque_entry(op)
-    look, take = _poster(tracker, op, _PROBED, counted=False), _poster(tracker, op, _PROBED)
+    """Wrap Iprobe or Improbe. A probe that finds nothing is journalled as a failed poll."""
+    journal = tracker.journal
+    unknown = opaque_entry(op)
+    look = _poster(tracker, op, _PROBED, counted=False)
+    take = _poster(tracker, op, _PROBED)
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        lane, comm = journal.local.lane or journal.lane(), tracker.comms[self.handle]
+        lane = journal.local.lane or journal.lane()
+        comm = tracker.comms[self.handle]
         found = result is not None and result is not False
         entry = (take if found and consumes else look)(comm, args, kwargs) if comm else unknown
         if entry and not lane.open:
@@ -155,7 +178,7 @@ def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> 
                 lane.begin(*entry, _getframe(1))
                 lane.end()
                 if comm:
-                    journal.note_received(entry[4])
+                    journal.note_received(entry[ENTRY_PEER])
         return result
 
     return call
@@ -164,6 +187,7 @@ def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> 
 def _exchange(
     tracker: Tracker, op: str, both: tuple[_Side, _Side], blocking: bool, original: Method
 ) -> Method:
+    """Wrap a Sendrecv, which is journalled as a send and a receive that are open together."""
     journal = tracker.journal
     send, receive = (_poster(tracker, "sendrecv", side) for side in both)
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
@@ -172,7 +196,8 @@ def _exchange(
         if (comm := tracker.comms[self.handle]) is None:
             return unknown_comm(self, *args, **kwargs)
         lane = journal.lane()
-        sent, wanted = send(comm, args, kwargs), receive(comm, args, kwargs)
+        sent = send(comm, args, kwargs)
+        wanted = receive(comm, args, kwargs)
         if lane.open or not blocking or not (sent or wanted):
             return original(self, *args, **kwargs)
         for entry in filter(None, (sent, wanted)):
@@ -182,7 +207,7 @@ def _exchange(
         finally:
             lane.end()
         if wanted:
-            journal.note_received(wanted[4])
+            journal.note_received(wanted[ENTRY_PEER])
         return result
 
     return call

@@ -1,6 +1,6 @@
 """Journals calls whose partners are unknown, such as one rank's transfers to a window or a file.
 
-The record says only that the rank is inside MPI and, when the call returns, that the job lives.
+Such a record shows only that the rank is inside MPI. The call's return counts as progress.
 """
 
 import functools
@@ -36,6 +36,7 @@ def intercept_opaque_calls(journal: Journal) -> None:
 
 
 def opaque(journal: Journal, op: str, kind: Kind, original: Method) -> Method:
+    """Wrap a method so that its calls are journalled with no communicator, number or peer."""
     entry = opaque_entry(op, kind)
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -14,8 +14,10 @@ from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.recorders.mpi.tracker import Pending, Tracker, opaque_entry
 
 _UNKNOWN = Pending(opaque_entry("wait"))
-_is_complete = MPI.Request.Get_status  # looks without completing; taken before it is patched
+# This tests a request without completing it. It is the original method, taken before we patch it..
+_is_complete = MPI.Request.Get_status
 
+# Each request with its handle, which is saved because completing a request clears it.
 _Active = list[tuple[MPI.Request, int, Pending]]
 
 
@@ -41,7 +43,7 @@ def intercept_requests(tracker: Tracker) -> None:
 
 def _requests_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
     requests = args[0] if args else kwargs.get("requests")
-    # Anything else might be used up by looking at it.
+    # An iterator would be used up if we read it, so only a sequence is followed.
     return requests if hasattr(requests, "__len__") else ()  # type: ignore[return-value]
 
 
@@ -57,7 +59,7 @@ def _active(tracker: Tracker, requests: Sequence[Any]) -> _Active:
     return active
 
 
-def _settle(tracker: Tracker, active: _Active) -> list[Pending]:
+def _count_completed(tracker: Tracker, active: _Active) -> list[Pending]:
     """Count the requests that the call completed, and return them."""
     finished = []
     for request, handle, pending in active:
@@ -92,8 +94,11 @@ def _wait_one(tracker: Tracker, original: Method) -> Method:
 
 
 def _wait_all(tracker: Tracker, original: Method) -> Method:
-    """From inside Waitall nobody can tell which requests are done, and a peer that has answered
-    must not be blamed. So this watches them finish, and only then makes the real call."""
+    """Wrap Waitall, so that the journal shows only the requests that are still unfinished.
+
+    Inside the real Waitall, nobody can tell which requests are done, and a peer that has answered
+    must not be blamed. So the wrapper polls them until all are done, and only then makes the call.
+    """
 
     def unfinished(active: _Active) -> _Active:
         return [item for item in active if not _is_complete(item[0])]
@@ -106,7 +111,7 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
             if not all(pending.can_be_polled for _, _, pending in active):
                 lane.begin(*_UNKNOWN.entry, _getframe(1))
                 return original(cls, *args, **kwargs)
-            with ignoring(MPI.Exception, NotImplementedError):  # the real call will say
+            with ignoring(MPI.Exception, NotImplementedError):  # the real call raises it
                 for start in range(0, len(active), MOST_WAITS):
                     waiting = unfinished(active[start : start + MOST_WAITS])
                     while count := len(waiting):
@@ -119,7 +124,7 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
             return original(cls, *args, **kwargs)
         finally:
             lane.end()
-            _settle(tracker, active)
+            _count_completed(tracker, active)
 
     return call
 
@@ -130,7 +135,7 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
         if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
         lane.wait_for_any(True)
-        if len(active) > MOST_WAITS:  # too many to list: anyone might be the one
+        if len(active) > MOST_WAITS:  # too many to list, so the wait is for an unknown peer
             lane.begin(*_UNKNOWN.entry, _getframe(1))
         else:
             _begin(lane, active, _getframe(1))
@@ -139,7 +144,7 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
         finally:
             lane.end()
             lane.wait_for_any(False)
-            _settle(tracker, active)
+            _count_completed(tracker, active)
 
     return call
 
@@ -153,7 +158,7 @@ def _test(tracker: Tracker, original: Method, many: bool) -> Method:
             return original(self, *args, **kwargs)
         active = _active(tracker, _requests_in(args, kwargs) if many else (self,))
         result = original(self, *args, **kwargs)
-        if finished := _settle(tracker, active):
+        if finished := _count_completed(tracker, active):
             lane.begin(*finished[-1].entry, _getframe(1))
             lane.end()
         elif active and result is not True:
@@ -167,6 +172,8 @@ def _test(tracker: Tracker, original: Method, many: bool) -> Method:
 
 
 def _drop(tracker: Tracker, frees: bool, original: Method) -> Method:
+    """Wrap Free or Cancel, after which the request's completion is never counted."""
+
     def call(self: MPI.Request) -> None:
         tracker.pending.pop(self.handle, None)
         persistent = tracker.persistent.pop(self.handle, None) if frees else None

@@ -14,7 +14,7 @@ from ddp_watchdog.launch.launcher import MPI_LAUNCHERS
 from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.recorders.native import functions
 from ddp_watchdog.recorders.native.compiling import (
-    CACHE_CURE,
+    CACHE_ADVICE,
     OPTIONS,
     NotBuilt,
     build_once,
@@ -25,9 +25,10 @@ from ddp_watchdog.system.elf import needed_libraries
 
 _HERE = Path(__file__).absolute().parent
 _SOURCES = _HERE / "c"
-_PRELOAD, _RECORDER = "preload.so", "recorder.so"
+_PRELOAD = "preload.so"
+_RECORDER = "recorder.so"
 _TASKS = "ddp_watchdog.recorders.native.tasks"
-_MPI_CURE = "Install a C compiler and MPI's headers, or set MPICC to your MPI's mpicc."
+_MPI_ADVICE = "Install a C compiler and MPI's headers, or set MPICC to your MPI's mpicc."
 
 
 def preload_variables(launcher: str, say: Callable[[str], None]) -> dict[str, str]:
@@ -38,7 +39,8 @@ def preload_variables(launcher: str, say: Callable[[str], None]) -> dict[str, st
         say(f"ddp: warning: MPI calls from compiled code are not watched: {reason}")
         return {}
     others = [name for name in re.split("[ :]", os.environ.get("LD_PRELOAD", "")) if name]
-    # We come before other profilers, whose calls to MPI's own names would pass us by.
+    # Our library goes first. Another profiler ahead of it would call MPI without passing through
+    # it.
     preloaded = ":".join([library, *(name for name in others if name != library)])
     # A program built with the address sanitizer would refuse to start with us ahead of it.
     sanitizer = ":".join(filter(None, ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]))
@@ -46,14 +48,15 @@ def preload_variables(launcher: str, say: Callable[[str], None]) -> dict[str, st
 
 
 def _built(launcher: str) -> Path:
+    """Build the libraries unless they are in the cache, and return their folder."""
     compiler = _find_compiler(launcher)
     header = _run([compiler, "-E", "-dD", "-x", "c", "-"], "#include <mpi.h>\n")
-    # The preprocessed header has the compiler's version, the processor's kind and MPI's.
+    # The header identifies the compiler's version, the processor type and the MPI library.
     files = [*sorted(_SOURCES.iterdir()), _HERE / "functions.py", _HERE / "building.py"]
     facts = [compiler, header, c_header(), *own_python_command(_TASKS), *OPTIONS]
     folder = cache_folder("recorder", [*facts, *(file.read_text() for file in files)])
     if re.search("[ :]", str(folder)):
-        raise NotBuilt(f"the loader cannot preload a library from {folder.parent}. {CACHE_CURE}")
+        raise NotBuilt(f"the loader cannot preload a library from {folder.parent}. {CACHE_ADVICE}")
     build_once(folder, [_RECORDER, _PRELOAD], lambda aside: _build(compiler, header, aside, folder))
     return folder
 
@@ -63,11 +66,12 @@ def _find_compiler(launcher: str) -> str:
     name = os.environ.get("MPICC") or "mpicc"
     path = os.pathsep.join([*os.get_exec_path(), *map(os.path.dirname, (launcher, sys.executable))])
     if not (found := shutil.which(name, path=path)):
-        raise NotBuilt(f"there is no {name} to build the recorder with. {_MPI_CURE}")
+        raise NotBuilt(f"there is no {name} to build the recorder with. {_MPI_ADVICE}")
     return os.path.abspath(found)
 
 
 def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
+    """Build both libraries in `aside`, for use from `folder`."""
     found = functions.declared_in(header)
     settings = {
         "FUNCTIONS": str(len(found)),
@@ -85,7 +89,7 @@ def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
     (aside / "entry_points.h").write_text(functions.entry_points(found))
 
     def link(name: str, sources: Iterable[Path]) -> list[str]:
-        """Returns the libraries that the new one needs."""
+        """Compile and link one library. Return the names of the libraries that it needs."""
         # Without --as-needed, mpicc would link MPI to the preloaded library too.
         options = [*OPTIONS, f"-I{aside}", "-o", str(aside / name), "-Wl,--as-needed"]
         _run([compiler, *options, *map(str, sources), "-ldl"])
@@ -101,8 +105,9 @@ def _build(compiler: str, header: str, aside: Path, folder: Path) -> None:
 
 
 def _strings(values: Iterable[object]) -> str:
+    """Format the values as C string literals, separated by commas."""
     return ", ".join(json.dumps(str(value), ensure_ascii=False) for value in values)
 
 
 def _run(command: list[str], text: str = "") -> str:
-    return run_compiler(command, _MPI_CURE, text)
+    return run_compiler(command, _MPI_ADVICE, text)

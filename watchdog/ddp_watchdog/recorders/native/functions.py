@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 
 class Function(NamedTuple):
-    """`handler` is the C function that records it. `traits` are flags of `struct function`."""
+    """One intercepted function, named without "MPI_".
+
+    `handler` is the C function that records it. `traits` are flags of `struct function`.
+    """
 
     name: str
     handler: str
@@ -45,7 +48,8 @@ _COLLECTIVES = {
     "Neighbor_alltoallv": "_ " * 8,
     "Neighbor_alltoallw": "_ " * 8,
 }
-# With the names that mpi4py has for them, so that ranks in the two languages agree.
+# The calls that create a communicator, a window or a file, each with its op and signature. The op
+# is mpi4py's name for the call, so that ranks in C and in Python agree.
 _MAKERS = {
     "Comm_dup": ("dup", "comm copy"),
     "Comm_dup_with_info": ("dup_with_info", "comm _ copy"),
@@ -92,13 +96,30 @@ _COMPLETIONS = {
     "Testsome": "count requests done_count indices _",
 }
 # Calls that are not matched with other ranks', and their numbers of parameters.
-_NEEDING_OTHERS = {"Win_start": 3, "Win_complete": 1, "Win_wait": 1}
-_NEEDING_NOBODY = {"Put": 8, "Get": 8, "Accumulate": 9, "Get_accumulate": 12, "Rput": 9, "Rget": 9}
-_NEEDING_NOBODY |= {"Raccumulate": 10, "Rget_accumulate": 13, "Fetch_and_op": 7}
-_NEEDING_NOBODY |= {"Compare_and_swap": 7, "Win_flush": 2, "Win_flush_all": 1}
-_NEEDING_NOBODY |= {"Win_flush_local": 2, "Win_flush_local_all": 1}
-_REACHING_OUTSIDE = {"Comm_spawn": 8, "Comm_spawn_multiple": 9, "Comm_accept": 5}
-_REACHING_OUTSIDE |= {"Comm_connect": 5, "Comm_join": 2}
+_WAIT_FOR_PEERS = {"Win_start": 3, "Win_complete": 1, "Win_wait": 1}
+_ONE_SIDED = {
+    "Put": 8,
+    "Get": 8,
+    "Accumulate": 9,
+    "Get_accumulate": 12,
+    "Rput": 9,
+    "Rget": 9,
+    "Raccumulate": 10,
+    "Rget_accumulate": 13,
+    "Fetch_and_op": 7,
+    "Compare_and_swap": 7,
+    "Win_flush": 2,
+    "Win_flush_all": 1,
+    "Win_flush_local": 2,
+    "Win_flush_local_all": 1,
+}
+_CONNECT_TO_OTHER_JOBS = {
+    "Comm_spawn": 8,
+    "Comm_spawn_multiple": 9,
+    "Comm_accept": 5,
+    "Comm_connect": 5,
+    "Comm_join": 2,
+}
 
 
 def _collectives() -> Iterator[Function]:
@@ -120,20 +141,20 @@ def _collectives() -> Iterator[Function]:
 def _file_transfers() -> Iterator[Function]:
     for verb in ("read", "write"):
         for form in ("_all", "_at_all", "_ordered"):
-            given = "file _ _ _" + " _" * ("_at" in form)
+            given = "file _ _ _ _" if "_at" in form else "file _ _ _"
             yield Function(f"File_{verb}{form}", "collective", f"{given} _")
             yield Function(f"File_{verb}{form}_begin", "collective", given)
             yield Function(f"File_{verb}{form}_end", "unmatched", "_ _ _")
             yield Function(f"File_i{verb}{form}", "collective", f"{given} request")
         for form in ("", "_at", "_shared"):
-            given = "_ " * (5 + (form == "_at"))
+            given = "_ " * (6 if form == "_at" else 5)
             yield Function(f"File_{verb}{form}", "unmatched", given, traits="local")
 
 
 def _messages() -> Iterator[Function]:
     for name in ("Send", "Ssend", "Bsend", "Rsend", "Recv"):
         given = f"_ _ _ {'source receive_tag' if name == 'Recv' else 'dest send_tag'} comm"
-        yield Function(name, "message", given + " _" * (name == "Recv"))
+        yield Function(name, "message", f"{given} _" if name == "Recv" else given)
         yield Function(f"I{name.lower()}", "message", f"{given} request")
         yield Function(f"{name}_init", "message", f"{given} persistent", name.lower())
     for name, between in (("sendrecv", "_ _ _"), ("sendrecv_replace", "")):
@@ -162,37 +183,40 @@ def _others() -> Iterator[Function]:
     yield Function("Finalize", "finalize", "")
     yield Function("Abort", "abort_job", "_ code")
     for name, signature in _LOCKS.items():
-        yield Function(name, "lock_window", signature, traits="shares" * (name == "Win_lock_all"))
-    for name, count in _NEEDING_OTHERS.items():
+        traits = "shares" if name == "Win_lock_all" else ""
+        yield Function(name, "lock_window", signature, traits=traits)
+    for name, count in _WAIT_FOR_PEERS.items():
         yield Function(name, "unmatched", "_ " * count)
-    for name, count in _NEEDING_NOBODY.items():
+    for name, count in _ONE_SIDED.items():
         op = f"win_{name.lower().removeprefix('win_')}"
         yield Function(name, "unmatched", "_ " * count, op, "local")
-    for name, count in _REACHING_OUTSIDE.items():
-        yield Function(name, "reach_outside", "_ " * count)
+    for name, count in _CONNECT_TO_OTHER_JOBS.items():
+        yield Function(name, "connect_to_other_job", "_ " * count)
 
 
 def _all() -> Iterator[Function]:
     yield Function("Init", "init", "_ _")
     yield Function("Init_thread", "init", "_ _ _ _")
     for plain in (*_collectives(), *_file_transfers(), *_messages(), *_requests(), *_others()):
-        yield (plain := plain._replace(op=plain.op or plain.name.lower()))
-        yield plain._replace(name=f"{plain.name}_c", traits=f"{plain.traits} wide")
+        function = plain._replace(op=plain.op or plain.name.lower())
+        yield function
+        # MPI 4 has a second form of most functions, for large counts.
+        yield function._replace(name=f"{plain.name}_c", traits=f"{plain.traits} wide")
 
 
 def declared_in(header: str) -> list[Function]:
-    """Those that this mpi.h has, with their forms for large counts. The first two start MPI."""
+    """List the functions that this mpi.h declares. The first two are those that start MPI."""
     names = {"Init", "Init_thread", *re.findall(r"\bPMPI_(\w+)\s*\(", header)}
     return [function for function in _all() if function.name in names]
 
 
 def names_apart_from(functions: Collection[Function] = ()) -> list[str]:
-    """The names in C of all that the recorder knows, whichever MPI has them, but for those."""
+    """List the C names of all functions that the recorder knows, except the given ones."""
     return [f"MPI_{function.name}" for function in _all() if function not in functions]
 
 
 def entry_points(functions: list[Function]) -> str:
-    """C that defines each function under both its names, with parameters that fit any MPI."""
+    """Write C that defines each function as MPI_ and PMPI_, with parameters that fit any MPI."""
     names = ", ".join(f'"PMPI_{function.name}"' for function in functions)
     lines = [f"const char *const profiling_names[] = {{{names}}};"]
     for index, function in enumerate(functions):
@@ -207,7 +231,7 @@ def entry_points(functions: list[Function]) -> str:
 
 
 def table_rows(functions: list[Function]) -> str:
-    """C that initialises an array of `struct function`."""
+    """Write the C initialisers for an array of `struct function`."""
     rows = []
     for function in functions:
         roles = enumerate(function.signature.split(), 1)

@@ -12,7 +12,7 @@ _WORD = ctypes.c_uint64
 
 
 class _Group(ctypes.Structure):
-    """`struct group` of c/recorder.h."""
+    """The ctypes form of `struct group` in c/recorder.h."""
 
     _fields_ = (
         ("name", ctypes.c_char * 32),
@@ -27,7 +27,7 @@ class _Group(ctypes.Structure):
 
 
 class Group(NamedTuple):
-    """A communicator, a window or a file, as the two recorders tell each other of it."""
+    """A communicator, a window or a file, as one recorder passes it to the other."""
 
     name: str
     channel: int
@@ -47,8 +47,9 @@ class CompiledRecorder:
         self._notice_calls_by_ctypes()
 
     def _notice_calls_by_ctypes(self) -> None:
-        """A function that is taken straight from MPI's library passes both recorders by."""
-        look_up, everywhere = ctypes.CDLL.__getitem__, ctypes.CDLL(None)
+        """Report a blind spot when ctypes loads an MPI function, which bypasses both recorders."""
+        look_up = ctypes.CDLL.__getitem__
+        everywhere = ctypes.CDLL(None)
         recorded = {prefix + name for name in names_apart_from() for prefix in ("", "P")}
 
         def noticing(library: ctypes.CDLL, name: str) -> Any:
@@ -61,7 +62,10 @@ class CompiledRecorder:
 
     @classmethod
     def join(cls, journal: Journal, folder: Path) -> "CompiledRecorder | None":
-        """From then on it leaves mpi4py's calls, and the rank's end, to Python."""
+        """Share the journal with the compiled recorder. Return None if this process has none.
+
+        From then on, the compiled recorder leaves mpi4py's calls and the rank's end to Python.
+        """
         if not (loaded := getattr(ctypes.CDLL(None), "ddp_loaded_recorder", None)):
             return None
         loaded.restype = ctypes.c_char_p
@@ -81,11 +85,19 @@ class CompiledRecorder:
     def keep(self, handle: int, group: Group) -> None:
         size = len(group.peers)
         peers = None if isinstance(group.peers, range) else (ctypes.c_int * size)(*group.peers)
-        given = _Group(group.name.encode(), group.channel, False, group.between_groups, size, peers)
+        given = _Group(
+            name=group.name.encode(),
+            channel=group.channel,
+            ours=False,
+            between_groups=group.between_groups,
+            size=size,
+            peers=peers,
+        )
         self._library.ddp_keep_group(_WORD(handle), ctypes.byref(given))
 
     def forget(self, handle: int) -> None:
         self._library.ddp_forget_group(_WORD(handle))
 
     def count_made(self, members_digest: int) -> int:
+        """Count one more communicator with these members, and return both recorders' total."""
         return int(self._library.ddp_count_made(_WORD(members_digest)))

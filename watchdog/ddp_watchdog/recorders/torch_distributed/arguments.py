@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS
 
-# bytes, dtype, operator, root; each None if it need not agree
+# The size in bytes, the dtype, the operator and the root. Each is None where the ranks need not
+# agree on it.
 Key = tuple[int | None, torch.dtype | None, int | None, int | None]
-Described = tuple[Tensor, Key | None]  # None if the ranks' arguments may rightly differ
+Described = tuple[Tensor, Key | None]  # the key is None if the ranks' arguments may differ
 
 _OPERATORS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-# One rank may scale its part while another does not.
+# PREMUL_SUM matches a plain sum, since one rank may scale its part while another does not.
 _OPERATORS[dist.ReduceOp.PREMUL_SUM.value] = "sum"
 _NOTHING: Key = (None, None, None, None)
 
@@ -28,23 +29,24 @@ def size_of(tensors: Sequence[Tensor]) -> int:
 
 
 def _whole(tensors: Sequence[Tensor], op: Any = None, root: int | None = None) -> Described:
-    read_op = getattr(op, "op", None)  # which an older torch does not show
+    """Describe a call by the total size of these tensors, and by the first one's dtype."""
+    read_op = getattr(op, "op", None)  # an older torch lacks this method
     return tensors[0], (size_of(tensors), tensors[0].dtype, read_op and read_op(), root)
 
 
 def _alltoall(
-    output: Tensor, _: Tensor, group: Any, taken: Any, given: Any, *rest: Any
+    output: Tensor, _: Tensor, group: Any, output_splits: Any, input_splits: Any, *rest: Any
 ) -> Described:
-    return (output, None) if taken or given else _whole([output])
+    return (output, None) if output_splits or input_splits else _whole([output])
 
 
-# The name of the operator, MPI's name for it, and its description.
+# For each operator of c10d: MPI's name for it, and the function that describes its arguments.
 COLLECTIVES: dict[str, tuple[str, Callable[..., Described]]] = {
     "allreduce_": ("allreduce", lambda tensors, _, op, *rest: _whole(tensors, op)),
     "allreduce_coalesced_": ("allreduce", lambda tensors, _, op, *rest: _whole(tensors, op)),
     "reduce_": ("reduce", lambda tensors, _, op, root, *rest: _whole(tensors, op, root)),
     "broadcast_": ("bcast", lambda tensors, _, root, *rest: _whole(tensors, None, root)),
-    # A rank's own part may differ in size, but not the parts of all together.
+    # The ranks' own parts may differ in size, so the whole output is compared.
     "allgather_": ("allgather", lambda outputs, *rest: _whole(outputs[0])),
     "_allgather_base_": ("allgather", lambda output, *rest: _whole([output])),
     "allgather_coalesced_": (

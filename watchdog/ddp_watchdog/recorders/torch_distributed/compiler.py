@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of Python code that stands in for torch's C++."""
+"""Keeps `torch.compile` from tracing our Python code, where it replaces torch's C++."""
 
 import types
 from collections.abc import Callable
@@ -10,7 +10,7 @@ _Class = TypeVar("_Class", bound=type)
 
 
 def hidden_from_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.disable` does, but without the seconds that its import takes."""
+    """Do what `torch.compiler.disable` does, without the seconds that its import takes."""
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP

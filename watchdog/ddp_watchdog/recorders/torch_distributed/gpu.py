@@ -18,7 +18,7 @@ def is_capturing() -> bool:
 
 
 def mark(device: torch.device) -> Check:
-    """Says whether the current stream has done all that it has been given so far."""
+    """Return a check for whether the current stream has finished the work queued so far."""
     # A barrier may name no GPU, and an event would then make a context on GPU 0.
     if device.index is None or not torch.cuda.is_initialized():
         return lambda: True
@@ -28,13 +28,19 @@ def mark(device: torch.device) -> Check:
 
 
 def end_of(work: Any, device: torch.device) -> Check:
-    """A blocking call has no work: it runs on the current stream."""
+    """Return a check for whether a call of NCCL has finished.
+
+    A blocking call has no `work`, and runs on the current stream.
+    """
     done: Check = mark(device) if work is None else work.get_future_result().done
     return done
 
 
 def prepare_thread(device: torch.device) -> None:
-    """Its queries must make no context on GPU 0, nor break a graph that another thread captures."""
+    """Make it safe for the current thread to query CUDA events.
+
+    Its queries must neither create a context on GPU 0, nor break another thread's graph capture.
+    """
     with ignoring(OSError, AttributeError, RuntimeError, ValueError):
         torch.cuda.set_device(device)
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)

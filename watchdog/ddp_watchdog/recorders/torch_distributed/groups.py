@@ -1,4 +1,4 @@
-"""Gives each process group a channel in the journal, under a name that all its members reach."""
+"""Gives each process group a channel in the journal, under the same name on all members."""
 
 import contextlib
 import functools
@@ -24,27 +24,31 @@ class Group:
     __slots__ = ("channel", "device", "history", "members", "on_nccl")
 
     def __init__(self, channel: Channel, members: Sequence[int], on_nccl: bool) -> None:
-        self.channel, self.members, self.on_nccl = channel, members, on_nccl
-        self.device = torch.device("cpu")  # that of its latest call on NCCL
+        self.channel = channel
+        self.members = members
+        self.on_nccl = on_nccl
+        self.device = torch.device("cpu")  # the device of its latest call on NCCL
         self.history = 1  # a digest of its collectives so far; 0 once one was unknown
 
 
 class Groups:
-    """The groups of one rank, found when they are first used, however they were made."""
+    """The process groups of one rank. Each is looked up at its first call, however it was made."""
 
     def __init__(self, journal: Journal, size: int, on_nccl: Callable[[], None]) -> None:
-        self._journal, self._size, self._on_nccl = journal, size, on_nccl
+        self._journal = journal
+        self._size = size
+        self._on_nccl = on_nccl
         self._by_device: weakref.WeakKeyDictionary[Any, dict[str, Group | None]]
         self._by_device = weakref.WeakKeyDictionary()
-        self._unclaimed: dict[str, Channel] = {}  # opened as their groups were made
-        self._worlds = 0
+        self._unclaimed: dict[str, Channel] = {}  # channels of groups that have made no call yet
+        self._worlds = 0  # how many default groups there have been
 
     def begin_anew(self) -> None:
-        """With each default group, torch gives out the same names again."""
+        """Note a new default group, after which torch reuses the names of earlier groups."""
         self._worlds += 1
 
     def find(self, process_group: dist.ProcessGroup, device: str) -> Group | None:
-        """None for a group or a device that neither Gloo nor NCCL serves."""
+        """Return the group's backend for that type of device, or None unless it is Gloo or NCCL."""
         try:
             return self._by_device[process_group][device]
         except KeyError:
@@ -68,14 +72,15 @@ class Groups:
         name = self._name(process_group.group_name, [] if whole else members)
         if backend == "nccl":
             self._on_nccl()
-            name += " (NCCL)" * ("gloo" in backends.values())  # each keeps an order of its own
+            if "gloo" in backends.values():  # each backend orders its calls separately
+                name += " (NCCL)"
         channel = self._unclaimed.pop(name, None) or self._open(name, members)
         weakref.finalize(process_group, self._journal.close_channel, channel).atexit = False
         return Group(channel, members, backend == "nccl")
 
     def _name(self, torchs_name: str, members: Sequence[int]) -> str:
         if not members:
-            return "default group" + f" {self._worlds}" * (self._worlds > 1)
+            return f"default group {self._worlds}" if self._worlds > 1 else "default group"
         facts = repr((self._worlds, torchs_name, sorted(members))).encode()
         return f"group {torchs_name[:6]}-{hashlib.blake2b(facts, digest_size=4).hexdigest()}"
 
@@ -84,7 +89,7 @@ class Groups:
 
     @contextlib.contextmanager
     def creating(self, torchs_name: str, members: Sequence[int]) -> Iterator[None]:
-        """Gloo waits here for every member, so this is the group's first call."""
+        """Journal a group's creation as its first call, since Gloo waits there for every member."""
         name = self._name(torchs_name, members)
         channel = self._unclaimed[name] = self._open(name, members)
         with self._journal.collective(channel, "new_group", Kind.COLLECTIVE):
@@ -92,6 +97,7 @@ class Groups:
 
 
 def watch_creation(current: Callable[[], Groups | None]) -> None:
+    """Patch torch so that the creation of each Gloo or NCCL group is journalled."""
     original: Callable[..., Any] = c10d._new_process_group_helper
     signature = inspect.signature(original)
 
@@ -100,7 +106,8 @@ def watch_creation(current: Callable[[], Groups | None]) -> None:
         with contextlib.ExitStack() as stack:
             with ignoring(Exception):
                 given = signature.bind(*args, **kwargs).arguments
-                members, backend = given["global_ranks_in_group"], str(given["backend"])
+                members = given["global_ranks_in_group"]
+                backend = str(given["backend"])
                 ours = "gloo" in backend or "nccl" in backend or backend == "undefined"
                 if ours and members and dist.get_rank() in members and (groups := current()):
                     stack.enter_context(groups.creating(given["group_name"], members))

@@ -26,11 +26,12 @@ from ddp_watchdog.system.main_thread import main_frame
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-_libraries: list[torch.library.Library] = []  # torch drops the kernels of one that is collected
+# We keep each library alive, since torch drops its kernels when it is garbage collected..
+_libraries: list[torch.library.Library] = []
 
 
 class Recording(Protocol):
-    """Where the calls of this rank go."""
+    """The parts of a rank's `Recorder` that the kernels use."""
 
     journal: Journal
     groups: Groups
@@ -38,11 +39,13 @@ class Recording(Protocol):
 
 
 Current = Callable[[], Recording | None]
-# From an operator's arguments: the group that it is on, and the call, which has now been counted.
+# Counts a call, given the operator's arguments. It returns the call's group and entry, or None for
+# a call that is not recorded.
 Begin = Callable[[Recording, Any, tuple[Any, ...]], tuple[Group, Entry] | None]
 
 
 def intercept(current: Current) -> None:
+    """Register a kernel on each c10d operator. `current` returns the recorder in use, if any."""
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     begins: dict[str, Begin] = {
         name: functools.partial(_begin_collective, op, described)
@@ -59,12 +62,14 @@ def intercept(current: Current) -> None:
 def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
     operator = getattr(torch.ops.c10d, name).default
     place = [argument.name for argument in operator._schema.arguments].index("process_group")
-    receives, blocks = name.startswith("recv"), name == "monitored_barrier_"
+    receives = name.startswith("recv")
+    blocks = name == "monitored_barrier_"
     ends_by_itself = not name.lstrip("_").startswith(("reduce_scatter", "send", "recv"))
 
     def kernel(keys: Any, *args: Any) -> Any:
-        recording, begun = current(), None
-        with ignoring(Exception):  # whatever is wrong with the arguments, it is for torch to say
+        recording = current()
+        begun = None
+        with ignoring(Exception):  # torch itself reports bad arguments
             begun = recording and begin(recording, dist.ProcessGroup.unbox(args[place]), args)
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
@@ -101,7 +106,7 @@ def _begin_collective(
     tensor, key = described(*args)
     if not (group := _group(recording, process_group, tensor)):
         return None
-    description, digest = _describe(op, key)
+    description, digest = _describe(op, key)  # a digest or a history of 0 means unknown
     if recording.journal.finalising:
         group.channel.trust_until(WHILE_EXITING)
     history = group.history = digest and group.history and hash((group.history, digest))
@@ -118,7 +123,7 @@ def _describe(op: str, key: arguments.Key | None) -> tuple[bytes, int]:
 def _begin_message(
     name: str, recording: Recording, process_group: dist.ProcessGroup, args: tuple[Any, ...]
 ) -> tuple[Group, Entry] | None:
-    tensors, _, *peers, tag = args
+    tensors, _, *peers, tag = args  # a receive from any source has no peer
     if not (group := _group(recording, process_group, tensors[0])):
         return None
     kind, op = (Kind.SEND, "send") if name == "send" else (Kind.RECEIVE, "recv")
@@ -138,7 +143,10 @@ def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Gr
 
 
 def _caller(op: str = "") -> FrameType | None:
-    """The program's line. For a thread of torch's own, as in backward, the main thread's."""
+    """Return the frame of the program's line that led to the current call.
+
+    On one of torch's own threads, as in backward, the main thread's line is used.
+    """
     frame = _outside_torch(sys._getframe(1)) or _outside_torch(main_frame())
     return users_frame(frame, op) or frame
 
@@ -150,7 +158,7 @@ def _outside_torch(frame: FrameType | None) -> FrameType | None:
 
 
 def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[..., bool]:
-    # pybind11 knows by this name and `self` that it need not look for an override again.
+    # Keep the names `wait` and `self`: pybind11 uses them to skip its search for an override.
     def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
         if not ((recording := current()) and (call := recording.pending.of(self))):
             return original(self, *args, **kwargs)
@@ -158,7 +166,7 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
         try:
             done = original(self, *args, **kwargs)
         except Exception:
-            if not (args or kwargs):  # or it may only be the caller's patience that ran out
+            if not (args or kwargs):  # with a timeout, the call itself may still succeed
                 recording.pending.fail(call)
             raise
         finally:
@@ -170,6 +178,8 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
 
 
 def _watch_batch(current: Current, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the end of a batch of NCCL messages, which is when they are sent."""
+
     def _end_coalescing(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
         work = original(self, *args, **kwargs)
         if recording := current():

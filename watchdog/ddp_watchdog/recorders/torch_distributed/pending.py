@@ -1,7 +1,7 @@
 """Follows the calls that have returned but are not done.
 
-A rank may wait for one where no hook sees it: in C++, or in `loss.item()`. So a thread asks each
-whether it is done, and journals those that are not as a failed test.
+A rank may wait for such a call where no hook sees it: in C++, or in `loss.item()`. So a thread
+polls the calls, and journals the unfinished ones as a failed poll.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_watchdog.journal.writer import Entry, Journal, Lane, Role
+from ddp_watchdog.journal.writer import ENTRY_PEER, ENTRY_SEQ, Entry, Journal, Lane, Role
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.torch_distributed import gpu
@@ -22,12 +22,12 @@ from ddp_watchdog.recorders.torch_distributed.groups import Group
 from ddp_watchdog.system.main_thread import main_frame
 
 _LOOK_EVERY_S = 0.25
-# Where torch's Python calls the C++ that waits for Gloo.
+# A main thread whose innermost frame is in one of these is taken to be waiting for Gloo, in C++.
 _WAITS_FOR_CALLS = tuple(
     os.path.join(os.path.dirname(torch.__file__), place)
     for place in ("distributed/", "autograd/", "futures/", "nn/parallel/", "_ops.py")
 )
-_wait = dist.Work.wait  # as it is before we wrap it
+_wait = dist.Work.wait  # the original, taken before we wrap it
 
 
 class Pending:
@@ -38,33 +38,41 @@ class Pending:
     def __init__(
         self, entry: Entry, group: Group, receives: bool, lane: Lane, caller: FrameType | None
     ) -> None:
-        self.entry, self.group, self.receives = entry, group, receives
-        self._lane, self._caller, self._number = lane, caller, 0
+        self.entry = entry
+        self.group = group
+        self.receives = receives
+        self._lane = lane
+        self._caller = caller
+        self._number = 0
         self.reached: gpu.Check | None = None  # whether the GPU has come as far as this call
-        self.waited = False  # a thread is inside it, and the journal shows that
+        self.waited = False  # a thread is inside the call, and its record is open
 
     @property
     def is_collective(self) -> bool:
-        return self.entry[4] == ANY and not self.receives
+        return self.entry[ENTRY_PEER] == ANY and not self.receives
 
     def has_begun(self) -> bool:
         return not self.reached or self.reached()
 
     def open(self, either: bool) -> None:
-        """`either` says that the wait can end by a timeout that the program expects."""
-        caller, self._caller = self._caller, None  # a frame holds the program's tensors
+        """Begin the call's record. `either` means that a timeout may also end the wait."""
+        caller = self._caller
+        self._caller = None  # a frame would keep the program's tensors alive
         if not self._lane.open:
             self._lane.wait_for_any(either)
             self._lane.begin(*self.entry, caller)
-            self._number, self.waited = self._lane.number, True
+            self._number = self._lane.number
+            self.waited = True
 
     def reopen(self, lane: Lane, caller: Callable[[], FrameType | None], either: bool) -> None:
+        """Journal a wait for the call. Its record is reused if it is this thread's latest."""
         if lane is self._lane and lane.number == self._number and not lane.open:
             lane.wait_for_any(either)
             lane.resume()  # a blocking call is an issue and a wait, but one record
             self.waited = True
         else:
-            self._lane, self._caller = lane, caller()
+            self._lane = lane
+            self._caller = caller()
             self.open(either)
 
     def close(self) -> None:
@@ -75,31 +83,42 @@ class Pending:
 
 
 class PendingCalls:
-    """Any thread may use it: each change is one operation on a dictionary."""
+    """The unfinished calls of one rank.
+
+    Any thread may use it without a lock, since each change is one operation on a dictionary.
+    """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._by_work: weakref.WeakKeyDictionary[dist.Work, Pending] = weakref.WeakKeyDictionary()
-        # In the order of issue, each with its test. One that has none ends only by a wait.
+        # The calls in the order of issue, each with a check for whether it is done. A call with no
+        # check ends only when the program waits for it.
         self._followed: dict[Pending, gpu.Check | None] = {}
         self._local = threading.local()
         self._batch: list[Pending] = []
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="ddp-calls", daemon=True)
-        self._role, self._knows_gpu = Role.OTHER, False
+        self._role = Role.OTHER
+        self._knows_gpu = False
 
     def start(self) -> None:
         self._thread.start()
 
     def add(self, call: Pending, work: dist.Work | None, ends_by_itself: bool) -> None:
-        """Gloo's messages and reduce-scatters never say that they are done until a wait."""
+        """Start to follow a call that has just been issued.
+
+        `ends_by_itself` is false for Gloo's messages and reduce-scatters, which report that they
+        are done only after a wait.
+        """
         if call.group.on_nccl:
             self._add_on_nccl(call, work)
         elif work is None:
             self.finish(call)
         else:
-            # While it lives, torch gives the caller this very object, by which we know the call.
-            self._by_work[work], self._local.work = call, work
+            # We recognise the call by this Python object. torch returns the same one to the caller
+            # only as long as we keep it alive.
+            self._by_work[work] = call
+            self._local.work = work
             self._reap_oldest()
             if call.is_collective:
                 self._followed[call] = _test_of(work) if ends_by_itself else None
@@ -117,39 +136,44 @@ class PendingCalls:
             self.finish(call)
 
     def end_batch(self, work: dist.Work | None) -> None:
-        batch, self._batch = self._batch, []
+        batch = self._batch
+        self._batch = []
         for call in batch:
             self._follow_on_gpu(call, work)
 
     def of(self, work: dist.Work) -> Pending | None:
-        """For its first wait."""
+        """Return the call behind a work at its first wait, and None at any later one."""
         self._local.work = None
         return self._by_work.pop(work, None)
 
     def finish(self, call: Pending) -> None:
         self._followed.pop(call, None)
         if call.is_collective:
-            call.group.channel.complete(call.entry[2])
+            call.group.channel.complete(call.entry[ENTRY_SEQ])
         elif call.receives:
-            self._journal.note_received(call.entry[4])
+            self._journal.note_received(call.entry[ENTRY_PEER])
 
     def fail(self, call: Pending, issued: bool = True) -> None:
-        """One that the backend refused was never seen by the other ranks."""
+        """Stop following a call that raised, and stop trusting its group's later numbers.
+
+        If it was not `issued`, the backend refused it, so its own number is not trusted either.
+        """
         self._followed.pop(call, None)
         if call.is_collective:
-            call.group.channel.trust_until(call.entry[2] - (not issued))
+            seq = call.entry[ENTRY_SEQ]
+            call.group.channel.trust_until(seq if issued else seq - 1)
 
     def _reap_oldest(self) -> None:
-        """A work holds its tensors, so it should not be kept until the thread's next look."""
+        """Drop the oldest finished calls now, since each work keeps its tensors alive."""
         for call in list(self._followed):
             if not self._reap(call):
                 break
 
     def _reap(self, call: Pending) -> bool:
-        """Returns whether it has ended."""
+        """Finish the call if it is done, and return whether it has ended."""
         test = self._followed.get(call)
         try:
-            done = test() if test else call.group.channel.completed >= call.entry[2]
+            done = test() if test else call.group.channel.completed >= call.entry[ENTRY_SEQ]
         except Exception:  # the program gets that error from its own wait
             self.fail(call)
             return True
@@ -163,7 +187,9 @@ class PendingCalls:
                 self.look()
 
     def look(self) -> None:
-        calls, lane = list(self._followed), self._journal.lane(Role.OTHER)
+        """Poll every call once, and journal those that wait for other ranks."""
+        calls = list(self._followed)
+        lane = self._journal.lane(Role.OTHER)
         devices = (call.group.device for call in calls if call.group.device.index is not None)
         if not self._knows_gpu and (device := next(devices, None)):
             self._knows_gpu = True
@@ -180,26 +206,29 @@ class PendingCalls:
             lane.end()
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
-        """The calls that wait for other ranks, and whether the main thread must wait for them."""
+        """Return the calls that wait for other ranks, and whether they hold up the main thread."""
         top = main_frame()
         in_torch = top is not None and top.f_code.co_filename.startswith(_WAITS_FOR_CALLS)
         firsts: dict[object, Pending] = {}
         for call in calls:
             if in_torch or self._followed.get(call):
-                firsts.setdefault((call.group, call.entry[4], call.receives), call)
+                firsts.setdefault((call.group, call.entry[ENTRY_PEER], call.receives), call)
         # A GPU that has not reached a call is held up by its own work, or by an earlier call.
         awaited = [c for c in firsts.values() if not c.waited and c.has_begun()]
         return awaited, in_torch or any(call.group.on_nccl for call in awaited)
 
     def let_go(self) -> None:
-        """Of Gloo's works, which must not outlive their groups."""
+        """Drop our references to Gloo's works, which must not outlive their groups."""
         self._local.work = None
         for call in list(self._followed):
             if not call.group.on_nccl and not self._reap(call):
                 self._followed.pop(call, None)
 
     def close(self) -> None:
-        """Python aborts if a daemon thread comes back from torch's C++ while it shuts down."""
+        """Stop the polling thread.
+
+        Python aborts if a daemon thread returns from torch's C++ while it shuts down.
+        """
         self._closing.set()
         self._thread.join(1.0)
         self.let_go()

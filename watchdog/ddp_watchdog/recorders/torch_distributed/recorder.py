@@ -20,13 +20,17 @@ from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
 
 
 class Recorder:
-    """A process has at most one in use. torch keeps our hooks for good, so they ask which."""
+    """Records one rank's calls of torch.distributed.
+
+    Our hooks cannot be removed from torch, so each looks up `current` to find the recorder in use.
+    """
 
     current: ClassVar["Recorder | None"] = None
     _latest: ClassVar["Recorder | None"] = None
 
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self.journal = watchdog, watchdog.journal
+        self._watchdog = watchdog
+        self.journal = watchdog.journal
         self.groups = Groups(self.journal, watchdog.identity.size, self._note_nccl)
         self.pending = PendingCalls(self.journal)
         self.pending.start()
@@ -35,7 +39,10 @@ class Recorder:
 
     @classmethod
     def of(cls, watchdog: Watchdog) -> "Recorder":
-        """From now on, the calls of Gloo's and NCCL's groups go to that watchdog's journal."""
+        """Return the watchdog's recorder, and make it the current one.
+
+        The first call adds hooks.
+        """
         if cls._latest is None:
             groups.watch_creation(lambda: cls.current.groups if cls.current else None)
             operators.intercept(lambda: cls.current)
@@ -53,16 +60,16 @@ class Recorder:
 
     @classmethod
     def stand_aside(cls, watchdog: Watchdog) -> None:
-        """For a group on another backend, or with another rank than the watchdog knows."""
+        """Stop recording, for a group with another backend, or another rank than the launcher's."""
         cls.current = None
-        if watchdog.identity.is_without_mpi:  # which would now see no progress
+        if watchdog.identity.is_without_mpi:  # or the unrecorded job would look hung
             watchdog.correct(hang_timeout_s=0.0)
 
     @contextlib.contextmanager
     def joining(
         self, place: Place, store: str, timeout: timedelta | None, caller: FrameType
     ) -> Iterator[None]:
-        """Around `init_process_group`."""
+        """Journal the `init_process_group` that runs inside this context."""
         # A program that allows hours for a call expects a rank to be busy for that long.
         if timeout and self._watchdog.identity.hang_timeout_s == DEFAULT_HANG_TIMEOUT_S:
             needed_s = timeout.total_seconds() / BUSY_FACTOR
@@ -72,10 +79,13 @@ class Recorder:
             channel = self._joins
             self.groups.begin_anew()
             self.journal.mark_finalising(False)
-        else:  # which of the job's ranks are to come is unknown
+        else:  # we cannot know which of the job's ranks will join it
             channel = self.journal.open_channel("another process group", [identity.rank])
-        label = "" if store == identity.route.store else store  # each host may spell it otherwise
-        with self.journal.collective(channel, "init", Kind.CHECKED, str(place), label, caller):
+        # The launcher's own store gets no label, since hosts may spell its address differently..
+        label = "" if store == identity.route.store else store
+        with self.journal.collective(
+            channel, "init", Kind.CHECKED, arguments=str(place), label=label, caller=caller
+        ):
             yield
         self._watchdog.note_start()
         if not as_launched:
@@ -83,9 +93,9 @@ class Recorder:
 
     @contextlib.contextmanager
     def leaving(self) -> Iterator[None]:
-        """Around the `destroy_process_group` of the default group."""
+        """Mark the rank as leaving the job, while it destroys the default group."""
         self.pending.let_go()
-        if self._watchdog.identity.is_without_mpi:  # or it may go on to call MPI
+        if self._watchdog.identity.is_without_mpi:  # a rank with MPI may go on making calls
             self._watchdog.note_leaving()
         with self.journal.tearing_down():
             yield

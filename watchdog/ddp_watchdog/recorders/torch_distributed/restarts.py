@@ -1,7 +1,7 @@
-"""Keeps the ranks that torchrun starts again from reading the addresses of those before them.
+"""Keeps ranks that torchrun has restarted from reading the addresses of the previous attempt.
 
-torchrun lends its own store to the ranks, and leaves in it what each attempt wrote. A rank that
-comes early then connects to a peer that is gone.
+torchrun shares its own store with the ranks, and does not clear it between attempts. A restarted
+rank that comes early would then connect to a peer that is gone.
 """
 
 import functools
@@ -14,7 +14,7 @@ _OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 
 def on_import(module: ModuleType) -> None:
-    """For the module of torchrun's agent. Each attempt then gets a store of its own."""
+    """Patch the module of torchrun's agent, so that each attempt gets a store of its own."""
     original = module.launch_agent
 
     @functools.wraps(original)
@@ -27,13 +27,14 @@ def on_import(module: ModuleType) -> None:
 
 
 def separate_attempts() -> None:
-    """For a rank. The static rendezvous ignores that variable, so its attempts get a key prefix.
+    """In a restarted rank, put the attempt's number before each key of the store.
 
-    Only there do all hosts count the same number of restarts.
+    This is for the static rendezvous, which ignores `_OWN_STORE`. It is also the only rendezvous in
+    which all hosts count the same number of restarts.
     """
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    lent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if attempt != "0" and lent and os.environ.get(_OWN_STORE) == "1":
+    is_shared = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if attempt != "0" and is_shared and os.environ.get(_OWN_STORE) == "1":
         rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
         original = rendezvous._create_c10d_store
 

@@ -11,7 +11,7 @@ from ddp_watchdog.model.log import ignoring
 
 
 class StepCounter:
-    """Of several optimizers, the one that has made the most updates counts."""
+    """Counts optimizer updates. With several optimizers, it follows the one with the most."""
 
     def __init__(self, note_step: Callable[[int], None]) -> None:
         self._note_step = note_step
@@ -30,7 +30,7 @@ class StepCounter:
 
 
 def _updates_in_state(optimizer: Optimizer) -> int:
-    """Adam and its like keep count, so a run that has resumed goes on with its own numbers."""
+    """Read the count that optimizers such as Adam keep, so that a resumed run continues it."""
     with ignoring(Exception):  # an optimizer may keep any state, or none
         return max(int(next(iter(optimizer.state.values()))["step"]), 1)
     return 1

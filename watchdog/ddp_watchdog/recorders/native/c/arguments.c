@@ -13,7 +13,7 @@ struct key {
     int64_t bytes, item_bytes, root;
 };
 
-/* NULL for a type that is not a plain number. */
+/* Returns "int", "float" and so on, or NULL for a type that is not a plain number. */
 static const char *kind_of(MPI_Datatype type) {
     static const struct { MPI_Datatype type; const char *kind; } kinds[] = {
         {MPI_DOUBLE, "float"}, {MPI_FLOAT, "float"}, {MPI_INT, "int"}, {MPI_BYTE, "uint"},
@@ -50,7 +50,8 @@ static const char *name_of(MPI_Op op) {
     return "own op";
 }
 
-/* Whether the operator gives the same result whatever the type is taken to be, or we cannot say. */
+/* Whether raw bytes may stand for any type: with no operator, a bitwise one, the program's own,
+ * MINLOC or MAXLOC. The same rule is in model/evidence.py. */
 static bool takes_raw_bytes(const char *operation) {
     return !operation || strchr("bo", *operation) || strstr(operation, "loc");
 }
@@ -60,7 +61,8 @@ static int64_t count_at(const struct call *call, const struct function *function
     return function->wide ? (int64_t)count : (int)count;
 }
 
-/* False if the arguments cannot be compared. Whatever is wrong with them is for MPI to say. */
+/* Fills in the key's size and type. Returns false if the arguments cannot be compared, and leaves
+ * it to MPI to report bad ones. */
 static bool measure(struct key *key, const struct call *call, const struct function *function,
                     int ranks) {
     bool in_place = function->buffer && ARGUMENT(void *, buffer) == MPI_IN_PLACE;
@@ -83,7 +85,8 @@ static bool measure(struct key *key, const struct call *call, const struct funct
     return !named || key->kind || takes_raw_bytes(key->operation);
 }
 
-/* Like stpcpy, it returns the new end. sprintf would cost more than the rest of the record. */
+/* Appends a number and returns the new end, as stpcpy does. sprintf would take longer than the rest
+ * of the record. */
 static char *add_number(char *at, int64_t number, bool with_commas) {
     char text[32], *first = text + sizeof text - 1;
     uint64_t rest = number < 0 ? -(uint64_t)number : (uint64_t)number;
@@ -122,11 +125,11 @@ static int64_t digest_of(const struct function *function, const struct key *key,
     return flag | (digest(type) & 0x3FFFFFFF) << 32 | (digest(text) & 0xFFFFFFFF) | 1;
 }
 
-/* Returns the call's digest, which is 0 if its arguments are unknown. */
+/* Writes the arguments into the entry. Returns the call's digest, or 0 if they are unknown. */
 int64_t describe_collective(struct entry *entry, const struct call *call,
                             const struct function *function, const struct group *group) {
     struct key key = {NULL, NULL, NONE, 1, NONE};
-    if (!group->between_groups) { /* whose two sides give different roots and counts */
+    if (!group->between_groups) { /* an intercommunicator's sides differ in roots and counts */
         if (function->operation) key.operation = name_of(ARGUMENT(MPI_Op, operation));
         if (function->root) key.root = ARGUMENT(int, root);
         if (function->type && !measure(&key, call, function, group->size)) {

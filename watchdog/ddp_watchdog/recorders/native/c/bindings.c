@@ -20,7 +20,7 @@ struct search {
     const uintptr_t *place;
 };
 
-/* Its highest byte chooses a row. */
+/* Hashes two words. The highest byte of the result chooses a row of `memory`. */
 static uint64_t mix(uint64_t first, uint64_t second) {
     return (first * 0xC2B2AE3D27D4EB4Fu ^ second) * 0x9E3779B97F4A7C15u;
 }
@@ -39,15 +39,16 @@ static _Unwind_Reason_Code visit(struct _Unwind_Context *frame, void *given) {
     }
     if (!address) return _URC_END_OF_STACK;
     if (!move_to(search->call, address)) return _URC_NO_REASON;
-    /* This is its place on x86. Other processors may keep it elsewhere, and then always unwind. */
+    /* On x86 the return address lies here. Where it does not, every call has to unwind. */
     const uintptr_t *place = (const uintptr_t *)_Unwind_GetCFA(frame) - 1;
     if (*place == address) search->place = place;
     return _URC_END_OF_STACK;
 }
 
-/* If the stack cannot be read, the call keeps a place in the binding. */
+/* Moves the call's site out to the program. If the stack cannot be read, it stays in the
+ * binding. */
 void pass_over_bindings(struct call *call) {
-    /* The same function of the binding, at the same depth of the stack. */
+    /* A route is one function of the binding, called at one depth of the stack. */
     uint64_t route = mix((uintptr_t)call, call->return_address), found;
     if (memory.places[route >> 56].route == route) {
         uintptr_t address = *memory.places[route >> 56].place;

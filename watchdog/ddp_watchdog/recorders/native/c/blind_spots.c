@@ -1,5 +1,5 @@
-/* Finds signs that some of the rank's calls pass the recorder by. Its journal then proves nothing,
- * and the job gets only warnings. */
+/* Looks for a blind spot: a sign that some of the rank's calls bypass the recorder. The journal
+ * then proves nothing, so the job gets warnings and is never ended. */
 #include "recorder.h"
 #include "settings.h"
 
@@ -15,12 +15,12 @@ static char noted_reason[REASON_BYTES];
 /* What the names of the loaded objects show. */
 struct survey {
     char *reason;
-    struct names mpi; /* those of MPI's own library */
+    struct names mpi; /* the symbols of MPI's own library */
     bool uses_fortran;
     const char *bypassing_binding;
 };
 
-/* Whether the symbol is that function's, in C or in a binding for Fortran. Both lack "MPI_". */
+/* Whether the symbol names that function, in C or in Fortran. Both come without "MPI_". */
 static bool is_function(const char *symbol, const char *function) {
     size_t length = strlen(function);
     if (strncasecmp(symbol, function, length)) return false;
@@ -28,8 +28,8 @@ static bool is_function(const char *symbol, const char *function) {
     return !*symbol || !strcmp(symbol, "_") || !strncmp(symbol, "_f08", strlen("_f08"));
 }
 
-/* For one symbol of the program, or of a library that is not MPI's. */
-static void judge(struct survey *survey, const char *file, const char *symbol) {
+/* Checks one symbol of the program, or of a library other than MPI's, for a blind spot. */
+static void check_symbol(struct survey *survey, const char *file, const char *symbol) {
     const char *name = symbol + (*symbol == 'P' || *symbol == 'p');
     if (strncasecmp(name, "mpi_", strlen("mpi_"))) return;
     survey->uses_fortran |= *name == 'm' && name[strlen(name) - 1] == '_';
@@ -56,7 +56,7 @@ static int survey_object(struct dl_phdr_info *info, size_t size, void *given) {
         if (!asks && has_name(names, "pmpi_barrier_")) survey->bypassing_binding = basename(path);
     } else if (!is_plug_in_of_mpi(path) && !strstr(path, "/mpi4py/")) {
         for (const char *at = names.text; at < names.text + names.size; at += strlen(at) + 1)
-            judge(survey, *path ? basename(path) : "the program", at);
+            check_symbol(survey, *path ? basename(path) : "the program", at);
     }
     return *survey->reason;
 }
@@ -73,7 +73,7 @@ bool find_blind_spot(char reason[static REASON_BYTES]) {
     return *reason;
 }
 
-/* For when recording begins. One may have been noted before. */
+/* Called when recording begins. Acts on a blind spot that was noted earlier, or looks for one. */
 void admit_blind_spot(void) {
     if (!has_blind_spot) return look_for_blind_spot();
     for (int index = 0; index < journal[CHANNELS_USED]; index++)

@@ -19,7 +19,7 @@ typedef int (*mpi_function)(word, word, word, word, word, word, word, word, word
 /* A program or a library that calls MPI. */
 struct caller {
     const char *path;
-    uintptr_t bias; /* an address in memory, less the same address in the file */
+    uintptr_t bias; /* an address in memory minus the same address in the file */
     bool is_mpi4py;
     bool is_binding; /* it is part of MPI, and makes calls for another language */
     bool is_tool;    /* it is a profiler, with functions of MPI's names */
@@ -60,12 +60,12 @@ static inline struct names names_of(const ElfW(Dyn) *entry, uintptr_t bias) {
     return (struct names){(const char *)start, size};
 }
 
-/* The linker lets a name be the end of a longer one, so such a one counts too. */
+/* Also matches the end of a longer name, since the linker stores such a pair only once. */
 static inline bool has_name(struct names names, const char *name) {
     return memmem(names.text, names.size, name, strlen(name) + 1);
 }
 
-/* A function ignores the words beyond its own parameters. */
+/* Makes the real call. It passes every word, since a function ignores any beyond its parameters. */
 static inline int forward(const struct call *call) {
     const word *a = call->arguments;
     return call->next(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11],

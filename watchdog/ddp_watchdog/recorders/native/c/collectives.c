@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-/* The handle on which the call is collective. */
+/* Returns the communicator, window or file on which the call is collective. */
 static word subject(const struct call *call, const struct function *function) {
     if (function->comm) return KEY(ARGUMENT(MPI_Comm, comm));
     if (function->win) return KEY(ARGUMENT(MPI_Win, win));
@@ -12,7 +12,8 @@ static word subject(const struct call *call, const struct function *function) {
     return ARGUMENT(word, old_file) ? KEY(*ARGUMENT(MPI_File *, old_file)) : 0;
 }
 
-/* The handle that the call made for the same members, and the word that begins its name. */
+/* Returns the handle that the call made for the same members, or 0. `kind` is set to the word that
+ * begins its name. */
 static word copy_made(const struct call *call, const struct function *function, const char **kind) {
     *kind = function->new_win ? "win" : function->new_file ? "file" : function->op;
     if (function->new_win) return KEY(*ARGUMENT(MPI_Win *, new_win));
@@ -31,7 +32,7 @@ static int on_unknown_group(struct call *call, const struct function *function) 
     return result;
 }
 
-/* Ranks may start persistent collectives in any order, so each counts its starts by itself. */
+/* Gives a persistent collective its own channel, since ranks may start them in any order. */
 static void remember_persistent(MPI_Request request, const struct group *parent,
                                 struct entry entry) {
     char name[sizeof parent->name];
@@ -49,7 +50,7 @@ HANDLER(collective) {
     struct entry entry = unmatched_entry(function->op, KIND_COLLECTIVE);
     int64_t call_digest = describe_collective(&entry, call, function, group);
     entry.channel = group->channel, entry.seq = enter(group);
-    /* In Python's exit handlers. This is WHILE_EXITING of model/evidence.py. */
+    /* A call from a Python exit handler. NO_LIMIT - 1 is WHILE_EXITING in model/evidence.py. */
     if (journal[FINALISING] && channel_at(entry.channel)->trusted_until == NO_LIMIT)
         channel_at(entry.channel)->trusted_until = NO_LIMIT - 1;
     entry.history = extend_history(histories[entry.channel], call_digest);
@@ -64,7 +65,8 @@ HANDLER(collective) {
     end(true);
 
     if (result != MPI_SUCCESS) {
-        /* Opening a file that is not there fails on all ranks alike, and leaves them in step. */
+        /* A failed call may leave the ranks' counts out of step. The exception is opening a missing
+         * file, which fails on all ranks alike. */
         struct channel *channel = channel_at(entry.channel);
         if (!function->new_file && entry.seq < channel->trusted_until)
             channel->trusted_until = entry.seq;
@@ -82,7 +84,7 @@ HANDLER(collective) {
     return result;
 }
 
-/* It is collective over the new members only, so it takes no number on a parent. */
+/* For a call that only the new communicator's members make. Its parent does not count it. */
 HANDLER(make_by_members) {
     int result = unmatched(call, function);
     const char *kind = function->op + strlen("create_");

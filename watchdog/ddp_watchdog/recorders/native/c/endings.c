@@ -24,13 +24,14 @@
 #define SIGNAL_STACK_BYTES (256 * 1024)
 
 static struct sigaction previous[NSIG];
-/* A handler that was put in the place of ours. It may call ours, so ours must not call it. */
+/* The handlers that replaced ours, and that we wrapped in turn. Each may call our first handler, so
+ * that one must not call it back. */
 static struct sigaction replacing[NSIG];
 static bool replaced[NSIG];
 static char program[4096];
 static volatile sig_atomic_t told_to_stop;
 
-/* Unlike dprintf it allocates nothing, and the heap may be what has failed. */
+/* Prints without allocating, unlike dprintf, since the heap may be what has failed. */
 __attribute__((format(printf, 2, 3))) static void print(int file, const char *format, ...) {
     char text[4400];
     va_list values;
@@ -40,7 +41,7 @@ __attribute__((format(printf, 2, 3))) static void print(int file, const char *fo
     if (length > 0 && length < (int)sizeof text && write(file, text, length)) {}
 }
 
-/* The instruction that a signal interrupted. Every other frame has the one after a call. */
+/* Returns the address at which a signal struck. Every other frame holds a return address. */
 static void *interrupted_at(const ucontext_t *context) {
 #if defined(__x86_64__)
     return context ? (void *)context->uc_mcontext.gregs[REG_RIP] : NULL;
@@ -91,7 +92,7 @@ void record_failure(const char *extension, const char *kind, const char *message
     write_failure(extension, kind, message, NULL);
 }
 
-/* In the form of Python's faulthandler. */
+/* Appends the stack to one of the rank's files, in the format of Python's faulthandler. */
 static void dump(const char *extension, const char *heading, const ucontext_t *context) {
     char path[4096];
     int file = open(rank_file(path, extension), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
@@ -152,7 +153,7 @@ static void on_stop_signal(int number, siginfo_t *info, void *context) {
     errno = error;
 }
 
-/* The monitor asks for a stack in this way where no unwinder can read one. */
+/* Dumps the main thread's stack. The monitor asks for this where no unwinder can read it. */
 static void on_dump_signal(int number, siginfo_t *info, void *context) {
     int error = errno;
     if (syscall(SYS_gettid) != getpid()) syscall(SYS_tgkill, getpid(), getpid(), number);
@@ -190,13 +191,13 @@ void record_fatal_signals(void) {
         struct sigaction now;
         if (!fatal_name(number) || sigaction(number, NULL, &now)) continue;
         if (!replaced[number]) handle(number, on_fatal_signal);
-        /* gfortran's runtime puts in a plain one as the program starts. One that asks for the
-         * signal's details may be a runtime's that uses it in the course of its work. */
+        /* gfortran's runtime installs a plain handler at start-up, which we wrap. A handler with
+         * SA_SIGINFO may belong to a runtime that needs the signal, so it is left alone. */
         else if (!(now.sa_flags & SA_SIGINFO)) handle(number, on_replaced_signal);
     }
 }
 
-/* For MPI_Init, which installs its own handlers only where it finds none. */
+/* Removes our handlers before MPI_Init, which installs its own only where it finds none. */
 void restore_fatal_signals(void) {
     struct sigaction now;
     for (int number = 1; number < SIGRTMIN; number++) {
@@ -206,7 +207,8 @@ void restore_fatal_signals(void) {
     }
 }
 
-/* A job that is cancelled may leave by `exit`, even in a handler that has replaced ours. */
+/* Whether this exit answers SIGTERM or SIGINT. It may come from a handler that has replaced ours,
+ * which shows in the blocked signals or in the status. */
 bool was_told_to_stop(int status) {
     char path[4096];
     sigset_t blocked;

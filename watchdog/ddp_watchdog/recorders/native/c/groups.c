@@ -48,7 +48,7 @@ void adopt_predefined(void) {
     int rank;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     PMPI_Comm_size(MPI_COMM_WORLD, &world_size);
-    if (shared_with_python) return; /* which has opened their channels */
+    if (shared_with_python) return; /* Python's recorder has opened their channels */
     keep(KEY(MPI_COMM_WORLD), (struct group){"world", .ours = true, .size = world_size});
     struct group self = {.ours = true, .size = 1, .peers = &rank};
     self.members_key = save_members(&rank, 1);
@@ -60,7 +60,8 @@ static void name_by(char *name, const char *op, const char *origin) {
     snprintf(name, sizeof((struct group *)0)->name, "%.20s-%010lx", op, digest(origin));
 }
 
-/* All members reach the same name with no message. The `first` member tells siblings apart. */
+/* Names something that was made by collective number `seq` on `parent`. All members compute the
+ * same name. `first` is the lowest member, which tells apart the results of one split. */
 void name_after(char *name, const char *op, const struct group *parent, int64_t seq, int first) {
     char origin[96];
     snprintf(origin, sizeof origin, "%s %ld %d", parent->name, seq, first);
@@ -88,7 +89,7 @@ static bool name_by_members(char *name, const char *op, const int *members, int 
     return true;
 }
 
-/* For something new that has its parent's members. */
+/* Starts to track a new communicator, window or file that has its parent's members. */
 void adopt_like(word handle, const char *op, const struct group *parent, int64_t seq) {
     struct group group = *parent;
     group.ours = true;
@@ -96,7 +97,8 @@ void adopt_like(word handle, const char *op, const struct group *parent, int64_t
     keep(handle, group);
 }
 
-/* Returns how many members it has. They are MPI_UNDEFINED if they are of another job. */
+/* Writes the members' world ranks, and returns their number. A member of another job gets
+ * MPI_UNDEFINED. `ranks` must have room for twice that number. */
 static int world_ranks(MPI_Comm comm, bool remote, int *ranks) {
     MPI_Group group, world;
     int size;
@@ -112,7 +114,7 @@ static int world_ranks(MPI_Comm comm, bool remote, int *ranks) {
 
 static int ascending(const void *a, const void *b) { return *(const int *)a - *(const int *)b; }
 
-/* Without a parent, it was made by a call that only its own members made. */
+/* Starts to track a new communicator. It has no parent if only its members made the call. */
 void adopt_comm(MPI_Comm comm, const char *op, const struct group *parent, int64_t seq) {
     int local, remote = 0, inter;
     if (comm == MPI_COMM_NULL) return;
@@ -138,7 +140,7 @@ void adopt_comm(MPI_Comm comm, const char *op, const struct group *parent, int64
     free(ranks);
 }
 
-/* Returns the number of the new collective. */
+/* Counts a new collective, and returns its number. */
 int64_t enter(struct group *group) {
     return group->channel < CHANNELS ? ++channel_at(group->channel)->entered : ++group->entered;
 }
@@ -148,7 +150,7 @@ void complete(int index, int64_t seq) {
     if (seq > channel->completed) channel->completed = seq; /* requests finish in any order */
 }
 
-/* The rest is for Python's recorder: each must know what the other has made. */
+/* Python's recorder calls these, so that each recorder knows what the other has made. */
 
 EXPORTED int64_t *ddp_histories(void) { return histories; }
 

@@ -41,7 +41,7 @@ uint64_t digest(const char *text) {
     return (hash ^ hash >> 24) & 0xFFFFFFFFFFu;
 }
 
-/* Takes the next lane or channel. Python takes its own here too, so that no lock is shared. */
+/* Claims a thread log or a channel. Python claims here too, so that no lock is shared. */
 EXPORTED int64_t ddp_claim(int64_t counter, int64_t limit) {
     int64_t index = __atomic_load_n(&journal[counter], __ATOMIC_RELAXED);
     while (index < limit && !__atomic_compare_exchange_n(&journal[counter], &index, index + 1,
@@ -90,7 +90,7 @@ const char *rank_file(char path[static 4096], const char *extension) {
     return path;
 }
 
-/* The file of a loaded object, given its name with the loader, in characters that JSON takes. */
+/* Returns the path of a loaded object, with the characters that JSON would escape replaced. */
 const char *object_path(char path[static 4096], const char *name) {
     if (*name == '/' || !realpath(*name ? name : "/proc/self/exe", path))
         snprintf(path, 4096, "%s", name);
@@ -99,7 +99,7 @@ const char *object_path(char path[static 4096], const char *name) {
     return path;
 }
 
-/* Python's sites count up from 1, and ours down from -1. */
+/* Numbers a calling library in the file of sites. Python counts up from 1, and we down from -1. */
 static int add_site(struct caller *caller) {
     char path[4096];
     pthread_mutex_lock(&lock);
@@ -134,7 +134,7 @@ static void write_record(struct record *record, int64_t number, const struct ent
     PUBLISH(record->number, number);
 }
 
-/* Several that are begun before one `end` are all waited for. */
+/* Opens a record. If several are begun before one `end`, the thread waits for them all. */
 void begin(const struct entry *entry, struct call *call) {
     struct lane *lane = this_lane();
     if (call->caller->is_binding) pass_over_bindings(call);
@@ -156,10 +156,10 @@ void end(bool counts_as_waiting) {
     lane->words[POLLS] = lane->words[EITHER] = 0;
 }
 
-/* Until the next `end`, one of the calls begun would end the wait, as in MPI_Waitany. */
+/* Says whether any one of the calls begun next would end the wait, as in MPI_Waitany. */
 void wait_for_any(bool either) { this_lane()->words[EITHER] = either; }
 
-/* A test that found nothing. It stays out of the ring, and is no progress. */
+/* Records a test that found nothing. It stays out of the ring, and does not count as progress. */
 void fail_poll(const struct entry *const *entries, int count) {
     struct lane *lane = this_lane();
     for (int i = 0; i < count; i++) write_record(&lane->records[RING + i], 1, entries[i], 0, 0, 0);
@@ -189,7 +189,7 @@ int open_channel(const char *name, int64_t members_key) {
     return index;
 }
 
-/* Its counts stay while there is room: others may still be in its last call. */
+/* Frees a channel for reuse, as late as possible: other ranks may still be in its last call. */
 void close_channel(int index) {
     pthread_mutex_lock(&lock);
     if (index < CHANNELS) closed_channels[(oldest_closed + closed_count++) % CHANNELS] = index;

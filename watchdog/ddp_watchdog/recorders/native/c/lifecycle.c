@@ -1,4 +1,5 @@
-/* Puts the process under watch as a rank, and takes its leave. tasks.py does the larger part. */
+/* Registers the process as a rank, and handles its start and end. tasks.py does most of the
+ * work. */
 #include "recorder.h"
 #include "settings.h"
 
@@ -93,7 +94,7 @@ static bool python_has_a_journal(void) {
 
 static void stop_recording(void) { recording = false; }
 
-/* The monitor then sees no such rank. */
+/* Removes the rank's files, so that the monitor no longer sees it. */
 static void withdraw(void) {
     char path[4096];
     unlink(rank_file(path, "identity"));
@@ -101,7 +102,7 @@ static void withdraw(void) {
     recording = false, registered_pid = 0;
 }
 
-/* Whoever holds the folder's lock is the host's monitor. */
+/* Starts a new monitor whenever the folder's lock is free, which means that the last has died. */
 static void *keep_a_monitor(void *unused) {
     char path[4096];
     for (int restarts = 0; restarts < MOST_RESTARTS;) {
@@ -124,8 +125,9 @@ static void start_keeping_a_monitor(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* Under Yama only a process's ancestors may read it, and those of one other that it names. A later
- * call replaces an earlier one, and MPI makes its own as it starts, so ours must come first. */
+/* Under Yama, a process can be traced only by its ancestors and by one process that it names. MPI
+ * names one as it starts, and the last call wins, so ours must come first or it would undo
+ * MPI's. */
 static void let_the_sentinel_read_us(pid_t sentinel) {
     char reason[REASON_BYTES];
     int has_mpi_started = true;
@@ -156,7 +158,7 @@ static void register_rank(void) {
     free(output);
 }
 
-/* A program that may start MPI unseen would seem never to have done so. */
+/* Registers before MPI_Init, unless that call might bypass us: the rank would then look hung. */
 void register_early(void) {
     char reason[REASON_BYTES];
     if (!find_blind_spot(reason)) register_rank();
@@ -171,7 +173,7 @@ static void check_the_neighbours(void) {
     globfree(&found);
 }
 
-/* False if its world is not the one that the launcher's variables describe. */
+/* Whether MPI's world is the one that the launcher's variables describe. */
 static bool is_the_launched_job(void) {
     int rank, size;
     MPI_Comm parent;
@@ -214,7 +216,7 @@ HANDLER(init) {
     return result;
 }
 
-/* How many of this host's ranks have made their last call, after `adding` this one or not. */
+/* Returns how many of this host's ranks have finished. With `adding`, counts this one first. */
 static off_t count_finished(bool adding) {
     char path[4096];
     int file = open(folder_file(path, "finished"), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
@@ -225,7 +227,7 @@ static off_t count_finished(bool adding) {
     return count;
 }
 
-/* MPI lets some mismatches pass, but the job must not. The host's last rank looks for them. */
+/* Run by the host's last rank: looks for mismatches that MPI let pass, and fails the job on one. */
 static void close_the_job(void) {
     fflush(NULL);
     char *output = run_task("close", journal_folder, NULL);
@@ -233,7 +235,7 @@ static void close_the_job(void) {
     free(output);
 }
 
-/* Leaving now would have the launcher kill the others, before they show what they wait for. */
+/* Delays the exit, at which the launcher would kill the others before their waits are seen. */
 static void wait_for_report(bool or_for_the_others) {
     fflush(NULL);
     for (int tick = 0; tick < REPORT_TICKS && !access(journal_folder, F_OK); tick++) {
@@ -244,7 +246,7 @@ static void wait_for_report(bool or_for_the_others) {
 
 HANDLER(finalize) {
     char path[4096];
-    /* The counts of a finished rank prove what it never did, but only if they are whole. */
+    /* A finished rank's counts prove which calls it never made, but only if none bypassed us. */
     if (!has_blind_spot || !records_its_end()) journal[FINALISING] = true;
     if (!records_its_end()) return forward(call);
     has_left = true;
@@ -265,13 +267,13 @@ HANDLER(abort_job) {
     return forward(call);
 }
 
-/* The job may now rightly wait for processes that we cannot see. */
-HANDLER(reach_outside) {
+/* The job may now wait for processes that we cannot see, so the hang timeout is turned off. */
+HANDLER(connect_to_other_job) {
     free(run_task("never-end", journal_folder, NULL));
     return unmatched(call, function);
 }
 
-/* An exit inside MPI is MPI giving up, which the open call in the journal shows. */
+/* Records an exit without MPI_Finalize. One from inside MPI needs no note: its call is open. */
 void at_exit(int status, bool inside_mpi) {
     char text[64];
     if (!records_its_end() || has_left || inside_mpi || was_told_to_stop(status)) return;
@@ -286,7 +288,8 @@ void at_exit(int status, bool inside_mpi) {
     if (is_last && !access(journal_folder, F_OK)) close_the_job();
 }
 
-/* Python's recorder runs in this process, and journals mpi4py's calls and the rank's end. */
+/* Called by Python's recorder, which then journals mpi4py's calls and the rank's end. Returns
+ * whether this recorder writes to the same journal. */
 EXPORTED bool ddp_share(const char *folder) {
     if (registered_pid && strcmp(folder, journal_folder)) return withdraw(), false;
     shared_with_python = true;

@@ -1,7 +1,8 @@
-/* Journals point-to-point calls and locks on windows, and counts the messages exchanged with each peer. */
+/* Journals point-to-point calls and window locks, and counts the messages for each peer. */
 #include "recorder.h"
 
-/* False if there is nobody to wait for: the peer is MPI_PROC_NULL, or is not a rank at all. */
+/* Fills in the entry. Returns false if there is nobody to wait for: the peer is MPI_PROC_NULL, or
+ * is not a rank at all. */
 static bool describe(struct entry *entry, const struct call *call, const struct function *function,
                      const struct group *group, int kind) {
     bool sends = kind == KIND_SEND;
@@ -15,14 +16,14 @@ static bool describe(struct entry *entry, const struct call *call, const struct 
     return true;
 }
 
-/* Gives it its number among those for that peer. */
+/* Numbers the message among those for its peer. A probe is not `counted`. */
 void post_message(struct entry *entry, bool counted) {
     int64_t *count = &peer_words(entry->peer)[entry->kind == KIND_SEND ? SENT : RECEIVES_POSTED];
     entry->seq = counted ? __atomic_add_fetch(count, 1, __ATOMIC_RELAXED) : *count + 1;
 }
 
-/* A send enters the ring at once, since it may be the one that a receiver has missed and never be
- * waited for. A receive enters it when it is waited for. */
+/* Counts a non-blocking message. A receive gets its record when it is waited for. A send gets one
+ * now, since it may never be waited for, and may be the one that a receiver has missed. */
 void post_request(struct entry *entry, struct call *call) {
     post_message(entry, true);
     if (entry->kind != KIND_SEND) return;

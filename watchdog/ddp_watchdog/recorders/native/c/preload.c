@@ -62,7 +62,8 @@ static int find_nth(struct dl_phdr_info *info, size_t size, void *wanted) {
     return nth->skip-- == 0;
 }
 
-/* In a loaded library or in those that it needs. It then stays loaded, so the result stays good. */
+/* Looks a symbol up in a loaded library and its dependencies. If it is found, the library is kept
+ * loaded, so that the address stays valid. */
 static void *symbol_of(const char *path, const char *name) {
     if (!*path || !strcmp(path, PRELOAD_PATH)) return NULL;
     void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
@@ -71,7 +72,7 @@ static void *symbol_of(const char *path, const char *name) {
     return symbol;
 }
 
-/* What the library at that path would have called without us. */
+/* Returns the function that the library at that path would have called without us. */
 static void *resolve(const char *path, const char *name) {
     void *symbol = dlsym(RTLD_NEXT, name);
     if (!symbol) symbol = symbol_of(path, name);
@@ -81,7 +82,7 @@ static void *resolve(const char *path, const char *name) {
         if (!dl_iterate_phdr(find_nth, &nth)) break;
         symbol = symbol_of(nth.path, name);
     }
-    dlerror(); /* our failures are not for the program to find */
+    dlerror(); /* clear our error, or the program would find it */
     return symbol;
 }
 
@@ -134,7 +135,7 @@ static bool load_recorder(void *pmpi_init) {
     return recorder;
 }
 
-/* False if there is no real MPI to prepare for. */
+/* Loads the recorder, or warns that it does not fit. Returns false if there is no real MPI. */
 static bool prepare(const struct object *object) {
     /* A stand-in for MPI, as serial builds of some solvers have, lacks the profiling names. */
     void *pmpi_init = resolve(object->caller.path, "PMPI_Init");
@@ -212,7 +213,7 @@ static void at_exit(int status, void *unused) {
 __attribute__((constructor)) static void at_load(void) {
     const char *variable = rank_variable();
     if (!variable) return;
-    /* Registered this early, it runs after every destructor that might still call MPI_Finalize. */
+    /* Registered this early, the handler runs after every destructor that may call MPI_Finalize. */
     on_exit(at_exit, NULL);
     /* A rank can hang before MPI_Init. But only the launcher's own child is sure to be a rank:
      * any other may be a tool that a rank or a wrapper script runs. */

@@ -5,7 +5,8 @@ static const struct function functions[] = {
 #include "table_rows.h"
 };
 
-/* A handle that is freed or made unseen must not keep the meaning that it had before. */
+/* Makes a call without recording it. Any handle that it frees or makes is forgotten, since MPI
+ * reuses handles. */
 static int pass_unrecorded(struct call *call, const struct function *function) {
     if (function->old_comm) return free_comm(call, function);
     int result = forward(call);
@@ -17,7 +18,7 @@ static int pass_unrecorded(struct call *call, const struct function *function) {
 
 static int record(struct call *call) {
     const struct function *function = &functions[call->function];
-    /* A profiler's own calls are inner ones, and so unrecorded, on the ranks that run C. */
+    /* A profiler's own calls count as inner ones, so a rank in C would never record them. */
     if (call->by_profiling_name && call->caller->is_tool && !call->inner && !has_blind_spot)
         note_blind_spot("a profiler takes some of the program's calls before the recorder does. "
                         "Run without the profiler");
@@ -28,7 +29,7 @@ static int record(struct call *call) {
     return function->handler(call, function);
 }
 
-/* The record says only that the rank is inside MPI and, when it returns, that the job lives. */
+/* Records only that the rank is inside MPI. The call's return counts as progress. */
 HANDLER(unmatched) {
     struct entry entry = unmatched_entry(function->op, function->local ? KIND_LOCAL : KIND_SHARED);
     begin(&entry, call);

@@ -1,5 +1,5 @@
-/* What the recorder's files share. It writes the journal as ddp_watchdog.recorders.mpi does, with the same
- * names and digests, so that calls from C and from Python can be matched with each other. */
+/* What the recorder's files share. It writes the journal with the same names and digests as
+ * ddp_watchdog.recorders.mpi, so that calls from C and from Python can be matched. */
 #pragma once
 #include "call.h"
 
@@ -9,7 +9,8 @@
 
 #include "layout.h"
 
-/* One intercepted function. Each role holds the place of its parameter, from 1, or else 0. */
+/* One intercepted function. Each field from `comm` on is a role that a parameter may have. It holds
+ * that parameter's position, from 1, or 0 if the function has none. */
 struct function {
     int (*handler)(struct call *, const struct function *);
     const char *op;
@@ -30,7 +31,7 @@ struct function {
 #define KEY(handle) ((word)(handle))
 #define HANDLER(name) int name(struct call *call, const struct function *function)
 
-HANDLER(init); HANDLER(finalize); HANDLER(abort_job); HANDLER(reach_outside);
+HANDLER(init); HANDLER(finalize); HANDLER(abort_job); HANDLER(connect_to_other_job);
 HANDLER(collective); HANDLER(make_by_members); HANDLER(free_comm); HANDLER(unmatched);
 HANDLER(message); HANDLER(probe_once); HANDLER(lock_window);
 HANDLER(wait_requests); HANDLER(test_requests); HANDLER(start_requests); HANDLER(drop_request);
@@ -78,11 +79,11 @@ void table_remove(struct table *, word key);
 struct group {
     char name[sizeof((struct channel *)0)->name];
     int channel;
-    bool ours; /* Python's recorder did not open its channel */
-    bool between_groups;
+    bool ours; /* this recorder opened its channel, and not Python's */
+    bool between_groups; /* it is an intercommunicator */
     int size, *peers; /* the ranks of the world that its messages go to; NULL means all */
     int64_t members_key;
-    int64_t entered; /* where the journal has no room for its channel */
+    int64_t entered; /* its count, if the journal has no room for its channel */
 };
 
 extern int64_t histories[];

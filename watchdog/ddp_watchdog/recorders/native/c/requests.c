@@ -40,7 +40,7 @@ void forget_request(MPI_Request request) {
     pthread_mutex_unlock(&requests.lock);
 }
 
-/* Looks without completing. An error is left for the real call to report. */
+/* Tests a request without completing it. An error is left for the real call to report. */
 static bool is_finished(MPI_Request request) {
     int flag;
     return PMPI_Request_get_status(request, &flag, MPI_STATUS_IGNORE) != MPI_SUCCESS || flag;
@@ -50,7 +50,8 @@ static int count_of(const struct call *call, const struct function *function) {
     return function->count ? ARGUMENT(int, count) : 1;
 }
 
-/* False if there is nothing to record. Otherwise the caller must `settle` the batch. */
+/* Copies the call's requests. Returns false if there is nothing to record. Otherwise the caller
+ * must `settle` the batch. */
 static bool collect(struct batch *batch, const struct call *call, const struct function *function) {
     MPI_Request peeked = function->peeked ? ARGUMENT(MPI_Request, peeked) : MPI_REQUEST_NULL;
     const MPI_Request *given = function->peeked ? &peeked : ARGUMENT(MPI_Request *, requests);
@@ -70,7 +71,7 @@ static bool collect(struct batch *batch, const struct call *call, const struct f
     return batch->active;
 }
 
-/* Raises the count that a request's completion raises. The caller holds the lock. */
+/* Counts a request as completed. The caller holds the lock. */
 static void finish(const struct pending *done) {
     struct pending *kept = done->serial ? table_find(&requests, KEY(done->request)) : NULL;
     if (kept && kept->serial == done->serial) {
@@ -89,7 +90,7 @@ static const struct pending *settle(struct batch *batch, const struct call *call
     const struct pending *last = NULL;
     int count = batch->count;
     if (result != MPI_SUCCESS) {
-        /* Which are done is not known, and a handle may be used again. */
+        /* We cannot tell which are done, and MPI may reuse their handles, so forget them all. */
         for (int i = 0; i < count; i++) forget_request(batch->all[i].request);
         return NULL;
     }
@@ -199,7 +200,7 @@ HANDLER(start_requests) {
     return result;
 }
 
-/* A request that is cancelled or freed will raise no count. */
+/* Forgets a request that is cancelled or freed, since its completion is never counted. */
 HANDLER(drop_request) {
     MPI_Request *request = ARGUMENT(MPI_Request *, requests);
     if (request && function->peeks) {
