@@ -8,11 +8,14 @@ import re
 from ddp_watchdog.journal.folder import BASES, name_prefix
 
 _IN_CREATE = 0x100
-_OVERFLOW = b"\xff" * 4  # in place of a watch's number
+_OVERFLOW = b"\xff" * 4  # the watch number -1, by which inotify says that it lost events
 
 
 class Arrivals:
-    """Unless it is `complete`, the kernel could not tell us of every folder."""
+    """Watches for new journal folders with inotify.
+
+    `complete` is false if it may have missed one.
+    """
 
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)
@@ -21,9 +24,9 @@ class Arrivals:
         self.complete = min(watches) >= 0
 
     def names(self) -> set[str]:
-        """Those of the folders that have been made since the last call."""
+        """Return the names of the folders that have been made since the last call."""
         found = set()
-        with contextlib.suppress(OSError):  # there are no more
+        with contextlib.suppress(OSError):  # raised when no events are left
             while events := os.read(self._events, 1 << 16):
                 self.complete &= _OVERFLOW not in events
                 found |= set(re.findall(rf"{name_prefix()}[^\0]+", events.decode(errors="replace")))

@@ -1,4 +1,4 @@
-"""The journal's layout as a C header, for a writer that is not Python."""
+"""Writes the journal's layout as a C header, for the compiled writers."""
 
 import re
 import struct
@@ -26,6 +26,7 @@ def c_header() -> str:
 
 
 def _struct(name: str, layout: struct.Struct, fields: str) -> str:
+    """Declare a C structure with that layout. `fields` has its names, separated by spaces."""
     codes = re.findall(r"(\d*)([a-zA-Z])", layout.format)
     members = " ".join(
         f"{_TYPES[code]} {field}{f'[{length}]' if length else ''};"

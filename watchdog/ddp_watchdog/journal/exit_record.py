@@ -1,4 +1,4 @@
-"""How a rank records its own end, and how the record is read. It needs no help from a monitor."""
+"""Lets a rank record its own end, with no help from a monitor, and reads that record."""
 
 import faulthandler
 import functools
@@ -19,7 +19,7 @@ from ddp_watchdog.model.evidence import Failure, Frame, Stack
 from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
 from ddp_watchdog.system.files import dataclass_text, write_text
 
-# No launcher or scheduler uses this one.
+# Asks a rank to dump its stack. No launcher or scheduler uses this signal.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _DUMPED_FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _FROM_GLOO = re.compile(r"gloo/|^Gloo |monitoredBarrier|^Application timeout|^Operation timed out")
@@ -34,25 +34,29 @@ _GAVE_UP = {
 
 
 def record_signals(files: RankFiles) -> None:
-    """faulthandler works without the GIL, so also while the rank waits inside MPI."""
-    faulthandler.enable(_sink(files.fatal_dump))
-    faulthandler.register(signal.SIGTERM, _sink(files.sigterm_dump), chain=True)
-    faulthandler.register(DUMP_SIGNAL, _sink(files.requested_dump))
+    """Dump the stack on a fatal signal, on SIGTERM and on request.
+
+    faulthandler does not need the GIL, so this also works while the rank waits inside MPI.
+    """
+    faulthandler.enable(_descriptor_for(files.fatal_dump))
+    faulthandler.register(signal.SIGTERM, _descriptor_for(files.sigterm_dump), chain=True)
+    faulthandler.register(DUMP_SIGNAL, _descriptor_for(files.requested_dump))
 
 
 def handle_sigterm(files: RankFiles, handler: Any) -> None:
+    """Install a handler for SIGTERM, and keep the stack dump ahead of it."""
     faulthandler.unregister(signal.SIGTERM)
     signal.signal(signal.SIGTERM, handler)
-    faulthandler.register(signal.SIGTERM, _sink(files.sigterm_dump), chain=True)
+    faulthandler.register(signal.SIGTERM, _descriptor_for(files.sigterm_dump), chain=True)
 
 
 @functools.cache
-def _sink(path: Path) -> int:
+def _descriptor_for(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
 
 
 def stop_recording_signals() -> None:
-    """For a forked child, whose end is not its parent's."""
+    """Stop the dumps in a forked child, whose end must not be taken for its parent's."""
     # Unregistering would also throw away a handler that the program has installed since.
     handler = signal.getsignal(signal.SIGTERM)
     faulthandler.disable()
@@ -71,11 +75,16 @@ def record_abort(files: RankFiles, code: int) -> None:
 def record_exception(
     files: RankFiles, error: BaseException, interruption: BaseException | None = None
 ) -> None:
-    """`interruption` was raised by a signal's handler during an earlier try, and may say more."""
+    """Write the error that ends this rank to its exception file.
+
+    `interruption` is what a signal handler raised during an earlier try. It is added to the
+    message.
+    """
     if _is_mpi_error(error, "ERR_TRUNCATE"):
-        # Open MPI may have written past the buffer, and the next large allocation then aborts.
+        # Open MPI may have corrupted the heap, so that the next large allocation aborts. Write a
+        # short record first.
         brief = Failure("exception", str(error), stack_of(error), at=time.monotonic())
-        os.write(_sink(files.exception), dataclass_text(brief).encode())
+        os.write(_descriptor_for(files.exception), dataclass_text(brief).encode())
     failure = describe_error("exception", error)
     if interruption:
         failure = replace(failure, message=f"{failure.message}; and then {interruption}".strip())
@@ -86,33 +95,37 @@ def record_exception(
     elif kind := how_torch_gave_up(error):
         failure = replace(failure, kind=kind)
     elif isinstance(error, MismatchError) and error.culprits:
-        blame: Any = {"blames": error.culprits, "call": error.call}
-        failure = replace(failure, kind=error._cause, message=str(error), **blame)
+        failure = replace(
+            failure, kind=error._cause, message=str(error), blames=error.culprits, call=error.call
+        )
     elif isinstance(error, DdpError):
         failure = replace(failure, kind="refusal", message=str(error))
     write_text(files.exception, dataclass_text(failure))
 
 
 def describe_error(kind: str, error: BaseException) -> Failure:
-    # Notes come after the line with the type and the message, and a SyntaxError's source before.
+    # Find the line with the type and the message. A SyntaxError's indented source comes before it.
     lines = traceback.format_exception_only(error)
     message = next(line for line in lines if not line.startswith(" ")).strip()
     if "\nOriginal Traceback" in message:  # torch wraps the error of a loader worker in this way
         message = f"{message.splitlines()[-1]} (in a loader worker)"
     elif "DataLoader worker" in message and "DataLoader worker" in str(error.__cause__):
-        message = f"{type(error).__name__}: {error.__cause__}".strip()  # which names the signal
+        message = f"{type(error).__name__}: {error.__cause__}".strip()  # the cause names the signal
     whole = "".join(traceback.format_exception(error))
     return Failure(kind, message, stack_of(error), whole, time.monotonic())
 
 
 def _is_network_error(error: BaseException) -> bool:
-    """The classes of MPI error that no argument of the caller's explains."""
+    """Whether it is corrupted data, or an MPI error that no wrong argument explains."""
     classes = ("ERR_OTHER", "ERR_INTERN", "ERR_UNKNOWN", "ERR_PROC_FAILED", "ERR_PROC_ABORTED")
     return isinstance(error, CorruptionError) or _is_mpi_error(error, *classes)
 
 
 def how_torch_gave_up(error: BaseException | None) -> str:
-    """One of GAVE_UP, if that or what caused it is torch.distributed's error for an absent peer."""
+    """Return "connection" or "timeout" if torch.distributed gave up on a peer, or else "".
+
+    The errors that caused this one are searched too.
+    """
     while error:
         # Gloo's errors are plain RuntimeErrors, which only their words tell from others.
         from_torch = type(error).__module__.startswith("torch.distributed")
@@ -146,7 +159,7 @@ def read_dump(path: Path) -> str:
 
 
 def dumped_at(path: Path) -> int | None:
-    """When the dump was last written to, in nanoseconds on this host's clock."""
+    """Return when the dump was last written, in nanoseconds, or None if there is none."""
     try:
         status = path.stat()
     except OSError:
@@ -155,7 +168,7 @@ def dumped_at(path: Path) -> int | None:
 
 
 def main_stack(dump: str) -> Stack:
-    """The main thread's frames in faulthandler's latest dump, which lists that thread last."""
+    """Parse the main thread's frames from faulthandler's latest dump, which lists it last."""
     threads = dump.partition("Current thread's C stack trace")[0]  # which Python 3.14 adds
     last_thread = threads.rpartition("(most recent call first):")[2]
     found = _DUMPED_FRAME.findall(last_thread)

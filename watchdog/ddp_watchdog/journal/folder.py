@@ -50,9 +50,9 @@ class Identity:
     # Under `ddp watch`: what started the rank, and how it tells each process which rank it is.
     parent: Process | None = None
     rank_variable: str = ""
-    finds_peers: bool = False  # `attempt` is its own, until rank 0's host has given the job's
-    start_timeout_s: float = 0.0  # the rank sets it to 0 once it has joined the job
-    supervised: bool = False  # by `ddp watch` or `ddp run`, which then have the job's last lines
+    finds_peers: bool = False  # `attempt` is local until rank 0's host has sent the job's
+    start_timeout_s: float = 0.0  # the rank sets this to 0 once it has joined the job
+    supervised: bool = False  # by `ddp watch` or `ddp run`, which print the closing lines
     closes_at_exit: bool = False  # a Python rank may work on, and fail, after it has left the job
     # These describe the rank's own Python, which need not be the monitor's.
     python_version: str = ""
@@ -65,7 +65,7 @@ class Identity:
 
     @property
     def timeout_now_s(self) -> float:
-        """The start-up timeout can only lengthen the hang timeout, for which 0 means never."""
+        """The hang timeout, or during start-up the start timeout if that is longer. 0 is never."""
         return self.hang_timeout_s and max(self.hang_timeout_s, self.start_timeout_s)
 
 
@@ -80,14 +80,18 @@ class RegisteredRank(NamedTuple):
 
 @dataclass(frozen=True)
 class Joined:
-    """What a host that had to find its peers takes over from rank 0's host."""
+    """The attempt and the run folder's name, as another host learns them from rank 0's host."""
 
     attempt: str
     run_dir_name: str
 
     def apply(self, identity: Identity) -> Identity:
-        """Hosts may mount the folders at different paths, so only their names are taken."""
-        run_dir, job_folder = Path(identity.run_dir), Path(identity.job_folder)
+        """Put these names into the identity.
+
+        Its paths stay, since hosts' mount points may differ.
+        """
+        run_dir = Path(identity.run_dir)
+        job_folder = Path(identity.job_folder)
         if not job_folder.is_relative_to(run_dir):  # the user named none
             run_dir = run_dir.with_name(self.run_dir_name)
         job_folder = job_folder.with_name(self.attempt)
@@ -108,19 +112,20 @@ class RankFiles:
     sigterm_dump: Path
     requested_dump: Path
     sites: Path
-    followed: Path  # holds the pid of a monitor that would notice this rank's exit, as of each look
+    followed: Path  # the pid of the monitor that follows this rank, written at each look
     exit_pipe: Path
 
     def save_identity(self, identity: Identity) -> None:
         write_text(self.identity, dataclass_text(identity))
 
     def monitor_pid(self) -> int:
-        """0 until a monitor follows this rank."""
+        """Return the pid of the monitor that follows this rank, or 0 if none does yet."""
         with contextlib.suppress(OSError, ValueError):
             return int(self.followed.read_text())
         return 0
 
     def await_monitor(self) -> int:
+        """Wait a few seconds for a monitor to follow this rank. Return its pid, or 0."""
         deadline = time.monotonic() + _MONITOR_STARTS_S
         while not (pid := self.monitor_pid()) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -208,7 +213,10 @@ class JournalFolder:
         write_text(self.joined_note, dataclass_text(joined))
 
     def outlives_its_monitor(self, deadline_s: float) -> bool:
-        """Wait for a monitor that is still reporting. It removes the folder when it has."""
+        """Wait for the monitor to finish, and return whether the folder is still there.
+
+        A monitor removes the folder once it has reported.
+        """
         deadline = time.monotonic() + deadline_s
         with ignoring(OSError), self.monitor_lock.open() as lock:
             while time.monotonic() < deadline and self.path.exists():
@@ -245,7 +253,10 @@ def name_prefix() -> str:
 
 
 def _is_private(place: Path) -> bool:
-    """Evidence decides which processes get killed, so nobody else may be able to plant it."""
+    """Whether only this user can use the folder.
+
+    Its evidence decides which processes get killed.
+    """
     try:
         status = place.lstat()
     except OSError:

@@ -1,12 +1,13 @@
 """The byte layout of a journal. Only this package may import it.
 
-In order: a header, a channel for each communicator, a lane for each thread, and the counts of
-messages for each peer. A word is a signed 64-bit integer in the host's byte order, and text is
+In order: a header, a channel for each communicator, a log of calls for each thread, and the counts
+of messages for each peer. A word is a signed 64-bit integer in the host's byte order, and text is
 UTF-8 padded with zeros.
 
-A writer takes no lock, so it keeps three rules. Every counter is an aligned word, which a reader
-never sees half of. A record begins and ends with its number, which shows one that is half written.
-FIRST_OPEN is set only after the record that it names.
+A writer takes no lock, so it keeps three rules:
+- Every counter is an aligned word, so a reader never sees half of one.
+- A record begins and ends with its number, so a reader can tell if it is half written.
+- FIRST_OPEN is set only after the record that it names has been written.
 """
 
 import struct
@@ -17,17 +18,28 @@ MAGIC = int.from_bytes(b"ddpjrnl3", "little")
 NONE = -1
 
 # The header's words.
-MAGIC_AT, FINALISING, STEP, LATEST_STEP, JOINING, PHASE_MS = range(6)
-FORGOT, WAITED_S, CHANNELS_USED, LANES_USED, GPU_WAITS, ONE_THREAD = range(6, 12)
+MAGIC_AT = 0
+FINALISING = 1  # the rank has left the job
+STEP = 2  # the current step, or NONE outside the loop
+LATEST_STEP = 3
+JOINING = 4  # the program waits for the calls of one of our threads
+PHASE_MS = 5  # the timeout of the current phase, or NONE
+FORGOT = 6  # the channels have run out, so a communicator may be missing
+WAITED_S = 7  # a double: the time spent waiting in collectives
+CHANNELS_USED = 8
+LANES_USED = 9
+GPU_WAITS = 10  # how many threads wait for the GPU
+ONE_THREAD = 11  # only the main thread can make calls
 COUNTED_STEP = 12  # by an optimizer's updates; 0 before the first
-GPU_BEHIND = 13
-LOOKED_AT = 14  # when the rank last checked what its main thread is handling
-TEARDOWN = 15
+GPU_BEHIND = 13  # the GPU has reached none of the calls that were issued to NCCL
+LOOKED_AT = 14  # a double: when the rank last checked its main thread for an error
+TEARDOWN = 15  # a value of `Teardown`
 WITHOUT_TIMEOUT, WITH_TIMEOUT = 1, 2  # the values of JOINING
 PHASE_NAME = slice(128, 192)
 HEADER_BYTES = 192
 
-# A channel is one communicator. The last channel and the last lane take the overflow, unread.
+# A channel is one communicator. The last channel and the last thread log take the overflow, and
+# nobody reads them.
 CHANNEL = struct.Struct("<qqqqq32s")
 ENTERED, COMPLETED, TRUSTED_UNTIL, GROUP, TIMEOUT_MS = range(5)
 CHANNELS = 512
@@ -36,12 +48,18 @@ CHANNELS = 512
 DESCRIPTION = struct.Struct("<Bqq23s56s48s")
 # number, started, ended, seq, history, channel, peer, tag, site, instruction, description, number
 RECORD = struct.Struct(f"@qddqqiiiii{DESCRIPTION.size + 4}sq")
-ENDED = 2
-RING = 64  # a power of two
-MOST_WAITS = 16
+ENDED = 2  # the word of a record that holds its end time
+RING = 64  # how many records a thread keeps; a power of two
+MOST_WAITS = 16  # how many requests of one wait or test are listed
 
-# A lane's words. Its ring follows them, and then the records of its latest failed test.
-FIRST_OPEN, EITHER, POLLS, POLLED, THREAD, ROLE = range(6)
+# The header words of a thread log. Its ring follows, and then the records of its latest failed
+# test.
+FIRST_OPEN = 0  # the number of the first record that is still open, or 0
+EITHER = 1  # any one of the open calls would end the wait
+POLLS = 2  # how many tests have failed since the last call ended
+POLLED = 3  # how many records the latest failed test has
+THREAD = 4  # the kernel's id for the thread
+ROLE = 5
 LATEST = 6  # the number of its latest record, where Python and C take turns to write
 LANE_HEADER_BYTES = 8 * WORD
 LANE_BYTES = LANE_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size

@@ -18,8 +18,6 @@ from ddp_watchdog.model.log import ignoring
 class _Damaged(Exception):
     """The bytes are not a whole journal, perhaps only for a moment."""
 
-    pass
-
 
 @dataclass
 class JournalContents:
@@ -47,17 +45,21 @@ class JournalReader:
 
     @functools.cached_property
     def _descriptor(self) -> int:
-        """It stays open, since a rank outlives the folder that its journal is in."""
+        """The open journal. It is kept open, since a rank may outlive its journal's folder."""
         descriptor = os.open(self._files.journal, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
 
     def _fetch(self) -> tuple[bytes, bytes, bytes, bytes]:
-        """The header comes first: counts read after "finalising" are final."""
+        """Read the header, the channels, the thread logs and the counts of messages.
+
+        The header is read first, so that the counts are final if it says "finalising".
+        """
         descriptor = self._descriptor
         header = os.pread(descriptor, at.HEADER_BYTES, 0)
         words = memoryview(header).cast("q")
-        channels, lanes = words[at.CHANNELS_USED], words[at.LANES_USED]
+        channels = words[at.CHANNELS_USED]
+        lanes = words[at.LANES_USED]
         sane = 0 <= channels <= at.CHANNELS and 0 <= lanes <= at.LANES
         peer_bytes = os.fstat(descriptor).st_size - at.PEERS_START
         if words[at.MAGIC_AT] != at.MAGIC or not sane or peer_bytes <= 0:
@@ -73,10 +75,11 @@ class JournalReader:
         self, header: bytes, channels: bytes, lanes: bytes, peers: bytes
     ) -> JournalContents:
         words = memoryview(header).cast("q")
-        names, counts, groups = [], {}, {}
-        for entered, completed, trusted, group, timeout_ms, padded in at.CHANNEL.iter_unpack(
-            channels
-        ):
+        names = []
+        counts = {}
+        groups = {}
+        for channel in at.CHANNEL.iter_unpack(channels):
+            entered, completed, trusted, group, timeout_ms, padded = channel
             names.append(name := _text(padded))
             counts[name] = Counts(entered, completed, trusted, timeout_ms / 1000)
             if group:
@@ -105,12 +108,12 @@ class JournalReader:
             facts |= {"step": step, "step_is_counted": True}
             for calls in ("waits", "polled"):
                 facts[calls] = tuple(call._replace(step=step) for call in facts[calls])
-        # Threads without a lane show their progress in the counts alone.
+        # A thread that has no thread log shows its progress only in the counts.
         facts["progress"] = hash((facts["progress"], channels, peers))
         return JournalContents(facts, groups)
 
     def _members(self, group: int) -> Sequence[int]:
-        """They go with the folder, by which time no rank makes calls any more."""
+        """Load a group's members. None are left once the folder has gone, as the job has ended."""
         try:
             return self._files.load_group(group)
         except FileNotFoundError:
@@ -119,14 +122,20 @@ class JournalReader:
             return ()
 
     def _lanes(self, lanes: bytes, names: list[str], joining: bool) -> dict[str, Any]:
+        """Decode the thread logs into the fields of a `RankSnapshot`."""
         recent: list[Call] = []
         waits: list[Call] = []
         polled: list[Call] = []
-        waiting_threads, polling_threads, progress, polls = [], [], [], 0
+        waiting_threads = []
+        polling_threads = []
+        progress = []
+        polls = 0
         for start in range(0, len(lanes), at.LANE_BYTES):
             lane = memoryview(lanes)[start : start + at.LANE_BYTES]
-            words, records = lane.cast("q"), lane[at.LANE_HEADER_BYTES :]
-            first_open, role = words[at.FIRST_OPEN], words[at.ROLE]
+            words = lane.cast("q")
+            records = lane[at.LANE_HEADER_BYTES :]
+            first_open = words[at.FIRST_OPEN]
+            role = words[at.ROLE]
             main = joining if role == at.Role.WORKER else role != at.Role.OTHER
             ring = dict(self._calls(records[: at.RING * at.RECORD.size], names, main))
             recent += ring.values()
@@ -147,7 +156,7 @@ class JournalReader:
                 polls += words[at.POLLS]
                 area = records[at.RING * at.RECORD.size :][: words[at.POLLED] * at.RECORD.size]
                 polled += [call._replace(either=True) for _, call in self._calls(area, names, main)]
-        # A test's record has no line, but the call that it tests for may still be in a ring.
+        # A failed test has no source line, so take that of the call which it tests for.
         made = {(c.comm, c.op, c.seq, c.peer): c.site for c in recent if polled}
         polled = [c._replace(site=made.get((c.comm, c.op, c.seq, c.peer))) for c in polled]
         return {
@@ -163,6 +172,7 @@ class JournalReader:
     def _calls(
         self, records: memoryview, names: list[str], main: bool
     ) -> Iterator[tuple[int, Call]]:
+        """Yield each whole record's number and call. Empty and half-written ones are skipped."""
         for record in at.RECORD.iter_unpack(records):
             number, started, ended, seq, history, channel, peer, tag, site, offset, text, again = (
                 record
@@ -172,14 +182,30 @@ class JournalReader:
                 if 0 <= channel < len(names):
                     comm = names[channel]
                 else:  # its counts are not kept
-                    comm, kind = "", max(kind, Kind.SHARED)
+                    comm = ""
+                    kind = max(kind, Kind.SHARED)
                 frame = self._site(site, offset) if site else None
-                # fmt: off
-                yield number, Call(op, seq, label, step, comm, size, kind, peer, tag, arguments,
-                                   history, frame, started, ended, main)
-                # fmt: on
+                call = Call(
+                    op=op,
+                    seq=seq,
+                    label=label,
+                    step=step,
+                    comm=comm,
+                    bytes=size,
+                    kind=kind,
+                    peer=peer,
+                    tag=tag,
+                    arguments=arguments,
+                    history=history,
+                    site=frame,
+                    started=started,
+                    ended=ended,
+                    main=main,
+                )
+                yield number, call
 
     def _site(self, site: int, instruction: int) -> Frame | None:
+        """Turn a record's function number and instruction offset into a frame."""
         if (site, instruction) not in self._sites:
             if site not in self._functions:
                 with ignoring(OSError, ValueError), self._files.sites.open() as file:

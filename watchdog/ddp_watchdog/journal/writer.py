@@ -23,7 +23,9 @@ from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, LATEST, 
 from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind, Teardown
 from ddp_watchdog.model.log import ignoring
 
-Role, MOST_WAITS, CHANNELS = at.Role, at.MOST_WAITS, at.CHANNELS
+Role = at.Role
+MOST_WAITS = at.MOST_WAITS
+CHANNELS = at.CHANNELS
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
@@ -42,20 +44,23 @@ def describe(
     label: str = "",
     step: int | None = None,
 ) -> bytes:
+    """Pack the part of a record that stays the same when a call is repeated."""
     texts = (text.encode(errors="replace") for text in (op, label, arguments))
     return at.DESCRIPTION.pack(kind, at.NONE if step is None else step, size, *texts)
 
 
 class Lane:
-    """The calls of one thread."""
+    """The log of one thread's latest calls, as a ring of records."""
 
     def __init__(self, journal: "Journal", index: int) -> None:
         start = at.LANES_START + index * at.LANE_BYTES
-        self._journal, self._memory = journal, journal.memory
+        self._journal = journal
+        self._memory = journal.memory
         self._ring = start + at.LANE_HEADER_BYTES
         self.words = memoryview(self._memory)[start : self._ring].cast("q")
         self._times = memoryview(self._memory).cast("d")
         offsets = (self._ring + place * at.RECORD.size for place in range(RING))
+        # For each record: its offset in bytes, and the index of its end time in `_times`.
         self._places = [(offset, offset // at.WORD + at.ENDED) for offset in offsets]
         self._sites = journal.sites
         self._ended_at = self._places[0][1]
@@ -65,12 +70,14 @@ class Lane:
         self.is_ours = False  # its thread is ours, not the program's
 
     def assign(self, role: at.Role) -> None:
-        """Give the lane to the current thread."""
-        self.words[at.THREAD], self.words[at.POLLS] = threading.get_native_id(), 0
-        self.words[at.ROLE], self.is_ours = role, role >= Role.HELPER
+        """Give this log to the current thread."""
+        self.words[at.THREAD] = threading.get_native_id()
+        self.words[at.POLLS] = 0
+        self.words[at.ROLE] = role
+        self.is_ours = role >= Role.HELPER
 
     def wait_for_any(self, either: bool) -> None:
-        """Whether one of the calls begun next would end the wait, as in MPI_Waitany."""
+        """Say whether any one of the calls begun next would end the wait, as in MPI_Waitany."""
         self.words[at.EITHER] = either
 
     def begin(
@@ -83,12 +90,12 @@ class Lane:
         tag: int = ANY,
         caller: FrameType | None = None,
     ) -> None:
-        """Several begun before one `end` are all waited for."""
+        """Open a record. If several are begun before one `end`, the thread waits for them all."""
         number = self.words[LATEST] = self.words[LATEST] + 1
         if caller is None:
             site = instruction = 0
         else:
-            # Not f_lineno, which searches a table. The reader does that, if it ever needs to.
+            # f_lineno would search a table. The reader turns the offset into a line instead.
             site = self._sites.get(id(caller.f_code)) or self._journal.add_site(caller.f_code)
             instruction = caller.f_lasti
         started = self._started = monotonic()
@@ -103,20 +110,23 @@ class Lane:
 
     @property
     def number(self) -> int:
-        """Of its latest record."""
+        """The number of the latest record."""
         return self.words[LATEST]
 
     def resume(self) -> None:
         """Open the latest record again, for the wait that follows a call's issue."""
         self._times[self._ended_at] = 0.0
-        self.open, self.words[FIRST_OPEN] = True, self.number
+        self.open = True
+        self.words[FIRST_OPEN] = self.number
 
     def take_over(self) -> None:
-        """Go on with a record that compiled code has begun."""
+        """Continue a record that compiled code has begun."""
         self._ended_at = self._places[self.number % RING][1]
-        self.open, self._started = True, self._times[self._ended_at - 1]
+        self.open = True
+        self._started = self._times[self._ended_at - 1]
 
     def end(self, counts_as_waiting: bool = False) -> None:
+        """Close the open records. `counts_as_waiting` adds the time to the rank's total wait."""
         self._times[self._ended_at] = now = monotonic()
         if counts_as_waiting:
             self._times[WAITED_S] += now - self._started
@@ -127,7 +137,7 @@ class Lane:
             self.words[at.POLLS] = 0
 
     def fail_poll(self, entries: Sequence[Entry]) -> None:
-        """A test that found nothing. It stays out of the ring, and is no progress."""
+        """Record a test that found nothing. It stays out of the ring, and is not progress."""
         entries = entries[: at.MOST_WAITS]
         for place, (description, channel, seq, history, peer, tag) in enumerate(entries, at.RING):
             offset = self._ring + place * at.RECORD.size
@@ -144,14 +154,16 @@ class Channel:
     __slots__ = ("index", "name", "words")
 
     def __init__(self, memory: mmap.mmap, index: int, name: str, group: int | None) -> None:
-        """With no `group`, it is open already."""
+        """Open the channel at `index`. With `group` None, use it as it is, without a reset."""
         start = at.HEADER_BYTES + index * at.CHANNEL.size
         place = memoryview(memory)[start : start + at.CHANNEL.size]
         if index == at.CHANNELS:  # the journal has no room for it
             place = memoryview(bytearray(at.CHANNEL.size))
         if group is not None:
             at.CHANNEL.pack_into(place, 0, 0, 0, NO_LIMIT, group, 0, name.encode())
-        self.index, self.name, self.words = index, name, place.cast("q")
+        self.index = index
+        self.name = name
+        self.words = place.cast("q")
 
     @property
     def entered(self) -> int:
@@ -162,7 +174,7 @@ class Channel:
         return self.words[at.GROUP]
 
     def enter(self) -> int:
-        """Returns the number of the new collective."""
+        """Count a new collective, and return its number."""
         self.words[ENTERED] = seq = self.words[ENTERED] + 1
         return seq
 
@@ -175,36 +187,36 @@ class Channel:
             self.words[COMPLETED] = seq
 
     def trust_until(self, seq: int) -> None:
-        """Later numbers may be out of step with the other ranks', and so prove nothing."""
+        """Mark the numbers after `seq` as unreliable: other ranks may have counted differently."""
         self.words[at.TRUSTED_UNTIL] = min(self.words[at.TRUSTED_UNTIL], seq)
 
     def set_timeout(self, timeout_s: float | None) -> None:
-        """In place of the hang timeout, for waits on this communicator."""
+        """Set a timeout that replaces the hang timeout for waits on this communicator."""
         self.words[at.TIMEOUT_MS] = max(int(timeout_s * 1000), 1) if timeout_s else 0
 
 
-class _ThreadsLane(threading.local):
-    """The lane of the current thread, once it has made a call."""
+class _ThreadState(threading.local):
+    """Holds the current thread's log, once the thread has made a call."""
 
     lane: Lane | None = None
     token: object = None
 
 
 class Journal:
-    """The writing end. With no files it records into private memory that nobody reads."""
+    """Writes a rank's journal. With no files, it writes to private memory that nobody reads."""
 
     def __init__(self, files: RankFiles | None, ranks: int) -> None:
         self._files = files
         size = at.journal_bytes(ranks)
-        # The compiled recorder has begun it, if a library started MPI before Python did.
+        # The compiled recorder has already mapped the file if a library started MPI before Python.
         self._continues = bool(files and _is_mapped(files.journal))
         self.memory = _map_file(files.journal, size, self._continues) if files else _private(size)
-        self.claim: Callable[[int, int], int] = self._claim  # a second writer gives an atomic one
+        self.claim: Callable[[int, int], int] = self._claim  # `CompiledRecorder` sets an atomic one
         self._words = memoryview(self.memory).cast("q")
         self._peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
-        self.local = _ThreadsLane()
+        self.local = _ThreadState()
         self.sites: dict[int, int] = {}
-        self._site_codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
+        self._site_codes: list[CodeType] = []  # kept alive, so that their ids are not reused
         self._closed_channels: deque[int] = deque()
         self._idle_lanes: list[Lane] = []
         self._lock = threading.RLock()
@@ -213,17 +225,17 @@ class Journal:
         self._words[at.MAGIC_AT] = at.MAGIC
 
     def let_go(self) -> None:
-        """In a forked child: write no more to the file, which is the parent's."""
+        """Switch a forked child to private memory, since the file is its parent's."""
         self.__init__(None, len(self._peers) // at.PEER_WORDS - 1)  # type: ignore[misc]
 
     def _claim(self, counter: int, limit: int) -> int:
-        """The index of the next lane or channel, or `limit` if there is none."""
+        """Take the next thread log or channel. Return its index, or `limit` if none is left."""
         index = self._words[counter]
         self._words[counter] = min(index + 1, limit)
         return index
 
     def lane(self, role: at.Role | None = None) -> Lane:
-        """This thread's lane. A thread of our own gives its `role` the first time."""
+        """Return this thread's log. A thread of our own passes its `role` the first time."""
         if lane := self.local.lane:
             return lane
         with self._lock:
@@ -233,14 +245,19 @@ class Journal:
                 lane = Lane(self, self.claim(at.LANES_USED, at.LANES))
         main = threading.current_thread() is threading.main_thread()
         lane.assign(role or (Role.MAIN if main else Role.OTHER))
-        self.local.lane, self.local.token = lane, _Token()
+        self.local.lane = lane
+        self.local.token = _Token()
         weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
         return lane
 
     def open_channel(self, name: str, members: Sequence[int] | Channel | None = None) -> Channel:
-        """`members` are ranks of the world, or those of another channel; None means all."""
+        """Open the channel for a communicator.
+
+        `members` is its world ranks, or another channel with the same members. None means all
+        ranks.
+        """
         group = 0
-        if self._continues and name == "world":  # which the compiled recorder's calls are on
+        if self._continues and name == "world":  # the compiled recorder has taken that name
             name = "world of Python"
         if isinstance(members, Channel):
             group = members.group
@@ -256,11 +273,11 @@ class Journal:
             return Channel(self.memory, index, name, group)
 
     def channel_at(self, index: int, name: str) -> Channel:
-        """One that the compiled recorder has opened."""
+        """Return a channel that the compiled recorder has opened."""
         return Channel(self.memory, index, name, None)
 
     def close_channel(self, channel: Channel) -> None:
-        """Its counts stay while there is room: others may still be in its last call."""
+        """Free a channel for reuse, as late as possible: others may still be in its last call."""
         if channel.index < at.CHANNELS:
             self._closed_channels.append(channel.index)
 
@@ -274,7 +291,10 @@ class Journal:
         label: str = "",
         caller: FrameType | None = None,
     ) -> Iterator[None]:
-        """For one that has no roll call, such as MPI_Init. Inside another call it is left out."""
+        """Journal a collective that has no argument check, such as MPI_Init.
+
+        Nothing is recorded if the thread is already inside another call.
+        """
         if (lane := self.lane()).open:
             yield
             return
@@ -287,7 +307,7 @@ class Journal:
             lane.end()
 
     def post_message(self, sending: bool, peer: int, counted: bool = True) -> int:
-        """Returns its number among those for that rank of the world. A probe is not `counted`."""
+        """Count a message for that world rank, and return its number. A probe is not `counted`."""
         index = (peer + 1) * at.PEER_WORDS + (at.SENT if sending else at.RECEIVES_POSTED)
         seq = self._peers[index] + 1
         if counted:
@@ -298,6 +318,10 @@ class Journal:
         self._peers[(peer + 1) * at.PEER_WORDS + at.RECEIVED] += 1
 
     def add_site(self, code: CodeType) -> int:
+        """Number a function, and store its lines for the reader.
+
+        Return 0 if that is not possible.
+        """
         with self._lock:
             if not self._files or len(self._site_codes) >= _MOST_SITES:
                 return 0
@@ -317,16 +341,16 @@ class Journal:
     def step(self, step: int | None) -> None:
         self._words[at.STEP] = at.NONE if step is None else step
         if step is not None:
-            # For reports: an exception has left the loop by the time it is recorded.
+            # Reports use this, since `STEP` is cleared by the time that an exception is recorded.
             self._words[at.LATEST_STEP] = step
 
     def note_counted_step(self, step: int) -> None:
-        """Only for reports. Unlike `step`, it is no progress, and ranks need not agree on it."""
+        """Store the step for reports. Unlike `step`, it is not progress, and ranks may differ."""
         self._words[at.COUNTED_STEP] = step
 
     @property
     def phase(self) -> tuple[str, float | None]:
-        """The name and the timeout of the current stretch."""
+        """The name and the timeout of the current phase."""
         return self._phase
 
     @phase.setter
@@ -343,7 +367,7 @@ class Journal:
         return float(struct.unpack_from("d", self.memory, at.WAITED_S * at.WORD)[0])
 
     def join(self, wait: Callable[[], object], may_give_up: bool = False) -> None:
-        """Run `wait`, in which the program's own code waits for a helper thread's calls."""
+        """Run `wait`, in which the program waits for the calls of one of our background threads."""
         started = monotonic()
         self._words[at.JOINING] = at.WITH_TIMEOUT if may_give_up else at.WITHOUT_TIMEOUT
         try:
@@ -366,11 +390,11 @@ class Journal:
         self._words[at.GPU_BEHIND] = behind
 
     def note_threads(self, only_main: bool) -> None:
-        """Whether the main thread is the program's only one that might make a call."""
+        """Store whether the main thread is the only one of the program's that may make a call."""
         self._words[at.ONE_THREAD] = only_main
 
     def note_look(self, began: float) -> None:
-        """The rank's note of the error that it is handling is no older than that time."""
+        """Store when the rank last began to check which error it is handling."""
         memoryview(self.memory).cast("d")[at.LOOKED_AT] = began
 
     @property
@@ -378,11 +402,11 @@ class Journal:
         return bool(self._words[at.FINALISING])
 
     def mark_finalising(self, finalising: bool = True) -> None:
-        """A rank of torch.distributed can take it back, by joining a new default group."""
+        """Mark the rank as having left the job. Joining a new default group undoes that."""
         self._words[at.FINALISING] = finalising
 
     def note_exit(self) -> None:
-        """The program has returned. One of its exit handlers may be in `tearing_down` already."""
+        """Note that the program has returned, unless an exit handler is already `tearing_down`."""
         self._words[at.TEARDOWN] = self._words[at.TEARDOWN] or Teardown.EXIT
 
     def note_closed(self) -> None:
@@ -390,8 +414,9 @@ class Journal:
 
     @contextlib.contextmanager
     def tearing_down(self) -> Iterator[None]:
-        """Around the call that shuts a library down, which an exit handler may also make."""
-        before, self._words[at.TEARDOWN] = self._words[at.TEARDOWN], Teardown.LIBRARY
+        """Mark the call that shuts a library down. An exit handler may make that call too."""
+        before = self._words[at.TEARDOWN]
+        self._words[at.TEARDOWN] = Teardown.LIBRARY
         try:
             yield
         finally:
@@ -408,7 +433,7 @@ def has_finished(files: RankFiles, and_closed: bool) -> bool:
 
 
 class _Token:
-    """Dies with its thread."""
+    """An object that is freed when its thread ends, which releases the thread's log."""
 
 
 def _private(size: int) -> mmap.mmap:
@@ -420,7 +445,8 @@ def _is_mapped(path: Path) -> bool:
 
 
 def _map_file(path: Path, size: int, keep: bool) -> mmap.mmap:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC * (not keep), 0o600)
+    truncate = 0 if keep else os.O_TRUNC
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | truncate, 0o600)
     try:
         # Reserve the pages now: touching one on a full file system is a bus error.
         os.posix_fallocate(descriptor, 0, size)

@@ -10,7 +10,8 @@ from ddp_watchdog.system import native
 
 FOR_THE_GPU = "for its GPU"
 
-# Functions of torch.distributed, Horovod and mpi-ddp, in lower case and with no underscores.
+# For each op, the functions of torch.distributed, Horovod and mpi-ddp that make it. Their names are
+# in lower case, with no underscores.
 _FUNCTIONS = {
     "reduce_scatter": "reducescatter.*",
     "allreduce": "(grouped)?allreduce.*",
@@ -38,14 +39,15 @@ _SYMBOLS = {
     "init": re.compile(r"ncclComm(Init|Split)|broadcastUniqueNCCLID|connectFullMesh|ompi_mpi_init"),
     "finalize": re.compile(r"ompi_mpi_finalize|MPII_Finalize"),
 }
-# A function of MPI's interface leaves no frame if it ends by calling one of these.
+# MPI's internal functions. MPI_Allreduce and its like leave no frame if they tail-call one of
+# these.
 _INSIDE_MPI = re.compile(r"^(ompi|opal|mca|MPI(R|C|D\w*))_")
 _WAITS_FOR_WORK = re.compile(r"c10d::.*(Work\w*::(wait|synchronize)|wait_tensor|Store::\w*[wW]ait)")
 _WAITS_FOR_FUTURE = re.compile(r"Future(Wrapper)?::wait")
 _IN_HOROVOD_OR_NCCL = re.compile(r"horovod::.*WaitAndClear|^p?nccl[A-Z]|ProcessGroupNCCL::")
 _GLOO_WORK = re.compile(r"Async(?:Sparse)?([A-Z][a-zA-Z]*?)(?:Coalesced|CUDA\w*)?Work::")
 _IN_A_LIBRARY = re.compile(rf"{_INSIDE_MPI.pattern}|^(P?MPI|pmix|uc[ps])_|horovod::|nccl|gloo::")
-# mpi4py makes these of other calls, which differ from rank to rank.
+# mpi4py builds these from other MPI calls, which differ by rank, so the source line names the op.
 _PICKLING_CALL = re.compile(r"\.(allreduce|reduce|scan|exscan|recv|send|ssend|sendrecv)\(")
 _MPI4PY_CALL = re.compile(
     r"\.(all(?:reduce|gather|toall)v?|bcast|barrier|reduce|recv|s?send|sendrecv)\(", re.IGNORECASE
@@ -59,7 +61,10 @@ _COLLECTIVE = re.compile(
 
 
 def call_in_python(stack: Stack) -> tuple[Call | None, Stack]:
-    """The call that the Python frames show, and the frames that stay the same during it."""
+    """Return the call that the Python frames show, if any, and the frames outside that call.
+
+    Those frames stay the same while the call lasts, so a change in them is progress.
+    """
     inner = below_users_code(stack)
     in_our_wait = any(is_ours(frame) and _OUR_WAITS.search(frame.file) for frame in inner)
     for index, frame in reversed([*enumerate(inner)]):
@@ -80,10 +85,10 @@ def call_in_python(stack: Stack) -> tuple[Call | None, Stack]:
 def call_in_symbols(
     symbols: Sequence[str], other_threads: Iterable[Sequence[str]] = (), line: str = ""
 ) -> Call | None:
-    """The call that a thread's compiled frames show. `line` is the Python line that led there."""
+    """Return the call that a thread's native frames show. `line` is its current Python line."""
     if entry := native.mpi_entry(symbols):
         pickling = _PICKLING_CALL.findall(line)
-        only_call = len(pickling) == 1 == len(_MPI4PY_CALL.findall(line))
+        only_call = len(pickling) == 1 and len(_MPI4PY_CALL.findall(line)) == 1
         return _mpi_call(pickling[0] if only_call else entry.removeprefix("MPI_").lower())
     for op, pattern in _SYMBOLS.items():
         if any(map(pattern.search, symbols)):
@@ -96,14 +101,15 @@ def call_in_symbols(
     if any(map(_WAITS_FOR_WORK.search, symbols)) or (
         ops and any(map(_WAITS_FOR_FUTURE.search, symbols))
     ):
-        return _call((len(ops) == 1 and ops.pop()) or SOME_CALL)
+        op = ops.pop() if len(ops) == 1 else ""
+        return _call(op or SOME_CALL)
     if native.waits_for_gpu(symbols):
         return _call(SOME_CALL)._replace(label=FOR_THE_GPU)
     return _call(SOME_CALL) if any(map(_IN_HOROVOD_OR_NCCL.search, symbols)) else None
 
 
 def is_library_thread(symbols: Sequence[str]) -> bool:
-    """Such a thread may spin while its rank does nothing."""
+    """Whether the thread belongs to MPI, NCCL, Gloo or Horovod, and so may spin while idle."""
     return any(map(_IN_A_LIBRARY.search, symbols))
 
 
@@ -113,7 +119,7 @@ def _op_of(function: str) -> str:
 
 
 def _polling_loop(frame: Frame) -> Frame | None:
-    """The first line of a loop that does nothing but test a request."""
+    """If the frame is in a loop that only tests a request, return the loop's first line."""
     if _BETWEEN_POLLS.match(source_line(frame)):
         frame = Frame(frame.file, frame.line - 1, frame.function)
     body = source_line(Frame(frame.file, frame.line + 1, frame.function))
@@ -129,7 +135,7 @@ def _mpi_call(name: str) -> Call:
 
 
 def _call(op: str, kind: Kind | None = None) -> Call:
-    """Stacks show neither a call's number nor its communicator."""
+    """Make a call with no number and no communicator, since a stack shows neither."""
     if kind is None:
         kind = Kind.COLLECTIVE if op == SOME_CALL or _COLLECTIVE.fullmatch(op) else Kind.SHARED
     return Call(op, 0, comm="", kind=kind)

@@ -18,20 +18,23 @@ from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, watch
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.records import decode, encode
 
-_QUEUE_S, _STEP_S, _TO_CANCEL_S = 20.0, 25.0, 5.0
+_QUEUE_S = 20.0  # for squeue to answer
+_STEP_S = 25.0  # for srun, on top of the time spent watching
+_TO_CANCEL_S = 5.0  # between SIGTERM and SIGKILL
 _MARK = "ddp-attach:"
 _LINE_LENGTH = 512  # srun mixes longer lines with those of other tasks
-# Any other variable of SLURM's would describe the caller's own allocation, not this job.
+# The SLURM variables to pass on. Any other would describe the caller's own allocation.
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 # Before SLURM 22.05, --overlap shares only CPUs, so the step must ask for no memory and no GPU.
 # Some sites refuse these options, so a step that fails with them is tried without.
-_ASKING_FOR_NOTHING = ("--mem=0", "--gres=none")
+_NO_RESOURCES = ("--mem=0", "--gres=none")
 
 
 def watch_slurm_job(name: str, wait_s: float) -> Iterator[list[HostView]]:
-    """The views after one round, and then after the whole wait. Each takes a step of its own.
+    """Yield every node's view after a short look, and again after the whole wait.
 
-    `name` is as squeue has it, and may end with a step, as in 815.2.
+    Each look runs as one SLURM step. `name` is the job's id as squeue shows it, and may end with a
+    step, as in 815.2.
     """
     yield _watch_in_a_step(name, STILL_S)
     if wait_s > STILL_S:
@@ -43,17 +46,18 @@ def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
         raise UsageError(f"{name!r} is no job id.\nGive one as `squeue` shows it, such as 815.")
     if not (shutil.which("squeue") and shutil.which("srun")):
         raise UsageError("--job needs SLURM's squeue and srun.\nWithout SLURM, give a PID.")
-    job, nodes = _running_job(match[1])
+    job_name, step = match.groups(default="")
+    job, nodes = _running_job(job_name)
     options = [f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
     options += ["--ntasks-per-node=1", "--mpi=none", "--immediate=10", "--job-name=ddp-attach"]
     options += ["--label", "--input=none", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
-    program = own_python_command(__name__, job, match[2] or "", wait_s)
+    program = own_python_command(__name__, job, step, wait_s)
     deadline_s = _STEP_S + wait_s * LONGER_FOR_A_SLEEP
-    for resources in (_ASKING_FOR_NOTHING, ()):
+    for resources in (_NO_RESOURCES, ()):
         output, errors = _run(["srun", *options, *resources, *program], deadline_s)
         if answers := _answers(output):
             break
-        _running_job(match[1])  # it may have ended meanwhile
+        _running_job(job_name)  # it may have ended meanwhile
     else:
         raise UsageError(
             f"No node of job {job} answered: {errors or 'srun gave no reason'}\n"
@@ -78,7 +82,7 @@ def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
 
 
 def _running_job(name: str) -> tuple[str, str]:
-    """Its plain id, and its number of nodes."""
+    """Return the job's plain id and its number of nodes. Refuse a job that we cannot attach to."""
     query = ["squeue", "--noheader", "--format=%A %T %D %u", f"--jobs={name}"]
     output, errors = _run(query, _QUEUE_S)
     rows = [row for row in map(str.split, output.splitlines()) if len(row) == 4]
@@ -100,10 +104,14 @@ def _running_job(name: str) -> tuple[str, str]:
 
 
 def _run(command: list[str], deadline_s: float) -> tuple[str, str]:
-    """All that it printed in that time, and its last complaint. A node may never answer."""
+    """Run a SLURM command, and return its output and its last line of errors.
+
+    It is ended at the deadline, since a node may never answer.
+    """
     own = ("SLURM_", "SRUN_", "SQUEUE_")
     variables = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(own)}
-    pipe, no_input = subprocess.PIPE, subprocess.DEVNULL
+    pipe = subprocess.PIPE
+    no_input = subprocess.DEVNULL
     with subprocess.Popen(command, stdin=no_input, stdout=pipe, stderr=pipe, env=variables) as tool:
         for end, wait_s in ((tool.terminate, deadline_s), (tool.kill, _TO_CANCEL_S)):
             try:
@@ -117,6 +125,7 @@ def _run(command: list[str], deadline_s: float) -> tuple[str, str]:
 
 
 def _answers(output: str) -> list[list[HostView]]:
+    """Put each task's lines together, and decode them into that node's views."""
     texts: dict[str, str] = defaultdict(str)
     for task, piece in re.findall(rf"^ *(\d+): {_MARK}(.*)$", output, re.MULTILINE):
         texts[task] += piece
@@ -128,7 +137,7 @@ def _answers(output: str) -> list[list[HostView]]:
 
 
 def _answer(job_id: str, step: str, wait_s: str) -> None:
-    """What the extra step runs on each node."""
+    """Watch this node's ranks and print their views. The extra step runs this on each node."""
     network = Process.of(os.getpid()).namespace("net")
 
     def is_wanted(rank: Process) -> bool:

@@ -26,6 +26,10 @@ class _Place(NamedTuple):
     job: str  # the same on all hosts
     here: object  # tells apart jobs on this host whose variables are equal
 
+    @property
+    def job_key(self) -> object:
+        return self.size, self.job, self.here
+
 
 @dataclass
 class FoundJob:
@@ -44,19 +48,24 @@ def uses_mpi(process: Process) -> bool:
 
 
 def has_started(process: Process) -> bool:
+    """Whether the process has loaded MPI or has started torch.distributed."""
     return uses_mpi(process) or has_torch_threads(process)
 
 
 def has_joined(process: Process) -> bool:
-    """Whether it is sure to have met other ranks. To have loaded MPI is not enough."""
+    """Whether the process has certainly met other ranks. Loading MPI alone does not show that."""
     return process.has_mpi_segment() or has_torch_threads(process)
 
 
 def jobs_of(process: Process) -> list[FoundJob]:
-    """Those that it is a rank of, or a child of one; failing that, those that it has launched."""
-    line, below = {process, *_ancestors(process)}, {process, *process.descendants()}
-    jobs = _find_jobs(_inspectable(), spawners=line | below)
-    if own := [job for job in jobs if line.intersection(job.ranks.values())]:
+    """Return the jobs that the process is a rank of, or descends from a rank of.
+
+    If there are none, return the jobs that it has launched.
+    """
+    above = {process, *_ancestors(process)}
+    below = {process, *process.descendants()}
+    jobs = _find_jobs(_inspectable(), spawners=above | below)
+    if own := [job for job in jobs if above.intersection(job.ranks.values())]:
         return own
     # The tasks of srun are not its children, but they know the port on which it listens.
     ports = {port for member in below if member.name == "srun" for port in listening_ports(member)}
@@ -66,17 +75,20 @@ def jobs_of(process: Process) -> list[FoundJob]:
 
     launched = [job for job in jobs if any(map(is_launched, job.ranks.values()))]
     # What mpirun or torchrun has started is a job even before it starts its library.
-    best = _best(launched)
-    return [job for job in launched if job in best or not job.name.startswith("SLURM_PROCID")]
+    preferred = _prefer_communicating(launched)
+    return [job for job in launched if job in preferred or not job.name.startswith("SLURM_PROCID")]
 
 
 def jobs_among(is_wanted: Callable[[Process], bool]) -> list[FoundJob]:
     processes = [process for process in _inspectable() if is_wanted(process)]
-    return _best(_find_jobs(processes, spawners=set(processes)))
+    return _prefer_communicating(_find_jobs(processes, spawners=set(processes)))
 
 
-def _best(jobs: list[FoundJob]) -> list[FoundJob]:
-    """A step that only monitors the nodes has numbered tasks too, and is of no interest."""
+def _prefer_communicating(jobs: list[FoundJob]) -> list[FoundJob]:
+    """Keep the jobs that have started MPI or torch.distributed, or all if none has.
+
+    A SLURM step that only monitors the nodes also has numbered tasks, and is of no interest.
+    """
     return [job for job in jobs if job.communicates] or jobs
 
 
@@ -87,7 +99,10 @@ def _inspectable() -> list[Process]:
 
 
 def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJob]:
-    """py-spy reads only the children of `spawners`, so that other jobs are left alone."""
+    """Group the processes that are ranks into jobs.
+
+    Only the children of `spawners` are read with py-spy, so that other jobs are left alone.
+    """
     places = {process: _place(process) for process in processes}
     above = {process: set(_ancestors(process)) for process in processes}
     of_torch = {process for process in processes if has_torch_threads(process)}
@@ -97,13 +112,13 @@ def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJo
     of_mpi -= {parent for process in of_torch for parent in above[process]}
     # A child inherits its rank's libraries and variables.
     of_mpi = {process for process in of_mpi if not above[process] & (of_torch | of_mpi)}
-    sure = of_torch | of_mpi
+    sure = of_torch | of_mpi  # these have started their library, so they are certainly ranks
     by_order = _numbered_by_order({process: places[process] for process in of_torch}, spawned)
     places.update(by_order)
     jobs: dict[object, FoundJob] = {}
-    for process in (*sorted(sure, key=_start), *_yet_to_start(places, above, sure)):
+    for process in (*sorted(sure, key=_start_order), *_yet_to_start(places, above, sure)):
         if place := places[process]:
-            job = jobs.setdefault(place[1:], FoundJob(place.job, place.size))
+            job = jobs.setdefault(place.job_key, FoundJob(place.job, place.size))
             job.ranks.setdefault(place.rank, process)
             job.communicates |= process in sure
             job.numbered_by_order |= process in by_order
@@ -113,16 +128,19 @@ def _find_jobs(processes: list[Process], spawners: set[Process]) -> list[FoundJo
 def _numbered_by_order(
     places: Mapping[Process, _Place | None], spawned: Mapping[Process, int]
 ) -> dict[Process, _Place]:
-    """The places of ranks that their own program has started, and that no variable tells apart."""
+    """Number the ranks that the program started itself, and that no variable tells apart.
+
+    A rank gets the index that `mp.spawn` gave it, or else its place in the order of starting.
+    """
     parents = {process.parent() for process in places}
     families: dict[object, list[Process]] = defaultdict(list)
-    for process in sorted(places, key=_start):
+    for process in sorted(places, key=_start_order):
         # Lightning's first rank is the parent of the others.
         head = process if process in parents else process.parent()
         families[places[process], head].append(process)
     numbered = {}
     for members in (family for family in families.values() if len(family) > 1):
-        # Under a launcher, each of its tasks has started as many.
+        # Under a launcher, assume that every task has started the same number of ranks.
         task = places[members[0]] or _Place(0, 1, "", members[0])
         indices = {process: spawned.get(process, index) for index, process in enumerate(members)}
         each = max(indices.values()) + 1
@@ -136,12 +154,12 @@ def _yet_to_start(
     above: Mapping[Process, set[Process]],
     sure: set[Process],
 ) -> list[Process]:
-    """Ranks that have not started their library, and so are known by their variables alone."""
+    """Find the ranks that have not started their library, by their variables alone."""
     related = sure.union(*(above[process] for process in sure))
     unrelated = (p for p in places if places[p] and p not in related and not above[p] & sure)
     found = {process for process in unrelated if not _WRAPPERS.fullmatch(process.name)}
     launchers = {a for p in found for a in above[p] & found if places[a] != places[p]}
-    return sorted(found - launchers, key=_start)
+    return sorted(found - launchers, key=_start_order)
 
 
 def _ancestors(process: Process) -> list[Process]:
@@ -151,11 +169,12 @@ def _ancestors(process: Process) -> list[Process]:
     return found
 
 
-def _start(process: Process) -> tuple[int, int]:
+def _start_order(process: Process) -> tuple[int, int]:
     return process.start_ticks, process.pid
 
 
 def _place(process: Process) -> _Place | None:
+    """Read a process's rank and job from its launcher's variables, if it has them."""
     variables = process.environment()
     for launcher, names in LAUNCHERS.items():
         rank = variables.get(names.rank, "")
@@ -172,6 +191,7 @@ def _place(process: Process) -> _Place | None:
 
 
 def _launcher(process: Process, variable: str, value: str) -> Process | None:
+    """Find the nearest ancestor that does not share this rank variable, and so has set it."""
     return next((a for a in _ancestors(process) if a.environment().get(variable) != value), None)
 
 
@@ -180,7 +200,7 @@ def has_torch_threads(process: Process) -> bool:
 
 
 def _spawned(processes: list[Process]) -> dict[Process, int]:
-    """The children of `torch.multiprocessing.spawn`, each with the index that it was given."""
+    """Find the children of `torch.multiprocessing.spawn`, and the index that each was given."""
     by_spawn = (p for p in processes if "--multiprocessing-fork" in p.command())
     with_torch = (p for p in by_spawn if "/libtorch" in p.read("maps"))
     indices = {process: integer_argument(process, "_wrap", "i") for process in with_torch}

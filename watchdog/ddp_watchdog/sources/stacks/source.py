@@ -1,4 +1,4 @@
-"""Snapshots of ranks that keep no journal. Nothing here signals a rank or writes to it."""
+"""Takes snapshots of ranks that keep no journal. It never signals a rank or writes to it."""
 
 import os
 import shutil
@@ -24,18 +24,19 @@ from ddp_watchdog.system.waits import sleep_left_s
 
 _LIBRARY_THREADS = ("pt_gloo", "gloo_", "pt_nccl", "pt_tcpstore", "NCCL", "cuda")
 _MOVES = "moves from line to line"
-_FURTHER_GLANCES_S, _MOST_FAILURES = (0.03, 0.1, 0.2), 2
+_RESAMPLE_DELAYS_S = (0.03, 0.1, 0.2)
+_MOST_FAILURES = 2
 _RECENT_LOOKS = 12
 _READERS = max(len(os.sched_getaffinity(0)), 4)
 
 
 @dataclass
 class _Reading:
-    """What a rank's compiled frames showed."""
+    """What a rank's native frames showed."""
 
     call: Call | None = None
     symbols: list[str] = field(default_factory=list)
-    place: Hashable = None  # of a compiled rank
+    place: Hashable = None  # for a compiled rank: its call and its stack
     library_threads: list[int] = field(default_factory=list)
     failure: str = ""
 
@@ -53,35 +54,39 @@ class _Rank:
         has_segments = uses_mpi(process) and not self.always_talks
         self._memory = SharedMemory(process) if has_segments else None
         self.stack: Stack = ()
-        self.states: list[str] = []
+        self.states: list[str] = []  # the kernel's state letter at each look; "" once it is dead
         self.reading: _Reading | None = None
         self._python_call: Call | None = None
-        self._failures = 0  # of py-spy, in a row
-        self._marks: dict[str, Hashable] = {}
+        self._failures = 0  # how often py-spy has failed in a row
+        self._last_values: dict[str, Hashable] = {}
 
     @property
     def call(self) -> Call | None:
         return self._python_call or (self.reading.call if self.reading else None)
 
-    def glance(self) -> str:
-        """Look without pausing it. Returns what has changed since the last look, if anything."""
+    def look_without_pausing(self) -> str:
+        """Sample the rank. Return what has changed since the last look, in words, or ""."""
         self.states = [*self.states, self.process.state() or ""][-_RECENT_LOOKS:]
-        changes = [self._mark("has ended", not self.states[-1])]
+        changes = [self._compare("has ended", not self.states[-1])]
         if self._memory:
             digest = self._memory.digest()
-            changes.append(self._mark("passes messages through shared memory", digest))
+            changes.append(self._compare("passes messages through shared memory", digest))
         if not self.compiled and self.states[-1] and self._failures < _MOST_FAILURES:
             place = self._python_place()
-            # A loop that sleeps and looks again is now and then caught on its other line.
-            for delay_s in _FURTHER_GLANCES_S:
-                if self.reading and not self.call and place != self._marks.get(_MOVES):
+            # A loop that sleeps and polls is sometimes caught on its other line, so sample again
+            # before taking that for progress.
+            for delay_s in _RESAMPLE_DELAYS_S:
+                if self.reading and not self.call and place != self._last_values.get(_MOVES):
                     time.sleep(delay_s)
                     place = self._python_place()
-            changes.append(self._mark(_MOVES, place) if place else "")
+            changes.append(self._compare(_MOVES, place) if place else "")
         return next(filter(None, changes), "")
 
-    def inspect(self) -> str:
-        """Read its compiled frames, which pauses it. Python's are read only once."""
+    def read_native_frames(self) -> str:
+        """Unwind the rank, which pauses it. Return what has changed, in words, or "".
+
+        A Python rank is unwound at most once between two signs of progress.
+        """
         is_known = self._python_call or (
             self.reading and not (self.reading.failure or self.compiled)
         )
@@ -92,26 +97,36 @@ class _Rank:
         except NoStack as reason:
             self.reading = self.reading or _Reading(failure=str(reason))
             return ""
-        return self._mark("moves from call to call", self.reading.place)
+        return self._compare("moves from call to call", self.reading.place)
 
     def forget(self) -> None:
-        self.states, self.reading, self._failures = self.states[-1:], None, 0
+        """Drop what was observed before the job's latest progress."""
+        self.states = self.states[-1:]
+        self.reading = None
+        self._failures = 0
 
     def _python_place(self) -> Hashable:
+        """Read the Python stack, and return a value that changes only if the rank moves on."""
         try:
-            self.stack, self._failures = python_stack(self.process), 0
+            self.stack = python_stack(self.process)
+            self._failures = 0
         except NoStack:  # Python has shut down by the time that it waits in MPI_Finalize
-            self.stack, self._python_call, self._failures = (), None, self._failures + 1
+            self.stack = ()
+            self._python_call = None
+            self._failures = self._failures + 1
             return None
         self._python_call, frames = calls.call_in_python(self.stack)
         return self._python_call, frames
 
-    def _mark(self, change: str, value: Hashable) -> str:
-        before, self._marks[change] = self._marks.get(change, value), value
+    def _compare(self, change: str, value: Hashable) -> str:
+        """Remember the value under `change`. Return `change` if the value differs from the last."""
+        before = self._last_values.get(change, value)
+        self._last_values[change] = value
         return change if value != before else ""
 
     def _unwind(self) -> _Reading:
-        process, line = self.process, source_line(self.stack[0]) if self.stack else ""
+        process = self.process
+        line = source_line(self.stack[0]) if self.stack else ""
         # py-spy pauses a large process for longer than eu-stack does, but not as long as gdb.
         if self.stack and not shutil.which("eu-stack"):
             symbols = symbols_below_python(process)
@@ -126,11 +141,12 @@ class _Rank:
                 call = call or calls.call_in_symbols(threads[thread], threads.values())
         stack = program_stack(frames[process.pid], process) if self.compiled else ()
         spinning = [thread for thread in threads if calls.is_library_thread(threads[thread])]
-        return _Reading(call, symbols, self.compiled and (call and call.op, stack), spinning)
+        place = self.compiled and (call and call.op, stack)
+        return _Reading(call, symbols, place, library_threads=spinning)
 
 
 class StackSource:
-    """The `EvidenceSource` for ranks that were started with no help from us."""
+    """The `EvidenceSource` for ranks that have no recorder, read from their stacks."""
 
     silent_before_end_s = 0.0
 
@@ -162,18 +178,20 @@ class StackSource:
 
     def look(self) -> JobSnapshot:
         with ThreadPoolExecutor(_READERS) as pool:
-            changes = list(pool.map(_Rank.glance, self._ranks.values()))
+            changes = list(pool.map(_Rank.look_without_pausing, self._ranks.values()))
             looked_at = time.monotonic()
-            # No rank is paused for as long as the job is seen to move.
+            # While the job is seen to move, no rank is paused.
             if self._looks and not any(changes):
-                changes = list(pool.map(_Rank.inspect, self._ranks.values()))
+                changes = list(pool.map(_Rank.read_native_frames, self._ranks.values()))
         self._looks += 1
         for number, change in zip(self._ranks, changes, strict=True):
             if change:
-                self.change, self.changed_at = f"rank {number} {change}", looked_at
+                self.change = f"rank {number} {change}"
+                self.changed_at = looked_at
                 self._changes += 1
-        for rank in self._ranks.values() if any(changes) else ():
-            rank.forget()
+        if any(changes):
+            for rank in self._ranks.values():
+                rank.forget()
         living = (number for number, rank in self._ranks.items() if rank.states[-1])
         return JobSnapshot(
             self.settings.size, {number: self._snapshot(number) for number in living}
@@ -181,7 +199,8 @@ class StackSource:
 
     def _snapshot(self, number: int) -> RankSnapshot:
         rank = self._ranks[number]
-        states, call = set(rank.states), rank.call
+        states = set(rank.states)
+        call = rank.call
         stopped = states <= {"T", "t"}
         finalising = call is not None and call.op == "finalize"
         waits = (call,) if call and not (stopped or finalising) else ()
@@ -200,23 +219,24 @@ class StackSource:
         )
 
     def running(self) -> list[int]:
-        """Ranks that wanted a core at most looks. On a crowded host they may get little of one."""
+        """List the ranks that were runnable at most looks, even if they got little CPU time."""
         states = {number: rank.states for number, rank in self._ranks.items()}
         return [number for number, seen in states.items() if 2 * seen.count("R") > len(seen)]
 
     def sleeps_left_s(self) -> list[float]:
-        """For each sleep of a rank outside a call, or of a child of one, the most that is left."""
+        """List the most time left in each sleep of a rank outside a call, or of its children."""
         late = [rank.process for rank in self._ranks.values() if not rank.call]
         family = {member for process in late for member in (process, *process.descendants())}
         return [left_s for left_s in map(sleep_left_s, family) if left_s is not None]
 
     def unread(self) -> dict[int, str]:
-        """Why, for each rank that may be in a call which its stacks would have shown."""
+        """Return, for each rank whose native frames could not be read, the reason."""
         readings = ((number, rank.reading) for number, rank in self._ranks.items())
         return {number: seen.failure for number, seen in readings if seen and seen.failure}
 
     def work(self, rank: RankSnapshot) -> Work:
-        process, reading = self._ranks[rank.rank].process, self._ranks[rank.rank].reading
+        process = self._ranks[rank.rank].process
+        reading = self._ranks[rank.rank].reading
         names = process.thread_names()
         spinning = [thread for thread in names if names[thread].startswith(_LIBRARY_THREADS)]
         spinning += reading.library_threads if reading else []
@@ -243,14 +263,14 @@ class StackSource:
         )
 
     def note_silence(self, seconds: float) -> None:
-        """There is no folder in which to note it."""
+        """Do nothing: these ranks have no journal folder in which to note it."""
 
     def wait_for_a_death(self, timeout_s: float) -> None:
         time.sleep(timeout_s)
 
     def let_waits_time_out(self) -> None:
-        """These ranks are only looked at, and keep their own time."""
+        """Do nothing: these ranks handle their own timeouts."""
 
     def prepare_end(self, samples: dict[int, Sample]) -> dict[int, Sample]:
-        """This source never ends a job, so it may not disturb one for a missing stack."""
+        """Return the samples unchanged, since this source never signals a rank for its stack."""
         return samples

@@ -55,7 +55,8 @@ static void give_back(void *given) {
     own_lane = NULL;
     if (lane == &lanes[LANES]) return;
     pthread_mutex_lock(&lock);
-    lane->next_idle = idle_lanes, idle_lanes = lane;
+    lane->next_idle = idle_lanes;
+    idle_lanes = lane;
     pthread_mutex_unlock(&lock);
 }
 
@@ -77,13 +78,16 @@ static struct lane *take_lane(void) {
     }
     pthread_mutex_unlock(&lock);
     long thread = syscall(SYS_gettid);
-    lane->words[THREAD] = thread, lane->words[POLLS] = 0;
+    lane->words[THREAD] = thread;
+    lane->words[POLLS] = 0;
     lane->words[ROLE] = thread == getpid() ? ROLE_MAIN : ROLE_OTHER;
     pthread_setspecific(lane_key, lane);
     return own_lane = lane;
 }
 
-static struct lane *this_lane(void) { return own_lane ? own_lane : take_lane(); }
+static struct lane *this_lane(void) {
+    return own_lane ? own_lane : take_lane();
+}
 
 const char *rank_file(char path[static 4096], const char *extension) {
     snprintf(path, 4096, "%s/%d.%s", journal_folder, (int)getpid(), extension);
@@ -162,7 +166,8 @@ void wait_for_any(bool either) { this_lane()->words[EITHER] = either; }
 /* Records a test that found nothing. It stays out of the ring, and does not count as progress. */
 void fail_poll(const struct entry *const *entries, int count) {
     struct lane *lane = this_lane();
-    for (int i = 0; i < count; i++) write_record(&lane->records[RING + i], 1, entries[i], 0, 0, 0);
+    for (int i = 0; i < count; i++)
+        write_record(&lane->records[RING + i], 1, entries[i], 0, 0, 0);
     lane->words[POLLED] = count;
     PUBLISH(lane->words[POLLS], lane->words[POLLS] + 1);
 }
