@@ -40,7 +40,10 @@ class AllocationPlan:
 def plan_ranks(
     ranks: int | None, per_host: int | None, spare_nodes: int = 0, hosts_named: bool = False
 ) -> AllocationPlan | None:
-    """`ranks` and `per_host` are from our own flags. Returns None outside an allocation."""
+    """Choose the number of ranks and their nodes. Return None outside an allocation.
+
+    `ranks` and `per_host` come from our own flags.
+    """
     if ranks and hosts_named:  # which leaves nothing to choose
         return None
     if slurm.job_id() and max(_number("SLURM_HET_SIZE"), _number("SLURM_PACK_SIZE")) > 1:
@@ -77,7 +80,7 @@ def _asked_for_each(per_host: int | None) -> bool:
 def _shares(
     nodes: list[str], gpus: Mapping[str, int], per_host: int | None
 ) -> tuple[dict[str, int], str]:
-    """The ranks for each node that gets any, and why."""
+    """Return the number of ranks for each node that gets any, and the reason in words."""
     if each := per_host or _number("SLURM_NTASKS_PER_NODE"):
         flag = "--ranks-per-host" if per_host else "--ntasks-per-node"
         return dict.fromkeys(nodes, each), f"{each} on each node, as {flag} asks"
@@ -92,7 +95,7 @@ def _shares(
 
 
 def step_options(hosts: Mapping[str, int]) -> list[str]:
-    """What srun needs in order to start just so many ranks on each node."""
+    """Return the options that make srun start exactly that many ranks on each node."""
     if len(set(hosts.values())) == 1:
         options = [f"--nodes={len(hosts)}", f"--nodelist={','.join(hosts)}"]
         # srun refuses this beside an --ntasks-per-gpu, which it inherits.
@@ -104,7 +107,7 @@ def step_options(hosts: Mapping[str, int]) -> list[str]:
     # A job that asks only for GPUs may get a single CPU on each node.
     by_cpus = slurm.allocated_nodes()
     crowded = any(count > by_cpus.get(host, count) for host, count in hosts.items())
-    return options + ["--overcommit"] * crowded
+    return [*options, "--overcommit"] if crowded else options
 
 
 def _number(variable: str) -> int:
@@ -113,7 +116,7 @@ def _number(variable: str) -> int:
 
 
 def _allocated_gpus(nodes: list[str]) -> dict[str, int]:
-    """For the nodes that have any. SLURM's variables describe only the first node's."""
+    """Count the job's GPUs on each node that has any. SLURM's variables cover only the first."""
     jobs = output_of(["scontrol", "--details", "show", "job", slurm.job_id()])
     # The id of an array's last task is also that of the whole array.
     ours = "".join(job for job in jobs.split("\n\n") if job.startswith(f"JobId={slurm.job_id()} "))
@@ -134,7 +137,7 @@ def gpus_in(resources: str) -> int:
 
 
 def _expanded(listed: str) -> list[str]:
-    """SLURM writes a list of nodes as in a[08-10,12],b."""
+    """Expand one of SLURM's lists of nodes, such as a[08-10,12],b."""
     if len(entries := re.findall(r"(?:[^,\[]|\[.*?\])+", listed)) > 1:
         return [name for entry in entries for name in _expanded(entry)]
     if not (match := re.fullmatch(r"(.*?)\[(.*?)\](.*)", listed)):

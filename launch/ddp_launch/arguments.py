@@ -9,7 +9,7 @@ from ddp_watchdog.launch.settings import DATA_PATHS, TRANSPORTS, Settings, resol
 
 
 def add_job_options(add: Callable[..., object]) -> None:
-    """The flags that stand for DDP_* variables."""
+    """Add the flags that stand for DDP_* variables."""
     add_watch_options(add)
     add("--transport", choices=TRANSPORTS, help="ib is InfiniBand or RoCE (DDP_TRANSPORT, or auto)")
     add("--iface", metavar="NAME|CIDR", help="the interface, port or subnet to use (DDP_IFACE)")
@@ -26,14 +26,14 @@ def add_job_options(add: Callable[..., object]) -> None:
 
 
 def settings_from(options: Any) -> Settings:
-    """From what was parsed after `add_job_options`."""
+    """Resolve the settings from the flags that `add_job_options` added."""
     return resolve_settings(
-        options.run_dir,
-        options.hang_timeout,
-        options.no_shm,
-        options.transport,
-        options.iface,
-        options.data_path,
+        run_dir=options.run_dir,
+        hang_timeout_s=options.hang_timeout,
+        no_shm=options.no_shm,
+        transport=options.transport,
+        iface=options.iface,
+        data_path=options.data_path,
     )
 
 
@@ -42,6 +42,8 @@ def add_device_option(add: Callable[..., object]) -> None:
 
 
 def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
+    """Make an argparse type for a whole number within these bounds."""
+
     def parse(text: str) -> int:
         try:
             if least <= int(text) <= most:

@@ -15,7 +15,8 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 
 FORMAT = 2
-MANIFEST, _SUMS = "checkpoint.json", "SHA256SUMS"
+MANIFEST = "checkpoint.json"
+_SUMS = "SHA256SUMS"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _RECOVERED = "recovered"
 _CHUNK_BYTES = 8 << 20
@@ -26,7 +27,7 @@ def part_name(rank: int) -> str:
 
 
 def write_synced(path: Path, content: Any) -> str:
-    """Returns the checksum. `content` is bytes or their like."""
+    """Write a bytes-like object to the file, flush it to disk, and return its checksum."""
     with path.open("wb") as file:
         file.write(content)
         file.flush()
@@ -44,7 +45,10 @@ def sync(path: Path) -> None:
 
 
 class Store:
-    """For rank 0 while it holds the lock, and for `ddp run` once the ranks have gone."""
+    """Reads and changes a folder of checkpoints.
+
+    Only rank 0 may change it, while it holds the lock, and `ddp run` once the ranks have gone.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,7 +61,7 @@ class Store:
         return (self.folder / match[0] for match in found)
 
     def damage(self, checkpoint: Path) -> str:
-        """What is wrong with it, or nothing."""
+        """Return what is wrong with the checkpoint, or "" if it is good."""
         if checkpoint not in self._damage:
             self._damage[checkpoint] = _examine(checkpoint)
         return self._damage[checkpoint]
@@ -67,12 +71,13 @@ class Store:
             shutil.rmtree(partial, ignore_errors=True)
 
     def commit(self, partial: Path, manifest: dict[str, Any], sums: Mapping[str, str]) -> Path:
+        """Add the manifest and the checksums to a partial folder, and rename it into place."""
         text = json.dumps({"format": FORMAT} | manifest)
         sums = {**sums, MANIFEST: write_synced(partial / MANIFEST, f"{text}\n".encode())}
         lines = "".join(f"{digest}  {name}\n" for name, digest in sums.items())
         write_synced(partial / _SUMS, lines.encode())
         sync(partial)
-        # A damaged checkpoint keeps its name.
+        # A damaged checkpoint of the same step is never replaced, so the new one gets a suffix.
         suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
         places = (self.folder / f"step-{manifest['step']:08}{suffix}" for suffix in suffixes)
         place = next(place for place in places if not os.path.lexists(place))
@@ -93,7 +98,7 @@ class Store:
     def commit_recovered(
         self, partial: Path, manifest: dict[str, Any], sums: Mapping[str, str]
     ) -> Path:
-        """For state that a failed job left in memory. It replaces only others of its kind."""
+        """Commit the state that a failed job left in memory, and remove earlier recovered ones."""
         earlier = list(self.newest_first())
         place = self.commit(partial, manifest | {_RECOVERED: True}, sums)
         for checkpoint in earlier:
@@ -103,7 +108,7 @@ class Store:
         return place
 
     def prune(self, keep: int) -> None:
-        """Damaged checkpoints neither count nor go."""
+        """Remove all but the newest `keep` good checkpoints. Damaged ones are left alone."""
         if len(everything := list(self.newest_first())) <= keep:
             return
         good = [checkpoint for checkpoint in everything if not self.damage(checkpoint)]

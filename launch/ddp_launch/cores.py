@@ -31,14 +31,17 @@ def cpu_quota() -> float:
 
 
 def thread_share(mine: Sequence[str], on_host: Sequence[Sequence[str]], quota: float) -> int:
-    """`on_host` lists the cores of every rank on the host, this one included."""
+    """Return this rank's number of threads, with each core divided among the ranks that use it.
+
+    `on_host` lists the cores of every rank on the host, this one included.
+    """
     users = Counter(core for cores in on_host for core in cores)
     share = sum(Fraction(1, users[core]) for core in mine)
     return max(1, int(min(share, quota / len(on_host))))
 
 
 def usable_domains(kind: str) -> int:
-    """The number of NUMA nodes, for "numa", or else of sockets, that this process may run on."""
+    """Count the NUMA nodes (for "numa") or the sockets that this process may run on."""
     domains = set()
     for cpu in os.sched_getaffinity(0):
         folder = Path(f"/sys/devices/system/cpu/cpu{cpu}")

@@ -11,7 +11,7 @@ _WAIT_FOR_RANK_ZERO_S = 5.0
 
 
 class Refusal(UsageError):
-    """Every rank raises it, although they have no MPI to agree through."""
+    """A usage error that every rank raises by itself, before MPI has started."""
 
 
 def launcher_mismatch(launch: Launch, library: str) -> Refusal:
@@ -27,7 +27,7 @@ def launcher_mismatch(launch: Launch, library: str) -> Refusal:
 
 
 def refuse(error: Exception) -> int:
-    """Say once, with no MPI to agree through, why the job cannot start. Returns the exit code."""
+    """Print why the job cannot start, from only one rank if possible. Return the exit code."""
     if Watchdog.running:  # this is no failure to report
         Watchdog.running.journal.mark_finalising()
     if detect_launch().rank:

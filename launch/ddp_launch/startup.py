@@ -1,4 +1,4 @@
-"""A rank's way from the launcher to a running MPI, which every entry point takes."""
+"""Takes a rank from its launch to a running MPI. Every entry point goes through it."""
 
 import contextlib
 import sys
@@ -23,7 +23,7 @@ _TOO_LATE = (
 
 
 class Startup:
-    """The hosts agree on a transport, the watchdog starts, and only then does MPI."""
+    """Runs the start-up in order: the hosts agree on a transport, the watchdog starts, then MPI."""
 
     current: ClassVar["Startup | None"] = None
 
@@ -64,7 +64,8 @@ class Startup:
 
     def apply_transport(self, library: str) -> None:
         """Set the variables of the MPI library that has this version text."""
-        wiring, self._wiring = self._wiring, None
+        wiring = self._wiring
+        self._wiring = None
         if wiring:
             self.watchdog.correct(route=apply(wiring, library), variables=listed_variables())
 

@@ -12,7 +12,7 @@ _LISTENING = "listening"
 
 
 def announce_listening(identity: Identity) -> None:
-    """Until then, SIGUSR1 would kill the ranks."""
+    """Tell `ddp run` that the ranks now handle SIGUSR1, which would otherwise kill them."""
     if RUN_ID in os.environ:
         open_mailbox(Path(identity.job_folder), identity.share_evidence).write(
             _LISTENING, "mark", None

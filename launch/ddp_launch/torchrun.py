@@ -14,7 +14,8 @@ _WAIT_FOR_MESSAGE_S = 5.0
 
 
 def is_one_of_several_from_torchrun() -> bool:
-    size, launch = os.environ.get("WORLD_SIZE", ""), detect_launch()
+    size = os.environ.get("WORLD_SIZE", "")
+    launch = detect_launch()
     # With one torchrun for each task, and one process for each torchrun, MPI is right after all.
     if TORCHRUN_MARK not in os.environ or not size.isdecimal() or int(size) in (1, launch.size):
         return False
@@ -33,7 +34,7 @@ def _has_our_place(process: Process) -> bool:
 
 
 def refuse_torchrun() -> None:
-    """Exits if this is such a process. One of each torchrun's processes says why."""
+    """Exit if torchrun started this process as one of several. One on each host prints why."""
     if not is_one_of_several_from_torchrun():
         return
     if Watchdog.running:  # this is no failure to report
@@ -54,7 +55,10 @@ def refuse_torchrun() -> None:
 
 
 def _should_print() -> bool:
-    """The first to arrive, if torchrun has a folder in which to tell: FOLDER/ATTEMPT/RANK/FILE."""
+    """Choose one process to print: the first to mark torchrun's folder, or else local rank 0.
+
+    torchrun names each error file FOLDER/ATTEMPT/RANK/FILE.
+    """
     own = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent
     if own.parent.name.startswith("attempt_"):
         with contextlib.suppress(OSError):

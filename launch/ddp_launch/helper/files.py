@@ -31,7 +31,7 @@ def _bytes(extent: Extent) -> bytes:
 
 
 def listing(folder: str) -> dict[str, tuple[int, int]]:
-    """The size and time of each file that lies directly in it."""
+    """Return the size and modification time of each file directly in the folder."""
     with ignoring(OSError):
         files = (e for e in os.scandir(folder) if e.is_file() and not e.name.startswith("."))
         return {entry.name: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in files}
@@ -52,7 +52,7 @@ def replace(source: str, path: str) -> None:
 
 
 def begin_checkpoint(folder: str, step: int) -> str | None:
-    """The folder to write it in. None if a good one is as new."""
+    """Make a folder to write a checkpoint in. Return None if a good one is at least as new."""
     if Store(Path(folder)).has_step(step):
         return None
     (partial := Path(folder, f".step-{step}-{uuid.uuid4().hex}.partial")).mkdir(parents=True)
@@ -60,7 +60,7 @@ def begin_checkpoint(folder: str, step: int) -> str | None:
 
 
 def write_part(extents: Sequence[Fields], path: str) -> str | None:
-    """Returns the checksum, or None if this host does not see that folder."""
+    """Write a rank's part, and return its checksum, or None if this host lacks the folder."""
     if not Path(path).parent.is_dir():
         return None
     digest = hashlib.sha256()
@@ -85,7 +85,13 @@ def abandon_checkpoint(partial: str) -> None:
 HANDLERS: dict[str, Any] = {
     handler.__name__: handler
     for handler in (
-        *(listing, read, append, replace),
-        *(begin_checkpoint, write_part, commit_checkpoint, abandon_checkpoint),
+        listing,
+        read,
+        append,
+        replace,
+        begin_checkpoint,
+        write_part,
+        commit_checkpoint,
+        abandon_checkpoint,
     )
 }

@@ -24,7 +24,7 @@ class Owner:
 
 @dataclass(frozen=True)
 class Extent:
-    """Some bytes of a file, which the helper that gave this can open."""
+    """A range of bytes in a file. The path is valid only for the helper that reported it."""
 
     path: str
     start: int
@@ -42,7 +42,7 @@ class Copy:
 
 
 def copy_in(descriptor: int, owner: Owner) -> Copy | None:
-    """None for a slot that is empty, or whose rank died while writing it."""
+    """Describe the copy in a slot. Return None if it is empty, or its rank died while writing."""
     header = os.pread(descriptor, HEADER.size, 0)
     step, part, manifest = HEADER.unpack(header) if header else (0, 0, 0)
     path = f"/proc/self/fd/{descriptor}"

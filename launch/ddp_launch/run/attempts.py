@@ -30,7 +30,7 @@ from ddp_watchdog.supervise.helpers import START_WITHIN_S, Helpers
 from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
 from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
 
-_UNDER_WAY_AFTER_S = 8.0  # for a program that never says so
+_UNDER_WAY_AFTER_S = 8.0  # assumed, for a program that never reports that it has started
 _INPUT_IS_LOST = (
     f"over {MOST_KEPT_BYTES >> 20} MiB came through a pipe on standard input, and cannot be read "
     "again. Give it as a file, with <"
@@ -41,10 +41,14 @@ class Run:
     """All the attempts at one job."""
 
     def __init__(self, job: JobSpec, max_restarts: int, requeue: bool, standby: bool) -> None:
-        self._job, self._max_restarts, self._requeue = job, max_restarts, requeue
-        self._supervisor, self._policy = Supervisor(requeue), RestartPolicy(job.fits_without)
+        self._job = job
+        self._max_restarts = max_restarts
+        self._requeue = requeue
+        self._supervisor = Supervisor(requeue)
+        self._policy = RestartPolicy(job.fits_without)
         self._id = uuid.uuid4().hex
-        self._input, self._standby_job = JobInput(may_restart=max_restarts > 0), None
+        self._input = JobInput(may_restart=max_restarts > 0)
+        self._standby_job = None
         if standby and max_restarts and can_stand_by(job.program):
             self._job = replace(job, prelude=prelude(waits=False))
             self._standby_job = replace(job, prelude=prelude(waits=True))
@@ -64,7 +68,7 @@ class Run:
         return self._job.hosts_in_use(self._policy.left_out)
 
     def finish(self) -> int:
-        """Returns the exit code of the last attempt."""
+        """Run attempts until the job ends, and return the exit code of the last."""
         slurm.note_run_dir(self._job.run_dir)
         with contextlib.closing(self._helpers):
             try:
@@ -77,15 +81,17 @@ class Run:
         return status or int(not fetched)
 
     def _attempt(self, restarts: int) -> int | None:
-        """Returns the job's exit code, or None if it is to be started again."""
-        supervisor, run_dir = self._supervisor, self._job.run_dir
+        """Run one attempt. Return the job's exit code, or None if it is to be started again."""
+        supervisor = self._supervisor
+        run_dir = self._job.run_dir
         self._helpers.wait_for(self._hosts)
         if supervisor.ended_by:
             return KILLED + supervisor.ended_by
-        self._first_host, marks = self._hosts[0], {RESTARTS: str(restarts), RUN_ID: self._id}
+        self._first_host = self._hosts[0]
+        marks = {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        helped = set(self._hosts) & set(self._helpers.hosts)
-        several = len(helped) == len(self._hosts) > 1
+        with_helper = set(self._hosts) & set(self._helpers.hosts)
+        several = len(with_helper) == len(self._hosts) > 1
         when_under_way = partial(self._start_standby, restarts + 1)
         attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
         self._input.feed(launcher := self._launch(restarts))
@@ -103,7 +109,7 @@ class Run:
 
         backups = find_backups(self._helpers) if may_recover(report) else []
         decision = self._policy.after(report, code, tuple(backup.step for backup in backups))
-        decision = self._policy.without(helped - set(self._helpers.hosts), decision)
+        decision = self._policy.without(with_helper - set(self._helpers.hosts), decision)
         if decision.restart and self._input.is_lost:
             decision = RestartDecision(False, _INPUT_IS_LOST)
         for backup in backups:
@@ -142,7 +148,8 @@ class Run:
         return job.command(self._policy.left_out, **variables)
 
     def _launch(self, restarts: int) -> "subprocess.Popen[bytes]":
-        standby, wanted = self._standby, self._standby_command(restarts)
+        standby = self._standby
+        wanted = self._standby_command(restarts)
         if standby and standby.process.poll() is None and standby.command == wanted:
             self._standby = None
             standby.release()
@@ -162,7 +169,8 @@ class Run:
             self._standby = Standby(self._supervisor, self._helpers, command)
 
     def _dismiss_standby(self) -> None:
-        standby, self._standby = self._standby, None
+        standby = self._standby
+        self._standby = None
         if standby:
             standby.dismiss()
 
@@ -191,15 +199,20 @@ class _Attempt:
         may_wait_for_hosts: bool,
         when_under_way: Callable[[], None],
     ) -> None:
-        """`when_under_way` is for work that would slow the start down."""
-        self._run_dir, self.prefix, self._started = run_dir, prefix, time.monotonic()
-        self._may_wait_for_hosts, self._listened = may_wait_for_hosts, False
+        """`when_under_way` runs after the job's start, for work that would slow that down."""
+        self._run_dir = run_dir
+        self.prefix = prefix
+        self._started = time.monotonic()
+        self._may_wait_for_hosts = may_wait_for_hosts
+        self._listened = False
         self._when_under_way: Callable[[], None] | None = when_under_way
 
     def look(self) -> None:
+        """Check on the launch. The supervisor calls this while it waits."""
         age_s = time.monotonic() - self._started
         if self._when_under_way and (self.listens() or age_s > _UNDER_WAY_AFTER_S):
-            action, self._when_under_way = self._when_under_way, None
+            action = self._when_under_way
+            self._when_under_way = None
             action()
         # Until a rank has started, no watchdog could tell of a launcher that hangs.
         if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):

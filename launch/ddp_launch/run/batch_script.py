@@ -1,4 +1,4 @@
-"""A batch script as text. A user's words reach the program unchanged, and never SLURM's parser."""
+"""Writes a batch script. The user's arguments reach the program unchanged, unseen by SLURM."""
 
 import os
 import re
@@ -29,7 +29,10 @@ def begins_a_component(directive: str) -> bool:
 
 
 def with_a_task_for_each_gpu(directives: list[Directive]) -> list[Directive]:
-    """Unless they count tasks already. SLURM gives CPUs by the task, and one task to a node."""
+    """Add --ntasks-per-node for a job with GPUs, unless the directives already count tasks.
+
+    SLURM allots CPUs by the task, and by default starts one task on each node.
+    """
     given = {option: value or "" for option, value in directives}
     if any(option.startswith(("-n", "--ntasks", "--tasks")) for option in given):
         return directives
@@ -83,7 +86,7 @@ def _directive_line(option: str, value: str | None) -> str:
 
 
 def _quoted(word: str) -> str:
-    """Always on one line."""
+    """Quote a word for bash, on one line even if it contains a line break."""
     if word.isprintable():
         return shlex.quote(word)
     plain = set(range(0x20, 0x7F)) - set(b"'\\")

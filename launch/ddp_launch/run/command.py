@@ -41,7 +41,8 @@ class Layout:
 
 def search_path() -> str:
     """PATH, with this Python's own programs first if its environment is not active."""
-    path, beside = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    path = os.environ.get("PATH", os.defpath)
+    beside = os.path.dirname(sys.executable)
     return path if beside in path.split(os.pathsep) else f"{beside}{os.pathsep}{path}"
 
 
@@ -75,7 +76,8 @@ def find_launcher(named: str | None) -> Launcher:
 def build_command(
     launcher: Launcher, layout: Layout, variables: Mapping[str, str], program: Sequence[str]
 ) -> Command:
-    variables, bind = dict(variables), _binding(layout)
+    variables = dict(variables)
+    bind = _binding(layout)
     if launcher.family == "openmpi":
         options = _open_mpi(layout, bind, variables)
     elif launcher.family == "srun":
@@ -86,32 +88,39 @@ def build_command(
             options += ["-bind-to", bind]
         else:
             variables |= {"I_MPI_PIN": "0"} if bind == "none" else {"I_MPI_PIN_DOMAIN": bind}
-        if staying := _staying_here(layout, variables):  # by default, Hydra passes on everything
-            options += ["-genvlist", ",".join(sorted({*os.environ, *variables} - staying))]
+        if kept_back := _not_forwarded(layout, variables):  # by default, Hydra passes on everything
+            options += ["-genvlist", ",".join(sorted({*os.environ, *variables} - kept_back))]
     arguments = [launcher.path, "-n", str(layout.ranks), *options, *layout.launcher_arguments]
     return Command([*arguments, *program], variables)
 
 
-def _staying_here(layout: Layout, variables: Mapping[str, str]) -> set[str]:
-    """SLURM gives each node the numbers of its own GPUs, and ours are those of the first."""
+def _not_forwarded(layout: Layout, variables: Mapping[str, str]) -> set[str]:
+    """Return the variables that must not go to other hosts.
+
+    SLURM sets CUDA_VISIBLE_DEVICES for each node, and our own value is only the first node's.
+    """
     from_slurm = slurm.job_id() and _GPUS in os.environ and layout.hosts
     return {_GPUS} - {*variables, *layout.forward} if from_slurm else set()
 
 
 def _binding(layout: Layout) -> str:
-    """Ranks that share out the sockets evenly get one each. Open MPI's default is a single core."""
+    """Resolve "auto": bind to sockets if the ranks divide evenly among them, or else to nothing.
+
+    Open MPI's own default would be a single core.
+    """
     if layout.bind != "auto":
         return layout.bind
-    sockets, counts = cores.usable_domains("socket"), layout.hosts.values() or [layout.ranks]
+    sockets = cores.usable_domains("socket")
+    counts = layout.hosts.values() or [layout.ranks]
     return "socket" if sockets > 1 and all(count % sockets == 0 for count in counts) else "none"
 
 
 def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[str]:
-    options = ["--allow-run-as-root"] * (os.geteuid() == 0)
+    options = ["--allow-run-as-root"] if os.geteuid() == 0 else []
     if layout.hosts:
         options += ["-H", ",".join(f"{host}:{count}" for host, count in layout.hosts.items())]
         names = (name for name in {**os.environ, **variables} if name.startswith(_FORWARDED))
-        for name in sorted({*names, *layout.forward} - _staying_here(layout, variables)):
+        for name in sorted({*names, *layout.forward} - _not_forwarded(layout, variables)):
             options += ["-x", name]
     # In an allocation, mpirun counts the tasks that were asked for and not the CPUs.
     if slurm.job_id() or (not layout.hosts and layout.ranks > len(cores.usable_cores())):
@@ -119,7 +128,8 @@ def _open_mpi(layout: Layout, bind: str, variables: Mapping[str, str]) -> list[s
     if bind == "none":
         return [*options, "--bind-to", "none"]
     # A plain --map-by socket may put every rank on the first host.
-    counts, domains = set(layout.hosts.values()) or {layout.ranks}, cores.usable_domains(bind)
+    counts = set(layout.hosts.values()) or {layout.ranks}
+    domains = cores.usable_domains(bind)
     even = bind != "core" and len(counts) == 1 and min(counts) % domains == 0
     mapping = f"ppr:{min(counts) // domains}:{bind}" if even else "slot"
     return [*options, "--map-by", mapping, "--bind-to", f"{bind}:overload-allowed"]
@@ -141,10 +151,8 @@ def _srun(launcher: Launcher, layout: Layout, bind: str) -> list[str]:
         "pmix" if launcher.vendor == "Open MPI" else "pmi2"
     )
     options = [f"--mpi={plugin}", "--kill-on-bad-exit=1"]
-    if (layout.bind, bind) != (
-        "auto",
-        "none",
-    ):  # else each task keeps to the CPUs that it was given
+    # With no option, each task keeps to the CPUs that SLURM gave it.
+    if layout.bind != "auto" or bind != "none":
         options.append(f"--cpu-bind={_SRUN_BINDINGS[bind]}")
     # Some versions of srun do not inherit this from the allocation.
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):

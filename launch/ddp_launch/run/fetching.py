@@ -20,15 +20,16 @@ def send(
 ) -> str:
     """Replace `path` on the host `to`, or on this one. Returns the checksum, or raises OSError."""
 
-    def there(name: str, *arguments: str) -> None:
+    def call_on_target(name: str, *arguments: str) -> None:
         helpers.call(to, name, *arguments) if to else files.HANDLERS[name](*arguments)
 
-    aside, digest = str(Path(path).with_name(f".{uuid.uuid4().hex}")), hashlib.sha256()
-    there("append", aside, "")
+    aside = str(Path(path).with_name(f".{uuid.uuid4().hex}"))
+    digest = hashlib.sha256()
+    call_on_target("append", aside, "")
     for chunk in (chunk for extent in extents for chunk in files.chunks_of(extent)):
-        there("append", aside, text := helpers.call(source, "read", asdict(chunk)))
+        call_on_target("append", aside, text := helpers.call(source, "read", asdict(chunk)))
         digest.update(base64.b64decode(text))
-    there("replace", aside, path)
+    call_on_target("replace", aside, path)
     return digest.hexdigest()
 
 
@@ -38,12 +39,16 @@ def send_file(helpers: Helpers, source: str, to: str | None, path: Path) -> None
 
 
 def fetch_results(helpers: Helpers, host: str) -> bool:
-    """The files that rank 0 has written in a run folder of its own. False if that failed."""
+    """Copy here the files that rank 0 wrote on a host that does not share our run folder.
+
+    Returns False if that failed.
+    """
     run_dir = helpers.run_dir
     if host not in helpers.hosts or helpers.shares_folder(host):
         return True
     try:
-        before, now = helpers.files_at_start(host), helpers.call(host, "listing", str(run_dir))
+        before = helpers.files_at_start(host)
+        now = helpers.call(host, "listing", str(run_dir))
         if names := [name for name in now if now[name] != before.get(name) and name != REPORT_NAME]:
             run_dir.mkdir(parents=True, exist_ok=True)
             shelve(run_dir, names)  # they may be another run's

@@ -30,11 +30,11 @@ class JobSpec:
 
     @property
     def host_names(self) -> list[str]:
-        """Spares included."""
+        """The names of all hosts, including the spare ones."""
         return [slots.host for slots in self.hosts] or [socket.gethostname()]
 
     def hosts_in_use(self, left_out: Collection[str]) -> list[str]:
-        """Rank 0's comes first."""
+        """List the hosts that get ranks, with rank 0's first."""
         return list(self._placed(left_out)) or self.host_names
 
     def _placed(self, left_out: Collection[str]) -> dict[str, int]:
@@ -46,7 +46,12 @@ class JobSpec:
         variables = self.variables | variables
         given = os.environ | variables
         program = with_rank_variables(
-            self.program, self.launcher.family, layout.hosts, self.port, given, self.prelude
+            self.program,
+            family=self.launcher.family,
+            hosts=layout.hosts,
+            port=self.port,
+            given=given,
+            prelude=self.prelude,
         )
         return build_command(self.launcher, layout, variables, program)
 

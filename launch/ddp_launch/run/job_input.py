@@ -1,4 +1,4 @@
-"""Gives each attempt the job's standard input from its beginning, as a run anew would get it."""
+"""Gives each attempt the job's standard input from its beginning."""
 
 import os
 import select
@@ -14,21 +14,23 @@ _CHUNK_BYTES = 64 << 10
 
 
 class JobInput:
-    """A file is read again. What came through a pipe is kept in memory, up to a limit."""
+    """Replays standard input. A file is read again, and a pipe's data is kept, up to a limit."""
 
     def __init__(self, may_restart: bool, descriptor: int = 0) -> None:
-        self._descriptor, mode = descriptor, stat.S_IFCHR
+        self._descriptor = descriptor
+        mode = stat.S_IFCHR
         with ignoring(OSError):
             mode = os.fstat(descriptor).st_mode
         # A terminal has no beginning to go back to, and /dev/null needs none.
         self.repeats = may_restart and not stat.S_ISCHR(mode)
         self._file_start = os.lseek(descriptor, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else None
-        self._kept, self._reading = bytearray(), threading.Lock()
+        self._kept = bytearray()
+        self._reading = threading.Lock()
         self._copier: subprocess.Popen[bytes] | None = None
-        self.is_lost = False  # the beginning is, so no later attempt can have it
+        self.is_lost = False  # too much came to keep, so no later attempt can have it all
 
     def feed(self, launcher: "subprocess.Popen[bytes]") -> None:
-        """When its attempt begins. A launcher that has our own input needs nothing."""
+        """Start to pass the input to a new attempt, unless its launcher has inherited ours."""
         if launcher.stdin and self.repeats:
             threading.Thread(target=self._write, args=[launcher.stdin], daemon=True).start()
         elif launcher.stdin:
@@ -39,7 +41,7 @@ class JobInput:
                 )
 
     def stop(self) -> None:
-        """When an attempt has ended. What is typed from now on is for the next."""
+        """Stop copying when an attempt has ended, so that later typing goes to the next one."""
         if self._copier:
             self._copier.kill()
 

@@ -21,7 +21,8 @@ def place(
             f"The hosts have room for {counted(sum(room.values()), 'rank')}, not {ranks}.\n"
             "Lower -n, or give more hosts or more ranks for each."
         )
-    placed, left = dict.fromkeys(room, 0), ranks
+    placed = dict.fromkeys(room, 0)
+    left = ranks
     while left:
         for host in room:
             taken = min(room[host] - placed[host], per_host or 1, left)

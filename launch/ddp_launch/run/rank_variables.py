@@ -1,4 +1,4 @@
-"""Gives each rank torchrun's variables, by a line of shell that then becomes the program."""
+"""Gives each rank torchrun's variables, through a shell that sets them and execs the program."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ _PORTS = range(20000, 29000)  # below those that the kernel gives out, and torch
 
 
 def free_port() -> int:
-    """Free on this host. On another it is only likely to be."""
+    """Pick a port that is free on this host, and so probably on the others."""
     for port in random.sample(_PORTS, 20):
         with socket.socket() as probe:
             try:
@@ -34,8 +34,10 @@ def with_rank_variables(
     given: Mapping[str, str],
     prelude: str = "",
 ) -> list[str]:
-    """`hosts` has each host's count, in the order of their ranks. An address or a port that is
-    among the `given` variables stays. The shell runs `prelude` last, with the program in "$@".
+    """Wrap the program in a shell command that exports RANK, WORLD_SIZE and the rest.
+
+    `hosts` has each host's number of ranks, in rank order. A MASTER_ADDR or MASTER_PORT in `given`
+    is kept. The shell runs `prelude` last, with the program in "$@".
     """
     names = LAUNCHERS[family]
     counts = list(hosts.values())
@@ -58,6 +60,7 @@ def with_rank_variables(
 
 
 def _number_of_host(counts: Sequence[int]) -> str:
+    """Return a shell expression for the index of the rank's host."""
     if len(set(counts)) <= 1:
         return "$((RANK / LOCAL_WORLD_SIZE))"
     firsts = itertools.accumulate(counts[:-1])
@@ -65,6 +68,7 @@ def _number_of_host(counts: Sequence[int]) -> str:
 
 
 def _count_of_node(counts: Sequence[int]) -> str:
+    """Return a shell expression for the number of ranks on the rank's node."""
     if len(set(counts)) == 1:
         return str(counts[0])
     terms = (f"(GROUP_RANK == {node}) * {count}" for node, count in enumerate(counts))

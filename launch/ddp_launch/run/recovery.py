@@ -16,22 +16,24 @@ from ddp_watchdog.supervise.channel import answer_to
 from ddp_watchdog.supervise.helpers import Helpers
 from ddp_watchdog.supervise.outcome import say
 
-_WRITE_S, _SLOWEST_BYTES_PER_S = 60.0, 1 << 20
+_WRITE_S = 60.0
+_SLOWEST_BYTES_PER_S = 1 << 20
 
 HostCopy = tuple[str, Copy]  # with the host that has it
 
 
 @dataclass(frozen=True)
 class BackupSet:
-    """What is left in memory for one folder of checkpoints."""
+    """The ranks' copies in memory of one step, for one folder of checkpoints."""
 
     folder: str
-    step: int  # 0 if no step is whole
+    step: int  # 0 if there is no step of which every rank has a copy
     parts: list[HostCopy]  # by rank
     lost: list[int]  # the ranks of which nothing is left
 
 
 def newest_whole(copies: Sequence[HostCopy]) -> list[BackupSet]:
+    """For each folder, find the newest step of which every rank has a copy."""
     by_folder: defaultdict[str, defaultdict[int, dict[int, HostCopy]]]
     by_folder = defaultdict(lambda: defaultdict(dict))
     sizes = {copy.owner.folder: copy.owner.ranks for _, copy in copies}
@@ -52,13 +54,14 @@ def find_backups(helpers: Helpers) -> list[BackupSet]:
 
 
 def recover(helpers: Helpers, backup: BackupSet, first_host: str) -> None:
-    """`first_host` gets the checkpoint, since rank 0 will look for it there."""
+    """Write the backup as a checkpoint on `first_host`, where rank 0 will look for it."""
     fallback = "so the last checkpoint is all there is to resume from"
     if not backup.step:
         missing = f" of {name_ranks(backup.lost)}" if backup.lost else ""
         say(f"ddp run: no memory holds the state{missing} any more, {fallback}.")
         return
-    target, partial = first_host if first_host in helpers.hosts else backup.parts[0][0], None
+    target = first_host if first_host in helpers.hosts else backup.parts[0][0]
+    partial = None
     try:
         asked = helpers.ask(target, "begin_checkpoint", backup.folder, backup.step)
         if partial := answer_to(asked, _limit_s(backup)):
@@ -76,7 +79,10 @@ def _limit_s(backup: BackupSet) -> float:
 
 
 def _write(helpers: Helpers, backup: BackupSet, target: str, partial: Path) -> str:
-    """Each host writes its own parts, if it sees the folder. Any other part is sent there."""
+    """Write and commit the checkpoint, and return its path.
+
+    Each host writes its own parts if it sees the folder. Any other part is sent to `target`.
+    """
     paths = [partial / part_name(copy.owner.rank) for _, copy in backup.parts]
     writes = [
         helpers.ask(host, "write_part", [*map(asdict, copy.part)], str(path))

@@ -11,7 +11,7 @@ from ddp_watchdog.report.record import Report
 from ddp_watchdog.supervise.supervisor import KILLED
 
 _IN_THE_PROGRAM = ("mismatch", "deadlock", "exited", "diverged")
-_MOST_ALIKE = 3  # the second failure may have a host left out, which deserves its try
+_MOST_ALIKE = 3  # a host may be left out after the second failure, so allow a third
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ def may_recover(report: Report | None) -> bool:
     return not (refused or (report and report.cause.value in _IN_THE_PROGRAM))
 
 
+def _exception_name(traceback: str) -> str:
+    _, _, last_line = traceback.strip().rpartition("\n")
+    name, _, _ = last_line.partition(":")
+    return name
+
+
 class RestartPolicy:
     """Remembers a job's failures, to choose the hosts and network of its next attempt."""
 
@@ -42,7 +48,10 @@ class RestartPolicy:
     def after(
         self, report: Report | None, exit_code: int, reached: object = None
     ) -> RestartDecision:
-        """`reached` tells how far the job got, for a program that names no step to the journal."""
+        """Decide whether to restart after this failure.
+
+        `reached` tells how far the job got, for a program whose journal has no step.
+        """
         if report is None:
             if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
                 return RestartDecision(True, "the job was killed")
@@ -64,9 +73,10 @@ class RestartPolicy:
             if rank.failure == "refusal":
                 return RestartDecision(False, "its input or settings must change first")
             raised = rank.failure == "exception"
-            kind = rank.traceback.strip().rpartition("\n")[2].partition(":")[0] * raised
+            kind = _exception_name(rank.traceback) if raised else ""
             place = cause, kind, (reached if rank.step is None else rank.step), rank.stack[:1]
-            self._seen[place] += raised or rank.step is not None or bool(rank.stack)
+            if raised or rank.step is not None or rank.stack:
+                self._seen[place] += 1
             if raised and self._seen[place] > 1:
                 return RestartDecision(False, "the same exception came at the same step")
             if self._seen[place] >= _MOST_ALIKE:
@@ -76,7 +86,7 @@ class RestartPolicy:
         return self._avoid({rank.host for rank in report.blamed}, cause)
 
     def without(self, lost: Collection[str], decision: RestartDecision) -> RestartDecision:
-        """Also leave out hosts whose helpers have gone. A verdict cannot always tell of those."""
+        """Also leave out the hosts whose helpers have gone, which a verdict may not name."""
         known = set(map(short_name, self.left_out))
         lost = sorted(host for host in lost if short_name(host) not in known)
         if not (decision.restart and lost and self._fits_without([*self.left_out, *lost])):
@@ -87,6 +97,7 @@ class RestartPolicy:
         )
 
     def _reroute(self, route: Route) -> RestartDecision:
+        """After a transport failure, restart on the next network that has not been tried."""
         if self._untried is None:
             self._untried = list(route.alternatives)
         if route.overruled_by:
@@ -97,6 +108,7 @@ class RestartPolicy:
         return RestartDecision(True, f"the transport failed, so now with {self.choice.options}")
 
     def _avoid(self, hosts: set[str], cause: str) -> RestartDecision:
+        """Restart, without any host that is unreachable or has been blamed before."""
         self._blame.update(hosts)
         # The launcher itself would hang on a host that does not answer.
         suspects = sorted(h for h in hosts if self._blame[h] > 1 or cause == "unreachable")

@@ -19,7 +19,7 @@ _LEAVE_S = 2.0
 
 
 def can_stand_by(program: Sequence[str]) -> bool:
-    """Whether it is Python with a file or a module. A wrapper script cannot be held back."""
+    """Whether the program is Python with a file or a module. Only that can be made to wait."""
     python, *rest = program
     while rest and (_HARMLESS_OPTION.fullmatch(rest[0]) or rest[0] in ("-W", "-X")):
         rest = rest[2 if rest[0] in ("-W", "-X") else 1 :]
@@ -29,22 +29,26 @@ def can_stand_by(program: Sequence[str]) -> bool:
 
 
 def prelude(waits: bool) -> str:
-    """Shell commands for each rank. The launcher does not get them, as it may be a Python program.
+    """Return the shell commands that put our `sitecustomize` on a rank's path.
 
-    A Python that passes over our `sitecustomize`, as one in a container might, would run the
-    program beside the live job. So a standby tries that first, and leaves if it is so.
+    They run in each rank and not in the launcher, which may be a Python program too. A Python that
+    ignores our `sitecustomize`, as in a container, would run the program beside the live job. So a
+    standby tests for that first, and exits if it is so.
     """
     site = shlex.quote(str(Path(standby.__file__).with_name("site")))
     path = f'export PYTHONPATH={site}"${{PYTHONPATH:+:$PYTHONPATH}}"; '
     probe = f'{STANDBY_ROLE}=probe "$1" -c "raise SystemExit(1)" </dev/null || exit 0; '
-    return f"{path}{probe * waits}export {STANDBY_ROLE}={'waiting' if waits else 'live'}; "
+    if waits:
+        return f"{path}{probe}export {STANDBY_ROLE}=waiting; "
+    return f"{path}export {STANDBY_ROLE}=live; "
 
 
 class Standby:
-    """A launcher whose ranks wait for the word of their hosts' helpers."""
+    """A launcher whose ranks wait until their hosts' helpers release or dismiss them."""
 
     def __init__(self, supervisor: Supervisor, helpers: Helpers, command: Command) -> None:
-        self._helpers, self.command = helpers, command
+        self._helpers = helpers
+        self.command = command
         # With the job's input, it would take lines that are meant for the attempt that runs.
         self.process = supervisor.start(command, stdin=subprocess.PIPE)
 

@@ -33,10 +33,11 @@ def _address(attempt: int) -> str:
 
 
 class ImportLog:
-    """A finder that finds nothing. It sees each module's name before that module runs."""
+    """An import finder that only logs each module's name and environment, before it runs."""
 
     def __init__(self) -> None:
-        self._at_start, self._attempt = dict(os.environ), int(os.environ[RESTARTS])
+        self._at_start = dict(os.environ)
+        self._attempt = int(os.environ[RESTARTS])
         self._by_name: dict[str, tuple[Changes, bool]] = {}  # in the order of the imports
         self._changes: Changes = {}
         self._variables: object = None
@@ -45,13 +46,14 @@ class ImportLog:
     def find_spec(self, name: str, *_: Any) -> None:
         # Decoding every variable for each of torch's modules would delay the start.
         if (variables := getattr(os.environ, "_data", os.environ)) != self._variables:
-            self._variables, self._changes = dict(variables), changes_since(self._at_start)
+            self._variables = dict(variables)
+            self._changes = changes_since(self._at_start)
         if name not in sys.modules:  # a program may ask whether one exists, and import it later
             self._by_name.pop(name, None)
             self._by_name[name] = self._changes, _has_default_dtype()
 
     def serve(self) -> None:
-        """Answer the next attempt's rank of this number, once."""
+        """Send the log, once, to the standby rank that has this rank's number."""
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(_address(self._attempt))
         listener.listen()
@@ -79,14 +81,14 @@ def _has_default_dtype() -> bool:
 
 
 def _file_of(module: object) -> str:
-    """Without a plain attribute lookup, which would make a lazy module load."""
+    """Return a module's file. It avoids attribute lookup, which would make a lazy module load."""
     with contextlib.suppress(AttributeError):
         return str(object.__getattribute__(module, "__dict__").get("__file__") or "")
     return ""
 
 
 def ask_the_live_rank() -> list[Import]:
-    """Empty if it has gone."""
+    """Fetch the imports of the live rank with this number, or none if it has gone."""
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
         connection.connect(_address(int(os.environ[RESTARTS]) - 1))
         if is_ours(connection):

@@ -23,7 +23,7 @@ _STARTS_MPI = "mpi4py.MPI"
 class UnsafeImportError(BaseException):
     """Loading a package would run the user's code, start MPI or CUDA, or draw random numbers.
 
-    It is no `Exception`, so that the library does not take it for a missing option and go on.
+    It is not an `Exception`, so that the library cannot catch it as a missing optional import.
     """
 
     def __init__(self, package: str) -> None:
@@ -35,7 +35,7 @@ def package_of(name: str) -> str:
 
 
 def _published() -> set[str]:
-    """The packages that came from an index. pip records where any other came from (PEP 610)."""
+    """Return the packages that came from an index. pip marks any other with its URL (PEP 610)."""
 
     def is_published(name: str) -> bool:
         found = importlib.metadata.distribution(name)
@@ -47,19 +47,22 @@ def _published() -> set[str]:
 
 
 def divide(imports: Sequence[Import], program: str) -> tuple[list[Import], set[str]]:
-    """The libraries' modules, and the names of the user's packages. `program` is that of `-m`.
+    """Split the imports into the libraries' modules and the names of the user's packages.
 
-    Python's own modules and ours are in neither.
+    Python's own modules and ours are in neither. `program` is the module that `-m` runs, if any.
     """
     published = (_published() | {*_ALWAYS_LIBRARIES}) - {package_of(program)}
     pythons = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"))
-    libraries, users = [], set()
+    libraries = []
+    users = set()
     for each in imports:
-        package, installed = package_of(each.name), any(part in each.file for part in _FOLDERS)
+        package = package_of(each.name)
+        installed = any(part in each.file for part in _FOLDERS)
         if package in _OURS or package.startswith(_GENERATED) or not each.file:
             continue
         if installed and package in published:
-            libraries += [each] * (each.plain or package == "torch")
+            if each.plain or package == "torch":
+                libraries.append(each)
         elif installed or not each.file.startswith(pythons):
             users.add(package)
     return [each for each in libraries if package_of(each.name) not in users], users
@@ -69,7 +72,8 @@ class _Guard:
     """A finder that stops a library which imports what a standby may not."""
 
     def __init__(self, users: Collection[str]) -> None:
-        self._users, self.loading = users, ""
+        self._users = users
+        self.loading = ""
 
     def find_spec(self, name: str, *_: Any) -> None:
         # A library may also ask whether a module exists, which runs nothing.
@@ -82,7 +86,10 @@ def _is_importing() -> bool:
 
 
 def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[], bool]) -> None:
-    """In the live rank's order, each under the environment that it had then. May raise."""
+    """Import the libraries in the live rank's order, each in the environment that it had then.
+
+    It stops early once `enough` returns true, and may raise `UnsafeImportError`.
+    """
     guard = _Guard(users)
     sys.meta_path.insert(0, guard)
     try:
@@ -93,7 +100,8 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
             # and loading torch a second time.
             if name in sys.modules or package_of(name) == "mpi4py" or not _is_the_same(name, file):
                 continue
-            guard.loading, before = package_of(name), _random_states()
+            guard.loading = package_of(name)
+            before = _random_states()
             with _environment(changes):
                 try:
                     importlib.import_module(name)
@@ -108,7 +116,10 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
 
 
 def _random_states() -> dict[str, object]:
-    """A library that draws as it loads does so after the program's seed, in a run anew."""
+    """Snapshot the random generators.
+
+    A library that draws as it loads cannot be preloaded: normally it would draw after the seeding.
+    """
     states: dict[str, object] = {"python": random.getstate()}
     if numpy := sys.modules.get("numpy.random"):
         _, words, place, *_ = numpy.get_state()
@@ -119,7 +130,7 @@ def _random_states() -> dict[str, object]:
 
 
 def _is_the_same(name: str, file: str) -> bool:
-    """The program may have changed `sys.path`, to take a library from elsewhere."""
+    """Whether we would load the module from the same file. The program may change `sys.path`."""
     parent = name.rpartition(".")[0]
     if parent and getattr(sys.modules.get(parent), "__path__", None) is None:
         return False
@@ -130,7 +141,10 @@ def _is_the_same(name: str, file: str) -> bool:
 
 @contextlib.contextmanager
 def _environment(changes: Changes) -> Iterator[None]:
-    """Only what the library itself sets remains, since the program will set its own again."""
+    """Apply the program's changes to the environment during one import.
+
+    Afterwards only the library's own changes remain, since the program will make its own again.
+    """
     undoing = {name: os.environ.get(name) for name in changes}
     _change(changes)
     before = dict(os.environ)

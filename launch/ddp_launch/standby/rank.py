@@ -16,8 +16,9 @@ _LEFT_TO_LOAD = "DDP_STANDBY_IMPORTS"  # a descriptor, for a standby that has ha
 
 
 def begin(site_folder: str) -> None:
-    """Returns when the program is to run."""
-    role, handed_on = os.environ.pop(STANDBY_ROLE), os.environ.pop(_LEFT_TO_LOAD, None)
+    """Start to log imports and, in a standby, wait. Return when the program is to run."""
+    role = os.environ.pop(STANDBY_ROLE)
+    handed_on = os.environ.pop(_LEFT_TO_LOAD, None)
     log = ImportLog()
     if role != "live":
         try:
@@ -32,7 +33,9 @@ def _stand_by(site_folder: str, handed_on: str | None) -> None:
     from ddp_launch.standby import libraries
     from ddp_watchdog.system.processes import Process, name_this_process
 
-    name, released, at_start = Process.of(os.getpid()).name, threading.Event(), dict(os.environ)
+    name = Process.of(os.getpid()).name
+    released = threading.Event()
+    at_start = dict(os.environ)
     name_this_process(STANDBY_NAME)
     threading.Thread(target=_listen, args=[released], name="ddp-standby", daemon=True).start()
     gc.disable()  # the imports' objects last, and would be scanned again and again
@@ -61,7 +64,10 @@ def _listen(released: threading.Event) -> None:
 
 
 def _load_ours(loaded: set[str], is_trainer: bool) -> None:
-    """Most of our modules need MPI, and only of the trainer do we know how it would load that."""
+    """Preload what is safe of our own modules.
+
+    Most need MPI, and only for the trainer do we know how the program would load it.
+    """
     if "ddp.session" in loaded:
         importlib.import_module("ddp.session")
     if is_trainer:
@@ -70,7 +76,7 @@ def _load_ours(loaded: set[str], is_trainer: bool) -> None:
 
 
 def _start_over(imports: list[Import], variables: dict[str, str]) -> None:
-    """An import cannot be undone, so this process begins again with a shorter list."""
+    """Execute this process again with a shorter list, since an import cannot be undone."""
     descriptor = os.memfd_create("ddp-imports", flags=0)
     with open(descriptor, "w", closefd=False) as file:
         json.dump(imports, file)
@@ -78,6 +84,7 @@ def _start_over(imports: list[Import], variables: dict[str, str]) -> None:
 
 
 def _take_over(descriptor: int) -> list[Import]:
+    """Read the list that `_start_over` passed on."""
     with open(descriptor) as file:
         file.seek(0)
         return [Import(*each) for each in json.load(file)]

@@ -34,17 +34,22 @@ class Arrangement:
 
 
 def unarranged(settings: Settings, launch: Launch | None = None) -> Arrangement:
-    """Everything is left to MPI."""
-    launch, run_dir = launch or detect_launch(), settings.run_dir.absolute()
+    """Return the arrangement that leaves the transport to MPI."""
+    launch = launch or detect_launch()
+    run_dir = settings.run_dir.absolute()
     place = job_folder_for(run_dir, launch.attempt, settings.run_dir_named)
     return Arrangement(run_dir, place, Wiring(Route(hosts=0 if launch.spans_hosts else 1)))
 
 
 def arrange(settings: Settings) -> Arrangement:
-    launch, asked, plain = detect_launch(), settings.choice, unarranged(settings)
+    """Agree on a transport with the other hosts. Raises `Refusal` if the choice cannot work."""
+    launch = detect_launch()
+    asked = settings.choice
+    plain = unarranged(settings)
     if not launch.spans_hosts and asked == Choice("auto"):
         return plain
-    run_dir, place = plain.run_dir, plain.job_folder
+    run_dir = plain.run_dir
+    place = plain.job_folder
     host = this_host()
     if launch.spans_hosts:
         folder = open_mailbox(place, settings.share_evidence)
@@ -83,9 +88,11 @@ def _plan_alone(asked: Choice, host: Host) -> TransportPlan:
 
 
 def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:
-    """What the user asked for still applies. The rest is left to MPI."""
-    decide(asked, [host])  # for its refusals
-    transport = asked.transport if asked.transport != "auto" else "tcp" if asked.iface else ""
+    """Decide when the hosts did not meet: apply what the user asked, and leave the rest to MPI."""
+    decide(asked, [host])  # raises if this host cannot do what was asked
+    transport = asked.transport
+    if transport == "auto":
+        transport = "tcp" if asked.iface else ""
     outcome = "" if asked.iface else " MPI chooses its own interfaces, which may hang."
     return Decision(
         Choice(transport, asked.iface),
@@ -100,7 +107,8 @@ def _without_the_others(asked: Choice, host: Host, run_dir: Path) -> Decision:
 
 def apply(wiring: Wiring, library: str) -> Route:
     """Set the variables for the MPI library with that version text. Returns the route in force."""
-    route, vendor = wiring.route, vendor_of(library)
+    route = wiring.route
+    vendor = vendor_of(library)
     if not route.transport:
         return route
     if not vendor:

@@ -15,7 +15,8 @@ from ddp_watchdog.system import adapters
 
 DEADLINE_S = 15.0
 _MOST_EXTRA_S = 45.0
-_HOSTS, _PLAN = "rendezvous", "plan"
+_HOSTS = "rendezvous"
+_PLAN = "plan"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class HostInfo:
 
 @dataclass(frozen=True)
 class TransportPlan:
-    """With neither a decision nor a refusal, the hosts did not all meet in time."""
+    """Rank 0's answer to all hosts. With no decision and no refusal, they did not meet in time."""
 
     decision: Decision | None = None
     refusal: str = ""
@@ -40,7 +41,8 @@ class TransportPlan:
 
 
 def this_host() -> Host:
-    interfaces, ports = adapters.read_interfaces(), adapters.read_ports()
+    interfaces = adapters.read_interfaces()
+    ports = adapters.read_ports()
     return Host(socket.gethostname(), tuple(interfaces), tuple(ports), adapters.has_slingshot())
 
 
@@ -51,12 +53,16 @@ def rendezvous(
     run_dir: str,
     decide: Callable[[list[Host]], Decision],
 ) -> TransportPlan:
-    """Whoever writes the plan first settles it for all, even if that is to give up."""
+    """Meet the other hosts, and return the plan.
+
+    The first plan that is written holds for all, even an empty one from a host that gave up.
+    """
     # Where imports are slow, as on a crowded host or file server, hosts also arrive far apart.
     start_up_s = time.time() - psutil.Process().create_time()
     deadline_s = DEADLINE_S + min(max(start_up_s, 0.0), _MOST_EXTRA_S) + mailbox.lag_s
     started = time.monotonic()
-    info, name = HostInfo(host, launch.rank, launch.local_size, launch.job), str(launch.rank)
+    info = HostInfo(host, launch.rank, launch.local_size, launch.job)
+    name = str(launch.rank)
     if launch.rank == 0 and name in mailbox.names(_HOSTS):
         mailbox.remove()
     hosts: dict[str, HostInfo] = {}
@@ -79,7 +85,8 @@ def _plan(
     hosts: list[HostInfo], run_dir: str, decide: Callable[[list[Host]], Decision]
 ) -> TransportPlan:
     hosts.sort(key=lambda info: info.first_rank)
-    firsts, jobs = tuple((c.first_rank, c.host.name) for c in hosts), tuple(c.job for c in hosts)
+    firsts = tuple((c.first_rank, c.host.name) for c in hosts)
+    jobs = tuple(c.job for c in hosts)
     try:
         return TransportPlan(decide([info.host for info in hosts]), "", run_dir, firsts, jobs)
     except UsageError as error:

@@ -24,7 +24,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Decision:
-    """The same for every host. `route_for` spells it out for one."""
+    """The choice of transport for all hosts. `route_for` turns it into one host's devices."""
 
     choice: Choice  # with an empty transport, MPI's defaults stay
     tcp_iface: str = ""  # beside RDMA, for what that does not carry
@@ -33,7 +33,10 @@ class Decision:
 
 
 def decide(asked: Choice, hosts: Sequence[Host]) -> Decision:
-    """Raises UsageError for what cannot work, since MPI would carry on over something else."""
+    """Choose the transport.
+
+    Raises UsageError for a request that cannot work, since MPI would silently use something else.
+    """
     alone = len(hosts) == 1
     if asked.iface:
         _require_iface(asked.iface, hosts)
@@ -83,7 +86,7 @@ def route_for(choice: Choice, host: Host) -> Route:
 
 
 def shared_networks(hosts: Sequence[Host]) -> list[str]:
-    """Best first, each as --iface would name it."""
+    """List the networks that all hosts share, best first, as --iface would name them."""
     usable = [
         interface
         for host in hosts[:1]
@@ -110,6 +113,7 @@ def shared_networks(hosts: Sequence[Host]) -> list[str]:
 
 
 def _has_duplicate_address(members: Sequence[Interface]) -> bool:
+    """Whether two hosts have the same address, as on a local bridge, which cannot connect them."""
     return len({member.ip.ip for member in members}) < len(members)
 
 
@@ -128,7 +132,7 @@ def _named_ports(host: Host, iface: str) -> Iterator[Port]:
 
 
 def _ports(host: Host, iface: str) -> list[Port]:
-    """The active ones of the best kind. A mixture would pair up ports that cannot talk."""
+    """List the host's active RDMA ports of the best kind. Mixed kinds may be unable to connect."""
     active = [port for port in _named_ports(host, iface) if port.active and port.speaks_verbs]
 
     def merit(port: Port) -> tuple[bool, float]:

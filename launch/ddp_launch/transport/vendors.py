@@ -13,12 +13,16 @@ from ddp_watchdog.model.network import Interface
 from ddp_watchdog.model.route import Route
 
 Variables = Mapping[str, str]
-INCLUDE, EXCLUDE = "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"
+INCLUDE = "OMPI_MCA_btl_tcp_if_include"
+EXCLUDE = "OMPI_MCA_btl_tcp_if_exclude"
 
 
 @dataclass(frozen=True)
 class Vendor:
-    """In values, {network} is a subnet or else an interface; {sm} and {vader} are shared memory."""
+    """The variables by which one MPI library is given a transport.
+
+    In their values, {network} is a subnet or an interface, and {sm} and {vader} are shared memory.
+    """
 
     name: str
     sign: str  # in the library's version text
@@ -91,7 +95,7 @@ VENDORS = (
 
 @dataclass(frozen=True)
 class Wiring:
-    """What one host is to use."""
+    """The route that one host is to use, and how strictly."""
 
     route: Route
     insisted: bool = False  # the user named the transport
@@ -100,8 +104,9 @@ class Wiring:
 
 
 def library_version(extension: str) -> str:
-    """Of the MPI library that mpi4py's loaded extension uses. MPI need not have started."""
-    text, length = ctypes.create_string_buffer(1 << 15), ctypes.c_int()
+    """Return the version text of the MPI behind mpi4py's extension, even before MPI_Init."""
+    text = ctypes.create_string_buffer(1 << 15)
+    length = ctypes.c_int()
     try:
         ctypes.CDLL(extension).MPI_Get_library_version(text, ctypes.byref(length))
     except (OSError, AttributeError):
@@ -118,7 +123,7 @@ def vendor_of(version_text: str) -> Vendor | None:
 
 
 def users_settings(environment: Variables) -> dict[str, str]:
-    """The environment, over Open MPI's file of personal settings, which it would override."""
+    """Merge the environment over Open MPI's file of personal settings."""
     return _read_settings(Path(os.path.expanduser("~/.openmpi/mca-params.conf"))) | dict(
         environment
     )
@@ -130,7 +135,10 @@ def sites_exclusion(environment: Variables) -> list[str]:
 
 
 def without_libfabric(environment: Variables) -> dict[str, str]:
-    """For a job on one host. Open MPI may spend a second asking libfabric about networks."""
+    """Return variables that turn libfabric off in Open MPI, unless a transport was chosen.
+
+    They are for a job on one host, which would otherwise spend up to a second probing networks.
+    """
     theirs = _sites_settings(environment) | users_settings(environment)
     names = "OMPI_MCA_btl", "OMPI_MCA_mtl"
     chosen = any(theirs.get(name) for name in (*names, "OMPI_MCA_pml"))
@@ -178,8 +186,9 @@ def beside_exclusion(
 def variables_for(
     vendor: Vendor, wiring: Wiring, theirs: Variables
 ) -> tuple[dict[str, str], list[str]]:
-    """The variables to set, and those of the user's own that overrule us."""
-    route, rdma = wiring.route, wiring.route.transport == "ib"
+    """Return the variables to set, and those of the user's own that overrule ours."""
+    route = wiring.route
+    rdma = wiring.route.transport == "ib"
     transport = dict(vendor.rdma if rdma else vendor.tcp)
     if rdma and not wiring.insisted:
         transport |= vendor.rdma_if_it_works

@@ -29,10 +29,13 @@ def run(arguments: argparse.Namespace) -> None:
     run_dir: Path = arguments.run_dir
     here = [(source, job) for source, job in jobs_on_this_host(run_dir) if source.living()]
     rows = [row for _, job in here for row in status.status_rows(job)]
-    notes, hosts = [], {row["host"] for row in rows}
+    notes = []
+    hosts = {row["host"] for row in rows}
     published = sorted(status.published(run_dir), key=lambda host: host.written)
-    # An attempt that was killed leaves its records behind.
-    attempt = here[0][0].settings.attempt if here else published and published[-1].outline.attempt
+    # Show only the current attempt, since one that was killed leaves its records behind.
+    attempts = [source.settings.attempt for source, _ in here]
+    attempts += [host.outline.attempt for host in reversed(published)]
+    attempt = next(iter(attempts), None)
     for host in (s for s in published if s.outline.attempt == attempt):
         if elsewhere := [row for row in host.rows if row["host"] not in hosts]:
             rows += elsewhere
@@ -40,15 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
             doubt = " The job may have been killed." if age_s > _STALE_S else ""
             notes.append(f"Host {elsewhere[0]['host']} wrote this {age_s:.0f} s ago.{doubt}")
     if not rows:
-        failed = (run_dir / REPORT_NAME).exists()
-        raise UsageError(
-            f"No running job has the run folder {run_dir}.\n"
-            + (
-                f"It failed: see ddp report {run_dir}"
-                if failed
-                else "Give its --run-dir or DDP_RUN_DIR."
-            )
-        )
+        advice = "Give its --run-dir or DDP_RUN_DIR."
+        if (run_dir / REPORT_NAME).exists():
+            advice = f"It failed: see ddp report {run_dir}"
+        raise UsageError(f"No running job has the run folder {run_dir}.\n{advice}")
     sections = [[*_table(rows), *notes]]
     if arguments.stacks:
         sections += [lines for source, job in here for lines in _stacks(source, job)]
@@ -58,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(rows: list[status.Row]) -> list[str]:
+    """Lay the rows out as a table. In a large job, ranks that are alike share a row."""
     groups: dict[object, list[status.Row]] = {}
     for row in sorted(rows, key=lambda row: row["rank"]):
         alike = row["host"], row["state"], row["step"], row["phase"], row["call"]
@@ -80,7 +79,7 @@ def _table(rows: list[status.Row]) -> list[str]:
 
 
 def _stacks(source: JournalSource, job: JobSnapshot) -> list[list[str]]:
-    """Without pausing or signalling any rank."""
+    """Sample the stacks of this host's ranks, without pausing or signalling any."""
     records = []
     for rank in (rank for rank in job.ranks.values() if rank.alive):
         sample = source.sample(rank.rank, native_samples=0)

@@ -1,1 +1,1 @@
-"""Evidence in, verdict and deadline out. Nothing here reads a clock or a file."""
+"""Turns evidence into a verdict and a deadline. Nothing here reads a clock or a file."""

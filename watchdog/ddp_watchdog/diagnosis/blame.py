@@ -20,7 +20,7 @@ def blame(cause: Cause, culprits: Iterable[int], job: JobSnapshot) -> Verdict:
     some_culprits = [job.ranks[rank] for rank in sorted(blamed)[:8] if rank in job.ranks]
 
     def weight(call: Call) -> tuple[bool, bool, int, int]:
-        """The call to name is one that a culprit holds up directly, with the most ranks in it."""
+        """Prefer a call that a culprit holds up directly, and then the one with the most ranks."""
         direct = call.peer in blamed or (
             call.collective
             and any(call.comm in r.counts and not has_entered(r, call) for r in some_culprits)

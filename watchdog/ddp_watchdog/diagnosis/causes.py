@@ -14,7 +14,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 
 def find_proved_fault(job: JobSnapshot) -> Verdict | None:
-    """A fault that no amount of waiting can cure."""
+    """Find a fault that no amount of waiting can cure."""
     verdict = _first_proof(job := if_they_may_join_again(job))
     return verdict and traced_back(verdict, job)
 

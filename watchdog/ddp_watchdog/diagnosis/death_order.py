@@ -15,7 +15,7 @@ _LATEST_CALLS = 8  # over a longer time, the clocks could have drifted
 def host_that_died_first(
     by_host: Sequence[Sequence[RankSnapshot]], margin_s: float
 ) -> Sequence[RankSnapshot] | None:
-    """The dead of one host, if those of every other were still seen alive afterwards."""
+    """Return one host's dead ranks, if those of every other host were seen alive later."""
 
     def precede(early: Sequence[RankSnapshot], late: Sequence[RankSnapshot]) -> bool:
         return all(_outlived_by_s(rank, early[0]) > margin_s for rank in late)
@@ -29,10 +29,10 @@ def host_that_died_first(
 def fell_after_a_kill(
     failed: RankSnapshot, killed_elsewhere: Sequence[RankSnapshot], margin_s: float
 ) -> bool:
-    """Whether its fatal signal is only MPI tripping over a peer that has gone, as UCX can.
+    """Whether the rank's fatal signal came from MPI losing a killed peer, as happens with UCX.
 
-    Hydra kills on no other host while the failed rank's monitor holds its output open. So under
-    Hydra, which is what `died_first` implies here, a kill at the same moment was someone else's.
+    `died_first` here implies Hydra. Hydra kills on no other host while the failed rank's monitor
+    holds its output open, so a kill at the same moment did not come from the launcher.
     """
     inside_mpi = failed.failure and failed.failure.kind == "signal" and failed.waits
     return bool(inside_mpi and failed.seen_alive_at is not None) and any(
@@ -42,7 +42,7 @@ def fell_after_a_kill(
 
 
 def _outlived_by_s(survivor: RankSnapshot, dead: RankSnapshot) -> float:
-    """At least."""
+    """Return a lower bound on how long `survivor` lived after `dead` died."""
     if survivor.seen_alive_at is None or dead.died_at is None:
         return -math.inf
     entered = {(call.comm, call.seq): call.started for call in dead.recent[-_LATEST_CALLS:]}

@@ -18,6 +18,7 @@ SAME_MOMENT_S = 0.15
 
 
 def first_end(job: JobSnapshot) -> Verdict | None:
+    """Return the verdict on the ranks that ended first, or None if no rank has ended."""
     by_host: dict[str, list[RankSnapshot]] = defaultdict(list)
     for rank in job.ranks.values():
         if rank.died_silently or rank.cancelled_by or _has_own_failure(rank):
@@ -51,8 +52,9 @@ def first_end(job: JobSnapshot) -> Verdict | None:
 
 
 def with_hidden_error(findings: Findings) -> Findings:
-    """An error that no traceback has shown yet may be why a rank made the wrong call, or none."""
-    job, verdict = findings.job, findings.verdict
+    """Blame an error that has shown no traceback yet, if it explains a wrong or missing call."""
+    job = findings.job
+    verdict = findings.verdict
     noted = {number: rank.noted for number, rank in job.ranks.items() if rank.noted}
     if verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
         if len(noted) == len(job.ranks) and len({note.message for note in noted.values()}) == 1:
@@ -83,7 +85,7 @@ def with_hidden_error(findings: Findings) -> Findings:
 
 
 def before_the_end(job: JobSnapshot) -> JobSnapshot:
-    """The job as it stood when it was ended from outside."""
+    """Return the job as it stood before it was ended from outside."""
     ranks = {
         number: replace(rank, alive=True, cancelled_by="", failure=None)
         if rank.cancelled_by or rank.network_failed or rank.died_silently
@@ -94,7 +96,7 @@ def before_the_end(job: JobSnapshot) -> JobSnapshot:
 
 
 def _has_own_failure(rank: RankSnapshot) -> bool:
-    """A lost connection is none, even in a rank that the launcher then ended."""
+    """Whether the rank recorded a failure other than a lost connection or a timeout."""
     return bool(rank.failure) and not rank.network_failed
 
 
@@ -104,6 +106,7 @@ def _earliest(ended: list[RankSnapshot]) -> list[RankSnapshot]:
 
 
 def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdict:
+    """Choose the culprits among ranks that died without recording why."""
     if short_of_memory := [dead for dead in by_host if dead[0].host in job.out_of_memory]:
         by_host = short_of_memory
     elif own := _ended_themselves(by_host):
@@ -122,7 +125,7 @@ def _silent_deaths(job: JobSnapshot, by_host: list[list[RankSnapshot]]) -> Verdi
 
 
 def _ended_themselves(by_host: list[list[RankSnapshot]]) -> list[int]:
-    """Of ranks that died together, those whose exit neither a launcher nor a lost peer explains.
+    """Of ranks that died together, list those whose exit no launcher or lost peer explains.
 
     A launcher ends ranks with signals, but a program's handler may answer one with an exit.
     """
@@ -140,8 +143,11 @@ def _ended_themselves(by_host: list[list[RankSnapshot]]) -> list[int]:
 
 
 def _may_include_cancelled(dead: list[RankSnapshot], job: JobSnapshot) -> bool:
-    """A launcher's SIGKILL can come before a rank has recorded its SIGTERM. Only a monitor that
-    saw the order of the exits can tell such a rank from the one that died first."""
+    """Whether some of the dead may only have been killed by the launcher.
+
+    Its SIGKILL can come before a rank has recorded its SIGTERM. Only a monitor that saw the order
+    of the exits can tell such a rank from the one that died first.
+    """
     cancelling = {rank.host for rank in job.ranks.values() if rank.cancelled_by}
     return len(dead) > 1 and any(
         rank.host in cancelling and rank.seen_alive_at is None and not rank.out_of_memory
@@ -162,7 +168,7 @@ def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
 
 
 def _left_before_the_call_was_done(job: JobSnapshot, noticed: list[RankSnapshot]) -> set[int]:
-    """A rank that has finished closes its connections, also with a call still under way."""
+    """Find finished ranks that closed their connections while a call still needed them."""
     # One that has had an error in a call may have caught it, and is a victim too.
     finished = {
         rank.rank
@@ -176,7 +182,10 @@ def _left_before_the_call_was_done(job: JobSnapshot, noticed: list[RankSnapshot]
 
 
 def _after_timeouts(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
-    """The program's own timeout has ended a hang, and the ranks that raised were its victims."""
+    """Explain a hang that the program's own timeout has ended.
+
+    The ranks that raised are victims.
+    """
     verdict = explain_silence(before_the_end(job))
     waited_s = {rank.rank: rank.waited_until_failure_s for rank in noticed}
     # A rank that arrives after the others have given up fails at once.
@@ -200,7 +209,7 @@ def _recorded_failure(job: JobSnapshot, firsts: list[RankSnapshot]) -> Verdict:
     # A fatal signal closes connections, which can make ranks on other hosts raise.
     failures = [failure for failure in failures if failure.kind == "signal"] or failures
     places = {(failure.kind, failure.stack[:1]) for failure in failures}
-    # Ranks that fail at the same line share the bug; any other later failure may be an echo.
+    # Ranks that fail at the same line share the bug. Any other later failure may be a consequence.
     alike = [
         rank.rank
         for rank in job.ranks.values()

@@ -17,13 +17,13 @@ FINALIZE = Call("finalize", 1, kind=Kind.SHARED)
 
 
 def explain_silence(job: JobSnapshot) -> Verdict:
-    """Who holds the job up, supposing that it is hung."""
+    """Find who holds the job up, supposing that it is hung."""
     job = if_they_may_join_again(job)
     return traced_back(_explain_waits(job), job)
 
 
 def traced_back(verdict: Verdict, job: JobSnapshot) -> Verdict:
-    """An exit or a hang may only follow from an earlier call on which the ranks disagreed."""
+    """Replace an exit or a hang by the earlier disagreement that caused it, if there is one."""
     return with_near_miss(with_parting(verdict, job), job)
 
 
@@ -40,7 +40,7 @@ def _explain_waits(job: JobSnapshot) -> Verdict:
     if roots := graph.roots():
         return _blame_roots(roots, job)
     cycle = graph.cycle_members()
-    # A host runs ahead of its GPU, and so may wait for the very ranks that wait for its kernels.
+    # A rank's CPU runs ahead of its GPU, so it may wait for the ranks that wait for its kernels.
     if behind := [rank for rank in cycle if job.ranks[rank].gpu_is_behind]:
         return blame(Cause.STALLED, behind, job)
     if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
@@ -65,7 +65,7 @@ def _explain_waits(job: JobSnapshot) -> Verdict:
 
 
 def if_they_may_join_again(job: JobSnapshot) -> JobSnapshot:
-    """A living rank that has left its process group is only late for the next."""
+    """If a rank waits in init, treat living ranks that have left their group as late for it."""
     if not any(call.op == "init" for rank in job.ranks.values() for call in rank.waits):
         return job
     late = {

@@ -1,4 +1,4 @@
-"""A rank that Gloo or NCCL has thrown out of a call is a victim, and still counts as waiting."""
+"""Treats a rank whose call failed in Gloo or NCCL as a victim that still waits in that call."""
 
 from dataclasses import replace
 
@@ -9,8 +9,9 @@ _SHORTEST_TIMEOUT_S = 3.0
 
 
 def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnapshot:
-    """For a rank that has ended, when the job had made no progress for `silent_s`."""
-    failure, calls = rank.failure, _unfinished(rank)
+    """Put an ended rank back in its unfinished call. The job had been silent for `silent_s`."""
+    failure = rank.failure
+    calls = _unfinished(rank)
     if failure is None:  # the launcher may have ended it before it could record its error
         if not (route.library and calls and calls[0].collective) or rank.waits:
             return rank
@@ -28,7 +29,7 @@ def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnap
 
 
 def _unfinished(rank: RankSnapshot) -> tuple[Call, ...]:
-    """The call that it was last seen to wait for, if there is one."""
+    """Return the call that the rank was last seen to wait for, as a tuple of one or none."""
 
     def is_done(call: Call) -> bool:
         return call.collective and call.seq <= rank.counts.get(call.comm, Counts()).completed

@@ -1,4 +1,4 @@
-"""Ranks that all wait in `init_process_group`, with places that can never make a whole group."""
+"""Finds ranks that passed `init_process_group` a rank or a size that can never make a group."""
 
 from collections import Counter, defaultdict
 
@@ -7,19 +7,23 @@ from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 
 
 def find_wrong_places(job: JobSnapshot) -> Verdict | None:
-    """The call's label is the store at which the ranks meet, unless that is the launcher's."""
+    """Blame the ranks that gave a different world size, or another process's rank.
+
+    Ranks are compared by store. A call's label names its store, and is empty for the launcher's.
+    """
     calls: dict[int, Call] = {}
     by_store: dict[str, dict[int, Place]] = defaultdict(dict)
     for number, rank in sorted(job.ranks.items()):
         for call in rank.waits:
             if place := Place.of(call):
-                calls[number], by_store[call.label][number] = call, place
+                calls[number] = call
+                by_store[call.label][number] = place
     for store, places in by_store.items():
         given = Counter(place.rank for place in places.values())
-        twins = [number for number, place in places.items() if given[place.rank] > 1]
+        duplicates = [number for number, place in places.items() if given[place.rank] > 1]
         culprits = odd_ones_out({number: place.size for number, place in places.items()})
         # Of two processes with one rank, the launcher may have given it to one.
-        culprits = culprits or [number for number in twins if places[number].rank != number]
+        culprits = culprits or [number for number in duplicates if places[number].rank != number]
         # Processes that we cannot see may come to any store but the launcher's own.
         if not culprits and len(places) == job.size and not store:
             culprits = [number for number, place in places.items() if place.size > job.size]

@@ -15,6 +15,7 @@ _UNBREAKABLE_S = 2.0  # long enough for each rank to have said which threads it 
 
 
 def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s: float) -> float:
+    """Return how long the job may stay silent under this verdict. Infinity means for ever."""
     if not timeout_s:
         return math.inf
     if verdict.unbreakable:
@@ -38,6 +39,7 @@ def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s
 def _blameless_limit_s(
     job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s: float
 ) -> float:
+    """Return the limit for a verdict that has no culprit."""
     flow = measure_flow(evidence)
     # While bytes pass between ranks, the call is only slow. The wait counts from the last ones.
     moved_s = 0.0 if flow.tcp_idle_s is None else max(evidence.silent_s - flow.tcp_idle_s, 0.0)
@@ -77,7 +79,7 @@ def _delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
 
 
 def any_busy(verdict: Verdict, evidence: JobEvidence) -> bool:
-    """A rank that has not been measured gets the benefit of the doubt."""
+    """Whether any culprit is busy. One that has not been measured counts as busy."""
     return any(seen is None or seen.busy for seen in map(evidence.activity, verdict.culprits))
 
 

@@ -20,13 +20,13 @@ from ddp_watchdog.model.evidence import JobSnapshot, Kind, RankSnapshot
 _MARKS = 48
 # A wait is counted only once it ends, so a mark may take the time since the last look for work.
 _LONGEST_GAP_S = 0.65
-_WINDOW_S = 3.0  # so that three windows need more than that error, on both sides, can give
+_WINDOW_S = 3.0  # long enough that this error cannot make three windows look slow
 
 
 class Mark(NamedTuple):
     """How far a rank had come at one look. Only differences between its marks have a meaning."""
 
-    calls: int  # completed on communicators of all ranks, so the same number is the same call
+    calls: int  # completed on communicators of all ranks, so comparable between ranks
     clock_s: float
     worked_s: float
 
@@ -45,14 +45,16 @@ class PaceLog:
     """Keeps the marks of one host's ranks."""
 
     def __init__(self, lag_s: float) -> None:
-        """Other hosts may read the marks `lag_s` late, so they must reach back further."""
+        """Space the marks so that they reach back far enough for a reader that is `lag_s` late."""
         self._spacing_s = max(0.4, 2 * lag_s / _MARKS)
         self._marks: dict[int, deque[Mark]] = defaultdict(lambda: deque(maxlen=_MARKS))
-        self._job, self._looked_s = JobSnapshot(0, {}), -math.inf
+        self._job = JobSnapshot(0, {})
+        self._looked_s = -math.inf
 
     def observe(self, job: JobSnapshot, now_s: float) -> None:
         for number, rank in job.ranks.items():
-            before, marks = self._job.ranks.get(number), self._marks[number]
+            before = self._job.ranks.get(number)
+            marks = self._marks[number]
             if not before or rank.forgot_communicators or _has_uncounted_waits(rank, before):
                 marks.clear()
                 continue
@@ -62,16 +64,21 @@ class PaceLog:
             last = marks[-1] if marks else Mark(0, -math.inf, 0.0)
             if fresh and calls > last.calls and now_s - last.clock_s >= self._spacing_s:
                 marks.append(Mark(calls, round(now_s, 2), round(now_s - rank.waited_s, 2)))
-        self._job, self._looked_s = job, now_s
+        self._job = job
+        self._looked_s = now_s
 
     def slowest(self) -> Pace | None:
-        """One rank stands for the host, which keeps its record small."""
+        """Return the marks of the rank that works longest.
+
+        Sending only one keeps the record small.
+        """
         ranks = self._job.ranks
         if not ranks or any(len(self._marks[number]) < 2 for number in ranks):
             return None
 
         def share_worked(number: int) -> float:
-            first, last = self._marks[number][0], self._marks[number][-1]
+            first = self._marks[number][0]
+            last = self._marks[number][-1]
             return (last.worked_s - first.worked_s) / (last.clock_s - first.clock_s)
 
         number = max(ranks, key=share_worked)
@@ -79,13 +86,16 @@ class PaceLog:
 
 
 def _has_uncounted_waits(rank: RankSnapshot, before: RankSnapshot) -> bool:
-    """Time spent on a message or in a loop of tests is not recorded, and would pass for work."""
+    """Whether the rank waited for a message or polled. That time would be taken for work."""
     other_waits = (not call.collective and call.kind is not Kind.LOCAL for call in rank.waits)
     return rank.traffic != before.traffic or bool(rank.polled) or any(other_waits)
 
 
 def find_slow_rank(paces: Sequence[Pace], size: int) -> tuple[int, str] | None:
-    """The rank, and a warning. Every host must be heard, since any might have a slower one."""
+    """Return the slow rank and a warning, if there is one.
+
+    It needs a record from every host, since any of them might have a slower rank.
+    """
     if len(paces) < 2 or sum(pace.ranks_on_host for pace in paces) != size:
         return None
     first = max(pace.marks[0].calls for pace in paces)
@@ -104,26 +114,29 @@ def find_slow_rank(paces: Sequence[Pace], size: int) -> tuple[int, str] | None:
         notable = end.worked_s - start.worked_s - most_s > NOTABLE_SHARE * length_s
         if not notable or length_s < _WINDOW_S or end.calls - start.calls < FEWEST_CALLS:
             return None
-    start, end = marks[0], marks[-1]
+    start = marks[0]
+    end = marks[-1]
     usual_s = statistics.median(_worked_about_s(pace, start.calls, end.calls) for pace in others)
-    cost_s, length_s = end.worked_s - start.worked_s - usual_s, end.clock_s - start.clock_s
+    cost_s = end.worked_s - start.worked_s - usual_s
+    length_s = end.clock_s - start.clock_s
     sentence = slow_sentence(suspect.rank, suspect.host, "is", cost_s, length_s)
     return suspect.rank, f"{sentence} lately."
 
 
 def _worked_at_most_s(pace: Pace, first: int, last: int) -> float:
-    """From a mark before the first call to one after the last."""
+    """Return an upper bound on the work between two calls, from the marks on either side."""
     before = bisect_left(pace.marks, first, key=lambda mark: mark.calls) - 1
     after = bisect_right(pace.marks, last, key=lambda mark: mark.calls)
     return pace.marks[after].worked_s - pace.marks[before].worked_s
 
 
 def _worked_about_s(pace: Pace, first: int, last: int) -> float:
-    """As if the calls between two marks had come at an even rate."""
+    """Estimate the work between two calls, assuming an even rate of calls between marks."""
 
     def until(calls: int) -> float:
         place = bisect_left(pace.marks, calls, lo=1, key=lambda mark: mark.calls)
-        before, after = pace.marks[place - 1], pace.marks[place]
+        before = pace.marks[place - 1]
+        after = pace.marks[place]
         part = (calls - before.calls) / (after.calls - before.calls)
         return before.worked_s + part * (after.worked_s - before.worked_s)
 

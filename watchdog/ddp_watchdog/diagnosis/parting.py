@@ -19,7 +19,7 @@ _Trace = dict[int, Call]  # one rank's collectives on one communicator, by their
 
 
 class _Shift(NamedTuple):
-    """The smallest of several is the likeliest."""
+    """A run of extra calls by one rank, the `maker`. Of several, the smallest is the likeliest."""
 
     seq: int  # of the first call that only one side made
     length: int
@@ -30,7 +30,7 @@ class _Shift(NamedTuple):
 
 
 def with_parting(verdict: Verdict, job: JobSnapshot) -> Verdict:
-    """The same verdict, unless an earlier call is at the root of it."""
+    """Return a mismatch at the earlier call where the ranks parted, or else the same verdict."""
     if verdict.cause not in (Cause.MISMATCH, Cause.EXITED, Cause.DEADLOCK):
         return verdict
     for _, (last, one, other) in zip(range(_MOST_PAIRS), _pairs(verdict, job), strict=False):
@@ -59,7 +59,7 @@ def _blaming_a_skipped_step(verdict: Verdict, job: JobSnapshot) -> Verdict:
 
 
 def _pairs(verdict: Verdict, job: JobSnapshot) -> Iterator[tuple[Call, RankSnapshot, RankSnapshot]]:
-    """A call at which the trouble came to light, with a rank from each side of it."""
+    """Yield calls at which the fault showed, each with a rank from either side of it."""
     if not (call := verdict.call) or not call.collective:
         return
     culprits = [job.ranks[number] for number in verdict.culprits if number in job.ranks]
@@ -81,7 +81,10 @@ def _pairs(verdict: Verdict, job: JobSnapshot) -> Iterator[tuple[Call, RankSnaps
 
 
 def trace_of(rank: RankSnapshot, comm: str) -> _Trace:
-    """A call that is waited for later has a second record, and the first has the line to name."""
+    """Return the rank's trusted collectives on one communicator, by their numbers.
+
+    A call that is waited for later has a second record. The first is kept, since it has the line.
+    """
     trace: _Trace = {}
     trusted_until = rank.counts[comm].trusted_until if comm in rank.counts else 0
     for call in rank.recent:
@@ -92,7 +95,7 @@ def trace_of(rank: RankSnapshot, comm: str) -> _Trace:
 
 
 def _line(call: Call) -> Hashable:
-    """Hosts may have the program in different folders."""
+    """Identify the call's line without its folder, which may differ between hosts."""
     site = call.site
     return site and (os.path.basename(site.file), site.line, site.function)
 
@@ -109,8 +112,9 @@ def is_same(one: Call, other: Call) -> bool:
 
 
 def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_Shift]:
-    """Each place from which `maker` has made the calls of `other`, and some more."""
-    mine, theirs = trace_of(maker, last.comm), trace_of(other, last.comm)
+    """Yield each point at which `maker` made extra calls, and then repeated those of `other`."""
+    mine = trace_of(maker, last.comm)
+    theirs = trace_of(other, last.comm)
     my_lines, their_lines = ({_line(call) for call in trace.values()} for trace in (mine, theirs))
 
     branches: dict[Hashable, Hashable] = {}  # for a line that only the other has, the maker's
@@ -129,7 +133,9 @@ def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_S
         extras: list[Call] = []
         matched = 0
         for place in range(seq, last.seq + 1):
-            call, beside, awaited = mine.get(place), theirs.get(place), theirs.get(seq + matched)
+            call = mine.get(place)
+            beside = theirs.get(place)
+            awaited = theirs.get(seq + matched)
             if not (call and awaited):
                 break
             if 0 < matched < len(extras):  # its size may have come from the wrong partner
@@ -143,11 +149,18 @@ def _shifts(maker: RankSnapshot, other: RankSnapshot, last: Call) -> Iterator[_S
         else:
             if matched:
                 is_stray = _line(mine[seq]) not in their_lines
-                is_unusual = _is_habit(theirs, seq) and not _is_habit(mine, seq)
-                yield _Shift(seq, len(extras), is_stray, is_unusual, maker.rank, other.rank)
+                is_unusual = _is_usual_next(theirs, seq) and not _is_usual_next(mine, seq)
+                yield _Shift(
+                    seq=seq,
+                    length=len(extras),
+                    is_stray=is_stray,
+                    is_unusual=is_unusual,
+                    maker=maker.rank,
+                    other=other.rank,
+                )
 
 
-def _is_habit(trace: _Trace, seq: int) -> bool:
+def _is_usual_next(trace: _Trace, seq: int) -> bool:
     """Whether that call has followed the one before it on an earlier occasion."""
     return seq - 1 in trace and any(
         is_same(trace[place - 1], trace[seq - 1]) and is_same(earlier, trace[seq])
@@ -162,8 +175,9 @@ def _verdict_at(shift: _Shift, last: Call, verdict: Verdict, job: JobSnapshot) -
     made = {number: is_same(call, versions[shift.maker]) for number, call in versions.items()}
     makers, others = ([n for n in sorted(made) if made[n] is side] for side in (True, False))
     culprits = odd_ones_out(made)
-    if len(makers) == len(others):  # then it is the side that left the usual way
-        theirs, extra = traces[shift.other].values(), versions[shift.maker]
+    if len(makers) == len(others):  # on a tie, blame the side that broke the usual order
+        theirs = traces[shift.other].values()
+        extra = versions[shift.maker]
         # A call that was recorded without its line may have been the same one.
         is_unknown = shift.is_stray and any(is_same(call, extra) for call in theirs)
         odd = makers if shift.is_stray or shift.is_unusual else others
@@ -173,11 +187,11 @@ def _verdict_at(shift: _Shift, last: Call, verdict: Verdict, job: JobSnapshot) -
     parting = Parting(tuple(makers), tuple(others), last.seq)
     return Verdict(
         Cause.MISMATCH,
-        tuple(sorted(culprits)),
-        waiting,
-        usual,
-        versions,
-        verdict.settled,
-        verdict.unbreakable,
-        parting,
+        culprits=tuple(sorted(culprits)),
+        waiting=waiting,
+        call=usual,
+        versions=versions,
+        settled=verdict.settled,
+        unbreakable=verdict.unbreakable,
+        parting=parting,
     )

@@ -27,11 +27,12 @@ from ddp_watchdog.model.verdict import Cause, Verdict, odd_ones_out
 _SYNCHRONISING = re.compile(
     r"i?(barrier|allreduce|allgather|alltoall|reduce_scatter.*|split|dup)(_init)?|(win|file)_.*"
 )
-_LAUNCHER_ACTS_S = 10.0  # within which it ends a job for a rank's exit, if it does
+_LAUNCHER_ACTS_S = 10.0  # a launcher that ends a job for a rank's exit does so within this time
 _AMOUNT = re.compile(r"(?:(?P<operator>.+) of )?[\d,]+ (?P<type>\w+)(?P<rest>.*)")
 
 
 def find_mismatch(job: JobSnapshot) -> Verdict | None:
+    """Find the first collective on which the ranks' journals disagree."""
     by_place: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
     for rank in job.ranks.values():
         for call in rank.recent:
@@ -48,13 +49,13 @@ def find_mismatch(job: JobSnapshot) -> Verdict | None:
             verdict = _mismatch(job, versions, views, culprits)
             if verdict.settled:
                 return verdict
-            # A rank that is far ahead has that call no longer, but its later ones show its side.
+            # A rank that is far ahead has lost that record, but a later call may show its side.
             first = first or verdict
     return first or find_unmade_call(job)
 
 
 def _views(versions: dict[int, Call]) -> dict[int, Hashable]:
-    """What to compare: the ops, else the arguments that are known, else all that came before."""
+    """Choose what to compare for each rank: its op and arguments, or else its history."""
     views: dict[int, Hashable] = {rank: comparable_op(call.op) for rank, call in versions.items()}
     calls = {rank: call for rank, call in versions.items() if call.arguments != UNKNOWN_ARGUMENTS}
     known: dict[int, Hashable] = {r: (views[r], call.arguments) for r, call in calls.items()}
@@ -95,11 +96,18 @@ def _mismatch(
     blamed = set(culprits)
     waiting = sorted(r.rank for r in job.ranks.values() if r.waits and r.rank not in blamed)
     settled = absent <= 0 or most > next_most + absent
-    return Verdict(Cause.MISMATCH, tuple(sorted(blamed)), tuple(waiting), call, versions, settled)
+    return Verdict(
+        Cause.MISMATCH,
+        tuple(sorted(blamed)),
+        tuple(waiting),
+        call,
+        versions=versions,
+        settled=settled,
+    )
 
 
 def few_in_other_collectives(job: JobSnapshot, cycle: Sequence[int]) -> list[int]:
-    """Of a cycle of collectives, the ranks outside the one that most wait in. None on a tie."""
+    """In a cycle, list the ranks outside the collective that most wait in. A tie gives none."""
     places = {
         number: frozenset((c.comm, c.seq) if c.collective else None for c in rank.waits if c.main)
         for number, rank in job.ranks.items()
@@ -128,14 +136,14 @@ def is_unbreakable(job: JobSnapshot, cycle: Sequence[int]) -> bool:
 
 
 def find_failed_exits(job: JobSnapshot) -> list[int]:
-    """Ranks that left with an error code while others had not finished."""
+    """List the ranks that left with an error code while others had not finished."""
     failed = {r.rank for r in job.ranks.values() if r.noted and r.noted.kind == "exit"}
     unfinished = any(not r.finalising and r.rank not in failed for r in job.ranks.values())
     return sorted(failed) if unfinished else []
 
 
 def find_unfinalised_exits(job: JobSnapshot) -> list[int]:
-    """Ranks that left without MPI_Finalize, if the launcher has since ended others for it."""
+    """List the ranks that left without MPI_Finalize, if the launcher then ended others for it."""
     noted = [r for r in job.ranks.values() if r.noted and r.noted.kind == "unfinalised"]
     gone = [rank for rank in noted if not rank.alive]
     ended = [r for r in job.ranks.values() if r.died_silently or r.cancelled_by or r.network_failed]
@@ -149,7 +157,7 @@ def find_unfinalised_exits(job: JobSnapshot) -> list[int]:
 
 
 def find_early_exits(job: JobSnapshot) -> set[int]:
-    """Finished ranks whose counts show that they never made a call that another waits in."""
+    """Find finished ranks whose counts show that they never made a call that another waits in."""
     finished = {rank.rank: rank for rank in job.ranks.values() if rank.finalising}
     gone: set[int] = set()
     checked: set[tuple[str, int]] = set()
@@ -171,6 +179,7 @@ def find_early_exits(job: JobSnapshot) -> set[int]:
 def _left_without(
     job: JobSnapshot, finished: dict[int, RankSnapshot], waiter: RankSnapshot, call: Call
 ) -> list[int]:
+    """List the finished ranks that never did their part of this call."""
     if call.collective:
         members = [finished[rank] for rank in job.members(call.comm) if rank in finished]
         trusted = [r for r in members if _trusts(r, call)] if _trusts(waiter, call) else []

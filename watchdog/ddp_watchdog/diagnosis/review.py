@@ -14,17 +14,20 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 
 def explain_hang(job: JobSnapshot, evidence: JobEvidence) -> Verdict:
-    """Who holds the job up, at any time from its ranks' first lines to their exits."""
+    """Find who holds the job up, whether it is starting, running or exiting."""
     return find_wrong_places(job) or find_lingering(job, evidence) or explain_silence(job)
 
 
 def reviewed(findings: Findings) -> Findings:
-    """The findings as they are to be reported, once the job is sure to end."""
+    """Return the findings as they are to be reported, once the job is sure to end."""
     return with_hidden_error(with_network_in_doubt(findings))
 
 
 def with_network_in_doubt(findings: Findings) -> Findings:
-    """The journals give `transport` where no rank is to blame. That alone proves nothing."""
+    """Withdraw a `transport` verdict unless evidence from the network supports it.
+
+    The journals give that verdict whenever no rank is to blame, which alone proves nothing.
+    """
     if findings.verdict.cause is not Cause.TRANSPORT or _points_at_the_network(findings):
         return findings
     verdict = find_wrong_places(findings.job)
@@ -33,7 +36,8 @@ def with_network_in_doubt(findings: Findings) -> Findings:
 
 def _points_at_the_network(findings: Findings) -> bool:
     flow = measure_flow(findings.evidence)
-    route, call = findings.evidence.route, findings.verdict.call
+    route = findings.evidence.route
+    call = findings.verdict.call
     if flow.broken:
         return True
     if call and call.op == "init" and call.seq > 1:  # the same network served the first group

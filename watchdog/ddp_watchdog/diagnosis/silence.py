@@ -10,8 +10,9 @@ from ddp_watchdog.model.evidence import BUSY_FACTOR, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Activity
 
 # A thread that only polls, spinning or sleeping, stays under one or the other.
-_WORKING_POLLER_CORES, _WORK_BETWEEN_POLLS_S = 0.2, 1e-4
-_CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same, for one that gets little of a crowded host
+_WORKING_POLLER_CORES = 0.2
+_WORK_BETWEEN_POLLS_S = 1e-4
+_CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same limits, on a crowded host
 _WARN_AFTER_S = 15.0
 _SHORTEST_TEARDOWN_S = 10.0  # a healthy exit has waits of its own, such as 5 s for a loader worker
 _SHORTEST_OUTSIDE_S = 30.0
@@ -70,7 +71,7 @@ class SilenceTimer:
         self._polls.clear()
 
     def polled_ago_s(self, job: JobSnapshot) -> dict[int, float]:
-        """For each rank that only tests for messages, the time since it last did."""
+        """Return, for each rank that does nothing but poll, the time since it last did."""
         return {
             number: self.seconds - when
             for number, (_, when) in self._polls.items()
@@ -98,7 +99,8 @@ class SilenceTimer:
         """The rank's average over the latest window, or None before two samples."""
         if len(self._work) < 2:
             return None
-        (then, before), (now, after) = self._work[0], self._work[-1]
+        (then, before) = self._work[0]
+        (now, after) = self._work[-1]
         if rank not in before or rank not in after:
             return None
         # A total that falls means that a child has gone, which is a sign of life too.
@@ -115,13 +117,14 @@ class SilenceTimer:
         works |= polling_cores > max(fewest_cores, polls_per_s * _LONG_WORK_S)
         only_polls = polls_per_s > 0 and not works
         if not only_polls:
-            cores, wants_core = cores + polling_cores, wants_core or poller_wants_core
+            cores = cores + polling_cores
+            wants_core = wants_core or poller_wants_core
         writes = after[rank].output_bytes > before[rank].output_bytes
         return Activity(cores, bytes_per_s, only_polls, wants_core, writes)
 
 
 def _stage(rank: RankSnapshot) -> object:
-    """Each part of a rank's way out is progress, and has a timeout of its own."""
+    """Identify how far the rank is in its exit. Each new stage counts as progress."""
     return rank.finalising, rank.teardown, rank.finalising and rank.alive
 
 
@@ -133,9 +136,10 @@ def is_outside_the_job(job: JobSnapshot) -> bool:
 
 
 def timeout_in_force(job: JobSnapshot, hang_timeout_s: float) -> float:
-    """Zero means never. Ranks that are not waiting set it, each by its phase if it is in one.
+    """Return the timeout that applies now. Zero means never.
 
-    Otherwise it is the shortest timeout of the communicators that ranks wait on.
+    A late rank that is in a phase sets it by that phase. Otherwise it is the shortest timeout of
+    the communicators that ranks wait on.
     """
     living = [rank for rank in job.ranks.values() if rank.alive and not rank.finalising]
     if is_outside_the_job(job):

@@ -12,7 +12,7 @@ WINDOWS = 3  # in a row
 
 
 class Stragglers:
-    """The slow rank is the one that waits least in collectives."""
+    """Finds the slow rank, which is the one that waits least in collectives."""
 
     def __init__(self) -> None:
         self._start: tuple[float, dict[int, float], int] | None = None
@@ -33,7 +33,8 @@ class Stragglers:
         then_s, before, earlier_calls = self._start
         if now_s - then_s < _WINDOW_S or calls - earlier_calls < FEWEST_CALLS:
             return None
-        self._start, self._latest_s = (now_s, waited, calls), now_s
+        self._start = (now_s, waited, calls)
+        self._latest_s = now_s
         self._first_s = then_s if self._first_s is None else self._first_s
 
         (least, slowest), *others = sorted((waited[r] - before[r], r) for r in waited)
@@ -50,7 +51,8 @@ class Stragglers:
         return [self._sentence(rank, "was", "in all") for rank in sorted(self._named)]
 
     def _sentence(self, rank: int, verb: str, when: str) -> str:
-        cost_s, length_s = self._cost_s[rank], self._latest_s - (self._first_s or 0)
+        cost_s = self._cost_s[rank]
+        length_s = self._latest_s - (self._first_s or 0)
         return f"{slow_sentence(rank, self._named[rank], verb, cost_s, length_s)} {when}."
 
 

@@ -7,7 +7,7 @@ from ddp_watchdog.model.verdict import Cause, Verdict
 
 
 def find_lingering(job: JobSnapshot, evidence: JobEvidence) -> Verdict | None:
-    """Who keeps a finished job from ending, supposing that it is hung."""
+    """Find who keeps a finished job from ending, supposing that it is hung."""
     if job.unseen or any(rank.waits or not rank.finalising for rank in job.ranks.values()):
         return None
     # A host's final evidence shows its ranks as they were just before they exited.
@@ -22,5 +22,5 @@ def find_lingering(job: JobSnapshot, evidence: JobEvidence) -> Verdict | None:
 
 
 def is_inside_mpi(rank: int, evidence: JobEvidence) -> bool:
-    """MPI_Finalize has no record in a journal, so only a native stack shows it."""
+    """Whether the rank's native stack is inside MPI. A journal does not show MPI_Finalize."""
     return bool((sample := evidence.samples.get(rank)) and sample.inside_mpi)

@@ -15,7 +15,10 @@ from ddp_watchdog.model.verdict import Cause, Parting, Verdict, odd_ones_out
 
 
 def find_unmade_call(job: JobSnapshot) -> Verdict | None:
-    """Only once every rank has ended its part well, so that its counts are final."""
+    """Compare the ranks' final counts.
+
+    It finds nothing until every rank has ended without error.
+    """
     if not all(map(_has_ended_well, job.ranks.values())):
         return None
     for comm in sorted({name for rank in job.ranks.values() for name in rank.counts}):
@@ -37,7 +40,8 @@ def _verdict(job: JobSnapshot, comm: str, members: list[RankSnapshot], seq: int)
     made = {rank.rank: rank.counts[comm].entered >= seq for rank in members}
     versions = {}
     for rank in filter(lambda rank: made[rank.rank], members):
-        counts, trace = rank.counts[comm], trace_of(rank, comm)
+        counts = rank.counts[comm]
+        trace = trace_of(rank, comm)
         surplus = [call for place, call in sorted(trace.items()) if place >= seq]
         if not surplus or counts.completed < counts.entered:
             return None
@@ -57,7 +61,7 @@ def _verdict(job: JobSnapshot, comm: str, members: list[RankSnapshot], seq: int)
 
 
 def _needed_nobody(call: Call, rank: int, made: dict[int, bool]) -> bool:
-    """Whether that rank can have finished it without those that seem not to have made it."""
+    """Whether the rank could finish the call without the ranks that seem to have skipped it."""
     if not (call.kind is Kind.COLLECTIVE and call.main and MAY_PASS_ALONE.fullmatch(call.op)):
         return False
     if call.comm != "world" or not (root := re.search(r"root (\d+)", call.arguments)):

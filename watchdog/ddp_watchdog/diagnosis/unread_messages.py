@@ -18,12 +18,12 @@ class NearMiss(NamedTuple):
 
     @property
     def has_another_sender(self) -> bool:
-        """Such a message is as likely to be one that the receiver would have taken next."""
+        """Whether the message is not from the awaited rank, and so may be meant for later."""
         return self.wanted.peer not in (ANY, self.sender)
 
 
 def with_near_miss(verdict: Verdict, job: JobSnapshot) -> Verdict:
-    """A rank that has sent its message, but not as the receiver expects it, has not left early."""
+    """Turn an early exit into a mismatch, if the rank did send, but not as its receiver expects."""
     left = (job.ranks[number] for number in verdict.culprits if number in job.ranks)
     if verdict.cause is not Cause.EXITED or any(r.noted and r.noted.is_exit for r in left):
         return verdict
@@ -42,7 +42,7 @@ def with_near_miss(verdict: Verdict, job: JobSnapshot) -> Verdict:
 
 
 def find_near_miss(job: JobSnapshot) -> NearMiss | None:
-    """For a job that can go no further."""
+    """Find an unreceived message that nearly fits a waiting receive, in a job that is stuck."""
     receives = [
         (rank, call)
         for rank in job.ranks.values()
@@ -74,10 +74,14 @@ def _fits(sent: Call, receive: Call) -> bool:
 
 
 def unread_counts(job: JobSnapshot, receiver: RankSnapshot) -> dict[int, int]:
-    """By sender. A receive from any source cannot be credited to one, but the totals still tell."""
+    """Count the messages that the receiver has not taken, by sender.
+
+    A receive from any source cannot be credited to one sender, so it is set against the totals.
+    """
     sent = {n: rank.traffic.get(receiver.rank, Traffic()).sent for n, rank in job.ranks.items()}
     received = {peer: each.received for peer, each in receiver.traffic.items()}
-    from_anyone, in_all = received.get(ANY, 0), sum(sent.values()) - sum(received.values())
+    from_anyone = received.get(ANY, 0)
+    in_all = sum(sent.values()) - sum(received.values())
     left = {number: count - received.get(number, 0) for number, count in sent.items()}
     if from_anyone:
         left = {
@@ -88,7 +92,7 @@ def unread_counts(job: JobSnapshot, receiver: RankSnapshot) -> dict[int, int]:
 
 
 def _unread(job: JobSnapshot, receiver: RankSnapshot) -> list[tuple[int, Call]]:
-    """Each message that it has not taken, with its sender, as far as they are on record."""
+    """List the recorded messages that the receiver has not taken, each with its sender."""
     return [
         (number, sent)
         for number, count in unread_counts(job, receiver).items()

@@ -68,7 +68,11 @@ class WaitGraph:
         self.held = {n for n, rank in self.waiters.items() if any(call.main for call in rank.waits)}
 
     def _blocking(self, rank: RankSnapshot) -> list[Call]:
-        """If its main thread waits, that alone. Of a Sendrecv, the half that is not answered."""
+        """Return the calls that block the rank.
+
+        If its main thread waits, other threads are ignored. Of a Sendrecv, only the unanswered half
+        counts.
+        """
         calls = [call for call in rank.waits if call.main] or list(rank.waits)
         if calls[0].op.startswith("sendrecv"):
             unanswered = [call for call in calls if not is_answered(self._job, rank.rank, call)]
@@ -81,7 +85,8 @@ class WaitGraph:
             return rank, "lock"
         if call.kind is Kind.SHARED:  # the target of a lock need not do anything to grant it
             call = call._replace(peer=ANY)
-        job, node = self._job, self._key(rank, call)
+        job = self._job
+        node = self._key(rank, call)
         if node in self._needs:
             return node
         needs: Iterable[int]
@@ -107,6 +112,7 @@ class WaitGraph:
         return rank, call.comm, call.peer, call.kind, call.tag
 
     def _missing_from(self, call: Call) -> list[int]:
+        """List the members that hold up this collective."""
         members = [self._job.ranks[r] for r in self._job.members(call.comm) if r in self._job.ranks]
         if absent := [rank.rank for rank in members if not has_entered(rank, call)]:
             return absent
@@ -120,6 +126,10 @@ class WaitGraph:
         ]
 
     def awaited_by(self, ranks: Iterable[int], surely: bool = False) -> set[int]:
+        """Return the ranks that these wait for.
+
+        `surely` leaves out waits that any of several can end.
+        """
         nodes = {node for rank in ranks for node in self._nodes.get(rank, ())}
         return {
             rank
@@ -128,8 +138,9 @@ class WaitGraph:
         }
 
     def roots(self) -> list[int]:
-        """Ranks that are waited for and wait for nobody. A sure edge beats a possible one."""
-        sure, possible = self.awaited_by(self.waiters, surely=True), self.awaited_by(self.waiters)
+        """List the ranks that are waited for and wait for nobody. Certain waits count first."""
+        sure = self.awaited_by(self.waiters, surely=True)
+        possible = self.awaited_by(self.waiters)
         # A rank whose only waits are in side threads may have a listener and still be the cause.
         listening = {
             number
@@ -149,14 +160,14 @@ class WaitGraph:
         return sorted(next(filter(None, tiers), ()))
 
     def finished_peers(self) -> list[int]:
-        """Finished ranks that might have answered a wait which nobody else can answer."""
+        """List the finished ranks that might have answered a wait which nobody else can answer."""
         return sorted(self.awaited_by(self.waiters) - self.waiters.keys())
 
     def cycle_members(self) -> list[int]:
-        """Waiting ranks that remain once the ends of every chain have been peeled away."""
+        """List the waiting ranks that remain once the ends of every chain have been removed."""
         after: dict[Hashable, list[Hashable]] = {}
         for rank, nodes in self._nodes.items():
-            # Whom a call of unknown reach needs is a guess, and a guess closes no cycle.
+            # If a call's partners are unknown, its edges are guesses, and must not close a cycle.
             known = all(call.kind < Kind.SHARED for call in self.waiters[rank].waits)
             after[rank] = list(set(nodes)) if known or rank in self._lock_waits else []
         for node, needs in self._needs.items():
@@ -180,7 +191,7 @@ class WaitGraph:
         return sorted(self.waiters.keys() - peeled)
 
     def edges(self) -> list[tuple[list[int], list[int]]]:
-        """(the ranks in one wait, the ranks that it needs), for drawing."""
+        """List each wait as the ranks in it and the ranks that it needs, for drawing."""
         inside: dict[_Node, list[int]] = defaultdict(list)
         for rank, nodes in self._nodes.items():
             for node in set(nodes):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ddp_watchdog.model.evidence import ANY, Call, JobSnapshot, RankSnapshot
 
-_LOCKS, _UNLOCKS = ("win_lock", "win_lock_all"), ("win_unlock", "win_unlock_all")
+_LOCKS = ("win_lock", "win_lock_all")
+_UNLOCKS = ("win_unlock", "win_unlock_all")
 # Some MPIs return from a lock at once, and take it in the first of these that needs it.
 _NEED_A_LOCK = (
     *(f"win_{r}{op}" for op in ("put", "get", "accumulate") for r in ("", "r")),
@@ -21,7 +22,7 @@ class LockWait(NamedTuple):
 
 
 def find_lock_waits(job: JobSnapshot) -> dict[int, LockWait]:
-    """By waiting rank. A lock whose call has left its holder's journal is not found."""
+    """Return each waiting rank's lock and its holders. A lock no longer on record is missed."""
     if not any(call.op.startswith("win_") for rank in job.ranks.values() for call in rank.waits):
         return {}
     wanted: dict[int, Call] = {}
@@ -34,14 +35,16 @@ def find_lock_waits(job: JobSnapshot) -> dict[int, LockWait]:
         for lock in filter(lambda lock: lock is not awaited, locks):
             held[lock.comm].append((number, lock))
     waits = {
-        number: LockWait(lock, {n: h for n, h in held[lock.comm] if n != number and _bars(h, lock)})
+        number: LockWait(
+            lock, {n: h for n, h in held[lock.comm] if n != number and _conflicts(h, lock)}
+        )
         for number, lock in wanted.items()
     }
     return {number: wait for number, wait in waits.items() if wait.holders}
 
 
 def _open_locks(rank: RankSnapshot) -> list[Call]:
-    """Those that it has asked for and not finished giving back, the latest last."""
+    """List the locks that the rank has asked for and not yet released, the latest last."""
     locks: dict[tuple[str, int], Call] = {}
     waits = {call.started for call in rank.waits}
     for call in rank.recent:
@@ -61,6 +64,6 @@ def _awaited(rank: RankSnapshot, locks: list[Call]) -> Call | None:
     return None
 
 
-def _bars(held: Call, wanted: Call) -> bool:
+def _conflicts(held: Call, wanted: Call) -> bool:
     same_target = held.peer == wanted.peer or ANY in (held.peer, wanted.peer)
     return same_target and "exclusive" in (held.arguments, wanted.arguments)

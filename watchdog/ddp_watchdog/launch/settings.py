@@ -15,17 +15,23 @@ DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")
 DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
 # What `ddp run` tells its ranks.
-REROUTE, RESTARTS, RUN_ID = "DDP_REROUTE", "DDP_RESTARTS", "DDP_RUN_ID"
+REROUTE = "DDP_REROUTE"
+RESTARTS = "DDP_RESTARTS"
+RUN_ID = "DDP_RUN_ID"
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
-# Equal to DDP_RUN_DIR where that is a folder for this launch alone, and no choice of the user's.
+# Equals DDP_RUN_DIR if we made that folder up for this launch, and the user did not choose it.
 ONE_OFF_RUN_DIR = "DDP_ONE_OFF_RUN_DIR"
 WATCHED_PID = "DDP_WATCHED_PID"  # set by a rank of torch.distributed, so its children are no ranks
 RANK_PID = "DDP_RANK_PID"  # set by a rank that has started MPI, for the same purpose
-BACKUP, BACKUPS = "DDP_BACKUP", ("auto", "every-step", "off")
-HELPER_NAME, STANDBY_NAME = "ddp-helper", "ddp-standby"  # of processes that only look like ranks
+BACKUP = "DDP_BACKUP"
+BACKUPS = ("auto", "every-step", "off")
+# The names of processes that have a rank's variables, but are not ranks.
+HELPER_NAME = "ddp-helper"
+STANDBY_NAME = "ddp-standby"
 STANDBY_ROLE = "DDP_STANDBY_ROLE"  # in a job with a standby: "live", "waiting" or "probe"
 _RESTART_COUNTS = (RESTARTS, "SLURM_RESTART_COUNT")
-_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+_YES = ("1", "true", "yes", "on")
+_NO = ("", "0", "false", "no", "off")
 
 
 def _fresh_run_dir() -> Path:
@@ -56,7 +62,7 @@ def resolve_settings(
     iface: str | None = None,
     data_path: str | None = None,
 ) -> Settings:
-    """A flag beats its variable."""
+    """Combine the flags with the DDP_* variables. A flag overrides its variable."""
     run_dir = run_dir or os.environ.get("DDP_RUN_DIR")
     if hang_timeout_s is None:
         hang_timeout_s = _seconds(
@@ -96,9 +102,13 @@ def is_restart() -> bool:
 def backup_mode() -> str:
     """How often a job under `ddp run` copies its state to memory."""
     text = os.environ.get(BACKUP, "").strip().lower() or "auto"
-    if (mode := "off" if text in _NO else "auto" if text in _YES else text) not in BACKUPS:
+    if text in _NO:
+        return "off"
+    if text in _YES:
+        return "auto"
+    if text not in BACKUPS:
         raise UsageError(f"{BACKUP} is {text!r}.\nSet it to auto, every-step or off.")
-    return mode
+    return text
 
 
 def _choice(transport: str | None, iface: str | None) -> Choice:
@@ -139,6 +149,7 @@ def _seconds(name: str, default: float, meaning_of_zero: str) -> float:
 
 
 def switch(name: str, default: str = "") -> bool:
+    """Read a variable that is on or off."""
     text = os.environ.get(name) or default
     if text.strip().lower() not in _YES + _NO:
         raise UsageError(f"{name} is {text!r}.\nSet it to 1 or 0.")

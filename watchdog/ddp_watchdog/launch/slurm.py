@@ -15,13 +15,13 @@ def job_id() -> str:
 
 
 def counts_by_node(variable: str) -> list[int]:
-    """SLURM writes the counts of all nodes as in 2(x3),1."""
+    """Expand a variable that has a count for each node, as in 2(x3),1."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, ""))
     return [int(count) for count, times in runs for _ in range(int(times or 1))]
 
 
 def allocated_nodes() -> dict[str, int]:
-    """How many ranks each has room for. Empty outside an allocation."""
+    """Return how many ranks each node has room for. It is empty outside an allocation."""
     if not (listed := job_id() and os.environ.get("SLURM_JOB_NODELIST")):
         return {}
     names = output_of(["scontrol", "show", "hostnames", listed]).split()
@@ -31,19 +31,20 @@ def allocated_nodes() -> dict[str, int]:
 
 
 def has_plugin(name: str) -> bool:
+    """Whether srun has that MPI plugin."""
     # Some versions list them on stderr.
     return name in output_of(["sh", "-c", "srun --mpi=list 2>&1"]).split()
 
 
 def is_running() -> bool:
-    """False once the job is cancelled, out of time, or requeued by SLURM itself."""
+    """Whether the job still runs: it has not been cancelled, timed out or requeued by SLURM."""
     return (
         output_of(["squeue", "--noheader", "--format=%T", "--jobs", job_id()]).strip() == "RUNNING"
     )
 
 
 def requeue() -> str:
-    """Returns what went wrong, if anything."""
+    """Ask SLURM to requeue the job. Return its error message, or ""."""
     return output_of(["sh", "-c", 'scontrol requeue "$1" 2>&1', "sh", job_id()]).strip()
 
 
@@ -53,7 +54,7 @@ def _note_path(job: str) -> Path:
 
 
 def note_run_dir(run_dir: Path) -> None:
-    """For `ddp report --job`."""
+    """Store the job's run folder and nodes, for `ddp report --job` to find."""
     if job_id().isdecimal():
         with ignoring(OSError):
             _note_path(job_id()).parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +64,7 @@ def note_run_dir(run_dir: Path) -> None:
 
 
 def find_job(job: str) -> tuple[Path, str]:
-    """A job's run folder, and its nodes if they are known."""
+    """Return a job's run folder, and its nodes if they are known."""
     with ignoring(OSError):
         if job.isdecimal():
             nodes, _, run_dir = _note_path(job).read_text().partition("\n")

@@ -1,4 +1,4 @@
-"""Decides when a job is to be ended. It only asks and warns: the monitor acts."""
+"""Decides when a job is to be ended. It gathers evidence and warns, and the monitor acts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ddp_watchdog.peers.status import PUBLISH_EVERY_S
 from ddp_watchdog.sources.collector import HostCollector
 
 _GRACE_S = 2.0  # for the other ranks to reach the call in which they will wait
-_UNSETTLED_GRACE_S = 10.0
+_UNSETTLED_GRACE_S = 10.0  # while ranks yet to arrive could change the majority
 _TO_NOTE_AN_ERROR_S = 1.2
 _POLL_GAP_S = 1.5  # while proving an exit: a rank that tests this often is still testing
 
@@ -30,7 +30,10 @@ _LONGEST_GAP_S = 30.0
 
 
 def _provable(evidence: JobEvidence) -> JobSnapshot:
-    # A test for a message can be given up, so only one for a collective proves anything.
+    """Return the snapshot that proofs may use, in which polling for a collective is a wait.
+
+    Polling for a message proves nothing, since the program may give that up.
+    """
     return evidence.with_polls_as_waits(_POLL_GAP_S, collectives_only=True)
 
 
@@ -51,10 +54,11 @@ def _is_ready(job: JobSnapshot, verdict: Verdict, age_s: float) -> bool:
 
 
 class EndPolicy:
-    """A proved fault ends the job after a short grace, and anything else only after the timeout."""
+    """Ends a job shortly after a proved fault, and for anything else only after the timeout."""
 
     def __init__(self, collector: HostCollector, say: Callable[[str], None]) -> None:
-        self._collector, self._say = collector, say
+        self._collector = collector
+        self._say = say
         self.exchange: EvidenceExchange | None = None  # if the job has other hosts
         self.proved: Verdict | None = None  # by this host's journals alone
         self._proved_at = 0.0
@@ -64,7 +68,7 @@ class EndPolicy:
         self._warned_about: set[object] = set()
 
     def decide(self) -> Findings | None:
-        """Call it after each look. Returns findings only if they end the job."""
+        """Return the findings that end the job, or None if it runs on. Call it after each look."""
         local = JobEvidence([self._collector.evidence()])
         self._follow_proof(_provable(local))
         if self.exchange and self.exchange.serve(alert=bool(self.proved)):
@@ -83,20 +87,23 @@ class EndPolicy:
             self._collector.evidence(request)
 
     def _follow_proof(self, job: JobSnapshot) -> None:
-        verdict, earlier = find_proved_fault(job), self.proved
-        # A mismatch that MPI lets pass scrolls out of the journals. Keep the fullest sighting.
+        """Update the proved fault, and the time since which it has held."""
+        verdict = find_proved_fault(job)
+        earlier = self.proved
+        # A mismatch that MPI lets pass soon leaves the journals, so keep the verdict that saw most.
         if earlier and earlier.versions and earlier.call:
             same = verdict and verdict.call and verdict.call.seq == earlier.call.seq
             fuller = verdict and same and len(verdict.versions) >= len(earlier.versions)
             decides = verdict and verdict.versions and verdict.settled and not earlier.settled
             verdict = verdict if fuller or decides else earlier
-        # A message may be in flight, so an exit must hold up one and the same call throughout.
+        # A message may still be in flight, so the clock restarts if an exit holds up another call.
         in_doubt = verdict and verdict.cause is Cause.EXITED and not find_failed_exits(job)
         if not earlier or (verdict and in_doubt and earlier.call != verdict.call):
             self._proved_at = self._collector.clock.monotonic()
         self.proved = verdict
 
     def _ask(self, request: EvidenceRequest, urgent_s: float | None = None) -> JobEvidence | None:
+        """Gather evidence from all hosts. A request that is not urgent is dropped on any news."""
         collector = self._collector
         if not self.exchange:
             return JobEvidence([collector.evidence(request)])
@@ -108,7 +115,8 @@ class EndPolicy:
         return self.exchange.ask(request, urgent_s, interrupted)
 
     def _after_proof(self, local: JobEvidence, verdict: Verdict) -> Findings | None:
-        job, exchange = _provable(local), self.exchange
+        job = _provable(local)
+        exchange = self.exchange
         age_s = self._collector.clock.monotonic() - self._proved_at
         if not _is_ready(job, replace(verdict, settled=True) if exchange else verdict, age_s):
             return None
@@ -119,7 +127,8 @@ class EndPolicy:
         if not (evidence := self._ask(EvidenceRequest(), _URGENT_S)):
             return None
         if whole := find_proved_fault(_provable(evidence)):
-            job, verdict = _provable(evidence), whole
+            job = _provable(evidence)
+            verdict = whole
         # Other hosts' ranks may yet change the majority, or be saving their work.
         open_ended = not verdict.settled or verdict.cause is Cause.CANCELLED
         if open_ended and not _is_ready(job, verdict, age_s):
@@ -165,7 +174,7 @@ class EndPolicy:
         return min(first_s, timeout_s or first_s) + (0 if 0 in ranks else _STAGGER_S)
 
     def _plan_to_ask(self, evidence: JobEvidence, slack_s: float = 0.0) -> None:
-        """At ever longer gaps, and at each moment when something may fall due."""
+        """Schedule the next request to other hosts: at growing gaps, and when a limit is due."""
         silence = self._collector.silence
         timeout_s = timeout_in_force(evidence.job, evidence.hang_timeout_s)
         marks = silence.unusual_after_s, timeout_s, self._hang.inspect_at_s

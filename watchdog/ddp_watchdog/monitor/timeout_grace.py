@@ -6,16 +6,20 @@ from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.sources.collector import HostCollector
 
-# A hang that is proved is ended at once, unless the program's own timeout is as short as this.
+# A proved hang ends the job at once, unless the program's own timeout is at most this long.
 _WORTH_WAITING_S = 10.0
-_TO_RAISE_S = 5.0  # a rank that is inside a transfer cannot, and is ended after all
+_TO_RAISE_S = 5.0  # for ranks to raise; one inside a transfer cannot, and is then ended
 
 
 class TimeoutGrace:
-    """Keeps the findings, which become the report if the program does not catch the error."""
+    """Delays the end of a job, so that its waiting ranks can raise their own timeout.
+
+    It keeps the findings, which become the report if the program does not catch the error.
+    """
 
     def __init__(self, collector: HostCollector, let_ranks_raise: Callable[[], object]) -> None:
-        self._collector, self._let_ranks_raise = collector, let_ranks_raise
+        self._collector = collector
+        self._let_ranks_raise = let_ranks_raise
         self._held: Findings | None = None
         self._until_s = self._silent_s = 0.0
 
@@ -27,20 +31,22 @@ class TimeoutGrace:
         return collector.clock_s < self._until_s
 
     def review(self, found: Findings) -> Findings | None:
-        """Returns the findings that end the job, if it is to end."""
+        """Return the findings that end the job, or None if the ranks get time to raise first."""
         if (held := self._held) and self._is_about(held, found):
             return held
         if (left_s := _time_to_timeout_s(found)) is None:
             return found
-        self._held, self._silent_s = found, self._collector.silence.seconds
+        self._held = found
+        self._silent_s = self._collector.silence.seconds
         self._let_ranks_raise()
         self._until_s = self._collector.clock_s + left_s + _TO_RAISE_S
         return None
 
     @staticmethod
     def _is_about(held: Findings, found: Findings) -> bool:
-        """Whether the error has ended a rank, or nobody was able to raise it."""
-        ranks, then = found.job.ranks, held.job.ranks
+        """Whether the held findings still apply: the timeout ended a rank, or none could raise."""
+        ranks = found.job.ranks
+        then = held.job.ranks
         same = [n for n in ranks if n in then and _last_call(ranks[n]) == _last_call(then[n])]
         if _is_failing(found.job):
             return any(ranks[number].timed_out for number in same)
@@ -57,8 +63,12 @@ def _is_failing(job: JobSnapshot) -> bool:
 
 
 def _time_to_timeout_s(found: Findings) -> float | None:
-    """None if no timeout is near, or if the job could not go on after one."""
-    job, verdict = found.job, found.verdict
+    """Return the time left until the program's own timeout.
+
+    Returns None if no timeout is near, or if the job could not go on after one.
+    """
+    job = found.job
+    verdict = found.verdict
     if not verdict.culprits or verdict.versions or job.unseen or _is_failing(job):
         return None
     waiters = (rank for rank in job.ranks.values() if not rank.stopped)

@@ -17,13 +17,16 @@ from ddp_watchdog.report.explain.causes import bare_explanation, explain
 from ddp_watchdog.report.explain.waits import wait_of_rank
 from ddp_watchdog.report.symbols import with_symbols
 
-_RECENT_CALLS, _RECENT_CALLS_IF_LARGE, _LARGE_JOB = 12, 3, 256
+_RECENT_CALLS = 12
+_RECENT_CALLS_IF_LARGE = 3
+_LARGE_JOB = 256
 _NO_SAMPLE = Sample()
 
 
 def build_report(findings: Findings) -> record.Report:
     findings = probe(partial(with_symbols, findings), findings)
-    verdict, job = findings.verdict, findings.job
+    verdict = findings.verdict
+    job = findings.job
     hosts = sorted(findings.evidence.hosts, key=lambda host: min(host.job.ranks, default=0))
     now: dict[str, float] = defaultdict(float)  # each host has its own clock
     for rank in job.ranks.values():
@@ -59,7 +62,8 @@ def _transport_record(findings: Findings) -> record.TransportRecord:
 
 
 def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord:
-    seen, sample = findings.rank(rank), findings.evidence.samples.get(rank, _NO_SAMPLE)
+    seen = findings.rank(rank)
+    sample = findings.evidence.samples.get(rank, _NO_SAMPLE)
     unexpected = seen.failure and seen.failure.kind == "exception"
     most = _RECENT_CALLS if len(findings.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
     calls = list(seen.recent[-most:])
@@ -68,24 +72,24 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
         calls.insert(0, odd_call)
     awaited = _awaited_calls(seen)
     return record.RankRecord(
-        rank,
-        seen.host,
-        seen.pid,
-        seen.step,
-        frame_records(findings.stack(rank), in_a_call=bool(seen.waits)),
-        sample.note,
-        sample.native,
-        sample.transports,
-        seen.failure.kind if seen.failure else None,
-        seen.failure.traceback if seen.failure and unexpected else "",
-        tuple(
+        rank=rank,
+        host=seen.host,
+        pid=seen.pid,
+        step=seen.step,
+        stack=frame_records(findings.stack(rank), in_a_call=bool(seen.waits)),
+        stack_note=sample.note,
+        native=sample.native,
+        polling=sample.transports,
+        failure=seen.failure.kind if seen.failure else None,
+        traceback=seen.failure.traceback if seen.failure and unexpected else "",
+        children=tuple(
             record.ChildRecord(
                 pid, frame_records(stack), record.WaitsOn.of(sample.children_wait_on.get(pid))
             )
             for pid, stack in sample.children.items()
         ),
-        tuple(_call_record(call, awaited, now) for call in calls),
-        record.WaitsOn.of(wait_of_rank(findings, rank)),
+        calls=tuple(_call_record(call, awaited, now) for call in calls),
+        waits_on=record.WaitsOn.of(wait_of_rank(findings, rank)),
     )
 
 
@@ -114,7 +118,10 @@ def _call_record(call: Call, awaited: list[Call], now: float) -> record.CallReco
 
 @lru_cache(maxsize=256)  # most ranks have the same stack
 def frame_records(stack: Stack, in_a_call: bool = False) -> tuple[record.FrameRecord, ...]:
-    """Our frames are internal, but for one that a verdict would name, as in the trainer."""
+    """Make a stack's records, with our own frames marked as internal.
+
+    The frame that a verdict would name is never internal, even if it is ours, as in the trainer.
+    """
     stack = without_interception(stack)
     named = None if in_a_call else telling_frame(stack)
     return tuple(
@@ -122,8 +129,8 @@ def frame_records(stack: Stack, in_a_call: bool = False) -> tuple[record.FrameRe
             f.file,
             f.line,
             f.function,
-            probe(partial(source_line, f), ""),
-            is_ours(f) and f != named,
+            source=probe(partial(source_line, f), ""),
+            internal=is_ours(f) and f != named,
         )
         for f in stack
     )

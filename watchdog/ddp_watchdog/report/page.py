@@ -9,7 +9,10 @@ import jinja2
 from ddp_watchdog.report import phrases, views
 from ddp_watchdog.report.record import Report
 
-_MOST_ROWS, _MOST_CALLS, _MOST_NODES, _MOST_STACKS = 24, 7, 12, 20
+_MOST_ROWS = 24
+_MOST_CALLS = 7
+_MOST_NODES = 12
+_MOST_STACKS = 20
 
 _Point = tuple[float, float]
 
@@ -27,7 +30,7 @@ def render_html(report: Report) -> str:
 
 
 def _graph(report: Report) -> dict[str, Any]:
-    """Ranks with the same part in every wait are one box. The boxes stand on an ellipse."""
+    """Lay out the wait-for graph on an ellipse. Ranks that are alike in every wait share a box."""
     parts: dict[int, list[tuple[str, int]]] = {}
     for index, wait in enumerate(report.wait_for):
         for side in ("ranks", "need"):
@@ -54,10 +57,14 @@ def _graph(report: Report) -> dict[str, Any]:
 
 
 def _arrow(start: _Point, end: _Point) -> str:
-    """From the edge of one box to the edge of the other, bowed so that opposite ones part."""
-    dx, dy = end[0] - start[0], end[1] - start[1]
+    """Return the SVG path between two boxes, curved so that opposite arrows do not overlap."""
+    dx = end[0] - start[0]
+    dy = end[1] - start[1]
     inset = min(70 / max(abs(dx), 1), 21 / max(abs(dy), 1), 0.45)
-    x1, y1 = start[0] + dx * inset, start[1] + dy * inset
-    x2, y2 = end[0] - dx * inset, end[1] - dy * inset
-    bow_x, bow_y = (x1 + x2) / 2 + dy * 0.06, (y1 + y2) / 2 - dx * 0.06
+    x1 = start[0] + dx * inset
+    y1 = start[1] + dy * inset
+    x2 = end[0] - dx * inset
+    y2 = end[1] - dy * inset
+    bow_x = (x1 + x2) / 2 + dy * 0.06
+    bow_y = (y1 + y2) / 2 - dx * 0.06
     return f"M{x1:.0f} {y1:.0f}Q{bow_x:.0f} {bow_y:.0f} {x2:.0f} {y2:.0f}"

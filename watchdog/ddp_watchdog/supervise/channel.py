@@ -20,10 +20,11 @@ Handlers = Mapping[str, Callable[..., Any]]
 
 
 class Channel:
-    """Each message is a line of JSON. No method blocks on a peer that has frozen."""
+    """Sends requests and answers as lines of JSON. No method blocks on a peer that has frozen."""
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], handlers: Handlers) -> None:
-        self._handlers, self._numbers = handlers, itertools.count()
+        self._handlers = handlers
+        self._numbers = itertools.count()
         self._unanswered: dict[int, Future[Any]] = {}
         self._unsent: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.closed = threading.Event()
@@ -31,15 +32,15 @@ class Channel:
         _in_background(self._write, outgoing)
 
     def ask(self, *request: object) -> Future[Any]:
-        """`request` is a handler's name and its arguments."""
+        """Send a request, which is a handler's name and its arguments. Return the future answer."""
         future = self._unanswered[number := next(self._numbers)] = Future[Any]()
         self._send({"number": number, "request": request})
         if self.closed.is_set():
-            self._give_up()
+            self._fail_unanswered()
         return future
 
     def close(self) -> None:
-        """The peer reads the end of its input."""
+        """Close the outgoing stream, after the messages that are queued."""
         self._unsent.put(b"")
 
     def _send(self, message: dict[str, Any]) -> None:
@@ -60,7 +61,7 @@ class Channel:
                 with ignoring(ValueError, KeyError):
                     self._receive(json.loads(line.partition(_MARK)[2]))
         self.closed.set()
-        self._give_up()
+        self._fail_unanswered()
 
     def _receive(self, message: dict[str, Any]) -> None:
         if "request" in message:
@@ -76,14 +77,14 @@ class Channel:
         except Exception as error:
             self._send({"number": number, "error": getattr(error, "strerror", "") or str(error)})
 
-    def _give_up(self) -> None:
+    def _fail_unanswered(self) -> None:
         for number in list(self._unanswered):
             if future := self._unanswered.pop(number, None):
                 future.set_exception(OSError("its helper has gone"))
 
 
 def answer_to(asked: Future[Any], deadline_s: float | None) -> Any:
-    """Raises OSError for every kind of failure."""
+    """Wait for the answer to a request. Raises OSError for every kind of failure."""
     try:
         return asked.result(deadline_s)
     except TimeoutError:

@@ -1,4 +1,4 @@
-"""What a launch has left in its run folder, and how its end is told."""
+"""Collects the report that a launch has left, and words its failure."""
 
 import shlex
 import sys
@@ -16,7 +16,7 @@ from ddp_watchdog.report.text import closing_lines, render
 
 
 def stored_report(run_dir: Path, prefix: str = "") -> Report | None:
-    """Unless it is of a launch whose id does not begin with `prefix`."""
+    """Load the folder's report, if it has one whose attempt id begins with `prefix`."""
     with ignoring(OSError, UsageError):
         # Listed first, because NFS remembers that a name was missing.
         if any(path.name == REPORT_NAME for path in run_dir.iterdir()):
@@ -26,12 +26,12 @@ def stored_report(run_dir: Path, prefix: str = "") -> Report | None:
 
 
 def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
-    """The launch's report, made now if the monitors could not make it."""
+    """Return the launch's report, making it now if the monitors could not, and clean up."""
     with ignoring(OSError, UsageError):
         collect_journals(run_dir)
         if failed and (late := update_report([run_dir])):
             say(f"\n{render(late)}\n")
-    # The job's folder was kept for hosts that never left. Only a frozen one may yet need it.
+    # The job's folder was kept for hosts that had not finished. Now only a frozen one may need it.
     report = stored_report(run_dir, prefix)
     if report and report.cause != "unreachable" and report.attempt.isalnum():
         for named in (True, False):

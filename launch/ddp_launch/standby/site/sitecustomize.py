@@ -28,6 +28,7 @@ def _start() -> None:
 
 
 def _run_the_one_we_hide() -> None:
+    """Run the environment's own `sitecustomize`, which this one shadows."""
     ours = sys.modules.pop(__name__)
     try:
         importlib.import_module(__name__)
