@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 from types import CodeType, FrameType
+from typing import Final
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
@@ -32,8 +33,8 @@ _pack_record = at.RECORD.pack_into
 # One call, as the first arguments of `Lane.begin`: its description, its channel's index, seq,
 # history, peer and tag. It is a plain tuple, since a named one is slower to build.
 Entry = tuple[bytes, int, int, int, int, int]
-ENTRY_SEQ = 2
-ENTRY_PEER = 4
+ENTRY_SEQ: Final = 2
+ENTRY_PEER: Final = 4
 
 
 def describe(
