@@ -25,7 +25,7 @@ _GPUS = re.compile(r"\bgpu(?::[^,(\s]*?)??(?::(\d+))?(?:\((IDX|CNT):([\d,-]+)\)|
 
 
 @dataclass(frozen=True)
-class Plan:
+class AllocationPlan:
     """The ranks of a job in an allocation, with the reason for their number."""
 
     ranks: int
@@ -39,8 +39,11 @@ class Plan:
 
 def plan_ranks(
     ranks: int | None, per_host: int | None, spare_nodes: int = 0, hosts_named: bool = False
-) -> Plan | None:
-    """`ranks` and `per_host` are from our own flags. Returns None outside an allocation."""
+) -> AllocationPlan | None:
+    """Choose the number of ranks and their nodes. Return None outside an allocation.
+
+    `ranks` and `per_host` come from our own flags.
+    """
     if ranks and hosts_named:  # which leaves nothing to choose
         return None
     if slurm.job_id() and max(_number("SLURM_HET_SIZE"), _number("SLURM_PACK_SIZE")) > 1:
@@ -52,7 +55,7 @@ def plan_ranks(
     gpus = _allocated_gpus(list(by_cpus))
     room = {node: max(count, gpus.get(node, 0)) for node, count in by_cpus.items()}
     if ranks:
-        return Plan(ranks, room, per_host, "as -n asks")
+        return AllocationPlan(ranks, room, per_host, "as -n asks")
     shares, reason = _shares(list(room), gpus, per_host)
     if spare_nodes >= len(shares):
         raise UsageError(
@@ -64,10 +67,10 @@ def plan_ranks(
     # SLURM also sets its total from a count for each node, and then includes the spare ones.
     if asked and (asked != sum(shares.values()) or not _asked_for_each(per_host)):
         fits_the_gpus = gpus and asked == sum(gpus.values()) and not per_host
-        return Plan(asked, gpus if fits_the_gpus else room, per_host, "as --ntasks asks")
+        return AllocationPlan(asked, gpus if fits_the_gpus else room, per_host, "as --ntasks asks")
     if spare_nodes:
         reason += f", with {counted(spare_nodes, 'node')} to spare"
-    return Plan(wanted, shares, max(shares.values()), reason)
+    return AllocationPlan(wanted, shares, max(shares.values()), reason)
 
 
 def _asked_for_each(per_host: int | None) -> bool:
@@ -77,7 +80,7 @@ def _asked_for_each(per_host: int | None) -> bool:
 def _shares(
     nodes: list[str], gpus: Mapping[str, int], per_host: int | None
 ) -> tuple[dict[str, int], str]:
-    """The ranks for each node that gets any, and why."""
+    """Return the number of ranks for each node that gets any, and the reason in words."""
     if each := per_host or _number("SLURM_NTASKS_PER_NODE"):
         flag = "--ranks-per-host" if per_host else "--ntasks-per-node"
         return dict.fromkeys(nodes, each), f"{each} on each node, as {flag} asks"
@@ -92,7 +95,7 @@ def _shares(
 
 
 def step_options(hosts: Mapping[str, int]) -> list[str]:
-    """What srun needs in order to start just so many ranks on each node."""
+    """Return the options that make srun start exactly that many ranks on each node."""
     if len(set(hosts.values())) == 1:
         options = [f"--nodes={len(hosts)}", f"--nodelist={','.join(hosts)}"]
         # srun refuses this beside an --ntasks-per-gpu, which it inherits.
@@ -104,7 +107,7 @@ def step_options(hosts: Mapping[str, int]) -> list[str]:
     # A job that asks only for GPUs may get a single CPU on each node.
     by_cpus = slurm.allocated_nodes()
     crowded = any(count > by_cpus.get(host, count) for host, count in hosts.items())
-    return options + ["--overcommit"] * crowded
+    return [*options, "--overcommit"] if crowded else options
 
 
 def _number(variable: str) -> int:
@@ -113,7 +116,7 @@ def _number(variable: str) -> int:
 
 
 def _allocated_gpus(nodes: list[str]) -> dict[str, int]:
-    """For the nodes that have any. SLURM's variables describe only the first node's."""
+    """Count the job's GPUs on each node that has any. SLURM's variables cover only the first."""
     jobs = output_of(["scontrol", "--details", "show", "job", slurm.job_id()])
     # The id of an array's last task is also that of the whole array.
     ours = "".join(job for job in jobs.split("\n\n") if job.startswith(f"JobId={slurm.job_id()} "))
@@ -134,7 +137,7 @@ def gpus_in(resources: str) -> int:
 
 
 def _expanded(listed: str) -> list[str]:
-    """SLURM writes a list of nodes as in a[08-10,12],b."""
+    """Expand one of SLURM's lists of nodes, such as a[08-10,12],b."""
     if len(entries := re.findall(r"(?:[^,\[]|\[.*?\])+", listed)) > 1:
         return [name for entry in entries for name in _expanded(entry)]
     if not (match := re.fullmatch(r"(.*?)\[(.*?)\](.*)", listed)):

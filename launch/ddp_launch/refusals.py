@@ -7,11 +7,11 @@ from ddp_watchdog.launch.launcher import Launch, detect_launch
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.watchdog import Watchdog
 
-_LET_RANK_ZERO_SPEAK_S = 5.0
+_WAIT_FOR_RANK_ZERO_S = 5.0
 
 
 class Refusal(UsageError):
-    """Every rank raises it, although they have no MPI to agree through."""
+    """A usage error that every rank raises by itself, before MPI has started."""
 
 
 def launcher_mismatch(launch: Launch, library: str) -> Refusal:
@@ -27,12 +27,12 @@ def launcher_mismatch(launch: Launch, library: str) -> Refusal:
 
 
 def refuse(error: Exception) -> int:
-    """Say once, with no MPI to agree through, why the job cannot start. Returns the exit code."""
+    """Print why the job cannot start, from only one rank if possible. Return the exit code."""
     if Watchdog.running:  # this is no failure to report
         Watchdog.running.journal.mark_finalising()
     if detect_launch().rank:
         # If rank 0 has the same complaint, the launcher ends us during this wait.
-        time.sleep(_LET_RANK_ZERO_SPEAK_S)
+        time.sleep(_WAIT_FOR_RANK_ZERO_S)
         if isinstance(error, Refusal):
             return 2
     print(f"ddp: {error}", file=sys.stderr)

@@ -15,7 +15,8 @@ from ddp_watchdog.system import adapters
 
 DEADLINE_S = 15.0
 _MOST_EXTRA_S = 45.0
-_HOSTS, _PLAN = "rendezvous", "plan"
+_HOSTS = "rendezvous"
+_PLAN = "plan"
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,8 @@ class HostInfo:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """With neither a decision nor a refusal, the hosts did not all meet in time."""
+class TransportPlan:
+    """Rank 0's answer to all hosts. With no decision and no refusal, they did not meet in time."""
 
     decision: Decision | None = None
     refusal: str = ""
@@ -40,7 +41,8 @@ class Plan:
 
 
 def this_host() -> Host:
-    interfaces, ports = adapters.read_interfaces(), adapters.read_ports()
+    interfaces = adapters.read_interfaces()
+    ports = adapters.read_ports()
     return Host(socket.gethostname(), tuple(interfaces), tuple(ports), adapters.has_slingshot())
 
 
@@ -50,13 +52,17 @@ def rendezvous(
     host: Host,
     run_dir: str,
     decide: Callable[[list[Host]], Decision],
-) -> Plan:
-    """Whoever writes the plan first settles it for all, even if that is to give up."""
+) -> TransportPlan:
+    """Meet the other hosts, and return the plan.
+
+    The first plan that is written holds for all, even an empty one from a host that gave up.
+    """
     # Where imports are slow, as on a crowded host or file server, hosts also arrive far apart.
     start_up_s = time.time() - psutil.Process().create_time()
     deadline_s = DEADLINE_S + min(max(start_up_s, 0.0), _MOST_EXTRA_S) + mailbox.lag_s
     started = time.monotonic()
-    info, name = HostInfo(host, launch.rank, launch.local_size, launch.job), str(launch.rank)
+    info = HostInfo(host, launch.rank, launch.local_size, launch.job)
+    name = str(launch.rank)
     if launch.rank == 0 and name in mailbox.names(_HOSTS):
         mailbox.remove()
     hosts: dict[str, HostInfo] = {}
@@ -72,25 +78,28 @@ def rendezvous(
             if sum(seen.ranks for seen in hosts.values()) >= launch.size:
                 return _settle(mailbox, _plan(list(hosts.values()), run_dir, decide))
         time.sleep(min(0.02 + waited_s / 10, 0.5))
-    return _settle(mailbox, Plan())
+    return _settle(mailbox, TransportPlan())
 
 
-def _plan(hosts: list[HostInfo], run_dir: str, decide: Callable[[list[Host]], Decision]) -> Plan:
+def _plan(
+    hosts: list[HostInfo], run_dir: str, decide: Callable[[list[Host]], Decision]
+) -> TransportPlan:
     hosts.sort(key=lambda info: info.first_rank)
-    firsts, jobs = tuple((c.first_rank, c.host.name) for c in hosts), tuple(c.job for c in hosts)
+    firsts = tuple((c.first_rank, c.host.name) for c in hosts)
+    jobs = tuple(c.job for c in hosts)
     try:
-        return Plan(decide([info.host for info in hosts]), "", run_dir, firsts, jobs)
+        return TransportPlan(decide([info.host for info in hosts]), "", run_dir, firsts, jobs)
     except UsageError as error:
-        return Plan(None, str(error), run_dir, firsts, jobs)
+        return TransportPlan(None, str(error), run_dir, firsts, jobs)
 
 
-def _settle(mailbox: Mailbox, plan: Plan) -> Plan:
+def _settle(mailbox: Mailbox, plan: TransportPlan) -> TransportPlan:
     if mailbox.claim(_PLAN, _PLAN, plan):
         return plan
-    return mailbox.read(_PLAN, _PLAN, Plan) or Plan()
+    return mailbox.read(_PLAN, _PLAN, TransportPlan) or TransportPlan()
 
 
-def _current_plan(mailbox: Mailbox, launch: Launch) -> Plan | None:
-    plan = mailbox.read(_PLAN, _PLAN, Plan) if mailbox.names(_PLAN) else None
+def _current_plan(mailbox: Mailbox, launch: Launch) -> TransportPlan | None:
+    plan = mailbox.read(_PLAN, _PLAN, TransportPlan) if mailbox.names(_PLAN) else None
     stale = plan and plan.jobs and launch.local_rank == 0 and launch.job not in plan.jobs
     return None if stale else plan

@@ -24,7 +24,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Decision:
-    """The same for every host. `route_for` spells it out for one."""
+    """The choice of transport for all hosts. `route_for` turns it into one host's devices."""
 
     choice: Choice  # with an empty transport, MPI's defaults stay
     tcp_iface: str = ""  # beside RDMA, for what that does not carry
@@ -33,7 +33,10 @@ class Decision:
 
 
 def decide(asked: Choice, hosts: Sequence[Host]) -> Decision:
-    """Raises UsageError for what cannot work, since MPI would carry on over something else."""
+    """Choose the transport.
+
+    Raises UsageError for a request that cannot work, since MPI would silently use something else.
+    """
     alone = len(hosts) == 1
     if asked.iface:
         _require_iface(asked.iface, hosts)
@@ -61,7 +64,7 @@ def decide(asked: Choice, hosts: Sequence[Host]) -> Decision:
             warning="the hosts have no subnet or interface name in common, so MPI chooses its "
             f"own. {_inventory(hosts[0])} If the job hangs, give --iface or DDP_IFACE.",
         )
-    if not alone and _is_decoy([_interfaces(host, iface)[0] for host in hosts]):
+    if not alone and _has_duplicate_address([_interfaces(host, iface)[0] for host in hosts]):
         raise UsageError(
             f"--iface {iface} cannot join the hosts: two of them have the same address there.\n"
             f"Give one that they share{f', such as {networks[0]}' if networks else ''}."
@@ -83,7 +86,7 @@ def route_for(choice: Choice, host: Host) -> Route:
 
 
 def shared_networks(hosts: Sequence[Host]) -> list[str]:
-    """Best first, each as --iface would name it."""
+    """List the networks that all hosts share, best first, as --iface would name them."""
     usable = [
         interface
         for host in hosts[:1]
@@ -97,7 +100,11 @@ def shared_networks(hosts: Sequence[Host]) -> list[str]:
         for interface in usable:
             label = interface.name if by_name else str(interface.ip.network)
             members = tuple(found for host in hosts for found in _interfaces(host, label)[:1])
-            if len(members) == len(hosts) and not _is_decoy(members) and members not in ranked:
+            if (
+                len(members) == len(hosts)
+                and not _has_duplicate_address(members)
+                and members not in ranked
+            ):
                 virtual = any(member.name.startswith(_VIRTUAL) for member in members)
                 megabits = min(member.megabits for member in members)
                 ranked[members] = virtual, by_name, -megabits, interface.ip
@@ -105,7 +112,8 @@ def shared_networks(hosts: Sequence[Host]) -> list[str]:
     return [labels[members] for members in sorted(ranked, key=ranked.__getitem__)]
 
 
-def _is_decoy(members: Sequence[Interface]) -> bool:
+def _has_duplicate_address(members: Sequence[Interface]) -> bool:
+    """Whether two hosts have the same address, as on a local bridge, which cannot connect them."""
     return len({member.ip.ip for member in members}) < len(members)
 
 
@@ -124,7 +132,7 @@ def _named_ports(host: Host, iface: str) -> Iterator[Port]:
 
 
 def _ports(host: Host, iface: str) -> list[Port]:
-    """The active ones of the best kind. A mixture would pair up ports that cannot talk."""
+    """List the host's active RDMA ports of the best kind. Mixed kinds may be unable to connect."""
     active = [port for port in _named_ports(host, iface) if port.active and port.speaks_verbs]
 
     def merit(port: Port) -> tuple[bool, float]:
