@@ -59,11 +59,11 @@ build, shape = MODELS["mlp"]
 model = torch.nn.parallel.DistributedDataParallel(build())
 step = stepper(model, adamw(model), dist.get_rank(), shape)
 paired(step, 3)
-lane = Recorder.current.journal.lane()
+thread_log = Recorder.current.journal.thread_log()
 set_watched(True)
-before = lane.number
+before = thread_log.number
 step()
-calls, rounds = lane.number - before, paired(step, 400)
+calls, rounds = thread_log.number - before, paired(step, 400)
 step_s = statistics.median(r[False] for r in rounds)
 say(f"{calls} calls in a step of {step_s * 1e3:.0f} ms: {calls * added_us / 1e6 / step_s:.2%}")
 shares = [r[True] / r[False] - 1 for r in rounds]

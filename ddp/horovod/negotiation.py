@@ -141,7 +141,7 @@ class Negotiator:
         self.group.free()
 
     def _work(self) -> None:
-        self.group.journal.lane(Role.WORKER)
+        self.group.journal.thread_log(Role.WORKER)
         # The journal has room for few threads, and a job may have many process sets. So only the
         # global set keeps its thread while it has no requests.
         is_global_set = isinstance(self.group.members, range)

@@ -26,7 +26,11 @@ def init_process_group(
     from ddp.session import current_session
 
     session = current_session()  # before anything imports MPI
-    from ddp.torch_backend.arguments import require_known_backend, require_place, require_valid_timeout
+    from ddp.torch_backend.arguments import (
+        require_known_backend,
+        require_place,
+        require_valid_timeout,
+    )
     from ddp.torch_backend.registration import start
 
     require_known_backend(backend)

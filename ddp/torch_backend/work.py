@@ -182,7 +182,7 @@ class Worker:
             wait_for_background(self.group, self._jobs.join)
 
     def _work(self) -> None:
-        self.group.journal.lane(Role.WORKER)
+        self.group.journal.thread_log(Role.WORKER)
         while item := self._jobs.get():
             work, job = item
             work.outcome.produce(job)

@@ -74,7 +74,9 @@ def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path, options):
     python = environment_without_us(tmp_path / "theirs")
     env = {"MPICC": "absent", "MPI4PY_LIBMPI": str(BIN.parent / "lib")}
     program = "from mpi4py import MPI; import time; c = MPI.COMM_WORLD; time.sleep(600 * c.rank)"
-    mpirun = "mpirun -n 2 --map-by node -host h1:1,h2:1 --mca btl_tcp_if_include eth1 -x MPI4PY_LIBMPI"
+    mpirun = (
+        "mpirun -n 2 --map-by node -host h1:1,h2:1 --mca btl_tcp_if_include eth1 -x MPI4PY_LIBMPI"
+    )
     command = [*mpirun.split(), python, *options, "-c", f"{program}; c.Barrier()"]
     job = lab.ddp(tmp_path, ["watch", "--hang-timeout", 3, "--", *command], env)
     report = assert_verdict(job, "stalled", [1])

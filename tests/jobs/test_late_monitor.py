@@ -29,7 +29,7 @@ exit_record.record_signals(files)
 ticks, over_rdma = processes.Process.of(me).start_ticks, route.Route("ib")
 files.save_identity(folder.Identity(rank, size, "h", me, ticks, "", 9, route=over_rdma))
 call = writer.describe(evidence.Kind.CHECKED, "allreduce")
-record.lane().begin(call, record.open_channel("world").index, 1)
+record.thread_log().begin(call, record.open_channel("world").index, 1)
 print(flush=True)
 time.sleep(60)
 """

@@ -84,5 +84,5 @@ trained = globals()[sys.argv[1]]()
 if os.environ.get("LOCAL_RANK", "0") == "0":
     # Whether the run was watched is saved too, or equal weights would prove nothing.
     recorder = sys.modules.get("ddp_watchdog.recorders.torch_distributed.recorder")
-    calls = recorder.Recorder.current.journal.lane().number if recorder else 0
+    calls = recorder.Recorder.current.journal.thread_log().number if recorder else 0
     torch.save((trained.state_dict(), calls), sys.argv[2])

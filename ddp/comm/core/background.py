@@ -74,7 +74,7 @@ class Background:
     def _work(self) -> None:
         while job := self._jobs.get():
             try:
-                self._group.journal.lane(Role.HELPER)
+                self._group.journal.thread_log(Role.BACKGROUND)
                 if self._error is None:
                     job()
             except BaseException as error:

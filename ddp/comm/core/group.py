@@ -224,10 +224,10 @@ class _Call:
         group.refuse_if_forked(self._op)
         step = group.job.steps.compared if group.checks_steps else None
         own_header, group.latest_call = self._encode(step)
-        lane = self._lane = group.journal.lane()
+        thread_log = self._thread_log = group.journal.thread_log()
         if self.begun:
             self._seq = group.channel.entered
-            lane.take_over()
+            thread_log.take_over()
         else:
             self._seq = group.channel.enter()
             # Finding the user's line takes time, which a small allreduce cannot spare.
@@ -257,9 +257,13 @@ class _Call:
         return header, description
 
     def _begin_record(self, with_line: bool) -> None:
-        lane = self._lane
-        caller = users_frame(sys._getframe(2), self._op) if with_line and not lane.is_ours else None
-        lane.begin(self._description, self._group.channel.index, self._seq, caller=caller)
+        thread_log = self._thread_log
+        caller = (
+            users_frame(sys._getframe(2), self._op)
+            if with_line and not thread_log.is_ours
+            else None
+        )
+        thread_log.begin(self._description, self._group.channel.index, self._seq, caller=caller)
 
     def _exchange_headers(self, own_header: "array[int]") -> "array[int]":
         """Wait for every rank's header, and return the maximum of each of its words."""
@@ -276,7 +280,7 @@ class _Call:
         exchange.wait()
         self._arrived = arrived = monotonic()
         # A background thread's wait is lost time only while the program waits for that thread.
-        if not self._lane.is_ours:
+        if not self._thread_log.is_ours:
             timeline.late_s += arrived - self._started
         elif awaited_since := group.awaited_since:
             timeline.late_s += arrived - max(self._started, awaited_since)
@@ -285,7 +289,7 @@ class _Call:
     def _add_line_to_record(self) -> None:
         """Journal an allreduce again with the user's line, since a report may now need it."""
         if self._op == "allreduce":
-            self._lane.end()
+            self._thread_log.end()
             self._begin_record(with_line=True)
 
     def _mismatch(self, step: int | None) -> MismatchError:
@@ -317,7 +321,7 @@ class _Call:
         # Every rank raises a mismatch. After any other error, the others are still in the call.
         if error is None or isinstance(error, MismatchError):
             channel.complete(channel.entered)
-        self._lane.end(not self._lane.is_ours)
+        self._thread_log.end(not self._thread_log.is_ours)
         if timeline.spans is not None:
             self._add_to_trace()
 

@@ -43,7 +43,7 @@ def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Sit
     begun = False
     # C alone makes the call, unless we are tracing, on another thread, or in a forked child.
     if type(plan) is AllreducePlan and timeline.spans is None:
-        begun = plan.lane is group.journal.local.lane
+        begun = plan.thread_log is group.journal.local.thread_log
         if begun and plan.run(address, line_numbers(site)):
             return
     with group.call(

@@ -138,12 +138,12 @@ class Messages:
             self.move()
             return message.done or (deadline is not None and time.monotonic() > deadline)
 
-        lane = self._group.journal.lane()
-        lane.begin(*message.entry)
+        thread_log = self._group.journal.thread_log()
+        thread_log.begin(*message.entry)
         try:
             waiting.wait_until(is_over, check)
         finally:
-            lane.end()
+            thread_log.end()
         if not message.done:
             raise timed_out(timeout_s)
         if message.error:
@@ -151,12 +151,12 @@ class Messages:
 
     def test(self, message: Message) -> bool:
         self.move()
-        lane = self._group.journal.lane()
+        thread_log = self._group.journal.thread_log()
         if message.done:
-            lane.begin(*message.entry)
-            lane.end()
+            thread_log.begin(*message.entry)
+            thread_log.end()
         else:
-            lane.fail_poll([message.entry])
+            thread_log.fail_poll([message.entry])
         return message.done
 
     def _keep_moving(self) -> None:

@@ -173,13 +173,13 @@ class AllreducePlan:
         """The values pass through `window`. Without one, they must fit in a slot."""
         self.arguments = spec.arguments
         self.size = spec.size
-        self.lane = group.journal.lane()
+        self.thread_log = group.journal.thread_log()
         self._outboxes = array("q", map(_address_of, window.outboxes if window else ()))
         header, description = encode_call("allreduce", spec.label, spec.arguments, None, spec.size)
         # The fields of `struct plan`, in its order. The description comes last.
         fields = {
             "exchange": exchange.address,
-            "lane": _address_of(self.lane.words),
+            "thread_log": _address_of(self.thread_log.words),
             "outboxes": _address_of(self._outboxes) if window else 0,
             "chunk_bytes": window.chunk_bytes if window else 0,
             "type": small_sums.TYPES.index(spec.dtype),

@@ -142,7 +142,7 @@ def follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
     @contextlib.contextmanager
     def follow() -> Iterator[None]:
         entry = group.latest_call, channel.index, channel.enter(), 0, ANY, ANY
-        call = Pending(entry, followed, False, journal.lane(), caller=None)
+        call = Pending(entry, followed, False, journal.thread_log(), caller=None)
         # Until the GPU reaches this event, the rank waits for its own kernels and not for peers.
         call.reached = gpu.mark(library.device)
         yield

@@ -22,7 +22,7 @@ def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
     channel = journal.open_channel("model 1")
     channel.enter()
     description = describe(Kind.CHECKED, "allreduce", 64, label="bücket", step=5)
-    journal.lane(Role.HELPER).begin(description, channel.index, 1)
+    journal.thread_log(Role.BACKGROUND).begin(description, channel.index, 1)
     waits = [reader.read().facts["waits"]]
     journal.join(lambda: waits.append(reader.read().facts["waits"]))
     assert waits[0] == ()
@@ -31,7 +31,9 @@ def test_a_helpers_call_is_a_wait_only_once_it_is_joined(files):
 
 def test_a_damaged_journal_is_not_believed(files, tmp_path):
     journal, damaged = Journal(files, 2), JournalFolder(tmp_path).files(2)
-    journal.lane().begin(describe(Kind.CHECKED, "barrier"), journal.open_channel("world").index, 1)
+    journal.thread_log().begin(
+        describe(Kind.CHECKED, "barrier"), journal.open_channel("world").index, 1
+    )
     content = files.journal.read_bytes()
     record_end = content.index(b"barrier") + 131
     torn = content[:record_end] + bytes(8) + content[record_end + 8 :]

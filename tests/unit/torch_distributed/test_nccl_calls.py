@@ -21,7 +21,7 @@ class Rank:
         kind, op = (Kind.COLLECTIVE, "allreduce") if peer == ANY else (Kind.RECEIVE, "recv")
         seq = self.group.channel.enter() if peer == ANY else self.journal.post_message(False, peer)
         entry = describe(kind, op), self.group.channel.index, seq, 0, peer, ANY
-        call = pending.Pending(entry, self.group, peer != ANY, self.journal.lane(), None)
+        call = pending.Pending(entry, self.group, peer != ANY, self.journal.thread_log(), None)
         call.reached, end = lambda: reached, Future()
         work = SimpleNamespace(get_future_result=lambda: end)
         self.calls.add(call, work if peer == ANY else None, ends_by_itself=True)

@@ -27,7 +27,7 @@ PHASE_MS = 5  # the timeout of the current phase, or NONE
 FORGOT = 6  # the channels have run out, so a communicator may be missing
 WAITED_S = 7  # a double: the time spent waiting in collectives
 CHANNELS_USED = 8
-LANES_USED = 9
+THREAD_LOGS_USED = 9
 GPU_WAITS = 10  # how many threads wait for the GPU
 ONE_THREAD = 11  # only the main thread can make calls
 COUNTED_STEP = 12  # by an optimizer's updates; 0 before the first
@@ -61,9 +61,9 @@ POLLED = 3  # how many records the latest failed test has
 THREAD = 4  # the kernel's id for the thread
 ROLE = 5
 LATEST = 6  # the number of its latest record, where Python and C take turns to write
-LANE_HEADER_BYTES = 8 * WORD
-LANE_BYTES = LANE_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size
-LANES = 16
+THREAD_LOG_HEADER_BYTES = 8 * WORD
+THREAD_LOG_BYTES = THREAD_LOG_HEADER_BYTES + (RING + MOST_WAITS) * RECORD.size
+THREAD_LOGS = 16
 
 
 class Role(IntEnum):
@@ -71,12 +71,12 @@ class Role(IntEnum):
 
     MAIN = 0
     OTHER = 1  # a thread of the program's own
-    HELPER = 2  # ours; its calls are waits only while the program waits for it
+    BACKGROUND = 2  # ours; its calls are waits only while the program waits for it
     WORKER = 3  # ours; its calls are always waits, since the program may wait for them unseen
 
 
-LANES_START = HEADER_BYTES + (CHANNELS + 1) * CHANNEL.size
-PEERS_START = LANES_START + (LANES + 1) * LANE_BYTES
+THREAD_LOGS_START = HEADER_BYTES + (CHANNELS + 1) * CHANNEL.size
+PEERS_START = THREAD_LOGS_START + (THREAD_LOGS + 1) * THREAD_LOG_BYTES
 SENT, RECEIVES_POSTED, RECEIVED = range(3)
 PEER_WORDS = 3
 

@@ -59,20 +59,20 @@ class JournalReader:
         header = os.pread(descriptor, at.HEADER_BYTES, 0)
         words = memoryview(header).cast("q")
         channels = words[at.CHANNELS_USED]
-        lanes = words[at.LANES_USED]
-        sane = 0 <= channels <= at.CHANNELS and 0 <= lanes <= at.LANES
+        thread_logs = words[at.THREAD_LOGS_USED]
+        sane = 0 <= channels <= at.CHANNELS and 0 <= thread_logs <= at.THREAD_LOGS
         peer_bytes = os.fstat(descriptor).st_size - at.PEERS_START
         if words[at.MAGIC_AT] != at.MAGIC or not sane or peer_bytes <= 0:
             raise _Damaged
         return (
             header,
             os.pread(descriptor, channels * at.CHANNEL.size, at.HEADER_BYTES),
-            os.pread(descriptor, lanes * at.LANE_BYTES, at.LANES_START),
+            os.pread(descriptor, thread_logs * at.THREAD_LOG_BYTES, at.THREAD_LOGS_START),
             os.pread(descriptor, peer_bytes, at.PEERS_START),
         )
 
     def _decode(
-        self, header: bytes, channels: bytes, lanes: bytes, peers: bytes
+        self, header: bytes, channels: bytes, thread_logs: bytes, peers: bytes
     ) -> JournalContents:
         words = memoryview(header).cast("q")
         names = []
@@ -103,7 +103,7 @@ class JournalReader:
             "counts": counts,
             "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},
         }
-        facts |= self._lanes(lanes, names, joining=bool(words[at.JOINING]))
+        facts |= self._thread_logs(thread_logs, names, joining=bool(words[at.JOINING]))
         if facts["step"] is None and (step := words[at.COUNTED_STEP]):
             facts |= {"step": step, "step_is_counted": True}
             for calls in ("waits", "polled"):
@@ -121,7 +121,7 @@ class JournalReader:
                 raise
             return ()
 
-    def _lanes(self, lanes: bytes, names: list[str], joining: bool) -> dict[str, Any]:
+    def _thread_logs(self, thread_logs: bytes, names: list[str], joining: bool) -> dict[str, Any]:
         """Decode the thread logs into the fields of a `RankSnapshot`."""
         recent: list[Call] = []
         waits: list[Call] = []
@@ -130,10 +130,10 @@ class JournalReader:
         polling_threads = []
         progress = []
         polls = 0
-        for start in range(0, len(lanes), at.LANE_BYTES):
-            lane = memoryview(lanes)[start : start + at.LANE_BYTES]
-            words = lane.cast("q")
-            records = lane[at.LANE_HEADER_BYTES :]
+        for start in range(0, len(thread_logs), at.THREAD_LOG_BYTES):
+            thread_log = memoryview(thread_logs)[start : start + at.THREAD_LOG_BYTES]
+            words = thread_log.cast("q")
+            records = thread_log[at.THREAD_LOG_HEADER_BYTES :]
             first_open = words[at.FIRST_OPEN]
             role = words[at.ROLE]
             main = joining if role == at.Role.WORKER else role != at.Role.OTHER
@@ -144,7 +144,7 @@ class JournalReader:
                 waiting_threads.append(words[at.THREAD])
                 if first_open not in ring:
                     raise _Damaged
-                if joining or role != at.Role.HELPER:
+                if joining or role != at.Role.BACKGROUND:
                     either = bool(words[at.EITHER])
                     waits += [
                         c._replace(either=either)

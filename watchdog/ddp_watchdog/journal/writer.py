@@ -30,7 +30,7 @@ CHANNELS = at.CHANNELS
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
-# One call, as the first arguments of `Lane.begin`: its description, its channel's index, seq,
+# One call, as the first arguments of `ThreadLog.begin`: its description, its channel's index, seq,
 # history, peer and tag. It is a plain tuple, since a named one is slower to build.
 Entry = tuple[bytes, int, int, int, int, int]
 ENTRY_SEQ: Final = 2
@@ -50,14 +50,14 @@ def describe(
     return at.DESCRIPTION.pack(kind, at.NONE if step is None else step, size, *texts)
 
 
-class Lane:
+class ThreadLog:
     """The log of one thread's latest calls, as a ring of records."""
 
     def __init__(self, journal: "Journal", index: int) -> None:
-        start = at.LANES_START + index * at.LANE_BYTES
+        start = at.THREAD_LOGS_START + index * at.THREAD_LOG_BYTES
         self._journal = journal
         self._memory = journal.memory
-        self._ring = start + at.LANE_HEADER_BYTES
+        self._ring = start + at.THREAD_LOG_HEADER_BYTES
         self.words = memoryview(self._memory)[start : self._ring].cast("q")
         self._times = memoryview(self._memory).cast("d")
         offsets = (self._ring + place * at.RECORD.size for place in range(RING))
@@ -75,7 +75,7 @@ class Lane:
         self.words[at.THREAD] = threading.get_native_id()
         self.words[at.POLLS] = 0
         self.words[at.ROLE] = role
-        self.is_ours = role >= Role.HELPER
+        self.is_ours = role >= Role.BACKGROUND
 
     def wait_for_any(self, either: bool) -> None:
         """Say whether any one of the calls begun next would end the wait, as in MPI_Waitany."""
@@ -199,7 +199,7 @@ class Channel:
 class _ThreadState(threading.local):
     """Holds the current thread's log, once the thread has made a call."""
 
-    lane: Lane | None = None
+    thread_log: ThreadLog | None = None
     token: object = None
 
 
@@ -219,7 +219,7 @@ class Journal:
         self.sites: dict[int, int] = {}
         self._site_codes: list[CodeType] = []  # kept alive, so that their ids are not reused
         self._closed_channels: deque[int] = deque()
-        self._idle_lanes: list[Lane] = []
+        self._idle_thread_logs: list[ThreadLog] = []
         self._lock = threading.RLock()
         self._phase: tuple[str, float | None] = ("", None)
         self._words[at.STEP] = self._words[at.LATEST_STEP] = self._words[at.PHASE_MS] = at.NONE
@@ -235,21 +235,21 @@ class Journal:
         self._words[counter] = min(index + 1, limit)
         return index
 
-    def lane(self, role: at.Role | None = None) -> Lane:
+    def thread_log(self, role: at.Role | None = None) -> ThreadLog:
         """Return this thread's log. A thread of our own passes its `role` the first time."""
-        if lane := self.local.lane:
-            return lane
+        if thread_log := self.local.thread_log:
+            return thread_log
         with self._lock:
-            if self._idle_lanes:
-                lane = self._idle_lanes.pop()
+            if self._idle_thread_logs:
+                thread_log = self._idle_thread_logs.pop()
             else:
-                lane = Lane(self, self.claim(at.LANES_USED, at.LANES))
+                thread_log = ThreadLog(self, self.claim(at.THREAD_LOGS_USED, at.THREAD_LOGS))
         main = threading.current_thread() is threading.main_thread()
-        lane.assign(role or (Role.MAIN if main else Role.OTHER))
-        self.local.lane = lane
+        thread_log.assign(role or (Role.MAIN if main else Role.OTHER))
+        self.local.thread_log = thread_log
         self.local.token = _Token()
-        weakref.finalize(self.local.token, self._idle_lanes.append, lane).atexit = False
-        return lane
+        weakref.finalize(self.local.token, self._idle_thread_logs.append, thread_log).atexit = False
+        return thread_log
 
     def open_channel(self, name: str, members: Sequence[int] | Channel | None = None) -> Channel:
         """Open the channel for a communicator.
@@ -296,16 +296,16 @@ class Journal:
 
         Nothing is recorded if the thread is already inside another call.
         """
-        if (lane := self.lane()).open:
+        if (thread_log := self.thread_log()).open:
             yield
             return
         description = describe(kind, op, 0, arguments, label)
-        lane.begin(description, channel.index, seq := channel.enter(), caller=caller)
+        thread_log.begin(description, channel.index, seq := channel.enter(), caller=caller)
         try:
             yield
             channel.complete(seq)
         finally:
-            lane.end()
+            thread_log.end()
 
     def post_message(self, sending: bool, peer: int, counted: bool = True) -> int:
         """Count a message for that world rank, and return its number. A probe is not `counted`."""

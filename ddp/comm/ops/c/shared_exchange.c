@@ -51,7 +51,7 @@ struct exchange {
 /* One allreduce that may be repeated. AllreducePlan fills it in. */
 struct plan {
     struct exchange *exchange;
-    int64_t *lane;
+    int64_t *thread_log;
     char **outboxes; /* by rank, or NULL if the values fit in a slot */
     int64_t chunk_bytes, type, op, digest;
     struct description description;
@@ -264,8 +264,9 @@ EXPORTED bool ddp_reduce(struct exchange *exchange) {
 /* Journals the start of the call, by the rules in ddp_watchdog/journal/layout.py. */
 static struct record *begin_record(const struct plan *plan, int64_t step) {
     struct channel *channel = plan->exchange->channel;
-    int64_t number = ++plan->lane[LATEST];
-    struct record *record = (struct record *)((char *)plan->lane + LANE_HEADER_BYTES) + number % RING;
+    int64_t number = ++plan->thread_log[LATEST];
+    struct record *record =
+        (struct record *)((char *)plan->thread_log + THREAD_LOG_HEADER_BYTES) + number % RING;
     PUBLISH(channel->entered, channel->entered + 1);
     PUBLISH(record->again, number);
     __atomic_thread_fence(__ATOMIC_RELEASE);
@@ -278,7 +279,7 @@ static struct record *begin_record(const struct plan *plan, int64_t step) {
     memcpy(record->description, &plan->description, sizeof plan->description);
     ((struct description *)record->description)->step = step;
     PUBLISH(record->number, number);
-    PUBLISH(plan->lane[FIRST_OPEN], number);
+    PUBLISH(plan->thread_log[FIRST_OPEN], number);
     return record;
 }
 
@@ -287,10 +288,10 @@ static void end_record(const struct exchange *exchange) {
     struct record *record = exchange->record;
     PUBLISH(exchange->channel->completed, record->seq);
     record->ended = now();
-    if (plan->lane[ROLE] < ROLE_HELPER) /* one of the program's own threads has waited */
+    if (plan->thread_log[ROLE] < ROLE_BACKGROUND) /* one of the program's own threads has waited */
         ((double *)exchange->journal)[WAITED_S] += record->ended - record->started;
-    PUBLISH(plan->lane[FIRST_OPEN], 0);
-    plan->lane[POLLS] = 0;
+    PUBLISH(plan->thread_log[FIRST_OPEN], 0);
+    plan->thread_log[POLLS] = 0;
 }
 
 /* Journals a call and posts it. Returns the index of the row that its slot is in. */

@@ -135,11 +135,11 @@ def _collective(
         seq = comm.channel.enter()
         index = comm.index
         history = histories[index] = extend_history(histories[index], digest)
-        lane = journal.local.lane or journal.lane()
-        if outermost := not lane.open:
+        thread_log = journal.local.thread_log or journal.thread_log()
+        if outermost := not thread_log.open:
             caller = _getframe(depth)
             caller = (seeks_line and users_frame(caller, op)) or caller
-            lane.begin(description, index, seq, history, ANY, ANY, caller)
+            thread_log.begin(description, index, seq, history, ANY, ANY, caller)
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
@@ -152,7 +152,7 @@ def _collective(
             if blocking:
                 comm.channel.complete(seq)
             if outermost:
-                lane.end(True)
+                thread_log.end(True)
         if afterwards and outermost:
             afterwards(result, comm, (description, index, seq, history, ANY, ANY))
         return result

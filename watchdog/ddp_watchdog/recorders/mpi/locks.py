@@ -41,7 +41,7 @@ def _journalled(tracker: Tracker, name: str, original: Method) -> Method:
 
     def call(self: MPI.Win, /, *args: Any, **kwargs: Any) -> Any:
         window = tracker.comms[self.handle]
-        lane = journal.lane()
+        thread_log = journal.thread_log()
         peer = None
         try:
             target, lock_type = read(*args, **kwargs)
@@ -49,12 +49,12 @@ def _journalled(tracker: Tracker, name: str, original: Method) -> Method:
                 peer = ANY if target is None else window.peers[target]
         except (TypeError, ValueError):  # mpi4py itself reports bad arguments
             pass
-        if not window or peer is None or lane.open:
+        if not window or peer is None or thread_log.open:
             return unknown(self, *args, **kwargs)
-        lane.begin(descriptions[lock_type], window.index, 0, 0, peer, ANY, _getframe(1))
+        thread_log.begin(descriptions[lock_type], window.index, 0, 0, peer, ANY, _getframe(1))
         try:
             return original(self, *args, **kwargs)
         finally:
-            lane.end()
+            thread_log.end()
 
     return call

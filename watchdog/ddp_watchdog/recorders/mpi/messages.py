@@ -96,15 +96,15 @@ def _blocking(tracker: Tracker, op: str, side: _Side, counted: bool, original: M
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         if (comm := comms[self.handle]) is None:
             return unknown_comm(self, *args, **kwargs)
-        lane = journal.local.lane or journal.lane()
-        if (entry := post(comm, args, kwargs)) is None or lane.open:
+        thread_log = journal.local.thread_log or journal.thread_log()
+        if (entry := post(comm, args, kwargs)) is None or thread_log.open:
             return original(self, *args, **kwargs)
         description, channel, seq, _, peer, tag = entry
-        lane.begin(description, channel, seq, 0, peer, tag, _getframe(1))
+        thread_log.begin(description, channel, seq, 0, peer, tag, _getframe(1))
         try:
             result = original(self, *args, **kwargs)
         finally:
-            lane.end()
+            thread_log.end()
         if receives:
             journal.note_received(peer)
         return result
@@ -130,9 +130,9 @@ def _immediate(tracker: Tracker, op: str, side: _Side, original: Method) -> Meth
         request = original(self, *args, **kwargs)
         if (comm := comms[self.handle]) and (entry := post(comm, args, kwargs)):
             tracker.pending[request.handle] = _pending(entry, side)
-            if sends and not (lane := tracker.journal.lane()).open:
-                lane.begin(*entry, _getframe(1))
-                lane.end()
+            if sends and not (thread_log := tracker.journal.thread_log()).open:
+                thread_log.begin(*entry, _getframe(1))
+                thread_log.end()
         return request
 
     return call
@@ -167,16 +167,16 @@ def _probe_once(tracker: Tracker, op: str, consumes: bool, original: Method) -> 
 
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         result = original(self, *args, **kwargs)
-        lane = journal.local.lane or journal.lane()
+        thread_log = journal.local.thread_log or journal.thread_log()
         comm = tracker.comms[self.handle]
         found = result is not None and result is not False
         entry = (take if found and consumes else look)(comm, args, kwargs) if comm else unknown
-        if entry and not lane.open:
+        if entry and not thread_log.open:
             if not found:
-                lane.fail_poll((entry,))
+                thread_log.fail_poll((entry,))
             elif consumes:  # merely seeing a message again is no progress
-                lane.begin(*entry, _getframe(1))
-                lane.end()
+                thread_log.begin(*entry, _getframe(1))
+                thread_log.end()
                 if comm:
                     journal.note_received(entry[ENTRY_PEER])
         return result
@@ -195,17 +195,17 @@ def _exchange(
     def call(self: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         if (comm := tracker.comms[self.handle]) is None:
             return unknown_comm(self, *args, **kwargs)
-        lane = journal.lane()
+        thread_log = journal.thread_log()
         sent = send(comm, args, kwargs)
         wanted = receive(comm, args, kwargs)
-        if lane.open or not blocking or not (sent or wanted):
+        if thread_log.open or not blocking or not (sent or wanted):
             return original(self, *args, **kwargs)
         for entry in filter(None, (sent, wanted)):
-            lane.begin(*entry, _getframe(1))
+            thread_log.begin(*entry, _getframe(1))
         try:
             result = original(self, *args, **kwargs)
         finally:
-            lane.end()
+            thread_log.end()
         if wanted:
             journal.note_received(wanted[ENTRY_PEER])
         return result

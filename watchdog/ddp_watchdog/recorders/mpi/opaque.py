@@ -40,13 +40,13 @@ def opaque(journal: Journal, op: str, kind: Kind, original: Method) -> Method:
     entry = opaque_entry(op, kind)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        lane = journal.lane()
-        if lane.open:
+        thread_log = journal.thread_log()
+        if thread_log.open:
             return original(*args, **kwargs)
-        lane.begin(*entry, _getframe(1))
+        thread_log.begin(*entry, _getframe(1))
         try:
             return original(*args, **kwargs)
         finally:
-            lane.end()
+            thread_log.end()
 
     return call

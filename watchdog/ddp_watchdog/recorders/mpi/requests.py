@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ddp_watchdog.journal.writer import MOST_WAITS, Lane
+from ddp_watchdog.journal.writer import MOST_WAITS, ThreadLog
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.rank.patching import Method, patch
 from ddp_watchdog.recorders.mpi.tracker import Pending, Tracker, opaque_entry
@@ -70,25 +70,25 @@ def _count_completed(tracker: Tracker, active: _Active) -> list[Pending]:
     return finished
 
 
-def _begin(lane: Lane, active: _Active, caller: FrameType) -> None:
+def _begin(thread_log: ThreadLog, active: _Active, caller: FrameType) -> None:
     for _, _, pending in active[:MOST_WAITS]:
-        lane.begin(*pending.entry, caller)
+        thread_log.begin(*pending.entry, caller)
 
 
 def _wait_one(tracker: Tracker, original: Method) -> Method:
     journal = tracker.journal
 
     def call(self: MPI.Request, *args: Any, **kwargs: Any) -> Any:
-        lane = journal.local.lane or journal.lane()
+        thread_log = journal.local.thread_log or journal.thread_log()
         pending = tracker.pending.pop(self.handle, _UNKNOWN)
-        if lane.open or not self:
+        if thread_log.open or not self:
             return original(self, *args, **kwargs)
-        lane.begin(*pending.entry, _getframe(1))
+        thread_log.begin(*pending.entry, _getframe(1))
         try:
             return original(self, *args, **kwargs)
         finally:
             tracker.complete(pending)
-            lane.end(pending.channel is not None)
+            thread_log.end(pending.channel is not None)
 
     return call
 
@@ -104,26 +104,26 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
         return [item for item in active if not _is_complete(item[0])]
 
     def call(cls: type, *args: Any, **kwargs: Any) -> Any:
-        lane = tracker.journal.lane()
-        if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
+        thread_log = tracker.journal.thread_log()
+        if thread_log.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
         try:
             if not all(pending.can_be_polled for _, _, pending in active):
-                lane.begin(*_UNKNOWN.entry, _getframe(1))
+                thread_log.begin(*_UNKNOWN.entry, _getframe(1))
                 return original(cls, *args, **kwargs)
             with ignoring(MPI.Exception, NotImplementedError):  # the real call raises it
                 for start in range(0, len(active), MOST_WAITS):
                     waiting = unfinished(active[start : start + MOST_WAITS])
                     while count := len(waiting):
-                        _begin(lane, waiting, _getframe(1))
+                        _begin(thread_log, waiting, _getframe(1))
                         while len(waiting := unfinished(waiting)) == count:
                             pass
-                        lane.end()
-            if not lane.open:
-                _begin(lane, active[-1:], _getframe(1))
+                        thread_log.end()
+            if not thread_log.open:
+                _begin(thread_log, active[-1:], _getframe(1))
             return original(cls, *args, **kwargs)
         finally:
-            lane.end()
+            thread_log.end()
             _count_completed(tracker, active)
 
     return call
@@ -131,19 +131,19 @@ def _wait_all(tracker: Tracker, original: Method) -> Method:
 
 def _wait_any(tracker: Tracker, original: Method) -> Method:
     def call(cls: type, *args: Any, **kwargs: Any) -> Any:
-        lane = tracker.journal.lane()
-        if lane.open or not (active := _active(tracker, _requests_in(args, kwargs))):
+        thread_log = tracker.journal.thread_log()
+        if thread_log.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
-        lane.wait_for_any(True)
+        thread_log.wait_for_any(True)
         if len(active) > MOST_WAITS:  # too many to list, so the wait is for an unknown peer
-            lane.begin(*_UNKNOWN.entry, _getframe(1))
+            thread_log.begin(*_UNKNOWN.entry, _getframe(1))
         else:
-            _begin(lane, active, _getframe(1))
+            _begin(thread_log, active, _getframe(1))
         try:
             return original(cls, *args, **kwargs)
         finally:
-            lane.end()
-            lane.wait_for_any(False)
+            thread_log.end()
+            thread_log.wait_for_any(False)
             _count_completed(tracker, active)
 
     return call
@@ -153,19 +153,19 @@ def _test(tracker: Tracker, original: Method, many: bool) -> Method:
     journal = tracker.journal
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        lane = journal.local.lane or journal.lane()
-        if lane.open:
+        thread_log = journal.local.thread_log or journal.thread_log()
+        if thread_log.open:
             return original(self, *args, **kwargs)
         active = _active(tracker, _requests_in(args, kwargs) if many else (self,))
         result = original(self, *args, **kwargs)
         if finished := _count_completed(tracker, active):
-            lane.begin(*finished[-1].entry, _getframe(1))
-            lane.end()
+            thread_log.begin(*finished[-1].entry, _getframe(1))
+            thread_log.end()
         elif active and result is not True:
             if len(active) > 1:  # Testall completes none until all are done
                 active = [item for item in active if not _is_complete(item[0])]
             entries = [pending.entry for _, _, pending in active]
-            lane.fail_poll(entries if len(entries) <= MOST_WAITS else [_UNKNOWN.entry])
+            thread_log.fail_poll(entries if len(entries) <= MOST_WAITS else [_UNKNOWN.entry])
         return result
 
     return call

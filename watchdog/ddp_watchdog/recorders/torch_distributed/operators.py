@@ -74,8 +74,8 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
-        lane = recording.journal.lane()
-        call = Pending(entry, group, receives, lane, _caller(name))
+        thread_log = recording.journal.thread_log()
+        call = Pending(entry, group, receives, thread_log, _caller(name))
         if group.on_nccl:
             call.reached = gpu.mark(group.device)
         call.open(either=blocks)
@@ -162,7 +162,7 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
     def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
         if not ((recording := current()) and (call := recording.pending.of(self))):
             return original(self, *args, **kwargs)
-        call.reopen(recording.journal.lane(), _caller, either=bool(args or kwargs))
+        call.reopen(recording.journal.thread_log(), _caller, either=bool(args or kwargs))
         try:
             done = original(self, *args, **kwargs)
         except Exception:

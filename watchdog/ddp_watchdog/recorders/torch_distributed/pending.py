@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_watchdog.journal.writer import ENTRY_PEER, ENTRY_SEQ, Entry, Journal, Lane, Role
+from ddp_watchdog.journal.writer import ENTRY_PEER, ENTRY_SEQ, Entry, Journal, Role, ThreadLog
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.torch_distributed import gpu
@@ -33,15 +33,29 @@ _wait = dist.Work.wait  # the original, taken before we wrap it
 class Pending:
     """One call, from its issue to its end."""
 
-    __slots__ = ("_caller", "_lane", "_number", "entry", "group", "reached", "receives", "waited")
+    __slots__ = (
+        "_caller",
+        "_number",
+        "_thread_log",
+        "entry",
+        "group",
+        "reached",
+        "receives",
+        "waited",
+    )
 
     def __init__(
-        self, entry: Entry, group: Group, receives: bool, lane: Lane, caller: FrameType | None
+        self,
+        entry: Entry,
+        group: Group,
+        receives: bool,
+        thread_log: ThreadLog,
+        caller: FrameType | None,
     ) -> None:
         self.entry = entry
         self.group = group
         self.receives = receives
-        self._lane = lane
+        self._thread_log = thread_log
         self._caller = caller
         self._number = 0
         self.reached: gpu.Check | None = None  # whether the GPU has come as far as this call
@@ -58,28 +72,34 @@ class Pending:
         """Begin the call's record. `either` means that a timeout may also end the wait."""
         caller = self._caller
         self._caller = None  # a frame would keep the program's tensors alive
-        if not self._lane.open:
-            self._lane.wait_for_any(either)
-            self._lane.begin(*self.entry, caller)
-            self._number = self._lane.number
+        if not self._thread_log.open:
+            self._thread_log.wait_for_any(either)
+            self._thread_log.begin(*self.entry, caller)
+            self._number = self._thread_log.number
             self.waited = True
 
-    def reopen(self, lane: Lane, caller: Callable[[], FrameType | None], either: bool) -> None:
+    def reopen(
+        self, thread_log: ThreadLog, caller: Callable[[], FrameType | None], either: bool
+    ) -> None:
         """Journal a wait for the call. Its record is reused if it is this thread's latest."""
-        if lane is self._lane and lane.number == self._number and not lane.open:
-            lane.wait_for_any(either)
-            lane.resume()  # a blocking call is an issue and a wait, but one record
+        if (
+            thread_log is self._thread_log
+            and thread_log.number == self._number
+            and not thread_log.open
+        ):
+            thread_log.wait_for_any(either)
+            thread_log.resume()  # a blocking call is an issue and a wait, but one record
             self.waited = True
         else:
-            self._lane = lane
+            self._thread_log = thread_log
             self._caller = caller()
             self.open(either)
 
     def close(self) -> None:
         if self.waited:
             self.waited = False
-            self._lane.end()
-            self._lane.wait_for_any(False)
+            self._thread_log.end()
+            self._thread_log.wait_for_any(False)
 
 
 class PendingCalls:
@@ -189,7 +209,7 @@ class PendingCalls:
     def look(self) -> None:
         """Poll every call once, and journal those that wait for other ranks."""
         calls = list(self._followed)
-        lane = self._journal.lane(Role.OTHER)
+        thread_log = self._journal.thread_log(Role.OTHER)
         devices = (call.group.device for call in calls if call.group.device.index is not None)
         if not self._knows_gpu and (device := next(devices, None)):
             self._knows_gpu = True
@@ -199,11 +219,11 @@ class PendingCalls:
         awaited, holds_up_main = self._awaited(calls)
         if self._role != (role := Role.MAIN if holds_up_main else Role.OTHER):
             self._role = role
-            lane.assign(role)
+            thread_log.assign(role)
         if awaited:
-            lane.fail_poll([call.entry for call in awaited])
+            thread_log.fail_poll([call.entry for call in awaited])
         else:
-            lane.end()
+            thread_log.end()
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
         """Return the calls that wait for other ranks, and whether they hold up the main thread."""

@@ -16,16 +16,16 @@ char journal_folder[2048];
 bool recording;
 
 /* The calls of one thread. */
-struct lane {
+struct thread_log {
     int64_t *words, number;
     struct record *records;
-    struct lane *next_idle;
+    struct thread_log *next_idle;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct lane lanes[LANES + 1], *idle_lanes;
-static __thread struct lane *own_lane;
-static pthread_key_t lane_key;
+static struct thread_log thread_logs[THREAD_LOGS + 1], *idle_thread_logs;
+static __thread struct thread_log *own_thread_log;
+static pthread_key_t thread_log_key;
 static int closed_channels[CHANNELS], oldest_closed, closed_count, sites;
 
 static double now(void) {
@@ -51,42 +51,42 @@ EXPORTED int64_t ddp_claim(int64_t counter, int64_t limit) {
 }
 
 static void give_back(void *given) {
-    struct lane *lane = given;
-    own_lane = NULL;
-    if (lane == &lanes[LANES]) return;
+    struct thread_log *thread_log = given;
+    own_thread_log = NULL;
+    if (thread_log == &thread_logs[THREAD_LOGS]) return;
     pthread_mutex_lock(&lock);
-    lane->next_idle = idle_lanes;
-    idle_lanes = lane;
+    thread_log->next_idle = idle_thread_logs;
+    idle_thread_logs = thread_log;
     pthread_mutex_unlock(&lock);
 }
 
-static void make_lane_key(void) { pthread_key_create(&lane_key, give_back); }
+static void make_thread_log_key(void) { pthread_key_create(&thread_log_key, give_back); }
 
-static struct lane *take_lane(void) {
+static struct thread_log *take_thread_log(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_lane_key);
+    pthread_once(&once, make_thread_log_key);
     pthread_mutex_lock(&lock);
-    struct lane *lane = idle_lanes;
-    if (lane) {
-        idle_lanes = lane->next_idle;
+    struct thread_log *thread_log = idle_thread_logs;
+    if (thread_log) {
+        idle_thread_logs = thread_log->next_idle;
     } else {
-        int64_t index = ddp_claim(LANES_USED, LANES);
-        char *start = (char *)journal + LANES_START + index * LANE_BYTES;
-        lane = &lanes[index];
-        lane->words = (int64_t *)start;
-        lane->records = (struct record *)(start + LANE_HEADER_BYTES);
+        int64_t index = ddp_claim(THREAD_LOGS_USED, THREAD_LOGS);
+        char *start = (char *)journal + THREAD_LOGS_START + index * THREAD_LOG_BYTES;
+        thread_log = &thread_logs[index];
+        thread_log->words = (int64_t *)start;
+        thread_log->records = (struct record *)(start + THREAD_LOG_HEADER_BYTES);
     }
     pthread_mutex_unlock(&lock);
     long thread = syscall(SYS_gettid);
-    lane->words[THREAD] = thread;
-    lane->words[POLLS] = 0;
-    lane->words[ROLE] = thread == getpid() ? ROLE_MAIN : ROLE_OTHER;
-    pthread_setspecific(lane_key, lane);
-    return own_lane = lane;
+    thread_log->words[THREAD] = thread;
+    thread_log->words[POLLS] = 0;
+    thread_log->words[ROLE] = thread == getpid() ? ROLE_MAIN : ROLE_OTHER;
+    pthread_setspecific(thread_log_key, thread_log);
+    return own_thread_log = thread_log;
 }
 
-static struct lane *this_lane(void) {
-    return own_lane ? own_lane : take_lane();
+static struct thread_log *this_thread_log(void) {
+    return own_thread_log ? own_thread_log : take_thread_log();
 }
 
 const char *rank_file(char path[static 4096], const char *extension) {
@@ -140,36 +140,36 @@ static void write_record(struct record *record, int64_t number, const struct ent
 
 /* Opens a record. If several are begun before one `end`, the thread waits for them all. */
 void begin(const struct entry *entry, struct call *call) {
-    struct lane *lane = this_lane();
+    struct thread_log *thread_log = this_thread_log();
     if (call->caller->is_binding) pass_over_bindings(call);
     struct caller *caller = call->caller;
     int site = caller->site ? caller->site : add_site(caller);
-    int64_t number = ++lane->number;
+    int64_t number = ++thread_log->number;
     /* The byte before the return address belongs to the call, and so to its line. */
     int instruction = call->return_address - 1 - caller->bias;
-    write_record(&lane->records[number % RING], number, entry, now(), site, instruction);
-    if (!lane->words[FIRST_OPEN]) PUBLISH(lane->words[FIRST_OPEN], number);
+    write_record(&thread_log->records[number % RING], number, entry, now(), site, instruction);
+    if (!thread_log->words[FIRST_OPEN]) PUBLISH(thread_log->words[FIRST_OPEN], number);
 }
 
 void end(bool counts_as_waiting) {
-    struct lane *lane = this_lane();
-    struct record *record = &lane->records[lane->number % RING];
+    struct thread_log *thread_log = this_thread_log();
+    struct record *record = &thread_log->records[thread_log->number % RING];
     record->ended = now();
     if (counts_as_waiting) ((double *)journal)[WAITED_S] += record->ended - record->started;
-    PUBLISH(lane->words[FIRST_OPEN], 0);
-    lane->words[POLLS] = lane->words[EITHER] = 0;
+    PUBLISH(thread_log->words[FIRST_OPEN], 0);
+    thread_log->words[POLLS] = thread_log->words[EITHER] = 0;
 }
 
 /* Says whether any one of the calls begun next would end the wait, as in MPI_Waitany. */
-void wait_for_any(bool either) { this_lane()->words[EITHER] = either; }
+void wait_for_any(bool either) { this_thread_log()->words[EITHER] = either; }
 
 /* Records a test that found nothing. It stays out of the ring, and does not count as progress. */
 void fail_poll(const struct entry *const *entries, int count) {
-    struct lane *lane = this_lane();
+    struct thread_log *thread_log = this_thread_log();
     for (int i = 0; i < count; i++)
-        write_record(&lane->records[RING + i], 1, entries[i], 0, 0, 0);
-    lane->words[POLLED] = count;
-    PUBLISH(lane->words[POLLS], lane->words[POLLS] + 1);
+        write_record(&thread_log->records[RING + i], 1, entries[i], 0, 0, 0);
+    thread_log->words[POLLED] = count;
+    PUBLISH(thread_log->words[POLLS], thread_log->words[POLLS] + 1);
 }
 
 struct channel *channel_at(int index) {
