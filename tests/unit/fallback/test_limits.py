@@ -42,6 +42,7 @@ def test_a_timeout_of_zero_ends_nothing():
 
 def test_idle_ranks_may_be_waiting_for_some_that_are_not_seen():
     assert outcome(host("idle idle", size=4)) == ("undecided", [], NEVER)
+    assert judge_for_ending([host("idle idle", size=4)], 100, was_whole=True)[1] == 1000
 
 
 @pytest.mark.parametrize(("spins", "limit_s"), [(True, NEVER), (False, 1000)])

@@ -83,11 +83,14 @@ def judge(views: Sequence[HostView]) -> AttachResult:
     return concluding(outcome)
 
 
-def judge_for_ending(views: Sequence[HostView], timeout_s: float) -> tuple[Findings, float] | None:
+def judge_for_ending(
+    views: Sequence[HostView], timeout_s: float, was_whole: bool = False
+) -> tuple[Findings, float] | None:
     """Return the findings about a job that stands still, and the silence at which to end it.
 
     Unlike `judge`, this may be given the views of a long watch, and it also names a late rank that
-    is busy. Returns None if the job has moved lately.
+    is busy. If the job `was_whole` earlier, the ranks that are not seen now have ended. Returns
+    None if the job has moved lately.
     """
     if any(view.change for view in views):
         return None
@@ -113,7 +116,7 @@ def judge_for_ending(views: Sequence[HostView], timeout_s: float) -> tuple[Findi
     # Without its stack, a rank that spins in a call looks the same as one that computes.
     may_compute = any(view.spins_in_calls and unread & view.unread.keys() for view in views)
     writes = any(seen and seen.writes for seen in map(evidence.activity, job.ranks))
-    may_be_healthy = not verdict.waiting and (job.unseen or writes)
+    may_be_healthy = not verdict.waiting and (writes or (job.unseen and not was_whole))
     if result.progress or may_compute or may_be_healthy or _ports_move(evidence):
         return findings, math.inf
     return findings, max(BUSY_FACTOR * timeout_s, timeout_in_force(job, timeout_s))

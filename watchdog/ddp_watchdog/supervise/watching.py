@@ -37,6 +37,7 @@ def run_watched(command: Command, settings: Settings) -> int:
     supervisor = Supervisor(in_batch_job=False, signals_group=True)
     with ignoring(OSError):
         close_earlier_attempt(run_dir)
+    slurm.note_run_dir(run_dir)  # rank 0 does this too, but only if it can be reached
     earlier = shelved_reports(run_dir)
     had_parent = run_dir.parent.exists()
     hosts, on_host = _other_hosts(command.arguments)

@@ -183,7 +183,9 @@ def _place(process: Process) -> _Place | None:
             values = [variables.get(name, "") for name in names.job]
             here: object = None
             if names.job == STORE_VARIABLES and all(values):
-                here = process.namespace("net")  # an address is unique only in its network
+                # Each host may spell the address otherwise, and it is unique only in its network.
+                address, *values = values
+                here = address, process.namespace("net")
             elif not any(values) or launcher == "hydra":
                 here = _launcher(process, names.rank, rank)
             return _Place(int(rank), int(size), " ".join([names.rank, *values]), here)

@@ -46,6 +46,7 @@ class FallbackPolicy:
         # For each observer on another host: its latest record, and when we saw that change.
         self._remote: dict[str, tuple[Observation, float]] = {}
         self._overdue: dict[str, int] = {}  # each observer's round, when its job became overdue
+        self._seen_whole: set[object] = set()  # the jobs of which every rank has been seen
         self._ended: set[str] = set()
         self._warned_of: set[object] = set()
 
@@ -81,7 +82,11 @@ class FallbackPolicy:
         views = [view for seen in observations for view in seen.views]
         reason = next(filter(None, (seen.why_no_journal for seen in observations)), UNKNOWN_REASON)
         self._tell_of_the_fallback(views, reason)
-        findings, limit_s = judge_for_ending(views, self._timeout_s(views)) or (None, math.inf)
+        job = views[0].job_name, _size(observations[0])
+        if sum(len(seen.ranks) for seen in observations) == _size(observations[0]):
+            self._seen_whole.add(job)
+        judged = judge_for_ending(views, self._timeout_s(views), job in self._seen_whole)
+        findings, limit_s = judged or (None, math.inf)
         if not findings or findings.waited_s < limit_s:
             for seen in observations:
                 self._overdue.pop(seen.name, None)
