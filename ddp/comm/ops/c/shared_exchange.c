@@ -17,7 +17,7 @@
 #define NOT_GIVEN (-(1L << 62)) /* a step or a line that agrees with every other */
 #define SPIN_S 200e-6
 #define SPINS_BEFORE_YIELDING 400
-#define PIECE_BYTES 8192 /* small enough to stay in the nearest cache while it is summed and copied */
+#define PIECE_BYTES 8192 /* it stays in the nearest cache while it is summed and copied */
 
 /* The words of a header, as in core/argument_check.py. All but the last are pairs, x and -x. */
 enum { HEADER_DIGEST = 0, HEADER_STEP = 2, HEADER_LINES = 4, HEADER_WANTS_LIBRARY = 6 };
@@ -161,7 +161,8 @@ static void reduce_own_block(const struct exchange *exchange, struct chunk chunk
         int64_t bytes = MIN(PIECE_BYTES, chunk.high - start);
         char *total = chunk.data + start;
         for (int64_t rank = 0; rank < ranks; rank++)
-            if (rank != me) combine(plan, total, plan->outboxes[rank] + start, bytes, rank == last_other);
+            if (rank != me)
+                combine(plan, total, plan->outboxes[rank] + start, bytes, rank == last_other);
         for (int64_t rank = 0; rank < ranks; rank++)
             if (rank != me) memcpy(plan->outboxes[rank] + start, total, bytes);
     }
