@@ -94,13 +94,18 @@ def run(arguments: argparse.Namespace) -> int:
         variables[ONE_OFF_RUN_DIR] = variables["DDP_RUN_DIR"]
     forward = [text.partition("=")[0] for text in arguments.x]
     job = JobSpec(
-        find_launcher(arguments.launcher),
-        Layout(arguments.ranks, {}, arguments.bind, forward, arguments.launcher_arg),
-        hosts,
-        per_host,
-        variables,
-        program,
-        settings.run_dir.absolute(),
+        launcher=find_launcher(arguments.launcher),
+        layout=Layout(
+            arguments.ranks,
+            bind=arguments.bind,
+            forward=forward,
+            launcher_arguments=arguments.launcher_arg,
+        ),
+        hosts=hosts,
+        per_host=per_host,
+        variables=variables,
+        program=program,
+        run_dir=settings.run_dir.absolute(),
     )
     if arguments.dry_run:
         print(job.command())

@@ -65,7 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
     for name in _FOR_RUN:
         if (value := getattr(arguments, name)) is not None:
             command.append(f"--{name.replace('_', '-')}={value}")
-    command += ["--no-shm"] * arguments.no_shm
+    if arguments.no_shm:
+        command.append("--no-shm")
     if arguments.spare_nodes:
         if not arguments.nodes or arguments.tasks:
             raise UsageError("--spare-nodes needs whole nodes.\nGive --nodes, and not --tasks.")

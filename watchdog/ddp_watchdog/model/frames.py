@@ -152,7 +152,8 @@ def _exists(path: str) -> bool:
 
 def line_text(frame: Frame) -> str:
     """Compiled code without debug symbols has only the name of its program or library."""
-    return os.path.basename(frame.file) + f":{frame.line}" * bool(frame.line)
+    name = os.path.basename(frame.file)
+    return f"{name}:{frame.line}" if frame.line else name
 
 
 def place_text(frame: Frame) -> str:
@@ -194,16 +195,13 @@ def _package_of(file: str) -> str:
 
 @functools.cache
 def _was_installed_from_source(package: str) -> bool:
-    """pip records the folder or repository of what did not come from an index (PEP 610)."""
+    """Whether pip installed it from a folder or a repository, which it records (PEP 610)."""
     packages, name = os.path.split(package)
+    prefix = name if name.endswith(".py") else f"{name}/"
     for origin in Path(packages).glob("*.dist-info/direct_url.json"):
         with ignoring(OSError):
             by_hand = "archive_info" not in origin.read_text()
             by_hand &= origin.with_name("INSTALLER").read_text().strip() != "conda"
-            if (
-                by_hand
-                and f"\n{name}{'/' * (not name.endswith('.py'))}"
-                in f"\n{origin.with_name('RECORD').read_text()}"
-            ):
+            if by_hand and f"\n{prefix}" in f"\n{origin.with_name('RECORD').read_text()}":
                 return True
     return False

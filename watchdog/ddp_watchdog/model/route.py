@@ -13,9 +13,8 @@ class Choice:
 
     @property
     def options(self) -> str:
-        return shlex.join(
-            ["--transport", self.transport, *["--iface", self.iface] * bool(self.iface)]
-        )
+        iface = ["--iface", self.iface] if self.iface else []
+        return shlex.join(["--transport", self.transport, *iface])
 
     @property
     def variables(self) -> str:

@@ -25,7 +25,7 @@ def name_hosts(hosts: Iterable[str]) -> str:
     names = list(dict.fromkeys(hosts))
     if len(names) > _MOST_LISTED:
         names[_MOST_LISTED - 1 :] = [f"{len(names) - _MOST_LISTED + 1:,} others"]
-    return f"host{'s' * (len(names) > 1)} {listed(names)}"
+    return f"hosts {listed(names)}" if len(names) > 1 else f"host {listed(names)}"
 
 
 def listed(words: Iterable[str]) -> str:
@@ -42,12 +42,12 @@ def rank_ranges(ranks: Iterable[int]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def first_few(names: Iterable[str], most: int) -> str:
     names = list(names)
-    return ", ".join(names[:most] + ["..."] * (len(names) > most))
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def capitalised(text: str) -> str:
@@ -84,7 +84,8 @@ def call_text(call: CallRecord) -> str:
         size_text(call.bytes) if call.bytes else "",
         f"communicator {call.comm}" if call.comm else "",
     ]
-    return short_call_text(call) + f" ({', '.join(filter(None, details))})" * any(details)
+    known = ", ".join(filter(None, details))
+    return f"{short_call_text(call)} ({known})" if known else short_call_text(call)
 
 
 def describe_disagreement(views: Mapping[int, str], verb: str) -> str:

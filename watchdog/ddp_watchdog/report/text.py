@@ -54,7 +54,9 @@ def _last_calls(report: Report) -> list[str]:
     table = views.call_table(report, _MOST_COLUMNS, _MOST_CALLS)
     if not table.rows:
         return []
-    rows = [["  ", *(f"rank{'s' * (len(c) > 1)} {rank_ranges(c)}" for c in table.columns)]]
+    rows = [
+        ["  ", *(f"{'ranks' if len(c) > 1 else 'rank'} {rank_ranges(c)}" for c in table.columns)]
+    ]
     for index, row in enumerate(table.rows):
         rows.append([" >" if index == table.first_difference else "", *map(views.cell_text, row)])
     marked = "" if table.first_difference is None else " (> marks the first difference)"

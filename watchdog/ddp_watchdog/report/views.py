@@ -67,7 +67,7 @@ def _folded(frames: Sequence[FrameRecord]) -> tuple[tuple[str, str, str], ...]:
             rows.append(("[mpi-ddp]", "" if entry.startswith(("_", "<")) else entry, ""))
         else:
             rows += [
-                (f.file + f":{f.line}" * bool(f.line), f.function, (f.source or "")[:100])
+                (f"{f.file}:{f.line}" if f.line else f.file, f.function, (f.source or "")[:100])
                 for f in run
             ]
     return tuple(rows)
@@ -150,4 +150,4 @@ def host_lines(report: Report) -> list[str]:
         )
         lines += [f"    {text}" for text in details if text and f"    {text}" not in lines]
     more = len(hosts) - _MOST_HOSTS
-    return lines + [f"{more:,} other hosts are in report.json."] * (more > 0)
+    return [*lines, f"{more:,} other hosts are in report.json."] if more > 0 else lines

@@ -126,17 +126,17 @@ class HostCollector:
     def _from_latest_look(self) -> HostEvidence:
         settings, ranks = self.source.settings, self.job.ranks
         return HostEvidence(
-            settings.host,
-            self.job,
-            settings.attempt,
-            settings.hang_timeout_s,
-            self.silence.seconds,
-            {
+            host=settings.host,
+            job=self.job,
+            attempt=settings.attempt,
+            hang_timeout_s=settings.hang_timeout_s,
+            silent_s=self.silence.seconds,
+            activity={
                 number: self.silence.activity(number) or (Activity(0, 0) if rank.stopped else None)
                 for number, rank in ranks.items()
             },
-            self.silence.polled_ago_s(self.job),
-            settings.route,
+            polled_ago_s=self.silence.polled_ago_s(self.job),
+            route=settings.route,
             out_of_memory=any(rank.out_of_memory for rank in ranks.values()),
             runs_mpirun=settings.launcher_is_mpirun,
         )

@@ -301,7 +301,12 @@ def _flags(state: str | None) -> dict[str, Any]:
 
 def jobs_on_this_host(run_dir: Path) -> Iterator[tuple[JournalSource, JobSnapshot]]:
     """This user's jobs, alive or dead, that have that run folder."""
-    for source in map(JournalSource, JournalFolder.on_this_host()):
+    place = run_dir.resolve().parent
+    for folder in JournalFolder.on_this_host():
+        # A host may have taken over another name for the run folder, but not another place.
+        if all(Path(rank.run_dir).resolve().parent != place for rank in folder.ranks()):
+            continue
+        source = JournalSource(folder)
         job = source.look()
         if job and Path(source.settings.run_dir).resolve() == run_dir.resolve():
             yield source, job

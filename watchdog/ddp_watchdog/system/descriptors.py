@@ -97,7 +97,7 @@ def is_terminal(path: str) -> bool:
 def name_processes(processes: list[Process]) -> str:
     names = [f"pid {process.pid} ({process.name})" for process in processes[:_MOST_NAMED]]
     more = len(processes) - _MOST_NAMED
-    return ", ".join(names) + f" and {more} more" * (more > 0)
+    return ", ".join(names) + (f" and {more} more" if more > 0 else "")
 
 
 def _access(process: Process, descriptor: int) -> int:
@@ -113,7 +113,8 @@ def file_text(process: Process, path: str) -> str:
     """As in `/data/7.npy on nfs4 (filer:/data)`."""
     mounts = _mounts(process)
     kind, source = _file_system(mounts, _resolved(process, mounts, path))
-    return path + f" on {kind}" * bool(kind) + f" ({source})" * (source not in ("none", kind))
+    text = f"{path} on {kind}" if kind else path
+    return text if source in ("none", kind) else f"{text} ({source})"
 
 
 def mapped_network_files(process: Process) -> list[str]:

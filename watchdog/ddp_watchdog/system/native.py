@@ -34,7 +34,9 @@ def waits_for_gpu(symbols: Sequence[str]) -> bool:
 def polled_transports(symbols: Sequence[str]) -> list[str]:
     found = [name for name, pattern in _POLLING if any(map(pattern.search, symbols))]
     # Caught between two polls, Open MPI's ob1 shows only which transports it may be using.
-    return found or ["shared memory or TCP"] * any("pml_ob1" in symbol for symbol in symbols)
+    if not found and any("pml_ob1" in symbol for symbol in symbols):
+        return ["shared memory or TCP"]
+    return found
 
 
 def _is_way_in(symbol: str) -> bool:

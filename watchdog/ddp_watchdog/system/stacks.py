@@ -57,7 +57,8 @@ def sample_rank(
     family = process.descendants()[:most] if children else []
     # The waits come first, since a pause interrupts a system call.
     files = OpenFiles()
-    waits = {p.pid: probe(partial(wait_of, p, files), None) for p in [process, *family] * late}
+    waiting = [process, *family] if late else []
+    waits = {p.pid: probe(partial(wait_of, p, files), None) for p in waiting}
     sample = _stacks(process, family, native_samples)
     own = waits.pop(process.pid, None)
     return replace(
@@ -106,7 +107,11 @@ def _stacks(process: Process, family: list[Process], native_samples: int) -> Sam
     telling = max(natives, key=lambda symbols: len(native.polled_transports(symbols)))
     inside = entries.pop() if len(entries) == 1 and native_samples else None
     return Sample(
-        stack, "", children, tuple(native.frames_that_matter(telling)), inside, tuple(polled)
+        stack,
+        children=children,
+        native=tuple(native.frames_that_matter(telling)),
+        inside_mpi=inside,
+        transports=tuple(polled),
     )
 
 

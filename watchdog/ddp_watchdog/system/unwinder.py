@@ -70,7 +70,11 @@ def unwind(
     if states.get(process.pid, "D") in ("D", "t") or not process.state():
         raise NoStack("it cannot be paused to read its stack")
     if program := shutil.which("eu-stack"):
-        options = ["-m", f"-n{_MOST_FRAMES}", *["-1"] * (not all_threads), *["-s", "-i"] * lines]
+        options = ["-m", f"-n{_MOST_FRAMES}"]
+        if not all_threads:
+            options.append("-1")
+        if lines:
+            options += ["-s", "-i"]
         output, complaint = _run([program, *options, "-p", str(process.pid)], process)
         stacks = parse_eu_stack(output)
     elif program := shutil.which("gdb"):

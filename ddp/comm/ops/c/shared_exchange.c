@@ -231,9 +231,9 @@ static void reduce_from_slots(const struct exchange *exchange) {
         combine(plan, exchange->data, values_of(exchange, rank), bytes, rank == last);
 }
 
-/* Each chunk takes two rounds: reduce our block, and then fetch the others' results. A barrier comes
- * before each round, and the argument check has served as the first. Returns false if a rank is
- * late for one. The next call then goes on from there. */
+/* Each chunk takes two rounds: reduce our block, and then fetch the others' results. A barrier
+ * comes before each round, and the argument check has served as the first. Returns false if a rank
+ * is late for one. The next call then goes on from there. */
 static bool reduce_through_outboxes(struct exchange *exchange) {
     const struct plan *plan = exchange->plan;
     int64_t *arrivals = arrivals_of(plan, exchange->rank);

@@ -167,7 +167,7 @@ def _agree_on(side: Side, block: Block) -> str:
 
 def _skip_together(side: Side) -> str:
     ours = side.in_backward and side.interface == "ddp"
-    otherwise = ", or call model.sync_gradients() in place of backward" * ours
+    otherwise = ", or call model.sync_gradients() in place of backward" if ours else ""
     return f"Let all ranks decide together, with {_AGREE[side.interface]}{otherwise}."
 
 
@@ -239,5 +239,6 @@ def _same_arguments(odd: Side, usual: Side) -> list[str]:
         return [_agree_on(odd, skips[0])]
     if out_of_step and (advice := _skipped(odd, None)):
         return [advice]
-    pad = " Pad a short part to the common size." * (differing == ["count"] and "gather" in one.op)
+    may_be_padded = differing == ["count"] and "gather" in one.op
+    pad = " Pad a short part to the common size." if may_be_padded else ""
     return [f"Pass the same {listed(differing)} to {odd.call_text} on every rank.{pad}"]

@@ -61,7 +61,7 @@ def waiters(findings: Findings) -> list[str]:
         for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
     ]
     more = len(ordered) - _MOST_WAITS
-    return lines + [f"Ranks waited in {more:,} other calls too."] * (more > 0)
+    return [*lines, f"Ranks waited in {more:,} other calls too."] if more > 0 else lines
 
 
 def _identity(call: Call) -> object:

@@ -74,7 +74,7 @@ def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
     odd, usual = sides
     evidence = f"That was {place}"
     is_there = odd.rank.step is not None and odd.call.seq == odd.rank.counts[call.comm].entered
-    step = f" at step {odd.rank.step}," * is_there
+    step = f" at step {odd.rank.step}," if is_there else ""
     if odd.line:
         evidence += f"; rank {odd.rank.rank} made it{step} at {place_text(odd.line)}"
         if usual.line and usual.line != odd.line:

@@ -80,7 +80,8 @@ def transport_advice(findings: Findings) -> list[str]:
     if route.library and not advice:  # on our own path, it follows the choice of transport
         variable = f"{route.library.upper()}_SOCKET_IFNAME"
         advice = [f"Run again on another network, by setting {variable} to its interface."]
-        advice += ["NCCL_DEBUG=INFO shows which one NCCL chose."] * (route.library == "NCCL")
+        if route.library == "NCCL":
+            advice.append("NCCL_DEBUG=INFO shows which one NCCL chose.")
     if not route.networked:
         return ["Run again with --transport tcp --no-shm (or DDP_TRANSPORT=tcp DDP_NO_SHM=1)."]
     return [*advice, network_checks(findings, flow.blockages)]
