@@ -13,7 +13,10 @@ from ddp_watchdog.launch.support import why_too_old
 from ddp_watchdog.system.processes import Process
 
 SITE_FOLDER = str(Path(__file__).absolute().parents[2] / "recorders" / "site")
-UNKNOWN_REASON = "It may use MPI sessions, load MPI by hand, or have another MPI than `mpicc` has."
+UNKNOWN_REASON = (
+    "Its environment may have an earlier mpi-ddp. Or it may have another MPI than `mpicc` has, "
+    "load MPI by hand, or use MPI sessions."
+)
 _JOURNAL = re.compile(r" (/\S*)/(\d+)\.journal\b")
 _LIBRARY = re.compile(r" (/.*/(?:torch(?=/_C\.)|mpi4py(?=/MPI\.)))")
 _PYTHON_3 = re.compile(r"/(?:lib)?python3\.(\d+)")
