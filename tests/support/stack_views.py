@@ -1,7 +1,9 @@
 """Made-up views of ranks that keep no journal."""
 
+from dataclasses import replace
+
 from ddp_watchdog.model.evidence import Counts, Frame, JobSnapshot, RankSnapshot
-from ddp_watchdog.model.host_evidence import Activity, HostEvidence, Sample
+from ddp_watchdog.model.host_evidence import Activity, HostEvidence, HostFacts, Sample
 from ddp_watchdog.model.host_view import HostView
 from ddp_watchdog.model.network import Connection, NetworkState, Port
 from ddp_watchdog.sources.stacks.calls import call_in_symbols
@@ -11,7 +13,7 @@ OUTSIDE = ("idle", "busy", "stopped", "in_kernel", "finalising", "prints")
 ACTIVE = Port("mlx5_0:1", "ACTIVE", "InfiniBand")
 
 
-def host(doings, size=None, first=0, network=None, wait=None, silent_s=4, **view):
+def host(doings, size=None, first=0, network=None, wait=None, silent_s=4, variables=None, **view):
     """`doings` has a word for each rank: one of OUTSIDE, or the name of an MPI call."""
     ranks, activity, samples = {}, {}, {}
     for number, doing in enumerate(doings.split(), first):
@@ -27,6 +29,7 @@ def host(doings, size=None, first=0, network=None, wait=None, silent_s=4, **view
     evidence = HostEvidence(
         f"h{first}", job, silent_s=silent_s, activity=activity, samples=samples, network=network
     )
+    evidence = replace(evidence, facts=HostFacts(variables=variables or {}))
     return HostView(evidence, **{"counted_s": silent_s} | view)
 
 

@@ -96,3 +96,9 @@ def test_the_start_timeout_holds_until_the_ranks_have_met(tmp_path, has_joined):
     watch = Watch(tmp_path, start_timeout_s=600)
     watch.run(40, "idle", has_joined=has_joined)
     assert bool(watch.ended_here) == has_joined
+
+
+@pytest.mark.parametrize(("value", "ends"), [("0", False), ("3600", False), ("soon", True)])
+def test_a_timeout_that_the_jobs_script_has_set_counts(watch, value, ends):
+    watch.run(40, "idle", variables={"DDP_HANG_TIMEOUT": value})
+    assert bool(watch.ended_here) == ends

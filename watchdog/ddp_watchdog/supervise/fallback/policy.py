@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from ddp_watchdog.diagnosis.from_stacks import judge_for_ending
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S, Settings
@@ -99,10 +100,14 @@ class FallbackPolicy:
 
     def _timeout_s(self, views: list[HostView]) -> float:
         """Return the hang timeout, or the one for the start if the ranks have yet to meet."""
-        timeout_s = self._settings.hang_timeout_s
-        if timeout_s and not any(view.has_joined for view in views):
-            return max(timeout_s, self._settings.start_timeout_s)
-        return timeout_s
+        timeouts = _as_ranks_have_it(views, "DDP_HANG_TIMEOUT", self._settings.hang_timeout_s)
+        if not all(timeouts):
+            return 0.0
+        if not any(view.has_joined for view in views):
+            timeouts += _as_ranks_have_it(
+                views, "DDP_START_TIMEOUT", self._settings.start_timeout_s
+            )
+        return max(timeouts)
 
     def _is_confirmed(self, observations: list[Observation]) -> bool:
         """Whether each other host has written again since the job became overdue.
@@ -153,6 +158,12 @@ class FallbackPolicy:
             self._mailbox.write(ENDINGS, name, culprits)
         for name in local:
             self._observer.end(name, culprits)
+
+
+def _as_ranks_have_it(views: list[HostView], variable: str, ours: float) -> list[float]:
+    """List each host's value of a timeout, which the job's own script may have changed."""
+    values = (view.evidence.facts.variables.get(variable, ours) for view in views)
+    return [probe(partial(float, value), ours) for value in values]
 
 
 def _size(seen: Observation) -> int:
