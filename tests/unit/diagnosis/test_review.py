@@ -109,6 +109,16 @@ def test_a_second_default_group_that_fails_is_not_the_networks_fault(seq, cause)
     assert ("PrefixStore" in report.advice[0]) == (seq == 2)
 
 
+@pytest.mark.parametrize(("seq", "cause"), [(1, "transport"), (2, "undecided")])
+def test_nor_is_a_connection_that_breaks_in_that_groups_first_call(seq, cause):
+    first = WATCHED._replace(seq=1)
+    made = Call("init", seq, site=Frame("/project/train.py", 7, "main"))
+    lost = replace(waiting(0, first, **LOST), recent=(made, first))
+    report = report_on(lost, waiting(1, first), hosts=2)
+    assert report.cause == cause
+    assert ("init_process_group at train.py:7" in report.summary) == (seq == 2)
+
+
 def dead(rank, status, in_mpi=False, **fields):
     inside = {"waits": (WATCHED,), "waiting_threads": (1,)} if in_mpi else {}
     died = {"alive": False, "died_at": 5.0, "seen_alive_at": 4.9, "exit_status": status}

@@ -31,3 +31,19 @@ def find_wrong_places(job: JobSnapshot) -> Verdict | None:
             waiting = tuple(number for number in places if number not in culprits)
             return Verdict(Cause.MISMATCH, tuple(culprits), waiting, calls[culprits[0]])
     return None
+
+
+def find_failed_repeat(job: JobSnapshot, call: Call | None) -> Call | None:
+    """Return the second or later `init_process_group` that the failure of this call is due to.
+
+    Its store still holds the addresses of the group before. A rank that reads those fails in that
+    very call, or loses its connection in the first call that follows.
+    """
+    if call and call.op == "init":
+        return call if call.seq > 1 else None
+    for rank in job.ranks.values():
+        if call and rank.network_failed and not rank.timed_out and len(rank.recent) > 1:
+            before, last = rank.recent[-2:]
+            if before.op == "init" and before.seq > 1 and last.comm == call.comm:
+                return before
+    return None

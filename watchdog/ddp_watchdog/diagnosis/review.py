@@ -5,7 +5,7 @@ from dataclasses import replace
 from ddp_watchdog.diagnosis.deaths import with_hidden_error
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.diagnosis.joining import find_wrong_places
+from ddp_watchdog.diagnosis.joining import find_failed_repeat, find_wrong_places
 from ddp_watchdog.diagnosis.teardown import find_lingering
 from ddp_watchdog.model.evidence import JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
@@ -40,7 +40,7 @@ def _points_at_the_network(findings: Findings) -> bool:
     call = findings.verdict.call
     if flow.broken:
         return True
-    if call and call.op == "init" and call.seq > 1:  # the same network served the first group
+    if find_failed_repeat(findings.job, call):  # the same network served the first group
         return False
     # Our own calls have compared their arguments, and do nothing but move data.
     if call and call.kind is Kind.CHECKED and call.op != "init":

@@ -1,5 +1,6 @@
 """Explains a job whose ranks did not get through `init_process_group` or MPI_Init."""
 
+from ddp_watchdog.diagnosis.joining import find_failed_repeat
 from ddp_watchdog.model.evidence import Call, Place
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import place_text
@@ -19,6 +20,8 @@ _FROM_THE_LAUNCHER = (
 def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
     """For a verdict about that call which names no late rank. None if there is nothing to add."""
     job, verdict = findings.job, findings.verdict
+    if not verdict.culprits and (repeat := find_failed_repeat(job, call)):
+        return _failed_again(findings, repeat)
     if not (place := Place.of(call)):
         return None
     places = {n: p for n, r in sorted(job.ranks.items()) for c in r.waits if (p := Place.of(c))}
@@ -33,16 +36,6 @@ def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
             evidence,
             [_FROM_THE_LAUNCHER],
         )
-    if call.seq > 1:
-        return Explanation(
-            f"undecided: no rank was late, but making the default group again failed, in {where}.",
-            [*lost_connections(findings), *waiters(findings)],
-            [
-                "The store still holds the addresses of the earlier group. Keep one default group "
-                "for the whole run, or give each a store of its own: "
-                'store=dist.PrefixStore("round-2", store).'
-            ],
-        )
     if not absent:
         return None
     return Explanation(
@@ -53,6 +46,19 @@ def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
             "Check that the world size is the number of processes, that no two have the same rank, "
             "and that every host has started.",
             "If other hosts did start, give their run folders to `ddp report` with this one.",
+        ],
+    )
+
+
+def _failed_again(findings: Findings, repeat: Call) -> Explanation:
+    where = "init_process_group" + (f" at {place_text(repeat.site)}" if repeat.site else "")
+    return Explanation(
+        f"undecided: no rank was late, but making the default group again failed, in {where}.",
+        [*lost_connections(findings), *waiters(findings)],
+        [
+            "The store still holds the addresses of the earlier group. Keep one default group "
+            "for the whole run, or give each a store of its own: "
+            'store=dist.PrefixStore("round-2", store).'
         ],
     )
 
