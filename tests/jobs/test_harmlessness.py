@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import venv
 from pathlib import Path
 
 import pytest
@@ -230,8 +231,13 @@ def test_two_jobs_on_one_host_are_judged_apart(start, tmp_path):
 @pytest.mark.repeat
 @pytest.mark.slow
 def test_with_no_py_spy_at_all_the_verdict_stands(start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import shutil; shutil.which = lambda *a, **k: None")
-    job = start([FAULTS, "rank-1", "gil_held"], ranks=2, env=SHORT | {"PYTHONPATH": str(tmp_path)})
+    venv.create(tmp_path / "empty", symlinks=True)
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\nPATH= exec "{tmp_path}/empty/bin/python" "$@"\n'
+    )
+    python.chmod(0o755)
+    env = SHORT | own_python_variables() | {"DDP_PYTHON": str(python)}
+    job = start([FAULTS, "rank-1", "gil_held"], ranks=2, env=env)
     assert marked_line("gil_held") in lines_of(assert_verdict(job, "stalled", [1])["ranks"][1])
     assert "py-spy is not installed" in job.output
 
