@@ -28,7 +28,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     words = command_after_options(arguments.command, "ddp watch", "torchrun train.py")
-    launcher = find_program(words[0])
+    find_program(words[0])
     settings = resolve_settings(arguments.run_dir, arguments.hang_timeout)
     run_dir = settings.run_dir.absolute()
     place = nearest_existing(run_dir)
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         variables["DDP_RUN_DIR"] = str(run_dir)
     if os.path.basename(words[0]) != "torchrun":  # which starts no rank of MPI
         variables |= preload_variables(
-            launcher, say if _may_use_mpi(words) else lambda warning: None
+            words[0], say if _may_use_mpi(words) else lambda warning: None
         )
     return run_watched(Command(words, variables), settings)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ddp_watchdog.journal.c_layout import c_header
 from ddp_watchdog.journal.exit_record import DUMP_SIGNAL
+from ddp_watchdog.launch.commands import is_mpirun
 from ddp_watchdog.launch.launcher import MPI_LAUNCHERS
 from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.recorders.native import functions
@@ -62,9 +63,12 @@ def _built(launcher: str) -> Path:
 
 
 def _find_compiler(launcher: str) -> str:
-    """Look on PATH, and then beside the job's launcher and beside our Python."""
+    """Look beside an mpirun that was given by its path, on PATH, and beside our Python."""
     name = os.environ.get("MPICC") or "mpicc"
-    path = os.pathsep.join([*os.get_exec_path(), *map(os.path.dirname, (launcher, sys.executable))])
+    folders = [*os.get_exec_path(), os.path.dirname(sys.executable)]
+    if is_mpirun(launcher) and os.sep in launcher:
+        folders.insert(0, os.path.dirname(launcher))
+    path = os.pathsep.join(folders)
     if not (found := shutil.which(name, path=path)):
         raise NotBuilt(f"there is no {name} to build the recorder with. {_MPI_ADVICE}")
     return os.path.abspath(found)
