@@ -13,7 +13,7 @@ from ddp_watchdog.model.host_evidence import Activity
 _WORKING_POLLER_CORES = 0.2
 _WORK_BETWEEN_POLLS_S = 1e-4
 _CROWDED_CORES, _LONG_WORK_S = 0.05, 1e-3  # the same limits, on a crowded host
-_WARN_AFTER_S = 15.0
+WARN_AFTER_S = 15.0
 _SHORTEST_TEARDOWN_S = 10.0  # a healthy exit has waits of its own, such as 5 s for a loader worker
 _SHORTEST_OUTSIDE_S = 30.0
 _WARN_FACTOR = 10
@@ -82,7 +82,7 @@ class SilenceTimer:
     @property
     def unusual_after_s(self) -> float:
         usual = statistics.median(self._earlier) if self._earlier else 0.0
-        return max(_WARN_AFTER_S, _WARN_FACTOR * usual)
+        return max(WARN_AFTER_S, _WARN_FACTOR * usual)
 
     def wants_work_sample(self, window_s: float) -> bool:
         if not self._work:

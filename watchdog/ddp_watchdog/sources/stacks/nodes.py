@@ -15,7 +15,7 @@ from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.sources.stacks.ranks import jobs_among
 from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, watch
-from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.processes import Process, all_pids
 from ddp_watchdog.system.records import decode, encode
 
 _QUEUE_S = 20.0  # for squeue to answer
@@ -149,7 +149,7 @@ def _answer(job_id: str, step: str, wait_s: str) -> None:
         return variables.get("SLURM_JOB_ID") == job_id and in_step and on_this_node
 
     # Two jobs are enough for the caller to see that there are several.
-    jobs = jobs_among(is_wanted)[:2]
+    jobs = jobs_among(filter(is_wanted, map(Process.of, all_pids())))[:2]
     text = encode([view for job in jobs for view in [*watch(job, float(wait_s))][-1]])
     for start in range(0, len(text), _LINE_LENGTH):
         print(_MARK + text[start : start + _LINE_LENGTH])

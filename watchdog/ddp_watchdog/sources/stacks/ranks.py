@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,7 +64,7 @@ def jobs_of(process: Process) -> list[FoundJob]:
     """
     above = {process, *_ancestors(process)}
     below = {process, *process.descendants()}
-    jobs = _find_jobs(_inspectable(), spawners=above | below)
+    jobs = _find_jobs(_inspectable(map(Process.of, all_pids())), spawners=above | below)
     if own := [job for job in jobs if above.intersection(job.ranks.values())]:
         return own
     # The tasks of srun are not its children, but they know the port on which it listens.
@@ -79,8 +79,8 @@ def jobs_of(process: Process) -> list[FoundJob]:
     return [job for job in launched if job in preferred or not job.name.startswith("SLURM_PROCID")]
 
 
-def jobs_among(is_wanted: Callable[[Process], bool]) -> list[FoundJob]:
-    processes = [process for process in _inspectable() if is_wanted(process)]
+def jobs_among(candidates: Iterable[Process]) -> list[FoundJob]:
+    processes = _inspectable(candidates)
     return _prefer_communicating(_find_jobs(processes, spawners=set(processes)))
 
 
@@ -92,8 +92,8 @@ def _prefer_communicating(jobs: list[FoundJob]) -> list[FoundJob]:
     return [job for job in jobs if job.communicates] or jobs
 
 
-def _inspectable() -> list[Process]:
-    processes = (Process.of(pid) for pid in all_pids() if pid != os.getpid())
+def _inspectable(candidates: Iterable[Process]) -> list[Process]:
+    processes = (process for process in candidates if process.pid != os.getpid())
     living = (process for process in processes if process.state() and process.program)
     return [process for process in living if process.name not in (HELPER_NAME, STANDBY_NAME)]
 

@@ -63,7 +63,7 @@ class BeforeStart:
                 end_job(self._source, findings.verdict.culprits)
 
     def _search(self) -> None:
-        jobs = jobs_among(set(processes_of_the_command(self._variables)).__contains__)
+        jobs = jobs_among(processes_of_the_command(self._variables))
         if len(jobs) == 1 and all(map(self._will_have_a_journal, jobs[0].ranks.values())):
             self._source = _Processes(jobs[0], self._settings, self._variables[WATCH])
             collector = self._collector = HostCollector(self._source)

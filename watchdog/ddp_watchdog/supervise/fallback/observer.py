@@ -40,6 +40,19 @@ class Observation:
     why_no_journal: str = ""
 
     @property
+    def job_size(self) -> int:
+        return self.views[0].evidence.job.size
+
+    @property
+    def job_key(self) -> tuple[str, int]:
+        """Return what the observations of one job have in common, on whichever host."""
+        return self.views[0].job_name, self.job_size
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.ranks) == self.job_size
+
+    @property
     def ranks(self) -> set[int]:
         return {number for view in self.views for number in view.evidence.job.ranks}
 
@@ -107,9 +120,9 @@ class Observer:
     def _jobs_to_follow(self) -> list[FoundJob]:
         processes = processes_of_the_command(self._given)
         # To number the ranks may take py-spy, so the usual case of a monitored job ends here.
-        if self._is_left_to_a_monitor(processes) or not self._needs_the_fallback(processes):
+        if not self._needs_the_fallback(processes):
             return []
-        jobs = jobs_among(set(processes).__contains__)
+        jobs = jobs_among(processes)
         return [job for job in jobs if self._needs_the_fallback([*job.ranks.values()])]
 
     def _is_left_to_a_monitor(self, processes: list[Process]) -> bool:

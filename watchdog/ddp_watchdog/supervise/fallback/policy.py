@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ddp_watchdog.diagnosis.from_stacks import judge_for_ending
+from ddp_watchdog.diagnosis.silence import WARN_AFTER_S
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S, Settings
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_view import HostView
@@ -18,7 +19,6 @@ from ddp_watchdog.report.storage import shelve_report
 from ddp_watchdog.supervise.fallback.observer import ENDINGS, OBSERVATIONS, Observation, Observer
 from ddp_watchdog.supervise.fallback.reasons import UNKNOWN_REASON
 
-_WARN_AFTER_S = 15.0
 _SILENT_HOST_S = 150.0  # an observer's longest pause, and twice what a file system may lag
 
 
@@ -53,10 +53,10 @@ class FallbackPolicy:
 
     def look(self, now_s: float) -> None:
         local = [*self._observer.latest.values()]
-        self._uses_mailbox |= any(len(seen.ranks) < _size(seen) for seen in local)
+        self._uses_mailbox |= not all(seen.is_whole for seen in local)
         if self._uses_mailbox and now_s >= self._read_at_s:
             timeout_s = self._settings.hang_timeout_s or DEFAULT_HANG_TIMEOUT_S
-            self._read_at_s = now_s + min(timeout_s / 30, _WARN_AFTER_S)
+            self._read_at_s = now_s + min(timeout_s / 30, WARN_AFTER_S)
             self._read_mailbox(now_s)
         remote = [seen for seen, at_s in self._remote.values() if now_s - at_s < _SILENT_HOST_S]
         for observations in _by_job([*local, *remote]):
@@ -83,15 +83,15 @@ class FallbackPolicy:
         views = [view for seen in observations for view in seen.views]
         reason = next(filter(None, (seen.why_no_journal for seen in observations)), UNKNOWN_REASON)
         self._tell_of_the_fallback(views, reason)
-        job = views[0].job_name, _size(observations[0])
-        if sum(len(seen.ranks) for seen in observations) == _size(observations[0]):
+        job = observations[0].job_key
+        if sum(len(seen.ranks) for seen in observations) == observations[0].job_size:
             self._seen_whole.add(job)
         judged = judge_for_ending(views, self._timeout_s(views), job in self._seen_whole)
         findings, limit_s = judged or (None, math.inf)
         if not findings or findings.waited_s < limit_s:
             for seen in observations:
                 self._overdue.pop(seen.name, None)
-            if findings and findings.waited_s >= _WARN_AFTER_S:
+            if findings and findings.waited_s >= WARN_AFTER_S:
                 self._warn(findings, limit_s)
         elif self._is_confirmed(observations) and findings.stacks_only:
             self._say_no_journal(views[0].evidence.host, reason)
@@ -166,16 +166,11 @@ def _as_ranks_have_it(views: list[HostView], variable: str, ours: float) -> list
     return [probe(partial(float, value), ours) for value in values]
 
 
-def _size(seen: Observation) -> int:
-    return seen.views[0].evidence.job.size
-
-
 def _by_job(observations: list[Observation]) -> list[list[Observation]]:
     """Group the hosts' observations by job. Where two have the same rank, the first counts."""
     jobs: dict[object, list[Observation]] = defaultdict(list)
     for seen in observations:
-        is_whole = len(seen.ranks) == _size(seen)
-        job = jobs[seen.name if is_whole else (seen.views[0].job_name, _size(seen))]
+        job = jobs[seen.name if seen.is_whole else seen.job_key]
         if seen.ranks and all(seen.ranks.isdisjoint(other.ranks) for other in job):
             job.append(seen)
     return [job for job in jobs.values() if job]
