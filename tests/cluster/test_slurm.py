@@ -120,7 +120,14 @@ def test_journals_give_the_verdict_when_slurm_kills_the_sentinels(cluster, tmp_p
     job.wait_until(lambda: not any(rank.is_running() for rank in ranks))
     for sentinel in sentinels:
         sentinel.kill()
-    assert "ddp: rank 3 crashed on host h2" in job.finish("FAILED").output
+    job.finish("FAILED")
+    # Read from the file, since `ddp report` would make the report itself if `ddp run` had not.
+    report = json.loads((job.run_dir / "report.json").read_text())
+    assert (report["cause"], report["culprits"]) == ("crashed", [3]), job.output
+    # The kill lands inside a call or between two, and the summary names the line in either case.
+    assert "on host h2" in report["summary"]
+    assert "in healthy_until_told" in report["summary"]
+    assert_told_once(job.output, report)
     assert cluster.lab.journal_folders() == []
 
 
