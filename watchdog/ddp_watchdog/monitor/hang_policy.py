@@ -86,12 +86,16 @@ class HangPolicy:
         self._warned, verdict = True, findings.verdict
         if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
             subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
-            outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
-            text = probe(
-                lambda: warning(with_symbols(with_network_in_doubt(findings))),
-                "the job makes no progress.",
+            text = warning_with_limit(
+                lambda: warning(with_symbols(with_network_in_doubt(findings))), limit_s
             )
-            self._warn(subject, text + outlook)
+            self._warn(subject, text)
+
+
+def warning_with_limit(describe: Callable[[], str], limit_s: float) -> str:
+    """Describe a silence and say when it ends the job. If `describe` fails, use general words."""
+    outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
+    return probe(describe, "the job makes no progress.") + outlook
 
 
 def _some_idle(verdict: Verdict, evidence: JobEvidence) -> bool:

@@ -13,6 +13,7 @@ from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_view import HostView
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.monitor.announcing import save_and_describe
+from ddp_watchdog.monitor.hang_policy import warning_with_limit
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.report.explain.causes import warning
 from ddp_watchdog.report.storage import shelve_report
@@ -130,11 +131,9 @@ class FallbackPolicy:
     def _warn(self, findings: Findings, limit_s: float) -> None:
         verdict = findings.verdict
         if verdict.culprits and (verdict.waiting or findings.waited_s >= limit_s / 2):
-            outlook = f" The limit is {limit_s:.0f} s." if math.isfinite(limit_s) else ""
             subject = verdict.cause, verdict.culprits, findings.line
             if subject not in self._warned_of:
-                text = probe(lambda: warning(findings), "the job makes no progress.")
-                self._warn_once(subject, text + outlook)
+                self._warn_once(subject, warning_with_limit(lambda: warning(findings), limit_s))
 
     def _warn_once(self, subject: object, text: str) -> None:
         if subject not in self._warned_of:
