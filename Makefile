@@ -15,6 +15,7 @@ PYTHONS ?= 3.12.1 3.14
 MPI_ENVIRONMENTS := $(OTHER_MPIS:%=build/%/.ready)
 VERSION_ENVIRONMENTS := $(VERSIONS:%=build/conda-%/.ready)
 PYTHON_ENVIRONMENTS := $(PYTHONS:%=build/python-%/.ready)
+SIMULATED := build/openmpi
 SUITES ?= lint test test-slow test-heavy test-examples test-hosts test-slurm test-rdma test-mpis \
 	test-pythons test-versions
 
@@ -132,6 +133,18 @@ build/horovod/.built:
 	cd horovod-0.28.1 && sed -i "s/CXX_STANDARD 14/CXX_STANDARD 17/" CMakeLists.txt horovod/torch/CMakeLists.txt && \
 	HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_MPI=1 HOROVOD_WITHOUT_GLOO=1 MAKEFLAGS=-j2 \
 		pip install --quiet --no-build-isolation .
+	touch "$@"
+
+# An environment in which torch has the simulated GPU. It borrows the rest from the main one.
+$(SIMULATED)/.simulated: $(SIMULATED)/.ready $(wildcard tests/simulated_gpu/*.*)
+	torch=$$(echo "$(abspath $(VENV))"/lib/python*/site-packages/torch) && \
+	$(CXX) -std=c++20 -shared -fPIC tests/simulated_gpu/module.cpp -o "$(@D)/lib/libcuda.so.1" \
+		-isystem "$$torch/include" -L "$$torch/lib" -Wl,-rpath,"$$torch/lib",-soname,libcuda.so.1 \
+		-isystem "$$("$(BIN)/python" -c "import sysconfig; print(sysconfig.get_path('include'))")" \
+		-lc10 -ltorch_cpu -ltorch_python
+	printf '%s\n' "$(CURDIR)/tests/simulated_gpu" "import simulated_gpu" \
+		> "$$(echo "$(@D)"/lib/python*/site-packages)/simulated_gpu.pth"
+	sed '1s|.*|#!$(abspath $(@D))/bin/python|' "$(BIN)/torchrun" | install /dev/stdin "$(@D)/bin/torchrun"
 	touch "$@"
 
 # An environment with another MPI, which borrows torch and the rest from the main one.

@@ -1,0 +1,116 @@
+"""Makes torch's CPU build look like a CUDA build with one GPU, in every process of an environment.
+
+A `.pth` file imports this as Python starts. When a process later imports torch, this loads the
+compiled simulation, and adds to `torch._C` what a CUDA build has there. So torch's own Python code
+in `torch.cuda` and `torch.distributed` runs as it is.
+"""
+
+import ctypes
+import functools
+import importlib.machinery
+import importlib.util
+import sys
+from types import SimpleNamespace
+
+LIBRARY = f"{sys.prefix}/lib/libcuda.so.1"
+CYCLES_PER_SECOND = 2e9
+
+
+@functools.cache
+def compiled():
+    loader = importlib.machinery.ExtensionFileLoader("simulated_device", LIBRARY)
+    module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))
+    loader.exec_module(module)
+    return module
+
+
+def add_cuda():
+    import torch
+
+    device = compiled()
+    properties = SimpleNamespace(name="Simulated GPU", uuid="GPU-0", major=9, minor=0)
+
+    def as_stream(stream_id):
+        cuda = int(torch._C._autograd.DeviceType.CUDA)
+        return stream_id, 0, cuda
+
+    class Stream(torch.Stream):
+        def __new__(cls, priority=0, stream_id=None, stream_ptr=None, **_):
+            given = stream_ptr if stream_id is None else stream_id
+            return super().__new__(cls, *as_stream(given if given is not None else new_id()))
+
+        cuda_stream = torch.Stream.stream_id
+
+    def new_id():
+        torch.cuda.init()
+        return device.next_stream_id()
+
+    class Event(torch.Event):
+        def __new__(cls, enable_timing=False, **_):
+            return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def start():
+        if not device.device_count():
+            raise RuntimeError("No CUDA GPUs are available")
+        device.start()
+        torch.cuda.default_generators = (device.default_generator(),)
+        torch.cuda._get_device_properties = lambda index: properties
+
+    def set_device(index):
+        if index > 0:
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        torch.cuda.init()
+        return 0
+
+    def resize(storage, size, on_the_host=torch._C.StorageBase.resize_):
+        (device.resize_storage if storage.is_cuda else on_the_host)(storage, size)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize
+    vars(torch._C).update(
+        _has_cuda=True,
+        _CudaStreamBase=Stream,
+        _CudaEventBase=Event,
+        _CUDAGraph=device.Graph,
+        _cuda_init=start,
+        _cuda_isInBadFork=device.is_forked,
+        _cuda_getDeviceCount=device.device_count,
+        _cuda_getDevice=lambda: 0,
+        _cuda_setDevice=set_device,
+        _cuda_exchangeDevice=set_device,
+        _cuda_maybeExchangeDevice=set_device,
+        _cuda_getCurrentStream=lambda index: as_stream(device.stream_id()),
+        _cuda_getCurrentRawStream=lambda index: device.stream_id(),
+        _cuda_getDefaultStream=lambda index: as_stream(0),
+        _cuda_setStream=lambda stream_id, **_: device.set_stream_id(stream_id),
+        _cuda_isCurrentStreamCapturing=device.is_capturing,
+        _cuda_synchronize=device.synchronize,
+        _cuda_sleep=lambda cycles: device.sleep(cycles / CYCLES_PER_SECOND),
+        _cuda_emptyCache=lambda: None,
+        _host_emptyCache=lambda: None,
+        _graph_pool_handle=lambda: (0, 1),
+        _cudart=SimpleNamespace(
+            cudaHostRegister=lambda address, size, flags: device.pin(address, size) or 0,
+            cudaHostUnregister=lambda address: device.unpin(address) or 0,
+        ),
+    )
+
+
+def add_nccl():
+    compiled().bind_nccl(sys.modules["torch._C._distributed_c10d"])
+
+
+class ImportHook:
+    """Runs each step just before Python imports the module that needs it."""
+
+    steps = {  # noqa: RUF012
+        "torch._C": lambda: ctypes.CDLL(LIBRARY),
+        "torch.cuda": add_cuda,
+        "torch.distributed.distributed_c10d": add_nccl,
+    }
+
+    def find_spec(self, name, path, target=None):
+        self.steps.pop(name, lambda: None)()
+
+
+sys.meta_path.insert(0, ImportHook())
