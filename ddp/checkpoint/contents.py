@@ -24,6 +24,7 @@ from ddp.sync.reducer import Reducer
 from ddp.sync.sharded import ShardedOptimizer
 from ddp.sync.wrapper import DistributedDataParallel
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 State = dict[str, Any]
 # Keys in a rank's own state.
@@ -144,8 +145,7 @@ class TrainingState:
             "numpy": np.random.get_state(),
             "torch": torch.get_rng_state(),
         }
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
+        state |= gpu.random_state()
         state["models"] = generators.states_of(self._generators)
         return state
 
@@ -169,8 +169,7 @@ class TrainingState:
         random.setstate((version, tuple(words.tolist()), spare))
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"].clone())
-        if "cuda" in state and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(state["cuda"].clone())
+        gpu.set_random_state(state)
         generators.restore_states(generators.find_generators(self.models), state.get("models", {}))
 
     def _load(self, states: State) -> None:

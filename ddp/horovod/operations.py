@@ -20,6 +20,7 @@ from ddp.horovod.reduction import NAMES, Adasum, Average, chosen_op
 from ddp.horovod.terms import JOIN, JoinedReply, Terms
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 Splits = torch.Tensor | Sequence[int] | None
 Tensors = list[torch.Tensor]
@@ -70,7 +71,7 @@ def _copies(tensors: Iterable[torch.Tensor], op: str) -> Tensors:
 
 
 def _first_on_gpu(tensors: Tensors) -> torch.Tensor | None:
-    return next((tensor for tensor in tensors if tensor.is_cuda), None)
+    return next((tensor for tensor in tensors if gpu.holds(tensor)), None)
 
 
 def start_allreduce(

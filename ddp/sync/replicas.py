@@ -12,6 +12,7 @@ from ddp.comm.ops import collectives
 from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import MismatchError, UsageError
 from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.report.phrases import describe_disagreement
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
@@ -24,9 +25,9 @@ def require_supported(tensors: NamedTensors) -> None:
                 f"{name} belongs to a lazy module and has no shape yet.\n"
                 "Run one batch through the model before wrapping it."
             )
-        if not (tensor.is_cpu or tensor.is_cuda):
+        if not (tensor.is_cpu or gpu.holds(tensor)):
             raise UsageError(
-                f"{name} is on {tensor.device}, and only the CPU and CUDA are supported.\n"
+                f"{name} is on {tensor.device}, and only the CPU, CUDA and XPU are supported.\n"
                 "Move the model with .cpu() or .cuda()."
             )
         if isinstance(tensor, nn.Parameter) and tensor.layout != torch.strided:
@@ -36,7 +37,7 @@ def require_supported(tensors: NamedTensors) -> None:
 def describe(name: str, tensor: torch.Tensor) -> str:
     """Put into words all that must be the same about a tensor on every rank, but its values."""
     text = f"{name} as {type_name(tensor.dtype)} {list(tensor.shape)}"
-    if tensor.is_cuda:
+    if gpu.holds(tensor):
         text += " on a GPU"
     if not isinstance(tensor, nn.Parameter):
         return f"buffer {text}"

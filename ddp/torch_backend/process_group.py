@@ -26,6 +26,7 @@ from ddp.torch_backend.replicas import Replicas
 from ddp.torch_backend.work import MessageWork, Worker
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
+from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 NAME = "mpi4py"
@@ -238,7 +239,7 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        names = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        names = ["cpu", *{device.type for device in gpu.visible()}]
         return [torch.device(name) for name in names]
 
     def set_timeout(self, timeout: timedelta) -> None:

@@ -17,6 +17,7 @@ from ddp.torch_backend import debug_level, splitting
 from ddp.torch_backend.process_group import NAME, MpiProcessGroup
 from ddp.torch_backend.store import LazyFileStore
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.gpu_kinds import DEVICE_TYPES
 from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 
 # An older torch drops a handle that is written in Python, and then waits for it for ever.
@@ -62,7 +63,7 @@ def start(session: Session, timeout: timedelta | None, store: Store | None) -> N
     _adapt_torch()
     debug_level.follow_variable()
     Recorder.of(watchdog).groups.begin_anew()  # for any groups on Gloo or NCCL
-    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", *DEVICE_TYPES])
     folder = watchdog.scratch if len(session.hosts) == 1 else watchdog.identity.job_folder
     folder = world.exchange(str(folder), "store")[0]
     _stores.append(store or LazyFileStore(Path(folder, f"store-{number}")))

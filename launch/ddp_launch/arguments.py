@@ -6,6 +6,7 @@ from typing import Any
 
 from ddp_watchdog.launch.arguments import add_watch_options
 from ddp_watchdog.launch.settings import DATA_PATHS, TRANSPORTS, Settings, resolve_settings
+from ddp_watchdog.model.gpu_kinds import DEVICE_TYPES
 
 
 def add_job_options(add: Callable[..., object]) -> None:
@@ -38,7 +39,11 @@ def settings_from(options: Any) -> Settings:
 
 
 def add_device_option(add: Callable[..., object]) -> None:
-    add("--device", choices=["auto", "cpu", "cuda"], help="auto takes a GPU if there is one (auto)")
+    add(
+        "--device",
+        choices=["auto", "cpu", *DEVICE_TYPES],
+        help="auto takes a GPU if there is one (auto)",
+    )
 
 
 def whole(least: int, most: int = 2**40) -> Callable[[str], int]:

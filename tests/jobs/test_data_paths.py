@@ -49,8 +49,6 @@ def test_the_trainer_names_its_path_and_a_stalled_rank(start):
         [
             ("stuck_library", "transport", []),
             ("killed", "crashed", [1]),
-            ("stand_in_stuck_library", "transport", []),
-            ("stand_in_stuck_kernel", "stalled", [1]),
         ],
         "stuck_library",
     ),

@@ -1,41 +1,50 @@
 """`ddp watch` and `ddp attach` on PyTorch's own NCCL, with three ranks that share a GPU."""
 
 import pytest
-import torch
 
+import nccl_jobs
 from attaching import assert_progress, attach, source_lines, torchrun, verdict_of
-from tiers import NO_GPU
+from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, watch
 from verdicts import assert_verdict, running_ranks
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
+pytestmark = pytest.mark.gpu
 
 NCCL = {"TEST_BACKEND": "nccl", "NCCL_SOCKET_IFNAME": "lo"}
 SHORT = NCCL | {"DDP_HANG_TIMEOUT": "5"}
-_NOT_FOR_NCCL = ("blocked_before_init", "loader_worker", "waits_later")
+# These depend on how Gloo waits, or nccl_faults.py has their like.
+_NOT_FOR_NCCL = ("blocked_before_init", "loader_worker", "waits_later", "unwaited_send")
+_NOT_FOR_NCCL += ("holds_the_gil", "own_timeout")
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED if name not in _NOT_FOR_NCCL])
-def test_a_fault_gets_its_rank_call_line_and_cause(start, name):
+@pytest.mark.parametrize(
+    "name", repeats_but([name for name in EXPECTED if name not in _NOT_FOR_NCCL], "extra_batch")
+)
+def test_a_fault_gets_the_verdict_that_it_gets_on_gloo(start, name):
     env = SHORT if EXPECTED[name][-1]["DDP_HANG_TIMEOUT"] == "2" else NCCL
     assert_diagnosed(watch(start, name, env=env), name)
 
 
-def test_the_others_wait_behind_pytorchs_wrapper(start):
-    report = assert_verdict(watch(start, "stalls_in_training", env=SHORT), "stalled", [2])
-    assert (report["waiting"], report["collective"]["op"]) == ([0, 1], "allreduce")
+_IN_CI = ("stuck_kernel-nccls", "misses_a_batch_that_connects-ours", "skips_new_group-ours")
 
 
-def test_a_stuck_kernel_is_its_ranks_stall(start):
-    job = watch(start, "stuck_kernel", env=NCCL | {"DDP_HANG_TIMEOUT": "3"})
-    assert "waiting for its GPU" in assert_verdict(job, "stalled", [1])["summary"]
+@pytest.mark.parametrize("case", repeats_but(nccl_jobs.FAULTY, *_IN_CI))
+def test_a_hang_has_the_same_culprit_whichever_timeout_ends_it(start, case):
+    name = case.partition("-")[0]
+    cause, culprits, op, _ = nccl_jobs.EXPECTED[name]
+    report = assert_verdict(nccl_jobs.watch(start, case), cause, culprits)
+    assert report["collective"]["op"] == op
+    assert ("waiting for its GPU" in report["summary"]) == name.startswith("stuck_kernel")
+    for culprit in culprits:
+        assert name in [frame["function"] for frame in report["ranks"][culprit]["stack"]]
 
 
-@pytest.mark.alone
-def test_a_healthy_job_is_spared(start):
-    assert watch(start, "healthy_on_nccl", env=SHORT).succeed().warnings == []
+@pytest.mark.parametrize("case", repeats_but(nccl_jobs.HEALTHY, "healthy-ours_blocking"))
+def test_a_healthy_job_is_spared(start, case):
+    assert nccl_jobs.watch(start, case).succeed().warnings == []
 
 
+@pytest.mark.repeat
 def test_attach_names_a_stalled_rank(start, tmp_path):
     job = start([*torchrun(3), TORCH_FAULTS, "stalls_in_training"], ranks=0, env=NCCL)
     running_ranks(job)
@@ -43,6 +52,7 @@ def test_attach_names_a_stalled_rank(start, tmp_path):
     assert "# stalls_in_training" in source_lines(report, 2)
 
 
+@pytest.mark.repeat
 def test_attach_sees_progress(start, tmp_path):
     job = start([*torchrun(3), TORCH_FAULTS, "runs_until_told"], ranks=0, env=NCCL)
     running_ranks(job)

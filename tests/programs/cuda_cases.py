@@ -1,6 +1,9 @@
 """The library on GPUs equals one process. Ranks may share one GPU."""
 
 import copy
+import threading
+import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,8 +12,11 @@ from torch import nn
 import ddp
 import ddp.horovod as hvd
 from cases import run_cases
-from ddp.comm.paths import choice
+from ddp.comm.paths import choice, gpus
+from ddp.comm.paths.library_path import LibraryPath
+from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from twins import (
+    assert_same_gradients,
     assert_same_weights,
     backward_both,
     comm,
@@ -22,6 +28,7 @@ from twins import (
 )
 
 TF32 = 1e-3  # a GPU may multiply in that format, which rounds each factor by 2**-11
+SLOW = 200_000_000  # cycles, which is about a tenth of a second
 
 
 def batch(*shape):
@@ -43,8 +50,58 @@ def case_gradients():
 def case_a_bucket_waits_for_the_kernels_that_fill_it():
     plain = mlp().to(comm.device)
     wrapped = wrap(plain)
-    wrapped.module[-2].weight.register_hook(lambda _: torch.cuda._sleep(200_000_000))
+    wrapped.module[-2].weight.register_hook(lambda _: torch.cuda._sleep(SLOW))
     train_both(plain, wrapped, batch, tolerance=TF32)
+
+
+def case_gradients_are_wrong_without_either_wait_for_a_stream():
+    """This tests the tests: a device that ran kernels at once would hide a missing wait."""
+    if not choice.paths_of(comm._group).library:
+        return  # over MPI, the host itself waits
+
+    def is_right(fills_slowly=False):
+        wrapped = ddp.DistributedDataParallel(nn.Linear(6, 1, bias=False).to(comm.device))
+        wrapped.module.weight.register_hook(lambda _: torch.cuda._sleep(SLOW * fills_slowly))
+        parts = batch()
+        wrapped(parts[comm.rank]).sum().backward()
+        found = wrapped.module.weight.grad[0].cpu()
+        torch.cuda.synchronize()
+        return torch.allclose(found, sum(parts).sum(0).cpu() / comm.size, atol=10 * TF32)
+
+    def seal_without_an_event(buffer, seal=GpuBuffer.seal):
+        seal(buffer)
+        buffer._filled = torch.cuda.Event()
+
+    def start_slowly(buffer, *arguments, start=GpuBuffer.start):
+        with torch.cuda.stream(gpus.side_stream(comm.device)):
+            torch.cuda._sleep(SLOW)
+        start(buffer, *arguments)
+
+    assert is_right(fills_slowly=True)
+    with mock.patch.object(GpuBuffer, "seal", seal_without_an_event):
+        assert not is_right(fills_slowly=True)
+    with mock.patch.object(GpuBuffer, "start", start_slowly):
+        assert is_right()
+        with mock.patch.object(GpuBuffer, "finish"):
+            assert not is_right()
+
+
+def case_two_threads_launch_their_kernels_in_one_order():
+    """Left alone, rank 0 would launch batch norm's kernel first, and rank 1 the bucket's."""
+    plain = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6), nn.Linear(6, 2))
+    synced = ddp.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain.to(comm.device)))
+    wrapped, parts = ddp.DistributedDataParallel(synced, bucket_cap_mb=1e-5), batch()
+
+    def run_late(*arguments, run=LibraryPath._run):
+        is_for_buckets = threading.current_thread().name.startswith("ddp-")
+        time.sleep(0.1 * (is_for_buckets == (comm.rank == 0)))
+        run(*arguments)
+
+    loss = wrapped(parts[comm.rank]).square().mean()
+    with mock.patch.object(LibraryPath, "_run", run_late):
+        loss.backward()
+    plain(torch.cat(parts)).square().mean().backward()
+    assert_same_gradients(plain, wrapped, TF32)
 
 
 def case_on_nccl_the_host_runs_ahead_of_the_gpu():

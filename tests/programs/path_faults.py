@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import types
 
 import torch
 
@@ -51,34 +50,6 @@ def never_starts():
     if comm.rank == 1:
         library_setup._backend = lambda *_: threading.Event().wait()
     reduce()
-
-
-def with_stand_in_streams(stuck_at):
-    """As on NCCL: calls return at once, and only rank 0 then waits for a result.
-
-    Events are done unless they come after the stream has got stuck: before a call, or in it.
-    """
-    reduce()
-    library, state = choice.paths_of(comm._group).library, types.SimpleNamespace(marks=0)
-
-    def mark(_):
-        done, state.marks = state.marks < stuck_at, state.marks + 1
-        return lambda: done
-
-    choice.gpu.mark = mark
-    choice.follow_on_the_gpu(comm._group, library)
-    reduce()
-    while comm.rank == 0:
-        pass  # CUDA spins too
-    comm.barrier()
-
-
-def stand_in_stuck_library():
-    with_stand_in_streams(1)
-
-
-def stand_in_stuck_kernel():
-    with_stand_in_streams(0 if comm.rank == 1 else 1)
 
 
 globals()[sys.argv[1]]()

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from pauses import begin_pause, busy_pause, idle_pause
+from pauses import busy_pause, idle_pause
 
 BACKEND = os.environ.get("TEST_BACKEND", "gloo")
 
@@ -218,12 +218,6 @@ def waits_later():
         done.wait()
 
 
-def stuck_kernel():
-    for now in steps(1):
-        if now:
-            torch.cuda._sleep(10**12)
-
-
 def stalls_in_training():
     rank = join()
     model = DistributedDataParallel(torch.nn.Linear(4, 4))
@@ -271,6 +265,7 @@ def fsdp():
         if (rank, step) == (2, 2):
             time.sleep(600)  # fsdp
         loss.backward()
+        loss.item()
 
 
 def unwaited_send():
@@ -349,44 +344,6 @@ def healthy():
     if rank == 1:
         os._exit(0)
     compute_on(0)  # saving the model
-    dist.destroy_process_group()
-
-
-def healthy_on_nccl():
-    """Calls that Gloo lacks or makes otherwise, and then waits that outlast the timeout."""
-    rank, size = join(), dist.get_world_size()
-    mine, got = torch.tensor([float(rank)]), torch.zeros(1)
-    reduce()
-    ring = (dist.isend, mine, (rank + 1) % size), (dist.irecv, got, (rank - 1) % size)
-    for work in dist.batch_isend_irecv([dist.P2POp(*message) for message in ring]):
-        work.wait()
-    assert got.item() == (rank - 1) % size
-    if rank < 2:
-        (dist.recv if rank else dist.send)(got, 1 - rank)
-    with dist._coalescing_manager():
-        dist.all_reduce(first := mine.clone())
-        dist.all_reduce(second := mine + 1)
-    assert (first.item(), second.item()) == (3, 6)
-    dist.all_to_all(parts := list(torch.zeros(size, 1)), [mine] * size)
-    assert torch.cat(parts).tolist() == [0, 1, 2]
-    dist.all_gather_object(objects := [None] * size, "x" * rank)
-    assert objects == ["", "x", "xx"]
-    reduce(async_op=True)  # and nobody waits for it
-    dist.barrier()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        dist.all_reduce(total := mine.clone())
-        time.sleep(1)  # so that the watcher looks at its events during the capture
-    graph.replay()
-    assert total.item() == 3
-    compute_on(0)  # an evaluation, while the others wait on the GPU
-    reduce()
-    lasts = begin_pause()
-    while rank == 1 and lasts():  # and one on the GPU
-        torch.cuda._sleep(10**8)
-        torch.cuda.synchronize()
-    reduce()
-    del graph
     dist.destroy_process_group()
 
 

@@ -51,6 +51,9 @@ void bind_nccl(py::module& module) {
       .def_readwrite("split_color", &Options::split_color);
   group.def(py::init<c10::intrusive_ptr<c10d::Store>, int, int, c10::intrusive_ptr<Options>>())
       .def_property_readonly("options", [](ProcessGroupNCCL& self) { return self.options; })
+      .def("get_error", [](ProcessGroupNCCL& self) { return self.getError(); })
+      .def("_group_start", [](ProcessGroupNCCL&) {})
+      .def("_group_end", [](ProcessGroupNCCL&) {})
       .def("comm_split_count", [](ProcessGroupNCCL& self) { return self.split_count(); })
       .def("perform_nocolor_split", [](ProcessGroupNCCL& self, at::Device) { self.split_without_joining(); },
            ReleasesGil());

@@ -48,6 +48,7 @@ class GroupBase : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override { options->timeout = timeout; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collective_count_; }
+  c10d::ErrorType getError() override { return error_; }
   bool supportsSplitting() const override { return true; }
   bool supportsCoalescing() const override { return true; }
 
@@ -222,7 +223,8 @@ class GroupBase : public c10d::Backend {
       std::lock_guard lock(works_mutex_);
       std::erase_if(works_, [&](auto& work) {
         if (!is_ending_) work->check_for_errors();
-        if (work->exception() || work->check_timeout(work->timeout)) give_up(*work);
+        if (work->exception()) give_up(*work, c10d::ErrorType::COMM_ERROR);
+        else if (work->check_timeout(work->timeout)) give_up(*work, c10d::ErrorType::TIMEOUT);
         if (!work->isCompleted()) return false;
         if (query(work->end)) work->set_outcome(c10d::WorkResult::SUCCESS);
         done_.push_back(work);
@@ -234,8 +236,9 @@ class GroupBase : public c10d::Backend {
 
   // Watchdog::runLoop: it leaves a minute for dumps, and then does as the variable says. The default
   // is to abort only the process. torchrun sets the variable to abort the communicators first.
-  void give_up(WorkNCCL& work) {
+  void give_up(WorkNCCL& work, c10d::ErrorType error) {
     enum { kNoHandling, kTearDown, kCleanUpOnly, kSkipCleanUp };
+    if (error_ == c10d::ErrorType::SUCCESS) error_ = error;
     std::this_thread::sleep_for(4ms * number_in("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15'000));
     if (error_handling_ == kTearDown || error_handling_ == kCleanUpOnly) {
       for (auto& communicator : communicators()) communicator->abort();
@@ -251,6 +254,7 @@ class GroupBase : public c10d::Backend {
   bool is_eager_ = false;
   uint64_t collective_count_ = 0;
   std::optional<Batch> batch_;
+  std::atomic<c10d::ErrorType> error_{c10d::ErrorType::SUCCESS};
   std::atomic<bool> is_ending_{false};
   std::mutex connections_mutex_, works_mutex_;
   std::map<std::string, Connection> connections_;

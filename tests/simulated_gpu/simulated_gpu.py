@@ -66,7 +66,14 @@ def add_cuda():
         (device.resize_storage if storage.is_cuda else on_the_host)(storage, size)
         return storage
 
+    def new_storage(cls, *args, device=None, **options):
+        if device is not None and torch.device(device).type == "cuda":
+            return torch.empty(*args or [0], dtype=torch.uint8, device=device).untyped_storage()
+        options |= {} if device is None else {"device": device}
+        return torch._C.StorageBase.__new__(cls, *args, **options)
+
     torch.UntypedStorage.resize_ = resize
+    torch.UntypedStorage.__new__ = new_storage
     vars(torch._C).update(
         _has_cuda=True,
         _CudaStreamBase=Stream,
@@ -77,8 +84,8 @@ def add_cuda():
         _cuda_getDeviceCount=device.device_count,
         _cuda_getDevice=lambda: 0,
         _cuda_setDevice=set_device,
-        _cuda_exchangeDevice=set_device,
-        _cuda_maybeExchangeDevice=set_device,
+        _cuda_exchangeDevice=lambda index: set_device(index),  # the compiler wants two functions
+        _cuda_maybeExchangeDevice=lambda index: set_device(index),
         _cuda_getCurrentStream=lambda index: as_stream(device.stream_id()),
         _cuda_getCurrentRawStream=lambda index: device.stream_id(),
         _cuda_getDefaultStream=lambda index: as_stream(0),
@@ -87,6 +94,8 @@ def add_cuda():
         _cuda_synchronize=device.synchronize,
         _cuda_sleep=lambda cycles: device.sleep(cycles / CYCLES_PER_SECOND),
         _cuda_emptyCache=lambda: None,
+        _nccl_version=lambda: 2 << 32 | 28 << 16,
+        _nccl_version_suffix=lambda: b"",
         _host_emptyCache=lambda: None,
         _graph_pool_handle=lambda: (0, 1),
         _cudart=SimpleNamespace(

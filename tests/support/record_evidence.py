@@ -1,6 +1,7 @@
 """Runs each watched program for real, and stores what its monitor saw for the unit tier.
 
 Usage: record_evidence.py [PART ...]. With parts, only the cases whose names contain one are run.
+The environment with the simulated GPU records those on NCCL, and any other records the rest.
 """
 
 import functools
@@ -10,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import compiling
+import nccl_jobs
 import plain_jobs
 import torch_jobs
 from launching import Job
@@ -35,6 +37,8 @@ RECORDERS = {
     "c": (compiling.CASES, watch_c),
     "torch": ([*torch_jobs.EXPECTED, "healthy"], torch_jobs.watch),
 }
+if "simulated_gpu" in sys.modules:
+    RECORDERS = {"nccl": ([*nccl_jobs.FAULTY, *nccl_jobs.HEALTHY], nccl_jobs.watch)}
 
 
 def main(parts):

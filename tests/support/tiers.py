@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-NO_GPU = "needs a CUDA GPU"
 _TURNS = pytest.StashKey()
 
 
@@ -55,9 +54,9 @@ def pytest_collection_modifyitems(config, items):
 
 def _fail_a_skip_in_ci(report):
     """Otherwise a missing program or model would leave the run green, with its tests not run."""
-    if os.environ.get("CI") and report.skipped and NO_GPU not in str(report.longrepr):
+    if os.environ.get("CI") and report.skipped:
         report.outcome = "failed"
-        report.longrepr = f"In CI, only the want of a GPU may skip a test: {report.longrepr}"
+        report.longrepr = f"In CI, no test may be skipped: {report.longrepr}"
     return report
 
 

@@ -34,10 +34,10 @@ def deliver(
     device = for_library[0].device if for_library else torch.device("cpu")
     with group.call(op, label, arguments, wants_library=bool(for_library)) as library_wanted:
         _require_matching_transfers(group, op, sent, wanted)
-        path = choice.path_for_call(group, library_wanted, device)
-        sent = {peer: path.take(tensor) for peer, tensor in sent.items()}
-        wanted = {peer: path.take(tensor) for peer, tensor in wanted.items()}
-        path.swap(sent, wanted)
+        with choice.path_for_call(group, library_wanted, device) as path:
+            sent = {peer: path.take(tensor) for peer, tensor in sent.items()}
+            wanted = {peer: path.take(tensor) for peer, tensor in wanted.items()}
+            path.swap(sent, wanted)
     for peer, tensor in incoming.items():
         write_back(tensor, wanted[peer])
 

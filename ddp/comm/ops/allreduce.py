@@ -129,9 +129,9 @@ def _plan_for(
 
 def _reduce_by_library(group: Group, values: torch.Tensor, op: str) -> None:
     """Reduce over NCCL or Gloo, or over MPI if that library cannot be used."""
-    path = choice.path_for_call(group, library_wanted=True, device=values.device)
-    readable = path.take(values)
-    path.allreduce(readable, op)
+    with choice.path_for_call(group, library_wanted=True, device=values.device) as path:
+        readable = path.take(values)
+        path.allreduce(readable, op)
     write_back(values, readable)
 
 

@@ -17,8 +17,7 @@ def broadcast(group: Group, tensor: torch.Tensor, root: int, label: str) -> None
     call = group.call(
         "bcast", label, arguments, values.nbytes, wants_library=choice.wants_library(group, values)
     )
-    with call as library_wanted:
-        path = choice.path_for_call(group, library_wanted, values.device)
+    with call as library_wanted, choice.path_for_call(group, library_wanted, values.device) as path:
         values = path.take(values)
         path.broadcast(values, root)
     write_back(tensor, values)
@@ -46,8 +45,7 @@ def allgather_into(group: Group, output: torch.Tensor, tensor: torch.Tensor, lab
     arguments = f"({contents(values)})"
     wants_library = choice.wants_library(group, whole)
     call = group.call("allgather", label, arguments, values.nbytes, wants_library=wants_library)
-    with call as library_wanted:
-        path = choice.path_for_call(group, library_wanted, whole.device)
+    with call as library_wanted, choice.path_for_call(group, library_wanted, whole.device) as path:
         whole = path.take(whole)
         whole.view(group.size, count)[group.rank] = values.view(-1)
         path.allgather(whole.view(-1), bounds)
@@ -72,8 +70,7 @@ def allgather_slices(group: Group, flat: torch.Tensor, bounds: list[int], label:
     arguments = f"({contents(flat)})"
     wants_library = choice.wants_library(group, values)
     call = group.call("allgatherv", label, arguments, flat.nbytes, wants_library=wants_library)
-    with call as library_wanted:
-        path = choice.path_for_call(group, library_wanted, values.device)
+    with call as library_wanted, choice.path_for_call(group, library_wanted, values.device) as path:
         values = path.take(values)
         path.allgather(values, bounds)
     write_back(flat, values)

@@ -11,6 +11,7 @@ import torch
 from ddp.comm.core.background import wait_for_background
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 
 class Outcome:
@@ -57,11 +58,11 @@ def portable(job: Callable[[], Any], tensor: torch.Tensor | None) -> Callable[[]
     that is queued there now, and ends only when its own work is done.
     """
     inference = torch.is_inference_mode_enabled()
-    device = tensor.device if tensor is not None and tensor.is_cuda else None
-    queued = gpus.mark(device) if device else None
+    device = tensor.device if tensor is not None and gpu.holds(tensor) else None
+    queued = gpu.mark(device) if device else None
 
     def run() -> Any:
-        stream = torch.cuda.stream(_side_stream(device)) if device else contextlib.nullcontext()
+        stream = gpu.on_stream(device, _side_stream(device)) if device else contextlib.nullcontext()
         with torch.inference_mode(inference), torch.no_grad(), stream:
             if device:
                 gpus.wait_for(queued)
@@ -75,4 +76,4 @@ def portable(job: Callable[[], Any], tensor: torch.Tensor | None) -> Callable[[]
 
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+    return gpu.new_stream(device)

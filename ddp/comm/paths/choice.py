@@ -9,20 +9,24 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from ddp.comm.core.agreement import AgreedError
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus, library_setup
+from ddp.comm.paths.launch_order import launch_order
 from ddp.comm.paths.library_path import LibraryPath
 from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.transfers import MpiPath
 from ddp_watchdog.model.evidence import ANY
+from ddp_watchdog.model.gpu_kinds import CUDA
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu, groups
+from ddp_watchdog.recorders.torch_distributed.gpu_calls import GpuBackend
 from ddp_watchdog.recorders.torch_distributed.pending import Pending, PendingCalls
 
 LARGE_BYTES = 32 << 10  # Gloo takes a hundred times as long as MPI for a small call
@@ -56,22 +60,34 @@ def wants_library(group: Group, tensor: torch.Tensor) -> bool:
 
     Even if MPI then has to stand in, the call avoids the shared window, which is host memory.
     """
-    return tensor.is_cuda or (group.job.data_path == "gloo" and tensor.nbytes >= LARGE_BYTES)
+    return not tensor.is_cpu or (group.job.data_path == "gloo" and tensor.nbytes >= LARGE_BYTES)
 
 
 def path_for_call(
     group: Group, library_wanted: bool, device: torch.device
-) -> MpiPath | LibraryPath:
-    """Return the path for the call that we are inside. It starts the library on its first use.
+) -> contextlib.AbstractContextManager[MpiPath | LibraryPath]:
+    """Return a context that gives the path for the call that we are inside. Use it only there.
 
     `library_wanted` is what entering the call gave. `device` is where this rank has its tensors.
+    The library starts on its first use.
     """
+    if library_wanted and may_use_nccl(group):
+        return _in_launch_order(group, device)
     paths = paths_of(group)
-    if not library_wanted:
-        return paths.mpi
-    if not paths.library and group.may_use_library and group.job.data_path != "mpi":
-        _start_library(group, device)
-    return paths.library or paths.mpi
+    if library_wanted and group.may_use_library and group.job.data_path == "gloo":
+        return contextlib.nullcontext(paths.library or _start_library(group, torch.device("cpu")))
+    return contextlib.nullcontext(paths.mpi)
+
+
+@contextlib.contextmanager
+def _in_launch_order(group: Group, device: torch.device) -> Iterator[MpiPath | LibraryPath]:
+    with launch_order.turn(group):
+        path = paths_of(group).library or _start_library(group, device)
+        if isinstance(path, MpiPath):
+            yield path
+        else:
+            with launch_order.after_the_latest(path.device):
+                yield path
 
 
 def library_for(group: Group, device: torch.device) -> LibraryPath | None:
@@ -83,19 +99,17 @@ def library_for(group: Group, device: torch.device) -> LibraryPath | None:
     is_ruled_out = setting == "mpi" or (setting == "auto" and device.type == "cpu")
     if is_ruled_out or not group.may_use_library:
         return None
-    with group.call("barrier", "data path"):
-        path_for_call(group, library_wanted=True, device=device)
-    return paths_of(group).library
+    with group.call("barrier", "data path"), path_for_call(group, True, device):
+        return paths_of(group).library
 
 
-def _start_library(group: Group, device: torch.device) -> None:
+def _start_library(group: Group, device: torch.device) -> MpiPath | LibraryPath:
     """Start NCCL or Gloo. If it fails, fall back on MPI under `auto`, and raise otherwise."""
     setting = group.job.data_path
-    name = "Gloo" if setting == "gloo" else "NCCL"
-    if name == "Gloo":
-        device = torch.device("cpu")
-    elif device.type != "cuda" and torch.cuda.is_initialized():
-        device = torch.device("cuda", torch.cuda.current_device())
+    if setting != "gloo" and not gpu.kind_of(device):
+        device = gpu.in_use() or device
+    kind = gpu.kind_of(device) or CUDA
+    name = "Gloo" if setting == "gloo" else kind.library
     outer_phase = group.journal.phase
     group.journal.phase = f"starting {name}", 2 * library_setup.DEADLINE_S
     try:
@@ -108,10 +122,10 @@ def _start_library(group: Group, device: torch.device) -> None:
                 "Mend that, or choose auto or mpi for --data-path or DDP_DATA_PATH."
             ) from None
         group.warn(
-            f"NCCL cannot be used: {reason}. MPI carries the GPUs' data, which is slower. "
+            f"{name} cannot be used: {reason}. MPI carries the GPUs' data, which is slower. "
             "DDP_DATA_PATH=mpi silences this."
         )
-        return
+        return paths_of(group).mpi
     finally:
         group.journal.phase = outer_phase
     paths_of(group).library = library
@@ -121,34 +135,35 @@ def _start_library(group: Group, device: torch.device) -> None:
     group.on_free.append(close)
     # Gloo needs none of this. Its calls are over when they return, and its connections should
     # stay open until all ranks have left.
-    if name == "NCCL":
-        follow_on_the_gpu(group, library)
+    if name != "Gloo":
+        gpus.note_kind(device)
+        _follow_on_the_gpu(group, library)
         group.on_free.insert(0, functools.partial(atexit.unregister, close))
         atexit.register(close)
+    return library
 
 
-def follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
+def _follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
     """Journal NCCL's calls a second time, on a channel that follows the GPU's progress.
 
     They return before they are done, so the group's own channel cannot show one that is stuck.
     """
     journal = group.journal
     pending = _pending_calls(group.job.watchdog)
-    channel = journal.open_channel(f"{group.name} (NCCL)", group.channel)
+    channel = journal.open_channel(f"{group.name} ({library.name})", group.channel)
     group.on_free.insert(0, functools.partial(journal.close_channel, channel))
-    followed = groups.Group(channel, group.members, on_nccl=True)
-    followed.device = library.device
+    backend = GpuBackend(library.device, lambda _: library.backend)
+    followed = groups.Group(channel, group.members, backend)
 
-    @contextlib.contextmanager
-    def follow() -> Iterator[None]:
+    def launch(operation: Callable[[], Any]) -> Any:
         entry = group.latest_call, channel.index, channel.enter(), 0, ANY, ANY
         call = Pending(entry, followed, False, journal.thread_log(), caller=None)
-        # Until the GPU reaches this event, the rank waits for its own kernels and not for peers.
-        call.reached = gpu.mark(library.device)
-        yield
-        pending.add(call, None, ends_by_itself=True)
+        work = operation()
+        pending.expect(call)
+        pending.add(call, work, ends_by_itself=True)
+        return work
 
-    library.follow = follow
+    library.launch = launch
 
 
 @functools.cache
@@ -165,6 +180,6 @@ def _close_library(group: Group) -> None:
     has_failed = hasattr(sys, "last_value")  # Python sets it for an uncaught exception
     if paths.library and not (has_failed or group.is_forked):
         library, paths.library = paths.library, None
-        if library.name == "NCCL":
-            gpus.wait_for(gpus.mark(library.device))
+        if library.name != "Gloo":
+            gpus.wait_for(gpu.mark(library.device))
             getattr(library.backend, "shutdown", lambda: None)()  # torch 2.6 has none

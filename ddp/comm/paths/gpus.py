@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,27 +12,28 @@ from mpi4py import MPI
 from ddp.comm.core.waiting import wait_until
 from ddp_watchdog.launch.settings import switch
 from ddp_watchdog.rank.watchdog import Watchdog
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 
 @functools.cache
-def mpi_reads_gpu_memory() -> bool:
-    """Whether MPI is CUDA-aware. All ranks agree, as long as they load the same MPI."""
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+def mpi_reads_gpu_memory(device: torch.device) -> bool:
+    """Whether MPI is aware of that kind of GPU. All ranks agree, if they load the same MPI."""
+    kind = gpu.kind_of(device)
+    query = kind and getattr(ctypes.CDLL(MPI.__file__), kind.mpi_query, None)
     return bool(query and query()) and not switch("DDP_NO_CUDA_MPI")
+
+
+@functools.cache
+def note_kind(device: torch.device) -> None:
+    """Tell the watchdog whose GPU this is, so that its advice names the right tools."""
+    if (watchdog := Watchdog.running) and (kind := gpu.kind_of(device)):
+        watchdog.correct(route=replace(watchdog.identity.route, gpu=kind.name))
 
 
 @functools.cache
 def side_stream(device: torch.device) -> Any:
     """Return the stream on which all buckets of that GPU are averaged, one after another."""
-    return torch.cuda.Stream(device)
-
-
-def mark(device: torch.device) -> Any:
-    """Record an event that follows all the work now queued on the current stream."""
-    backend = torch.get_device_module(device)
-    event = backend.Event()
-    event.record(backend.current_stream(device))
-    return event
+    return gpu.new_stream(device)
 
 
 def wait_for(event: Any) -> None:
@@ -47,13 +49,14 @@ def wait_for(event: Any) -> None:
 
 def settle(tensor: torch.Tensor) -> None:
     """Wait for all the work on the current stream of the tensor's GPU, if it is on one."""
-    if tensor.is_cuda:
-        wait_for(mark(tensor.device))
+    if not tensor.is_cpu:
+        note_kind(tensor.device)
+        wait_for(gpu.mark(tensor.device))
 
 
 def readable_by_mpi(tensor: torch.Tensor) -> torch.Tensor:
     """Return a contiguous tensor, copied to the host unless MPI can read it where it is."""
-    if not tensor.is_cuda or mpi_reads_gpu_memory():
+    if tensor.is_cpu or mpi_reads_gpu_memory(tensor.device):
         return tensor.contiguous()
     settle(tensor)
     on_host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
@@ -63,9 +66,9 @@ def readable_by_mpi(tensor: torch.Tensor) -> torch.Tensor:
 class Pin:
     """Keeps host memory locked while it lives, so that copies to and from it are asynchronous."""
 
-    def __init__(self, memory: torch.Tensor) -> None:
-        runtime: Any = torch.cuda.cudart()
-        if not memory.nbytes:
+    def __init__(self, memory: torch.Tensor, device: torch.device) -> None:
+        runtime = gpu.host_memory_runtime(device)
+        if not (runtime and memory.nbytes):
             return
         error_code = int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0))
         if not error_code:

@@ -3,7 +3,6 @@
 On NCCL, a work's `wait` makes the current stream wait, and not the host.
 """
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -13,8 +12,6 @@ import torch
 import torch.distributed as dist
 
 from ddp.comm.paths.transfers import ByPeer, fold_rows
-
-Follow = Callable[[], contextlib.AbstractContextManager[None]]
 
 _OPERATORS = {"sum": "SUM", "mean": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
 # The libraries would round a narrower type after every addition.
@@ -39,14 +36,14 @@ class LibraryPath:
         self.device = device
         self.rank: int = backend.rank()
         self.size: int = backend.size()
-        self.follow: Follow = contextlib.nullcontext  # is entered around each operation
+        # Starts an operation, and returns its work. On a GPU, it is replaced by one that journals.
+        self.launch: Callable[[Callable[[], Any]], Any] = lambda operation: operation()
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)
 
     def _run(self, operation: Callable[..., Any], *arguments: object) -> None:
-        with self.follow():
-            operation(*arguments).wait()
+        self.launch(lambda: operation(*arguments)).wait()
 
     @torch.inference_mode()  # the one mode in which every tensor may be written to
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:

@@ -21,6 +21,7 @@ from ddp.comm.core.group import Group
 from ddp.comm.paths.library_path import LibraryPath
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Route
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 DEADLINE_S = 120.0  # NCCL can take a minute on a large cluster
 _NEVER = timedelta(days=365)  # the watchdog decides what has hung, and can say why
@@ -77,12 +78,12 @@ def variables_for(route: Route) -> dict[str, str]:
 
 
 def start_library(group: Group, name: str, device: torch.device, may_share: bool) -> LibraryPath:
-    """Start "NCCL" or "Gloo" on every rank, inside a call, or raise Unavailable on every rank.
+    """Start "NCCL", "XCCL" or "Gloo" on all ranks, inside a call, or raise Unavailable on all.
 
     With `may_share`, ranks that have the same GPU are not refused here, and NCCL decides.
     """
-    if name == "NCCL":
-        _require_gpus(group, device, may_share)
+    if name != "Gloo":
+        _require_gpus(group, name, device, may_share)
     for variable, value in variables_for(group.job.watchdog.identity.route).items():
         os.environ.setdefault(variable, value)
     store = _RankStore()
@@ -108,30 +109,30 @@ def start_library(group: Group, name: str, device: torch.device, may_share: bool
     return started.result()
 
 
-def _require_gpus(group: Group, device: torch.device, may_share: bool) -> None:
+def _require_gpus(group: Group, name: str, device: torch.device, may_share: bool) -> None:
     """Raise on every rank unless each has NCCL and a GPU, which must be its own or `may_share`."""
     own_problem = own_gpu = ""
-    if device.type != "cuda":
+    if not gpu.kind_of(device):
         own_problem = "it has no GPU"
-    elif not dist.is_nccl_available():
+    elif not dist.is_backend_available(name.lower()):
         own_problem = "its torch was built without it"
     else:
-        own_gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+        own_gpu = f"{socket.gethostname()} {gpu.identity(device)}"
     everyones = group.allgather_json([own_problem, own_gpu])
     owners: dict[str, int] = {}
-    for rank, (problem, gpu) in zip(group.members, everyones, strict=True):
+    for rank, (problem, its_gpu) in zip(group.members, everyones, strict=True):
         if problem:
             raise Unavailable(f"on rank {rank}, {problem}")
-        if owners.setdefault(gpu, rank) != rank and not may_share:
-            raise Unavailable(f"ranks {owners[gpu]} and {rank} share a GPU")
+        if owners.setdefault(its_gpu, rank) != rank and not may_share:
+            raise Unavailable(f"ranks {owners[its_gpu]} and {rank} share a GPU")
 
 
 def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -> Any:
     if name == "Gloo":
         return dist.ProcessGroupGloo(store, group.rank, group.size, _NEVER)
-    torch.cuda.set_device(device)
-    torch.cuda.set_stream(torch.cuda.Stream(device))  # the program's own may be busy
-    options: Any = dist.ProcessGroupNCCL.Options()
+    gpu.use(device)
+    library: Any = getattr(dist, f"ProcessGroup{name}")
+    options = library.Options()
     options._timeout = _NEVER
     options.global_ranks_in_group = list(group.members)
     options.group_name = f"ddp {group.name}"
@@ -139,7 +140,7 @@ def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -
     set_by_user = _ERROR_HANDLING in os.environ
     os.environ.setdefault(_ERROR_HANDLING, "0")
     try:
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+        return library(store, group.rank, group.size, options)
     finally:
         if not set_by_user:  # the program's own groups keep torch's default
             os.environ.pop(_ERROR_HANDLING, None)
@@ -147,10 +148,12 @@ def _backend(name: str, store: _RankStore, group: Group, device: torch.device) -
 
 def _proved(path: LibraryPath) -> LibraryPath:
     """Return the path, once an allreduce with a known sum has come out right."""
-    values = torch.full([_PROOF_COUNT], path.rank + 1, device=path.device)
-    path.allreduce(values, "sum")
-    if not values.eq(path.size * (path.size + 1) // 2).all():
-        raise RuntimeError("an allreduce gave a wrong sum")
+    own_stream = gpu.new_stream(path.device) if gpu.kind_of(path.device) else None
+    with gpu.on_stream(path.device, own_stream):  # the program's own may be busy
+        values = torch.full([_PROOF_COUNT], path.rank + 1, device=path.device)
+        path.allreduce(values, "sum")
+        if not values.eq(path.size * (path.size + 1) // 2).all():
+            raise RuntimeError("an allreduce gave a wrong sum")
     return path
 
 

@@ -6,10 +6,11 @@ from ddp.comm.core.group import Group
 from ddp.comm.paths import choice, gpus
 from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 
 def require_dense(tensor: torch.Tensor, op: str) -> None:
-    """Raise unless it is a dense tensor, on the CPU or on CUDA, with memory of its own."""
+    """Raise unless it is a dense tensor, on the CPU or a GPU, with memory of its own."""
     if type(tensor) is not torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise UsageError(f"{op} got a {type(tensor).__name__}.\nWrap it: torch.tensor(...).")
@@ -18,10 +19,10 @@ def require_dense(tensor: torch.Tensor, op: str) -> None:
                 f"{op} got a {type(tensor).__name__}, which has no memory of its own.\n"
                 "Give the plain tensor inside it, such as .to_local()."
             )
-    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
+    if not (tensor.is_cpu or gpu.holds(tensor)) or tensor.layout is not torch.strided:
         raise UsageError(
             f"{op} got a {tensor.layout} tensor on {tensor.device}.\n"
-            "It takes dense tensors on the CPU or on CUDA: use .cpu() or .to_dense()."
+            "It takes dense tensors on the CPU or a GPU: use .cpu() or .to_dense()."
         )
 
 
@@ -44,7 +45,7 @@ def for_path(group: Group, tensor: torch.Tensor, op: str) -> torch.Tensor:
     Call it before entering the collective, since it may raise or wait for the GPU.
     """
     tensor = _plain(tensor, op)
-    stays = not tensor.is_cuda or choice.may_use_nccl(group)
+    stays = tensor.is_cpu or choice.may_use_nccl(group)
     return tensor.contiguous() if stays else gpus.readable_by_mpi(tensor)
 
 

@@ -77,7 +77,7 @@ def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
 
 def buffer(tensor: torch.Tensor) -> MPI.buffer:
     """View a contiguous tensor's memory as a buffer for MPI."""
-    if tensor.is_cuda:  # MPI knows nothing of streams, so the GPU must have finished with it
+    if not tensor.is_cpu:  # MPI knows nothing of streams, so the GPU must have finished with it
         gpus.settle(tensor)
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 

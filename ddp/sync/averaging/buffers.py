@@ -17,7 +17,7 @@ Shape = tuple[int, torch.dtype, torch.device]
 
 def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction) -> list[Buffer]:
     """Return a buffer for each count, dtype and device in `shapes`. Collective."""
-    gpu = next((device for _, _, device in shapes if device.type == "cuda"), None)
+    gpu = next((device for _, _, device in shapes if device.type != "cpu"), None)
     library = choice.library_for(group, gpu or torch.device("cpu"))
     if library or reduction.low_rank_on(group):  # these need no memory on the host
         flats = (torch.zeros(count, dtype=dtype, device=device) for count, dtype, device in shapes)
@@ -26,16 +26,16 @@ def allocate_buffers(group: Group, shapes: Sequence[Shape], reduction: Reduction
     # Unless every rank's MPI can read GPU memory, a GPU's values pass through a host buffer.
     stays_on_gpu = False
     if gpu:
-        is_readable = group.size == 1 or gpus.mpi_reads_gpu_memory()
+        is_readable = group.size == 1 or gpus.mpi_reads_gpu_memory(gpu)
         stays_on_gpu = all(group.exchange(is_readable, "CUDA-aware MPI"))
     host_sizes = [
-        0 if stays_on_gpu and device.type == "cuda" else aligned(count * dtype.itemsize)
+        0 if stays_on_gpu and device.type != "cpu" else aligned(count * dtype.itemsize)
         for count, dtype, device in shapes
     ]
     total_bytes = sum(host_sizes)
     window = open_window(group, total_bytes, each_rank=True, purpose="gradients")
     arena = window.regions[window.layout.local_rank] if window else Arena.private(total_bytes)
-    pin = gpus.Pin(arena.tensor(0, total_bytes, torch.uint8)) if gpu else None
+    pin = gpus.Pin(arena.tensor(0, total_bytes, torch.uint8), gpu) if gpu else None
 
     buffers: list[Buffer] = []
     offset = 0

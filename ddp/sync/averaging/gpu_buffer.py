@@ -9,10 +9,11 @@ from torch.utils.dlpack import from_dlpack
 
 from ddp.comm.core.group import Group
 from ddp.comm.paths import gpus
-from ddp.comm.paths.choice import paths_of
-from ddp.comm.paths.library_path import Span
+from ddp.comm.paths.choice import path_for_call, paths_of
+from ddp.comm.paths.library_path import LibraryPath, Span
 from ddp.sync.averaging.host_buffer import HostBuffer
 from ddp.sync.averaging.reduction import Reduction, average_over
+from ddp_watchdog.recorders.torch_distributed import gpu
 
 
 class GpuBuffer:
@@ -39,8 +40,7 @@ class GpuBuffer:
         self.owners: list[Span] = []  # set if each rank needs only its own part of the average
         # PowerSGD sets this to its own way to average, which is given the label.
         self.compressed_average: Callable[[str], None] | None = None
-        self._backend = torch.get_device_module(flat.device)
-        self._stream = gpus.side_stream(flat.device) if flat.is_cuda else None
+        self._stream = None if flat.is_cpu else gpus.side_stream(flat.device)
         self._averaged: Any = None  # an event, until the program's streams wait for it
         self.seal()
 
@@ -56,15 +56,15 @@ class GpuBuffer:
 
     def seal(self) -> None:
         """Note that the work queued on the current stream supplies all the values."""
-        self._filled = gpus.mark(self.flat.device)
-        self._filler = self._backend.current_stream(self.flat.device)
+        self._filled = gpu.mark(self.flat.device)
+        self._filler = gpu.current_stream(self.flat.device)
 
     def start(self, label: str, arguments: str) -> None:
         """Begin the average on the side stream. It is collective."""
         flat = self.flat
-        if flat.is_cuda and threading.current_thread() is not threading.main_thread():
-            torch.cuda.set_device(flat.device)  # or this thread would make a context on GPU 0
-        with self._backend.stream(self._stream):
+        if not flat.is_cpu and threading.current_thread() is not threading.main_thread():
+            gpu.use(flat.device)
+        with gpu.on_stream(flat.device, self._stream):
             if paths_of(self._group).library or self._group.size == 1:
                 self._filled.wait(self._stream)
             else:
@@ -76,7 +76,7 @@ class GpuBuffer:
                 self._average_on_host(self._host, label, arguments)
             else:
                 self._average_by_path(label, arguments)
-            self._averaged = gpus.mark(flat.device)
+            self._averaged = gpu.mark(flat.device)
 
     def _average_on_host(self, host: HostBuffer, label: str, arguments: str) -> None:
         host.flat.copy_(self.flat, non_blocking=True)
@@ -87,13 +87,13 @@ class GpuBuffer:
 
     def _average_by_path(self, label: str, arguments: str) -> None:
         group = self._group
-        paths = paths_of(group)
-        with group.call("allreduce", label, arguments, self.flat.nbytes):
-            path = paths.library or paths.mpi
+        has_library = bool(paths_of(group).library)
+        call = group.call("allreduce", label, arguments, self.flat.nbytes)
+        with call, path_for_call(group, has_library, self.flat.device) as path:
             values = path.take(self.flat) if group.size > 1 else self.flat
             is_exact_mean = self._reduction == Reduction()
-            if paths.library and self.owners and is_exact_mean:
-                paths.library.reduce_scatter(values, self.owners)
+            if isinstance(path, LibraryPath) and self.owners and is_exact_mean:
+                path.reduce_scatter(values, self.owners)
             else:
                 average_over(path, values, self._reduction)
         if values is not self.flat:
@@ -107,4 +107,4 @@ class GpuBuffer:
         averaged, self._averaged = self._averaged, None
         if averaged:
             averaged.wait(self._filler)
-            averaged.wait(self._backend.current_stream(self.flat.device))
+            averaged.wait(gpu.current_stream(self.flat.device))

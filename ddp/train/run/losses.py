@@ -12,6 +12,7 @@ from ddp.comm.ops import collectives
 from ddp.comm.paths import gpus
 from ddp.data.loader import Batch
 from ddp_watchdog.model.errors import DdpError
+from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.report.phrases import name_ranks
 
 
@@ -27,7 +28,7 @@ class _Unread(NamedTuple):
 
 def steps_of_lag(device: torch.device) -> int:
     """Return how many steps late a loss is read. Reading it at once would leave a GPU idle."""
-    return int(device.type == "cuda")
+    return int(device.type != "cpu")
 
 
 class Losses:
@@ -42,7 +43,7 @@ class Losses:
     def add(self, term: torch.Tensor, batch: Batch, log: Callable[[float], None]) -> None:
         """Queue this rank's term. `log` gets the global mean loss once it is known to be finite."""
         on_host = term.to("cpu", non_blocking=True)
-        arrived = gpus.mark(self._device)
+        arrived = gpu.mark(self._device)
         self._unread.append(_Unread(on_host, arrived, batch.step, batch.global_size, log))
         while len(self._unread) > self._lag:
             self._read(self._unread.popleft())

@@ -13,6 +13,7 @@ from ddp_watchdog.launch import slurm
 from ddp_watchdog.launch.commands import Command, Launcher, family_of
 from ddp_watchdog.launch.programs import output_of
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.gpu_kinds import GPU_KINDS
 
 BINDINGS = ("auto", "none", "socket", "numa", "core")
 # Open MPI passes only its own variables to other hosts.
@@ -20,7 +21,7 @@ _FORWARDED = (
     *("DDP_", "UCX_", "FI_", "OMP_", "MKL_", "MPI4PY_", "TORCH", "CUDA_", "NCCL_", "PYTHON"),
     *("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"),
 )
-_GPUS = "CUDA_VISIBLE_DEVICES"
+_VISIBLE_GPUS = {kind.visible_devices for kind in GPU_KINDS.values()}
 _ASK_LIBRARY = (
     "import mpi4py; mpi4py.rc.initialize = False\n"
     "from mpi4py import MPI; print(MPI.Get_library_version())"
@@ -97,10 +98,10 @@ def build_command(
 def _not_forwarded(layout: Layout, variables: Mapping[str, str]) -> set[str]:
     """Return the variables that must not go to other hosts.
 
-    SLURM sets CUDA_VISIBLE_DEVICES for each node, and our own value is only the first node's.
+    SLURM sets CUDA_VISIBLE_DEVICES and its like for each node, and ours is only the first node's.
     """
-    from_slurm = slurm.job_id() and _GPUS in os.environ and layout.hosts
-    return {_GPUS} - {*variables, *layout.forward} if from_slurm else set()
+    from_slurm = _VISIBLE_GPUS & os.environ.keys() if slurm.job_id() and layout.hosts else set()
+    return from_slurm - {*variables, *layout.forward}
 
 
 def _binding(layout: Layout) -> str:

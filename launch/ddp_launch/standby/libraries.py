@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ddp_launch.standby.imports import Changes, Import, changes_since
+from ddp_watchdog.model.gpu_kinds import DEVICE_TYPES
 
 _FOLDERS = ("/site-packages/", "/dist-packages/")
 _OURS = ("ddp", "ddp_launch", "ddp_watchdog")
@@ -107,9 +108,9 @@ def load(libraries: Sequence[Import], users: Collection[str], enough: Callable[[
                     importlib.import_module(name)
                 except (Exception, SystemExit):  # it may be half loaded
                     raise UnsafeImportError(guard.loading) from None
-            cuda = sys.modules.get("torch.cuda")
+            gpus = [sys.modules.get(f"torch.{device_type}") for device_type in DEVICE_TYPES]
             drew = not before.items() <= _random_states().items()
-            if drew or (cuda and cuda.is_initialized()):
+            if drew or any(gpu and gpu.is_initialized() for gpu in gpus):
                 raise UnsafeImportError(guard.loading)
     finally:
         sys.meta_path.remove(guard)

@@ -3,6 +3,7 @@
 import pytest
 
 import compiling
+import nccl_jobs
 import plain_jobs
 import torch_jobs
 from ddp_watchdog.report.build import build_report
@@ -17,6 +18,9 @@ CASES |= {
     for name, (cause, culprits, op, _) in torch_jobs.EXPECTED.items()
 }
 CASES["torch/healthy"] = Case.parse("healthy", [])
+for case in nccl_jobs.FAULTY:
+    CASES[f"nccl/{case}"] = Case(*nccl_jobs.EXPECTED[case.partition("-")[0]][:3], [])
+CASES |= {f"nccl/{case}": Case.parse("healthy", []) for case in nccl_jobs.HEALTHY}
 HEALTHY = [name for name, case in CASES.items() if case.cause == "healthy"]
 
 

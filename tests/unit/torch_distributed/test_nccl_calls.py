@@ -1,67 +1,166 @@
-"""Calls on NCCL, with stand-ins for its works and for the GPU's events."""
+"""Following calls on a GPU. The works here act as ProcessGroupNCCL's and ProcessGroupXCCL's do."""
 
-from concurrent.futures import Future
+import weakref
 from types import SimpleNamespace
+
+import pytest
+import torch
 
 from ddp_watchdog.journal.folder import JournalFolder
 from ddp_watchdog.journal.reader import JournalReader
 from ddp_watchdog.journal.writer import Journal, describe
+from ddp_watchdog.model import gpu_kinds
 from ddp_watchdog.model.evidence import ANY, Kind
-from ddp_watchdog.recorders.torch_distributed import groups, pending
+from ddp_watchdog.recorders.torch_distributed import gpu, groups, pending
+from ddp_watchdog.recorders.torch_distributed.gpu_calls import GpuBackend
+
+SUCCESS, TIMEOUT, COMM_ERROR = range(3)
+
+
+class NcclWork:
+    def __init__(self):
+        self.has_run, self.outcome = False, torch.futures.Future()
+
+    def is_completed(self):
+        return self.has_run or self.outcome.done()
+
+    def get_future_result(self):
+        return self.outcome
+
+
+class XcclWork(NcclWork):
+    def get_future_result(self):
+        raise RuntimeError("Work::getFutureResult() not implemented.")
 
 
 class Rank:
+    """Its stream has reached the first `marks_passed` of the events that were recorded on it."""
+
     def __init__(self, folder):
         files = JournalFolder(folder).files(1)
         self.journal, self.reader = Journal(files, 2), JournalReader(files)
-        self.group = groups.Group(self.journal.open_channel("world"), [0, 1], on_nccl=True)
+        self.error, self.marks, self.marks_passed = SUCCESS, 0, 1000
+        torchs = SimpleNamespace(get_error=lambda: self.error)
+        backend = GpuBackend(torch.device("cpu"), lambda _: torchs)
+        backend.mark = self.mark
+        self.group = groups.Group(self.journal.open_channel("world"), [0, 1], backend)
         self.calls = pending.PendingCalls(self.journal)
 
-    def issue(self, peer=ANY, reached=True):
-        kind, op = (Kind.COLLECTIVE, "allreduce") if peer == ANY else (Kind.RECEIVE, "recv")
-        seq = self.group.channel.enter() if peer == ANY else self.journal.post_message(False, peer)
-        entry = describe(kind, op), self.group.channel.index, seq, 0, peer, ANY
-        call = pending.Pending(entry, self.group, peer != ANY, self.journal.thread_log(), None)
-        call.reached, end = lambda: reached, Future()
-        work = SimpleNamespace(get_future_result=lambda: end)
-        self.calls.add(call, work if peer == ANY else None, ends_by_itself=True)
-        return end, work
+    def mark(self):
+        self.marks = number = self.marks + 1
+        return lambda: number <= self.marks_passed
+
+    def begin(self):
+        channel = self.group.channel
+        entry = describe(Kind.COLLECTIVE, "allreduce"), channel.index, channel.enter(), 0, ANY, ANY
+        call = pending.Pending(entry, self.group, False, self.journal.thread_log(), None)
+        self.calls.expect(call)
+        return call
+
+    def issue(self, work):
+        self.calls.add(self.begin(), work, ends_by_itself=True)
+        return work
 
     def look(self):
+        """Returns the numbers of the calls that it waits in, and of the last that has ended."""
         self.calls.look()
-        facts = self.reader.read().facts
-        return [(c.op, c.seq, c.main) for c in facts["polled"]], facts["counts"]["world"].completed
+        self.facts = self.reader.read().facts
+        return [c.seq for c in self.facts["polled"] if c.main], self.facts["counts"]["world"][1]
 
 
-def test_a_rank_that_has_run_ahead_waits_in_its_oldest_unfinished_call(tmp_path):
-    rank = Rank(tmp_path)
-    ends = [rank.issue()[0] for _ in range(3)]
-    ends[0].set_result(None)
-    assert rank.look() == ([("allreduce", 2, True)], 1)
-    for end in ends[1:]:
-        end.set_result(None)
+@pytest.fixture
+def rank(tmp_path):
+    return Rank(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [NcclWork, XcclWork])
+def test_a_rank_that_has_run_ahead_waits_in_its_oldest_unfinished_call(rank, kind):
+    """No outcome ever comes, as under TORCH_NCCL_BLOCKING_WAIT."""
+    works = [rank.issue(kind()) for _ in range(3)]
+    works[0].has_run = True
+    assert rank.look() == ([2], 1)
+    works[1].has_run = works[2].has_run = True
     assert rank.look() == ([], 3)
 
 
-def test_a_rank_whose_gpu_has_not_reached_a_call_does_not_wait_in_it(tmp_path):
-    rank = Rank(tmp_path)
-    rank.issue(reached=False)
+def test_no_work_is_kept_once_outcomes_are_known_to_come(rank):
+    rank.issue(NcclWork()).outcome.set_result(SUCCESS)
+    work = rank.issue(NcclWork())
+    outcome, work = work.outcome, weakref.ref(work)
+    assert (work(), rank.look()) == (None, ([2], 1))
+    outcome.set_result(SUCCESS)
+    assert rank.look() == ([], 2)
+
+
+def test_a_rank_whose_gpu_has_not_reached_a_call_does_not_wait_in_it(rank):
+    rank.marks_passed = 0
+    rank.issue(NcclWork())
+    assert (rank.look(), rank.facts["gpu_is_behind"]) == (([], 0), True)
+
+
+def test_a_gpu_that_waits_in_an_earlier_call_is_not_behind(rank):
+    rank.marks_passed = 1
+    rank.issue(None), rank.issue(None)
+    assert (rank.look(), rank.facts["gpu_is_behind"]) == (([1], 0), False)
+
+
+def test_a_gpu_is_seen_to_be_behind_inside_a_blocking_call(rank):
+    rank.marks_passed = 0
+    rank.begin().open(either=False)
+    assert (rank.look(), rank.facts["gpu_is_behind"]) == (([], 0), True)
+
+
+def test_a_rank_does_not_wait_in_a_batch_that_it_has_yet_to_end(rank):
+    rank.begin()
     assert rank.look() == ([], 0)
-    assert rank.reader.read().facts["gpu_is_behind"]
 
 
-def test_a_gpu_that_waits_in_an_earlier_call_is_not_behind(tmp_path):
-    rank = Rank(tmp_path)
-    works = rank.issue(), rank.issue(reached=False)
-    assert rank.look() == ([("allreduce", 1, True)], 0), works
-    assert not rank.reader.read().facts["gpu_is_behind"]
+@pytest.mark.parametrize(("error", "kind"), [(TIMEOUT, "timeout"), (COMM_ERROR, "connection")])
+@pytest.mark.parametrize("has_work", [True, False])
+def test_a_call_that_nccl_gave_up_stays_unfinished_after_the_abort(rank, error, kind, has_work):
+    rank.marks_passed = 1
+    work = rank.issue(NcclWork() if has_work else None)
+    rank.error = error
+    if work:
+        work.outcome.set_result(error)
+    assert (rank.look(), rank.facts["library_failure"]) == (([1], 0), kind)
+    rank.marks_passed = 2  # the abort releases the kernel
+    assert rank.look() == ([1], 0)
+    rank.calls.drop_failed()  # the program has caught an error
+    assert (rank.look(), rank.facts["library_failure"]) == (([], 0), kind)
 
 
-def test_the_messages_of_a_batch_end_with_its_work(tmp_path):
-    rank = Rank(tmp_path)
-    end, work = rank.issue(peer=1)
-    rank.calls.end_batch(work)
-    assert rank.look()[0] == [("recv", 1, True)]
-    end.set_result(None)
-    assert rank.look()[0] == []
-    assert rank.reader.read().facts["traffic"][1].received == 1
+def test_a_timeout_that_a_wait_has_raised_is_soon_forgotten(rank, monkeypatch):
+    rank.issue(NcclWork()).outcome.set_result(TIMEOUT)
+    assert (rank.look(), rank.facts["library_failure"]) == (([1], 0), "timeout")
+    monkeypatch.setattr(pending, "_FAILURE_LASTS_S", 0)
+    assert (rank.look(), rank.facts["library_failure"]) == (([], 0), "")
+
+
+def test_a_call_that_ended_before_a_connection_was_lost_has_not_failed(rank):
+    rank.marks_passed = 3
+    rank.issue(None), rank.issue(None)
+    rank.error = COMM_ERROR
+    assert rank.look() == ([2], 1)
+
+
+@pytest.mark.parametrize(
+    ("device", "hip", "kind"),
+    [("cuda", None, "CUDA"), ("cuda", "7.0", "ROCm"), ("xpu", None, "XPU"), ("mps", None, None)],
+)
+def test_each_maker_has_its_row(monkeypatch, device, hip, kind):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    assert gpu.kind_of(torch.device(device)) is gpu_kinds.GPU_KINDS.get(kind)
+
+
+def test_a_group_on_xccl_is_followed_on_its_gpu(tmp_path, monkeypatch):
+    class ProcessGroup:
+        group_name, bound_device_id = "1", None
+
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: "cpu:gloo,xpu:xccl")
+    monkeypatch.setattr(torch.distributed, "get_process_group_ranks", lambda _: [0, 1])
+    noted = []
+    known = groups.Groups(Journal(None, 2), 2, lambda *facts: noted.append(facts))
+    group = known.find(ProcessGroup(), "xpu")
+    assert groups.is_watched("xccl") and group.gpu and group.channel.name.endswith("(XCCL)")
+    assert noted == [("XCCL", torch.device("xpu"))]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ddp_watchdog.diagnosis.blame import blame
 from ddp_watchdog.diagnosis.death_order import fell_after_a_kill, host_that_died_first
-from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
+from ddp_watchdog.diagnosis.timeouts import explain_timeouts
 from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, WHILE_EXITING, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
@@ -159,7 +159,7 @@ def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
     if gone := find_early_exits(before_the_end(job)):
         return blame(Cause.EXITED, gone, job)
     if any(rank.timed_out for rank in noticed):
-        return _after_timeouts(job, noticed)
+        return explain_timeouts(before_the_end(job), noticed)
     if left := _left_before_the_call_was_done(job, noticed):
         return blame(Cause.EXITED, left, job)
     verdict = blame(Cause.UNDECIDED if job.unseen else Cause.TRANSPORT, [], job)
@@ -179,19 +179,6 @@ def _left_before_the_call_was_done(job: JobSnapshot, noticed: list[RankSnapshot]
     calls = [call for rank in noticed for call in rank.waits if call.op != "init"]
     needed = (job.members(call.comm) if call.peer == ANY else [call.peer] for call in calls)
     return {rank for ranks in needed for rank in ranks if rank in finished}
-
-
-def _after_timeouts(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
-    """Explain a hang that the program's own timeout has ended.
-
-    The ranks that raised are victims.
-    """
-    verdict = explain_silence(before_the_end(job))
-    waited_s = {rank.rank: rank.waited_until_failure_s for rank in noticed}
-    # A rank that arrives after the others have given up fails at once.
-    brief_s = max(waited_s.values()) / 10
-    late = [r.rank for r in noticed if not r.timed_out and waited_s[r.rank] < brief_s]
-    return blame(Cause.STALLED, late, job) if late and verdict.cause is Cause.TRANSPORT else verdict
 
 
 def _end_time(rank: RankSnapshot) -> float:

@@ -41,7 +41,9 @@ def _explain_waits(job: JobSnapshot) -> Verdict:
         return _blame_roots(roots, job)
     cycle = graph.cycle_members()
     # A rank's CPU runs ahead of its GPU, so it may wait for the ranks that wait for its kernels.
-    if behind := [rank for rank in cycle if job.ranks[rank].gpu_is_behind]:
+    # With no cycle, it may be in a call that blocks until its GPU gets there, as a barrier does.
+    suspects = cycle or ([] if job.unseen else graph.waiters)
+    if behind := [rank for rank in suspects if job.ranks[rank].gpu_is_behind]:
         return blame(Cause.STALLED, behind, job)
     if len(cycle) > 1 or (cycle and not graph.finished_peers() and not job.unseen):
         few = few_in_other_collectives(job, cycle)

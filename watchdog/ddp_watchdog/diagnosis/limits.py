@@ -5,6 +5,7 @@ import math
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.diagnosis.teardown import is_inside_mpi
+from ddp_watchdog.diagnosis.wait_graph import waits_for_its_gpu
 from ddp_watchdog.model.evidence import BUSY_FACTOR, UNJOURNALLED, JobSnapshot, Kind
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
@@ -25,8 +26,8 @@ def limit_s(job: JobSnapshot, verdict: Verdict, evidence: JobEvidence, timeout_s
     if not verdict.culprits:
         return _blameless_limit_s(job, verdict, evidence, timeout_s)
     # A rank that waits for NCCL spins, and those of a cycle all wait.
-    spins = evidence.route.library == "NCCL" and verdict.cause in (Cause.DEADLOCK, Cause.MISMATCH)
-    busy = any_busy(verdict, evidence) and not spins
+    spins = evidence.route.is_on_gpus and verdict.cause in (Cause.DEADLOCK, Cause.MISMATCH)
+    busy = (any_busy(verdict, evidence) or _any_gpu_works(job, verdict)) and not spins
     if _delays_somebody(job, verdict):
         return BUSY_FACTOR * timeout_s if busy else timeout_s
     if any_writes(verdict, evidence):
@@ -81,6 +82,12 @@ def _delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:
 def any_busy(verdict: Verdict, evidence: JobEvidence) -> bool:
     """Whether any culprit is busy. One that has not been measured counts as busy."""
     return any(seen is None or seen.busy for seen in map(evidence.activity, verdict.culprits))
+
+
+def _any_gpu_works(job: JobSnapshot, verdict: Verdict) -> bool:
+    """Whether a culprit's GPU is at work while the program waits, even if that wait is asleep."""
+    culprits = (job.ranks[rank] for rank in verdict.culprits if rank in job.ranks)
+    return any(waits_for_its_gpu(job, rank) and not rank.waits_for_gpu for rank in culprits)
 
 
 def any_writes(verdict: Verdict, evidence: JobEvidence) -> bool:

@@ -16,6 +16,7 @@ from ddp_watchdog.model.evidence import (
     JobSnapshot,
     Kind,
     RankSnapshot,
+    Teardown,
     Traffic,
     comparable_op,
     takes_raw_bytes,
@@ -162,8 +163,11 @@ def find_early_exits(job: JobSnapshot) -> set[int]:
     gone: set[int] = set()
     checked: set[tuple[str, int]] = set()
     # A waiter that is itself finalising calls from an exit handler, which the others may yet reach.
-    for rank in (r for r in job.ranks.values() if finished and r.alive and not r.finalising):
+    # But a GPU may still be in an earlier call, for which destroy_process_group then waits.
+    for rank in (r for r in job.ranks.values() if finished and r.alive):
         calls = [call for call in rank.waits if call.main]
+        if rank.finalising:
+            calls = [c for c in calls if c in rank.polled and rank.teardown is Teardown.LIBRARY]
         leavers = []
         for call in calls:
             if call.collective and not call.either:

@@ -8,7 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from ddp_watchdog.diagnosis.window_locks import find_lock_waits
-from ddp_watchdog.model.evidence import ANY, Call, Counts, JobSnapshot, Kind, RankSnapshot, Traffic
+from ddp_watchdog.model.evidence import (
+    ANY,
+    BATCHED,
+    Call,
+    Counts,
+    JobSnapshot,
+    Kind,
+    RankSnapshot,
+    Traffic,
+)
 
 _Node = tuple[Hashable, ...]
 
@@ -44,6 +53,18 @@ def is_in_transfer(job: JobSnapshot, rank: int, call: Call) -> bool:
     )
 
 
+def waits_for_its_gpu(job: JobSnapshot, rank: RankSnapshot) -> bool:
+    """Whether the rank's GPU has yet to reach a call that the rank has made, and others wait in.
+
+    A rank that holds the GIL cannot take back its note that the GPU is behind. But then the others
+    wait in a call that it has not made.
+    """
+    calls = (call for other in job.ranks.values() if other is not rank for call in other.waits)
+    return rank.gpu_is_behind and any(
+        has_entered(rank, call) if call.collective else call.peer == rank.rank for call in calls
+    )
+
+
 class WaitGraph:
     """The waits of one snapshot, and the roots and cycles among them."""
 
@@ -71,13 +92,19 @@ class WaitGraph:
         """Return the calls that block the rank.
 
         If its main thread waits, other threads are ignored. Of a Sendrecv, only the unanswered half
-        counts.
+        counts. Of a batch, the messages that their peers are done with do not count.
         """
         calls = [call for call in rank.waits if call.main] or list(rank.waits)
         if calls[0].op.startswith("sendrecv"):
             unanswered = [call for call in calls if not is_answered(self._job, rank.rank, call)]
             return unanswered[-1:] or calls  # the receive is last; a small send needs no answer
-        return calls
+        return [call for call in calls if not self._is_done_in_batch(rank, call)] or calls
+
+    def _is_done_in_batch(self, rank: RankSnapshot, call: Call) -> bool:
+        if call.label != BATCHED or call.collective or not is_answered(self._job, rank.rank, call):
+            return False
+        peer = self._job.ranks[call.peer]
+        return not (peer.waits or peer.stopped or peer.gpu_is_behind)
 
     def _node(self, rank: int, call: Call) -> _Node:
         if rank in self._lock_waits and call.kind >= Kind.SHARED:

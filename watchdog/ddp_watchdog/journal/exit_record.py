@@ -26,7 +26,7 @@ _FROM_GLOO = re.compile(r"gloo/|^Gloo |monitoredBarrier|^Application timeout|^Op
 _GAVE_UP = {
     "connection": re.compile(
         r"connection (was likely )?(closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
-        r"|failed to recv|pair closure|read error|remote process exited",
+        r"|failed to recv|pair closure|read error|remote process exited|communicator was aborted",
         re.IGNORECASE,
     ),
     "timeout": re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE),

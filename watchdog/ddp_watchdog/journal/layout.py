@@ -14,7 +14,7 @@ import struct
 from enum import IntEnum
 
 WORD = 8
-MAGIC = int.from_bytes(b"ddpjrnl3", "little")
+MAGIC = int.from_bytes(b"ddpjrnl4", "little")
 NONE = -1
 
 # The header's words.
@@ -34,9 +34,11 @@ COUNTED_STEP = 12  # by an optimizer's updates; 0 before the first
 GPU_BEHIND = 13  # the GPU has reached none of the calls that were issued to NCCL
 LOOKED_AT = 14  # a double: when the rank last checked its main thread for an error
 TEARDOWN = 15  # a value of `Teardown`
+LIBRARY_FAILURE = 16  # an index of LIBRARY_FAILURES
+LIBRARY_FAILURES = ("", "connection", "timeout")
 WITHOUT_TIMEOUT, WITH_TIMEOUT = 1, 2  # the values of JOINING
-PHASE_NAME = slice(128, 192)
-HEADER_BYTES = 192
+PHASE_NAME = slice(136, 200)
+HEADER_BYTES = 200
 
 # A channel is one communicator. The last channel and the last thread log take the overflow, and
 # nobody reads them.

@@ -99,6 +99,7 @@ class JournalReader:
             "forgot_communicators": bool(words[at.FORGOT]),
             "waits_for_gpu": bool(words[at.GPU_WAITS]),
             "gpu_is_behind": bool(words[at.GPU_BEHIND]),
+            "library_failure": at.LIBRARY_FAILURES[words[at.LIBRARY_FAILURE]],
             "may_move_on": not words[at.ONE_THREAD] or words[at.JOINING] == at.WITH_TIMEOUT,
             "counts": counts,
             "traffic": {peer: Traffic(*row) for peer, row in every_peer if any(row)},
@@ -156,9 +157,13 @@ class JournalReader:
                 polls += words[at.POLLS]
                 area = records[at.RING * at.RECORD.size :][: words[at.POLLED] * at.RECORD.size]
                 polled += [call._replace(either=True) for _, call in self._calls(area, names, main)]
-        # A failed test has no source line, so take that of the call which it tests for.
-        made = {(c.comm, c.op, c.seq, c.peer): c.site for c in recent if polled}
-        polled = [c._replace(site=made.get((c.comm, c.op, c.seq, c.peer))) for c in polled]
+        # A failed test has no source line and no time, so take those of the call that it tests for.
+        made = {(c.comm, c.op, c.seq, c.peer): c for c in recent if polled}
+        originals = [made.get((c.comm, c.op, c.seq, c.peer), c) for c in polled]
+        polled = [
+            call._replace(site=original.site, started=original.started)
+            for call, original in zip(polled, originals, strict=True)
+        ]
         return {
             "recent": tuple(sorted(recent, key=lambda call: call.started)),
             "waits": tuple(waits),

@@ -390,6 +390,10 @@ class Journal:
     def note_gpu(self, behind: bool) -> None:
         self._words[at.GPU_BEHIND] = behind
 
+    def note_library_failure(self, kind: str) -> None:
+        """Store why NCCL has given up a call, as a kind of `Failure`, or "" to take that back."""
+        self._words[at.LIBRARY_FAILURE] = at.LIBRARY_FAILURES.index(kind)
+
     def note_threads(self, only_main: bool) -> None:
         """Store whether the main thread is the only one of the program's that may make a call."""
         self._words[at.ONE_THREAD] = only_main

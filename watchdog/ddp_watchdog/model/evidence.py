@@ -11,6 +11,7 @@ ANY = -1  # as a peer or a tag
 UNKNOWN_ARGUMENTS = "?"
 UNJOURNALLED = "an unjournalled call"  # as an op: only the native stack shows it
 START_UP_CHECK = "transport check"  # the label and phase of the calls that prove a transport
+BATCHED = "in a batch"  # the label of messages that NCCL sends together, and that end together
 NO_LIMIT = 2**62
 BUSY_FACTOR = 10  # times the timeout, where a rank may yet be doing what it should
 GAVE_UP = ("connection", "timeout")  # the kinds of failure in which Gloo or NCCL ends a wait
@@ -190,6 +191,7 @@ class RankSnapshot:
     out_of_memory: bool = False  # it was killed for lack of memory
     step_is_counted: bool = False  # from an optimizer, which may also step in an endless loop
     gpu_is_behind: bool = False  # it has issued calls to NCCL, and its GPU has reached none
+    library_failure: str = ""  # one of GAVE_UP, if NCCL has just given up one of its calls
     teardown: Teardown = Teardown.NONE
     first_to_exit: bool = False  # on its host, even where a launcher may have killed it first
 
@@ -224,7 +226,8 @@ class RankSnapshot:
     @property
     def waited_until_failure_s(self) -> float:
         failed_at = self.failure and self.failure.at
-        return max((failed_at - call.started for call in self.waits if failed_at), default=0.0)
+        starts = [call.started for call in self.waits if call.started]
+        return failed_at - min(starts) if failed_at and starts else 0.0
 
     @property
     def timed_out(self) -> bool:

@@ -3,6 +3,8 @@
 import shlex
 from dataclasses import dataclass
 
+from ddp_watchdog.model.gpu_kinds import GPU_LIBRARIES
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -32,8 +34,13 @@ class Route:
     hosts: int = 1  # 0 for several, of unknown number
     alternatives: tuple[Choice, ...] = ()  # best first
     overruled_by: tuple[str, ...] = ()  # the user's own settings, as NAME=value
-    library: str = ""  # "Gloo" or "NCCL"; empty for MPI
+    library: str = ""  # "Gloo", "NCCL" or "XCCL"; empty for MPI
     store: str = ""  # where the ranks of torch.distributed met: ADDRESS:PORT, or a file
+    gpu: str = ""  # a key of `GPU_KINDS`, once the rank has made a call on one
+
+    @property
+    def is_on_gpus(self) -> bool:
+        return self.library in GPU_LIBRARIES
 
     @property
     def networked(self) -> bool:

@@ -9,12 +9,13 @@ from pathlib import Path, PurePath
 
 import psutil
 
+from ddp_watchdog.model.gpu_kinds import GPU_KINDS
 from ddp_watchdog.model.host_evidence import Wait
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.system.connections import internet_peer, local_peer
 from ddp_watchdog.system.processes import Process
 
-_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/")
+_GPU_DEVICES = tuple(kind.device_file for kind in GPU_KINDS.values())
 _TERMINAL = re.compile(r"/dev/(pts/\d+|tty\w*|console)")
 _LOCAL_FILE_SYSTEMS = re.compile(r"ext\d|xfs|btrfs|zfs|overlay|tmpfs|devtmpfs|rootfs|squashfs")
 _MOST_NAMED = 3

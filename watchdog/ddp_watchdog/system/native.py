@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from ddp_watchdog.model.gpu_kinds import GPU_KINDS
+
 _ENTRY = re.compile(r"P?MPI_[A-Z][a-z_]+")
 _POLLING = (
     ("shared memory", re.compile(r"btl_(sm|vader)|uct_mm_|MPIDI_(SHM|POSIX)")),
@@ -12,7 +14,7 @@ _POLLING = (
     ("UCX", re.compile(r"pml_ucx|ucp_worker")),
     ("libfabric", re.compile(r"mtl_ofi|MPIDI_OFI|fi_cq_read")),
 )
-_GPU_WAIT = re.compile(r"cu(da)?(Stream|Event|Ctx|Device)Synchronize|cu(da)?Memcpy")
+_GPU_WAIT = re.compile("|".join(kind.waits for kind in GPU_KINDS.values()))
 _MOST_FRAMES = 5
 
 

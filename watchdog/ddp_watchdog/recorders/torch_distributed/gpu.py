@@ -1,47 +1,145 @@
-"""Follows a call of NCCL on the GPU, without making the host wait or holding a tensor."""
+"""The one way to a GPU, of any maker, for the recorder and for the library.
+
+Streams and events come from torch's module for the device, and not from `torch.accelerator`, since
+that module also serves the CPU, where they do nothing.
+"""
 
 import ctypes
-from collections.abc import Callable
+import functools
+import threading
+import weakref
 from typing import Any
 
 import torch
 
+from ddp_watchdog.model.gpu_kinds import DEVICE_TYPES, GPU_KINDS, ROCM, GpuKind
 from ddp_watchdog.model.log import ignoring
 
 _CAPTURE_MODE_RELAXED = 2
-
-Check = Callable[[], bool]
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+_capturing: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the graphs that are being captured
+captures_held_back = threading.Lock()  # while a thread holds this, no capture begins
 
 
-def mark(device: torch.device) -> Check:
-    """Return a check for whether the current stream has finished the work queued so far."""
-    # A barrier may name no GPU, and an event would then make a context on GPU 0.
-    if device.index is None or not torch.cuda.is_initialized():
-        return lambda: True
-    event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(device))
-    return event.query
+def kind_of(device: torch.device) -> GpuKind | None:
+    """Return the device's row of the table, or None if it is not a GPU that we know."""
+    if torch.version.hip and device.type == ROCM.device_type:
+        return ROCM
+    return next((kind for kind in GPU_KINDS.values() if kind.device_type == device.type), None)
 
 
-def end_of(work: Any, device: torch.device) -> Check:
-    """Return a check for whether a call of NCCL has finished.
+def holds(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is on a GPU that we know."""
+    return not tensor.is_cpu and tensor.device.type in DEVICE_TYPES
 
-    A blocking call has no `work`, and runs on the current stream.
+
+def visible() -> list[torch.device]:
+    """List the GPUs that this process can use."""
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    if not accelerator or accelerator.type not in DEVICE_TYPES:
+        return []
+    count = torch.accelerator.device_count()
+    return [torch.device(accelerator.type, index) for index in range(count)]
+
+
+def in_use() -> torch.device | None:
+    """Return this thread's GPU, or None if the process has not started one. It starts none."""
+    for device_type in DEVICE_TYPES:
+        if torch.get_device_module(device_type).is_initialized():
+            return torch.device(device_type, torch.accelerator.current_device_index())
+    return None
+
+
+def use(device: torch.device) -> None:
+    """Make it this thread's GPU. A thread that skips this makes a context on GPU 0."""
+    torch.accelerator.set_device_index(device.index)
+
+
+def identity(device: torch.device) -> str:
+    """Return a text that is the same for all the processes of this host that have that GPU."""
+    return str(torch.get_device_module(device).get_device_properties(device).uuid)
+
+
+def new_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
+
+
+def current_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).current_stream(device)
+
+
+def on_stream(device: torch.device, stream: Any) -> Any:
+    """Return a context in which `stream` is the current one. With None, it does nothing."""
+    return torch.get_device_module(device).stream(stream)
+
+
+def mark(device: torch.device) -> Any:
+    """Record an event that follows all the work now queued on the current stream."""
+    module = torch.get_device_module(device)
+    event = module.Event()
+    event.record(module.current_stream(device))
+    return event
+
+
+def random_state() -> dict[str, torch.Tensor]:
+    """Return the state of the GPU's generator under its type of device, if a GPU is in use."""
+    device = in_use()
+    return {device.type: torch.get_device_module(device).get_rng_state()} if device else {}
+
+
+def set_random_state(states: dict[str, Any]) -> None:
+    if (device := in_use()) and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type].clone())
+
+
+def host_memory_runtime(device: torch.device) -> Any:
+    """Return what can pin memory that is already allocated, or None if the GPU has no such call."""
+    return getattr(torch.get_device_module(device), "cudart", lambda: None)()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the current stream now goes into a graph, and does not run."""
+    asks = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
+    return bool(device.index is not None and asks and asks())
+
+
+def is_any_capturing() -> bool:
+    """Whether a thread is capturing a graph, so that no event may be queried.
+
+    On ROCm 7.0 a query by any thread, in any mode, spoils a capture (ROCm/hip, issue 3876).
     """
-    done: Check = mark(device) if work is None else work.get_future_result().done
-    return done
+    return bool(_capturing)
 
 
-def prepare_thread(device: torch.device) -> None:
-    """Make it safe for the current thread to query CUDA events.
+@functools.cache
+def notice_captures(device: torch.device) -> None:
+    """Wrap the start and the end of torch's graph captures, for `is_any_capturing`."""
+    kind = kind_of(device)
+    graph_class: Any = kind and getattr(torch.get_device_module(device), kind.graph_class, None)
+    if not graph_class:
+        return
+    begin, end = graph_class.capture_begin, graph_class.capture_end
 
-    Its queries must neither create a context on GPU 0, nor break another thread's graph capture.
-    """
+    @functools.wraps(begin)
+    def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        with captures_held_back:
+            begin(graph, *args, **kwargs)
+            _capturing.add(graph)
+
+    @functools.wraps(end)
+    def capture_end(graph: Any) -> None:
+        try:
+            end(graph)
+        finally:
+            _capturing.discard(graph)
+
+    graph_class.capture_begin = capture_begin
+    graph_class.capture_end = capture_end
+
+
+def prepare_to_query(device: torch.device) -> None:
+    """Make it safe for this thread to query events, also during a capture that is not torch's."""
     with ignoring(OSError, AttributeError, RuntimeError, ValueError):
-        torch.cuda.set_device(device)
-        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        use(device)
+        if (kind := kind_of(device)) and kind.capture_mode:
+            library, function = kind.capture_mode
+            ctypes.CDLL(library)[function](ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))

@@ -1,4 +1,4 @@
-"""Wraps the start and the end of the default process group, in a process under `ddp watch`.
+"""Wraps the start, the splits and the end of the default group, in a process under `ddp watch`.
 
 Every process that imports torch runs this, so the rest is imported only once one proves a rank.
 """
@@ -21,6 +21,8 @@ _PACKAGE = "ddp_watchdog.recorders.torch_distributed"
 def on_import(c10d: ModuleType) -> None:
     c10d.init_process_group = _watch_init(c10d.init_process_group)  # type: ignore[attr-defined]
     c10d.destroy_process_group = _watch_destroy(c10d)  # type: ignore[attr-defined]
+    if hasattr(c10d, "split_group"):
+        c10d.split_group = _watch_split(c10d)  # type: ignore[attr-defined]
     separate_attempts()
 
 
@@ -50,12 +52,13 @@ def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
     if has_too_old_a_torch():
         yield
         return
+    from ddp_watchdog.recorders.torch_distributed.groups import is_watched
     from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 
     backend = str(given.get("backend") or "gloo").lower()
     rank, size, store = place_in_job(given)
     watchdog = Watchdog.running if Watchdog.running and not Watchdog.running.forked else None
-    ours = "gloo" in backend or "nccl" in backend or backend == "undefined"
+    ours = is_watched(backend)
     if sys.modules["torch.distributed"].is_initialized() or not (watchdog or (ours and size > 1)):
         yield
         return
@@ -92,13 +95,36 @@ def place_in_job(given: dict[str, Any]) -> tuple[int, int, str]:
     return number("rank"), number("world_size"), place
 
 
+def _recorder() -> Any:
+    module = sys.modules.get(f"{_PACKAGE}.recorder")
+    return module and module.Recorder.current
+
+
+def _watch_split(c10d: ModuleType) -> Callable[..., Any]:
+    """Wrap `split_group`, with which a `DeviceMesh` makes its groups after a `device_id`."""
+    original = c10d.split_group
+
+    @functools.wraps(original)
+    def split_group(parent_pg: Any = None, *args: Any, **kwargs: Any) -> Any:
+        parent = parent_pg or c10d.GroupMember.WORLD
+        if not ((recorder := _recorder()) and parent in c10d._world.pg_group_ranks):
+            return original(parent_pg, *args, **kwargs)
+        with recorder.groups.splitting(parent) as rename:
+            group = original(parent_pg, *args, **kwargs)
+        if isinstance(group, c10d.ProcessGroup):
+            rename(group)  # torch's name depends on how many groups this rank is in
+        return group
+
+    return split_group
+
+
 def _watch_destroy(c10d: ModuleType) -> Callable[..., None]:
     original = c10d.destroy_process_group
 
     @functools.wraps(original)
     def destroy_process_group(group: Any = None) -> None:
-        module = sys.modules.get(f"{_PACKAGE}.recorder")
-        recorder = module and module.Recorder.current
+        if recorder := _recorder():
+            recorder.pending.drop_failed()
         last = recorder and (group is None or group is c10d.GroupMember.WORLD)
         with recorder.leaving() if recorder and last else contextlib.nullcontext():
             original(group)

@@ -3,6 +3,7 @@
 Calls that are made from C++, as by DDP's reducer and by compiled code, pass that point too.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -14,8 +15,8 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from ddp_watchdog.journal.writer import Entry, Journal, describe
-from ddp_watchdog.model.evidence import ANY, WHILE_EXITING, Kind
+from ddp_watchdog.journal.writer import MOST_WAITS, Entry, Journal, describe
+from ddp_watchdog.model.evidence import ANY, BATCHED, WHILE_EXITING, Kind
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.torch_distributed import arguments, gpu
@@ -26,7 +27,8 @@ from ddp_watchdog.system.main_thread import main_frame
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-# We keep each library alive, since torch drops its kernels when it is garbage collected..
+_NO_CONTEXT = contextlib.nullcontext()
+# We keep each library alive, since torch drops its kernels when it is garbage collected.
 _libraries: list[torch.library.Library] = []
 
 
@@ -56,7 +58,8 @@ def intercept(current: Current) -> None:
     for name, begin in begins.items():
         library.impl(name, _kernel(current, name, begin), "BackendSelect", with_keyset=True)
     _patch(dist.Work, "wait", functools.partial(_watch_wait, current))
-    _patch(dist.ProcessGroup, "_end_coalescing", functools.partial(_watch_batch, current))
+    _patch(dist.ProcessGroup, "_start_coalescing", functools.partial(_watch_batch_start, current))
+    _patch(dist.ProcessGroup, "_end_coalescing", functools.partial(_watch_batch_end, current))
 
 
 def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
@@ -76,18 +79,23 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         group, entry = begun
         thread_log = recording.journal.thread_log()
         call = Pending(entry, group, receives, thread_log, _caller(name))
-        if group.on_nccl:
-            call.reached = gpu.mark(group.device)
-        call.open(either=blocks)
-        try:
-            result = operator.redispatch(keys & _LATER_KEYS, *args)
-        except BaseException:
-            recording.pending.fail(call, issued=blocks)
-            raise
-        finally:
-            call.close()
+        recording.pending.expect(call)
+        connects = group.batch is not None and not (group.is_connected or call.is_collective)
+        with recording.groups.connecting(group) if connects else _NO_CONTEXT:
+            call.open(either=blocks)
+            try:
+                result = operator.redispatch(keys & _LATER_KEYS, *args)
+            except BaseException:
+                recording.pending.fail(call, issued=blocks)
+                recording.pending.drop_failed()
+                raise
+            finally:
+                call.close()
+        group.is_connected |= connects or call.is_collective
         if blocks:
             recording.pending.finish(call)
+        elif group.batch is not None:  # its own work, if it has one, never ends
+            group.batch.append(call)
         else:
             work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
             recording.pending.add(call, work, ends_by_itself)
@@ -127,18 +135,19 @@ def _begin_message(
     if not (group := _group(recording, process_group, tensors[0])):
         return None
     kind, op = (Kind.SEND, "send") if name == "send" else (Kind.RECEIVE, "recv")
-    description = describe(kind, op, arguments.size_of(tensors))
+    label = "" if group.batch is None else BATCHED
+    description = describe(kind, op, arguments.size_of(tensors), label=label)
     peer = group.members[peers[0]] if peers else ANY
     seq = recording.journal.post_message(kind is Kind.SEND, peer)
-    return group, (description, group.channel.index, seq, 0, peer, ANY if group.on_nccl else tag)
+    return group, (description, group.channel.index, seq, 0, peer, ANY if group.gpu else tag)
 
 
 def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Group | None:
     group = recording.groups.find(process_group, "cpu" if tensor.is_cpu else tensor.device.type)
-    if group and group.on_nccl:
-        if gpu.is_capturing():  # the call does not run now, and the graph's replays are not seen
+    if group and group.gpu:
+        if gpu.is_capturing(tensor.device):  # it does not run now, and replays are not seen
             return None
-        group.device = tensor.device
+        group.gpu.device = tensor.device
     return group
 
 
@@ -160,8 +169,14 @@ def _outside_torch(frame: FrameType | None) -> FrameType | None:
 def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[..., bool]:
     # Keep the names `wait` and `self`: pybind11 uses them to skip its search for an override.
     def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
-        if not ((recording := current()) and (call := recording.pending.of(self))):
+        if not (recording := current()):
             return original(self, *args, **kwargs)
+        if not (call := recording.pending.of(self)):
+            try:
+                return original(self, *args, **kwargs)
+            except Exception:
+                recording.pending.drop_failed()
+                raise
         call.reopen(recording.journal.thread_log(), _caller, either=bool(args or kwargs))
         try:
             done = original(self, *args, **kwargs)
@@ -177,16 +192,53 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
     return wait
 
 
-def _watch_batch(current: Current, original: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap the end of a batch of NCCL messages, which is when they are sent."""
+def _watch_batch_start(current: Current, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the start of a coalescing block, as of `batch_isend_irecv`, which only queues calls."""
+
+    def _start_coalescing(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if group := _batching_group(current(), self, *args, **kwargs):
+            group.batch = []
+
+    return _start_coalescing
+
+
+def _watch_batch_end(current: Current, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the end of a coalescing block, which launches its calls with one work for them all.
+
+    The host waits here for any peer that NCCL has yet to connect.
+    """
 
     def _end_coalescing(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        work = original(self, *args, **kwargs)
-        if recording := current():
-            recording.pending.end_batch(work)
+        group = _batching_group(recording := current(), self, *args, **kwargs)
+        if not (recording and group):
+            return original(self, *args, **kwargs)
+        calls, group.batch = group.batch or [], None
+        thread_log, caller = recording.journal.thread_log(), _caller()
+        for call in calls[:MOST_WAITS]:
+            call.open_beside(thread_log, caller)
+        try:
+            work = original(self, *args, **kwargs)
+        except BaseException:
+            for call in calls:
+                recording.pending.fail(call, issued=False)
+            raise
+        finally:
+            for call in calls:
+                call.close()
+        for call in calls:
+            recording.pending.add(call, work, ends_by_itself=True)
         return work
 
     return _end_coalescing
+
+
+def _batching_group(
+    recording: Recording | None, process_group: dist.ProcessGroup, device_type: Any
+) -> Group | None:
+    """Return the group on a GPU that the block is for. torch's `device_type` is a device."""
+    group = recording and recording.groups.find(process_group, torch.device(device_type).type)
+    return group if group and group.gpu else None
 
 
 def _patch(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:

@@ -6,6 +6,7 @@ polls the calls, and journals the unfinished ones as a failed poll.
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -18,10 +19,13 @@ from ddp_watchdog.journal.writer import ENTRY_PEER, ENTRY_SEQ, Entry, Journal, R
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.torch_distributed import gpu
+from ddp_watchdog.recorders.torch_distributed.gpu_calls import Check, GpuCall
 from ddp_watchdog.recorders.torch_distributed.groups import Group
 from ddp_watchdog.system.main_thread import main_frame
 
 _LOOK_EVERY_S = 0.25
+# A rank that ends this soon after it has learnt of NCCL's failure is taken to end because of it.
+_FAILURE_LASTS_S = 5.0
 # A main thread whose innermost frame is in one of these is taken to be waiting for Gloo, in C++.
 _WAITS_FOR_CALLS = tuple(
     os.path.join(os.path.dirname(torch.__file__), place)
@@ -39,7 +43,7 @@ class Pending:
         "_thread_log",
         "entry",
         "group",
-        "reached",
+        "on_gpu",
         "receives",
         "waited",
     )
@@ -58,15 +62,25 @@ class Pending:
         self._thread_log = thread_log
         self._caller = caller
         self._number = 0
-        self.reached: gpu.Check | None = None  # whether the GPU has come as far as this call
+        self.on_gpu = group.gpu and GpuCall(group.gpu)
         self.waited = False  # a thread is inside the call, and its record is open
 
     @property
     def is_collective(self) -> bool:
         return self.entry[ENTRY_PEER] == ANY and not self.receives
 
+    @property
+    def is_passed(self) -> bool:
+        """Whether it is a collective, and it or a later one of its group is known to be done."""
+        return self.is_collective and self.group.channel.completed >= self.entry[ENTRY_SEQ]
+
     def has_begun(self) -> bool:
-        return not self.reached or self.reached()
+        return not self.on_gpu or self.on_gpu.is_reached()
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether it has left the program's hands. A call in a batch does so when that ends."""
+        return self.waited or not self.on_gpu or self.on_gpu.is_launched
 
     def open(self, either: bool) -> None:
         """Begin the call's record. `either` means that a timeout may also end the wait."""
@@ -95,6 +109,12 @@ class Pending:
             self._caller = caller()
             self.open(either)
 
+    def open_beside(self, thread_log: ThreadLog, caller: FrameType | None) -> None:
+        """Journal a wait for the call, as one of several that the thread now waits for."""
+        self._thread_log = thread_log
+        thread_log.begin(*self.entry, caller)
+        self.waited = True
+
     def close(self) -> None:
         if self.waited:
             self.waited = False
@@ -113,9 +133,9 @@ class PendingCalls:
         self._by_work: weakref.WeakKeyDictionary[dist.Work, Pending] = weakref.WeakKeyDictionary()
         # The calls in the order of issue, each with a check for whether it is done. A call with no
         # check ends only when the program waits for it.
-        self._followed: dict[Pending, gpu.Check | None] = {}
+        self._followed: dict[Pending, Check | None] = {}
         self._local = threading.local()
-        self._batch: list[Pending] = []
+        self._failed_at: float | None = None  # when NCCL was last seen to have failed
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="ddp-calls", daemon=True)
         self._role = Role.OTHER
@@ -124,14 +144,21 @@ class PendingCalls:
     def start(self) -> None:
         self._thread.start()
 
+    def expect(self, call: Pending) -> None:
+        """Note a call before it is issued, since it may wait for the GPU before it returns."""
+        if call.on_gpu:
+            self._followed[call] = call.on_gpu.has_ended
+
     def add(self, call: Pending, work: dist.Work | None, ends_by_itself: bool) -> None:
         """Start to follow a call that has just been issued.
 
         `ends_by_itself` is false for Gloo's messages and reduce-scatters, which report that they
         are done only after a wait.
         """
-        if call.group.on_nccl:
-            self._add_on_nccl(call, work)
+        if call.on_gpu:
+            call.on_gpu.note_launch(work)
+            if call.on_gpu.holds_tensors:
+                self._reap_oldest()
         elif work is None:
             self.finish(call)
         else:
@@ -142,24 +169,6 @@ class PendingCalls:
             self._reap_oldest()
             if call.is_collective:
                 self._followed[call] = _test_of(work) if ends_by_itself else None
-
-    def _add_on_nccl(self, call: Pending, work: dist.Work | None) -> None:
-        if work is None and not call.is_collective:  # it is sent when its batch ends
-            self._batch.append(call)
-        else:
-            self._follow_on_gpu(call, work)
-
-    def _follow_on_gpu(self, call: Pending, work: dist.Work | None) -> None:
-        try:
-            self._followed[call] = gpu.end_of(work, call.group.device)
-        except RuntimeError:
-            self.finish(call)
-
-    def end_batch(self, work: dist.Work | None) -> None:
-        batch = self._batch
-        self._batch = []
-        for call in batch:
-            self._follow_on_gpu(call, work)
 
     def of(self, work: dist.Work) -> Pending | None:
         """Return the call behind a work at its first wait, and None at any later one."""
@@ -183,9 +192,17 @@ class PendingCalls:
             seq = call.entry[ENTRY_SEQ]
             call.group.channel.trust_until(seq if issued else seq - 1)
 
+    def drop_failed(self) -> None:
+        """Stop following the calls that NCCL has given up, now that the program knows of it."""
+        for call in [] if gpu.is_any_capturing() else list(self._followed):
+            if call.on_gpu and not self._reap(call) and call.on_gpu.failure:
+                self.fail(call)
+
     def _reap_oldest(self) -> None:
         """Drop the oldest finished calls now, since each work keeps its tensors alive."""
         for call in list(self._followed):
+            if call.on_gpu and (gpu.is_any_capturing() or not call.on_gpu.holds_tensors):
+                continue
             if not self._reap(call):
                 break
 
@@ -193,10 +210,15 @@ class PendingCalls:
         """Finish the call if it is done, and return whether it has ended."""
         test = self._followed.get(call)
         try:
-            done = test() if test else call.group.channel.completed >= call.entry[ENTRY_SEQ]
+            done = test() if test else call.is_passed
         except Exception:  # the program gets that error from its own wait
             self.fail(call)
             return True
+        if call.on_gpu and call.on_gpu.failure:
+            self._failed_at = time.monotonic()
+            self._journal.note_library_failure(call.on_gpu.failure)
+        elif call.on_gpu:  # a communicator runs its collectives in order
+            done = done or call.is_passed
         if done and call in self._followed:
             self.finish(call)
         return done
@@ -208,15 +230,11 @@ class PendingCalls:
 
     def look(self) -> None:
         """Poll every call once, and journal those that wait for other ranks."""
-        calls = list(self._followed)
         thread_log = self._journal.thread_log(Role.OTHER)
-        devices = (call.group.device for call in calls if call.group.device.index is not None)
-        if not self._knows_gpu and (device := next(devices, None)):
-            self._knows_gpu = True
-            gpu.prepare_thread(device)
-        calls = [call for call in calls if not self._reap(call)]
-        self._journal.note_gpu(behind=bool(calls) and not any(call.has_begun() for call in calls))
-        awaited, holds_up_main = self._awaited(calls)
+        with gpu.captures_held_back:
+            calls = [] if gpu.is_any_capturing() else self._unfinished()
+            self._note_gpu([call for call in calls if call.on_gpu])
+            awaited, holds_up_main = self._awaited(calls)
         if self._role != (role := Role.MAIN if holds_up_main else Role.OTHER):
             self._role = role
             thread_log.assign(role)
@@ -224,6 +242,26 @@ class PendingCalls:
             thread_log.fail_poll([call.entry for call in awaited])
         else:
             thread_log.end()
+
+    def _unfinished(self) -> list[Pending]:
+        """Finish the calls that are done, and return those that are under way."""
+        for call in list(self._followed):
+            if call.group.gpu and call.group.gpu.device.index is not None and not self._knows_gpu:
+                self._knows_gpu = True
+                gpu.prepare_to_query(call.group.gpu.device)
+            if call.on_gpu and call.on_gpu.has_raised():
+                self.fail(call)
+            else:
+                self._reap(call)
+        return [call for call in list(self._followed) if call.is_under_way]
+
+    def _note_gpu(self, calls: list[Pending]) -> None:
+        """Journal whether the GPU is behind. After a failure, keep what held just before it."""
+        if self._failed_at and time.monotonic() - self._failed_at > _FAILURE_LASTS_S:
+            self._failed_at = None
+            self._journal.note_library_failure("")
+        if not self._failed_at:
+            self._journal.note_gpu(behind=bool(calls) and not any(c.has_begun() for c in calls))
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
         """Return the calls that wait for other ranks, and whether they hold up the main thread."""
@@ -235,13 +273,13 @@ class PendingCalls:
                 firsts.setdefault((call.group, call.entry[ENTRY_PEER], call.receives), call)
         # A GPU that has not reached a call is held up by its own work, or by an earlier call.
         awaited = [c for c in firsts.values() if not c.waited and c.has_begun()]
-        return awaited, in_torch or any(call.group.on_nccl for call in awaited)
+        return awaited, in_torch or any(call.on_gpu for call in awaited)
 
     def let_go(self) -> None:
         """Drop our references to Gloo's works, which must not outlive their groups."""
         self._local.work = None
         for call in list(self._followed):
-            if not call.group.on_nccl and not self._reap(call):
+            if not call.on_gpu and not self._reap(call):
                 self._followed.pop(call, None)
 
     def close(self) -> None:
@@ -254,6 +292,6 @@ class PendingCalls:
         self.let_go()
 
 
-def _test_of(work: Any) -> gpu.Check:
+def _test_of(work: Any) -> Check:
     # Only a wait tells whether a completed work has failed, and it returns or raises at once.
     return lambda: bool(work.is_completed() and _wait(work))

@@ -8,12 +8,13 @@ from datetime import timedelta
 from types import FrameType
 from typing import ClassVar
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S
 from ddp_watchdog.model.evidence import BUSY_FACTOR, Kind, Place
 from ddp_watchdog.rank.watchdog import Watchdog
-from ddp_watchdog.recorders.torch_distributed import groups, operators
+from ddp_watchdog.recorders.torch_distributed import gpu, groups, operators
 from ddp_watchdog.recorders.torch_distributed.groups import Groups
 from ddp_watchdog.recorders.torch_distributed.pending import PendingCalls
 from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
@@ -31,7 +32,7 @@ class Recorder:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog = watchdog
         self.journal = watchdog.journal
-        self.groups = Groups(self.journal, watchdog.identity.size, self._note_nccl)
+        self.groups = Groups(self.journal, watchdog.identity.size, self._note_gpu)
         self.pending = PendingCalls(self.journal)
         self.pending.start()
         self._joins = self.journal.open_channel("process groups")
@@ -78,10 +79,11 @@ class Recorder:
         if as_launched := place == (identity.rank, identity.size):
             channel = self._joins
             self.groups.begin_anew()
+            self.pending.drop_failed()
             self.journal.mark_finalising(False)
         else:  # we cannot know which of the job's ranks will join it
             channel = self.journal.open_channel("another process group", [identity.rank])
-        # The launcher's own store gets no label, since hosts may spell its address differently..
+        # The launcher's own store gets no label, since hosts may spell its address differently.
         label = "" if store == identity.route.store else store
         with self.journal.collective(
             channel, "init", Kind.CHECKED, arguments=str(place), label=label, caller=caller
@@ -100,7 +102,9 @@ class Recorder:
         with self.journal.tearing_down():
             yield
 
-    def _note_nccl(self) -> None:
+    def _note_gpu(self, library: str, device: torch.device) -> None:
         route = self._watchdog.identity.route
         if route.library == "Gloo":
-            self._watchdog.correct(route=replace(route, transport="", library="NCCL"))
+            route = replace(route, transport="", library=library)
+        kind = gpu.kind_of(device)
+        self._watchdog.correct(route=replace(route, gpu=kind.name if kind else ""))

@@ -34,7 +34,9 @@ def _explain_cause(findings: Findings) -> Explanation:
         waited_s = max(rank.waited_until_failure_s for rank in timed_out)
         after = f" after {waited_s:.0f} s" if waited_s else ""
         ranks = name_ranks(rank.rank for rank in timed_out)
-        words.evidence.append(f"The program's own timeout ran out{after}, on {ranks}.")
+        route = findings.evidence.route
+        whose = route.library if route.is_on_gpus else "The program"
+        words.evidence.append(f"{whose}'s own timeout ran out{after}, on {ranks}.")
     return words
 
 

@@ -45,10 +45,7 @@ def stalled(findings: Findings) -> Explanation:
     if activity and activity.starved:
         advice[0] = f"It mostly waited for a core. Find what else runs on {culprit.host}."
     if (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "gpu":
-        advice[0] = (
-            f"Check `nvidia-smi` and `dmesg` on {culprit.host}. To find a kernel that never ends, "
-            "run with CUDA_LAUNCH_BLOCKING=1."
-        )
+        advice[0] = wait_advice(findings)
         stuck = happened(findings, "stalled waiting for its GPU", "stalled")
         return Explanation(f"{stuck}.", evidence, advice)
     summary = f"{happened(findings, 'stalled')}{noted(culprit)}.{wait_sentence(findings)}"

@@ -77,7 +77,8 @@ def transport_advice(findings: Findings) -> list[str]:
     ]
     if route.overruled_by:
         advice.insert(0, f"Change or unset your own {' '.join(route.overruled_by)}.")
-    if route.library and not advice:  # on our own path, it follows the choice of transport
+    # On our own path, the library follows the choice of transport.
+    if route.library in ("Gloo", "NCCL") and not advice:
         variable = f"{route.library.upper()}_SOCKET_IFNAME"
         advice = [f"Run again on another network, by setting {variable} to its interface."]
         if route.library == "NCCL":

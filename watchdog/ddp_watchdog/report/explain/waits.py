@@ -1,8 +1,11 @@
 """Says what a late rank waits for, through its children, and what to do about it."""
 
+from ddp_watchdog.diagnosis.wait_graph import waits_for_its_gpu
 from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import place_text, telling_frame, without_interception
+from ddp_watchdog.model.gpu_kinds import CUDA, GPU_KINDS
 from ddp_watchdog.model.host_evidence import Sample, Wait
+from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.explain.common import line_or
 from ddp_watchdog.system import native
 
@@ -18,19 +21,22 @@ _ADVICE = {
     "child": "Find why {wait} does not finish.",
     "futex": "Find which thread should release what {line} waits for, and whether it has died.",
     "sleep": "Find why {line} sleeps: a loop there may wait for something that never comes.",
-    "gpu": "Check `nvidia-smi` and `dmesg` on {host}.",
+    "gpu": "Check `{gpu.tool}` and `dmesg` on {host}. To find a kernel that never ends, run with "
+    "{gpu.blocking_launches}.",
 }
 
 
 def wait_of_rank(findings: Findings, rank: int) -> Wait | None:
     """None for a rank that is busy, or that waits for other ranks."""
     seen, sample = findings.rank(rank), findings.evidence.samples.get(rank, Sample())
-    waits_for_ranks = any(call.main for call in seen.waits) and not seen.gpu_is_behind
-    if not seen.alive or seen.failure or waits_for_ranks:
+    for_gpu = Wait("gpu", next((s for s in sample.native if native.waits_for_gpu([s])), "the GPU"))
+    if findings.verdict.cause is Cause.STALLED and waits_for_its_gpu(findings.job, seen):
+        return for_gpu  # also if NCCL has since aborted the rank
+    if not seen.alive or seen.failure or any(call.main for call in seen.waits):
         return None
     # CUDA spins while it waits, so such a rank looks busy.
-    if seen.waits_for_gpu or seen.gpu_is_behind or native.waits_for_gpu(sample.native):
-        return Wait("gpu", next((s for s in sample.native if native.waits_for_gpu([s])), "CUDA"))
+    if seen.waits_for_gpu or native.waits_for_gpu(sample.native):
+        return for_gpu
     activity = findings.evidence.activity(rank)
     return None if activity and activity.busy else sample.waits_on
 
@@ -76,4 +82,6 @@ def wait_advice(findings: Findings) -> str:
         if frame := telling_frame(without_interception(children.get(wait.pid, ()))):
             line = place_text(frame)
             opening = f"Its worker (pid {wait.pid}) is blocked at {line}. "
-    return opening + _ADVICE[waits[-1].kind].format(wait=waits[-1], line=line, host=culprit.host)
+    gpu = GPU_KINDS.get(findings.evidence.route.gpu, CUDA)
+    advice = _ADVICE[waits[-1].kind]
+    return opening + advice.format(wait=waits[-1], line=line, host=culprit.host, gpu=gpu)
