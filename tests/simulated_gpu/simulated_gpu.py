@@ -106,7 +106,9 @@ def add_cuda():
 
 
 def add_nccl():
-    compiled().bind_nccl(sys.modules["torch._C._distributed_c10d"])
+    bindings = sys.modules["torch._C._distributed_c10d"]
+    compiled().bind_nccl(bindings)
+    bindings._DEFAULT_PG_NCCL_TIMEOUT = bindings.ProcessGroupNCCL.Options()._timeout
 
 
 class ImportHook:

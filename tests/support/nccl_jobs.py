@@ -36,7 +36,7 @@ EXPECTED = {
 }
 FAULTY = [f"{name}-{how}" for name, expected in EXPECTED.items() for how in expected[-1].split()]
 HEALTHY = [f"healthy-{how}" for how in ("ours", "ours_blocking", "eager_as_rocm")]
-HEALTHY += [f"recovers_from_a_timeout-{how}" for how in ("ours", "ours_blocking")]
+HEALTHY += ["recovers_from_a_timeout-ours_blocking"]  # otherwise NCCL's watchdog aborts it
 
 
 def watch(start, case, env=None):

@@ -136,7 +136,7 @@ def _start_library(group: Group, device: torch.device) -> MpiPath | LibraryPath:
     # Gloo needs none of this. Its calls are over when they return, and its connections should
     # stay open until all ranks have left.
     if name != "Gloo":
-        gpus.note_kind(device)
+        gpu.note_kind(device)
         _follow_on_the_gpu(group, library)
         group.on_free.insert(0, functools.partial(atexit.unregister, close))
         atexit.register(close)

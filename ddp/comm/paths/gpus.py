@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import weakref
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,13 +20,6 @@ def mpi_reads_gpu_memory(device: torch.device) -> bool:
     kind = gpu.kind_of(device)
     query = kind and getattr(ctypes.CDLL(MPI.__file__), kind.mpi_query, None)
     return bool(query and query()) and not switch("DDP_NO_CUDA_MPI")
-
-
-@functools.cache
-def note_kind(device: torch.device) -> None:
-    """Tell the watchdog whose GPU this is, so that its advice names the right tools."""
-    if (watchdog := Watchdog.running) and (kind := gpu.kind_of(device)):
-        watchdog.correct(route=replace(watchdog.identity.route, gpu=kind.name))
 
 
 @functools.cache
@@ -50,7 +42,7 @@ def wait_for(event: Any) -> None:
 def settle(tensor: torch.Tensor) -> None:
     """Wait for all the work on the current stream of the tensor's GPU, if it is on one."""
     if not tensor.is_cpu:
-        note_kind(tensor.device)
+        gpu.note_kind(tensor.device)
         wait_for(gpu.mark(tensor.device))
 
 

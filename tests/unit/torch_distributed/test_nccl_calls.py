@@ -120,6 +120,7 @@ def test_a_rank_does_not_wait_in_a_batch_that_it_has_yet_to_end(rank):
 def test_a_call_that_nccl_gave_up_stays_unfinished_after_the_abort(rank, error, kind, has_work):
     rank.marks_passed = 1
     work = rank.issue(NcclWork() if has_work else None)
+    rank.look()
     rank.error = error
     if work:
         work.outcome.set_result(error)
@@ -131,7 +132,9 @@ def test_a_call_that_nccl_gave_up_stays_unfinished_after_the_abort(rank, error, 
 
 
 def test_a_timeout_that_a_wait_has_raised_is_soon_forgotten(rank, monkeypatch):
-    rank.issue(NcclWork()).outcome.set_result(TIMEOUT)
+    work = rank.issue(NcclWork())
+    rank.look()
+    work.outcome.set_result(TIMEOUT)
     assert (rank.look(), rank.facts["library_failure"]) == (([1], 0), "timeout")
     monkeypatch.setattr(pending, "_FAILURE_LASTS_S", 0)
     assert (rank.look(), rank.facts["library_failure"]) == (([], 0), "")
@@ -162,5 +165,6 @@ def test_a_group_on_xccl_is_followed_on_its_gpu(tmp_path, monkeypatch):
     noted = []
     known = groups.Groups(Journal(None, 2), 2, lambda *facts: noted.append(facts))
     group = known.find(ProcessGroup(), "xpu")
-    assert groups.is_watched("xccl") and group.gpu and group.channel.name.endswith("(XCCL)")
+    assert groups.libraries_in("xccl") == ["XCCL"]
+    assert group.gpu and group.channel.name.endswith("(XCCL)")
     assert noted == [("XCCL", torch.device("xpu"))]

@@ -8,12 +8,14 @@ import ctypes
 import functools
 import threading
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ddp_watchdog.model.gpu_kinds import DEVICE_TYPES, GPU_KINDS, ROCM, GpuKind
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank.watchdog import Watchdog
 
 _CAPTURE_MODE_RELAXED = 2
 _capturing: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the graphs that are being captured
@@ -25,6 +27,13 @@ def kind_of(device: torch.device) -> GpuKind | None:
     if torch.version.hip and device.type == ROCM.device_type:
         return ROCM
     return next((kind for kind in GPU_KINDS.values() if kind.device_type == device.type), None)
+
+
+@functools.cache
+def note_kind(device: torch.device) -> None:
+    """Tell the watchdog whose GPU this is, so that its advice names the right tools."""
+    if (watchdog := Watchdog.running) and (kind := kind_of(device)):
+        watchdog.correct(route=replace(watchdog.identity.route, gpu=kind.name))
 
 
 def holds(tensor: torch.Tensor) -> bool:

@@ -22,9 +22,11 @@ from ddp_watchdog.recorders.torch_distributed.gpu_calls import GpuBackend
 _LIBRARIES = {name.lower(): name for name in ("Gloo", *GPU_LIBRARIES)}  # by torch's names
 
 
-def is_watched(backend: str) -> bool:
-    """Whether we record that `backend` of `init_process_group`, such as "cpu:gloo,cuda:nccl"."""
-    return backend == "undefined" or any(name in backend for name in _LIBRARIES)
+def libraries_in(backend: str) -> list[str]:
+    """List the libraries that we watch in a `backend` of torch's, such as "cpu:gloo,cuda:nccl"."""
+    if backend == "undefined":  # torch chooses by the device of each call
+        return list(_LIBRARIES.values())
+    return [library for name, library in _LIBRARIES.items() if name in backend]
 
 
 class Group:
@@ -139,6 +141,8 @@ class Groups:
         Splits have a channel of their own, since they need not be in order with other calls. Give
         the new group to the yielded function if torch's name for it may differ between its members.
         """
+        if parent.bound_device_id:
+            self.find(parent, parent.bound_device_id.type)  # so the job is known to be on GPUs
         if parent not in self._splits:
             members = dist.get_process_group_ranks(parent)
             self._splits[parent] = self._open(f"splits of {self._name_of(parent)}", members)
@@ -168,7 +172,7 @@ def watch_creation(current: Callable[[], Groups | None]) -> None:
                     is_member = dist.get_rank() in members
                     if _splits_the_world(backend, is_member):
                         stack.enter_context(groups.splitting(c10d._get_default_group()))
-                    elif is_member and is_watched(backend):
+                    elif is_member and libraries_in(backend):
                         stack.enter_context(groups.creating(given["group_name"], members))
             return original(*args, **kwargs)
 
@@ -179,4 +183,4 @@ def _splits_the_world(backend: str, is_member: bool) -> bool:
     """Whether this rank's `new_group` splits the default group, as it does after a `device_id`."""
     world = c10d._get_default_group()
     source = world.bound_device_id and c10d._get_split_source(world)
-    return bool(source) and (not is_member or "nccl" in backend or backend == "undefined")
+    return bool(source) and (not is_member or "NCCL" in libraries_in(backend))

@@ -52,22 +52,26 @@ def _joining(given: dict[str, Any], caller: FrameType) -> Iterator[None]:
     if has_too_old_a_torch():
         yield
         return
-    from ddp_watchdog.recorders.torch_distributed.groups import is_watched
+    from ddp_watchdog.recorders.torch_distributed.groups import libraries_in
     from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 
-    backend = str(given.get("backend") or "gloo").lower()
+    libraries = libraries_in(str(given.get("backend") or "undefined").lower())
     rank, size, store = place_in_job(given)
     watchdog = Watchdog.running if Watchdog.running and not Watchdog.running.forked else None
-    ours = is_watched(backend)
-    if sys.modules["torch.distributed"].is_initialized() or not (watchdog or (ours and size > 1)):
+    if sys.modules["torch.distributed"].is_initialized() or not (
+        watchdog or (libraries and size > 1)
+    ):
         yield
         return
-    if watchdog and not ours:
+    if watchdog and not libraries:
         Recorder.stand_aside(watchdog)
         yield
         return
     watchdog = watchdog or start_watchdog(rank, size, store)
-    with Recorder.of(watchdog).joining(Place(rank, size), store, given.get("timeout"), caller):
+    recorder = Recorder.of(watchdog)
+    if "Gloo" not in libraries:  # otherwise the first call on a GPU tells
+        recorder.note_library(libraries[0])
+    with recorder.joining(Place(rank, size), store, given.get("timeout"), caller):
         yield
 
 

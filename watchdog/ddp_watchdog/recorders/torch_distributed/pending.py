@@ -43,6 +43,7 @@ class Pending:
         "_thread_log",
         "entry",
         "group",
+        "has_begun",
         "on_gpu",
         "receives",
         "waited",
@@ -63,6 +64,7 @@ class Pending:
         self._caller = caller
         self._number = 0
         self.on_gpu = group.gpu and GpuCall(group.gpu)
+        self.has_begun = not self.on_gpu  # on a GPU, as of the latest look
         self.waited = False  # a thread is inside the call, and its record is open
 
     @property
@@ -73,9 +75,6 @@ class Pending:
     def is_passed(self) -> bool:
         """Whether it is a collective, and it or a later one of its group is known to be done."""
         return self.is_collective and self.group.channel.completed >= self.entry[ENTRY_SEQ]
-
-    def has_begun(self) -> bool:
-        return not self.on_gpu or self.on_gpu.is_reached()
 
     @property
     def is_under_way(self) -> bool:
@@ -245,14 +244,16 @@ class PendingCalls:
 
     def _unfinished(self) -> list[Pending]:
         """Finish the calls that are done, and return those that are under way."""
+        has_failed_before = self._failed_at is not None
         for call in list(self._followed):
             if call.group.gpu and call.group.gpu.device.index is not None and not self._knows_gpu:
                 self._knows_gpu = True
                 gpu.prepare_to_query(call.group.gpu.device)
             if call.on_gpu and call.on_gpu.has_raised():
                 self.fail(call)
-            else:
-                self._reap(call)
+            # An abort lets the GPU run on, but what counts is where it stood before.
+            elif not self._reap(call) and call.on_gpu and not has_failed_before:
+                call.has_begun = call.has_begun or call.on_gpu.is_reached()
         return [call for call in list(self._followed) if call.is_under_way]
 
     def _note_gpu(self, calls: list[Pending]) -> None:
@@ -261,7 +262,7 @@ class PendingCalls:
             self._failed_at = None
             self._journal.note_library_failure("")
         if not self._failed_at:
-            self._journal.note_gpu(behind=bool(calls) and not any(c.has_begun() for c in calls))
+            self._journal.note_gpu(behind=bool(calls) and not any(c.has_begun for c in calls))
 
     def _awaited(self, calls: list[Pending]) -> tuple[list[Pending], bool]:
         """Return the calls that wait for other ranks, and whether they hold up the main thread."""
@@ -272,7 +273,7 @@ class PendingCalls:
             if in_torch or self._followed.get(call):
                 firsts.setdefault((call.group, call.entry[ENTRY_PEER], call.receives), call)
         # A GPU that has not reached a call is held up by its own work, or by an earlier call.
-        awaited = [c for c in firsts.values() if not c.waited and c.has_begun()]
+        awaited = [c for c in firsts.values() if not c.waited and c.has_begun]
         return awaited, in_torch or any(call.on_gpu for call in awaited)
 
     def let_go(self) -> None:

@@ -102,9 +102,12 @@ class Recorder:
         with self.journal.tearing_down():
             yield
 
-    def _note_gpu(self, library: str, device: torch.device) -> None:
+    def note_library(self, library: str) -> None:
+        """Record that the rank's calls go through that library for GPUs, and not through Gloo."""
         route = self._watchdog.identity.route
         if route.library == "Gloo":
-            route = replace(route, transport="", library=library)
-        kind = gpu.kind_of(device)
-        self._watchdog.correct(route=replace(route, gpu=kind.name if kind else ""))
+            self._watchdog.correct(route=replace(route, transport="", library=library))
+
+    def _note_gpu(self, library: str, device: torch.device) -> None:
+        self.note_library(library)
+        gpu.note_kind(device)
