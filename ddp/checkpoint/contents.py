@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 
 from ddp.checkpoint import differences, trees
 from ddp.checkpoint.snapshot import form_of
@@ -98,7 +100,7 @@ class TrainingState:
         return {
             name: differences.digest(_state_of(thing), name)
             for name, thing in self._objects.items()
-            if not isinstance(thing, nn.Module | torch.optim.Optimizer | DataLoader)
+            if not isinstance(thing, nn.Module | Optimizer | DataLoader)
         }
 
     def describe(self, step: int, rank: int, ranks: int) -> Description:
@@ -176,7 +178,20 @@ class TrainingState:
         for name, thing in self._objects.items():
             if name in states:
                 load = thing.load_state_dict if hasattr(thing, "load_state_dict") else thing.update
-                load(states[name])
+                # A model or an optimizer moves what it is given, but a program's own may not.
+                needs_moving = gpu.in_use() and not isinstance(thing, nn.Module | Optimizer)
+                load(_placed_like(states[name], _state_of(thing)) if needs_moving else states[name])
+
+
+def _placed_like(saved: Any, present: Any) -> Any:
+    """Move each saved tensor to the device of the one that it replaces, if there is one."""
+    places = dict(tree_flatten_with_path(present)[0])
+
+    def moved(path: Any, value: Any) -> Any:
+        are_tensors = all(isinstance(each, torch.Tensor) for each in (value, places.get(path)))
+        return value.to(places[path].device) if are_tensors else value
+
+    return tree_map_with_path(moved, saved)
 
 
 def _plain(objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,7 +210,7 @@ def _plain(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def _state_of(thing: Any) -> Any:
     if isinstance(thing, ShardedOptimizer):  # whose own `state_dict` is collective
-        return {"param_groups": torch.optim.Optimizer.state_dict(thing)["param_groups"]}
+        return {"param_groups": Optimizer.state_dict(thing)["param_groups"]}
     return thing.state_dict() if hasattr(thing, "state_dict") else dict(thing)
 
 
@@ -211,7 +226,7 @@ def random_digest() -> str:
 def _traits(thing: Any) -> Iterator[tuple[str, str]]:
     if isinstance(thing, nn.Module):
         yield from tensor_traits(thing.state_dict()).items()
-    elif isinstance(thing, torch.optim.Optimizer):
+    elif isinstance(thing, Optimizer):
         inner = thing._inner if isinstance(thing, ShardedOptimizer) else thing
         yield "the kind", type(inner).__name__
         yield "the group sizes", str([len(group["params"]) for group in thing.param_groups])

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from ddp_watchdog.recorders.torch_distributed import gpu
+
 Reseed = Callable[[int], None]  # seeds the generators that a dataset owns
 
 
@@ -96,6 +98,7 @@ class SeededBatches(Dataset[Share]):
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
+        gpu.set_random_state(gpu.seeded_state(seed))
         if self._reseed:
             self._reseed(seed)
         return self._batches[index]
@@ -154,13 +157,14 @@ class StreamedBatches(IterableDataset[Share]):
 
 
 class OwnRandomness:
-    """A separate state for the global generators of Python, NumPy and PyTorch."""
+    """A separate state for the global generators of Python, NumPy, PyTorch and its GPU."""
 
     def __init__(self, seed: int) -> None:
         self._state: Any = (
             random.Random(seed).getstate(),
             np.random.RandomState(seed).get_state(),
             torch.Generator().manual_seed(seed).get_state(),
+            gpu.seeded_state(seed),
         )
 
     @contextlib.contextmanager
@@ -178,14 +182,15 @@ class OwnRandomness:
 
 
 def random_state() -> Any:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), gpu.random_state()
 
 
 def set_random_state(state: Any) -> None:
-    of_python, of_numpy, of_torch = state
+    of_python, of_numpy, of_torch, of_gpu = state
     random.setstate(of_python)
     np.random.set_state(of_numpy)
     torch.set_rng_state(of_torch)
+    gpu.set_random_state(of_gpu)
 
 
 def _emptied(batch: Any) -> Any:

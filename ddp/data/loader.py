@@ -269,7 +269,9 @@ class DataLoader:
         blocked = [signal.SIGTERM] if handles_sigterm else []
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         try:
-            return iter(loader)
+            # Whatever the program's default device is: a forked worker cannot use a GPU.
+            with torch.device("cpu"):
+                return iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

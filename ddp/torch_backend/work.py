@@ -17,6 +17,7 @@ from ddp.comm.ops.messages import Message, Messages
 from ddp.sync import engine
 from ddp.torch_backend.timeouts import Timeout
 from ddp_watchdog.journal.writer import Role
+from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 
@@ -42,7 +43,9 @@ class _Work(dist.Work):
 
     def get_future(self) -> Any:
         with self._lock:
-            self._future = self._future or torch.futures.Future()
+            # With the GPUs, it orders the kernels of its callbacks and of those who wait for it.
+            gpus: list[Any] = [*{tensor.device for tensor in self._outputs if gpu.holds(tensor)}]
+            self._future = self._future or torch.futures.Future(devices=gpus)
         self.announce()
         return self._future
 

@@ -5,7 +5,6 @@ import os
 import random
 import time
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -293,23 +292,6 @@ def case_each_rank_scales_its_values_before_a_premul_sum():
         dist.reduce_scatter_tensor(share := torch.zeros(1), ones, op)
         assert everywhere == share == expected and ones.eq(1).all()
         assert on_root.eq(expected if RANK == 1 else 1).all()
-
-
-def case_a_send_leaves_although_its_gpu_was_still_working():
-    from ddp.comm.paths import gpus
-
-    class OnGpu(torch.Tensor):
-        is_cuda, is_cpu = True, False
-
-    def busy_for_a_while(_):
-        return SimpleNamespace(query=iter([False] * 3 + [True]).__next__)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpus, "mark", busy_for_a_while)
-        patch.setattr(gpus, "mpi_reads_gpu_memory", lambda: True)
-        work = dist.irecv(got := torch.zeros(4).as_subclass(OnGpu), PREVIOUS)
-        dist.send(torch.ones(4).as_subclass(OnGpu), NEXT)
-        assert work.wait() and got.tolist() == [1] * 4
 
 
 def case_disagreements_are_caught():

@@ -12,9 +12,6 @@ from torch.utils.data import IterableDataset, TensorDataset
 import ddp
 from cases import run_cases
 from ddp.comm.paths import choice, staging, transfers
-from ddp.sync.averaging.buffers import allocate_buffers
-from ddp.sync.averaging.gpu_buffer import GpuBuffer
-from ddp.sync.averaging.reduction import Reduction
 from twins import assert_same_weights, comm, mlp, wrap
 
 REDUCTIONS = {"sum": torch.sum, "prod": torch.prod, "min": torch.amin, "max": torch.amax}
@@ -64,18 +61,6 @@ def case_autograd_does_not_notice_an_allreduce():
     with torch.inference_mode():
         frozen = comm.allreduce(torch.ones(100_003, dtype=torch.bfloat16))
     assert comm.allreduce(frozen).eq(comm.size**2).all()
-
-
-def case_a_gpus_buffer_is_averaged_by_either_route():
-    """With a tensor on the CPU in the GPU's place."""
-    (host,) = allocate_buffers(comm._group, [(90, torch.float32, torch.device("cpu"))], Reduction())
-    # With NCCL or Gloo there is no buffer on the host.
-    for route in [None] if choice.paths_of(comm._group).library else [host, None]:
-        buffer = GpuBuffer(comm._group, torch.zeros(90), Reduction(), route)
-        buffer.put(10, torch.full([80], 2.0 * comm.rank))
-        buffer.seal()
-        buffer.start("bucket", "")
-        assert buffer.part(5, 10).tolist() == [0] * 5 + [comm.size - 1] * 5
 
 
 def case_layouts_may_differ_between_ranks():

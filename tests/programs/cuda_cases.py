@@ -14,6 +14,7 @@ import ddp.horovod as hvd
 from cases import run_cases
 from ddp.comm.paths import choice, gpus
 from ddp.comm.paths.library_path import LibraryPath
+from ddp.session import current_session
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from twins import (
     assert_same_gradients,
@@ -33,6 +34,11 @@ SLOW = 200_000_000  # cycles, which is about a tenth of a second
 
 def batch(*shape):
     return [x.to(comm.device) for x in shares(*shape)]
+
+
+def join_our_backend():
+    if not dist.is_initialized():
+        ddp.torch_backend.init_process_group()
 
 
 def case_collectives():
@@ -142,9 +148,60 @@ def case_horovod():
     one_step_of(plain, model, hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1)))
 
 
+def case_a_loader_has_workers_although_the_default_device_is_the_gpu():
+    samples = [float(number) for number in range(8)]
+    with comm.device:
+        seen = torch.cat([batch.data for batch in ddp.DataLoader(samples, 4, num_workers=1)])
+    assert sorted(comm.allgather(seen).flatten().tolist()) == samples
+
+
+def case_a_resume_repeats_what_is_drawn_on_the_gpu_and_leaves_tensors_there():
+    class Noise(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.rand(2, device=comm.device)
+
+    def run(folder, last_step):
+        torch.manual_seed(0)
+        own, loader = {"sum": torch.zeros(2, device=comm.device)}, ddp.DataLoader(Noise(), 4)
+        with ddp.Checkpoints({"own": own, "loader": loader}, folder=folder) as checkpoints:
+            for share in (_unfinished_epoch := iter(loader)):
+                own["sum"] += share.data.sum(0) * torch.rand(2, device=comm.device)
+                checkpoints.step()
+                if share.step == last_step:
+                    break
+        return own["sum"]
+
+    variant = current_session().world.job.may_share_memory
+    run(f"parts-{variant}", 1)
+    assert run(f"parts-{variant}", 3).equal(run(f"whole-{variant}", 3))
+
+
+def case_a_futures_callback_is_waited_for_on_any_stream():
+    def add_one_slowly(future):
+        torch.cuda._sleep(SLOW)
+        return future.value()[0] + 1
+
+    join_our_backend()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        time.sleep(0.1 * comm.rank)  # so that on rank 0, our thread runs the callback
+        work = dist.all_reduce(torch.ones(1, device=comm.device), async_op=True)
+        assert work.get_future().then(add_one_slowly).wait().item() == comm.size + 1
+
+
+def case_a_send_leaves_although_its_gpu_was_still_working():
+    join_our_backend()
+    other, got = 1 - comm.rank, torch.zeros(4, device=comm.device)
+    work = dist.irecv(got, other)
+    torch.cuda._sleep(SLOW)
+    dist.send(torch.ones(4, device=comm.device), other)
+    assert work.wait() and got.tolist() == [1] * 4
+
+
 def case_pytorchs_wrapper_on_our_backend():
-    if not dist.is_initialized():
-        ddp.torch_backend.init_process_group()
+    join_our_backend()
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(plain := mlp().to(comm.device)))
     one_step_of(plain, model, torch.optim.SGD(model.parameters(), lr=0.1))
 

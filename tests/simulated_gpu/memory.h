@@ -31,9 +31,26 @@ class Blocks {
     blocks_[static_cast<const char*>(address)] = std::move(block);
   }
 
-  Block remove(const void* address) {
+  void release(const void* address) {
     std::lock_guard lock(mutex_);
-    return blocks_.extract(static_cast<const char*>(address)).mapped();
+    Block block = blocks_.extract(static_cast<const char*>(address)).mapped();
+    if (block.stream) freed_[block.stream].emplace_back(block.bytes, block.size);
+  }
+
+  // torch's allocator gives a freed block to the next tensor of the stream that allocated it, without
+  // waiting for other streams, unless `record_stream` was called (c10/cuda/CUDACachingAllocator.cpp).
+  // Here the next tensor overwrites every such block that some kernel has yet to use.
+  void reuse_freed(Stream& stream) {
+    std::unique_lock lock(mutex_);
+    auto freed = std::exchange(freed_[&stream], {});
+    lock.unlock();
+    std::erase_if(freed, [](auto& block) { return block.first.expired(); });
+    if (freed.empty()) return;
+    stream.launch([freed] {
+      for (auto& [bytes, size] : freed) {
+        if (auto in_use = bytes.lock()) std::memset(in_use.get(), kGarbage, size);
+      }
+    });
   }
 
   // Returns the real bytes behind an address, or null if it lies in no block.
@@ -60,6 +77,7 @@ class Blocks {
 
   std::mutex mutex_;
   std::map<const char*, Block> blocks_;
+  std::map<Stream*, std::vector<std::pair<std::weak_ptr<char>, size_t>>> freed_;
 };
 
 inline Blocks& blocks = *new Blocks;
@@ -70,15 +88,8 @@ inline std::shared_ptr<char> garbage(size_t size) {
   return bytes;
 }
 
-// torch's allocator gives a freed block to the next tensor of the stream that allocated it, without
-// waiting for other streams, unless `record_stream` was called (c10/cuda/CUDACachingAllocator.cpp).
-// Here that stream always overwrites it.
-inline void free_on_device(void* address) {
-  if (is_forked) return;
-  Block block = blocks.remove(address);
-  if (block.stream && !block.stream->graph && block.bytes.use_count() > 1) {
-    block.stream->launch([block] { std::memset(block.bytes.get(), kGarbage, block.size); });
-  }
+inline void free_block(void* address) {
+  if (!is_forked) blocks.release(address);
 }
 
 struct DeviceAllocator : c10::DeviceAllocator {
@@ -86,9 +97,11 @@ struct DeviceAllocator : c10::DeviceAllocator {
     static std::atomic<uintptr_t> next_address{uintptr_t{1} << 60};
     if (!size) return {nullptr, kDevice};
     auto* address = reinterpret_cast<void*>(next_address.fetch_add((size + 511) / 512 * 512));
-    // A graph keeps the memory that was allocated during its capture.
-    blocks.add(address, {garbage(size), size, current_stream().graph ? nullptr : &current_stream()});
-    return {address, address, free_on_device, kDevice};
+    // A graph has memory of its own, which nothing else reuses.
+    Stream* stream = current_stream().graph ? nullptr : &current_stream();
+    if (stream) blocks.reuse_freed(*stream);
+    blocks.add(address, {garbage(size), size, stream});
+    return {address, address, free_block, kDevice};
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {
@@ -99,7 +112,7 @@ struct DeviceAllocator : c10::DeviceAllocator {
 
   // Like torch's, this has no effect on memory that came from elsewhere, as through DLPack.
   void recordStream(const at::DataPtr& data, c10::Stream) override {
-    if (data.get_deleter() == free_on_device) blocks.forbid_reuse(data.get());
+    if (data.get_deleter() == free_block) blocks.forbid_reuse(data.get());
   }
 
   bool initialized() override { return true; }
@@ -114,8 +127,7 @@ struct PinnedAllocator : c10::Allocator {
     if (!size) return {nullptr, at::kCPU};
     auto bytes = garbage(size);
     blocks.add(bytes.get(), {bytes, size});
-    auto release = [](void* address) { is_forked ? Block{} : blocks.remove(address); };
-    return {bytes.get(), bytes.get(), release, at::kCPU};
+    return {bytes.get(), bytes.get(), free_block, at::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {

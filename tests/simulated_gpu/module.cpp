@@ -77,7 +77,7 @@ PYBIND11_MODULE(simulated_device, module) {
     auto* bytes = reinterpret_cast<char*>(address);
     blocks.add(bytes, {{bytes, [](char*) {}}, size});
   });
-  module.def("unpin", [](uintptr_t address) { blocks.remove(reinterpret_cast<char*>(address)); });
+  module.def("unpin", [](uintptr_t address) { blocks.release(reinterpret_cast<char*>(address)); });
   module.def("bind_nccl", bind_nccl);
   bind_graph(module);
 }

@@ -56,7 +56,14 @@ class Call {
     if (outputs.empty() && !schema().is_mutable()) return results;
     current_stream().launch(computation([op = op_, inputs = on_host(as_kernels_see), outputs] {
       Values values = inputs;
+      std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+      for (size_t i = 0; i < values.size(); i++) {
+        // A loss enlarges its output of one value before it reduces it, so it needs memory of its own.
+        if (!op.schema().arguments()[i].is_out() || !values[i].isTensor() || values[i].toTensor().dim()) continue;
+        values[i] = copies.emplace_back(inputs[i].toTensor(), inputs[i].toTensor().clone()).second;
+      }
       op.callBoxed(values);
+      for (auto& [target, copy] : copies) target.copy_(copy);
       auto output = outputs.begin();
       while (output != outputs.end()) {
         for (const at::Tensor& value : tensors_in(values[output->first])) (output++)->second.copy_(value);

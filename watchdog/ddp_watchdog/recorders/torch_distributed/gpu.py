@@ -95,6 +95,12 @@ def random_state() -> dict[str, torch.Tensor]:
     return {device.type: torch.get_device_module(device).get_rng_state()} if device else {}
 
 
+def seeded_state(seed: int) -> dict[str, torch.Tensor]:
+    """Return what `random_state` would, if the generator had just been given that seed."""
+    device = in_use()
+    return {device.type: torch.Generator(device).manual_seed(seed).get_state()} if device else {}
+
+
 def set_random_state(states: dict[str, Any]) -> None:
     if (device := in_use()) and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type].clone())
