@@ -146,7 +146,7 @@ build/horovod/.built:
 $(SIMULATED)/.simulated: $(SIMULATED)/.ready $(wildcard tests/simulated_gpu/*.*)
 	torch=$$(echo "$(abspath $(VENV))"/lib/python*/site-packages/torch) && \
 	$(CXX) -std=c++20 -shared -fPIC tests/simulated_gpu/module.cpp -o "$(@D)/lib/libcuda.so.1" \
-		-isystem "$$torch/include" -L "$$torch/lib" -Wl,-rpath,"$$torch/lib",-soname,libcuda.so.1 \
+		-isystem "$$torch/include" -L "$$torch/lib" -Wl,-rpath,"$$torch/lib" \
 		-isystem "$$("$(BIN)/python" -c "import sysconfig; print(sysconfig.get_path('include'))")" \
 		-lc10 -ltorch_cpu -ltorch_python
 	printf '%s\n' "$(CURDIR)/tests/simulated_gpu" "import simulated_gpu" \

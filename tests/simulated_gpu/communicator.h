@@ -67,8 +67,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     std::set<Link> links;
     for (auto& [link, _] : plan.transfers) links.insert(link);
     connect(links);
-    // A communicator's kernels run in the order of their launches, whatever their streams. With this
-    // variable, so do those of all communicators. Without it CUDA may still run only one at a time.
+    // A communicator's kernels run in the order of their launches, whatever their streams. With
+    // this variable, so do those of all communicators. Without it CUDA may still run only one at a
+    // time.
     static const bool has_one_order = c10::utils::check_env("NCCL_LAUNCH_ORDER_IMPLICIT") == true;
     static std::mutex launching;
     static Position latest_of_all;
@@ -116,9 +117,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
       if (socket_of(link) >= 0) continue;
       int socket = waiting[link] = ::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
       sockaddr_un address = address_of(link);
-      TORCH_CHECK(link.sends || !(bind(socket, (sockaddr*)&address, sizeof address) || listen(socket, 1)));
+      TORCH_CHECK(link.sends ||
+                  !(bind(socket, (sockaddr*)&address, sizeof address) || listen(socket, 1)));
     }
-    while (std::erase_if(waiting, [&](auto& entry) { return try_to_connect(entry.first, entry.second); }),
+    while (std::erase_if(waiting,
+                         [&](auto& entry) { return try_to_connect(entry.first, entry.second); }),
            !waiting.empty() && !is_aborted) {
       std::this_thread::sleep_for(5ms);
     }
@@ -127,7 +130,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool try_to_connect(const Link& link, int socket) {
     sockaddr_un address = address_of(link);
     int connected = !link.sends ? accept4(socket, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)
-                    : ::connect(socket, (sockaddr*)&address, sizeof address) ? -1 : socket;
+                    : ::connect(socket, (sockaddr*)&address, sizeof address) ? -1
+                                                                             : socket;
     if (connected < 0) return false;
     if (connected != socket) close(socket);
     std::lock_guard lock(mutex_);
@@ -146,19 +150,21 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     at::Tensor hosts = at::zeros({size}, at::kLong);
     Plan plan;
     for (const Link& link : links_to_all("collectives")) {
-      plan.transfers.emplace_back(link, link.sends ? at::full({1}, own, at::kLong) : hosts[link.peer]);
+      plan.transfers.emplace_back(link,
+                                  link.sends ? at::full({1}, own, at::kLong) : hosts[link.peer]);
     }
     move_bytes(plan);
     TORCH_CHECK_WITH(DistBackendError, std::get<0>(at::_unique(hosts)).numel() == size,
                      "NCCL error: invalid usage\nLast error:\nDuplicate GPU detected");
   }
 
-  // A small send ends before it is received, since it fits in a buffer. If a peer is lost, the kernel
-  // stays until it is aborted.
+  // A small send ends before it is received, since it fits in a buffer. If a peer is lost, the
+  // kernel stays until it is aborted.
   void move_bytes(const Plan& plan) {
     std::map<Link, std::deque<std::span<char>>> left;
     for (auto& [link, tensor] : plan.transfers) {
-      if (tensor.nbytes()) left[link].emplace_back(static_cast<char*>(tensor.data_ptr()), tensor.nbytes());
+      if (tensor.nbytes())
+        left[link].emplace_back(static_cast<char*>(tensor.data_ptr()), tensor.nbytes());
     }
     while (!left.empty() && !is_aborted) {
       std::vector<pollfd> sockets;

@@ -37,23 +37,30 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
 
   c10::Stream getStream(at::Device) const override { return stream_with_id(current_stream_id); }
   c10::Stream getDefaultStream(at::Device) const override { return stream_with_id(0); }
-  c10::Stream getNewStream(at::Device, int) const override { return stream_with_id(next_stream_id()); }
+  c10::Stream getNewStream(at::Device, int) const override {
+    return stream_with_id(next_stream_id());
+  }
   c10::Stream getStreamFromGlobalPool(at::Device device, bool) const override {
     return getNewStream(device, 0);
   }
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return stream_with_id(std::exchange(current_stream_id, stream.id()));
   }
-  bool queryStream(const c10::Stream& stream) const override { return query(streams[stream.id()].end()); }
+  bool queryStream(const c10::Stream& stream) const override {
+    return query(streams[stream.id()].end());
+  }
   void synchronizeStream(const c10::Stream& stream) const override {
     cudaStreamSynchronize(streams[stream.id()].end());
   }
-  bool isStreamCapturing(const c10::Stream& stream) const override { return streams[stream.id()].graph; }
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return streams[stream.id()].graph;
+  }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     device_allocator.recordStream(data, stream);
   }
 
-  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag flag) const override {
+  void record(void** handle, const c10::Stream& stream, c10::DeviceIndex,
+              c10::EventFlag flag) const override {
     if (!*handle) *handle = new Event;
     auto& event = *static_cast<Event*>(*handle);
     if (flag == c10::EventFlag::BACKEND_DEFAULT) {
@@ -136,8 +143,12 @@ struct CUDAHooks : CUDAHooksInterface {
   Device getDeviceFromPtr(void*) const override { return simulated::kDevice; }
   bool isPinnedPtr(const void* data) const override { return !!simulated::blocks.bytes_at(data); }
   Allocator* getPinnedMemoryAllocator() const override { return &simulated::pinned_allocator; }
-  const Generator& getDefaultGenerator(DeviceIndex) const override { return simulated::default_generator; }
-  Generator getNewGenerator(DeviceIndex) const override { return make_generator<simulated::Generator>(); }
+  const Generator& getDefaultGenerator(DeviceIndex) const override {
+    return simulated::default_generator;
+  }
+  Generator getNewGenerator(DeviceIndex) const override {
+    return make_generator<simulated::Generator>();
+  }
 };
 
 REGISTER_CUDA_HOOKS(CUDAHooks);

@@ -37,9 +37,10 @@ class Blocks {
     if (block.stream) freed_[block.stream].emplace_back(block.bytes, block.size);
   }
 
-  // torch's allocator gives a freed block to the next tensor of the stream that allocated it, without
-  // waiting for other streams, unless `record_stream` was called (c10/cuda/CUDACachingAllocator.cpp).
-  // Here the next tensor overwrites every such block that some kernel has yet to use.
+  // torch's allocator gives a freed block to the next tensor of the stream that allocated it,
+  // without waiting for other streams, unless `record_stream` was called
+  // (c10/cuda/CUDACachingAllocator.cpp). Here the next tensor overwrites every such block that some
+  // kernel has yet to use.
   void reuse_freed(Stream& stream) {
     std::unique_lock lock(mutex_);
     auto freed = std::exchange(freed_[&stream], {});
@@ -154,7 +155,8 @@ inline at::Tensor as_kernels_see(const at::Tensor& tensor) {
   if (!tensor.numel()) return at::empty(tensor.sizes(), options);
   auto bytes = blocks.bytes_at(tensor.const_data_ptr());
   TORCH_CHECK(bytes, "CUDA error: an illegal memory access was encountered");
-  auto seen = at::from_blob(bytes.get(), tensor.sizes(), tensor.strides(), [bytes](void*) {}, options);
+  auto seen =
+      at::from_blob(bytes.get(), tensor.sizes(), tensor.strides(), [bytes](void*) {}, options);
   seen._set_conj(tensor.is_conj());
   seen._set_neg(tensor.is_neg());
   return seen;

@@ -21,18 +21,20 @@ void start() {
 void bind_graph(py::module& module) {
   py::class_<Graph>(module, "Graph")
       .def(py::init([](bool) { return new Graph; }), py::arg("keep_graph") = false)
-      .def("capture_begin",
-           [](Graph& graph, py::object, const std::string& mode) {
-             TORCH_CHECK(current_stream_id, "CUDA graphs must be captured on a non-default stream.");
-             current_stream().graph = &graph;
-             if (mode == "global") global_capture = &graph;
-           },
-           py::arg("pool"), py::arg("capture_error_mode"))
+      .def(
+          "capture_begin",
+          [](Graph& graph, py::object, const std::string& mode) {
+            TORCH_CHECK(current_stream_id, "CUDA graphs must be captured on a non-default stream.");
+            current_stream().graph = &graph;
+            if (mode == "global") global_capture = &graph;
+          },
+          py::arg("pool"), py::arg("capture_error_mode"))
       .def("capture_end",
            [](Graph& graph) {
              global_capture = nullptr;
              for (int id = 0; id < kStreamCount; id++) streams[id].graph = nullptr;
-             TORCH_CHECK(!graph.is_invalid, "CUDA error: operation failed due to a previous error during capture");
+             TORCH_CHECK(!graph.is_invalid,
+                         "CUDA error: operation failed due to a previous error during capture");
            })
       .def("replay", [](Graph& graph) {
         for (const Kernel& kernel : graph.kernels) current_stream().launch(kernel);
@@ -42,10 +44,12 @@ void bind_graph(py::module& module) {
 // This can run only after torch has bound the base classes.
 void bind_nccl(py::module& module) {
   using Options = ProcessGroupNCCL::Options;
-  py::class_<ProcessGroupNCCL, c10d::Backend, c10::intrusive_ptr<ProcessGroupNCCL>> group(module, "ProcessGroupNCCL");
+  py::class_<ProcessGroupNCCL, c10d::Backend, c10::intrusive_ptr<ProcessGroupNCCL>> group(
+      module, "ProcessGroupNCCL");
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(group, "Options")
       .def(py::init())
-      .def("__deepcopy__", [](const Options& options, py::dict) { return c10::make_intrusive<Options>(options); })
+      .def("__deepcopy__",
+           [](const Options& options, py::dict) { return c10::make_intrusive<Options>(options); })
       .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
       .def_readwrite("split_from", &Options::split_from)
       .def_readwrite("split_color", &Options::split_color);
@@ -55,8 +59,9 @@ void bind_nccl(py::module& module) {
       .def("_group_start", [](ProcessGroupNCCL&) {})
       .def("_group_end", [](ProcessGroupNCCL&) {})
       .def("comm_split_count", [](ProcessGroupNCCL& self) { return self.split_count(); })
-      .def("perform_nocolor_split", [](ProcessGroupNCCL& self, at::Device) { self.split_without_joining(); },
-           ReleasesGil());
+      .def(
+          "perform_nocolor_split",
+          [](ProcessGroupNCCL& self, at::Device) { self.split_without_joining(); }, ReleasesGil());
 }
 
 PYBIND11_MODULE(simulated_device, module) {

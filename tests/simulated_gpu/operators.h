@@ -29,10 +29,12 @@ inline c10::IValue converted(const c10::IValue& value, const Convert& convert) {
 // One call of an operator, whose arguments are on the device.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, Values arguments) : op_(op), arguments_(std::move(arguments)) {
+  Call(const c10::OperatorHandle& op, Values arguments)
+      : op_(op), arguments_(std::move(arguments)) {
     for (size_t i = 0; i < arguments_.size(); i++) {
       if (schema().arguments()[i].name() != "generator") continue;
-      at::Generator source = arguments_[i].isNone() ? default_generator : arguments_[i].toGenerator();
+      at::Generator source =
+          arguments_[i].isNone() ? default_generator : arguments_[i].toGenerator();
       TORCH_CHECK(source.device().is_cuda(), "Expected a 'cuda' device type for generator");
       seed_ = {i, source.get<Generator>()->seed_for_a_kernel()};
     }
@@ -48,7 +50,8 @@ class Call {
         continue;
       }
       results[i] = converted(results[i], [&](const at::Tensor& tried) {
-        auto made = at::empty_strided(tried.sizes(), tried.strides(), tried.options().device(kDevice));
+        auto made =
+            at::empty_strided(tried.sizes(), tried.strides(), tried.options().device(kDevice));
         outputs.emplace_back(i, as_kernels_see(made));
         return made;
       });
@@ -58,15 +61,19 @@ class Call {
       Values values = inputs;
       std::vector<std::pair<at::Tensor, at::Tensor>> copies;
       for (size_t i = 0; i < values.size(); i++) {
-        // A loss enlarges its output of one value before it reduces it, so it needs memory of its own.
-        if (!op.schema().arguments()[i].is_out() || !values[i].isTensor() || values[i].toTensor().dim()) continue;
+        // A loss enlarges its output of one value before it reduces it, so it needs memory of its
+        // own.
+        if (!op.schema().arguments()[i].is_out() || !values[i].isTensor() ||
+            values[i].toTensor().dim())
+          continue;
         values[i] = copies.emplace_back(inputs[i].toTensor(), inputs[i].toTensor().clone()).second;
       }
       op.callBoxed(values);
       for (auto& [target, copy] : copies) target.copy_(copy);
       auto output = outputs.begin();
       while (output != outputs.end()) {
-        for (const at::Tensor& value : tensors_in(values[output->first])) (output++)->second.copy_(value);
+        for (const at::Tensor& value : tensors_in(values[output->first]))
+          (output++)->second.copy_(value);
       }
     }));
     return results;
@@ -77,12 +84,15 @@ class Call {
 
   const c10::IValue& argument_with(const c10::AliasInfo& alias) const {
     auto& all = schema().arguments();
-    auto has_it = [&](auto& argument) { return argument.alias_info() && *argument.alias_info() == alias; };
+    auto has_it = [&](auto& argument) {
+      return argument.alias_info() && *argument.alias_info() == alias;
+    };
     return arguments_.at(std::find_if(all.begin(), all.end(), has_it) - all.begin());
   }
 
   bool is_an_unsized_output(size_t i) const {
-    return schema().arguments()[i].is_out() && arguments_[i].isTensor() && !arguments_[i].toTensor().numel();
+    return schema().arguments()[i].is_out() && arguments_[i].isTensor() &&
+           !arguments_[i].toTensor().numel();
   }
 
   bool needs_a_trial() const {
@@ -139,7 +149,8 @@ class Call {
 
 // Whether the CPU's kernel serves as it is, since it reads no values or only calls other operators.
 inline bool needs_no_kernel(const c10::FunctionSchema& schema) {
-  const c10::AliasInfo* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+  const c10::AliasInfo* alias =
+      schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   const std::string& name = schema.name();
   return (alias && !alias->isWrite()) || name == "aten::set_" || name == "aten::is_set_to" ||
          name == "aten::native_dropout";
@@ -148,7 +159,8 @@ inline bool needs_no_kernel(const c10::FunctionSchema& schema) {
 inline void any_operator(const c10::OperatorHandle& op, Values* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(c10::DispatchKey::CPU),
                               "The simulated GPU cannot run ", op.schema().name());
-  if (needs_no_kernel(op.schema())) return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
+  if (needs_no_kernel(op.schema()))
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
   Call call(op, torch::jit::pop(*stack, op.schema().arguments().size()));
   for (c10::IValue& result : call.launch()) stack->push_back(std::move(result));
 }
@@ -156,14 +168,17 @@ inline void any_operator(const c10::OperatorHandle& op, Values* stack) {
 // Follows aten/src/ATen/native/cuda/Copy.cu, and CUDA's rules for memory that is not pinned: the
 // host has finished with such memory when the call returns.
 inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  auto is_pageable = [](auto& tensor) { return tensor.is_cpu() && !blocks.bytes_at(tensor.const_data_ptr()); };
+  auto is_pageable = [](auto& tensor) {
+    return tensor.is_cpu() && !blocks.bytes_at(tensor.const_data_ptr());
+  };
   at::Tensor source = is_pageable(from) ? from.clone() : as_kernels_see(from);
   source = source.expand(to.sizes());
   if (is_pageable(to)) {
     cudaStreamSynchronize(current_stream().end());
     return to.copy_(source);
   }
-  current_stream().launch(computation([target = as_kernels_see(to), source] { target.copy_(source); }));
+  current_stream().launch(
+      computation([target = as_kernels_see(to), source] { target.copy_(source); }));
   if (!non_blocking && to.device() != from.device()) cudaStreamSynchronize(current_stream().end());
   return to;
 }
@@ -174,12 +189,15 @@ using Format = std::optional<at::MemoryFormat>;
 
 inline at::Tensor empty(at::IntArrayRef size, Type type, std::optional<at::Layout>,
                         std::optional<at::Device>, std::optional<bool>, Format format) {
-  return at::detail::empty_generic(size, &device_allocator, kKeys, c10::dtype_or_default(type), format);
+  return at::detail::empty_generic(size, &device_allocator, kKeys, c10::dtype_or_default(type),
+                                   format);
 }
 
 inline at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Type type,
-                                std::optional<at::Layout>, std::optional<at::Device>, std::optional<bool>) {
-  return at::detail::empty_strided_generic(size, stride, &device_allocator, kKeys, c10::dtype_or_default(type));
+                                std::optional<at::Layout>, std::optional<at::Device>,
+                                std::optional<bool>) {
+  return at::detail::empty_strided_generic(size, stride, &device_allocator, kKeys,
+                                           c10::dtype_or_default(type));
 }
 
 inline const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef size, Format format) {

@@ -32,7 +32,8 @@ class GroupBase : public c10d::Backend {
   const c10::intrusive_ptr<Options> options;
 
   // The constructor connects nothing. Under TORCH_NCCL_BLOCKING_WAIT it starts no watchdog.
-  GroupBase(c10::intrusive_ptr<c10d::Store> store, int rank, int size, c10::intrusive_ptr<Options> given)
+  GroupBase(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+            c10::intrusive_ptr<Options> given)
       : Backend(rank, size), options(std::move(given)), store_(std::move(store)) {
     if (!blocks_in_wait_) watchdog_ = std::thread(&GroupBase::watch, this);
   }
@@ -112,13 +113,14 @@ class GroupBase : public c10d::Backend {
     return is_async ? work : nullptr;
   }
 
-  // pointToPoint: a lone message of a lazy group gets a communicator for its two ranks. A message in
-  // a batch returns no work.
+  // pointToPoint: a lone message of a lazy group gets a communicator for its two ranks. A message
+  // in a batch returns no work.
   WorkPointer message(const at::Tensor& tensor, int peer, bool sends) {
     bool is_pair = !is_eager_ && !batch_;
     Connection& connection = is_pair ? connection_to(peer) : connection_to_all();
     streams[connection.stream_id].wait_for(current_stream().end());
-    device_allocator.recordStream(tensor.storage().data_ptr(), stream_with_id(connection.stream_id));
+    device_allocator.recordStream(tensor.storage().data_ptr(),
+                                  stream_with_id(connection.stream_id));
     auto work = new_work(sends ? c10d::OpType::SEND : c10d::OpType::RECV, connection);
     Link link{"messages", is_pair ? peer > rank_ : peer, sends};
     Plan plan{{{link, as_kernels_see(tensor)}}};
@@ -163,8 +165,9 @@ class GroupBase : public c10d::Backend {
   Connection& connection(const std::string& key, int rank, int size) {
     if (!connections_.contains(key)) {
       auto* parent = key == "all" ? static_cast<GroupBase*>(options->split_from.get()) : nullptr;
-      std::string id = parent ? parent->connection_to_all().communicator->split(options->split_color)
-                              : broadcast_id(key, rank);
+      std::string id = parent
+                           ? parent->connection_to_all().communicator->split(options->split_color)
+                           : broadcast_id(key, rank);
       auto communicator = std::make_shared<Communicator>(id, rank, size);
       std::lock_guard lock(connections_mutex_);
       connections_[key] = {communicator, next_stream_id()};
@@ -178,8 +181,11 @@ class GroupBase : public c10d::Backend {
     try {
       return store_->get_to_str(key);
     } catch (const std::exception& error) {
-      C10_THROW_ERROR(DistBackendError, c10::str("[", rank_, "] is setting up NCCL communicator and "
-                      "retrieving ncclUniqueId from [0], but got error: ", error.what()));
+      C10_THROW_ERROR(DistBackendError,
+                      c10::str("[", rank_,
+                               "] is setting up NCCL communicator and "
+                               "retrieving ncclUniqueId from [0], but got error: ",
+                               error.what()));
     }
   }
 
@@ -223,8 +229,10 @@ class GroupBase : public c10d::Backend {
       std::lock_guard lock(works_mutex_);
       std::erase_if(works_, [&](auto& work) {
         if (!is_ending_) work->check_for_errors();
-        if (work->exception()) give_up(*work, c10d::ErrorType::COMM_ERROR);
-        else if (work->check_timeout(work->timeout)) give_up(*work, c10d::ErrorType::TIMEOUT);
+        if (work->exception())
+          give_up(*work, c10d::ErrorType::COMM_ERROR);
+        else if (work->check_timeout(work->timeout))
+          give_up(*work, c10d::ErrorType::TIMEOUT);
         if (!work->isCompleted()) return false;
         if (query(work->end)) work->set_outcome(c10d::WorkResult::SUCCESS);
         done_.push_back(work);
@@ -234,8 +242,9 @@ class GroupBase : public c10d::Backend {
     }
   }
 
-  // Watchdog::runLoop: it leaves a minute for dumps, and then does as the variable says. The default
-  // is to abort only the process. torchrun sets the variable to abort the communicators first.
+  // Watchdog::runLoop: it leaves a minute for dumps, and then does as the variable says. The
+  // default is to abort only the process. torchrun sets the variable to abort the communicators
+  // first.
   void give_up(WorkNCCL& work, c10d::ErrorType error) {
     enum { kNoHandling, kTearDown, kCleanUpOnly, kSkipCleanUp };
     if (error_ == c10d::ErrorType::SUCCESS) error_ = error;

@@ -143,7 +143,9 @@ inline std::atomic<Graph*> global_capture{nullptr};
 inline thread_local int capture_mode = 0;
 
 inline bool query(Position position) {
-  if (Graph* graph = position.graph ? position.graph : capture_mode ? nullptr : global_capture.load()) {
+  if (Graph* graph = position.graph ? position.graph
+                     : capture_mode ? nullptr
+                                    : global_capture.load()) {
     graph->is_invalid = true;
     TORCH_CHECK(false, "CUDA error: operation not permitted when stream is capturing");
   }

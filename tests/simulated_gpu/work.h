@@ -1,5 +1,5 @@
-// Follows ProcessGroupNCCL::WorkNCCL, in PyTorch's torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp.
-// Each comment names the function there.
+// Follows ProcessGroupNCCL::WorkNCCL, in PyTorch's
+// torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp. Each comment names the function there.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -44,7 +44,8 @@ struct WorkNCCL : c10d::Work {
   bool check_timeout(std::chrono::milliseconds limit) {
     if (Clock::now() - began_ < limit) return false;
     fail(c10d::WorkResult::TIMEOUT,
-         c10::str("[Rank ", rank_, "] Watchdog caught collective operation timeout: WorkNCCL(OpType=",
+         c10::str("[Rank ", rank_,
+                  "] Watchdog caught collective operation timeout: WorkNCCL(OpType=",
                   c10d::opTypeToString(opType_), ", Timeout(ms)=", limit.count(), ")"));
     return true;
   }

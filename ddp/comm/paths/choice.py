@@ -24,10 +24,9 @@ from ddp.comm.paths.tcp_ring import mpi_path_for
 from ddp.comm.paths.transfers import MpiPath
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.gpu_kinds import CUDA
-from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu, groups
 from ddp_watchdog.recorders.torch_distributed.gpu_calls import GpuBackend
-from ddp_watchdog.recorders.torch_distributed.pending import Pending, PendingCalls
+from ddp_watchdog.recorders.torch_distributed.pending import Pending, pending_calls_of
 
 LARGE_BYTES = 32 << 10  # Gloo takes a hundred times as long as MPI for a small call
 
@@ -149,7 +148,7 @@ def _follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
     They return before they are done, so the group's own channel cannot show one that is stuck.
     """
     journal = group.journal
-    pending = _pending_calls(group.job.watchdog)
+    pending = pending_calls_of(group.job.watchdog)
     channel = journal.open_channel(f"{group.name} ({library.name})", group.channel)
     group.on_free.insert(0, functools.partial(journal.close_channel, channel))
     backend = GpuBackend(library.device, lambda _: library.backend)
@@ -164,14 +163,6 @@ def _follow_on_the_gpu(group: Group, library: LibraryPath) -> None:
         return work
 
     library.launch = launch
-
-
-@functools.cache
-def _pending_calls(watchdog: Watchdog) -> PendingCalls:
-    pending = PendingCalls(watchdog.journal)
-    pending.start()
-    watchdog.before_close.append(pending.close)
-    return pending
 
 
 def _close_library(group: Group) -> None:

@@ -11,8 +11,8 @@ class GpuKind:
     device_type: str  # as in `torch.device`
     library: str  # its collectives. In lower case, this is torch's name for that backend
     graph_class: str  # what captures a graph, in torch's module for the device
-    # The driver's library and its function that sets a thread's capture mode, if it has such modes.
-    capture_mode: tuple[str, str] | None
+    driver: str  # the name of its shared library, without a version
+    set_capture_mode: str  # the driver's function for a thread's capture mode, if it has one
     mpi_query: str  # MPI's function that says whether it can read the GPU's memory
     visible_devices: str  # the variable with which a scheduler hands out GPUs
     device_file: str  # how the paths of the driver's files begin
@@ -26,7 +26,8 @@ CUDA = GpuKind(
     device_type="cuda",
     library="NCCL",
     graph_class="CUDAGraph",
-    capture_mode=("libcuda.so.1", "cuThreadExchangeStreamCaptureMode"),
+    driver="libcuda.so",
+    set_capture_mode="cuThreadExchangeStreamCaptureMode",
     mpi_query="MPIX_Query_cuda_support",
     visible_devices="CUDA_VISIBLE_DEVICES",
     device_file="/dev/nvidia",
@@ -40,7 +41,8 @@ ROCM = GpuKind(
     device_type="cuda",
     library="NCCL",
     graph_class="CUDAGraph",
-    capture_mode=("libamdhip64.so", "hipThreadExchangeStreamCaptureMode"),
+    driver="libamdhip64.so",
+    set_capture_mode="hipThreadExchangeStreamCaptureMode",
     mpi_query="MPIX_Query_rocm_support",
     visible_devices="ROCR_VISIBLE_DEVICES",
     device_file="/dev/kfd",
@@ -53,7 +55,8 @@ XPU = GpuKind(
     device_type="xpu",
     library="XCCL",
     graph_class="XPUGraph",
-    capture_mode=None,
+    driver="libze_loader.so",
+    set_capture_mode="",
     mpi_query="MPIX_Query_ze_support",
     visible_devices="ZE_AFFINITY_MASK",
     device_file="/dev/dri/",

@@ -9,6 +9,7 @@ import functools
 import threading
 import weakref
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -155,6 +156,9 @@ def prepare_to_query(device: torch.device) -> None:
     """Make it safe for this thread to query events, also during a capture that is not torch's."""
     with ignoring(OSError, AttributeError, RuntimeError, ValueError):
         use(device)
-        if (kind := kind_of(device)) and kind.capture_mode:
-            library, function = kind.capture_mode
-            ctypes.CDLL(library)[function](ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED)))
+        if (kind := kind_of(device)) and kind.set_capture_mode:
+            # It must be the copy that torch has loaded, which for ROCm lies in torch's own folder.
+            loaded = Path("/proc/self/maps").read_text().split()
+            for path in {path for path in loaded if f"/{kind.driver}" in path}:
+                mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+                ctypes.CDLL(path)[kind.set_capture_mode](ctypes.byref(mode))

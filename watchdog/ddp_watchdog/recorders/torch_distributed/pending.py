@@ -4,6 +4,7 @@ A rank may wait for such a call where no hook sees it: in C++, or in `loss.item(
 polls the calls, and journals the unfinished ones as a failed poll.
 """
 
+import functools
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from ddp_watchdog.journal.writer import ENTRY_PEER, ENTRY_SEQ, Entry, Journal, Role, ThreadLog
 from ddp_watchdog.model.evidence import ANY
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.recorders.torch_distributed.gpu_calls import Check, GpuCall
 from ddp_watchdog.recorders.torch_distributed.groups import Group
@@ -291,6 +293,15 @@ class PendingCalls:
         self._closing.set()
         self._thread.join(1.0)
         self.let_go()
+
+
+@functools.cache
+def pending_calls_of(watchdog: Watchdog) -> PendingCalls:
+    """Return the rank's calls, which the recorder and the library share as they share its GPU."""
+    pending = PendingCalls(watchdog.journal)
+    pending.start()
+    watchdog.before_close.append(pending.close)
+    return pending
 
 
 def _test_of(work: Any) -> Check:

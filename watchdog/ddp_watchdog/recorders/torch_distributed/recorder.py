@@ -16,7 +16,7 @@ from ddp_watchdog.model.evidence import BUSY_FACTOR, Kind, Place
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu, groups, operators
 from ddp_watchdog.recorders.torch_distributed.groups import Groups
-from ddp_watchdog.recorders.torch_distributed.pending import PendingCalls
+from ddp_watchdog.recorders.torch_distributed.pending import pending_calls_of
 from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
 
 
@@ -33,10 +33,8 @@ class Recorder:
         self._watchdog = watchdog
         self.journal = watchdog.journal
         self.groups = Groups(self.journal, watchdog.identity.size, self._note_gpu)
-        self.pending = PendingCalls(self.journal)
-        self.pending.start()
+        self.pending = pending_calls_of(watchdog)
         self._joins = self.journal.open_channel("process groups")
-        watchdog.before_close.append(self.pending.close)
 
     @classmethod
     def of(cls, watchdog: Watchdog) -> "Recorder":

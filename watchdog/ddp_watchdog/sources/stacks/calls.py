@@ -44,7 +44,7 @@ _SYMBOLS = {
 _INSIDE_MPI = re.compile(r"^(ompi|opal|mca|MPI(R|C|D\w*))_")
 _WAITS_FOR_WORK = re.compile(r"c10d::.*(Work\w*::(wait|synchronize)|wait_tensor|Store::\w*[wW]ait)")
 _WAITS_FOR_FUTURE = re.compile(r"Future(Wrapper)?::wait")
-_IN_HOROVOD_OR_NCCL = re.compile(r"horovod::.*WaitAndClear|^p?nccl[A-Z]|ProcessGroupNCCL::")
+_IN_HOROVOD_OR_NCCL = re.compile(r"horovod::.*WaitAndClear|^p?nccl[A-Z]|ProcessGroup[NX]CCL::")
 _GLOO_WORK = re.compile(r"Async(?:Sparse)?([A-Z][a-zA-Z]*?)(?:Coalesced|CUDA\w*)?Work::")
 _IN_A_LIBRARY = re.compile(rf"{_INSIDE_MPI.pattern}|^(P?MPI|pmix|uc[ps])_|horovod::|nccl|gloo::")
 # mpi4py builds these from other MPI calls, which differ by rank, so the source line names the op.

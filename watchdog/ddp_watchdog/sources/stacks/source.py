@@ -11,6 +11,7 @@ from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Call, Counts, JobSnapshot, RankSnapshot, Stack
 from ddp_watchdog.model.frames import source_line
+from ddp_watchdog.model.gpu_kinds import GPU_KINDS
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.sources.stacks import calls
@@ -22,6 +23,7 @@ from ddp_watchdog.system.stacks import is_python, python_stack, sample_rank, sym
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
 from ddp_watchdog.system.waits import sleep_left_s
 
+_GPU_DRIVERS = ["/libnccl", *(f"/{kind.driver}" for kind in GPU_KINDS.values())]
 _LIBRARY_THREADS = ("pt_gloo", "gloo_", "pt_nccl", "pt_tcpstore", "NCCL", "cuda")
 _MOVES = "moves from line to line"
 _RESAMPLE_DELAYS_S = (0.03, 0.1, 0.2)
@@ -50,7 +52,7 @@ class _Rank:
         self.compiled = not is_python(process) and "/libpython" not in maps
         # Horovod's threads exchange messages all the time, also when the job hangs.
         self.always_talks = "/horovod/" in maps
-        self.spins_in_calls = uses_mpi(process) or "/libnccl" in maps or "/libcuda" in maps
+        self.spins_in_calls = uses_mpi(process) or any(name in maps for name in _GPU_DRIVERS)
         has_segments = uses_mpi(process) and not self.always_talks
         self._memory = SharedMemory(process) if has_segments else None
         self.stack: Stack = ()
