@@ -55,6 +55,27 @@ def test_an_abort_on_nccl_is_its_timeout_only_after_a_silence(silent_s, verdict)
     assert verdict_of(aborted, ended) == verdict
 
 
+@pytest.mark.parametrize(
+    ("failure", "verdict"),
+    [
+        (Failure("signal", "Aborted"), ("stalled", [1])),
+        (Failure("exception", "AssertionError: the loss is NaN", at=160.0), ("stalled", [1])),
+        (Failure("signal", "Segmentation fault"), ("crashed", [0])),
+    ],
+)
+def test_an_end_that_follows_nccls_timeout_needs_no_silence_to_be_a_victims(failure, verdict):
+    dead = {"alive": False, "died_at": 160.0, "failure": failure, "library_failure": "timeout"}
+    victim = still_waiting(waiting(0, CALL, waits=(), recent=(CALL,), **dead), NCCL, 0)
+    assert verdict_of(victim, late(1)) == verdict
+
+
+def test_a_rank_that_nccl_has_yet_to_abort_still_waits_for_its_message():
+    receive = Call("recv", 1, kind=Kind.RECEIVE, peer=2, started=100.0)
+    dead = {"alive": False, "failure": Failure("signal", "Aborted"), "library_failure": "timeout"}
+    first = still_waiting(late(0, polled=(receive._replace(peer=1),), **dead), NCCL, silent_s=0)
+    assert verdict_of(first, late(1, polled=(receive,)), late(2)) == ("stalled", [2])
+
+
 def test_a_victim_is_not_put_back_in_a_call_that_has_ended_since_its_last_test():
     first, fatal = CALL._replace(seq=1), CALL._replace(seq=10)
     fields = {"polled": (first,), "recent": (first, fatal), "counts": {CALL.comm: Counts(10, 9)}}

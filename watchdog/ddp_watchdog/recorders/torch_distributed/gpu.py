@@ -121,7 +121,7 @@ def is_capturing(device: torch.device) -> bool:
 def is_any_capturing() -> bool:
     """Whether a thread is capturing a graph, so that no event may be queried.
 
-    On ROCm 7.0 a query by any thread, in any mode, spoils a capture (ROCm/hip, issue 3876).
+    On ROCm 7.0 a query by any thread, in any mode, spoils a capture.
     """
     return bool(_capturing)
 

@@ -33,11 +33,12 @@ class GpuBackend:
     def mark(self) -> Check:
         """Return a check for whether the current stream has finished the work queued so far."""
         # A barrier may name no GPU, and an event would then make a context on GPU 0.
-        if self.device.index is None:
-            return lambda: True
-        gpu.notice_captures(self.device)
-        has_finished: Check = gpu.mark(self.device).query
-        return has_finished
+        if self.device.index is not None:
+            with ignoring(RuntimeError):  # the program gets a GPU's error from its own next call
+                gpu.notice_captures(self.device)
+                has_finished: Check = gpu.mark(self.device).query
+                return has_finished
+        return lambda: True
 
     def failure(self) -> str | None:
         """Return what NCCL's watchdog has found, or "". None means that it cannot be asked."""
