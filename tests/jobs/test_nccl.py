@@ -5,7 +5,7 @@ import pytest
 import nccl_jobs
 from attaching import assert_progress, attach, source_lines, torchrun, verdict_of
 from tiers import repeats_but
-from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, watch
+from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, free_port, watch
 from verdicts import assert_verdict, running_ranks
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +37,17 @@ def test_a_hang_has_the_same_culprit_whichever_timeout_ends_it(start, case):
     assert ("waiting for its GPU" in report["summary"]) == name.startswith("stuck_kernel")
     for culprit in culprits:
         assert name in [frame["function"] for frame in report["ranks"][culprit]["stack"]]
+
+
+@pytest.mark.repeat
+def test_a_stalled_rank_that_outlives_its_victims_has_its_line(start):
+    """As under srun, nothing ends the other ranks when one dies."""
+    ranks = f"for r in 0 1 2; do RANK=$r python {nccl_jobs.NCCL_FAULTS} busy & done; wait"
+    env = nccl_jobs.SETTINGS["nccls_plain"] | {"WORLD_SIZE": "3", "NCCL_SOCKET_IFNAME": "lo"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = start(["watch", "--", "sh", "-c", ranks], ranks=0, env=env, program="ddp")
+    report = assert_verdict(job, "stalled", [1])
+    assert "in busy" in report["summary"] and "timeout=" in report["advice"][-1]
 
 
 @pytest.mark.parametrize("case", repeats_but(nccl_jobs.HEALTHY, "healthy-ours_blocking"))

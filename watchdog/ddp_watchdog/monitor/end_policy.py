@@ -139,8 +139,12 @@ class EndPolicy:
         self, job: JobSnapshot, verdict: Verdict, evidence: JobEvidence | None = None
     ) -> Findings | None:
         # After a death the launcher is already ending the job, and will not wait for py-spy.
-        if not (evidence and job.has_a_death):
-            evidence = self._ask(EvidenceRequest(not job.has_a_death, ending=True), _URGENT_S)
+        # But not every launcher ends a stalled rank whose victims have timed out.
+        culprits = [job.ranks[rank] for rank in verdict.culprits if rank in job.ranks]
+        is_left_behind = verdict.cause is Cause.STALLED and any(rank.alive for rank in culprits)
+        stacks = is_left_behind or not job.has_a_death
+        if stacks or not evidence:
+            evidence = self._ask(EvidenceRequest(stacks, ending=True), _URGENT_S)
         return Findings(job, verdict, evidence=evidence) if evidence else None
 
     def _after_silence(self, local: JobEvidence) -> Findings | None:

@@ -42,6 +42,8 @@ def stalled(findings: Findings) -> Explanation:
     ]
     if not culprit.counts:
         advice[1] = "If the start takes that long, set DDP_START_TIMEOUT."
+    if any(rank.timed_out for rank in findings.job.ranks.values()):
+        advice[1] = "If the wait is expected, give the process group a longer `timeout=`."
     if activity and activity.starved:
         advice[0] = f"It mostly waited for a core. Find what else runs on {culprit.host}."
     if (wait := wait_of_rank(findings, culprit.rank)) and wait.kind == "gpu":
