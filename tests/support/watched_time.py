@@ -1,6 +1,7 @@
 """Ends the pauses of programs/pauses.py, by the time for which monitors have looked at the job."""
 
 import contextlib
+import time
 from collections import defaultdict
 
 import psutil
@@ -15,6 +16,7 @@ class Pauses:
 
     def __init__(self, folder, hang_timeout, memories):
         self._folder, self._hang_timeout, self._memories = folder, hang_timeout, memories
+        self._created_at = time.time()
         self._looked_at = {}  # for each pause, and each host's journal folder
         self._watched_s = defaultdict(float)  # likewise
 
@@ -36,8 +38,11 @@ class Pauses:
         for memory in self._memories:
             for path in _followed_files(memory):
                 with contextlib.suppress(OSError, psutil.Error):
-                    if self._folder.samefile(psutil.Process(int(path.stem)).cwd()):
-                        looks[path.parent] = max(path.stat().st_mtime, looks.get(path.parent, 0))
+                    rank, looked_at = psutil.Process(int(path.stem)), path.stat().st_mtime
+                    # A killed job leaves its files behind, and its pids may now be this job's.
+                    is_current = looked_at > self._created_at
+                    if is_current and self._folder.samefile(rank.cwd()):
+                        looks[path.parent] = max(looked_at, looks.get(path.parent, 0))
         return looks
 
 
