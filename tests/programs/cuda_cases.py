@@ -167,11 +167,12 @@ def case_a_resume_repeats_what_is_drawn_on_the_gpu_and_leaves_tensors_there():
         torch.manual_seed(0)
         own, loader = {"sum": torch.zeros(2, device=comm.device)}, ddp.DataLoader(Noise(), 4)
         with ddp.Checkpoints({"own": own, "loader": loader}, folder=folder) as checkpoints:
-            for share in (_unfinished_epoch := iter(loader)):
+            for share in (epoch := iter(loader)):
                 own["sum"] += share.data.sum(0) * torch.rand(2, device=comm.device)
                 checkpoints.step()
                 if share.step == last_step:
                     break
+        epoch.close()  # only now, or the checkpoint would take the epoch as finished
         return own["sum"]
 
     variant = current_session().world.job.may_share_memory

@@ -1,7 +1,11 @@
-"""Asking what the main thread does must never hang the process."""
+"""Asking what the main thread does must never hang the process, or keep its objects alive."""
 
+import gc
 import subprocess
 import sys
+import weakref
+
+from ddp_watchdog.system.main_thread import main_frame
 
 # A collection is made to fall on each allocation in turn. Freeing a `threading.local` takes the
 # lock that Python holds while it lists the threads.
@@ -25,3 +29,16 @@ assert main_frame() and not gc.isenabled()
 
 def test_a_garbage_collection_at_that_moment_does_no_harm():
     subprocess.run([sys.executable, "-c", PROGRAM], check=True, timeout=120)
+
+
+def test_the_variables_of_a_function_end_with_it():
+    def function():
+        variable = {1}
+        assert main_frame()
+        return weakref.ref(variable)
+
+    gc.disable()
+    try:
+        assert function()() is None
+    finally:
+        gc.enable()

@@ -37,4 +37,9 @@ def _of_thread(thread: threading.Thread, by_thread: Callable[[], dict[int, Any]]
         except BaseException:
             gc.enable()
             raise
-    return found.get(thread.ident or 0)
+    try:
+        return found.get(thread.ident or 0)
+    finally:
+        # It holds this very frame. That cycle would keep every thread's frames, and the program's
+        # tensors in them, until the next garbage collection.
+        found.clear()
