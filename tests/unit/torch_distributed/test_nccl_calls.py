@@ -140,6 +140,15 @@ def test_a_timeout_that_a_wait_has_raised_is_soon_forgotten(rank, monkeypatch):
     assert (rank.look(), rank.facts["library_failure"]) == (([], 0), "")
 
 
+def test_after_a_lost_connection_a_rank_waits_in_its_newest_collective(rank):
+    rank.issue(NcclWork()).outcome.set_result(SUCCESS)
+    works = [rank.issue(NcclWork()) for _ in range(3)]
+    works[0].has_run = works[1].has_run = True
+    rank.error = COMM_ERROR
+    works[0].outcome.set_result(COMM_ERROR)
+    assert (rank.look(), rank.facts["library_failure"]) == (([4], 1), "connection")
+
+
 def test_a_call_that_ended_before_a_connection_was_lost_has_not_failed(rank):
     rank.marks_passed = 3
     rank.issue(None), rank.issue(None)

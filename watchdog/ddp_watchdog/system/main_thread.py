@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 
 def main_frame() -> FrameType | None:
@@ -14,8 +14,7 @@ def main_frame() -> FrameType | None:
 
 
 def frame_of(thread: threading.Thread) -> FrameType | None:
-    frame: FrameType | None = _of_thread(thread, sys._current_frames)
-    return frame
+    return cast("FrameType | None", _of_thread(thread, sys._current_frames))
 
 
 def handled_by_main() -> BaseException | None:

@@ -86,8 +86,9 @@ class GpuCall:
         if self.failure:
             return False
         is_over = bool(self._is_over and self._is_over())
-        if self._outcome is not None:
-            self.failure = _FAILURES[int(self._outcome.value())] if self._outcome.done() else ""
+        if self._outcome is not None and self._outcome.done():
+            self.failure = _FAILURES[int(self._outcome.value())]
+        # After the first failure, NCCL's watchdog gives no later call an outcome.
         elif (failure := self._backend.failure()) and (failure == "timeout" or not is_over):
             self.failure = failure  # a connection may have been lost just after this call ended
         return is_over and not self.failure

@@ -127,10 +127,11 @@ def _watch_destroy(c10d: ModuleType) -> Callable[..., None]:
 
     @functools.wraps(original)
     def destroy_process_group(group: Any = None) -> None:
-        if recorder := _recorder():
-            recorder.pending.drop_failed()
+        recorder = _recorder()
         last = recorder and (group is None or group is c10d.GroupMember.WORLD)
         with recorder.leaving() if recorder and last else contextlib.nullcontext():
             original(group)
+        if recorder:
+            recorder.pending.drop_failed()
 
     return destroy_process_group
