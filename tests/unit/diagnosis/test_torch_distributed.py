@@ -69,6 +69,14 @@ def test_an_end_that_follows_nccls_timeout_needs_no_silence_to_be_a_victims(fail
     assert verdict_of(victim, late(1)) == verdict
 
 
+def test_a_victim_that_the_abort_let_run_to_its_end_has_not_exited_early():
+    victim = {"waits": (), "recent": (CALL,), "alive": False, "library_failure": "timeout"}
+    aborted = waiting(0, CALL, failure=Failure("signal", "Aborted"), **victim)
+    finished = waiting(2, CALL, finalising=True, **victim)
+    stuck = waiting(1, CALL, gpu_is_behind=True, library_failure="timeout")
+    assert verdict_of(still_waiting(aborted, NCCL, 0), stuck, finished) == ("stalled", [1])
+
+
 def test_a_rank_that_nccl_has_yet_to_abort_still_waits_for_its_message():
     receive = Call("recv", 1, kind=Kind.RECEIVE, peer=2, started=100.0)
     dead = {"alive": False, "failure": Failure("signal", "Aborted"), "library_failure": "timeout"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ddp_watchdog.diagnosis.blame import blame
 from ddp_watchdog.diagnosis.death_order import fell_after_a_kill, host_that_died_first
+from ddp_watchdog.diagnosis.interrupted_waits import before_its_release
 from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
@@ -156,6 +157,7 @@ def _may_include_cancelled(dead: list[RankSnapshot], job: JobSnapshot) -> bool:
 
 
 def _network_failure(job: JobSnapshot, noticed: list[RankSnapshot]) -> Verdict:
+    job = replace(job, ranks={n: before_its_release(rank) for n, rank in job.ranks.items()})
     if gone := find_early_exits(before_the_end(job)):
         return blame(Cause.EXITED, gone, job)
     if any(rank.timed_out for rank in noticed):

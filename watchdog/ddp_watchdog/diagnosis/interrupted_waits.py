@@ -11,7 +11,7 @@ _SHORTEST_TIMEOUT_S = 3.0
 def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnapshot:
     """Put an ended rank back in its unfinished call. The job had been silent for `silent_s`."""
     failure = rank.failure
-    calls = _unfinished(rank, route)
+    calls = _unfinished(rank, route.is_on_gpus)
     if failure is None:  # the launcher may have ended it before it could record its error
         if not (route.library and calls and (calls[0].collective or rank.polled)) or rank.waits:
             return rank
@@ -23,6 +23,13 @@ def still_waiting(rank: RankSnapshot, route: Route, silent_s: float) -> RankSnap
     if not calls and failure.kind == "timeout":  # in the program's own use of the store, perhaps
         return replace(rank, failure=replace(failure, kind="exception"))
     return replace(rank, failure=failure, waits=calls, polled=(), finalising=False)
+
+
+def before_its_release(rank: RankSnapshot) -> RankSnapshot:
+    """Put a rank back in the call that timed out, if NCCL's abort let it run on to its end."""
+    if rank.library_failure != "timeout" or not rank.finalising:
+        return rank
+    return replace(rank, alive=True, finalising=False, waits=_unfinished(rank, is_on_gpu=True))
 
 
 def _caused_by_nccl(
@@ -43,7 +50,7 @@ def _caused_by_nccl(
     return None
 
 
-def _unfinished(rank: RankSnapshot, route: Route) -> tuple[Call, ...]:
+def _unfinished(rank: RankSnapshot, is_on_gpu: bool) -> tuple[Call, ...]:
     """Return the call that the rank was last seen to wait for. On a GPU there may be several."""
 
     def is_done(call: Call) -> bool:
@@ -53,7 +60,7 @@ def _unfinished(rank: RankSnapshot, route: Route) -> tuple[Call, ...]:
     message = (call for call in rank.recent[-1:] if not call.collective)
     # Tests are journalled a few times a second, so the latest may be of a call that has ended.
     seen = [*rank.waits, *(call for call in rank.polled if not is_done(call))]
-    calls = seen if seen and route.is_on_gpus else [*seen, *message, *collectives, *rank.polled][:1]
+    calls = seen if seen and is_on_gpu else [*seen, *message, *collectives, *rank.polled][:1]
     if rank.step_is_counted:
         calls = [call._replace(step=rank.step) for call in calls]
     return tuple(call._replace(main=True, either=False) for call in calls)
