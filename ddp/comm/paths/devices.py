@@ -12,8 +12,9 @@ def choose_device(name: str, local_rank: int) -> torch.device:
     if not visible and name in ("auto", "cpu"):
         return torch.device("cpu")
     if not visible:
+        reason = "it sees no GPU" if gpu.is_built_in(name) else f"it was not built for {name}"
         raise UsageError(
-            f"The device is {name}, but torch {torch.__version__} cannot use one.\n"
+            f"The device is {name}, but torch {torch.__version__} cannot use one: {reason}.\n"
             f"Ask the scheduler for GPUs and install a build of torch for {name}, or choose cpu."
         )
     device = visible[local_rank % len(visible)]

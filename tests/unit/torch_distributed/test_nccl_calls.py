@@ -177,3 +177,24 @@ def test_a_group_on_xccl_is_followed_on_its_gpu(tmp_path, monkeypatch):
     assert groups.libraries_in("xccl") == ["XCCL"]
     assert group.gpu and group.channel.name.endswith("(XCCL)")
     assert noted == [("XCCL", torch.device("xpu"))]
+
+
+def test_a_capture_is_wrapped_once_although_the_process_has_two_gpus(monkeypatch):
+    """Two wrappers would each take the same lock."""
+
+    class Graph:
+        def capture_begin(self):
+            pass
+
+        def capture_end(self):
+            pass
+
+    begin = Graph.capture_begin
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    for index in (6, 7):
+        gpu.notice_captures(torch.device("cuda", index))
+    assert Graph.capture_begin.__wrapped__ is begin
+    (graph := Graph()).capture_begin()
+    assert gpu.is_any_capturing()
+    graph.capture_end()
+    assert not gpu.is_any_capturing()

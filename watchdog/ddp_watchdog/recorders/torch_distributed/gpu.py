@@ -51,6 +51,12 @@ def visible() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(count)]
 
 
+def is_built_in(device_type: str) -> bool:
+    """Whether this torch was built for that type of GPU."""
+    is_rocm = device_type == ROCM.device_type and torch.version.hip
+    return bool(is_rocm or getattr(torch.version, device_type, None))
+
+
 def in_use() -> torch.device | None:
     """Return this thread's GPU, or None if the process has not started one. It starts none."""
     for device_type in DEVICE_TYPES:
@@ -130,9 +136,12 @@ def is_any_capturing() -> bool:
 def notice_captures(device: torch.device) -> None:
     """Wrap the start and the end of torch's graph captures, for `is_any_capturing`."""
     kind = kind_of(device)
-    graph_class: Any = kind and getattr(torch.get_device_module(device), kind.graph_class, None)
-    if not graph_class:
-        return
+    if graph_class := kind and getattr(torch.get_device_module(device), kind.graph_class, None):
+        _wrap_captures(graph_class)
+
+
+@functools.cache  # all the GPUs of a process share the class
+def _wrap_captures(graph_class: Any) -> None:
     begin, end = graph_class.capture_begin, graph_class.capture_end
 
     @functools.wraps(begin)
