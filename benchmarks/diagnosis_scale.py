@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.text import render
@@ -50,7 +50,7 @@ def measure(scenario: Callable[[int, int], Call | None], size: int) -> str:
     diagnosed = time.perf_counter()
     samples = {rank: stacks[rank % len(stacks)] for rank in range(size)}
     evidence = JobEvidence([HostEvidence("n1", job, samples=samples)])
-    report = build_report(Findings(job, verdict, 300, evidence))
+    report = build_report(Conclusion(job, verdict, 300, evidence))
     text = render(report)
     return (
         f"{scenario.__name__:9}{size:8,} ranks  diagnosis {diagnosed - started:6.2f} s  "

@@ -90,7 +90,7 @@ class Replay:
         self.said = []
 
     def watch(self):
-        """Returns the findings that would have ended the job, or None."""
+        """Returns the conclusion that would have ended the job, or None."""
         mailbox = MemoryMailbox({}, self)
         return Monitor(HostCollector(self, self), lambda *_: mailbox, self.said.append).watch()
 

@@ -112,7 +112,7 @@ class Host:
 
     def start(self, name, settings, clock, until_s):
         self.name, self.settings, self._clock, self._until_s = name, settings, clock, until_s
-        self.said, self.disturbed, self.findings, self.ended_at = [], False, None, math.inf
+        self.said, self.disturbed, self.conclusion, self.ended_at = [], False, None, math.inf
 
     def look(self):
         if self.frozen[0] <= self._clock.now < self.frozen[1]:
@@ -145,11 +145,11 @@ class Host:
 
     @property
     def verdict(self):
-        return outcome(self.findings and self.findings.verdict)
+        return outcome(self.conclusion and self.conclusion.verdict)
 
 
 def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport=""):
-    """Run a monitor on each host until it ends the job. Returns the first host to have findings."""
+    """Run a monitor on each host until it ends the job. Returns the first host to reach a conclusion."""
     clock, records = Clock(len(hosts)), {}
     size, route = sum(len(host.script(0)) for host in hosts), Route(transport, hosts=len(hosts))
 
@@ -162,10 +162,10 @@ def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport
             clock.sleep(number / 100)
             collector = HostCollector(host, clock)
             monitor = Monitor(collector, lambda *_: host.mailbox, host.said.append)
-            host.findings, exchange = monitor.watch(), monitor.policy.exchange
-            if host.findings and exchange:
+            host.conclusion, exchange = monitor.watch(), monitor.policy.exchange
+            if host.conclusion and exchange:
                 exchange.announce_end()
-            if host.findings or (exchange and exchange.ended):
+            if host.conclusion or (exchange and exchange.ended):
                 host.ended_at = clock.now
             if exchange:
                 exchange.leave(collector.evidence())
@@ -174,4 +174,4 @@ def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport
 
     with ThreadPoolExecutor(len(hosts)) as pool:
         list(pool.map(run, itertools.count(1), hosts))
-    return min(hosts, key=lambda host: (not host.findings, host.ended_at))
+    return min(hosts, key=lambda host: (not host.conclusion, host.ended_at))

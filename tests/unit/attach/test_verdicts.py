@@ -15,7 +15,7 @@ def outcome(*views):
     judgement = judge(views)
     if judgement.progress:
         return "progress"
-    report = build_report(judgement.findings)
+    report = build_report(judgement.conclusion)
     assert report.summary in render(report) and render_html(report)
     return " ".join([report.cause.value, *map(str, report.culprits)])
 

@@ -5,8 +5,8 @@ import pytest
 from call_scripts import job_from
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import WHILE_EXITING, Call, Counts, Failure, JobSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.explain.causes import explain
 from simulation import job_of, late, outcome
 
@@ -16,7 +16,7 @@ BRANCH_A, BRANCH_B = "barrier@5 barrier@1 ", "barrier@6 barrier@1 "
 
 def verdict_and_words(job):
     verdict = find_proved_fault(job) or explain_silence(job)
-    words = explain(Findings(job, verdict))
+    words = explain(Conclusion(job, verdict))
     return outcome(verdict), " ".join([words.summary, *words.evidence, *words.advice])
 
 

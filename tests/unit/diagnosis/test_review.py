@@ -7,8 +7,8 @@ import pytest
 
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.review import explain_hang, reviewed
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind, Traffic
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
 from ddp_watchdog.model.network import Connection, NetworkState, Port
 from ddp_watchdog.model.route import Route
@@ -28,7 +28,7 @@ def report_on(*ranks, size=None, hosts=1, network=QUIET, **facts):
     job, route = job_of(*ranks, size=size), Route("tcp", hosts=hosts, library="Gloo")
     evidence = JobEvidence([HostEvidence("n1", job, route=route, network=network, **facts)])
     verdict = find_proved_fault(evidence.job) or explain_hang(evidence.job, evidence)
-    return build_report(reviewed(Findings(evidence.job, verdict, evidence=evidence)))
+    return build_report(reviewed(Conclusion(evidence.job, verdict, evidence=evidence)))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ NEVER = math.inf
 
 
 def outcome(*views, timeout_s=100):
-    findings, limit_s = judge_for_ending(views, timeout_s)
-    return findings.verdict.cause.value, list(findings.verdict.culprits), limit_s
+    conclusion, limit_s = judge_for_ending(views, timeout_s)
+    return conclusion.verdict.cause.value, list(conclusion.verdict.culprits), limit_s
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def test_the_silence_counts_from_the_last_data_and_leaves_out_a_suspension(
         "allreduce", 2, network=link(1, 2, idle_s=idle_s), silent_s=500, counted_s=counted_s
     )
     second = host("idle", 2, 1, network=link(2, 1, idle_s=idle_s), silent_s=500)
-    findings, _ = judge_for_ending([first, second], 100)
-    assert (findings.waited_s, findings.verdict.culprits) == (silent_s, (1,))
+    conclusion, _ = judge_for_ending([first, second], 100)
+    assert (conclusion.waited_s, conclusion.verdict.culprits) == (silent_s, (1,))
 
 
 def test_a_job_that_moves_is_not_judged():

@@ -40,5 +40,5 @@ def test_the_verdict_stands(monkeypatch, owner, name):
     hosts = Host(lambda _: [waiting(0)]), Host(lambda _: [late(1)], stack=())
     host = simulate(*hosts, timeout_s=3, transport="ib")
     assert host.verdict == ("stalled", [1])
-    assert "rank 1" in render(build.build_report(host.findings)).strip().splitlines()[0]
+    assert "rank 1" in render(build.build_report(host.conclusion)).strip().splitlines()[0]
     assert calls

@@ -62,7 +62,7 @@ def test_a_busy_rank_gets_ten_times_as_long_and_one_warning():
 )
 def test_a_healthy_job_is_neither_ended_nor_disturbed(host, timeout_s):
     simulate(host, timeout_s=timeout_s, until_s=130)
-    assert (host.findings, host.disturbed) == (None, False)
+    assert (host.conclusion, host.disturbed) == (None, False)
 
 
 def test_without_a_timeout_it_still_warns_once():
@@ -102,7 +102,7 @@ def test_a_last_message_in_flight_is_not_an_early_exit():
         call = Call("recv", 1 + int(now), kind=Kind.RECEIVE, peer=1)
         return [waiting(0, call, progress=int(now)), late(1, finalising=True)]
 
-    assert simulate(Host(script)).findings is None
+    assert simulate(Host(script)).conclusion is None
 
 
 def collective(rank, op):

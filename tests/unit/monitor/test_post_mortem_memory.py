@@ -9,8 +9,8 @@ import pytest
 
 from ddp_watchdog.journal import folder
 from ddp_watchdog.journal.writer import Journal
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, HostFacts, JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.monitor import post_mortem
@@ -76,7 +76,7 @@ def test_a_host_that_was_called_unreachable_may_turn_out_to_have_run_out_of_memo
     )
     evidence = JobEvidence([first], mute=[second])
     verdict = Verdict(Cause.UNREACHABLE, (1,))
-    save_report(build_report(Findings(evidence.job, verdict, evidence=evidence)), tmp_path, False)
+    save_report(build_report(Conclusion(evidence.job, verdict, evidence=evidence)), tmp_path, False)
     post_mortem.save_evidence(replace(second, out_of_memory=struck), tmp_path, shared=False)
     report = post_mortem.update_report([tmp_path])
     assert bool(report and "more memory" in report.advice[0]) == struck

@@ -33,7 +33,7 @@ def hosts_of(layout, work_s, link_s=lambda rank: 0.01, until_s=UNTIL_S, fields=l
 
 
 def said(hosts, until_s=UNTIL_S, **options):
-    assert simulate(*hosts, timeout_s=300, until_s=until_s, **options).findings is None
+    assert simulate(*hosts, timeout_s=300, until_s=until_s, **options).conclusion is None
     return [line for host in hosts for line in host.said]
 
 

@@ -27,7 +27,7 @@ def finished(rank, teardown=Teardown.EXIT, **fields):
 def test_ranks_that_print_and_delay_nobody_get_one_warning_and_run_on():
     host = simulate(Host(all_idle, prints=int), until_s=300)
     (warning,) = host.said
-    assert (host.findings, host.disturbed) == (None, False)
+    assert (host.conclusion, host.disturbed) == (None, False)
     assert "data.py:88" in warning
     assert "still writes output" in warning
 
@@ -50,7 +50,7 @@ def test_ranks_that_hang_before_they_meet_are_warned_of_and_get_ten_times_the_ti
     host = simulate(Host(not_yet_met), until_s=200)
     assert (host.verdict, host.ended_at) == (("stalled", [0, 1]), about(100))
     assert "data.py:88" in host.said[0]
-    assert "DDP_START_TIMEOUT" in build_report(host.findings).advice[1]
+    assert "DDP_START_TIMEOUT" in build_report(host.conclusion).advice[1]
 
 
 def test_a_slow_start_gets_no_warning_before_half_the_timeout():
@@ -69,19 +69,19 @@ def test_a_finished_rank_that_stays_idle_is_ended(teardown, ends_at, words):
     ranks = [finished(0, alive=False), finished(1, teardown)]
     host = simulate(Host(lambda _: ranks), until_s=200)
     assert (host.verdict, host.ended_at) == (("stalled", [1]), about(ends_at))
-    assert words in build_report(host.findings).summary
+    assert words in build_report(host.conclusion).summary
 
 
 @pytest.mark.parametrize("at_work", [{"busy": [1]}, {"prints": int}])
 @pytest.mark.parametrize("script", [not_yet_met, lambda _: [finished(0), finished(1)]])
 def test_work_before_the_first_call_or_after_the_last_is_never_ended(script, at_work):
-    assert simulate(Host(script, **at_work), until_s=400).findings is None
+    assert simulate(Host(script, **at_work), until_s=400).conclusion is None
 
 
 def test_the_thread_that_keeps_a_rank_alive_is_named_with_its_line():
     note = Failure("lingering", "uploader", (Frame("/project/log.py", 7, "upload"),))
     ranks = [finished(0), late(1, teardown=Teardown.EXIT, noted=note)]
-    report = build_report(simulate(Host(lambda _: ranks)).findings)
+    report = build_report(simulate(Host(lambda _: ranks)).conclusion)
     assert report.culprits == [1]
     assert 'its thread "uploader", at log.py:7' in report.summary
 
@@ -100,7 +100,7 @@ def test_a_rank_that_cannot_exit_is_named_after_the_other_hosts_have_left():
 
 def test_it_is_spared_while_a_rank_of_another_host_works():
     works = Host(lambda _: [finished(0, Teardown.NONE)], busy=[0])
-    assert simulate(works, Host(lambda _: [finished(1)]), until_s=300).findings is None
+    assert simulate(works, Host(lambda _: [finished(1)]), until_s=300).conclusion is None
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,8 @@ def test_after_its_last_evidence_a_host_waits_for_the_others(teardown, others_le
     host = Host(lambda _: [finished(0, teardown)])
     settings = Identity(0, 1, "n1", 0, 0, "/absent", 10, route=Route(hosts=2))
     host.start("n1", settings, clock, until_s=300)
-    findings = watch_until_exit(HostCollector(host, clock), peers)
-    ended = findings and (outcome(findings.verdict), clock.now)
+    conclusion = watch_until_exit(HostCollector(host, clock), peers)
+    ended = conclusion and (outcome(conclusion.verdict), clock.now)
     assert ended == (ends_at and (("stalled", [0]), about(ends_at)))
 
 
@@ -127,7 +127,7 @@ def test_a_rank_that_is_killed_is_not_shown_at_the_stack_of_an_earlier_warning()
 
     host = simulate(Host(script), timeout_s=300)
     assert "data.py:88" in host.said[0]
-    report = build_report(host.findings)
+    report = build_report(host.conclusion)
     assert (report.culprits, [rank.stack for rank in report.ranks]) == ([1], [(), ()])
 
 
@@ -135,4 +135,4 @@ def test_a_rank_that_waited_long_in_its_own_code_gets_the_whole_timeout_to_exit(
     def script(now):
         return [finished(0, Teardown.EXIT if now > 50 else Teardown.NONE, alive=now < 58)]
 
-    assert simulate(Host(script), timeout_s=6, until_s=100).findings is None
+    assert simulate(Host(script), timeout_s=6, until_s=100).conclusion is None

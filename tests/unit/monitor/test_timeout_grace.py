@@ -30,7 +30,7 @@ def goes_on(now):
 
 def test_a_caught_timeout_ends_nothing():
     host = simulate(job(4, goes_on), timeout_s=300)
-    assert (host.findings, host.timed_out_at) == (None, pytest.approx(4, abs=ONE_LOOK_S))
+    assert (host.conclusion, host.timed_out_at) == (None, pytest.approx(4, abs=ONE_LOOK_S))
 
 
 def test_an_uncaught_one_is_reported_as_the_hang_was_seen():
@@ -38,7 +38,7 @@ def test_an_uncaught_one_is_reported_as_the_hang_was_seen():
     moved_on = late(1, failure=Failure("exception", "Rank 0 gave up waiting", at=5))
     host = simulate(job(4, lambda _: [failed, moved_on]), timeout_s=300)
     assert host.verdict == ("stalled", [1])
-    assert host.findings.waited_s == pytest.approx(4, abs=ONE_LOOK_S)
+    assert host.conclusion.waited_s == pytest.approx(4, abs=ONE_LOOK_S)
 
 
 def test_a_later_crash_is_not_taken_for_the_timeout():
@@ -59,7 +59,7 @@ def test_a_busy_rank_still_gets_ten_times_as_long():
 
 def test_a_proved_hang_waits_only_for_a_short_timeout():
     finished = late(1, finalising=True)
-    assert simulate(job(8, goes_on, finished), timeout_s=300).findings is None
+    assert simulate(job(8, goes_on, finished), timeout_s=300).conclusion is None
     host = simulate(job(60, goes_on, finished), timeout_s=300)
     assert (host.verdict, host.timed_out_at) == (("exited", [1]), math.inf)
     assert host.ended_at < 3
@@ -76,4 +76,4 @@ def test_ranks_raise_whichever_host_has_decided(order):
     waits = Host(script)
     host = simulate(*[waits, Host(lambda _: [late(culprit)])][::order], timeout_s=300)
     # Between hosts it takes up to three looks: to ask, to answer and to pass the decision on.
-    assert (host.findings, waits.timed_out_at) == (None, pytest.approx(5, abs=1.5))
+    assert (host.conclusion, waits.timed_out_at) == (None, pytest.approx(5, abs=1.5))

@@ -18,21 +18,21 @@ def hosts_with(third, **options):
 def test_one_host_reports_a_stall_elsewhere_and_all_end_their_ranks():
     hosts = hosts_with(lambda _: [late(2)])
     reporter = simulate(*hosts)
-    assert (reporter.verdict, reporter.findings.verdict.waiting) == (("stalled", [2]), (0, 1))
-    assert reporter.findings.line.line == 88
-    assert sum(bool(host.findings) for host in hosts) == 1
+    assert (reporter.verdict, reporter.conclusion.verdict.waiting) == (("stalled", [2]), (0, 1))
+    assert reporter.conclusion.line.line == 88
+    assert sum(bool(host.conclusion) for host in hosts) == 1
     assert all(10 <= host.ended_at < 13 for host in hosts)
 
 
 def test_progress_on_any_host_keeps_the_job_alive():
     hosts = hosts_with(lambda now: [late(2, progress=int(now / 8))])
-    assert simulate(*hosts, until_s=60).findings is None
+    assert simulate(*hosts, until_s=60).conclusion is None
     assert not any(host.disturbed for host in hosts)
 
 
 def test_a_busy_rank_elsewhere_is_warned_of_once_for_all_hosts():
     hosts = hosts_with(lambda _: [late(2)], busy=[2])
-    assert simulate(*hosts, until_s=60).findings is None
+    assert simulate(*hosts, until_s=60).conclusion is None
     (warning,) = [line for host in hosts for line in host.said]
     assert "rank 2 is late at data.py:88 in load, on host n3" in warning
 
@@ -52,7 +52,7 @@ def test_a_phase_elsewhere_sets_the_timeout():
 )
 def test_a_fault_that_is_proved_elsewhere_needs_no_timeout(rank, cause):
     reporter = simulate(*hosts_with(lambda _: [rank]), timeout_s=600)
-    assert (reporter.verdict, reporter.findings.verdict.waiting) == ((cause, [2]), (0, 1))
+    assert (reporter.verdict, reporter.conclusion.verdict.waiting) == ((cause, [2]), (0, 1))
     assert reporter.ended_at < 8
 
 
@@ -71,7 +71,7 @@ def test_a_host_that_stops_answering_is_unreachable():
 
 def test_a_host_that_pauses_briefly_is_not():
     hosts = hosts_with(lambda now: [late(2, progress=int(now))], frozen=(1, 7))
-    assert simulate(*hosts).findings is None
+    assert simulate(*hosts).conclusion is None
 
 
 def test_a_mailbox_that_lags_only_delays_the_verdict():
@@ -81,7 +81,7 @@ def test_a_mailbox_that_lags_only_delays_the_verdict():
 
 def test_an_old_answer_is_never_taken_for_a_new_one():
     hosts = hosts_with(lambda now: [late(2, progress=int(now / 8))])
-    assert simulate(*hosts, lag_s=20, until_s=150).findings is None
+    assert simulate(*hosts, lag_s=20, until_s=150).conclusion is None
 
 
 def test_hosts_without_a_common_mailbox_blame_nobody():

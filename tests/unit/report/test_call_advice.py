@@ -8,8 +8,8 @@ import pytest
 
 from call_scripts import job_from
 from ddp_watchdog.diagnosis.causes import find_proved_fault
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Frame
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.report.explain.causes import explain
@@ -232,5 +232,5 @@ def test_advice_is_given_only_on_its_evidence(tmp_path, name):
         job.ranks[number] = replace(rank, recent=tuple(recent), waits=tuple(waits))
     evidence = JobEvidence([HostEvidence("", job, route=Route(library="Gloo"))])
 
-    advice = " ".join(explain(Findings(job, find_proved_fault(job), evidence=evidence)).advice)
+    advice = " ".join(explain(Conclusion(job, find_proved_fault(job), evidence=evidence)).advice)
     assert {piece for piece, words in PIECES.items() if words in advice} == expected, advice

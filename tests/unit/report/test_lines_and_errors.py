@@ -5,8 +5,8 @@ import pytest
 import ddp
 from ddp_watchdog.journal import exit_record
 from ddp_watchdog.journal.exit_record import describe_error, main_stack
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Failure, Frame, JobSnapshot, Kind, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_ours, telling_frame, without_interception
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.report.build import build_report
@@ -68,7 +68,7 @@ def crash_at(stack, last_call):
     failure = Failure("signal", "Aborted", stack)
     recent = (Call("call", 1, kind=last_call, site=USERS),)
     rank = RankSnapshot(0, "n1", alive=False, failure=failure, recent=recent)
-    return build_report(Findings(JobSnapshot(1, {0: rank}), Verdict(Cause.CRASHED, (0,))))
+    return build_report(Conclusion(JobSnapshot(1, {0: rank}), Verdict(Cause.CRASHED, (0,))))
 
 
 @pytest.mark.parametrize("stack", [IN_OUR_HOOK, IN_OUR_HOOK[:1], ()], ids=["ours", "json", "none"])

@@ -13,8 +13,8 @@ import ddp
 from ddp_watchdog.commands import report as report_command
 from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Counts, Failure, Frame, Kind
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import HostEvidence, JobEvidence, Sample
 from ddp_watchdog.model.run_folder import REPORT_NAME
 from ddp_watchdog.report.build import build_report
@@ -32,7 +32,7 @@ def report_of(fault, seed=0, **facts):
     job, culprit = generate(random.Random(seed), fault)
     evidence = JobEvidence([HostEvidence("", job, **facts)])
     verdict = find_proved_fault(job) or explain_silence(job)
-    return build_report(Findings(evidence.job, verdict, evidence=evidence)), culprit
+    return build_report(Conclusion(evidence.job, verdict, evidence=evidence)), culprit
 
 
 def tags_in(page):
@@ -63,7 +63,7 @@ def test_the_first_difference_is_marked():
 def report_of_a_later_wait(wait, recent):
     """Rank 0 waits for allreduce #8, and rank 1 never comes."""
     job = job_of(waiting(0, wait, recent=recent), late(1, counts={"world": Counts(7, 7)}))
-    return build_report(Findings(job, explain_silence(job)))
+    return build_report(Conclusion(job, explain_silence(job)))
 
 
 ISSUED = Call("allreduce", 8, kind=Kind.COLLECTIVE, started=2.0, ended=2.001)
@@ -136,7 +136,7 @@ def test_a_users_text_stays_text_on_the_page():
     text = '"><script>alert(1)</script><img src=x>'
     frames = (Frame(text, 1, text),)
     job = job_of(waiting(0), late(1, host=text, failure=Failure("exception", text, frames, text)))
-    page = render_html(build_report(Findings(job, find_proved_fault(job))))
+    page = render_html(build_report(Conclusion(job, find_proved_fault(job))))
     assert "&lt;script&gt;alert(1)" in page
     assert not tags_in(page) & {"script", "link", "img"}
 
@@ -154,7 +154,7 @@ def test_our_frames_are_folded_and_ranks_merged_by_what_is_left():
     }
     job = job_of(waiting(0), waiting(1), late(2))
     evidence = JobEvidence([HostEvidence("", job, samples=samples)])
-    report = build_report(Findings(job, explain_silence(job), evidence=evidence))
+    report = build_report(Conclusion(job, explain_silence(job), evidence=evidence))
     folded = (
         "Ranks 0 and 1, innermost call first:\n    [mpi-ddp]    allreduce\n    train.py:41  main"
     )

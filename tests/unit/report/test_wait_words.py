@@ -3,8 +3,8 @@
 import pytest
 
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import Activity, HostEvidence, JobEvidence, Sample, Wait
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.record import WaitsOn
@@ -18,7 +18,7 @@ def report_of(sample, cores=0.0, wants_core=False, **state):
     job = JobSnapshot(2, {0: waiter, 1: RankSnapshot(1, "n1", 101, **state)})
     activity = Activity(cores, 0, wants_core=wants_core)
     host = HostEvidence("n1", job, activity={1: activity}, samples={1: sample})
-    return build_report(Findings(job, explain_silence(job), 5, JobEvidence([host])))
+    return build_report(Conclusion(job, explain_silence(job), 5, JobEvidence([host])))
 
 
 def test_the_holder_of_a_lock_is_known_as_a_rank():

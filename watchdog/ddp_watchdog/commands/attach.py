@@ -79,10 +79,10 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if _cannot_see(result, views):
         cure = next(view.cure for view in views if view.cure)
-        seen = [*whereabouts(result.findings), *gaps(result.findings)]
+        seen = [*whereabouts(result.conclusion), *gaps(result.conclusion)]
         lines = ["The ranks' stacks cannot be read, and /proc alone gives no verdict.", cure]
         raise UsageError(printable("\n".join([*lines, "", *seen])))
-    report = build_report(result.findings)
+    report = build_report(result.conclusion)
     footer = f"Full report: ddp report {shlex.quote(str(settings.run_dir))}"
     try:
         shelve_report(settings.run_dir)
@@ -102,9 +102,9 @@ def _until_it_is_clear(
         result = judge(views)
         if not result.may_be_a_pause or _cannot_see(result, views):
             break
-        if not number and result.findings.waited_s < wait_s:
+        if not number and result.conclusion.waited_s < wait_s:
             print(
-                f"ddp: nothing has moved for {result.findings.waited_s:.0f} s, which may be a "
+                f"ddp: nothing has moved for {result.conclusion.waited_s:.0f} s, which may be a "
                 f"pause. Watching for about {wait_s:g} s in all; --wait sets that time.",
                 file=sys.stderr,
             )
@@ -112,7 +112,7 @@ def _until_it_is_clear(
 
 
 def _cannot_see(result: AttachResult, views: list[HostView]) -> bool:
-    return result.findings.verdict.cause is Cause.UNDECIDED and any(view.cure for view in views)
+    return result.conclusion.verdict.cause is Cause.UNDECIDED and any(view.cure for view in views)
 
 
 def _check_run_dir(run_dir: Path) -> None:
@@ -162,10 +162,10 @@ def _job_line(job: FoundJob) -> str:
 
 
 def _progress_text(result: AttachResult) -> str:
-    findings = result.findings
-    if not findings.job.ranks:
+    conclusion = result.conclusion
+    if not conclusion.job.ranks:
         return "ddp: the job ended while it was watched."
-    lines = [f"ddp: the job makes progress: {result.progress}.", *whereabouts(findings)]
-    lines += gaps(findings)
+    lines = [f"ddp: the job makes progress: {result.progress}.", *whereabouts(conclusion)]
+    lines += gaps(conclusion)
     lines.append("A loop that never ends looks the same. If you suspect one, attach again later.")
     return printable("\n".join(lines))

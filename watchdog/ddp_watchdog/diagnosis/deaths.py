@@ -10,8 +10,8 @@ from ddp_watchdog.diagnosis.proofs import (
     find_early_exits,
 )
 from ddp_watchdog.diagnosis.timeouts import explain_timeouts
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import ANY, BAD_ARGUMENTS, WHILE_EXITING, JobSnapshot, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.verdict import Cause, Verdict
 
 # The times of deaths this close together do not tell their order.
@@ -52,14 +52,14 @@ def first_end(job: JobSnapshot) -> Verdict | None:
     return blame(Cause.CANCELLED, [], job) if firsts else None
 
 
-def with_hidden_error(findings: Findings) -> Findings:
+def with_hidden_error(conclusion: Conclusion) -> Conclusion:
     """Blame an error that has shown no traceback yet, if it explains a wrong or missing call."""
-    job = findings.job
-    verdict = findings.verdict
+    job = conclusion.job
+    verdict = conclusion.verdict
     noted = {number: rank.noted for number, rank in job.ranks.items() if rank.noted}
     if verdict.cause in (Cause.MISMATCH, Cause.DEADLOCK):
         if len(noted) == len(job.ranks) and len({note.message for note in noted.values()}) == 1:
-            return findings  # the whole program runs inside an except block
+            return conclusion  # the whole program runs inside an except block
         hidden = {
             number: error
             for number, rank in job.ranks.items()
@@ -74,15 +74,15 @@ def with_hidden_error(findings: Findings) -> Findings:
             if all(call.started < (note.at or 0) for call in job.ranks[number].recent)
         }
     else:
-        return findings
+        return conclusion
     if not hidden:
-        return findings
+        return conclusion
     failed = {
         number: replace(job.ranks[number], failure=replace(note, kind="exception"))
         for number, note in hidden.items()
     }
     job = replace(job, ranks={**job.ranks, **failed})
-    return replace(findings, job=job, verdict=blame(Cause.CRASHED, hidden, job))
+    return replace(conclusion, job=job, verdict=blame(Cause.CRASHED, hidden, job))
 
 
 def before_the_end(job: JobSnapshot) -> JobSnapshot:

@@ -10,8 +10,8 @@ from ddp_watchdog.diagnosis import limits
 from ddp_watchdog.diagnosis.flow import Blockage, measure_flow
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import BUSY_FACTOR, Call, JobSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
 from ddp_watchdog.model.host_view import SOME_CALL, STILL_S, HostView, StacksOnly
 from ddp_watchdog.model.network import Connection
@@ -26,16 +26,16 @@ _NO_LIBRARY_WAITS_SO = ("file", "lock", "pipe", "child", "input", "output")
 
 @dataclass(frozen=True)
 class AttachResult:
-    """The findings about a job, or the sign that it makes progress."""
+    """The conclusion about a job, or the sign that it makes progress."""
 
-    findings: Findings
+    conclusion: Conclusion
     progress: str = ""  # that sign, in words
 
     @property
     def may_be_a_pause(self) -> bool:
         """Whether a healthy job could look like this for a while."""
-        job = self.findings.job
-        cause = self.findings.verdict.cause
+        job = self.conclusion.job
+        cause = self.conclusion.verdict.cause
         if self.progress or not job.ranks or any(rank.stopped for rank in job.ranks.values()):
             return False
         all_wait_for_each_other = cause in (Cause.MISMATCH, Cause.DEADLOCK, Cause.EXITED)
@@ -49,21 +49,23 @@ def judge(views: Sequence[HostView]) -> AttachResult:
     waiting = tuple(sorted(number for number, rank in job.ranks.items() if rank.waits))
     undecided = Verdict(Cause.UNDECIDED, (), waiting, _commonest_call(job))
     silent_s = min(host.silent_s for host in evidence.hosts)
-    findings = Findings(job, undecided, silent_s, evidence, StacksOnly(tuple(views)))
+    conclusion = Conclusion(job, undecided, silent_s, evidence, StacksOnly(tuple(views)))
 
     def concluding(outcome: Verdict | str) -> AttachResult:
         if isinstance(outcome, Verdict):
-            return AttachResult(replace(findings, verdict=outcome))
-        return AttachResult(replace(findings, stacks_only=StacksOnly(tuple(views), doubt=outcome)))
+            return AttachResult(replace(conclusion, verdict=outcome))
+        return AttachResult(
+            replace(conclusion, stacks_only=StacksOnly(tuple(views), doubt=outcome))
+        )
 
     if progress := _movement(views, evidence):
-        return AttachResult(findings, progress)
+        return AttachResult(conclusion, progress)
     stopped = tuple(sorted(rank.rank for rank in job.ranks.values() if rank.stopped))
     if stopped and len(stopped) < len(job.ranks):
         return concluding(replace(undecided, cause=Cause.STOPPED, culprits=stopped))
     unread = _unread(views, evidence)
     if progress := _work(views, evidence, unread):
-        return AttachResult(findings, progress)
+        return AttachResult(conclusion, progress)
     if stopped:
         return concluding("Every rank is stopped, as when a job is suspended.")
     blockages = find_blockages(evidence)
@@ -71,12 +73,12 @@ def judge(views: Sequence[HostView]) -> AttachResult:
         return concluding(
             "A rank whose stack could not be read may be inside a call or outside it."
         )
-    outcome = _without_movement(findings, unread, blockages)
+    outcome = _without_movement(conclusion, unread, blockages)
     if isinstance(outcome, str) or blockages:
         return concluding(outcome)
     if outcome.cause is not Cause.STOPPED and _ports_move(evidence):
         if outcome.cause is Cause.TRANSPORT:
-            return AttachResult(findings, "data arrives at its hosts' RDMA ports")
+            return AttachResult(conclusion, "data arrives at its hosts' RDMA ports")
         return concluding("Data arrives at the RDMA ports, perhaps for this job.")
     if outcome.cause is Cause.TRANSPORT and any(view.always_talks for view in views):
         return concluding("Horovod's own messages hide whether any data moves.")
@@ -85,8 +87,8 @@ def judge(views: Sequence[HostView]) -> AttachResult:
 
 def judge_for_ending(
     views: Sequence[HostView], timeout_s: float, was_whole: bool = False
-) -> tuple[Findings, float] | None:
-    """Return the findings about a job that stands still, and the silence at which to end it.
+) -> tuple[Conclusion, float] | None:
+    """Return the conclusion about a job that stands still, and the silence at which to end it.
 
     Unlike `judge`, this may be given the views of a long watch, and it also names a late rank that
     is busy. If the job `was_whole` earlier, the ranks that are not seen now have ended. Returns
@@ -99,27 +101,27 @@ def judge_for_ending(
         return None
     views = [replace(view, evidence=replace(view.evidence, silent_s=silent_s)) for view in views]
     result = judge(views)
-    findings = result.findings
-    job, evidence = findings.job, findings.evidence
+    conclusion = result.conclusion
+    job, evidence = conclusion.job, conclusion.evidence
     unread = _unread(views, evidence)
-    if findings.verdict.cause is Cause.UNDECIDED and not unread:
-        findings = replace(findings, verdict=_with_any_late_rank(findings))
-    verdict = findings.verdict
+    if conclusion.verdict.cause is Cause.UNDECIDED and not unread:
+        conclusion = replace(conclusion, verdict=_with_any_late_rank(conclusion))
+    verdict = conclusion.verdict
     ops = {call.op for rank in job.ranks.values() for call in rank.waits}
     if not timeout_s or ops & _WAITS_FOR_ANOTHER_JOB:
-        return findings, math.inf
+        return conclusion, math.inf
     if verdict.culprits:
         limit_s = limits.limit_s(job, verdict, evidence, timeout_in_force(job, timeout_s))
-        return findings, max(limit_s, BUSY_FACTOR * timeout_s if _ports_move(evidence) else 0)
+        return conclusion, max(limit_s, BUSY_FACTOR * timeout_s if _ports_move(evidence) else 0)
     if verdict.cause is Cause.TRANSPORT and find_blockages(evidence):
-        return findings, timeout_s
+        return conclusion, timeout_s
     # Without its stack, a rank that spins in a call looks the same as one that computes.
     may_compute = any(view.spins_in_calls and unread & view.unread.keys() for view in views)
     writes = any(seen and seen.writes for seen in map(evidence.activity, job.ranks))
     may_be_healthy = not verdict.waiting and (writes or (job.unseen and not was_whole))
     if result.progress or may_compute or may_be_healthy or _ports_move(evidence):
-        return findings, math.inf
-    return findings, max(BUSY_FACTOR * timeout_s, timeout_in_force(job, timeout_s))
+        return conclusion, math.inf
+    return conclusion, max(BUSY_FACTOR * timeout_s, timeout_in_force(job, timeout_s))
 
 
 def _combined(views: Sequence[HostView]) -> JobEvidence:
@@ -129,14 +131,14 @@ def _combined(views: Sequence[HostView]) -> JobEvidence:
     return JobEvidence([replace(host, route=route) for host in hosts])
 
 
-def _with_any_late_rank(findings: Findings) -> Verdict:
+def _with_any_late_rank(conclusion: Conclusion) -> Verdict:
     """Blame the ranks that are outside any call, even if they are busy or nobody waits for them."""
-    ranks = findings.job.ranks.values()
+    ranks = conclusion.job.ranks.values()
     outside = {rank.rank for rank in ranks if not (rank.waits or rank.finalising)}
-    if len(outside) == findings.job.size:
-        return explain_silence(findings.job)
-    outcome = outside and _late_ranks(findings.job, outside)
-    return outcome if isinstance(outcome, Verdict) else findings.verdict
+    if len(outside) == conclusion.job.size:
+        return explain_silence(conclusion.job)
+    outcome = outside and _late_ranks(conclusion.job, outside)
+    return outcome if isinstance(outcome, Verdict) else conclusion.verdict
 
 
 def _after_the_first_round_s(evidence: JobEvidence) -> float:
@@ -194,11 +196,11 @@ def _unread(views: Sequence[HostView], evidence: JobEvidence) -> set[int]:
 
 
 def _without_movement(
-    findings: Findings, unread: set[int], blockages: Sequence[Blockage]
+    conclusion: Conclusion, unread: set[int], blockages: Sequence[Blockage]
 ) -> Verdict | str:
     """Return the verdict on a job in which nothing moves, or the reason why there can be none."""
-    job = findings.job
-    undecided = findings.verdict
+    job = conclusion.job
+    undecided = conclusion.verdict
     calls = {number: job.ranks[number].waits[0] for number in undecided.waiting}
     leaving = [rank for rank in job.ranks.values() if rank.finalising]
     outside = job.ranks.keys() - calls.keys() - unread - {rank.rank for rank in leaving}
@@ -215,19 +217,19 @@ def _without_movement(
     if leaving:
         one_collective = len(ops) == 1 and named and not job.unseen
         return explain_silence(job) if one_collective else "Whom the ranks wait for is not shown."
-    undelivered = _has_undelivered_data(findings.evidence)
+    undelivered = _has_undelivered_data(conclusion.evidence)
     if named and len(ops) > 1:
         if undelivered:
             return "Data is undelivered, so some ranks may be in a call that others have left."
         odd = sorted(odd_ones_out({number: call.op for number, call in calls.items()}))
         return Verdict(Cause.MISMATCH, (*odd,), (*sorted(calls.keys() - odd),), undecided.call)
-    one_line = len({findings.stack(number) for number in calls}) == 1
+    one_line = len({conclusion.stack(number) for number in calls}) == 1
     if ops in ({"send"}, {"ssend"}, {"recv"}) and (one_line or job.size == 2):
         return replace(undecided, cause=Cause.DEADLOCK, culprits=undecided.waiting)
     if not named:
         return "Stacks do not show whom a message, a request or a GPU waits for."
     # What an RDMA adapter has yet to deliver cannot be seen.
-    over_rdma = len(findings.evidence.hosts) > 1 and measure_flow(findings.evidence).ports
+    over_rdma = len(conclusion.evidence.hosts) > 1 and measure_flow(conclusion.evidence).ports
     if undelivered or (over_rdma and one_line):
         return replace(undecided, cause=Cause.TRANSPORT)
     return (

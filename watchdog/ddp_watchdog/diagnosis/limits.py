@@ -6,8 +6,8 @@ from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.diagnosis.teardown import is_inside_mpi
 from ddp_watchdog.diagnosis.wait_graph import waits_for_its_gpu
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import BUSY_FACTOR, UNJOURNALLED, JobSnapshot, Kind
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 
@@ -64,11 +64,11 @@ def _blameless_limit_s(
     return moved_s + BUSY_FACTOR * timeout_s if journalled and not working else math.inf
 
 
-def is_moving(findings: Findings) -> bool:
+def is_moving(conclusion: Conclusion) -> bool:
     """Whether a call that nobody holds up is merely slow."""
-    flow = measure_flow(findings.evidence)
+    flow = measure_flow(conclusion.evidence)
     idle = [idle_s for idle_s in (flow.tcp_idle_s, flow.rdma_idle_s) if idle_s is not None]
-    return not findings.verdict.culprits and min(idle, default=math.inf) < _LATELY_S
+    return not conclusion.verdict.culprits and min(idle, default=math.inf) < _LATELY_S
 
 
 def _delays_somebody(job: JobSnapshot, verdict: Verdict) -> bool:

@@ -7,8 +7,8 @@ from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.joining import find_failed_repeat, find_wrong_places
 from ddp_watchdog.diagnosis.teardown import find_lingering
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import JobSnapshot, Kind
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 
@@ -18,33 +18,35 @@ def explain_hang(job: JobSnapshot, evidence: JobEvidence) -> Verdict:
     return find_wrong_places(job) or find_lingering(job, evidence) or explain_silence(job)
 
 
-def reviewed(findings: Findings) -> Findings:
-    """Return the findings as they are to be reported, once the job is sure to end."""
-    return with_hidden_error(with_network_in_doubt(findings))
+def reviewed(conclusion: Conclusion) -> Conclusion:
+    """Return the conclusion as it is to be reported, once the job is sure to end."""
+    return with_hidden_error(with_network_in_doubt(conclusion))
 
 
-def with_network_in_doubt(findings: Findings) -> Findings:
+def with_network_in_doubt(conclusion: Conclusion) -> Conclusion:
     """Withdraw a `transport` verdict unless evidence from the network supports it.
 
     The journals give that verdict whenever no rank is to blame, which alone proves nothing.
     """
-    if findings.verdict.cause is not Cause.TRANSPORT or _points_at_the_network(findings):
-        return findings
-    verdict = find_wrong_places(findings.job)
-    return replace(findings, verdict=verdict or replace(findings.verdict, cause=Cause.UNDECIDED))
+    if conclusion.verdict.cause is not Cause.TRANSPORT or _points_at_the_network(conclusion):
+        return conclusion
+    verdict = find_wrong_places(conclusion.job)
+    return replace(
+        conclusion, verdict=verdict or replace(conclusion.verdict, cause=Cause.UNDECIDED)
+    )
 
 
-def _points_at_the_network(findings: Findings) -> bool:
-    flow = measure_flow(findings.evidence)
-    route = findings.evidence.route
-    call = findings.verdict.call
+def _points_at_the_network(conclusion: Conclusion) -> bool:
+    flow = measure_flow(conclusion.evidence)
+    route = conclusion.evidence.route
+    call = conclusion.verdict.call
     if flow.broken:
         return True
-    if find_failed_repeat(findings.job, call):  # the same network served the first group
+    if find_failed_repeat(conclusion.job, call):  # the same network served the first group
         return False
     # Our own calls have compared their arguments, and do nothing but move data.
     if call and call.kind is Kind.CHECKED and call.op != "init":
         return route.networked
     # A connection broke between two ranks that both still needed it, or the ports fell silent.
-    lost = any(r.network_failed and not r.timed_out for r in findings.job.ranks.values())
+    lost = any(r.network_failed and not r.timed_out for r in conclusion.job.ranks.values())
     return (route.hosts != 1 or route.transport == "ib") and (lost or bool(flow.ports))

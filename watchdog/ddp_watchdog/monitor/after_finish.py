@@ -5,7 +5,7 @@ What is left for them is Python's shutdown, MPI_Finalize and the destructors of 
 
 import math
 
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.host_evidence import JobEvidence
 from ddp_watchdog.monitor.hang_policy import HangPolicy
 from ddp_watchdog.peers.mailbox import Mailbox
@@ -14,8 +14,8 @@ from ddp_watchdog.sources.collector import HostCollector
 _TICK_S = 0.5
 
 
-def watch_until_exit(collector: HostCollector, mailbox: Mailbox | None) -> Findings | None:
-    """Returns findings only if they end the job."""
+def watch_until_exit(collector: HostCollector, mailbox: Mailbox | None) -> Conclusion | None:
+    """Return a conclusion only if it ends the job."""
     policy = HangPolicy(lambda request: JobEvidence([collector.evidence(request)]), lambda *_: None)
     collector.silence.restart()
     while collector.look():
@@ -28,7 +28,7 @@ def watch_until_exit(collector: HostCollector, mailbox: Mailbox | None) -> Findi
         exiting = all(rank.teardown for rank in living)
         if not (alone or (exiting and mailbox and not mailbox.names(""))):
             collector.silence.restart()
-        elif findings := policy.decide(JobEvidence([collector.evidence()]), math.inf):
-            return findings
+        elif conclusion := policy.decide(JobEvidence([collector.evidence()]), math.inf):
+            return conclusion
         collector.source.wait_for_a_death(_TICK_S)
     return None

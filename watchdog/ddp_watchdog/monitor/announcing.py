@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from ddp_watchdog.journal.folder import Identity
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.monitor.post_mortem import save_evidence
@@ -21,16 +21,16 @@ _SAVE_S = 10.0
 
 
 def announce(
-    findings: Findings | None,
+    conclusion: Conclusion | None,
     settings: Identity,
     exchange: EvidenceExchange | None,
     mpirun: LauncherOutput | None,
 ) -> None:
-    """Without findings, another host has ended the job."""
-    text, tentative = _save(findings, settings, exchange) if findings else ("", False)
+    """Without a conclusion, another host has ended the job."""
+    text, tentative = _save(conclusion, settings, exchange) if conclusion else ("", False)
     # After a death mpirun no longer passes on the ranks' output, so only its own host can print.
-    unheard = not findings or findings.job.has_a_death
-    hosts = findings.evidence.hosts[1:] if findings else ()
+    unheard = not conclusion or conclusion.job.has_a_death
+    hosts = conclusion.evidence.hosts[1:] if conclusion else ()
     handed_over = unheard and not tentative and any(h.runs_mpirun and not h.final for h in hosts)
     if exchange and text and not tentative:
         exchange.announce_end(text * handed_over)
@@ -41,29 +41,31 @@ def announce(
 
 
 def _save(
-    findings: Findings, settings: Identity, exchange: EvidenceExchange | None
+    conclusion: Conclusion, settings: Identity, exchange: EvidenceExchange | None
 ) -> tuple[str, bool]:
     """Returns the text to print, unless another host has reported, and whether it is tentative."""
     run_dir, shared = Path(settings.run_dir), settings.share_evidence
-    partial = bool(exchange) and len(findings.job.unseen) > len(findings.job.mute)
+    partial = bool(exchange) and len(conclusion.job.unseen) > len(conclusion.job.mute)
     if partial:  # for `ddp report` to put together with what the other hosts knew
-        own = findings.evidence.hosts[0]
+        own = conclusion.evidence.hosts[0]
         GuardedIO().attempt(lambda: save_evidence(own, run_dir, shared), _SAVE_S)
     # To the other hosts, a job that failed on one looks cancelled. They must not win.
-    tentative = partial and findings.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
+    tentative = partial and conclusion.verdict.cause in (Cause.CANCELLED, Cause.UNDECIDED)
     if exchange and not exchange.claim("tentative verdict" if tentative else "verdict"):
         return "", tentative
-    return save_and_describe(findings, run_dir, shared, repeats=not settings.supervised), tentative
+    return save_and_describe(
+        conclusion, run_dir, shared, repeats=not settings.supervised
+    ), tentative
 
 
 def save_and_describe(
-    findings: Findings, run_dir: Path, shared: bool, repeats: bool = False
+    conclusion: Conclusion, run_dir: Path, shared: bool, repeats: bool = False
 ) -> str:
     """Save the report of a job that is being ended, and return its text.
 
     With `repeats`, the text ends with the summary once more.
     """
-    report = build_report(findings)
+    report = build_report(conclusion)
     unsaved = ["the file system does not answer"]
 
     def save() -> None:

@@ -8,8 +8,8 @@ from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.diagnosis.proofs import find_failed_exits
 from ddp_watchdog.diagnosis.review import reviewed
 from ddp_watchdog.diagnosis.silence import timeout_in_force
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import JobSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.monitor.hang_policy import HangPolicy
@@ -67,8 +67,8 @@ class EndPolicy:
         self._ask_at_s: float | None = None  # the length of silence at which to ask other hosts
         self._warned_about: set[object] = set()
 
-    def decide(self) -> Findings | None:
-        """Return the findings that end the job, or None if it runs on. Call it after each look."""
+    def decide(self) -> Conclusion | None:
+        """Return the conclusion that ends the job, or None if it runs on. Call it after each look."""
         local = JobEvidence([self._collector.evidence()])
         self._follow_proof(_provable(local))
         if self.exchange and self.exchange.serve(alert=bool(self.proved)):
@@ -114,7 +114,7 @@ class EndPolicy:
 
         return self.exchange.ask(request, urgent_s, interrupted)
 
-    def _after_proof(self, local: JobEvidence, verdict: Verdict) -> Findings | None:
+    def _after_proof(self, local: JobEvidence, verdict: Verdict) -> Conclusion | None:
         job = _provable(local)
         exchange = self.exchange
         age_s = self._collector.clock.monotonic() - self._proved_at
@@ -137,7 +137,7 @@ class EndPolicy:
 
     def _conclude(
         self, job: JobSnapshot, verdict: Verdict, evidence: JobEvidence | None = None
-    ) -> Findings | None:
+    ) -> Conclusion | None:
         # After a death the launcher is already ending the job, and will not wait for py-spy.
         # But not every launcher ends a stalled rank whose victims have timed out.
         culprits = [job.ranks[rank] for rank in verdict.culprits if rank in job.ranks]
@@ -145,9 +145,9 @@ class EndPolicy:
         stacks = is_left_behind or not job.has_a_death
         if stacks or not evidence:
             evidence = self._ask(EvidenceRequest(stacks, ending=True), _URGENT_S)
-        return Findings(job, verdict, evidence=evidence) if evidence else None
+        return Conclusion(job, verdict, evidence=evidence) if evidence else None
 
-    def _after_silence(self, local: JobEvidence) -> Findings | None:
+    def _after_silence(self, local: JobEvidence) -> Conclusion | None:
         silence = self._collector.silence
         if not silence.seconds:
             self._hang.reset()
@@ -163,8 +163,8 @@ class EndPolicy:
             # A cancelled job is left to the hosts whose ranks were signalled.
             if verdict.cause is not Cause.CANCELLED and _is_ready(job, verdict, silence.seconds):
                 return self._conclude(job, verdict, evidence)
-        elif findings := self._hang.decide(evidence, silence.unusual_after_s):
-            return findings
+        elif conclusion := self._hang.decide(evidence, silence.unusual_after_s):
+            return conclusion
         self._plan_to_ask(evidence)
         return None
 

@@ -7,8 +7,8 @@ from ddp_watchdog.diagnosis import limits
 from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.diagnosis.review import explain_hang, with_network_in_doubt
 from ddp_watchdog.diagnosis.silence import is_outside_the_job, timeout_in_force
+from ddp_watchdog.model.conclusion import Conclusion, corrected_by_stacks
 from ddp_watchdog.model.evidence import START_UP_CHECK
-from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, JobEvidence
 from ddp_watchdog.model.log import probe
 from ddp_watchdog.model.verdict import Verdict
@@ -31,8 +31,8 @@ class HangPolicy:
     def reset(self) -> None:
         self._silent_s, self._warned, self.inspect_at_s = 0.0, False, 0.0
 
-    def decide(self, evidence: JobEvidence, unusual_after_s: float) -> Findings | None:
-        """Return findings only if they end the job."""
+    def decide(self, evidence: JobEvidence, unusual_after_s: float) -> Conclusion | None:
+        """Return a conclusion only if it ends the job."""
         if evidence.silent_s < self._silent_s:
             self.reset()
         if not (silent_s := evidence.silent_s):
@@ -63,31 +63,31 @@ class HangPolicy:
             return None
         job = inspected.with_polls_as_waits((timeout_s or 60.0) / 2)
         job = corrected_by_stacks(job, inspected.samples)
-        findings = Findings(job, explain_hang(job, inspected), silent_s, inspected)
-        limit_s = limits.limit_s(job, findings.verdict, inspected, timeout_s)
+        conclusion = Conclusion(job, explain_hang(job, inspected), silent_s, inspected)
+        limit_s = limits.limit_s(job, conclusion.verdict, inspected, timeout_s)
         if inspected.silent_s >= limit_s:
-            return self._confirm(findings)
+            return self._confirm(conclusion)
         if due or overdue:
             self.inspect_at_s = min(inspected.silent_s + timeout_s / 2, limit_s)
         if warn:
-            self._give_warning(findings, limit_s)
+            self._give_warning(conclusion, limit_s)
         return None
 
-    def _confirm(self, findings: Findings) -> Findings | None:
-        if all(sample.stack for sample in findings.evidence.samples.values()):
-            return findings
+    def _confirm(self, conclusion: Conclusion) -> Conclusion | None:
+        if all(sample.stack for sample in conclusion.evidence.samples.values()):
+            return conclusion
         # The fallback for missing stacks may yet show a debugger's prompt.
         final = self._ask(EvidenceRequest(ending=True))
         if not final or any(sample.at_debugger_prompt for sample in final.samples.values()):
             return None
-        return Findings(findings.job, findings.verdict, findings.waited_s, final)
+        return Conclusion(conclusion.job, conclusion.verdict, conclusion.waited_s, final)
 
-    def _give_warning(self, findings: Findings, limit_s: float) -> None:
-        self._warned, verdict = True, findings.verdict
-        if (verdict.culprits or verdict.waiting) and not limits.is_moving(findings):
-            subject = verdict.cause, verdict.culprits, findings.line if verdict.culprits else None
+    def _give_warning(self, conclusion: Conclusion, limit_s: float) -> None:
+        self._warned, verdict = True, conclusion.verdict
+        if (verdict.culprits or verdict.waiting) and not limits.is_moving(conclusion):
+            subject = verdict.cause, verdict.culprits, conclusion.line if verdict.culprits else None
             text = warning_with_limit(
-                lambda: warning(with_symbols(with_network_in_doubt(findings))), limit_s
+                lambda: warning(with_symbols(with_network_in_doubt(conclusion))), limit_s
             )
             self._warn(subject, text)
 

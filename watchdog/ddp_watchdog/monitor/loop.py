@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddp_watchdog.diagnosis.deaths import SAME_MOMENT_S
 from ddp_watchdog.journal.folder import JournalFolder
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.monitor.after_finish import watch_until_exit
 from ddp_watchdog.monitor.announcing import announce, say
@@ -38,18 +38,18 @@ def run_monitor(folder: JournalFolder) -> None:
     # This finds the versions now, since after a death the launcher leaves us no time.
     probe(collector.host_facts, None)
     with finding_peers(folder):
-        findings, exchange = monitor.watch(), monitor.policy.exchange
-    if not (findings or (exchange and exchange.ended)):
+        conclusion, exchange = monitor.watch(), monitor.policy.exchange
+    if not (conclusion or (exchange and exchange.ended)):
         _leave(monitor, collector, folder)
         folder.remove()
         source.outlive_folder()
-        if not (findings := watch_until_exit(collector, monitor.mailbox)):
+        if not (conclusion := watch_until_exit(collector, monitor.mailbox)):
             return
     try:
-        announce(findings, source.settings, exchange, mpirun)
+        announce(conclusion, source.settings, exchange, mpirun)
         _leave(monitor, collector, folder)
     finally:  # a fault in the report must not leave the job hanging
-        end_job(source, findings.verdict.culprits if findings else ())
+        end_job(source, conclusion.verdict.culprits if conclusion else ())
     end_launcher(source, spans_hosts=bool(exchange))
 
 
@@ -71,8 +71,8 @@ class Monitor:
         self.mailbox: Mailbox | None = None
         self._job_folder, self._files, self._publish_at_s = "", GuardedIO(), PUBLISH_EVERY_S
 
-    def watch(self) -> Findings | None:
-        collector, policy, findings = self._collector, self.policy, None
+    def watch(self) -> Conclusion | None:
+        collector, policy, conclusion = self._collector, self.policy, None
         slow_ranks = SlowRanks(collector, self._say)
         while collector.look():
             self._use_mailbox()
@@ -80,8 +80,8 @@ class Monitor:
                 collector.source.note_silence(collector.silence.seconds)
                 slow_ranks.observe(policy.exchange)
             alive = any(rank.alive for rank in collector.job.ranks.values())
-            findings, exchange = policy.decide(), policy.exchange
-            if findings or (exchange and exchange.ended) or not (policy.proved or alive):
+            conclusion, exchange = policy.decide(), policy.exchange
+            if conclusion or (exchange and exchange.ended) or not (policy.proved or alive):
                 break
             if exchange and not policy.proved:
                 with ignoring(Exception):
@@ -89,7 +89,7 @@ class Monitor:
             asked = exchange and collector.clock_s - exchange.answered_at_s < _ALERT_FOR_S
             collector.source.wait_for_a_death(_ALERT_TICK_S if policy.proved or asked else _TICK_S)
         slow_ranks.summarise()
-        return findings
+        return conclusion
 
     def _use_mailbox(self) -> None:
         collector, policy, settings = self._collector, self.policy, self._collector.source.settings

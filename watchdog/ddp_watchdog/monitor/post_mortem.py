@@ -9,8 +9,8 @@ from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.deaths import before_the_end
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.review import reviewed
+from ddp_watchdog.model.conclusion import Conclusion, corrected_by_stacks
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.findings import Findings, corrected_by_stacks
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.run_folder import REPORT_NAME, TESTIMONIES
@@ -107,8 +107,8 @@ def update_report(run_dirs: Sequence[Path]) -> Report | None:
     if fuller := [report for report in stored if len(report.ranks) >= len(evidence.job.ranks)]:
         report = _with_lack_of_memory(fuller[0], evidence)
     else:
-        findings = _diagnose(evidence)
-        report = build_report(reviewed(findings)) if findings else None
+        conclusion = _diagnose(evidence)
+        report = build_report(reviewed(conclusion)) if conclusion else None
     if report and len(run_dirs) == 1:
         with ignoring(OSError):  # the reader may not be the folder's owner
             shared = any(p.stat().st_mode & 0o044 for p in (run_dirs[0] / TESTIMONIES).iterdir())
@@ -143,7 +143,7 @@ def _latest_attempt(run_dirs: Iterable[Path], reported: Sequence[str | None]) ->
     return sorted(by_host.values(), key=lambda seen: min(seen.job.ranks, default=0))
 
 
-def _diagnose(evidence: JobEvidence) -> Findings | None:
+def _diagnose(evidence: JobEvidence) -> Conclusion | None:
     job = evidence.job
     verdict = find_proved_fault(job)
     hung = [t for t in evidence.hosts if t.runs and not find_proved_fault(t.job)]
@@ -151,5 +151,5 @@ def _diagnose(evidence: JobEvidence) -> Findings | None:
         # One host gave up on a hang, and the launcher then ended the ranks of the others.
         job = corrected_by_stacks(before_the_end(job), evidence.samples)
         waited_s = max(seen.silent_s for seen in hung)
-        return Findings(job, find_proved_fault(job) or explain_silence(job), waited_s, evidence)
-    return Findings(job, verdict, evidence=evidence) if verdict else None
+        return Conclusion(job, find_proved_fault(job) or explain_silence(job), waited_s, evidence)
+    return Conclusion(job, verdict, evidence=evidence) if verdict else None

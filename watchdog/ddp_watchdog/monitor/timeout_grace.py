@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.sources.collector import HostCollector
 
 # A proved hang ends the job at once, unless the program's own timeout is at most this long.
@@ -14,13 +14,13 @@ _TO_RAISE_S = 5.0  # for ranks to raise; one inside a transfer cannot, and is th
 class TimeoutGrace:
     """Delays the end of a job, so that its waiting ranks can raise their own timeout.
 
-    It keeps the findings, which become the report if the program does not catch the error.
+    It keeps the conclusion, which become the report if the program does not catch the error.
     """
 
     def __init__(self, collector: HostCollector, let_ranks_raise: Callable[[], object]) -> None:
         self._collector = collector
         self._let_ranks_raise = let_ranks_raise
-        self._held: Findings | None = None
+        self._held: Conclusion | None = None
         self._until_s = self._silent_s = 0.0
 
     def is_running(self) -> bool:
@@ -30,8 +30,8 @@ class TimeoutGrace:
             self._until_s = 0.0
         return collector.clock_s < self._until_s
 
-    def review(self, found: Findings) -> Findings | None:
-        """Return the findings that end the job, or None if the ranks get time to raise first."""
+    def review(self, found: Conclusion) -> Conclusion | None:
+        """Return the conclusion that ends the job, or None if the ranks get time to raise first."""
         if (held := self._held) and self._is_about(held, found):
             return held
         if (left_s := _time_to_timeout_s(found)) is None:
@@ -43,8 +43,8 @@ class TimeoutGrace:
         return None
 
     @staticmethod
-    def _is_about(held: Findings, found: Findings) -> bool:
-        """Whether the held findings still apply: the timeout ended a rank, or none could raise."""
+    def _is_about(held: Conclusion, found: Conclusion) -> bool:
+        """Whether the held conclusion still applies: the timeout ended a rank, or none could raise."""
         ranks = found.job.ranks
         then = held.job.ranks
         same = [n for n in ranks if n in then and _last_call(ranks[n]) == _last_call(then[n])]
@@ -62,7 +62,7 @@ def _is_failing(job: JobSnapshot) -> bool:
     return failed or job.has_a_death
 
 
-def _time_to_timeout_s(found: Findings) -> float | None:
+def _time_to_timeout_s(found: Conclusion) -> float | None:
     """Return the time left until the program's own timeout.
 
     Returns None if no timeout is near, or if the job could not go on after one.

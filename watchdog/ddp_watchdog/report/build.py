@@ -7,8 +7,8 @@ from functools import lru_cache, partial
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.from_stacks import find_blockages
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, RankSnapshot, Stack
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_ours, source_line, telling_frame, without_interception
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.log import probe
@@ -23,11 +23,11 @@ _LARGE_JOB = 256
 _NO_SAMPLE = Sample()
 
 
-def build_report(findings: Findings) -> record.Report:
-    findings = probe(partial(with_symbols, findings), findings)
-    verdict = findings.verdict
-    job = findings.job
-    hosts = sorted(findings.evidence.hosts, key=lambda host: min(host.job.ranks, default=0))
+def build_report(conclusion: Conclusion) -> record.Report:
+    conclusion = probe(partial(with_symbols, conclusion), conclusion)
+    verdict = conclusion.verdict
+    job = conclusion.job
+    hosts = sorted(conclusion.evidence.hosts, key=lambda host: min(host.job.ranks, default=0))
     now: dict[str, float] = defaultdict(float)  # each host has its own clock
     for rank in job.ranks.values():
         now[rank.host] = max([now[rank.host], *(c.ended or c.started for c in rank.recent[-1:])])
@@ -36,24 +36,24 @@ def build_report(findings: Findings) -> record.Report:
         culprits=list(verdict.culprits),
         waiting=list(verdict.waiting),
         collective=record.CallRecord.of(verdict.call) if verdict.call else None,
-        **asdict(probe(lambda: explain(findings), bare_explanation(verdict))),
-        waited_s=round(findings.waited_s, 1),
+        **asdict(probe(lambda: explain(conclusion), bare_explanation(verdict))),
+        waited_s=round(conclusion.waited_s, 1),
         wait_for=[record.WaitRecord(*edge) for edge in WaitGraph(job).edges()],
         attempt=hosts[0].attempt if hosts else "",
-        transport=_transport_record(findings),
+        transport=_transport_record(conclusion),
         hosts=[host.facts for host in hosts if host.facts.name],
         ranks=[
-            _rank_record(findings, rank, now[findings.rank(rank).host])
+            _rank_record(conclusion, rank, now[conclusion.rank(rank).host])
             for rank in sorted({*job.ranks, *job.mute})
         ],
     )
 
 
-def _transport_record(findings: Findings) -> record.TransportRecord:
-    flow = measure_flow(findings.evidence)
-    blockages = find_blockages(findings.evidence) if findings.stacks_only else flow.blockages
+def _transport_record(conclusion: Conclusion) -> record.TransportRecord:
+    flow = measure_flow(conclusion.evidence)
+    blockages = find_blockages(conclusion.evidence) if conclusion.stacks_only else flow.blockages
     return record.TransportRecord(
-        **vars(findings.evidence.route),
+        **vars(conclusion.evidence.route),
         blocked=tuple(
             record.BlockedRecord(b.sender, b.receiver, **vars(b.connection)) for b in blockages
         ),
@@ -61,13 +61,13 @@ def _transport_record(findings: Findings) -> record.TransportRecord:
     )
 
 
-def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord:
-    seen = findings.rank(rank)
-    sample = findings.evidence.samples.get(rank, _NO_SAMPLE)
+def _rank_record(conclusion: Conclusion, rank: int, now: float) -> record.RankRecord:
+    seen = conclusion.rank(rank)
+    sample = conclusion.evidence.samples.get(rank, _NO_SAMPLE)
     unexpected = seen.failure and seen.failure.kind == "exception"
-    most = _RECENT_CALLS if len(findings.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
+    most = _RECENT_CALLS if len(conclusion.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
     calls = list(seen.recent[-most:])
-    odd_call = findings.verdict.versions.get(rank)
+    odd_call = conclusion.verdict.versions.get(rank)
     if odd_call and all(call.started != odd_call.started for call in calls):
         calls.insert(0, odd_call)
     awaited = _awaited_calls(seen)
@@ -76,7 +76,7 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
         host=seen.host,
         pid=seen.pid,
         step=seen.step,
-        stack=frame_records(findings.stack(rank), in_a_call=bool(seen.waits)),
+        stack=frame_records(conclusion.stack(rank), in_a_call=bool(seen.waits)),
         stack_note=sample.note,
         native=sample.native,
         polling=sample.transports,
@@ -89,7 +89,7 @@ def _rank_record(findings: Findings, rank: int, now: float) -> record.RankRecord
             for pid, stack in sample.children.items()
         ),
         calls=tuple(_call_record(call, awaited, now) for call in calls),
-        waits_on=record.WaitsOn.of(wait_of_rank(findings, rank)),
+        waits_on=record.WaitsOn.of(wait_of_rank(conclusion, rank)),
     )
 
 

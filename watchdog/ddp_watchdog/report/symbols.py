@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Failure, Frame, RankSnapshot, Stack
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import telling_frame
 from ddp_watchdog.model.host_evidence import HostEvidence
 from ddp_watchdog.system.symbols import is_address, named
@@ -13,10 +13,10 @@ _FORTRAN_FILE = re.compile(r"\.f(or|tn|pp|\d\d)?$", re.IGNORECASE)
 _IN_A_MODULE = re.compile(r"__(\w+?)_MOD_(\w+)")
 
 
-def with_symbols(findings: Findings) -> Findings:
-    job, verdict, evidence = findings.job, findings.verdict, findings.evidence
+def with_symbols(conclusion: Conclusion) -> Conclusion:
+    job, verdict, evidence = conclusion.job, conclusion.verdict, conclusion.evidence
     return replace(
-        findings,
+        conclusion,
         job=replace(job, ranks={number: _rank(rank) for number, rank in job.ranks.items()}),
         verdict=replace(verdict, versions={r: _call(c) for r, c in verdict.versions.items()}),
         evidence=replace(evidence, hosts=list(map(_host, evidence.hosts))),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ddp_watchdog.diagnosis.limits import any_writes
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.verdict import Cause, Verdict
 from ddp_watchdog.report.explain import deadlocks, endings, exits, hangs, mismatches
 from ddp_watchdog.report.explain.common import (
@@ -19,22 +19,24 @@ from ddp_watchdog.report.phrases import (
 )
 
 
-def explain(findings: Findings) -> Explanation:
-    if findings.stacks_only:
-        return explain_from_stacks(findings, findings.stacks_only, _explain_cause)
-    return _explain_cause(findings)
+def explain(conclusion: Conclusion) -> Explanation:
+    if conclusion.stacks_only:
+        return explain_from_stacks(conclusion, conclusion.stacks_only, _explain_cause)
+    return _explain_cause(conclusion)
 
 
-def _explain_cause(findings: Findings) -> Explanation:
-    cause, call = findings.verdict.cause, findings.verdict.call
-    in_init = call and cause in (Cause.MISMATCH, Cause.UNDECIDED) and failed_to_join(findings, call)
-    left = cause is Cause.EXITED and left_with_a_call_under_way(findings)
-    words = in_init or left or _EXPLAINERS[cause](findings)
-    if timed_out := [rank for rank in findings.job.ranks.values() if rank.timed_out]:
+def _explain_cause(conclusion: Conclusion) -> Explanation:
+    cause, call = conclusion.verdict.cause, conclusion.verdict.call
+    in_init = (
+        call and cause in (Cause.MISMATCH, Cause.UNDECIDED) and failed_to_join(conclusion, call)
+    )
+    left = cause is Cause.EXITED and left_with_a_call_under_way(conclusion)
+    words = in_init or left or _EXPLAINERS[cause](conclusion)
+    if timed_out := [rank for rank in conclusion.job.ranks.values() if rank.timed_out]:
         waited_s = max(rank.waited_until_failure_s for rank in timed_out)
         after = f" after {waited_s:.0f} s" if waited_s else ""
         ranks = name_ranks(rank.rank for rank in timed_out)
-        route = findings.evidence.route
+        route = conclusion.evidence.route
         whose = route.library if route.is_on_gpus else "The program"
         words.evidence.append(f"{whose}'s own timeout ran out{after}, on {ranks}.")
     return words
@@ -46,20 +48,20 @@ def bare_explanation(verdict: Verdict) -> Explanation:
     return Explanation(f"{verdict.cause.value}{blamed}.", [], ["Compare the stacks below."])
 
 
-def warning(findings: Findings) -> str:
+def warning(conclusion: Conclusion) -> str:
     """One line about a job that may yet recover."""
-    verdict = findings.verdict
+    verdict = conclusion.verdict
     if verdict.cause is Cause.STALLED:
-        opening = f"{happened(findings, 'is late', 'are late')}."
+        opening = f"{happened(conclusion, 'is late', 'are late')}."
     else:
-        opening = explain(findings).summary
-    quiet = f"No call has completed for {findings.waited_s:.0f} s."
-    if any_writes(verdict, findings.evidence) and not verdict.waiting:
+        opening = explain(conclusion).summary
+    quiet = f"No call has completed for {conclusion.waited_s:.0f} s."
+    if any_writes(verdict, conclusion.evidence) and not verdict.waiting:
         quiet += " The job still writes output, and is left to run for as long as it does."
-    return " ".join([opening, *(waiters(findings) or [quiet])])
+    return " ".join([opening, *(waiters(conclusion) or [quiet])])
 
 
-_EXPLAINERS: dict[Cause, Callable[[Findings], Explanation]] = {
+_EXPLAINERS: dict[Cause, Callable[[Conclusion], Explanation]] = {
     Cause.STALLED: hangs.stalled,
     Cause.STOPPED: hangs.stopped,
     Cause.CRASHED: endings.crashed,

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from ddp_watchdog.diagnosis.hangs import FINALIZE
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import (
     Call,
     Frame,
     RankSnapshot,
 )
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import line_text, place_text, telling_frame, without_interception
 from ddp_watchdog.report.phrases import (
     call_text,
@@ -29,13 +29,13 @@ class Explanation:
     advice: list[str]
 
 
-def happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
-    culprits, culprit = findings.verdict.culprits, findings.culprit
+def happened(conclusion: Conclusion, verb: str, plural_verb: str = "") -> str:
+    culprits, culprit = conclusion.verdict.culprits, conclusion.culprit
     several = len(culprits) > 1
     details = [
         "" if culprit.step is None else f"at step {culprit.step}",
         f'in phase "{culprit.phase}"' if culprit.phase else "",
-        f"at {place_text(findings.line)}" if findings.line else "",
+        f"at {place_text(conclusion.line)}" if conclusion.line else "",
         f"on host {culprit.host}",
     ]
     where = ", ".join(filter(None, details))
@@ -44,9 +44,9 @@ def happened(findings: Findings, verb: str, plural_verb: str = "") -> str:
     return f"{name_ranks(culprits)} {verb} {where}"
 
 
-def waiters(findings: Findings) -> list[str]:
+def waiters(conclusion: Conclusion) -> list[str]:
     """A line for each call that ranks wait in. The verdict's own call comes first."""
-    verdict, ranks = findings.verdict, findings.job.ranks
+    verdict, ranks = conclusion.verdict, conclusion.job.ranks
     if verdict.call is FINALIZE and verdict.waiting:
         return [f"{capitalised(name_ranks(verdict.waiting))} had finished, and waited in finalize."]
     groups: dict[object, tuple[Call, list[int]]] = {}
@@ -55,7 +55,7 @@ def waiters(findings: Findings) -> list[str]:
             groups.setdefault(_identity(call), (call, []))[1].append(rank)
     named = verdict.call and _identity(verdict.call)
     ordered = sorted(groups, key=lambda key: (key != named, -len(groups[key][1])))
-    time = f" {findings.waited_s:.0f} s" if findings.waited_s >= 1 else ""
+    time = f" {conclusion.waited_s:.0f} s" if conclusion.waited_s >= 1 else ""
     lines = [
         f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(CallRecord.of(call))}."
         for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
@@ -68,8 +68,8 @@ def _identity(call: Call) -> object:
     return call.op, call.comm, call.label, call.peer, call.tag, call.collective and call.seq
 
 
-def line_or(findings: Findings, otherwise: str) -> str:
-    line = findings.line
+def line_or(conclusion: Conclusion, otherwise: str) -> str:
+    line = conclusion.line
     return (line_text if line.line else place_text)(line) if line else otherwise
 
 
@@ -86,14 +86,17 @@ def noted(rank: RankSnapshot) -> str:
     )
 
 
-def waiting_line(findings: Findings, rank: int) -> Frame | None:
+def waiting_line(conclusion: Conclusion, rank: int) -> Frame | None:
     """Where a rank made the call that it waits in."""
-    sample, sites = findings.evidence.samples.get(rank), (c.site for c in findings.rank(rank).waits)
+    sample, sites = (
+        conclusion.evidence.samples.get(rank),
+        (c.site for c in conclusion.rank(rank).waits),
+    )
     stack = without_interception(sample.stack) if sample else ()
     return telling_frame(stack) or next(sites, None)
 
 
-def lost_connections(findings: Findings) -> list[str]:
+def lost_connections(conclusion: Conclusion) -> list[str]:
     """The error of the first rank that the network library threw out of a call, if one was."""
-    failures = ((r.rank, r.failure) for r in findings.job.ranks.values() if r.network_failed)
+    failures = ((r.rank, r.failure) for r in conclusion.job.ranks.values() if r.network_failed)
     return [f"Rank {rank} got: {f.message.splitlines()[0]}" for rank, f in failures if f][:1]

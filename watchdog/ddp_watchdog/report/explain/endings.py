@@ -5,11 +5,11 @@ import signal
 
 from ddp_watchdog.diagnosis.deaths import before_the_end
 from ddp_watchdog.diagnosis.hangs import explain_silence
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import (
     Call,
     Kind,
 )
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import place_text
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.explain.common import (
@@ -30,14 +30,14 @@ _NOTABLE_WAIT_S = 3.0
 MORE_MEMORY = "Ask for more memory, or lower the batch size or the ranks on each host."
 
 
-def crashed(findings: Findings) -> Explanation:
-    culprit, opening = findings.culprit, happened(findings, "crashed")
+def crashed(conclusion: Conclusion) -> Explanation:
+    culprit, opening = conclusion.culprit, happened(conclusion, "crashed")
     if culprit.failure is None:
-        return _died_silently(findings, opening)
+        return _died_silently(conclusion, opening)
     headline, *rest = culprit.failure.message.splitlines() or [""]
-    evidence = waiters(findings)
+    evidence = waiters(conclusion)
     if culprit.noted and culprit.noted.stack == culprit.failure.stack:
-        line = waiting_line(findings, culprit.rank)
+        line = waiting_line(conclusion, culprit.rank)
         evidence.append(
             "That error ended one of its threads, and the rank made no call afterwards."
             if culprit.noted.kind == "thread"
@@ -46,9 +46,9 @@ def crashed(findings: Findings) -> Explanation:
         )
     if culprit.failure.kind == "refusal" and rest:
         return Explanation(f"{opening}: {headline}", evidence, rest)
-    advice = [f"Fix the error at {line_or(findings, 'the end of the traceback')}."]
+    advice = [f"Fix the error at {line_or(conclusion, 'the end of the traceback')}."]
     if culprit.failure.kind == "signal":
-        advice = [f"Look at the native code that {line_or(findings, 'the rank')} calls."]
+        advice = [f"Look at the native code that {line_or(conclusion, 'the rank')} calls."]
         if any(call.kind is Kind.RECEIVE for call in (*culprit.waits, *culprit.recent[-1:])):
             advice.append(
                 "Its last call was a receive. MPI may write past a buffer that is too small for "
@@ -56,7 +56,7 @@ def crashed(findings: Findings) -> Explanation:
             )
     elif "truncat" in headline.lower() and "MPI" in headline:
         advice = [
-            f"The message was larger than the buffer at {line_or(findings, 'the receive')}. Give "
+            f"The message was larger than the buffer at {line_or(conclusion, 'the receive')}. Give "
             "a larger one. For a Python object, use recv in place of irecv, which holds 32 KiB."
         ]
     elif "DataLoader worker" in headline and "signal: Bus error" in headline:
@@ -74,13 +74,13 @@ def crashed(findings: Findings) -> Explanation:
     return Explanation(f"{opening}: {headline}", evidence, advice)
 
 
-def _died_silently(findings: Findings, opening: str) -> Explanation:
-    rank, status = findings.culprit, findings.culprit.exit_status
+def _died_silently(conclusion: Conclusion, opening: str) -> Explanation:
+    rank, status = conclusion.culprit, conclusion.culprit.exit_status
     how = "by SIGKILL, or by a direct exit such as os._exit or MPI_Abort"
     advice = f"Look for the out-of-memory killer in `dmesg` on {rank.host}."
     if rank.out_of_memory:
         how, advice = f"by the out-of-memory killer on {rank.host}", MORE_MEMORY
-    elif rank.host in findings.job.out_of_memory:  # that kill may have been another job's
+    elif rank.host in conclusion.job.out_of_memory:  # that kill may have been another job's
         how = f"unannounced, and the out-of-memory killer struck on {rank.host} during the job"
         advice = MORE_MEMORY
     elif rank.exit_code is not None and (inside := rank.waits[:1]):
@@ -96,32 +96,36 @@ def _died_silently(findings: Findings, opening: str) -> Explanation:
     silent = f"Rank {rank.rank} (pid {rank.pid}) raised no exception. It was ended {how}."
     last = next((call for call in rank.recent[-1:] if not rank.waits), None)
     after = f" Its last call was at {place_text(last.site)}." if last and last.site else ""
-    return Explanation(f"{opening}.{after}", [*waiters(findings), silent], [advice])
+    return Explanation(f"{opening}.{after}", [*waiters(conclusion), silent], [advice])
 
 
-def _held_up_at_the_end(findings: Findings) -> list[str]:
+def _held_up_at_the_end(conclusion: Conclusion) -> list[str]:
     """For a job ended from outside. It is no verdict: the wait had not yet reached its limit."""
-    silent_s = min((t.silent_before_end_s for t in findings.evidence.hosts), default=0.0)
-    job = before_the_end(findings.job)
+    silent_s = min((t.silent_before_end_s for t in conclusion.evidence.hosts), default=0.0)
+    job = before_the_end(conclusion.job)
     if silent_s < _NOTABLE_WAIT_S or (verdict := explain_silence(job)).cause is not Cause.STALLED:
         return []
-    late = happened(Findings(job, verdict, silent_s, findings.evidence), "was late", "were late")
+    late = happened(
+        Conclusion(job, verdict, silent_s, conclusion.evidence), "was late", "were late"
+    )
     return [f"No call had completed for {silent_s:.0f} s, and {late}."]
 
 
-def cancelled(findings: Findings) -> Explanation:
-    told = [rank for rank in findings.job.ranks.values() if rank.cancelled_by]
+def cancelled(conclusion: Conclusion) -> Explanation:
+    told = [rank for rank in conclusion.job.ranks.values() if rank.cancelled_by]
     evidence = f"{capitalised(name_ranks(r.rank for r in told))} got {told[0].cancelled_by}."
-    if unseen := findings.job.unseen:
+    if unseen := conclusion.job.unseen:
         evidence += f" Nothing was heard of {name_ranks(unseen)}, where it may have failed first."
     advice = "If you did not cancel it, check the job's time limit and the launcher's output."
     return Explanation(
-        "the job was cancelled from outside.", [evidence, *_held_up_at_the_end(findings)], [advice]
+        "the job was cancelled from outside.",
+        [evidence, *_held_up_at_the_end(conclusion)],
+        [advice],
     )
 
 
-def undecided(findings: Findings) -> Explanation:
-    job, evidence, call = findings.job, waiters(findings), findings.verdict.call
+def undecided(conclusion: Conclusion) -> Explanation:
+    job, evidence, call = conclusion.job, waiters(conclusion), conclusion.verdict.call
     summary = "the evidence singles out no rank"
     dead = [rank for rank in job.ranks.values() if rank.died_silently]
     if short := [rank for rank in dead if rank.out_of_memory or rank.host in job.out_of_memory]:
@@ -133,7 +137,7 @@ def undecided(findings: Findings) -> Explanation:
             f"{capitalised(name_ranks(r.rank for r in dead))} died on "
             f"{name_hosts(r.host for r in dead)}, in no known order, and none recorded why."
         )
-        evidence += _held_up_at_the_end(findings)
+        evidence += _held_up_at_the_end(conclusion)
         advice = "Check the launcher's output, the scheduler's log and `dmesg`."
     elif job.unseen:
         evidence.append(
@@ -142,20 +146,20 @@ def undecided(findings: Findings) -> Explanation:
         )
         advice = "Copy the run folder of each host to one place, and give them all to `ddp report`."
     elif call and call.kind < Kind.SHARED and not call.op.startswith("file_"):
-        return _all_in_one_call(findings, call)
+        return _all_in_one_call(conclusion, call)
     else:
         evidence.append("Some ranks are in calls whose partners are not recorded.")
         advice = "Compare the stacks below: every rank must reach the same fence or file call."
     return Explanation(f"undecided: {summary}.", evidence, [advice])
 
 
-def _all_in_one_call(findings: Findings, call: Call) -> Explanation:
-    lost, waiting = lost_connections(findings), findings.verdict.waiting
-    line = waiting_line(findings, waiting[0]) if waiting else call.site
+def _all_in_one_call(conclusion: Conclusion, call: Call) -> Explanation:
+    lost, waiting = lost_connections(conclusion), conclusion.verdict.waiting
+    line = waiting_line(conclusion, waiting[0]) if waiting else call.site
     where = f" at {place_text(line)}" if line else ""
     outcome = "failed" if lost else "does not finish"
     return Explanation(
         f"undecided: no rank was late for the {call.op}{where}, but it {outcome}.",
-        [*waiters(findings), *lost, "Nothing shows a fault of the network."],
+        [*waiters(conclusion), *lost, "Nothing shows a fault of the network."],
         ["Compare the ranks' stacks, and the counts and shapes that each passes to that call."],
     )

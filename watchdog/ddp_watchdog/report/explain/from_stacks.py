@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from ddp_watchdog.diagnosis.from_stacks import find_blockages
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.frames import place_text, telling_frame
 from ddp_watchdog.model.host_view import StacksOnly
 from ddp_watchdog.model.verdict import Cause
@@ -34,66 +34,68 @@ _CANNOT_PROVE = {
 
 
 def explain_from_stacks(
-    findings: Findings, seen: StacksOnly, usual: Callable[[Findings], Explanation]
+    conclusion: Conclusion, seen: StacksOnly, usual: Callable[[Conclusion], Explanation]
 ) -> Explanation:
     """Take from the `usual` explanation what stacks support, and add what they leave open."""
-    cause = findings.verdict.cause
+    cause = conclusion.verdict.cause
     texts = _UNDER_WATCH if seen.why_no_journal else _UNDER_ATTACH
-    words = _transport(findings) if cause is Cause.TRANSPORT else usual(findings)
+    words = _transport(conclusion) if cause is Cause.TRANSPORT else usual(conclusion)
     summary, evidence, advice = words.summary, words.evidence, words.advice
     if cause is Cause.STALLED:
         advice = [advice[0], texts["longer"]]
     elif cause is Cause.EXITED:
-        evidence = whereabouts(findings)
+        evidence = whereabouts(conclusion)
     elif cause is Cause.MISMATCH:
-        ops = {number: rank.waits[0].op for number, rank in sorted(findings.job.ranks.items())}
+        ops = {number: rank.waits[0].op for number, rank in sorted(conclusion.job.ranks.items())}
         summary = f"mismatch: {describe_disagreement(ops, 'called')}."
-        evidence = whereabouts(findings)
+        evidence = whereabouts(conclusion)
     elif cause is Cause.DEADLOCK:
         advice = ["Use Sendrecv, or Isend and Irecv, so that some rank can answer."]
     elif cause is Cause.UNDECIDED:
-        evidence = [seen.doubt, *whereabouts(findings)]
-        advice = [texts["unseen"]] if findings.job.unseen else []
+        evidence = [seen.doubt, *whereabouts(conclusion)]
+        advice = [texts["unseen"]] if conclusion.job.unseen else []
         if not seen.why_no_journal:
             advice.append(_USE_WATCH)
-    watched = f"The job was watched from outside, and nothing moved for {findings.waited_s:.0f} s."
+    watched = (
+        f"The job was watched from outside, and nothing moved for {conclusion.waited_s:.0f} s."
+    )
     if cause in _CANNOT_PROVE:
         watched += f" Stacks cannot prove {_CANNOT_PROVE[cause]}."
     if seen.why_no_journal:
         advice.append(f"A journal of the calls would tell more. {seen.why_no_journal}")
     else:
         advice += [view.cure for view in seen.views if view.cure][:1]
-    return Explanation(summary, [*filter(None, evidence), watched, *gaps(findings)], advice)
+    return Explanation(summary, [*filter(None, evidence), watched, *gaps(conclusion)], advice)
 
 
-def _transport(findings: Findings) -> Explanation:
-    call = findings.verdict.call
-    ops = {rank.waits[0].op if rank.waits else "" for rank in findings.job.ranks.values()}
+def _transport(conclusion: Conclusion) -> Explanation:
+    call = conclusion.verdict.call
+    ops = {rank.waits[0].op if rank.waits else "" for rank in conclusion.job.ranks.values()}
     summary = "transport: data that ranks have sent does not arrive."
     if call and ops == {call.op}:
-        who = "every rank that was seen" if findings.job.unseen else "every rank"
+        who = "every rank that was seen" if conclusion.job.unseen else "every rank"
         summary = f"transport: {who} has entered the {call.op}, and no data moves."
-    blockages = find_blockages(findings.evidence)
-    evidence = [*waiters(findings), *blockage_lines(blockages)]
-    return Explanation(summary, evidence, [network_checks(findings, blockages)])
+    blockages = find_blockages(conclusion.evidence)
+    evidence = [*waiters(conclusion), *blockage_lines(blockages)]
+    return Explanation(summary, evidence, [network_checks(conclusion, blockages)])
 
 
-def whereabouts(findings: Findings) -> list[str]:
+def whereabouts(conclusion: Conclusion) -> list[str]:
     """Write a line for each group of ranks that do the same thing. The smallest comes first."""
     groups: dict[str, list[int]] = defaultdict(list)
-    for number, rank in sorted(findings.job.ranks.items()):
-        activity = findings.evidence.activity(number)
+    for number, rank in sorted(conclusion.job.ranks.items()):
+        activity = conclusion.evidence.activity(number)
         if rank.stopped or rank.finalising:
             doing = "stopped" if rank.stopped else "in finalize"
         elif rank.waits:
             doing = f"in {rank.waits[0].op} {rank.waits[0].label}".strip()
-        elif text := chain_text(findings, number):
+        elif text := chain_text(conclusion, number):
             doing = f"idle ({text})"
         elif activity:
             doing = "using a core or doing I/O" if activity.busy else "idle"
         else:
             doing = ""
-        frame = telling_frame(findings.stack(number))
+        frame = telling_frame(conclusion.stack(number))
         place = f"at {place_text(frame)}" if frame else ""
         groups[", ".join(filter(None, [doing, place]))].append(number)
     ordered = sorted(filter(None, groups), key=lambda words: len(groups[words]))
@@ -102,11 +104,11 @@ def whereabouts(findings: Findings) -> list[str]:
     return [f"{capitalised(name_ranks(groups[words]))}: {words}." for words in ordered]
 
 
-def gaps(findings: Findings) -> list[str]:
+def gaps(conclusion: Conclusion) -> list[str]:
     """Write a line for each thing that could not be seen."""
-    views = findings.stacks_only.views if findings.stacks_only else ()
+    views = conclusion.stacks_only.views if conclusion.stacks_only else ()
     lines = []
-    if unseen := findings.job.unseen:
+    if unseen := conclusion.job.unseen:
         lines.append(f"Not seen: {name_ranks(unseen)}, on another host or no longer running.")
     if unread := {number: why for view in views for number, why in view.unread.items()}:
         lines.append(f"Stacks are missing for {name_ranks(unread)}: {unread[min(unread)]}.")

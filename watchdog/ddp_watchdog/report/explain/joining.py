@@ -1,8 +1,8 @@
 """Explains a job whose ranks did not get through `init_process_group` or MPI_Init."""
 
 from ddp_watchdog.diagnosis.joining import find_failed_repeat
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Place
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import place_text
 from ddp_watchdog.report.explain.common import Explanation, lost_connections, waiters, waiting_line
 from ddp_watchdog.report.phrases import (
@@ -17,19 +17,19 @@ _FROM_THE_LAUNCHER = (
 )
 
 
-def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
+def failed_to_join(conclusion: Conclusion, call: Call) -> Explanation | None:
     """For a verdict about that call which names no late rank. None if there is nothing to add."""
-    job, verdict = findings.job, findings.verdict
+    job, verdict = conclusion.job, conclusion.verdict
     if not verdict.culprits and (repeat := find_failed_repeat(job, call)):
-        return _failed_again(findings, repeat)
+        return _failed_again(conclusion, repeat)
     if not (place := Place.of(call)):
         return None
     places = {n: p for n, r in sorted(job.ranks.items()) for c in r.waits if (p := Place.of(c))}
-    line = waiting_line(findings, (*verdict.culprits, *places)[0]) if places else call.site
+    line = waiting_line(conclusion, (*verdict.culprits, *places)[0]) if places else call.site
     where = "init_process_group" + (f" at {place_text(line)}" if line else "")
     absent = set(range(place.size)) - {each.rank for each in places.values()}
     evidence = [f"{capitalised(name_ranks(absent))} never came."] if absent else []
-    evidence += waiters(findings)
+    evidence += waiters(conclusion)
     if verdict.culprits:
         return Explanation(
             f"mismatch: {_wrong_places(places, place, job.size)}, in {where}.",
@@ -50,11 +50,11 @@ def failed_to_join(findings: Findings, call: Call) -> Explanation | None:
     )
 
 
-def _failed_again(findings: Findings, repeat: Call) -> Explanation:
+def _failed_again(conclusion: Conclusion, repeat: Call) -> Explanation:
     where = "init_process_group" + (f" at {place_text(repeat.site)}" if repeat.site else "")
     return Explanation(
         f"undecided: no rank was late, but making the default group again failed, in {where}.",
-        [*lost_connections(findings), *waiters(findings)],
+        [*lost_connections(conclusion), *waiters(conclusion)],
         [
             "The store still holds the addresses of the earlier group. Keep one default group "
             "for the whole run, or give each a store of its own: "

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from ddp_watchdog.diagnosis.parting import is_same, trace_of
 from ddp_watchdog.diagnosis.unread_messages import find_near_miss
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Call, Kind
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_ours, line_text, place_text
 from ddp_watchdog.model.verdict import Cause, Parting
 from ddp_watchdog.report.explain import call_advice
@@ -16,37 +16,37 @@ from ddp_watchdog.report.phrases import call_text, describe_disagreement, name_r
 from ddp_watchdog.report.record import CallRecord
 
 
-def disagreement(findings: Findings) -> Explanation:
-    verdict = findings.verdict
+def disagreement(conclusion: Conclusion) -> Explanation:
+    verdict = conclusion.verdict
     if verdict.parting:
-        return _parted(findings, verdict.parting)
+        return _parted(conclusion, verdict.parting)
     if verdict.versions and verdict.call:
-        return _mismatch_in_journals(findings, verdict.call)
-    failures = (rank.failure for rank in findings.job.ranks.values())
+        return _mismatch_in_journals(conclusion, verdict.call)
+    failures = (rank.failure for rank in conclusion.job.ranks.values())
     if message := next((f.message for f in failures if f and f.kind == verdict.cause), ""):
-        return _found_by_the_library(findings, message)
+        return _found_by_the_library(conclusion, message)
     if (
         verdict.call
         and verdict.call.kind is Kind.RECEIVE
-        and (miss := find_near_miss(findings.job))
+        and (miss := find_near_miss(conclusion.job))
     ):
         summary = f"mismatch: {near_miss_text(miss)}."
-        return Explanation(summary, waiters(findings), [near_miss_advice(miss)])
-    return _mismatch_across_communicators(findings)
+        return Explanation(summary, waiters(conclusion), [near_miss_advice(miss)])
+    return _mismatch_across_communicators(conclusion)
 
 
-def _sides(findings: Findings, calls: Mapping[int, Call]) -> tuple[Side, Side] | None:
+def _sides(conclusion: Conclusion, calls: Mapping[int, Call]) -> tuple[Side, Side] | None:
     """The first culprit's, and the largest of the others."""
     groups: dict[object, list[int]] = {}
-    for rank in sorted(calls, key=lambda rank: (rank not in findings.verdict.culprits, rank)):
+    for rank in sorted(calls, key=lambda rank: (rank not in conclusion.verdict.culprits, rank)):
         call = calls[rank]
         place = call.comm, call.op, call.label, call.arguments, call.step, call.site
-        groups.setdefault((place, rank in findings.verdict.culprits), []).append(rank)
+        groups.setdefault((place, rank in conclusion.verdict.culprits), []).append(rank)
     if len(groups) < 2:
         return None
     odd, *others = groups.values()
     usual = max(others, key=lambda ranks: (not is_same(calls[ranks[0]], calls[odd[0]]), len(ranks)))
-    return Side(findings, odd, calls[odd[0]]), Side(findings, usual, calls[usual[0]])
+    return Side(conclusion, odd, calls[odd[0]]), Side(conclusion, usual, calls[usual[0]])
 
 
 def _same_calls(odd: Side, usual: Side) -> list[str]:
@@ -57,15 +57,15 @@ def _same_calls(odd: Side, usual: Side) -> list[str]:
     ]
 
 
-def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
-    versions = findings.verdict.versions
+def _mismatch_in_journals(conclusion: Conclusion, call: Call) -> Explanation:
+    versions = conclusion.verdict.versions
     views = {
         rank: c.op if c.arguments in ("", UNKNOWN_ARGUMENTS) else f"{c.op} ({c.arguments})"
         for rank, c in sorted(versions.items())
     }
     place = f"call #{call.seq} on communicator {call.comm}"
-    if len(set(views.values())) == 1 or not (sides := _sides(findings, versions)):
-        culprits = name_ranks(findings.verdict.culprits)
+    if len(set(views.values())) == 1 or not (sides := _sides(conclusion, versions)):
+        culprits = name_ranks(conclusion.verdict.culprits)
         return Explanation(
             f"mismatch: {culprits} made a call that the other ranks made differently.",
             [f"MPI let it pass, some time before {place}. The call itself is no longer on record."],
@@ -86,9 +86,9 @@ def _mismatch_in_journals(findings: Findings, call: Call) -> Explanation:
     )
 
 
-def _parted(findings: Findings, parting: Parting) -> Explanation:
-    verdict, others = findings.verdict, name_ranks(parting.left_out_by)
-    side = Side(findings, parting.made_by, call := verdict.versions[parting.made_by[0]])
+def _parted(conclusion: Conclusion, parting: Parting) -> Explanation:
+    verdict, others = conclusion.verdict, name_ranks(parting.left_out_by)
+    side = Side(conclusion, parting.made_by, call := verdict.versions[parting.made_by[0]])
     where = "" if call.step is None else f" at step {call.step},"
     where = f"{where} at {place_text(side.line)}" if side.line else where.rstrip(",")
     summary = f"only {name_ranks(side.ranks)} called {call.op}{where}"
@@ -97,30 +97,30 @@ def _parted(findings: Findings, parting: Parting) -> Explanation:
     evidence = f"That was call #{call.seq} on communicator {call.comm}."
     if not parting.noticed_at:
         evidence += f" MPI let it through, and {others} finished without it."
-        absent = findings.rank(parting.left_out_by[0])
+        absent = conclusion.rank(parting.left_out_by[0])
         advice = call_advice.for_a_call_never_made(side, absent, others)
     else:
-        other = Side(findings, parting.left_out_by, verdict.versions[parting.left_out_by[0]])
+        other = Side(conclusion, parting.left_out_by, verdict.versions[parting.left_out_by[0]])
         evidence += (
             f" It paired with {other.call_text} on {others}, and the ranks were out of step "
             f"from there to call #{parting.noticed_at}."
         )
         advice = call_advice.for_different_calls(side, other)
     advice = advice or [f"Make every rank make {side.call_text}, or none."]
-    return Explanation(f"mismatch: {summary}.", [evidence, *waiters(findings)], advice)
+    return Explanation(f"mismatch: {summary}.", [evidence, *waiters(conclusion)], advice)
 
 
-def _found_by_the_library(findings: Findings, message: str) -> Explanation:
+def _found_by_the_library(conclusion: Conclusion, message: str) -> Explanation:
     """Its last line is advice, from what one call shows. The stacks may show more."""
-    verdict, ranks = findings.verdict, findings.job.ranks
+    verdict, ranks = conclusion.verdict, conclusion.job.ranks
     headline, *evidence = message.splitlines()
     advice = [evidence.pop() if evidence else "Make every rank do the same there."]
-    if verdict.culprits[0] in ranks and findings.line and not is_ours(findings.line):
-        evidence.append(f"Rank {verdict.culprits[0]} was at {place_text(findings.line)}.")
+    if verdict.culprits[0] in ranks and conclusion.line and not is_ours(conclusion.line):
+        evidence.append(f"Rank {verdict.culprits[0]} was at {place_text(conclusion.line)}.")
     if verdict.cause is Cause.MISMATCH and (call := verdict.call):
         traces = {number: trace_of(rank, call.comm) for number, rank in ranks.items()}
         calls = {number: trace[call.seq] for number, trace in traces.items() if call.seq in trace}
-        if call.op != "recv" and (sides := _sides(findings, calls)):
+        if call.op != "recv" and (sides := _sides(conclusion, calls)):
             odd, usual = sides
             if usual.line and usual.line != odd.line and not is_ours(usual.line):
                 evidence.append(f"Rank {usual.rank.rank} was at {line_text(usual.line)}.")
@@ -128,12 +128,12 @@ def _found_by_the_library(findings: Findings, message: str) -> Explanation:
     return Explanation(f"{verdict.cause.value}: {headline}", evidence, advice)
 
 
-def _mismatch_across_communicators(findings: Findings) -> Explanation:
-    waits = {n: [c for c in rank.waits if c.main] for n, rank in findings.job.ranks.items()}
-    own = CallRecord.of(waits[findings.culprit.rank][0])
-    summary = f"mismatch: {happened(findings, f'alone called {own.op}')}."
-    evidence = f"Rank {findings.culprit.rank} waited for them in {call_text(own)}."
+def _mismatch_across_communicators(conclusion: Conclusion) -> Explanation:
+    waits = {n: [c for c in rank.waits if c.main] for n, rank in conclusion.job.ranks.items()}
+    own = CallRecord.of(waits[conclusion.culprit.rank][0])
+    summary = f"mismatch: {happened(conclusion, f'alone called {own.op}')}."
+    evidence = f"Rank {conclusion.culprit.rank} waited for them in {call_text(own)}."
     advice = ["Make every rank make that call, or none."]
-    if sides := _sides(findings, {number: calls[0] for number, calls in waits.items() if calls}):
+    if sides := _sides(conclusion, {number: calls[0] for number, calls in waits.items() if calls}):
         advice = call_advice.for_different_calls(*sides) or _same_calls(*sides)
-    return Explanation(summary, [*waiters(findings), evidence], advice)
+    return Explanation(summary, [*waiters(conclusion), evidence], advice)

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from ddp_watchdog.diagnosis.flow import Blockage, Flow, measure_flow
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import START_UP_CHECK
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.report.phrases import capitalised, name_hosts, size_text
 
 _MOST_LINES = 3
 
 
-def transport_summary(findings: Findings) -> str:
-    route, call = findings.evidence.route, findings.verdict.call
+def transport_summary(conclusion: Conclusion) -> str:
+    route, call = conclusion.evidence.route, conclusion.verdict.call
     over = f" over {route}" if route.networked else ""
     what = f"{call.op} of {size_text(call.bytes)}" if call and call.bytes else "call"
     when = "the start-up " if call and call.label == START_UP_CHECK else "the "
-    noticed = [rank for rank in findings.job.ranks.values() if rank.network_failed]
+    noticed = [rank for rank in conclusion.job.ranks.values() if rank.network_failed]
     if noticed and not any(rank.timed_out for rank in noticed):
         rank = noticed[0]
         return (
@@ -25,16 +25,16 @@ def transport_summary(findings: Findings) -> str:
     return f"transport: every rank has entered {when}{what}{over}, and it does not finish."
 
 
-def transport_evidence(findings: Findings) -> list[str]:
-    flow, call = measure_flow(findings.evidence), findings.verdict.call
-    noticed = [r for r in findings.job.ranks.values() if r.network_failed]
+def transport_evidence(conclusion: Conclusion) -> list[str]:
+    flow, call = measure_flow(conclusion.evidence), conclusion.verdict.call
+    noticed = [r for r in conclusion.job.ranks.values() if r.network_failed]
     failures = [r.failure for r in noticed if r.failure and not any(r.timed_out for r in noticed)]
     lines = [f"{capitalised(failure.message.splitlines()[0])}." for failure in failures[:1]]
     if call and call.label == START_UP_CHECK and call.seq > 1:
         lines.append("A small allreduce had just passed, so it is large messages that fail.")
     if host := flow.common_receiver:
         lines.append(f"Every blocked connection leads to host {host}.")
-    return lines + _connections(flow, findings.waited_s) + _ports(flow)
+    return lines + _connections(flow, conclusion.waited_s) + _ports(flow)
 
 
 def blockage_lines(blockages: Sequence[Blockage]) -> list[str]:
@@ -69,8 +69,8 @@ def _ports(flow: Flow) -> list[str]:
     return lines
 
 
-def transport_advice(findings: Findings) -> list[str]:
-    route, flow = findings.evidence.route, measure_flow(findings.evidence)
+def transport_advice(conclusion: Conclusion) -> list[str]:
+    route, flow = conclusion.evidence.route, measure_flow(conclusion.evidence)
     advice = [
         f"Run again with {choice.options} (or {choice.variables})."
         for choice in route.alternatives[:2]
@@ -85,19 +85,19 @@ def transport_advice(findings: Findings) -> list[str]:
             advice.append("NCCL_DEBUG=INFO shows which one NCCL chose.")
     if not route.networked:
         return ["Run again with --transport tcp --no-shm (or DDP_TRANSPORT=tcp DDP_NO_SHM=1)."]
-    return [*advice, network_checks(findings, flow.blockages)]
+    return [*advice, network_checks(conclusion, flow.blockages)]
 
 
-def network_checks(findings: Findings, blockages: Sequence[Blockage]) -> str:
+def network_checks(conclusion: Conclusion, blockages: Sequence[Blockage]) -> str:
     """Say what to check, and on which hosts if the evidence points at some."""
-    flow = measure_flow(findings.evidence)
+    flow = measure_flow(conclusion.evidence)
     down = sorted({host for host, port in flow.ports if not port.active})
     suspects = down or sorted({blockage.receiver for blockage in blockages})
     where = f" of {name_hosts(suspects)}" if suspects else ""
     checks = "link, cable and `ibstat`" if flow.ports else "MTU and firewall"
     doctor = (
         ""
-        if findings.evidence.route.library
+        if conclusion.evidence.route.library
         else " `ddp doctor` under the launcher tests each pair."
     )
     return f"Check the {checks}{where}.{doctor}"

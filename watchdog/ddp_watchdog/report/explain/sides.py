@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ddp_watchdog.diagnosis.parting import is_same, trace_of
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import Call, Frame, Kind, RankSnapshot
-from ddp_watchdog.model.findings import Findings
 from ddp_watchdog.model.frames import is_users_file, line_text, source_line, telling_frame
 from ddp_watchdog.report.explain.program_text import (
     Block,
@@ -42,10 +42,10 @@ def at_line(frame: Frame | None) -> str:
 class Side:
     """Some ranks that made the same call. The first stands for all of them."""
 
-    def __init__(self, findings: Findings, ranks: Sequence[int], call: Call) -> None:
-        self.ranks, self.call, self.rank = sorted(ranks), call, findings.rank(min(ranks))
-        self._library = findings.evidence.route.library
-        site, stack = line_of(call), findings.stack(self.rank.rank)
+    def __init__(self, conclusion: Conclusion, ranks: Sequence[int], call: Call) -> None:
+        self.ranks, self.call, self.rank = sorted(ranks), call, conclusion.rank(min(ranks))
+        self._library = conclusion.evidence.route.library
+        site, stack = line_of(call), conclusion.stack(self.rank.rank)
         self.stack = stack if not site or site in stack else (site,)
         from_site = self.stack[self.stack.index(site) if site else 0 :]
         self.frames = [frame for frame in from_site if is_users_file(frame.file)]

@@ -56,11 +56,11 @@ class BeforeStart:
             self._source = None
             return
         evidence = JobEvidence([self._collector.evidence()])
-        if findings := self._policy.decide(evidence, self._collector.silence.unusual_after_s):
+        if conclusion := self._policy.decide(evidence, self._collector.silence.unusual_after_s):
             try:
-                announce(findings, self._source.settings, None, None)
+                announce(conclusion, self._source.settings, None, None)
             finally:
-                end_job(self._source, findings.verdict.culprits)
+                end_job(self._source, conclusion.verdict.culprits)
 
     def _search(self) -> None:
         jobs = jobs_among(processes_of_the_command(self._variables))

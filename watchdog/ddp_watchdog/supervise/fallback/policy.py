@@ -9,7 +9,7 @@ from functools import partial
 from ddp_watchdog.diagnosis.from_stacks import judge_for_ending
 from ddp_watchdog.diagnosis.silence import WARN_AFTER_S
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S, Settings
-from ddp_watchdog.model.findings import Findings
+from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.host_view import HostView
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.monitor.announcing import save_and_describe
@@ -88,16 +88,16 @@ class FallbackPolicy:
         if sum(len(seen.ranks) for seen in observations) == observations[0].job_size:
             self._seen_whole.add(job)
         judged = judge_for_ending(views, self._timeout_s(views), job in self._seen_whole)
-        findings, limit_s = judged or (None, math.inf)
-        if not findings or findings.waited_s < limit_s:
+        conclusion, limit_s = judged or (None, math.inf)
+        if not conclusion or conclusion.waited_s < limit_s:
             for seen in observations:
                 self._overdue.pop(seen.name, None)
-            if findings and findings.waited_s >= WARN_AFTER_S:
-                self._warn(findings, limit_s)
-        elif self._is_confirmed(observations) and findings.stacks_only:
+            if conclusion and conclusion.waited_s >= WARN_AFTER_S:
+                self._warn(conclusion, limit_s)
+        elif self._is_confirmed(observations) and conclusion.stacks_only:
             self._say_no_journal(views[0].evidence.host, reason)
-            stacks_only = replace(findings.stacks_only, why_no_journal=reason)
-            self._end(replace(findings, stacks_only=stacks_only), observations)
+            stacks_only = replace(conclusion.stacks_only, why_no_journal=reason)
+            self._end(replace(conclusion, stacks_only=stacks_only), observations)
 
     def _timeout_s(self, views: list[HostView]) -> float:
         """Return the hang timeout, or the one for the start if the ranks have yet to meet."""
@@ -128,22 +128,22 @@ class FallbackPolicy:
                 text = f"the stacks of those ranks cannot be read either ({why})."
                 self._warn_once("unread", f"{text} A hang is ended only if they are all idle.")
 
-    def _warn(self, findings: Findings, limit_s: float) -> None:
-        verdict = findings.verdict
-        if verdict.culprits and (verdict.waiting or findings.waited_s >= limit_s / 2):
-            subject = verdict.cause, verdict.culprits, findings.line
+    def _warn(self, conclusion: Conclusion, limit_s: float) -> None:
+        verdict = conclusion.verdict
+        if verdict.culprits and (verdict.waiting or conclusion.waited_s >= limit_s / 2):
+            subject = verdict.cause, verdict.culprits, conclusion.line
             if subject not in self._warned_of:
-                self._warn_once(subject, warning_with_limit(lambda: warning(findings), limit_s))
+                self._warn_once(subject, warning_with_limit(lambda: warning(conclusion), limit_s))
 
     def _warn_once(self, subject: object, text: str) -> None:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
             self._say(f"ddp: warning: {text}")
 
-    def _end(self, findings: Findings, observations: list[Observation]) -> None:
+    def _end(self, conclusion: Conclusion, observations: list[Observation]) -> None:
         names = sorted(seen.name for seen in observations)
         self._ended.update(names)
-        culprits = findings.verdict.culprits
+        culprits = conclusion.verdict.culprits
         # With one `ddp watch` on each host, all come to this verdict, and the first reports it.
         if len(names) > 1 and self._mailbox.claim("claims", names[0]) is False:
             return
@@ -151,7 +151,7 @@ class FallbackPolicy:
         with ignoring(Exception):  # a fault in the report must not leave the job hanging
             with ignoring(OSError):
                 shelve_report(run_dir)
-            self._say(save_and_describe(findings, run_dir, self._settings.share_evidence))
+            self._say(save_and_describe(conclusion, run_dir, self._settings.share_evidence))
         local = [name for name in names if name in self._observer.latest]
         for name in set(names) - set(local):
             self._mailbox.write(ENDINGS, name, culprits)

@@ -26,7 +26,7 @@ from ddp_watchdog.model.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Findings:
+class Conclusion:
     """A verdict, with the snapshot and the evidence that it rests on."""
 
     job: JobSnapshot
