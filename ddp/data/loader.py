@@ -37,6 +37,7 @@ from ddp.session import current_session
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import site_text, users_lines
 from ddp_watchdog.model.log import probe
+from ddp_watchdog.recorders.torch_distributed.training.hooks import loop_of
 from ddp_watchdog.report.phrases import size_text
 
 _BATCHES_IN_FLIGHT = 4  # for each worker: two prefetched, one being made, one in use
@@ -175,7 +176,10 @@ class DataLoader:
 
         try:
             announce(self._step + 1)  # a stall while loading belongs to the coming step
-            for data, size, global_size, digest in self._shares(epoch, taken):
+            shares = self._shares(epoch, taken)
+            loop = loop_of(self._session.world.job.watchdog)
+            while share := loop.read_batch(next, shares, None):
+                data, size, global_size, digest = share
                 if digest:
                     self._expect_same_order(digest)
                 self._step += 1

@@ -13,6 +13,7 @@ from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from ddp.sync.averaging.powersgd import PowerSgd
 from ddp.sync.averaging.reduction import Reduction
 from ddp.sync.averaging.slots import Slot, gradient_type, padded_count
+from ddp_watchdog.recorders.torch_distributed.training.replica import Replica
 
 DEFAULT_CAP_MB = 4
 
@@ -39,11 +40,11 @@ class Bucket:
         # The first test is part of the second, and saves a call for each parameter at every step.
         return [slot for slot in self.slots if slot.users() > slot.idle_users and slot.is_kept()]
 
-    def take_gradients(self, final: bool = False) -> None:
+    def take_gradients(self, final: bool = False, replica: Replica | None = None) -> None:
         """Move the parameters' gradients into the buffer.
 
         `final` says that no more can arrive. `.grad` can then point into the buffer at once, which
-        saves a pass over the parameters later.
+        saves a pass over the parameters later. `replica` looks for a NaN before that can spread.
         """
         self.buffer.forget()
         views, grads = [], []
@@ -60,6 +61,8 @@ class Bucket:
                 slot.parameter.grad = slot.alias() if final else None
         if views:
             torch._foreach_copy_(views, grads)
+        if replica:
+            replica.before_averaging(self.buffer.flat)
         self.buffer.seal()
 
     def start(self) -> None:

@@ -24,6 +24,8 @@ from ddp.sync.model_fingerprint import ModelFingerprint
 from ddp.sync.registry import Registry
 from ddp.sync.step_end import close_step
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.torch_distributed.training import hooks
+from ddp_watchdog.recorders.torch_distributed.training.replica import Replica
 
 
 class _Claim(NamedTuple):
@@ -85,6 +87,8 @@ class Reducer:
         self._filled: list[Bucket] = []  # in the order in which they became full
         self._sent = 0  # how many buckets have gone to the background thread
 
+        self._replica: Replica | None = None
+        self._loop = hooks.loop_of(group.job.watchdog)
         self.check = ReplicaCheck(group, group.name, checked)
         self.check.module = self._module
         self.layout = self._lay_out(
@@ -139,6 +143,8 @@ class Reducer:
             self._background.stop()
             self.check.close()
             del self.layout
+            self._replica = None
+            self._loop.replicas.pop(self, None)
             self._awaited = {}
             self._filled = []
             self._closer = None
@@ -150,6 +156,9 @@ class Reducer:
         embeddings = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         sparse = {id(embedding.weight) for embedding in embeddings if embedding.sparse}
         self.check.cover(dict(named))
+        group = self.group
+        if group.size > 1:
+            self._replica = hooks.follow(self._loop, self, dict(named), group.name, group.members)
         return Layout(self.group, named, sparse, self._cap_bytes, self._reduction)
 
     def _survey(self) -> _Survey:
@@ -236,7 +245,7 @@ class Reducer:
         while self._sent < len(buckets) - 1 and not buckets[self._sent].missing:
             if buckets[self._sent].kept():
                 return
-            buckets[self._sent].take_gradients()
+            buckets[self._sent].take_gradients(replica=self._replica)
             self._background.submit(buckets[self._sent].start)
             self._sent += 1
 
@@ -299,7 +308,8 @@ class Reducer:
         unsent = self.layout.buckets[sent:]
         with sparing_kept(unsent):
             for bucket in unsent:
-                bucket.take_gradients(final=True)
+                bucket.take_gradients(final=True, replica=self._replica)
+            on_gpu_since = self._loop.stopwatch.mark_gpu()
             self._background.join()
             for bucket in unsent:
                 bucket.start()
@@ -307,6 +317,7 @@ class Reducer:
                 bucket.buffer.finish()
             unfinished, self.unfinished = self.unfinished, 0
             ranks_agree = close_step(self.group, self.layout, unfinished)
+            self._loop.stopwatch.add_gpu_wait(on_gpu_since)
         if not self.layout.is_ordered:
             self.layout.learn_order(self.group, filled)
         self.unsynced = False

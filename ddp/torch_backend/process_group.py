@@ -28,6 +28,8 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import users_lines
 from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
+from ddp_watchdog.recorders.torch_distributed.training.hooks import report
+from ddp_watchdog.recorders.torch_distributed.training.loop import Loop
 
 NAME = "mpi4py"
 _SAVING_THREAD = "AsyncCheckpointExecutor"  # of torch.distributed.checkpoint.async_save
@@ -102,6 +104,8 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         return self._saver
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
+        if self.replicas and engine.inside_backward():
+            report(Loop.before_allreduce, self.group_name, _only(tensors))
         work = self.allreduce_coalesced([_only(tensors)], opts)
         if self.replicas and engine.inside_backward():
             self.replicas.on_bucket()

@@ -12,12 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp.comm.core.group import Group
 from ddp.sync import engine
 from ddp.sync.drift.check import LONGEST_GAP, ReplicaCheck
-from ddp.torch_backend.work import Worker, unseen_by_dispatch_modes
+from ddp.torch_backend.work import Worker
 from ddp_watchdog.model.frames import users_lines
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
-
-# Other hooks, such as that of local SGD, may let replicas differ on purpose.
-_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook")
+from ddp_watchdog.recorders.torch_distributed.training.hooks import (
+    keeps_replicas_equal,
+    loop_of,
+    unseen_by_dispatch_modes,
+)
 
 _checks: "weakref.WeakKeyDictionary[nn.Module, ReplicaCheck]" = weakref.WeakKeyDictionary()
 
@@ -37,6 +39,7 @@ class Replicas:
         # A weak reference to the callback at the end of the running backward, once there is one.
         self._closer: Callable[[], object] = lambda: None
         _find_wrappers()
+        loop_of(group.job.watchdog)
 
     def adopt(self, wrapper: DistributedDataParallel, module: nn.Module) -> None:
         """Begin to check a new wrapper's module."""
@@ -61,7 +64,7 @@ class Replicas:
         self._passes += 1
         alive = {n: w for n, reference in self._wrappers.items() if (w := reference()) is not None}
         for wrapper in alive.values():
-            _checks[wrapper].enabled &= _keeps_replicas_equal(wrapper)
+            _checks[wrapper].enabled &= keeps_replicas_equal(wrapper)
         due = [n for n, wrapper in alive.items() if _checks[wrapper].count_pass()]
         self._joins |= any(wrapper._join_config.enable for wrapper in alive.values())
         if self._passes >= self._due_at and not self._joins:
@@ -76,11 +79,6 @@ class Replicas:
         waits = [_checks[wrapper].passes_to_wait for wrapper in alive.values()]
         wait = min(self._group.exchange(min(waits, default=LONGEST_GAP), "replica check"))
         self._due_at = self._passes + wait
-
-
-def _keeps_replicas_equal(wrapper: Any) -> bool:
-    homes = (getattr(hook, "__module__", "") for hook, _ in wrapper._comm_hooks)
-    return not wrapper._join_config.enable and all(h.endswith(_AVERAGING_HOOKS) for h in homes)
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The handles that torch.distributed returns, and the thread behind those of collectives."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -19,12 +18,7 @@ from ddp.torch_backend.timeouts import Timeout
 from ddp_watchdog.journal.writer import Role
 from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
-
-
-def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Hide our tensor operations from a mode that counts, traces or replays the program's."""
-    in_force = torch._C._len_torch_dispatch_stack()
-    return torch._C._DisableTorchDispatch() if in_force else contextlib.nullcontext()
+from ddp_watchdog.recorders.torch_distributed.training.hooks import unseen_by_dispatch_modes
 
 
 @with_hidden_methods

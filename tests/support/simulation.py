@@ -149,7 +149,7 @@ class Host:
 
 
 def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport=""):
-    """Run a monitor on each host until it ends the job. Returns the first host to reach a conclusion."""
+    """Run a monitor on each host until it ends the job. Returns the first host to decide."""
     clock, records = Clock(len(hosts)), {}
     size, route = sum(len(host.script(0)) for host in hosts), Route(transport, hosts=len(hosts))
 

@@ -321,7 +321,7 @@ class _Call:
         # Every rank raises a mismatch. After any other error, the others are still in the call.
         if error is None or isinstance(error, MismatchError):
             channel.complete(channel.entered)
-        self._thread_log.end(not self._thread_log.is_ours)
+        self._thread_log.end()
         if timeline.spans is not None:
             self._add_to_trace()
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ddp.sync.drift.weights import is_plain
+from ddp_watchdog.recorders.torch_distributed.training.checksums import is_plain
 
 # In training these only write their running statistics.
 _NORMS = ("batch_norm", "instance_norm")

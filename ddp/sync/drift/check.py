@@ -24,6 +24,7 @@ from ddp.sync.drift.weights import Checksums, Tensors
 from ddp.sync.registry import Registry
 from ddp_watchdog.model.frames import Site, site_text
 from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.recorders.torch_distributed.training.checksums import is_plain
 from ddp_watchdog.report.phrases import counted, name_ranks
 
 LONGEST_GAP = 256  # in backward passes; the first checks come after 2, 4, 8 and so on
@@ -86,7 +87,7 @@ class ReplicaCheck:
     def cover(self, named: Tensors) -> None:
         """Check these parameters from now on, in place of any earlier ones."""
         self._last.settle(self.parameters)
-        self.parameters = {n: p for n, p in named.items() if weights.is_plain(p) and p.numel()}
+        self.parameters = {n: p for n, p in named.items() if is_plain(p) and p.numel()}
         self.ids = set(map(id, named.values()))
         self._after_update = None
         self._copies = {}

@@ -12,6 +12,7 @@ from ddp.sync import replicas
 from ddp.sync.drift import weights
 from ddp.sync.drift.weights import Tensors
 from ddp_watchdog.model.verdict import odd_ones_out
+from ddp_watchdog.recorders.torch_distributed.training.checksums import is_plain
 from ddp_watchdog.report.phrases import name_ranks
 
 _SAMPLES = 32
@@ -45,7 +46,7 @@ class LastUpdate:
     def settle(self, parameters: Tensors) -> None:
         """Make `record` from the latest note, before the parameters are let go."""
         noted, self._noted = self._noted, None
-        if noted and all(map(weights.is_plain, parameters.values())):
+        if noted and all(map(is_plain, parameters.values())):
             passes, name, samples, versions = noted
             then = _numbers(samples)
             now = _numbers(_sample(parameters[name]))

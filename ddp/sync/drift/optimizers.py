@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch.optim import Optimizer
 
-from ddp.sync.drift.weights import is_plain
 from ddp_watchdog.model.frames import site_text, users_lines
+from ddp_watchdog.recorders.torch_distributed.training.checksums import is_plain
 from ddp_watchdog.report.phrases import counted, describe_disagreement
 
 _first_steps: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()

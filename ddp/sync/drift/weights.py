@@ -9,7 +9,6 @@ from ddp.comm.core.group import Group
 from ddp.comm.ops import collectives
 from ddp_watchdog.model.errors import DivergedError
 from ddp_watchdog.model.verdict import odd_ones_out
-from ddp_watchdog.recorders.torch_distributed import gpu
 from ddp_watchdog.report.phrases import name_ranks
 
 Tensors = Mapping[str, torch.Tensor]
@@ -23,12 +22,6 @@ ADVICE = (
     "Look for an update that not every rank makes alike: a learning rate, clipping, a skipped "
     "step, or weights loaded on one rank. If it is meant, set DDP_CHECK_REPLICAS=0."
 )
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it is an ordinary tensor: not sparse, quantized, sharded or lazy."""
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-    return ordinary and tensor.layout is torch.strided and (tensor.is_cpu or gpu.holds(tensor))
 
 
 def checksums(tensors: Tensors) -> Checksums:

@@ -1,4 +1,4 @@
-"""`ddp attach`: why a running job hangs, although it was started with no help from us."""
+"""`ddp attach`: why a job that was started with no help from us hangs, or is slow."""
 
 import argparse
 import os
@@ -10,18 +10,21 @@ from pathlib import Path
 
 import psutil
 
+from ddp_watchdog.commands import sample
 from ddp_watchdog.diagnosis.from_stacks import AttachResult, judge
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import probe
+from ddp_watchdog.model.trends import SampledHost
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.explain.from_stacks import gaps, whereabouts
 from ddp_watchdog.report.storage import save_report, shelve_report
 from ddp_watchdog.report.text import printable, render
-from ddp_watchdog.sources.stacks.nodes import watch_slurm_job
+from ddp_watchdog.sources.stacks.nodes import sample_slurm_job, watch_slurm_job
 from ddp_watchdog.sources.stacks.ranks import FoundJob, jobs_of
+from ddp_watchdog.sources.stacks.sampling import sample_job
 from ddp_watchdog.sources.stacks.watching import WAIT_S, watch
 from ddp_watchdog.system.files import nearest_existing
 from ddp_watchdog.system.processes import Process
@@ -30,11 +33,12 @@ from ddp_watchdog.system.records import encode
 _MOST_LISTED = 20
 _COMMAND_WIDTH = 70
 _LONGEST_WAIT_S = 24 * 3600
+_SHORTEST_SAMPLE_S, _LONGEST_SAMPLE_S = 2, 600
 
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "It only reads, and the job runs on. Exit status 0: the job makes progress. "
+        "It only reads, and the job runs on. Exit status 0: it makes progress, or was sampled. "
         "1: a verdict, in report.json. 2: a bad call, or no permission."
     )
     parser.add_argument("pid", nargs="?", type=int, metavar="PID", help="the launcher or any rank")
@@ -45,6 +49,12 @@ def register(parser: argparse.ArgumentParser) -> None:
         default=WAIT_S,
         metavar="SECONDS",
         help=f"the longest pause that is not taken for a stall (default: {WAIT_S:g})",
+    )
+    parser.add_argument(
+        "--sample",
+        type=float,
+        metavar="SECONDS",
+        help="sample a job that moves for that long, and say why it is slow",
     )
     parser.add_argument("--run-dir", metavar="DIR", help="where the report goes")
     parser.add_argument("--json", action="store_true", help="print the report's record, or null")
@@ -64,6 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = resolve_settings(arguments.run_dir)
     _check_run_dir(settings.run_dir)
     try:
+        if arguments.sample is not None:
+            sample.tell(_sampled_hosts(arguments), settings, as_json=arguments.json)
+            return 0
         if arguments.job is None:
             rounds = watch(_job_of(arguments.pid), arguments.wait)
         else:
@@ -92,6 +105,17 @@ def run(arguments: argparse.Namespace) -> int:
     print(encode(report, indent=1) if arguments.json else f"{render(report)}\n")
     print(f"The job was left running. {footer}", file=prose)
     return 1
+
+
+def _sampled_hosts(arguments: argparse.Namespace) -> list[SampledHost]:
+    if not _SHORTEST_SAMPLE_S <= arguments.sample <= _LONGEST_SAMPLE_S:
+        raise UsageError(
+            f"--sample cannot be {arguments.sample:g}.\n"
+            f"Give from {_SHORTEST_SAMPLE_S} to {_LONGEST_SAMPLE_S} seconds."
+        )
+    if arguments.job is not None:
+        return sample_slurm_job(arguments.job, arguments.sample)
+    return [sample_job(_job_of(arguments.pid), arguments.sample)]
 
 
 def _until_it_is_clear(

@@ -10,12 +10,14 @@ from ddp_watchdog.model.run_folder import REPORT_NAME
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import views
 from ddp_watchdog.report.build import frame_records
+from ddp_watchdog.report.findings import finding_text, load_findings, load_times, time_table
 from ddp_watchdog.report.phrases import rank_ranges
 from ddp_watchdog.report.record import RankRecord
 from ddp_watchdog.report.text import printable
 from ddp_watchdog.sources.journal_source import JournalSource, jobs_on_this_host
 
 _MOST_ROWS_UNMERGED = 16
+_LATEST_PARTS = 10
 _STALE_S = 90.0  # a network file system may hide a new file for a minute
 
 
@@ -48,6 +50,9 @@ def run(arguments: argparse.Namespace) -> None:
             advice = f"It failed: see ddp report {run_dir}"
         raise UsageError(f"No running job has the run folder {run_dir}.\n{advice}")
     sections = [[*_table(rows), *notes]]
+    if times := load_times([run_dir]):
+        sections.append(time_table({rank: parts[-_LATEST_PARTS:] for rank, parts in times.items()}))
+    sections += [finding_text(finding).splitlines() for finding in load_findings(run_dir)]
     if arguments.stacks:
         sections += [lines for source, job in here for lines in _stacks(source, job)]
         if notes:

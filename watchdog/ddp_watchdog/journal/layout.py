@@ -1,8 +1,8 @@
 """The byte layout of a journal. Only this package may import it.
 
-In order: a header, a channel for each communicator, a log of calls for each thread, and the counts
-of messages for each peer. A word is a signed 64-bit integer in the host's byte order, and text is
-UTF-8 padded with zeros.
+In order: a header, a channel for each communicator, a log of calls for each thread, the times of
+the latest steps, notes on the training, and the counts of messages for each peer. A word is a
+signed 64-bit integer in the host's byte order, and text is UTF-8 padded with zeros.
 
 A writer takes no lock, so it keeps three rules:
 - Every counter is an aligned word, so a reader never sees half of one.
@@ -14,7 +14,7 @@ import struct
 from enum import IntEnum
 
 WORD = 8
-MAGIC = int.from_bytes(b"ddpjrnl4", "little")
+MAGIC = int.from_bytes(b"ddpjrnl5", "little")
 NONE = -1
 
 # The header's words.
@@ -25,7 +25,7 @@ LATEST_STEP = 3
 JOINING = 4  # the program waits for the calls of one of our threads
 PHASE_MS = 5  # the timeout of the current phase, or NONE
 FORGOT = 6  # the channels have run out, so a communicator may be missing
-WAITED_S = 7  # a double: the time spent waiting in collectives
+WAITED_S = 7  # a double: the time for which the program has waited for other ranks
 CHANNELS_USED = 8
 THREAD_LOGS_USED = 9
 GPU_WAITS = 10  # how many threads wait for the GPU
@@ -35,10 +35,14 @@ GPU_BEHIND = 13  # the GPU has reached none of the calls that were issued to NCC
 LOOKED_AT = 14  # a double: when the rank last checked its main thread for an error
 TEARDOWN = 15  # a value of `Teardown`
 LIBRARY_FAILURE = 16  # an index of LIBRARY_FAILURES
+# `model.training.Account` explains the next nine. The first six are doubles.
+WAITED_AT, GPU_WAITED_S, GPU_WAITED_AT, INPUT_S, GC_S, GPU_IDLE_S = range(17, 23)
+FAILED_POLLS, GPU_BYTES, GPU_FREE_BYTES = range(23, 26)
+NOTES_WRITTEN = 26  # in bytes, since the start
 LIBRARY_FAILURES = ("", "connection", "timeout")
 WITHOUT_TIMEOUT, WITH_TIMEOUT = 1, 2  # the values of JOINING
-PHASE_NAME = slice(136, 200)
-HEADER_BYTES = 200
+PHASE_NAME = slice(216, 280)
+HEADER_BYTES = 280
 
 # A channel is one communicator. The last channel and the last thread log take the overflow, and
 # nobody reads them.
@@ -78,7 +82,17 @@ class Role(IntEnum):
 
 
 THREAD_LOGS_START = HEADER_BYTES + (CHANNELS + 1) * CHANNEL.size
-PEERS_START = THREAD_LOGS_START + (THREAD_LOGS + 1) * THREAD_LOG_BYTES
+
+# A ring with an entry for each step: its number, and then the totals of a `Round` at its end.
+STEP_TIMES = struct.Struct("@qddd")
+STEPS = 128
+STEPS_START = THREAD_LOGS_START + (THREAD_LOGS + 1) * THREAD_LOG_BYTES
+
+# A ring of bytes. Each note is a line of JSON: the name of its type, and then its fields.
+NOTES_START = STEPS_START + STEPS * STEP_TIMES.size
+NOTES_BYTES = 256 * 1024
+
+PEERS_START = NOTES_START + NOTES_BYTES
 SENT, RECEIVES_POSTED, RECEIVED = range(3)
 PEER_WORDS = 3
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
+from ddp_watchdog.journal.training_log import TrainingLogReader
 from ddp_watchdog.model.evidence import Call, Counts, Frame, Kind, Teardown, Traffic
 from ddp_watchdog.model.log import ignoring
 
@@ -49,6 +50,10 @@ class JournalReader:
         descriptor = os.open(self._files.journal, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor).atexit = False
         return descriptor
+
+    @functools.cached_property
+    def training(self) -> TrainingLogReader:
+        return TrainingLogReader(self._descriptor)
 
     def _fetch(self) -> tuple[bytes, bytes, bytes, bytes]:
         """Read the header, the channels, the thread logs and the counts of messages.
@@ -94,7 +99,6 @@ class JournalReader:
             "step": _optional(words[at.LATEST_STEP]),
             "phase": _text(header[at.PHASE_NAME]),
             "phase_timeout_s": None if phase_ms is None else phase_ms / 1000,
-            "waited_s": memoryview(header).cast("d")[at.WAITED_S],
             "looked_at": memoryview(header).cast("d")[at.LOOKED_AT],
             "forgot_communicators": bool(words[at.FORGOT]),
             "waits_for_gpu": bool(words[at.GPU_WAITS]),

@@ -20,7 +20,16 @@ from typing import Final
 
 from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
-from ddp_watchdog.journal.layout import COMPLETED, ENTERED, FIRST_OPEN, LATEST, RING, WAITED_S
+from ddp_watchdog.journal.layout import (
+    COMPLETED,
+    ENTERED,
+    FIRST_OPEN,
+    LATEST,
+    RING,
+    WAITED_AT,
+    WAITED_S,
+)
+from ddp_watchdog.journal.training_log import TrainingLog
 from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind, Teardown
 from ddp_watchdog.model.log import ignoring
 
@@ -69,6 +78,8 @@ class ThreadLog:
         self._started = 0.0
         self.open = False
         self.is_ours = False  # its thread is ours, not the program's
+        self._is_main = False
+        self._header = memoryview(self._memory).cast("q")
 
     def assign(self, role: at.Role) -> None:
         """Give this log to the current thread."""
@@ -76,6 +87,7 @@ class ThreadLog:
         self.words[at.POLLS] = 0
         self.words[at.ROLE] = role
         self.is_ours = role >= Role.BACKGROUND
+        self._is_main = threading.current_thread() is threading.main_thread()
 
     def wait_for_any(self, either: bool) -> None:
         """Say whether any one of the calls begun next would end the wait, as in MPI_Waitany."""
@@ -117,6 +129,7 @@ class ThreadLog:
     def resume(self) -> None:
         """Open the latest record again, for the wait that follows a call's issue."""
         self._times[self._ended_at] = 0.0
+        self._started = monotonic()
         self.open = True
         self.words[FIRST_OPEN] = self.number
 
@@ -126,10 +139,11 @@ class ThreadLog:
         self.open = True
         self._started = self._times[self._ended_at - 1]
 
-    def end(self, counts_as_waiting: bool = False) -> None:
-        """Close the open records. `counts_as_waiting` adds the time to the rank's total wait."""
+    def end(self) -> None:
+        """Close the open records. The main thread's time in them counts as the rank's waiting."""
         self._times[self._ended_at] = now = monotonic()
-        if counts_as_waiting:
+        if self._is_main and self.open:
+            self._times[WAITED_AT] = now
             self._times[WAITED_S] += now - self._started
         self.words[FIRST_OPEN] = 0
         self.open = False
@@ -147,6 +161,7 @@ class ThreadLog:
         self._polling = True
         self.words[at.POLLED] = len(entries)
         self.words[at.POLLS] += 1
+        self._header[at.FAILED_POLLS] += self._is_main
 
 
 class Channel:
@@ -215,6 +230,7 @@ class Journal:
         self.claim: Callable[[int, int], int] = self._claim  # `CompiledRecorder` sets an atomic one
         self._words = memoryview(self.memory).cast("q")
         self._peers = memoryview(self.memory)[at.PEERS_START :].cast("q")
+        self.training = TrainingLog(self.memory)
         self.local = _ThreadState()
         self.sites: dict[int, int] = {}
         self._site_codes: list[CodeType] = []  # kept alive, so that their ids are not reused
@@ -364,7 +380,7 @@ class Journal:
 
     @property
     def waited_s(self) -> float:
-        """The time for which the program's own code has waited in collectives."""
+        """The time for which the program's own code has waited for other ranks."""
         return float(struct.unpack_from("d", self.memory, at.WAITED_S * at.WORD)[0])
 
     def join(self, wait: Callable[[], object], may_give_up: bool = False) -> None:
@@ -375,7 +391,7 @@ class Journal:
             wait()
         finally:
             self._words[at.JOINING] = False
-            memoryview(self.memory).cast("d")[at.WAITED_S] += monotonic() - started
+            self.training.add_wait(started)
 
     @contextlib.contextmanager
     def waiting_for_gpu(self) -> Iterator[None]:

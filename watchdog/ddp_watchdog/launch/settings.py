@@ -74,7 +74,7 @@ def resolve_settings(
         start_timeout_s=_seconds("DDP_START_TIMEOUT", 0.0, "to start under the hang timeout"),
         no_shm=no_shm or switch("DDP_NO_SHM"),
         share_evidence=switch("DDP_SHARE_EVIDENCE"),
-        check_replicas=switch("DDP_CHECK_REPLICAS", default="1"),
+        check_replicas=checks_replicas(),
         run_dir_named=bool(run_dir),
         choice=_choice(transport, iface),
         data_path=data_path_named(data_path),
@@ -146,6 +146,10 @@ def _seconds(name: str, default: float, meaning_of_zero: str) -> float:
             f"Set it to a number such as 300, or to 0 {meaning_of_zero}."
         )
     return seconds
+
+
+def checks_replicas() -> bool:
+    return switch("DDP_CHECK_REPLICAS", default="1")
 
 
 def switch(name: str, default: str = "") -> bool:

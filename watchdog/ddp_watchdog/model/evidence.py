@@ -175,7 +175,6 @@ class RankSnapshot:
     polls: int = 0
     waiting_threads: tuple[int, ...] = ()
     polling_threads: tuple[int, ...] = ()
-    waited_s: float = 0.0  # in collectives, since the start
     recent: tuple[Call, ...] = ()
     failure: Failure | None = None
     cancelled_by: str = ""  # "SIGTERM" or "SIGINT"

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 REPORT_NAME = "report.json"
+FINDINGS_NAME = "findings.jsonl"
+TIMES = "times"  # the folder with each host's record of where its ranks' time went
 TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
 LIVE = "live"  # the folder through which the hosts of running jobs talk
 

@@ -68,7 +68,7 @@ class EndPolicy:
         self._warned_about: set[object] = set()
 
     def decide(self) -> Conclusion | None:
-        """Return the conclusion that ends the job, or None if it runs on. Call it after each look."""
+        """Return the conclusion that ends the job, or None. Call it after each look."""
         local = JobEvidence([self._collector.evidence()])
         self._follow_proof(_provable(local))
         if self.exchange and self.exchange.serve(alert=bool(self.proved)):

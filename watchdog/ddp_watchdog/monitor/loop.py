@@ -12,13 +12,15 @@ from ddp_watchdog.monitor.announcing import announce, say
 from ddp_watchdog.monitor.end_policy import EndPolicy
 from ddp_watchdog.monitor.ending import end_job, end_launcher
 from ddp_watchdog.monitor.finding_peers import finding_peers
-from ddp_watchdog.monitor.slow_ranks import SlowRanks
+from ddp_watchdog.monitor.running import RunningChecks
 from ddp_watchdog.peers.exchange import EvidenceExchange
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.relay import open_mailbox
 from ddp_watchdog.peers.status import HOSTS, PUBLISH_EVERY_S, HostStatus
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.sources.journal_source import JournalSource
+from ddp_watchdog.sources.running import JournalReadings
+from ddp_watchdog.sources.source import RunningSource
 from ddp_watchdog.system.files import GuardedIO
 from ddp_watchdog.system.launcher_output import LauncherOutput
 
@@ -31,7 +33,9 @@ OpenMailbox = Callable[[Path, bool], Mailbox]
 def run_monitor(folder: JournalFolder) -> None:
     """Return once the job has ended, by itself or by our hand."""
     source = JournalSource(folder, monitors=True)
-    monitor = Monitor(collector := HostCollector(source), open_mailbox, say)
+    monitor = Monitor(
+        collector := HostCollector(source), JournalReadings(source), open_mailbox, say
+    )
     mpirun = None
     if source.look() and source.settings.launcher and source.settings.launcher_is_mpirun:
         mpirun = LauncherOutput(source.settings.launcher)
@@ -64,31 +68,36 @@ class Monitor:
     """Looks at the ranks twice a second, until the job is over or its `EndPolicy` ends it."""
 
     def __init__(
-        self, collector: HostCollector, open_mailbox: OpenMailbox, say: Callable[[str], None]
+        self,
+        collector: HostCollector,
+        running: RunningSource,
+        open_mailbox: OpenMailbox,
+        say: Callable[[str], None],
     ) -> None:
         self._collector, self._open_mailbox, self._say = collector, open_mailbox, say
         self.policy = EndPolicy(collector, say)
+        self._running = RunningChecks(collector, running, say)
         self.mailbox: Mailbox | None = None
         self._job_folder, self._files, self._publish_at_s = "", GuardedIO(), PUBLISH_EVERY_S
 
     def watch(self) -> Conclusion | None:
         collector, policy, conclusion = self._collector, self.policy, None
-        slow_ranks = SlowRanks(collector, self._say)
         while collector.look():
             self._use_mailbox()
             with ignoring(Exception):
                 collector.source.note_silence(collector.silence.seconds)
-                slow_ranks.observe(policy.exchange)
             alive = any(rank.alive for rank in collector.job.ranks.values())
             conclusion, exchange = policy.decide(), policy.exchange
             if conclusion or (exchange and exchange.ended) or not (policy.proved or alive):
                 break
-            if exchange and not policy.proved:
+            if not policy.proved:
                 with ignoring(Exception):
-                    slow_ranks.compare_hosts(exchange)
+                    self._running.observe(exchange)
             asked = exchange and collector.clock_s - exchange.answered_at_s < _ALERT_FOR_S
             collector.source.wait_for_a_death(_ALERT_TICK_S if policy.proved or asked else _TICK_S)
-        slow_ranks.summarise()
+        with ignoring(Exception):
+            has_failed = conclusion or (policy.exchange and policy.exchange.ended)
+            self._running.finish(bool(has_failed))
         return conclusion
 
     def _use_mailbox(self) -> None:

@@ -44,7 +44,7 @@ class TimeoutGrace:
 
     @staticmethod
     def _is_about(held: Conclusion, found: Conclusion) -> bool:
-        """Whether the held conclusion still applies: the timeout ended a rank, or none could raise."""
+        """Whether the held conclusion applies: the timeout ended a rank, or none could raise."""
         ranks = found.job.ranks
         then = held.job.ranks
         same = [n for n in ranks if n in then and _last_call(ranks[n]) == _last_call(then[n])]

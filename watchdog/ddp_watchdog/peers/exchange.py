@@ -12,10 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobEvidence
 from ddp_watchdog.peers.mailbox import Mailbox
-from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus, PaceOnly
+from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus
 from ddp_watchdog.sources.collector import HostCollector
 
 _QUESTIONS, _CLAIMS, _LEFT = "questions", "claims", "left"
@@ -50,7 +49,6 @@ class EvidenceExchange:
         self._answer: HostEvidence | None = None
         self._published_at_s = self._listened_at_s = -PUBLISH_EVERY_S
         self._mute: dict[str, HostStatus | None] = {}
-        self.pace: Pace | None = None  # to publish with our record
         self.ended = False  # another host has reported, and the job is to end
         self.answered_at_s = self.answered_urgently_at_s = -1e9
 
@@ -115,17 +113,7 @@ class EvidenceExchange:
             self._answer = None
         answers = list(self._answered) if self._answer else []
         status = replace(HostStatus.of(collector), answer=self._answer, answers=tuple(answers))
-        self.mailbox.write(HOSTS, self._name, replace(status, pace=self.pace))
-
-    def paces(self) -> list[Pace]:
-        """Ours, and the others' as last published. It stops at the first host that has none."""
-        paces = [self.pace] if self.pace else []
-        for name in self.mailbox.names(HOSTS):
-            if name != self._name:
-                if not ((record := self.mailbox.read(HOSTS, name, PaceOnly)) and record.pace):
-                    break
-                paces.append(record.pace)
-        return paces
+        self.mailbox.write(HOSTS, self._name, status)
 
     def ask(
         self, request: EvidenceRequest, urgent_s: float | None, interrupted: Callable[[], bool]

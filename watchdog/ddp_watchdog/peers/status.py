@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ddp_watchdog.diagnosis.paces import Pace
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import HostEvidence
 from ddp_watchdog.model.log import ignoring, probe
@@ -32,7 +31,6 @@ class HostStatus:
     outline: HostEvidence  # who its ranks are, should the host fall silent
     answer: HostEvidence | None = None
     answers: tuple[str, ...] = ()  # the questions that `answer` is newer than
-    pace: Pace | None = None
 
     @classmethod
     def of(cls, collector: HostCollector) -> "HostStatus":
@@ -42,13 +40,6 @@ class HostStatus:
         return cls(
             settings.run_dir, time.time(), probe(lambda: status_rows(job), list[Row]()), outline
         )
-
-
-@dataclass(frozen=True)
-class PaceOnly:
-    """A `HostStatus`, for a reader that has no use for the rest."""
-
-    pace: Pace | None = None
 
 
 def status_rows(job: JobSnapshot) -> list[Row]:

@@ -10,7 +10,13 @@ from ddp_watchdog.launch.settings import RUN_ID, WATCH, Settings
 from ddp_watchdog.launch.slurm import note_run_dir
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.route import Route
-from ddp_watchdog.model.run_folder import REPORT_NAME, TESTIMONIES, job_folder_for
+from ddp_watchdog.model.run_folder import (
+    FINDINGS_NAME,
+    REPORT_NAME,
+    TESTIMONIES,
+    TIMES,
+    job_folder_for,
+)
 from ddp_watchdog.rank.delegating import delegate
 from ddp_watchdog.rank.watchdog import is_interactive
 from ddp_watchdog.system.host_facts import listed_variables
@@ -79,7 +85,7 @@ def begin_attempt(run_dir: Path) -> None:
 
 def _has_an_earlier_attempt(run_dir: Path) -> bool:
     """Whether one has left evidence in the run folder, or the journal of a dead rank here."""
-    if any((run_dir / name).exists() for name in (REPORT_NAME, TESTIMONIES)):
+    if any((run_dir / name).exists() for name in (REPORT_NAME, TESTIMONIES, FINDINGS_NAME, TIMES)):
         return True
     ranks = (rank for folder in JournalFolder.on_this_host() for rank in folder.ranks())
     dead = (rank for rank in ranks if not rank.process.state())

@@ -18,7 +18,7 @@ from ddp_watchdog.journal.writer import Channel, Journal
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.frames import stack_of
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.rank import tracing
+from ddp_watchdog.rank import gc_time, tracing
 from ddp_watchdog.rank.closing import close_if_last, wait_for_report
 from ddp_watchdog.rank.direct_exits import error_behind_exit, uncaught_error, watch_direct_exits
 from ddp_watchdog.rank.error_notes import ErrorNotes
@@ -58,6 +58,7 @@ class Watchdog:
             self.journal, self.problem = Journal(None, identity.size), str(error)
         self._previous_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._on_exit)
+        gc_time.start_measuring()
         watch_direct_exits(self._on_direct_exit)
         os.register_at_fork(after_in_child=self._on_fork)
 
@@ -104,6 +105,7 @@ class Watchdog:
 
     def _look_inside(self) -> None:
         self._notes.look()
+        self.journal.training.note_gc(gc_time.total_s())
         if self._tracer:  # the sentinel may have been started again
             self._permit_tracing(self._files.monitor_pid())
         others = (

@@ -1,32 +1,65 @@
-"""A report as one self-contained page. It has no script, and the template escapes every value."""
+"""A run as one self-contained page. It has no script, and the template escapes every value."""
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
+from ddp_watchdog.model.finding import Finding
+from ddp_watchdog.model.trends import Part
 from ddp_watchdog.report import phrases, views
+from ddp_watchdog.report.findings import SHARES, ranks_to_show, shares_of
 from ddp_watchdog.report.record import Report
 
 _MOST_ROWS = 24
 _MOST_CALLS = 7
 _MOST_NODES = 12
 _MOST_STACKS = 20
+_MOST_STRIPS = 32
 
 _Point = tuple[float, float]
 
 
-def render_html(report: Report) -> str:
+def render_html(
+    report: Report | None,
+    findings: Sequence[Finding] = (),
+    times: Mapping[int, Sequence[Part]] | None = None,
+) -> str:
+    """A healthy job has no report."""
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     return templates.get_template("page.html").render(
         report=report,
         views=views,
         phrases=phrases,
-        table=views.call_table(report, _MOST_ROWS, _MOST_CALLS),
-        graph=_graph(report),
-        stacks=views.stack_sections(report.ranks, report.culprits)[:_MOST_STACKS],
+        findings=findings,
+        chart=times and _time_chart(times),
+        table=report and views.call_table(report, _MOST_ROWS, _MOST_CALLS),
+        graph=report and _graph(report),
+        stacks=report and views.stack_sections(report.ranks, report.culprits)[:_MOST_STACKS],
     )
+
+
+def _time_chart(times: Mapping[int, Sequence[Part]]) -> dict[str, Any]:
+    """Lay out a strip for each rank. Time runs from left to right, and shares are stacked."""
+    shown = ranks_to_show(times, _MOST_STRIPS)
+    longest_s = max(sum(part.seconds for part in times[rank]) for rank in shown)
+    strips = []
+    for rank in shown:
+        boxes = []  # each is the place of its share, then x, y, width and height in percent
+        left = 0.0
+        for part in times[rank]:
+            width = 100 * part.seconds / longest_s
+            top = 100.0
+            for place, share in enumerate(shares_of([part])):
+                top -= 100 * share
+                if share:
+                    boxes.append((place, *(round(n, 2) for n in (left, top, width, 100 * share))))
+            left += width
+        strips.append({"rank": rank, "boxes": boxes, "shares": shares_of(times[rank])})
+    hidden = len(times) - len(shown)
+    return {"names": SHARES, "strips": strips, "seconds": longest_s, "hidden": hidden}
 
 
 def _graph(report: Report) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.run_folder import REPORT_NAME, TESTIMONIES
+from ddp_watchdog.model.run_folder import FINDINGS_NAME, REPORT_NAME, TESTIMONIES, TIMES
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import FORMAT, Report
 from ddp_watchdog.system.records import decode, write_json
@@ -43,8 +44,12 @@ def shelved_reports(run_dir: Path) -> set[Path]:
 
 
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
-    """Begin an attempt: move the previous one's report and evidence to attempts/N/."""
-    shelve(run_dir, [REPORT_NAME, TESTIMONIES, *also])
+    """Begin an attempt: move the previous one's report, findings and evidence to attempts/N/."""
+    names = [REPORT_NAME, TESTIMONIES, FINDINGS_NAME, *also]
+    if any((run_dir / name).exists() for name in names):
+        shelve(run_dir, [*names, TIMES])
+    else:  # a healthy run's times alone are not worth an attempt's folder
+        shutil.rmtree(run_dir / TIMES, ignore_errors=True)
 
 
 def shelve(run_dir: Path, names: Sequence[str]) -> None:

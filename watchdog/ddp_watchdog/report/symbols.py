@@ -66,7 +66,10 @@ def _failure(failure: Failure | None) -> Failure | None:
     return failure and replace(failure, stack=_named(failure.stack))
 
 
+def named_frame(frame: Frame) -> Frame | None:
+    """Return the line of an address in a compiled program, and any other frame as it is."""
+    return telling_frame(_named((frame,))) if is_address(frame) else frame
+
+
 def _call(call: Call) -> Call:
-    if not (call.site and is_address(call.site)):
-        return call
-    return call._replace(site=telling_frame(_named((call.site,))))
+    return call._replace(site=named_frame(call.site)) if call.site else call

@@ -79,6 +79,12 @@ class JournalSource:
         identity = self.identities[rank]
         return Process(identity.pid, identity.start_ticks)
 
+    def reader(self, rank: int) -> JournalReader:
+        pid = self.identities[rank].pid
+        if pid not in self._readers:
+            self._readers[pid] = JournalReader(self.folder.files(pid))
+        return self._readers[pid]
+
     def living(self) -> list[Process]:
         return [process for process in map(self.process, self.identities) if process.state()]
 
@@ -156,9 +162,7 @@ class JournalSource:
         for rank, identity in self.identities.items():
             # State first: a rank that finishes and exits between the reads must not seem killed.
             state = self.process(rank).state()
-            if identity.pid not in self._readers:
-                self._readers[identity.pid] = JournalReader(self.folder.files(identity.pid))
-            if journal := self._readers[identity.pid].read():
+            if journal := self.reader(rank).read():
                 groups.update(journal.groups)
                 ranks[rank] = self._snapshot(identity, state, journal)
         self._ranks = ranks

@@ -1,11 +1,14 @@
 """What a source of evidence must give, whether it reads journals or only looks from outside."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from ddp_watchdog.diagnosis.silence import Work
 from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Sample
+from ddp_watchdog.model.training import Note
+from ddp_watchdog.model.trends import Limit, Reading, SampleRequest, Samples
 
 
 class EvidenceSource(Protocol):
@@ -36,3 +39,17 @@ class EvidenceSource(Protocol):
 
     def let_waits_time_out(self) -> None:
         """The waits now under way may raise, each when its own timeout has passed."""
+
+
+class RunningSource(Protocol):
+    """What tells whether the ranks on this host are slow or wrong. Nothing here disturbs them."""
+
+    def reading(self, rank: int) -> Reading: ...
+
+    def new_notes(self, rank: int) -> list[Note]: ...
+
+    def free_bytes(self, rank: int, limit: Limit) -> int | None:
+        """Return None if the rank has no such limit."""
+
+    def start_sampling(self, request: SampleRequest) -> Callable[[], Samples | None]:
+        """Return at once, with a function that gives the samples when they have been taken."""

@@ -15,9 +15,11 @@ from typing import Any
 from ddp_watchdog.launch.commands import Command
 from ddp_watchdog.launch.hosts import is_this_host, short_name
 from ddp_watchdog.launch.own_python import own_python_command
+from ddp_watchdog.model.finding import Finding
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.peers.helper_link import HELPER
 from ddp_watchdog.peers.relay import RELAY, serve_mailbox
+from ddp_watchdog.report.findings import save_finding
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import save_report
@@ -31,6 +33,11 @@ START_WITHIN_S = 60.0
 _ANSWER_S = 15.0
 
 OnHost = Callable[[str, Sequence[str]], Command]  # runs a program once, on the host of that name
+
+
+def _save_finding(text: str, run_dir: str, shared: bool) -> bool:
+    save_finding(decode(text, Finding), Path(run_dir), shared)
+    return True
 
 
 def _save_report(text: str, run_dir: str, shared: bool) -> bool:
@@ -74,7 +81,7 @@ class Helpers:
             assert process.stdin and process.stdout
             with ignoring(OSError):
                 fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, PIECE_BYTES)
-            handlers = {"mailbox": serve_mailbox, "report": _save_report}
+            handlers = {"mailbox": serve_mailbox, "report": _save_report, "finding": _save_finding}
             channel = self._channels[host] = Channel(process.stdout, process.stdin, handlers)  # type: ignore[arg-type]
             self._greetings[host] = channel.ask("hello", self._name, str(run_dir), marker)
 

@@ -3,15 +3,19 @@
 An interface's counters creep up with retransmissions. Only a socket shows whether data arrives.
 """
 
+import functools
 import ipaddress
 import os
 import socket
 import struct
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from sys import byteorder
 
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.network import Connection
+from ddp_watchdog.model.trends import Link
 from ddp_watchdog.system.processes import Process
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
@@ -25,6 +29,10 @@ _REQUEST = struct.Struct("=BBBxI48x")
 _SOCKET = struct.Struct("=BB2x2s2s16s16s20xI4xI")
 # Of tcp_info: the timeouts in a row, and the milliseconds since data last arrived.
 _INFO = struct.Struct("=2xB49xI")
+# Also of tcp_info: the state of recovery from losses, the size of a segment, the segments that are
+# not yet acknowledged, the milliseconds since data last left, the bytes acknowledged, and the
+# shortest round trip in microseconds.
+_FLOW = struct.Struct("=xB14xI4xI16xI72xQ20xI")
 # Of unix_diag_req: the family, the states and what to show. Of unix_diag_msg: the inode.
 _UNIX_REQUEST, _UNIX_SOCKET = struct.Struct("=B3xI4xI8x"), struct.Struct("=4xI8x")
 _ALL_STATES, _UNIX_NAME_AND_PEER = 0xFFFFFFFF, 0x5
@@ -32,24 +40,76 @@ _ALL_STATES, _UNIX_NAME_AND_PEER = 0xFFFFFFFF, 0x5
 
 def connections_of(pids: Iterable[int]) -> list[Connection] | None:
     """None where the kernel will not say."""
-    inodes = {inode for pid in pids for inode in _socket_inodes(pid)}
     found = []
     try:
-        for message in (
-            *_dump(socket.AF_INET),
-            *probe(lambda: [*_dump(socket.AF_INET6)], list[bytes]()),
-        ):
-            family, state, near_port, far_port, near, far, queued, inode = _SOCKET.unpack_from(
-                message
-            )
-            if inode in inodes and (info := _attribute(message[_SOCKET.size :], _INET_DIAG_INFO)):
-                timeouts, idle_ms = _INFO.unpack_from(info)
-                idle_s = idle_ms / 1000 if state == _ESTABLISHED else 1e9
-                ends = _end(family, near, near_port), _end(family, far, far_port)
-                found.append(Connection(*ends, idle_s, queued, timeouts))
+        for state, ends, queued, info in _tcp_sockets(_inodes_of(pids)):
+            timeouts, idle_ms = _INFO.unpack_from(info)
+            idle_s = idle_ms / 1000 if state == _ESTABLISHED else 1e9
+            found.append(Connection(*ends, idle_s, queued, timeouts))
     except (OSError, struct.error):
         return None
     return found
+
+
+class LinkMeter:
+    """Measures for how much of the time some processes' data is on its way to other hosts."""
+
+    def __init__(self, pids: Iterable[int], own_addresses: Iterable[str]) -> None:
+        self._inodes = _inodes_of(pids)
+        self._own_addresses = set(own_addresses)
+        self._started = time.monotonic()
+        self._looks = self._busy_looks = 0
+        self._in_transit: Counter[str] = Counter()  # looks, by address
+        self._round_trips_s: dict[str, float] = {}
+        # By address and then by connection: the bytes acknowledged at the first and latest looks.
+        self._delivered: dict[str, dict[tuple[str, str], list[int]]] = defaultdict(dict)
+
+    def look(self) -> None:
+        busy = set()
+        for _, ends, queued, info in _tcp_sockets(self._inodes):
+            address = ends[1].rpartition(":")[0]
+            if address in self._own_addresses or address.startswith("127."):
+                continue
+            recovery, segment, unanswered, idle_ms, delivered, trip_us = _FLOW.unpack_from(info)
+            self._delivered[address].setdefault(ends, [delivered, delivered])[1] = delivered
+            self._round_trips_s[address] = trip_us / 1e6
+            # A receiver may put off its answer to a short message, which has then long arrived.
+            # And while a late receiver has no room, nothing is sent that could go unanswered.
+            if unanswered and (queued > 2 * segment or recovery or 1000 * (idle_ms + 1) <= trip_us):
+                busy.add(address)
+        self._looks += 1
+        self._busy_looks += bool(busy)
+        self._in_transit.update(busy)
+
+    @property
+    def in_transit(self) -> float:
+        """The share of the looks at which data was on its way on any link."""
+        return self._busy_looks / max(self._looks, 1)
+
+    def busiest(self, most: int) -> tuple[Link, ...]:
+        seconds = time.monotonic() - self._started
+        return tuple(
+            Link(
+                address,
+                looks / self._looks,
+                sum(last - first for first, last in self._delivered[address].values()) / seconds,
+                self._round_trips_s[address],
+            )
+            for address, looks in self._in_transit.most_common(most)
+        )
+
+
+def _inodes_of(pids: Iterable[int]) -> set[int]:
+    return {inode for pid in pids for inode in _socket_inodes(pid)}
+
+
+def _tcp_sockets(inodes: set[int]) -> Iterator[tuple[int, tuple[str, str], int, bytes]]:
+    """Yield each one's state, its two ends, its unacknowledged bytes and its `tcp_info`."""
+    over_ipv6 = probe(lambda: [*_dump(socket.AF_INET6)], list[bytes]())
+    for message in (*_dump(socket.AF_INET), *over_ipv6):
+        family, state, near_port, far_port, near, far, queued, inode = _SOCKET.unpack_from(message)
+        if inode in inodes and (info := _attribute(message[_SOCKET.size :], _INET_DIAG_INFO)):
+            yield state, (_end(family, near, near_port), _end(family, far, far_port)), queued, info
 
 
 def internet_peer(process: Process, inode: int) -> str:
@@ -128,6 +188,7 @@ def _attribute(data: bytes, wanted: int) -> bytes:
     return b""
 
 
+@functools.lru_cache(maxsize=4096)
 def _end(family: int, packed: bytes, port: bytes) -> str:
     address = ipaddress.ip_address(packed[:4] if family == socket.AF_INET else packed)
     # The other end of such a connection may be an IPv4 socket, and must be spelled alike.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import resource
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,6 +89,21 @@ def _room_in(cgroup: Path, limit: str, use: str, caches: str) -> int:
     words = (cgroup / "memory.stat").read_text().split()
     cached = sum(int(words[words.index(f"{caches}{k}_file") + 1]) for k in ("active", "inactive"))
     return int((cgroup / limit).read_text()) - int((cgroup / use).read_text()) + cached
+
+
+def sizes(process: Process) -> tuple[int, int]:
+    """Return a process's address space, and its resident memory apart from mapped files."""
+    virtual, resident, of_files, *_ = map(int, process.read("statm").split() or "000")
+    page = resource.getpagesize()
+    return virtual * page, (resident - of_files) * page
+
+
+def free_address_space(process: Process) -> int | None:
+    """Return None if it has no limit."""
+    with ignoring(OSError):
+        limit, _ = resource.prlimit(process.pid, resource.RLIMIT_AS)
+        return None if limit == resource.RLIM_INFINITY else limit - sizes(process)[0]
+    return None
 
 
 def kernel_killed(process: Process) -> bool | None:

@@ -162,6 +162,10 @@ class Process:
         """Return the paths of the shared MPI libraries that it has loaded."""
         return set(_MPI_LIBRARY.findall(self.read("maps")))
 
+    def children(self) -> list["Process"]:
+        """List those that its main thread has started. It is far quicker than `descendants`."""
+        return [Process.of(int(pid)) for pid in self.read(f"task/{self.pid}/children").split()]
+
     def descendants(self) -> list["Process"]:
         """List its children, their children and so on, each after its parent."""
         children: dict[int, list[Process]] = {}

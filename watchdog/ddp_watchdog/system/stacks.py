@@ -180,11 +180,17 @@ def _py_spy(
     process: Process, *options: str, deadline_s: float = _DEADLINE_S
 ) -> tuple[list[_SpiedFrame], str]:
     """The main thread's frames, and py-spy's first complaint."""
+    output, complaint = run_py_spy(process, "dump", "--json", *options, deadline_s=deadline_s)
+    return _main_thread(output, process.pid), complaint
+
+
+def run_py_spy(process: Process, *options: str, deadline_s: float) -> tuple[bytes, str]:
+    """Return py-spy's output about that process, and its first complaint. Raises NoStack."""
     beside_python = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable)]
     program = shutil.which("py-spy", path=os.pathsep.join([*os.get_exec_path(), *beside_python]))
     if program is None:
         raise NoStack("py-spy is not installed")
-    command = [program, "dump", "--json", *options, "--pid", str(process.pid)]
+    command = [program, *options, "--pid", str(process.pid)]
     pipe = subprocess.PIPE
     try:
         with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as spy:
@@ -195,7 +201,7 @@ def _py_spy(
                 raise NoStack(f"py-spy gave no answer in {deadline_s:g} s") from None
     except OSError as error:
         raise NoStack(f"py-spy did not start ({error.strerror})") from None
-    return _main_thread(output, process.pid), errors.decode(errors="replace").strip().split("\n")[0]
+    return output, errors.decode(errors="replace").strip().split("\n")[0]
 
 
 def _main_thread(output: bytes, pid: int) -> list[_SpiedFrame]:

@@ -289,8 +289,10 @@ static void end_record(const struct exchange *exchange) {
     struct record *record = exchange->record;
     PUBLISH(exchange->channel->completed, record->seq);
     record->ended = now();
-    if (plan->thread_log[ROLE] < ROLE_BACKGROUND) /* one of the program's own threads has waited */
+    if (plan->thread_log[ROLE] == ROLE_MAIN) {
+        ((double *)exchange->journal)[WAITED_AT] = record->ended;
         ((double *)exchange->journal)[WAITED_S] += record->ended - record->started;
+    }
     PUBLISH(plan->thread_log[FIRST_OPEN], 0);
     plan->thread_log[POLLS] = 0;
 }

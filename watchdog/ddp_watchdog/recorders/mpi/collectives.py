@@ -152,7 +152,7 @@ def _collective(
             if blocking:
                 comm.channel.complete(seq)
             if outermost:
-                thread_log.end(True)
+                thread_log.end()
         if afterwards and outermost:
             afterwards(result, comm, (description, index, seq, history, ANY, ANY))
         return result

@@ -88,7 +88,7 @@ def _wait_one(tracker: Tracker, original: Method) -> Method:
             return original(self, *args, **kwargs)
         finally:
             tracker.complete(pending)
-            thread_log.end(pending.channel is not None)
+            thread_log.end()
 
     return call
 

@@ -26,3 +26,8 @@ def with_hidden_methods(cls: _Class) -> _Class:
         if isinstance(function := getattr(member, "fget", member), types.FunctionType):
             hidden_from_the_compiler(function)
     return cls
+
+
+def patch(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replace a method by what `wrap` makes of it."""
+    setattr(cls, name, hidden_from_the_compiler(wrap(getattr(cls, name))))

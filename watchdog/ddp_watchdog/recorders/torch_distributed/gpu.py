@@ -171,3 +171,24 @@ def prepare_to_query(device: torch.device) -> None:
             for path in {path for path in loaded if f"/{kind.driver}" in path}:
                 mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
                 ctypes.CDLL(path)[kind.set_capture_mode](ctypes.byref(mode))
+
+
+def mark_time(device: torch.device, stream: Any) -> Any:
+    """Record an event on that stream which also takes the time, once the GPU reaches it."""
+    event = torch.get_device_module(device).Event(enable_timing=True)
+    event.record(stream)
+    return event
+
+
+def stream_class(device: torch.device) -> type:
+    stream: type = torch.get_device_module(device).Stream
+    return stream
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """Return the bytes that tensors take now, and how many more could be had at their peak."""
+    module = torch.get_device_module(device)
+    counts = module.memory_stats_as_nested_dict(device)
+    allocated = counts["allocated_bytes"]["all"]
+    available = module.mem_get_info(device)[0] + counts["reserved_bytes"]["all"]["current"]
+    return allocated["current"], max(available - allocated["peak"], 0)

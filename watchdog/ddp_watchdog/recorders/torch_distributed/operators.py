@@ -20,9 +20,11 @@ from ddp_watchdog.model.evidence import ANY, BATCHED, WHILE_EXITING, Kind
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.torch_distributed import arguments, gpu
-from ddp_watchdog.recorders.torch_distributed.compiler import hidden_from_the_compiler
+from ddp_watchdog.recorders.torch_distributed.compiler import hidden_from_the_compiler, patch
 from ddp_watchdog.recorders.torch_distributed.groups import Group, Groups
 from ddp_watchdog.recorders.torch_distributed.pending import Pending, PendingCalls
+from ddp_watchdog.recorders.torch_distributed.training import hooks
+from ddp_watchdog.recorders.torch_distributed.training.loop import Loop
 from ddp_watchdog.system.main_thread import main_frame
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
@@ -38,6 +40,7 @@ class Recording(Protocol):
     journal: Journal
     groups: Groups
     pending: PendingCalls
+    loop: Loop
 
 
 Current = Callable[[], Recording | None]
@@ -57,9 +60,11 @@ def intercept(current: Current) -> None:
         begins[name] = functools.partial(_begin_message, name)
     for name, begin in begins.items():
         library.impl(name, _kernel(current, name, begin), "BackendSelect", with_keyset=True)
-    _patch(dist.Work, "wait", functools.partial(_watch_wait, current))
-    _patch(dist.ProcessGroup, "_start_coalescing", functools.partial(_watch_batch_start, current))
-    _patch(dist.ProcessGroup, "_end_coalescing", functools.partial(_watch_batch_end, current))
+    _libraries.append(functional := torch.library.Library("_c10d_functional", "IMPL"))
+    functional.impl("wait_tensor", _wait_kernel(current), "BackendSelect", with_keyset=True)
+    patch(dist.Work, "wait", functools.partial(_watch_wait, current))
+    patch(dist.ProcessGroup, "_start_coalescing", functools.partial(_watch_batch_start, current))
+    patch(dist.ProcessGroup, "_end_coalescing", functools.partial(_watch_batch_end, current))
 
 
 def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
@@ -77,6 +82,10 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
+        if name == "allreduce_":
+            hooks.report(_before_allreduce, args[place], args[0][0])
+        stopwatch = recording.loop.stopwatch
+        on_gpu_since = stopwatch.mark_gpu()
         thread_log = recording.journal.thread_log()
         call = Pending(entry, group, receives, thread_log, _caller(name))
         recording.pending.expect(call)
@@ -99,6 +108,28 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         else:
             work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
             recording.pending.add(call, work, ends_by_itself)
+            if work is None:  # it was a blocking call
+                stopwatch.add_gpu_wait(on_gpu_since)
+        return result
+
+    return hidden_from_the_compiler(kernel)
+
+
+def _before_allreduce(loop: Loop, boxed_group: Any, values: torch.Tensor) -> None:
+    if loop.replicas:
+        loop.before_allreduce(dist.ProcessGroup.unbox(boxed_group).group_name, values)
+
+
+def _wait_kernel(current: Current) -> Callable[..., Any]:
+    """Time the waits of compiled code and of `DTensor`, which do not pass through `Work.wait`."""
+    operator = torch.ops._c10d_functional.wait_tensor.default
+
+    def kernel(keys: Any, tensor: torch.Tensor) -> Any:
+        if not (recording := current()):
+            return operator.redispatch(keys & _LATER_KEYS, tensor)
+        start = recording.loop.stopwatch.start()
+        result = operator.redispatch(keys & _LATER_KEYS, tensor)
+        recording.loop.stopwatch.add_wait(start)
         return result
 
     return hidden_from_the_compiler(kernel)
@@ -148,6 +179,7 @@ def _group(recording: Recording, process_group: Any, tensor: torch.Tensor) -> Gr
         if gpu.is_capturing(tensor.device):  # it does not run now, and replays are not seen
             return None
         group.gpu.device = tensor.device
+        hooks.use_gpu(recording.loop, tensor.device)
     return group
 
 
@@ -171,22 +203,23 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
     def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
         if not (recording := current()):
             return original(self, *args, **kwargs)
-        if not (call := recording.pending.of(self)):
-            try:
-                return original(self, *args, **kwargs)
-            except Exception:
-                recording.pending.drop_failed()
-                raise
-        call.reopen(recording.journal.thread_log(), _caller, either=bool(args or kwargs))
+        on_gpu_since = recording.loop.stopwatch.mark_gpu()
+        if call := recording.pending.of(self):
+            call.reopen(recording.journal.thread_log(), _caller, either=bool(args or kwargs))
         try:
             done = original(self, *args, **kwargs)
         except Exception:
-            if not (args or kwargs):  # with a timeout, the call itself may still succeed
+            if not call:
+                recording.pending.drop_failed()
+            elif not (args or kwargs):  # with a timeout, the call itself may still succeed
                 recording.pending.fail(call)
             raise
         finally:
-            call.close()
-        recording.pending.finish(call)
+            if call:
+                call.close()
+        if call:
+            recording.pending.finish(call)
+        recording.loop.stopwatch.add_gpu_wait(on_gpu_since)
         return done
 
     return wait
@@ -239,7 +272,3 @@ def _batching_group(
     """Return the group on a GPU that the block is for. torch's `device_type` is a device."""
     group = recording and recording.groups.find(process_group, torch.device(device_type).type)
     return group if group and group.gpu else None
-
-
-def _patch(cls: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-    setattr(cls, name, hidden_from_the_compiler(wrap(getattr(cls, name))))

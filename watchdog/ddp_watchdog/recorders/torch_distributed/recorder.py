@@ -9,7 +9,6 @@ from types import FrameType
 from typing import ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S
 from ddp_watchdog.model.evidence import BUSY_FACTOR, Kind, Place
@@ -17,7 +16,7 @@ from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu, groups, operators
 from ddp_watchdog.recorders.torch_distributed.groups import Groups
 from ddp_watchdog.recorders.torch_distributed.pending import pending_calls_of
-from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
+from ddp_watchdog.recorders.torch_distributed.training.hooks import loop_of
 
 
 class Recorder:
@@ -34,6 +33,7 @@ class Recorder:
         self.journal = watchdog.journal
         self.groups = Groups(self.journal, watchdog.identity.size, self._note_gpu)
         self.pending = pending_calls_of(watchdog)
+        self.loop = loop_of(watchdog)
         self._joins = self.journal.open_channel("process groups")
 
     @classmethod
@@ -45,21 +45,18 @@ class Recorder:
         if cls._latest is None:
             groups.watch_creation(lambda: cls.current.groups if cls.current else None)
             operators.intercept(lambda: cls.current)
-            register_optimizer_step_post_hook(StepCounter(cls._note_step).after_update)
             os.register_at_fork(after_in_child=lambda: setattr(cls, "current", None))
         if cls._latest is None or cls._latest._watchdog is not watchdog:
             cls._latest = cls(watchdog)
         cls.current = cls._latest
+        cls.current.loop.gives_reports_the_step = True
         return cls.current
-
-    @classmethod
-    def _note_step(cls, step: int) -> None:
-        if cls.current:
-            cls.current.journal.note_counted_step(step)
 
     @classmethod
     def stand_aside(cls, watchdog: Watchdog) -> None:
         """Stop recording, for a group with another backend, or another rank than the launcher's."""
+        if cls.current:
+            cls.current.loop.gives_reports_the_step = False
         cls.current = None
         if watchdog.identity.is_without_mpi:  # or the unrecorded job would look hung
             watchdog.correct(hang_timeout_s=0.0)

@@ -4,8 +4,15 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ddp_watchdog.model.evidence import Call, Frame, Kind, Stack
-from ddp_watchdog.model.frames import below_users_code, is_ours, source_line
+from ddp_watchdog.model.frames import (
+    below_users_code,
+    is_ours,
+    source_line,
+    telling_frame,
+    without_interception,
+)
 from ddp_watchdog.model.host_view import SOME_CALL
+from ddp_watchdog.model.trends import Doing
 from ddp_watchdog.system import native
 
 FOR_THE_GPU = "for its GPU"
@@ -53,6 +60,14 @@ _MPI4PY_CALL = re.compile(
     r"\.(all(?:reduce|gather|toall)v?|bcast|barrier|reduce|recv|s?send|sendrecv)\(", re.IGNORECASE
 )
 _POLLING_LOOP = re.compile(r"while .*(\.([tT]est(all|any|some)?|[iI]m?probe|is_completed)|poll)\(")
+_WAITING_LINE = re.compile(
+    rf"{_MPI4PY_CALL.pattern}"
+    r"|comm\w*\.(gatherv?|scatterv?|sendrecv_replace|m?probe)\(|\.wait(all|any|some)?\(",
+    re.IGNORECASE,
+)
+_AWAITS_THE_GPU = re.compile(r"\.(item|cpu|tolist|synchronize)\(")
+_LOADER = re.compile(r"/torch/utils/data/|/ddp/data/")
+_READS = ("__next__", "__iter__", "fetch")
 _BETWEEN_POLLS = re.compile(r"pass\b|continue\b|[\w.]*sleep\(")
 _COLLECTIVE = re.compile(
     r"(neighbor_)?(all(reduce|gather|toall)|bcast|barrier|reduce|gather|scatter|(ex)?scan)\w*"
@@ -80,6 +95,22 @@ def call_in_python(stack: Stack) -> tuple[Call | None, Stack]:
     if stack and (loop := _polling_loop(stack[0])):
         return _call(SOME_CALL, Kind.SHARED), (loop, *stack[1:])
     return None, stack
+
+
+def doing_in(stack: Stack) -> tuple[Frame | None, Doing]:
+    """Return the user's line in one sample of a Python stack, and what the rank does there."""
+    stack = without_interception(stack)
+    frame = telling_frame(stack)
+    inner = below_users_code(stack)
+    line = source_line(frame) if frame else ""
+    if any(_LOADER.search(outer.file) and outer.function in _READS for outer in stack):
+        return frame, Doing.INPUT
+    if call_in_python(stack)[0] or (not inner and _WAITING_LINE.search(line)):
+        return frame, Doing.WAITING
+    in_backward = any(called.file.endswith("/torch/autograd/graph.py") for called in inner)
+    if in_backward or _AWAITS_THE_GPU.search(line):
+        return frame, Doing.MAY_WAIT
+    return frame, Doing.GC if "gc.collect(" in line else Doing.CODE
 
 
 def call_in_symbols(

@@ -8,15 +8,20 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypeVar
 
 from ddp_watchdog.launch.own_python import own_python_command
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.host_view import STILL_S, HostView
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.trends import SampledHost
 from ddp_watchdog.sources.stacks.ranks import jobs_among
+from ddp_watchdog.sources.stacks.sampling import sample_job
 from ddp_watchdog.sources.stacks.watching import LONGER_FOR_A_SLEEP, watch
 from ddp_watchdog.system.processes import Process, all_pids
 from ddp_watchdog.system.records import decode, encode
+
+T = TypeVar("T")
 
 _QUEUE_S = 20.0  # for squeue to answer
 _STEP_S = 25.0  # for srun, on top of the time spent watching
@@ -41,7 +46,23 @@ def watch_slurm_job(name: str, wait_s: float) -> Iterator[list[HostView]]:
         yield _watch_in_a_step(name, wait_s)
 
 
+def sample_slurm_job(name: str, seconds: float) -> list[SampledHost]:
+    """Sample every node's ranks for that long."""
+    job, hosts = _ask_every_node(name, "sample", seconds, SampledHost)
+    _require_one_program(name, job, [(host.size, [p.rank for p in host.paces]) for host in hosts])
+    return hosts
+
+
 def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
+    job, views = _ask_every_node(name, "watch", wait_s, HostView)
+    names = {view.job_name for view in views if view.communicates}
+    views = [view for view in views if view.job_name in names or not names]
+    _require_one_program(name, job, [(v.evidence.job.size, [*v.evidence.job.ranks]) for v in views])
+    return views
+
+
+def _ask_every_node(name: str, task: str, wait_s: float, kind: type[T]) -> tuple[str, list[T]]:
+    """Run a task of `_answer` on each node, and return the job's plain id and all the records."""
     if not (match := re.fullmatch(r"(\d+(?:[_+]\d+)?)(?:\.(\d+))?", name)):
         raise UsageError(f"{name!r} is no job id.\nGive one as `squeue` shows it, such as 815.")
     if not (shutil.which("squeue") and shutil.which("srun")):
@@ -51,11 +72,11 @@ def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
     options = [f"--jobid={job}", "--overlap", f"--nodes={nodes}", f"--ntasks={nodes}"]
     options += ["--ntasks-per-node=1", "--mpi=none", "--immediate=10", "--job-name=ddp-attach"]
     options += ["--label", "--input=none", "--chdir=/", "--kill-on-bad-exit=0", "--wait=0"]
-    program = own_python_command(__name__, job, step, wait_s)
+    program = own_python_command(__name__, task, job, step, wait_s)
     deadline_s = _STEP_S + wait_s * LONGER_FOR_A_SLEEP
     for resources in (_NO_RESOURCES, ()):
         output, errors = _run(["srun", *options, *resources, *program], deadline_s)
-        if answers := _answers(output):
+        if answers := _answers(output, kind):
             break
         _running_job(job_name)  # it may have ended meanwhile
     else:
@@ -64,21 +85,22 @@ def _watch_in_a_step(name: str, wait_s: float) -> list[HostView]:
             f"Check that `srun --overlap --jobid={job} {sys.executable} -V` works, "
             "or log in to a node and give a PID."
         )
-    views = [view for answer in answers for view in answer]
-    names = {view.job_name for view in views if view.communicates}
-    views = [view for view in views if view.job_name in names or not names]
-    if not views:
+    return job, [record for answer in answers for record in answer]
+
+
+def _require_one_program(name: str, job: str, seen: list[tuple[int, list[int]]]) -> None:
+    """`seen` has the job's size and the ranks, for each node."""
+    if not seen:
         raise UsageError(
             f"Job {name} runs no distributed program at the moment.\n"
             "Its ranks may not have started yet: see its output, and attach again."
         )
-    numbers = [number for view in views for number in view.evidence.job.ranks]
-    if len(set(numbers)) < len(numbers) or len({v.evidence.job.size for v in views}) > 1:
+    numbers = [number for _, ranks in seen for number in ranks]
+    if len(set(numbers)) < len(numbers) or len({size for size, _ in seen}) > 1:
         raise UsageError(
             f"Job {name} runs several distributed programs.\n"
             f"Name a step of `squeue --steps --jobs={job}`, as in --job {job}.0, or give a PID."
         )
-    return views
 
 
 def _running_job(name: str) -> tuple[str, str]:
@@ -124,20 +146,20 @@ def _run(command: list[str], deadline_s: float) -> tuple[str, str]:
     return output, errors.strip().rpartition("\n")[2]
 
 
-def _answers(output: str) -> list[list[HostView]]:
-    """Put each task's lines together, and decode them into that node's views."""
+def _answers(output: str, kind: type[T]) -> list[list[T]]:
+    """Put each task's lines together, and decode them into that node's records."""
     texts: dict[str, str] = defaultdict(str)
     for task, piece in re.findall(rf"^ *(\d+): {_MARK}(.*)$", output, re.MULTILINE):
         texts[task] += piece
     answers = []
     for text in texts.values():
         with ignoring(ValueError):  # it was cut short
-            answers.append(decode(text, list[HostView]))
+            answers.append(decode(text, list[kind]))  # type: ignore[valid-type]
     return answers
 
 
-def _answer(job_id: str, step: str, wait_s: str) -> None:
-    """Watch this node's ranks and print their views. The extra step runs this on each node."""
+def _answer(task: str, job_id: str, step: str, wait_s: str) -> None:
+    """Watch or sample this node's ranks, and print the records. The extra step runs this."""
     network = Process.of(os.getpid()).namespace("net")
 
     def is_wanted(rank: Process) -> bool:
@@ -150,7 +172,11 @@ def _answer(job_id: str, step: str, wait_s: str) -> None:
 
     # Two jobs are enough for the caller to see that there are several.
     jobs = jobs_among(filter(is_wanted, map(Process.of, all_pids())))[:2]
-    text = encode([view for job in jobs for view in [*watch(job, float(wait_s))][-1]])
+    if task == "sample":
+        seconds = float(wait_s) / max(len(jobs), 1)
+        text = encode([sample_job(job, seconds) for job in jobs if job.communicates])
+    else:
+        text = encode([view for job in jobs for view in [*watch(job, float(wait_s))][-1]])
     for start in range(0, len(text), _LINE_LENGTH):
         print(_MARK + text[start : start + _LINE_LENGTH])
 

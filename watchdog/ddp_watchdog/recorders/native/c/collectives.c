@@ -62,7 +62,7 @@ HANDLER(collective) {
     begin(&entry, call);
     int result = forward(call);
     if (!function->request) complete(entry.channel, entry.seq);
-    end(true);
+    end();
 
     if (result != MPI_SUCCESS) {
         /* A failed call may leave the ranks' counts out of step. The exception is opening a missing

@@ -151,11 +151,15 @@ void begin(const struct entry *entry, struct call *call) {
     if (!thread_log->words[FIRST_OPEN]) PUBLISH(thread_log->words[FIRST_OPEN], number);
 }
 
-void end(bool counts_as_waiting) {
+/* Closes the open records. The main thread's time in them counts as the rank's waiting. */
+void end(void) {
     struct thread_log *thread_log = this_thread_log();
     struct record *record = &thread_log->records[thread_log->number % RING];
     record->ended = now();
-    if (counts_as_waiting) ((double *)journal)[WAITED_S] += record->ended - record->started;
+    if (thread_log->words[ROLE] == ROLE_MAIN && thread_log->words[FIRST_OPEN]) {
+        ((double *)journal)[WAITED_AT] = record->ended;
+        ((double *)journal)[WAITED_S] += record->ended - record->started;
+    }
     PUBLISH(thread_log->words[FIRST_OPEN], 0);
     thread_log->words[POLLS] = thread_log->words[EITHER] = 0;
 }
@@ -169,6 +173,7 @@ void fail_poll(const struct entry *const *entries, int count) {
     for (int i = 0; i < count; i++)
         write_record(&thread_log->records[RING + i], 1, entries[i], 0, 0, 0);
     thread_log->words[POLLED] = count;
+    if (thread_log->words[ROLE] == ROLE_MAIN) journal[FAILED_POLLS]++;
     PUBLISH(thread_log->words[POLLS], thread_log->words[POLLS] + 1);
 }
 

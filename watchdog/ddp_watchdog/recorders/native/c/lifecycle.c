@@ -198,7 +198,7 @@ HANDLER(init) {
     int result = forward(call), level;
     record_fatal_signals();
     complete(startup_channel, 1);
-    end(false);
+    end();
     if (result != MPI_SUCCESS) return result;
     if (!is_the_launched_job()) return withdraw(), result;
 

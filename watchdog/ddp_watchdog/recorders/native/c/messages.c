@@ -28,7 +28,7 @@ void post_request(struct entry *entry, struct call *call) {
     post_message(entry, true);
     if (entry->kind != KIND_SEND) return;
     begin(entry, call);
-    end(false);
+    end();
 }
 
 static int make_request(struct call *call, const struct function *function, struct entry *entries,
@@ -61,7 +61,7 @@ HANDLER(message) {
         begin(&entries[i], call);
     }
     int result = forward(call);
-    end(false);
+    end();
     if (receives && !function->peeks && result == MPI_SUCCESS)
         __atomic_add_fetch(&peer_words(entries[count - 1].peer)[RECEIVED], 1, __ATOMIC_RELAXED);
     return result;
@@ -79,7 +79,7 @@ HANDLER(probe_once) {
     if (group) post_message(&entry, found);
     if (found) {
         begin(&entry, call);
-        end(false);
+        end();
         if (group) __atomic_add_fetch(&peer_words(entry.peer)[RECEIVED], 1, __ATOMIC_RELAXED);
     } else {
         fail_poll(&(const struct entry *){&entry}, 1);
@@ -101,6 +101,6 @@ HANDLER(lock_window) {
     }
     begin(&entry, call);
     int result = forward(call);
-    end(false);
+    end();
     return result;
 }

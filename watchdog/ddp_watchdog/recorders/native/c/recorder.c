@@ -34,7 +34,7 @@ HANDLER(unmatched) {
     struct entry entry = unmatched_entry(function->op, function->local ? KIND_LOCAL : KIND_SHARED);
     begin(&entry, call);
     int result = forward(call);
-    end(false);
+    end();
     return result;
 }
 

@@ -52,7 +52,7 @@ extern bool recording;
 
 struct entry unmatched_entry(const char *op, int kind);
 void begin(const struct entry *, struct call *);
-void end(bool counts_as_waiting);
+void end(void);
 void wait_for_any(bool either);
 void fail_poll(const struct entry *const *, int count);
 int open_channel(const char *name, int64_t members_key);

@@ -137,7 +137,7 @@ static const struct entry *watch_all_but_one(const struct batch *batch, struct c
         for (int i = 0; i < count; i++) begin(&waiting[i]->entry, call);
         int done = 0;
         while (!is_finished(waiting[done]->request)) done = (done + 1) % count;
-        end(false);
+        end();
         waiting[done] = NULL;
         int before = count;
         count = 0;
@@ -160,7 +160,7 @@ HANDLER(wait_requests) {
     for (int i = 0; i < count; i++) begin(list[i], call);
     int result = forward(call);
     settle(&batch, call, function, result);
-    end(count == 1 && list[0]->kind == KIND_COLLECTIVE);
+    end();
     if (batch.all != batch.few) free(batch.all);
     return result;
 }
@@ -173,7 +173,7 @@ HANDLER(test_requests) {
     const struct pending *last = settle(&batch, call, function, result);
     if (last) {
         begin(&last->entry, call);
-        end(false);
+        end();
     } else if (result == MPI_SUCCESS) {
         /* MPI_Testall completes none until all are done. */
         bool all = batch.active > 1 && !function->index && !function->indices;

@@ -2,9 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from ddp_watchdog.model.log import ignoring
@@ -13,20 +11,21 @@ from ddp_watchdog.model.log import ignoring
 class StepCounter:
     """Counts optimizer updates. With several optimizers, it follows the one with the most."""
 
-    def __init__(self, note_step: Callable[[int], None]) -> None:
-        self._note_step = note_step
+    def __init__(self) -> None:
+        self.updates = 0
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._leader: Callable[[], Optimizer | None] = lambda: None
 
-    def after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            return
+    def after_update(self, optimizer: Optimizer) -> bool:
+        """Count an update, and return whether it has ended a step."""
         known = self._updates.get(optimizer)
         updates = self._updates[optimizer] = known + 1 if known else _updates_in_state(optimizer)
         leader = self._leader()
         if leader is None or updates >= self._updates[leader]:
             self._leader = weakref.ref(optimizer)
-            self._note_step(updates + 1)
+            before, self.updates = self.updates, updates
+            return updates != before
+        return False
 
 
 def _updates_in_state(optimizer: Optimizer) -> int:

@@ -1,0 +1,1 @@
+"""Times a training loop, and writes digests of its replicas to the journal."""

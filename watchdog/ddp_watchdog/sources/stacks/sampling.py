@@ -1,0 +1,79 @@
+"""Samples ranks that keep no journal, and tells from their stacks alone where their time goes."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from ddp_watchdog.diagnosis.running.history import PARTS
+from ddp_watchdog.diagnosis.running.reasons import lines_of
+from ddp_watchdog.model.frames import telling_frame
+from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.trends import Doing, Pace, Part, Profile, SampledHost, Samples, Window
+from ddp_watchdog.sources.stacks.calls import call_in_symbols
+from ddp_watchdog.sources.stacks.profiles import Doings, profile_rank
+from ddp_watchdog.sources.stacks.ranks import FoundJob
+from ddp_watchdog.system import cores
+from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.stacks import is_python
+from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
+
+_SAMPLES = 1000
+_FEWEST_IN_A_PART = 8
+_BETWEEN_PAUSES_S = 0.05
+
+
+def sample_job(job: FoundJob, seconds: float) -> SampledHost:
+    """Sample all the job's ranks on this host at once. Only a compiled rank is ever paused."""
+    host = socket.gethostname()
+    with ThreadPoolExecutor(len(job.ranks)) as pool:
+        futures = {n: pool.submit(_sample, n, rank, host, seconds) for n, rank in job.ranks.items()}
+    sampled = {number: future.result() for number, future in futures.items()}
+    return SampledHost(
+        size=job.size,
+        paces=tuple(pace for pace, _, _ in sampled.values()),
+        samples=Samples(0, host, {number: profile for number, (_, profile, _) in sampled.items()}),
+        moving_parts=tuple({part for _, _, moving in sampled.values() for part in moving}),
+    )
+
+
+def _sample(
+    rank: int, process: Process, host: str, seconds: float
+) -> tuple[Pace, Profile, list[int]]:
+    """Also return the parts in which the rank went from one line to another."""
+    queued_s = cores.queued_s(process)
+    if is_python(process) or "/libpython" in process.read("maps"):
+        profile, doings = profile_rank(process, seconds, _SAMPLES)
+    else:
+        doings = _unwind_for(process, seconds)
+        profile = Profile(lines=lines_of(doings), cores=cores.allowed_cores(process))
+    queued = (cores.queued_s(process) - queued_s) / seconds
+    each = len(doings) // PARTS
+    if each < _FEWEST_IN_A_PART:
+        return Pace(rank, host, {}), profile, []
+    pieces = [doings[place * each : (place + 1) * each] for place in range(PARTS)]
+    window = Window(tuple(_part(piece, seconds / PARTS, queued) for piece in pieces))
+    pace = Pace(rank, host, {0: window}, is_bound=cores.is_bound(process))
+    return pace, profile, [place for place, piece in enumerate(pieces) if len(set(piece)) > 1]
+
+
+def _part(doings: Doings, seconds: float, queued: float) -> Part:
+    """Work in backward counts as waiting. That is the same on all ranks, so it cancels out."""
+
+    def share(*kinds: Doing) -> float:
+        return sum(doing in kinds for _, doing in doings) / len(doings)
+
+    waited = share(Doing.WAITING, Doing.MAY_WAIT)
+    return Part(seconds, waited, input=share(Doing.INPUT), gc=share(Doing.GC), queued=queued)
+
+
+def _unwind_for(process: Process, seconds: float) -> Doings:
+    doings: Doings = []
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and process.state():
+        with ignoring(NoStack):
+            frames = unwind(process)[process.pid]
+            in_a_call = call_in_symbols([frame.function for frame in frames])
+            line = telling_frame(program_stack(frames, process))
+            doings.append((line, Doing.WAITING if in_a_call else Doing.CODE))
+        time.sleep(_BETWEEN_PAUSES_S)
+    return doings
