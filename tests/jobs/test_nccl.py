@@ -3,6 +3,7 @@
 import pytest
 
 import nccl_jobs
+import running_jobs
 from attaching import assert_progress, attach, source_lines, torchrun, verdict_of
 from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, free_port, watch
@@ -68,3 +69,23 @@ def test_attach_sees_progress(start, tmp_path):
     job = start([*torchrun(3), TORCH_FAULTS, "runs_until_told"], ranks=0, env=NCCL)
     running_ranks(job)
     assert_progress(attach(tmp_path, job.process.pid))
+
+
+def test_silent_errors_are_found_as_on_gloo(start):
+    running_jobs.assert_silent_errors(running_jobs.watch(start, "silent_errors", NCCL))
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    "name", repeats_but(["slow_gpu", "slow_input", "slow_under_fsdp", "slow_behind_a_subgroup"])
+)
+def test_a_slow_gpu_is_told_from_a_slow_host(start, name):
+    running_jobs.assert_slow(running_jobs.only_finding(running_jobs.watch(start, name, NCCL)), name)
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    "name", repeats_but(["host_runs_ahead", "input_behind_the_gpu", "look_alikes"])
+)
+def test_a_healthy_job_gets_no_finding_and_never_waits_for_us(start, name):
+    assert running_jobs.findings_of(running_jobs.watch(start, name, NCCL).succeed()) == []

@@ -47,7 +47,18 @@ def add_cuda():
 
     class Event(torch.Event):
         def __new__(cls, enable_timing=False, **_):
-            return super().__new__(cls, "cuda", enable_timing=enable_timing)
+            event = super().__new__(cls, "cuda", enable_timing=enable_timing)
+            # torch.Event takes no time to an event of a subclass, although CUDA's own class does.
+            event.timer = torch.Event("cuda", enable_timing=True) if enable_timing else None
+            return event
+
+        def record(self, stream):
+            if self.timer:
+                self.timer.record(stream)
+            super().record(stream)
+
+        def elapsed_time(self, end):
+            return self.timer.elapsed_time(end.timer)
 
     def start():
         if not device.device_count():

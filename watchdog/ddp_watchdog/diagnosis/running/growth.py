@@ -8,7 +8,7 @@ from ddp_watchdog.diagnosis.running.history import PARTS, History
 from ddp_watchdog.model.evidence import RankSnapshot
 from ddp_watchdog.model.trends import Growth, Limit, Reading
 
-_SCALES_S = tuple(2**power for power in range(14))
+_SCALES_S = tuple(1.5**power for power in range(24))  # from a second to three hours
 _USE: dict[Limit, Callable[[Reading], int]] = {
     Limit.HOST: lambda reading: reading.resident_bytes,
     Limit.ADDRESS_SPACE: lambda reading: reading.virtual_bytes,

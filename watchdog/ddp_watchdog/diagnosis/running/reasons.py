@@ -122,7 +122,7 @@ def _why(
         return Why.GC
     if own.input - others.input >= enough:
         return Why.INPUT
-    host_is_normal = extra is not None and sum(line.share for line in extra) < enough / 2
+    host_is_normal = extra is not None and sum(max(x.share, 0) for x in extra) < enough / 2
     return Why.GPU if on_gpu and host_is_normal else Why.CODE
 
 

@@ -112,13 +112,12 @@ class Loop:
         if is_inner or torch._C._current_graph_task_id() >= 0 or self.stopwatch.is_capturing():
             return
         self._stepping = weakref.ref(optimizer)
+        step = self._steps.updates_of(optimizer) + 1
         rate = optimizer.param_groups[0].get("lr")
         for replica in self._trained_by(optimizer):
             if not replica.updates:
                 replica.where = _users_line()
-            replica.before_update(
-                self._steps.updates + 1, float(rate) if isinstance(rate, int | float) else None
-            )
+            replica.before_update(step, float(rate) if isinstance(rate, int | float) else None)
 
     def after_update(self, optimizer: Optimizer) -> None:
         ends_a_step = self._steps.after_update(optimizer)
@@ -130,6 +129,7 @@ class Loop:
         if self._stepping() is not optimizer:
             return
         self._stepping = _nobody
+        step = self._steps.updates_of(optimizer)
         for replica in self._trained_by(optimizer):
             replica.after_update(step)
         if (sampler := self.epochs.repeating_sampler(optimizer)) and not self._has_said_same_order:

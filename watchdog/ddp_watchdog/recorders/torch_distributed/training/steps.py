@@ -16,10 +16,17 @@ class StepCounter:
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._leader: Callable[[], Optimizer | None] = lambda: None
 
+    def updates_of(self, optimizer: Optimizer) -> int:
+        """Return how many updates it has made, also before the run was resumed."""
+        if optimizer not in self._updates:
+            self._updates[optimizer] = _updates_in_state(optimizer)
+        return self._updates[optimizer]
+
     def after_update(self, optimizer: Optimizer) -> bool:
         """Count an update, and return whether it has ended a step."""
         known = self._updates.get(optimizer)
-        updates = self._updates[optimizer] = known + 1 if known else _updates_in_state(optimizer)
+        updates = max(_updates_in_state(optimizer), 1) if known is None else known + 1
+        self._updates[optimizer] = updates
         leader = self._leader()
         if leader is None or updates >= self._updates[leader]:
             self._leader = weakref.ref(optimizer)
@@ -31,5 +38,5 @@ class StepCounter:
 def _updates_in_state(optimizer: Optimizer) -> int:
     """Read the count that optimizers such as Adam keep, so that a resumed run continues it."""
     with ignoring(Exception):  # an optimizer may keep any state, or none
-        return max(int(next(iter(optimizer.state.values()))["step"]), 1)
-    return 1
+        return int(next(iter(optimizer.state.values()))["step"])
+    return 0
