@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from ddp_watchdog.commands.main import main
+from ddp_watchdog.monitor.running import RunningChecks
 from lab import Lab
 from launching import CaseRuns, Job
 
@@ -57,3 +58,23 @@ def ddp_main(monkeypatch, capsys):
         return subprocess.CompletedProcess(arguments, code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def strict_running_checks(monkeypatch):
+    """A monitor drops these checks' errors, so a test that expects no finding could pass by one."""
+    errors = []
+
+    def recording(method):
+        def call(*arguments):
+            try:
+                method(*arguments)
+            except Exception as error:
+                errors.append(error)
+
+        return call
+
+    for name in ("observe", "finish"):
+        monkeypatch.setattr(RunningChecks, name, recording(getattr(RunningChecks, name)))
+    yield
+    assert errors == []

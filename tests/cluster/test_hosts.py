@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from cases import case_names
 from ddp_watchdog.peers.status import published
 from launching import PROGRAMS, QUICK, QUICK_START, ddp_command
+from running_jobs import only_finding
 from tolerances import SGD_ROUNDING
 from verdicts import FAULTS, NEVER, assert_verdict, lines_of, marked_line, running_ranks
 
@@ -216,19 +217,19 @@ def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
 
 
 @pytest.mark.repeat
+@pytest.mark.alone
 def test_a_slow_rank_on_another_host_is_named_once(lab, tmp_path):
-    job = lab.mpirun(tmp_path, [FAULTS, "rank_two_is_slow"])
-    job.wait_until(lambda: "slow" in job.output)
-    (tmp_path / "go").touch()
-    assert job.succeed().output.count("slow") == 1
-    assert "rank 2 on host h2 is slow" in job.output
+    finding = only_finding(lab.mpirun(tmp_path, [FAULTS, "rank_two_is_slow"]))
+    assert finding["summary"].startswith("rank 2 on host h2 is slow")
+    assert finding["where"]["function"] == "rank_two_is_slow"
 
 
-def test_a_slow_link_is_not_a_hang(lab, tmp_path):
-    lab.slow_down("h3", "8mbit")
-    (tmp_path / "go").touch()
-    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], {"DDP_HANG_TIMEOUT": "1"})
-    assert "ddp:" not in job.succeed().output
+def test_a_slow_link_is_not_a_hang_and_blames_no_rank(lab, tmp_path):
+    lab.slow_down("h3", "32mbit")
+    job = lab.mpirun(tmp_path, [FAULTS, "large_messages_until_told"], {"DDP_HANG_TIMEOUT": "0.5"})
+    finding = only_finding(job)
+    assert (finding["kind"], finding["why"], finding["ranks"]) == ("slow", "network", [])
+    assert "Data from h3 to" in finding["summary"]
 
 
 @pytest.mark.repeat

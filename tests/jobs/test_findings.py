@@ -5,7 +5,8 @@ import json
 import pytest
 
 from attaching import attach
-from launching import QUICK, ddp_command
+from compiling import build
+from launching import PROGRAMS, QUICK, ddp_command
 from running_jobs import (
     SLOW,
     assert_silent_errors,
@@ -54,6 +55,26 @@ def test_attach_samples_a_job_that_was_started_without_us(start, tmp_path, name)
     assert_slow(finding, name)
     (tmp_path / "go").touch()
     job.succeed()
+
+
+@pytest.mark.alone
+@pytest.mark.repeat
+def test_a_compiled_rank_gets_the_call_that_it_is_late_for(start, tmp_path):
+    program = build(tmp_path, "-g", source=PROGRAMS / "slow_rank.c")
+    finding = only_finding(start(["watch", "--", "mpirun", "-n", 3, program], 0, program="ddp"))
+    assert (finding["ranks"], finding["why"], finding["where"]["line"]) == ([1], "code", 15)
+    assert "before its call at slow_rank.c:15" in finding["summary"]
+
+
+@pytest.mark.alone
+@pytest.mark.repeat
+def test_attach_gives_a_compiled_rank_its_own_line(start, tmp_path):
+    program = build(tmp_path, "-g", source=PROGRAMS / "slow_rank.c")
+    job = start([], ranks=3, program=program)
+    job.wait_until(lambda: sum(p.name() == "slow_rank" for p in job.processes()) == 3)
+    result = attach(tmp_path, job.process.pid, "--sample", 15, "--json")
+    (finding,) = json.loads(result.stdout)
+    assert (finding["ranks"], finding["where"]["line"]) == ([1], 14)
 
 
 @pytest.mark.versions

@@ -9,6 +9,7 @@ import pytest
 
 from launching import PROGRAMS, ddp_command
 from plain_jobs import CASES, PLAIN, WATCH, watch
+from running_jobs import findings_of
 from tiers import marks_for
 from verdicts import SHORT, assert_verdict, running_ranks
 
@@ -119,6 +120,7 @@ def test_status_and_the_slow_rank_of_a_live_job(start):
     assert published.stat().st_mode & 0o077 == 0
 
     (job.folder / "go").touch()
-    assert "was slow: it cost the others" in job.succeed().output
-    assert list(job.run_dir.iterdir()) == []
+    (finding,) = findings_of(job.succeed())
+    assert (finding["ranks"], finding["where"]["function"]) == ([1], "slow_rank")
+    assert sorted(path.name for path in job.run_dir.iterdir()) == ["findings.jsonl", "times"]
     assert "No running job" in ddp_command("status", job.run_dir).stderr

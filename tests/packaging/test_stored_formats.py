@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ddp.train import load_model
+from ddp_watchdog.report.findings import load_findings
 from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.system.records import encode
 from launching import PROGRAMS
@@ -99,3 +100,20 @@ def test_a_stored_preparation_gives_its_predictions(ddp_main, tmp_path, run, mod
     ours, stored = (np.loadtxt(p, str, delimiter=",") for p in (out, run / "predictions.csv"))
     assert (ours[0].tolist(), ours[:, 0].tolist()) == (stored[0].tolist(), stored[:, 0].tolist())
     np.testing.assert_allclose(ours[1:, 1:].astype(float), stored[1:, 1:].astype(float), 1e-4)
+
+
+def test_format_1_findings_and_times_open_whole(ddp_main, tmp_path):
+    lines = (FORMAT_1 / "slow" / "findings.jsonl").read_text().splitlines()
+    stored = [json.loads(line) for line in lines]
+    assert_within(stored, json.loads(encode(load_findings(FORMAT_1 / "slow"))))
+    text = ddp_main("report", FORMAT_1 / "slow", "--html", page := tmp_path / "page.html").stdout
+    assert stored[0]["summary"] in text and stored[0]["summary"] in page.read_text()
+    rows = [line.split() for line in text.splitlines()[-3:]]
+    assert [(row[0], int(row[5][:-1]) > 50) for row in rows] == [("0", 0), ("1", 1), ("2", 0)]
+
+
+def test_a_findings_text_stays_text_and_a_damaged_line_is_passed_over(ddp_main, tmp_path):
+    finding = {"format": 1, "kind": "slow", "ranks": [], "summary": "<script>\x1b[2J"}
+    (tmp_path / "findings.jsonl").write_text(f'{json.dumps(finding)}\n{{"format": 1, "ki')
+    text = ddp_main("report", tmp_path, "--html", tmp_path / "page.html").stdout
+    assert "<script>?[2J" in text and "<script>" not in (tmp_path / "page.html").read_text()

@@ -17,7 +17,7 @@ from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.monitor.loop import Monitor
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.system.records import decode, encode
-from simulation import MemoryMailbox
+from simulation import MemoryMailbox, NoReadings
 
 RECORDINGS = Path(__file__).parents[1] / "samples" / "evidence"
 # Each comes before those that it may lie inside.
@@ -91,8 +91,8 @@ class Replay:
 
     def watch(self):
         """Returns the conclusion that would have ended the job, or None."""
-        mailbox = MemoryMailbox({}, self)
-        return Monitor(HostCollector(self, self), lambda *_: mailbox, self.said.append).watch()
+        mailbox, collector = MemoryMailbox({}, self), HostCollector(self, self)
+        return Monitor(collector, NoReadings(), lambda *_: mailbox, self.said.append).watch()
 
     @property
     def now(self):

@@ -12,6 +12,8 @@ from ddp_watchdog.journal.folder import Identity
 from ddp_watchdog.model.evidence import Call, Counts, Frame, JobSnapshot, RankSnapshot
 from ddp_watchdog.model.host_evidence import Sample
 from ddp_watchdog.model.route import Route
+from ddp_watchdog.model.training import Account
+from ddp_watchdog.model.trends import Reading
 from ddp_watchdog.monitor.loop import Monitor
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.system.records import decode, encode
@@ -97,6 +99,19 @@ class MemoryMailbox:
         self._records.clear()
 
 
+class NoReadings:
+    """The `RunningSource` of ranks that have written nothing of their time or their training."""
+
+    def reading(self, rank):
+        return Reading(Account())
+
+    def new_notes(self, rank):
+        return []
+
+    def free_bytes(self, rank, limit):
+        return None
+
+
 @dataclasses.dataclass
 class Host:
     """An evidence source whose ranks are `script(seconds since the start)`."""
@@ -107,11 +122,13 @@ class Host:
     stack: tuple = (USERS_LINE,)
     inside_mpi: tuple = ()  # ranks whose native stacks are in MPI_Finalize
     frozen: tuple = (0, 0)  # between these times its monitor does not run
+    running: object = dataclasses.field(default_factory=NoReadings)
     silent_before_end_s = 0.0
     timed_out_at = math.inf  # when its ranks were first allowed to raise
 
     def start(self, name, settings, clock, until_s):
         self.name, self.settings, self._clock, self._until_s = name, settings, clock, until_s
+        self.running.clock = clock
         self.said, self.disturbed, self.conclusion, self.ended_at = [], False, None, math.inf
 
     def look(self):
@@ -148,20 +165,22 @@ class Host:
         return outcome(self.conclusion and self.conclusion.verdict)
 
 
-def simulate(*hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport=""):
+def simulate(
+    *hosts, timeout_s=10, until_s=40, lag_s=0.0, shared=True, transport="", run_dir="/absent"
+):
     """Run a monitor on each host until it ends the job. Returns the first host to decide."""
     clock, records = Clock(len(hosts)), {}
     size, route = sum(len(host.script(0)) for host in hosts), Route(transport, hosts=len(hosts))
 
     def run(number, host):
         name, lowest = f"n{number}", host.script(0)[0].rank
-        settings = Identity(lowest, size, name, 0, 0, "/absent", timeout_s, route=route)
+        settings = Identity(lowest, size, name, 0, 0, str(run_dir), timeout_s, route=route)
         host.start(name, settings, clock, until_s)
         host.mailbox = MemoryMailbox(records if shared else {}, clock, lag_s)
         try:
             clock.sleep(number / 100)
             collector = HostCollector(host, clock)
-            monitor = Monitor(collector, lambda *_: host.mailbox, host.said.append)
+            monitor = Monitor(collector, host.running, lambda *_: host.mailbox, host.said.append)
             host.conclusion, exchange = monitor.watch(), monitor.policy.exchange
             if host.conclusion and exchange:
                 exchange.announce_end()

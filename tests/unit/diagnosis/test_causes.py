@@ -10,7 +10,6 @@ from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.limits import limit_s
 from ddp_watchdog.diagnosis.silence import SilenceTimer, Work, timeout_in_force
-from ddp_watchdog.diagnosis.stragglers import Stragglers
 from ddp_watchdog.diagnosis.wait_graph import WaitGraph
 from ddp_watchdog.model.evidence import (
     Call,
@@ -242,23 +241,6 @@ def test_the_late_ranks_phase_sets_the_timeout():
     assert timeout_in_force(job_of(waiting(0), late(1, phase_timeout_s=2)), 10) == 2
     assert timeout_in_force(job_of(waiting(0, phase_timeout_s=900), late(1)), 10) == 10
     assert timeout_in_force(job_of(waiting(0), late(1, phase_timeout_s=2)), 0) == 0
-
-
-def test_only_a_rank_that_is_always_last_is_called_slow():
-    def warnings(slow_rank_in):
-        stragglers, waited, said = Stragglers(), [0.0] * 3, []
-        for window in range(12):
-            waited = [w + (rank != slow_rank_in(window)) for rank, w in enumerate(waited)]
-            counts = {"world": Counts(9 * window, 9 * window)}
-            ranks = (RankSnapshot(r, "n1", counts=counts, waited_s=w) for r, w in enumerate(waited))
-            said.append(stragglers.observe(job_of(*ranks), 2.0 * window))
-        return [*filter(None, said), *stragglers.summary()]
-
-    assert warnings(lambda window: window % 3) == warnings(lambda window: None) == []
-    assert warnings(lambda window: 1) == [
-        "rank 1 on host n1 is slow: it cost the others 3.0 s of 6 s so far.",
-        "rank 1 on host n1 was slow: it cost the others 11.0 s of 22 s in all.",
-    ]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@
 
 import pytest
 
-from ddp_watchdog.diagnosis.paces import PaceLog
-from ddp_watchdog.monitor.slow_ranks import SlowRanks
+from ddp_watchdog.monitor.running import RunningChecks
 from ddp_watchdog.peers import status
 from ddp_watchdog.report import build
 from ddp_watchdog.report.text import render
@@ -21,8 +20,8 @@ PROBES = [
     (collector, "connections_of"),
     (host_facts, "host_facts"),
     (host_facts, "versions"),
-    (PaceLog, "observe"),
-    (SlowRanks, "compare_hosts"),
+    (RunningChecks, "observe"),
+    (RunningChecks, "finish"),
     (status, "status_rows"),
     (build, "explain"),
 ]

@@ -2,7 +2,7 @@
 
 import torch
 
-from ddp_watchdog.recorders.torch_distributed.steps import StepCounter
+from ddp_watchdog.recorders.torch_distributed.training.steps import StepCounter
 
 
 class Optimizer:
@@ -11,10 +11,8 @@ class Optimizer:
 
 
 def steps_after(optimizers):
-    counter = StepCounter((steps := []).append)
-    for optimizer in optimizers:
-        counter.after_update(optimizer)
-    return steps
+    counter = StepCounter()
+    return [counter.updates + 1 for optimizer in optimizers if counter.after_update(optimizer)]
 
 
 def test_it_is_the_step_after_the_latest_update():

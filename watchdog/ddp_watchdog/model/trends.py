@@ -43,6 +43,7 @@ class Window(NamedTuple):
     """A rank's latest parts, oldest first, and its messages a second to and from each peer."""
 
     parts: tuple[Part, ...]
+    rounds_per_part: float  # steps, or calls if it makes no steps
     sent: Mapping[int, float] = {}
     received: Mapping[int, float] = {}
     receives_from_any: bool = False

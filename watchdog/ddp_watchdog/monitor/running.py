@@ -54,7 +54,10 @@ class RunningChecks:
         self._exchange = exchange if job.unseen else None
         if now_s - self._saved_at_s >= _SAVE_TIMES_EVERY_S * self._period_s:
             self._save_times()
-        if self._exchange and now_s - self._exchanged_at_s >= self._period_s:
+        # While samples are being taken, a small job's hosts exchange records at every look.
+        is_sampling = self._slow.awaits_samples if 0 in job.ranks else self._own.is_sampling
+        period_s = self._period_s / 2 if is_sampling else self._period_s
+        if self._exchange and now_s - self._exchanged_at_s >= period_s:
             self._exchanged_at_s = now_s
             (self._read_others if 0 in job.ranks else self._publish)(self._exchange)
         if 0 in job.ranks:

@@ -39,6 +39,10 @@ class SlowPolicy:
         self._shared: set[Why | None] = set()
         self._pauses: dict[object, tuple[float, float]] = {}  # until when, and for how long
 
+    @property
+    def awaits_samples(self) -> bool:
+        return self._inquiry is not None
+
     def note(self, finding: Finding, size: int) -> None:
         """Remember what has been said, also by an earlier monitor."""
         if 0 < len(finding.ranks) < size:

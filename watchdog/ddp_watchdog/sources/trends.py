@@ -41,6 +41,7 @@ class TrendCollector:
         self._same_order: dict[int, SameOrder] = {}
         self._growths: tuple[Growth, ...] = ()
         self._growths_at_s = 0.0
+        self.is_sampling = False  # until a record has had the samples
         self._request_id: int | None = None
         self._samples: Callable[[], Samples | None] = lambda: None
 
@@ -69,6 +70,7 @@ class TrendCollector:
         if request.id != self._request_id:
             self._request_id = request.id
             self._samples = self._source.start_sampling(request)
+            self.is_sampling = True
 
     def trends(self, keep_s: float) -> HostTrends:
         """Make the record. A digest is in it for `keep_s`, in case the reader misses some."""
@@ -77,7 +79,9 @@ class TrendCollector:
         if now_s >= self._growths_at_s + _GROWTH_EVERY_S:
             self._growths_at_s = now_s
             growths = find_growths(running, self._histories, self._source.free_bytes, now_s)
-            self._growths = tuple(growths)
+            self._growths = ()
+            with ignoring(Exception):
+                self._growths = tuple(growths)
         paces = (
             Pace(
                 rank=number,
@@ -91,6 +95,8 @@ class TrendCollector:
             if (reading := self._readings.get(number))
         )
         digests, weights = self._digests_to_send(now_s - keep_s, now_s)
+        samples = self._samples()
+        self.is_sampling &= samples is None
         return HostTrends(
             written=now_s,
             paces=tuple(paces),
@@ -100,7 +106,7 @@ class TrendCollector:
             models=tuple(self._models),
             nonfinite=dict(self._nonfinite),
             same_order=dict(self._same_order),
-            samples=self._samples(),
+            samples=samples,
         )
 
     def _digests_to_send(

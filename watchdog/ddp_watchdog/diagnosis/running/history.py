@@ -25,6 +25,7 @@ class Mark(NamedTuple):
     seen_at: float
     reading: Reading
     step: int
+    calls: int  # on its busiest communicator, or with its busiest peer
     traffic: Mapping[int, Traffic]
 
 
@@ -47,7 +48,9 @@ class History:
                 return
         if reading.account.at:
             traffic = rank.traffic if len(rank.traffic) <= _MOST_PEERS else {}
-            self._keep(Mark(now_s, reading, step, traffic))
+            collectives = (counts.completed for counts in rank.counts.values())
+            calls = max((*collectives, *map(max, rank.traffic.values())), default=0)
+            self._keep(Mark(now_s, reading, step, calls, traffic))
 
     def _keep(self, mark: Mark) -> None:
         kept = self._marks[:1]
@@ -105,6 +108,7 @@ def _window(marks: list[Mark]) -> Window:
     }
     return Window(
         parts=tuple(itertools.starmap(_part, itertools.pairwise(marks))),
+        rounds_per_part=(last.step - first.step or last.calls - first.calls) / (len(marks) - 1),
         sent={peer: count.sent / seconds for peer, count in counts.items() if count.sent},
         received={peer: c.received / seconds for peer, c in counts.items() if c.received},
         receives_from_any=bool(counts.get(ANY, Traffic()).receives_posted),

@@ -5,11 +5,13 @@ the others up is the one that waits least. No two clocks are compared, and a slo
 rank's waiting and to no rank's work.
 """
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from ddp_watchdog.diagnosis.running.history import PARTS
 from ddp_watchdog.model.trends import Pace, Part, Window
 
 LEAST_LOST = 0.1
@@ -18,6 +20,8 @@ LEAST_LOST_BY_ALL = 0.2
 _LEAST_QUEUED_BY_ALL = 0.3
 _IDLE = 0.15  # a rank that works less than this may be there only to serve the others
 _ROOT = 0.8  # a rank that works this much waits for nobody that we cannot see
+_EVEN = 0.1  # of the loss
+_CHANCE = 1.25  # over four standard deviations of a round's loss, if work varies by 40% either way
 _RUNS_AHEAD = 1.15  # times the rate at which its messages are received
 
 
@@ -96,7 +100,19 @@ def _slow_ranks(
     ceiling = max(part.waited for part in windows[slow[0]].parts)
     if floor - ceiling < lost / 3 or _are_served(slow, others, windows, usual):
         return None
-    return slow, lost, normal_rank
+    is_chance = _may_be_chance(windows[slow[0]], windows[normal_rank], lost)
+    return None if is_chance else (slow, lost, normal_rank)
+
+
+def _may_be_chance(slow: Window, normal: Window, lost: float) -> bool:
+    """Where the work varies, as with sequences of any length, a rank can be last a few times over.
+
+    So a loss over few rounds must be either large or very even.
+    """
+    rounds = PARTS * max(slow.rounds_per_part, normal.rounds_per_part, 1)
+    waits = ([part.waited for part in window.parts] for window in (slow, normal))
+    is_even = all(max(shares) - min(shares) <= _EVEN * lost for shares in waits)
+    return not is_even and lost < _CHANCE / math.sqrt(rounds)
 
 
 def _runs_ahead(rank: int, windows: Mapping[int, Window]) -> bool:

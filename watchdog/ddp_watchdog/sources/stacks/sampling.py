@@ -1,5 +1,6 @@
 """Samples ranks that keep no journal, and tells from their stacks alone where their time goes."""
 
+import itertools
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
 
+_WAITS = (Doing.WAITING, Doing.MAY_WAIT)
 _SAMPLES = 1000
 _FEWEST_IN_A_PART = 8
 _BETWEEN_PAUSES_S = 0.05
@@ -51,7 +53,11 @@ def _sample(
     if each < _FEWEST_IN_A_PART:
         return Pace(rank, host, {}), profile, []
     pieces = [doings[place * each : (place + 1) * each] for place in range(PARTS)]
-    window = Window(tuple(_part(piece, seconds / PARTS, queued) for piece in pieces))
+    changes = sum(a != b for a, b in itertools.pairwise(doing in _WAITS for _, doing in doings))
+    window = Window(
+        parts=tuple(_part(piece, seconds / PARTS, queued) for piece in pieces),
+        rounds_per_part=changes / 2 / PARTS,  # from work to waiting, and back
+    )
     pace = Pace(rank, host, {0: window}, is_bound=cores.is_bound(process))
     return pace, profile, [place for place, piece in enumerate(pieces) if len(set(piece)) > 1]
 
@@ -62,7 +68,7 @@ def _part(doings: Doings, seconds: float, queued: float) -> Part:
     def share(*kinds: Doing) -> float:
         return sum(doing in kinds for _, doing in doings) / len(doings)
 
-    waited = share(Doing.WAITING, Doing.MAY_WAIT)
+    waited = share(*_WAITS)
     return Part(seconds, waited, input=share(Doing.INPUT), gc=share(Doing.GC), queued=queued)
 
 
