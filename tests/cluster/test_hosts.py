@@ -212,7 +212,7 @@ def test_a_watched_program_is_judged_across_hosts(lab, tmp_path, case, cause, cu
 
 def test_a_healthy_rank_on_another_host_is_left_alone(lab, tmp_path):
     job = lab.mpirun(tmp_path, [FAULTS, "rank-3", "busy"], {"DDP_HANG_TIMEOUT": "1"}).succeed()
-    assert list(job.run_dir.iterdir()) == []
+    assert job.left_files == []
     assert lab.journal_folders() == []
 
 
@@ -300,7 +300,7 @@ def test_an_interface_that_one_host_lacks_is_refused_once(lab, tmp_path):
     lab.run("h3", "ip address del 10.71.9.3/24 dev eth1")
     assert job.returncode == 2
     assert job.output.count("Host h1 has docker0 (10.17.0.1/16), eth1 (10.71.1.1/24)") == 1
-    assert list(job.run_dir.iterdir()) == []
+    assert job.left_files == []
 
 
 def doctor(lab, folder):

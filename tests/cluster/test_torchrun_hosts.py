@@ -32,7 +32,7 @@ def report_of(lab, jobs):
     assert all(job.returncode for job in jobs), output
     assert [rank["host"] for rank in report["ranks"]] == ["h1", "h1", "h2"], output
     assert lab.journal_folders() == []
-    assert [path.name for path in jobs[0].run_dir.iterdir()] == ["report.json"]
+    assert jobs[0].left_files == ["report.json"]
     return report
 
 

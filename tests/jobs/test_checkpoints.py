@@ -189,7 +189,7 @@ def test_a_live_run_is_refused_and_a_signal_saves_and_stops_it(start):
     job.process.send_signal(signal.SIGUSR1)
     assert job.finish().returncode == 75
     assert checkpoints(job.run_dir) == [f"step-{steps_so_far(job.run_dir):08}"]
-    assert sorted(path.name for path in job.run_dir.iterdir()) == [
+    assert job.left_files == [
         "checkpoints",
         "metrics.jsonl",
         "preparation.json",

@@ -42,7 +42,7 @@ def test_a_healthy_job_is_left_alone(start, arguments):
     job = start([FAULTS, *arguments], ranks=2, env=SHORT).succeed()
     assert job.warnings == []
     assert journal_folders_of(job) == []
-    assert list(job.run_dir.glob("*")) == []
+    assert job.left_files == []
 
 
 def test_a_rank_that_is_starved_of_its_core_is_at_most_called_late(start):
@@ -50,7 +50,7 @@ def test_a_rank_that_is_starved_of_its_core_is_at_most_called_late(start):
     job = start([FAULTS, "rank-1", "starved"], ranks=2, env=SHORT).succeed()
     assert [line for line in job.warnings if not re.search("rank 1 .*is (late|slow)", line)] == []
     assert journal_folders_of(job) == []
-    assert list(job.run_dir.glob("*")) == []
+    assert job.left_files == []
 
 
 def test_the_start_timeout_holds_only_until_the_ranks_have_joined(start):

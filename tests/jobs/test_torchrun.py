@@ -73,7 +73,7 @@ def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how)
     job = watch(start, "healthy", how).succeed()
     assert "ddp:" not in job.output
     assert journal_folders_of(job) == []
-    assert list(job.run_dir.iterdir()) == []
+    assert job.left_files == []
 
 
 @pytest.mark.repeat

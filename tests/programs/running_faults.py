@@ -190,7 +190,7 @@ def _digest_every_update():
     """These steps are far too short for that by the budget."""
     from ddp_watchdog.recorders.torch_distributed.training import replica
 
-    replica._BUDGET = 1e9
+    replica._BUDGET_FOR_EVERY_UPDATE = 1e9
 
 
 def _epochs(model, optimizer, sampler_type, epochs, on_epoch=lambda sampler, epoch: None):

@@ -95,6 +95,11 @@ class Job:
         assert path.exists(), self.output
         return json.loads(path.read_text())
 
+    @property
+    def left_files(self):
+        """What its run folder holds, apart from the times that a job of some length leaves."""
+        return sorted(path.name for path in self.run_dir.glob("*") if path.name != "times")
+
     def processes(self):
         found = psutil.process_iter(["environ", "status"])
         return [

@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import math
 import random
 from collections import defaultdict
 
@@ -221,6 +222,12 @@ def _from_any(rank, calls):
 LOOK_ALIKES = {
     "one pause": (lambda rank, now_s: 9.0 if rank == 1 and 20 <= now_s < 20.102 else 0.1, {}),
     "two pauses": (lambda r, now_s: 3.0 if r == 0 and 9 <= now_s < 12.1 else 0.1, {}),
+    "a core that is slower for a while": (
+        lambda r, now_s: (
+            0.05 + (r == 1 and 20 < now_s < 31) * (0.013 + 0.005 * math.sin(2 * now_s))
+        ),
+        {},
+    ),
     "a little": (lambda rank, _: 0.1 + 0.004 * rank, {}),
     "a manager": (lambda rank, _: 0.2 if rank else 0.05, {"trains": False}),
     "a busier worker": (lambda r, _: (0.01, 0.1, 0.2)[r], {"trains": False, "traffic": _from_any}),

@@ -1,5 +1,7 @@
 """The rank's checksums, their spacing, and its view of a sampler's epochs."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
@@ -27,7 +29,7 @@ def test_large_finite_halves_have_a_finite_total():
     assert checksums.total(torch.full([100], 60_000.0, dtype=torch.float16)) == 6e6
 
 
-@pytest.mark.parametrize(("cost_s", "every"), [(1e-4, 1), (1e-3, 4), (0.05, 128)])
+@pytest.mark.parametrize(("cost_s", "every"), [(5e-4, 1), (1e-3, 8), (0.02, 128)])
 def test_digests_are_spaced_to_stay_within_their_budget(cost_s, every):
     schedule = Schedule()
     for updates in range(1000):
@@ -68,3 +70,11 @@ def test_set_epoch_cures_it_and_a_sampler_that_does_not_shuffle_is_left_alone():
 def test_a_generator_that_is_seeded_before_each_epoch_repeats_too():
     sampler = RandomSampler(SAMPLES, generator=(generator := torch.Generator()))
     assert repeating(sampler, [16, 16], lambda _: generator.manual_seed(1)) == {"RandomSampler"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_sample_of_a_large_gradient_shows_a_layer_of_nans(dtype):
+    gradient = torch.ones(1 << 20, dtype=dtype)
+    assert checksums.is_too_large_to_read(gradient) and checksums.total_of_a_sample(gradient) == 256
+    gradient[-10_000:] = torch.nan
+    assert math.isnan(checksums.total_of_a_sample(gradient))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ddp_watchdog.diagnosis.running.history import PARTS
-from ddp_watchdog.diagnosis.running.reasons import find_reason, what_to_sample
+from ddp_watchdog.diagnosis.running.reasons import find_reason
 from ddp_watchdog.diagnosis.running.slowness import Pattern, suspect
 from ddp_watchdog.launch.settings import Settings
 from ddp_watchdog.model.errors import UsageError
@@ -56,7 +56,7 @@ def _findings(hosts: Sequence[SampledHost], paces: dict[int, Pace]) -> Iterator[
     samples = [host.samples for host in hosts]
     while suspicion.ranks:
         first = paces[suspicion.ranks[0]]
-        slowness = find_reason(suspicion, what_to_sample(suspicion, 0), samples, first)
+        slowness = find_reason(suspicion, samples, first)
         if not slowness:
             return
         yield slow_finding(slowness, paces)

@@ -57,8 +57,10 @@ class RunningChecks:
         # While samples are being taken, a small job's hosts exchange records at every look.
         is_sampling = self._slow.awaits_samples if 0 in job.ranks else self._own.is_sampling
         period_s = self._period_s / 2 if is_sampling else self._period_s
-        if self._exchange and now_s - self._exchanged_at_s >= period_s:
-            self._exchanged_at_s = now_s
+        if now_s - self._exchanged_at_s < period_s:
+            return
+        self._exchanged_at_s = now_s
+        if self._exchange:
             (self._read_others if 0 in job.ranks else self._publish)(self._exchange)
         if 0 in job.ranks:
             self._judge()

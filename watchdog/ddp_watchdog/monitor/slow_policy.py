@@ -8,15 +8,17 @@ from ddp_watchdog.diagnosis.running.history import PARTS, SCALES_S
 from ddp_watchdog.diagnosis.running.reasons import find_reason, what_to_sample
 from ddp_watchdog.diagnosis.running.slowness import Pattern, Suspicion, suspect
 from ddp_watchdog.model.finding import Finding, Why
+from ddp_watchdog.model.log import log
 from ddp_watchdog.model.trends import HostTrends, Pace, SampleRequest
 from ddp_watchdog.report.explain.slowness import slow_finding
 
-_PARTS_TO_SUSPECT = 3  # the samples are taken while the rest of the window fills
+# For a large loss, the samples are taken early, while the rest of the window fills.
+_EARLY_PARTS, _LARGE_LOSS = 3, 0.3
 # A record is compared only if its window must overlap ours. Otherwise a change in the pace of all
 # ranks would look like a difference between them.
 _OLDEST = 0.6  # of the length of a window
 _TO_ANSWER_S = 15.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 5.0, 1800.0  # before the same suspicion is looked into again
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 20.0, 1800.0  # before the same suspicion is looked into again
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class SlowPolicy:
         self._inquiry: _Inquiry | None = None
         self._named: set[int] = set()
         self._shared: set[Why | None] = set()
+        # Stacks take about a second of CPU time. So after some were taken in vain, only a large
+        # loss through a whole window gets more for a while.
+        self._wary_until_s = 0.0
+        self._wary_for_s = _FIRST_PAUSE_S
         self._pauses: dict[object, tuple[float, float]] = {}  # until when, and for how long
 
     @property
@@ -61,12 +67,26 @@ class SlowPolicy:
         for scale_s in SCALES_S:
             if inquiry and scale_s >= inquiry.suspicion.scale_s:
                 return self._conclude(inquiry, hosts, paces, age_s, now_s)
-            found = self._suspect(paces, scale_s, _PARTS_TO_SUSPECT, age_s)
+            found = self._suspect(paces, scale_s, _EARLY_PARTS, age_s)
+            is_wary = now_s < self._wary_until_s
+            if found and (found.lost < _LARGE_LOSS or is_wary):
+                found = self._suspect(paces, scale_s, PARTS, age_s)
+            if found and found.lost < _LARGE_LOSS and is_wary:
+                continue
             if found and now_s >= self._pauses.get(_key(found), (0.0, 0.0))[0]:
-                self._inquiry = _Inquiry(found, what_to_sample(found, next(self._ids)), now_s)
-                self._ask(self._inquiry.request)
+                # Many a healthy job waits this much, so stacks are left until they are needed.
+                self._inquire(found, now_s, wants_stacks=found.pattern is not Pattern.ALL_WAIT)
                 break
         return None
+
+    def _inquire(self, suspicion: Suspicion, now_s: float, wants_stacks: bool) -> None:
+        request = what_to_sample(suspicion, next(self._ids))
+        request = request if wants_stacks else replace(request, ranks=())
+        self._inquiry = _Inquiry(suspicion, request, now_s)
+        log.debug(
+            "sampling for %s, %.0f%% lost: %s", suspicion.pattern, 100 * suspicion.lost, request
+        )
+        self._ask(request)
 
     def _suspect(
         self, paces: Mapping[int, Pace], scale_s: int, parts: int, age_s: float
@@ -102,21 +122,26 @@ class SlowPolicy:
             return found if is_same else None
 
         confirmed = still_holds(PARTS)
-        if not (confirmed or is_overdue) and still_holds(_PARTS_TO_SUSPECT):
+        if not (confirmed or is_overdue) and still_holds(_EARLY_PARTS):
             return None
         self._inquiry = None
-        _, pause_s = self._pauses.get(_key(first), (0.0, _FIRST_PAUSE_S / 2))
-        if confirmed:  # a suspicion that has merely faded says nothing of the next one
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-        self._pauses[_key(first)] = now_s + pause_s, pause_s
-        slowness = confirmed and find_reason(confirmed, request, samples, paces[first.ranks[0]])
-        if not slowness:
+        if not confirmed:
+            if request.ranks:
+                self._wary_for_s = min(2 * self._wary_for_s, _LONGEST_PAUSE_S)
+                self._wary_until_s = now_s + self._wary_for_s
             return None
-        is_old = slowness.why in self._shared or (
-            slowness.ranks and self._named >= {*slowness.ranks}
-        )
-        if first.pattern is Pattern.ALL_WAIT and is_old:
+        _, pause_s = self._pauses.get(_key(first), (0.0, _FIRST_PAUSE_S))
+        self._pauses[_key(first)] = now_s + pause_s, min(2 * pause_s, _LONGEST_PAUSE_S)
+        if not (slowness := find_reason(confirmed, samples, paces[first.ranks[0]])):
             return None
+        if first.pattern is Pattern.ALL_WAIT:
+            if slowness.why in self._shared or (
+                slowness.ranks and self._named >= {*slowness.ranks}
+            ):
+                return None
+            if slowness.ranks and not request.ranks:  # they are late in turns
+                self._inquire(replace(confirmed, ranks=slowness.ranks), now_s, wants_stacks=True)
+                return None
         return slow_finding(slowness, paces)
 
 

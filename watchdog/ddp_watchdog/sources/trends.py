@@ -32,7 +32,7 @@ class TrendCollector:
     def __init__(self, source: RunningSource) -> None:
         self._source = source
         self._job = JobSnapshot(0, {})
-        self._now_s = 0.0
+        self._now_s = self._sent_at_s = 0.0
         self._histories: dict[int, History] = defaultdict(History)
         self._readings: dict[int, Reading] = {}
         self._digests: list[tuple[float, int, Digest]] = []  # with when, and from which rank
@@ -94,7 +94,7 @@ class TrendCollector:
             for number, rank in self._job.ranks.items()
             if (reading := self._readings.get(number))
         )
-        digests, weights = self._digests_to_send(now_s - keep_s, now_s)
+        digests, weights = self._digests_to_send(now_s - keep_s)
         samples = self._samples()
         self.is_sampling &= samples is None
         return HostTrends(
@@ -110,7 +110,7 @@ class TrendCollector:
         )
 
     def _digests_to_send(
-        self, since_s: float, now_s: float
+        self, since_s: float
     ) -> tuple[tuple[tuple[int, Digest], ...], dict[str, str]]:
         latest = {(rank, digest.model): digest.updates for _, rank, digest in self._digests}
 
@@ -118,9 +118,10 @@ class TrendCollector:
             spacing = digest.updates & -digest.updates  # its largest factor that is a power of two
             age = latest[rank, digest.model] - digest.updates
             is_recent = not spacing or age < _DIGESTS_AT_EACH_SPACING * spacing
-            return seen_at == now_s or (seen_at >= since_s and is_recent)
+            return seen_at >= self._sent_at_s or (seen_at >= since_s and is_recent)
 
         self._digests = [entry for entry in self._digests if is_kept(*entry)]
+        self._sent_at_s = self._now_s
         keys = {
             text: str(place)
             for place, text in enumerate({digest.weights for _, _, digest in self._digests})

@@ -48,19 +48,20 @@ def what_to_sample(suspicion: Suspicion, number: int) -> SampleRequest:
     return SampleRequest(number, seconds, (suspicion.ranks[0], *normal), wants_waits)
 
 
-def find_reason(
-    suspicion: Suspicion, request: SampleRequest, samples: Sequence[Samples], pace: Pace
-) -> Slowness | None:
+def find_reason(suspicion: Suspicion, samples: Sequence[Samples], pace: Pace) -> Slowness | None:
     """Return None if the samples do not bear the suspicion out. `pace` is the sampled suspect's."""
     profiles = {rank: profile for host in samples for rank, profile in host.profiles.items()}
-    profile, *normal = (profiles.get(rank, Profile()) for rank in request.ranks)
+    profile = profiles.get(pace.rank, Profile())
     own = suspicion.usual[pace.rank]
     ranks, lost = suspicion.ranks, suspicion.lost
     where = link = None
     if suspicion.pattern is Pattern.SOME_RANKS:
         if _only_waits_unseen(profile, own, lost, pace.on_gpu):
             return None
-        extra = _extra_lines(profile, normal[0])
+        # The rank that was typical when the samples were asked for need not be so now.
+        normal = [rank for rank in profiles if rank not in ranks]
+        normal.sort(key=lambda rank: rank != suspicion.normal_rank)
+        extra = _extra_lines(profile, profiles[normal[0]] if normal else Profile())
         why = _why(suspicion, pace.rank, extra if profile.lines else None, pace.on_gpu)
         # Ranks that are slow for another reason get a finding of their own, later.
         kind = _why(suspicion, pace.rank)

@@ -20,8 +20,10 @@ LEAST_LOST_BY_ALL = 0.2
 _LEAST_QUEUED_BY_ALL = 0.3
 _IDLE = 0.15  # a rank that works less than this may be there only to serve the others
 _ROOT = 0.8  # a rank that works this much waits for nobody that we cannot see
-_EVEN = 0.1  # of the loss
-_CHANCE = 1.25  # over four standard deviations of a round's loss, if work varies by 40% either way
+# How much the parts of a window may differ, as a share of the loss, for it to count as even.
+_EVEN_OVER_FEW_ROUNDS, _EVEN_OVER_FEW_SECONDS = 0.1, 0.25
+_CHANCE_IN_A_ROUND = 1.25  # over four standard deviations, if work varies by 40% either way
+_CHANCE_IN_A_SECOND = 0.75  # which makes it a third over 5 s, and a tenth over a minute
 _RUNS_AHEAD = 1.15  # times the rate at which its messages are received
 
 
@@ -105,14 +107,20 @@ def _slow_ranks(
 
 
 def _may_be_chance(slow: Window, normal: Window, lost: float) -> bool:
-    """Where the work varies, as with sequences of any length, a rank can be last a few times over.
+    """Whether a healthy job could show this loss. The longer it lasts, the smaller it may be.
 
-    So a loss over few rounds must be either large or very even.
+    Where the work varies, as with sequences of any length, a rank can be last a few times over. And
+    a core that shares its caches with other jobs can be slower for some seconds. Neither is even.
     """
-    rounds = PARTS * max(slow.rounds_per_part, normal.rounds_per_part, 1)
     waits = ([part.waited for part in window.parts] for window in (slow, normal))
-    is_even = all(max(shares) - min(shares) <= _EVEN * lost for shares in waits)
-    return not is_even and lost < _CHANCE / math.sqrt(rounds)
+    unevenness = max(max(shares) - min(shares) for shares in waits) / lost
+    rounds = PARTS * max(slow.rounds_per_part, normal.rounds_per_part, 1)
+    if unevenness > _EVEN_OVER_FEW_ROUNDS and lost < _CHANCE_IN_A_ROUND / math.sqrt(rounds):
+        return True
+    own, usual = typical(slow.parts), typical(normal.parts)
+    has_a_reason = max(own.input - usual.input, own.gc - usual.gc) >= lost / 2
+    is_small = lost < _CHANCE_IN_A_SECOND / math.sqrt(PARTS * own.seconds)
+    return unevenness > _EVEN_OVER_FEW_SECONDS and is_small and not has_a_reason
 
 
 def _runs_ahead(rank: int, windows: Mapping[int, Window]) -> bool:

@@ -12,7 +12,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SMALL_BYTES = 1 << 14  # up to here, zlib has finished before torch has begun
 # To read a larger gradient on a CPU would take a few percent of the step. One NaN in a loss reaches
 # nearly all of a gradient's values, so some of them will do.
-_MOST_READ, _SAMPLES = 1 << 18, 1024
+_MOST_READ, _SAMPLES = 1 << 18, 256
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -42,8 +42,15 @@ def total(tensor: torch.Tensor) -> Any:
     return float(result) if tensor.is_cpu else result
 
 
-def sample_of(gradient: torch.Tensor) -> torch.Tensor:
-    """Return the gradient itself, or evenly spread values of one that would take long to read."""
-    if gradient.is_cpu and gradient.numel() > _MOST_READ and gradient.is_contiguous():
-        return gradient.view(-1)[:: gradient.numel() // _SAMPLES | 1]
-    return gradient
+def is_too_large_to_read(gradient: torch.Tensor) -> bool:
+    return gradient.is_cpu and gradient.numel() > _MOST_READ and gradient.is_contiguous()
+
+
+def total_of_a_sample(gradient: torch.Tensor) -> float:
+    """Return the sum of evenly spread values of a contiguous tensor on the CPU."""
+    stride = gradient.numel() // _SAMPLES | 1
+    if gradient.dtype is not torch.float32:
+        return float(total(gradient.view(-1)[::stride]))
+    # Just after backward torch's own code has left the caches, which makes it several times slower.
+    memory = (ctypes.c_char * gradient.nbytes).from_address(gradient.data_ptr())
+    return float(sum(memoryview(memory).cast("B").cast("f")[::stride]))

@@ -24,7 +24,9 @@ from ddp_watchdog.model.training import (
 from ddp_watchdog.recorders.torch_distributed.training import checksums
 from ddp_watchdog.recorders.torch_distributed.training.stopwatch import Stopwatch
 
-_BUDGET = 0.004  # the part of the training's time that digests may take
+# The part of the training's time that digests may take. They may take more if that is enough for
+# one at every update, which gives a difference its exact step.
+_BUDGET, _BUDGET_FOR_EVERY_UPDATE = 0.002, 0.006
 _MOST_INPUTS = 8
 _MOST_BUCKETS = 1024
 _MOST_OPTIMIZERS = 4  # so many updates may follow one forward pass
@@ -48,8 +50,9 @@ class Schedule:
         previous, self._previous = self._previous, (updates, now)
         if previous and len(self._costs_s) == self._costs_s.maxlen:
             update_s = (now - previous[1]) / (updates - previous[0])
-            needed = min(self._costs_s) / (_BUDGET * update_s)
-            self.every = 2 ** math.ceil(math.log2(max(needed, 1)))
+            share = min(self._costs_s) / update_s
+            is_cheap = share <= _BUDGET_FOR_EVERY_UPDATE
+            self.every = 1 if is_cheap else 2 ** math.ceil(math.log2(share / _BUDGET))
 
 
 class Replica:
@@ -110,9 +113,10 @@ class Replica:
         """Look at a bucket of gradients while they are still this rank's own."""
         is_wanted = self.ids and not self._is_spoilt
         if is_wanted and gradient.is_floating_point() and self._can_sum(gradient):
-            sample = checksums.sample_of(gradient)
-            self._is_sampled |= sample is not gradient
-            self._gradient_sums.append(checksums.total(sample))
+            is_large = checksums.is_too_large_to_read(gradient)
+            self._is_sampled |= is_large
+            total = checksums.total_of_a_sample if is_large else checksums.total
+            self._gradient_sums.append(total(gradient))
 
     def before_update(self, step: int, learning_rate: float | None) -> None:
         """Write a digest if one is due. `step` is the number of the update that is to come."""
