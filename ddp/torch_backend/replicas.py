@@ -17,7 +17,6 @@ from ddp_watchdog.model.frames import users_lines
 from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 from ddp_watchdog.recorders.torch_distributed.training.hooks import (
     keeps_replicas_equal,
-    loop_of,
     unseen_by_dispatch_modes,
 )
 
@@ -39,7 +38,6 @@ class Replicas:
         # A weak reference to the callback at the end of the running backward, once there is one.
         self._closer: Callable[[], object] = lambda: None
         _find_wrappers()
-        loop_of(group.job.watchdog)
 
     def adopt(self, wrapper: DistributedDataParallel, module: nn.Module) -> None:
         """Begin to check a new wrapper's module."""

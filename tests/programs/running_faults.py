@@ -334,6 +334,13 @@ def _healthy_a_rank_outside_the_replicas_shares_their_input():
         train(model, optimizer or torch.optim.SGD(model.parameters(), lr=0.05), inputs)
 
 
+def _healthy_compiled():
+    model, optimizer = replica()
+    compiled = torch.compile(model, backend="eager")
+    for _ in range(5):
+        train(compiled, optimizer)
+
+
 def _healthy_one_fixed_input():
     model, optimizer = replica()
     for _ in range(10):

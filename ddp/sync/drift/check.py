@@ -25,6 +25,7 @@ from ddp.sync.registry import Registry
 from ddp_watchdog.model.frames import Site, site_text
 from ddp_watchdog.model.verdict import odd_ones_out
 from ddp_watchdog.recorders.torch_distributed.training.checksums import is_plain
+from ddp_watchdog.recorders.torch_distributed.training.hooks import loop_of
 from ddp_watchdog.report.phrases import counted, name_ranks
 
 LONGEST_GAP = 256  # in backward passes; the first checks come after 2, 4, 8 and so on
@@ -73,6 +74,7 @@ class ReplicaCheck:
         self._said: set[str] = set()  # the kinds of warning given, and the buffers seen to differ
         ReplicaCheck.active.add(self)
         _watch_updates()
+        loop_of(group.job.watchdog)  # each of our interfaces comes here before it trains
         if self.enabled:
             group.job.late_checks.at_end[topic] = EndCheck(self._describe_end, self._judge_end)
 

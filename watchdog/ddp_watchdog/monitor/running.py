@@ -66,6 +66,8 @@ class RunningChecks:
             self._judge()
 
     def _publish(self, exchange: EvidenceExchange) -> None:
+        if all(rank.finalising for rank in self._collector.job.ranks.values()):
+            return  # the last rank may be removing the mailbox
         if request := post.read_request(exchange.mailbox):
             self._own.sample(request)
         trends = self._own.trends(keep_s=4 * self._period_s + exchange.lag_s)

@@ -64,9 +64,10 @@ def _steady_rate(uses: Sequence[tuple[float, int]]) -> float:
 
 def urgent_growths(growths: Sequence[Growth], named: set[int]) -> list[Growth]:
     """Return the growths behind a limit that will soon be reached, the most urgent first."""
-    ordered = sorted(growths, key=lambda growth: (growth.left_s, -growth.bytes_per_s))
+    new = (growth for growth in growths if growth.rank not in named)
+    ordered = sorted(new, key=lambda growth: (growth.left_s, -growth.bytes_per_s))
     first = next((g for g in ordered if g.left_s <= _SOON * g.observed_s), None)
-    if not first or first.rank in named:
+    if not first:
         return []
     alike = (g for g in ordered if g.limit is first.limit and g is not first)
     notable = (g for g in alike if g.bytes_per_s >= _MINOR * first.bytes_per_s)

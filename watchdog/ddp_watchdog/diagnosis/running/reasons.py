@@ -121,7 +121,9 @@ def _why(
         return Why.CPU
     if own.gc - others.gc >= enough:
         return Why.GC
-    if own.input - others.input >= enough:
+    # In a program of mpi4py nothing times the loader, so only the samples show it.
+    sampled_input = sum(line.share for line in extra or () if line.doing is Doing.INPUT)
+    if max(own.input - others.input, sampled_input) >= enough:
         return Why.INPUT
     host_is_normal = extra is not None and sum(max(x.share, 0) for x in extra) < enough / 2
     return Why.GPU if on_gpu and host_is_normal else Why.CODE

@@ -11,13 +11,18 @@ _Class = TypeVar("_Class", bound=type)
 
 def hidden_from_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """Do what `torch.compiler.disable` does, without the seconds that its import takes."""
+    vars(function)["_torchdynamo_disable"] = True
+    return never_compiled_alone(function)
+
+
+def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have it treated like torch's own Python, which is traced only as a part of its caller."""
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     else:  # before torch 2.7
         frames.skip_code(function.__code__)
-    vars(function)["_torchdynamo_disable"] = True
     return function
 
 

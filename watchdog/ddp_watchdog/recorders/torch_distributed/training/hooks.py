@@ -23,7 +23,11 @@ from ddp_watchdog.launch.settings import checks_replicas
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.torch_distributed import gpu
-from ddp_watchdog.recorders.torch_distributed.compiler import hidden_from_the_compiler, patch
+from ddp_watchdog.recorders.torch_distributed.compiler import (
+    hidden_from_the_compiler,
+    never_compiled_alone,
+    patch,
+)
 from ddp_watchdog.recorders.torch_distributed.training.loop import Loop
 from ddp_watchdog.recorders.torch_distributed.training.replica import Replica
 
@@ -50,7 +54,7 @@ def _add_hooks() -> None:
             (DistributedDataParallel, "__init__", _watch_wrapping),
             (DistributedDataParallel, "_pre_forward", _watch_forward),
         ):
-            setattr(cls, name, watch(getattr(cls, name)))
+            setattr(cls, name, never_compiled_alone(watch(getattr(cls, name))))
     os.register_at_fork(after_in_child=lambda: setattr(Loop, "current", None))
 
 
