@@ -1,5 +1,6 @@
 """`ddp attach` on jobs that span hosts, by PID and by SLURM job."""
 
+import json
 import sys
 
 import pytest
@@ -100,6 +101,15 @@ def test_a_stall_on_another_node_is_named_and_the_job_completes(running_cluster,
     ended = on_login_node(running_cluster, tmp_path, "--job", job.id)
     assert ended.returncode == 2
     assert f"job {job.id}" in ended.stderr.lower()
+
+
+@pytest.mark.repeat
+@pytest.mark.slurm
+def test_a_slow_rank_is_found_by_sampling_every_node(running_cluster, submit, tmp_path):
+    job = submit("srun --mpi=pmix", "uneven_work", 3)
+    result = on_login_node(running_cluster, tmp_path, "--job", job.id, "--sample", 8, "--json")
+    (finding,) = json.loads(result.stdout)
+    assert (finding["ranks"], finding["where"]["function"]) == ([0], "uneven_work")
 
 
 @pytest.mark.slurm

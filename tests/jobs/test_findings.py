@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from attaching import attach
+from attaching import UNWATCHED, attach
 from compiling import build
 from launching import PROGRAMS, QUICK, ddp_command
 from running_jobs import (
@@ -75,6 +75,18 @@ def test_attach_gives_a_compiled_rank_its_own_line(start, tmp_path):
     result = attach(tmp_path, job.process.pid, "--sample", 15, "--json")
     (finding,) = json.loads(result.stdout)
     assert (finding["ranks"], finding["where"]["line"]) == ([1], 14)
+
+
+@pytest.mark.repeat
+@pytest.mark.parametrize(("case", "ranks"), [("uneven_work", [[0]]), ("stall", [])])
+def test_attach_tells_a_slow_rank_from_a_stall_although_no_stack_changes(
+    start, tmp_path, case, ranks
+):
+    job = start([UNWATCHED, "mpi", case], ranks=3)
+    running_ranks(job)
+    result = attach(tmp_path, job.process.pid, "--sample", 8, "--json")
+    assert [finding["ranks"] for finding in json.loads(result.stdout)] == ranks
+    assert ("stood still" in result.stderr) == (case == "stall")
 
 
 @pytest.mark.versions

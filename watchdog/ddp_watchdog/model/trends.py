@@ -167,7 +167,7 @@ class SampledHost:
     size: int  # of the job
     paces: tuple[Pace, ...]
     samples: Samples
-    moving_parts: tuple[int, ...]  # the parts of the window in which some rank changed its line
+    moving_parts: tuple[int, ...]  # the parts of the window in which the job was seen to move
 
 
 @dataclass(frozen=True)

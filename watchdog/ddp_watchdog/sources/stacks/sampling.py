@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from ddp_watchdog.diagnosis.running.history import PARTS
 from ddp_watchdog.diagnosis.running.reasons import lines_of
 from ddp_watchdog.model.frames import telling_frame
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.trends import Doing, Pace, Part, Profile, SampledHost, Samples, Window
 from ddp_watchdog.sources.stacks.calls import call_in_symbols
 from ddp_watchdog.sources.stacks.profiles import Doings, profile_rank
-from ddp_watchdog.sources.stacks.ranks import FoundJob
+from ddp_watchdog.sources.stacks.ranks import FoundJob, uses_mpi
+from ddp_watchdog.sources.stacks.traffic import SharedMemory
+from ddp_watchdog.sources.stacks.watching import apart_from_the_store
 from ddp_watchdog.system import cores
+from ddp_watchdog.system.connections import connections_of
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
@@ -29,13 +32,30 @@ def sample_job(job: FoundJob, seconds: float) -> SampledHost:
     host = socket.gethostname()
     with ThreadPoolExecutor(len(job.ranks)) as pool:
         futures = {n: pool.submit(_sample, n, rank, host, seconds) for n, rank in job.ranks.items()}
+        with_messages = probe(lambda: _parts_with_messages(job, seconds / PARTS), set[int]())
     sampled = {number: future.result() for number, future in futures.items()}
     return SampledHost(
         size=job.size,
         paces=tuple(pace for pace, _, _ in sampled.values()),
         samples=Samples(0, host, {number: profile for number, (_, profile, _) in sampled.items()}),
-        moving_parts=tuple({part for _, _, moving in sampled.values() for part in moving}),
+        moving_parts=tuple(with_messages.union(*(moving for _, _, moving in sampled.values()))),
     )
+
+
+def _parts_with_messages(job: FoundJob, part_s: float) -> set[int]:
+    """Where one rank has nearly all the work, no stack ever changes, but messages still pass."""
+    memories = [SharedMemory(rank) for rank in job.ranks.values() if uses_mpi(rank)]
+    digests = [memory.digest() for memory in memories]
+    parts = set()
+    for part in range(PARTS):
+        time.sleep(part_s)
+        before, digests = digests, [memory.digest() for memory in memories]
+        connections = connections_of(rank.pid for rank in job.ranks.values()) or ()
+        if digests != before or any(
+            c.idle_s < part_s for c in apart_from_the_store(connections, job)
+        ):
+            parts.add(part)
+    return parts
 
 
 def _sample(

@@ -75,7 +75,7 @@ def _view(
         ports_idle_s += silent_s - evidence.silent_s
     network = replace(
         evidence.network,
-        connections=connections and _apart_from_the_store(connections, job),
+        connections=connections and apart_from_the_store(connections, job),
         ports_idle_s=ports_idle_s,
     )
     variables = listed_variables(job.ranks[min(job.ranks)].environment())
@@ -99,7 +99,7 @@ def _view(
     )
 
 
-def _apart_from_the_store(
+def apart_from_the_store(
     connections: Iterable[Connection], job: FoundJob
 ) -> tuple[Connection, ...]:
     store = tuple(f":{port}" for process in job.ranks.values() for port in store_ports(process))
