@@ -2,8 +2,10 @@
 
 import pytest
 
+from ddp_watchdog.report.findings import load_times
 from environments import environment_without_us
 from launching import BIN, QUICK_START
+from running_jobs import RUNNING_FAULTS, assert_silent_errors, findings_of, only_finding
 from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_expected, variables_for
 from verdicts import assert_told_once, assert_verdict, running_ranks
@@ -11,7 +13,7 @@ from verdicts import assert_told_once, assert_verdict, running_ranks
 pytestmark = pytest.mark.hosts
 
 
-def on_two_hosts(lab, folder, name, env=None, python=()):
+def on_two_hosts(lab, folder, name, env=None, python=(), script=TORCH_FAULTS):
     env = variables_for(name, interface="eth1") | (env or {})
     if env["DDP_HANG_TIMEOUT"] == "2":
         env["DDP_HANG_TIMEOUT"] = "3"
@@ -20,7 +22,7 @@ def on_two_hosts(lab, folder, name, env=None, python=()):
     jobs = []
     for number, (host, ranks, master) in enumerate(hosts):
         options = ["--nnodes=2", f"--node-rank={number}", f"--nproc-per-node={ranks}"]
-        program = ["--no-python", *python, TORCH_FAULTS] if python else [TORCH_FAULTS]
+        program = ["--no-python", *python, script] if python else [script]
         command = ["torchrun", *options, f"--master-addr={master}", *program, name]
         jobs.append(lab.ddp(folder, ["watch", "--", *command], env, host=host))
     return jobs
@@ -82,3 +84,29 @@ def test_mpirun_takes_the_watch_to_its_other_hosts(lab, tmp_path, options):
     report = assert_verdict(job, "stalled", [1])
     assert ("watched from outside" in job.output) == bool(options)
     assert report["ranks"][1]["host"] == "h2"
+
+
+def running_on_two_hosts(lab, folder, name):
+    return on_two_hosts(lab, folder, name, {"DDP_HANG_TIMEOUT": "300"}, script=RUNNING_FAULTS)
+
+
+@pytest.mark.repeat
+def test_silent_errors_are_found_across_hosts(lab, tmp_path):
+    first, second = running_on_two_hosts(lab, tmp_path, "silent_errors_in_a_long_job")
+    first.wait_until(lambda: first.output.count("ddp: warning") == 5)
+    (tmp_path / "go").touch()
+    assert_silent_errors(first)
+    assert "ddp:" not in second.succeed().output
+
+
+@pytest.mark.repeat
+@pytest.mark.alone
+def test_a_link_that_turns_slow_is_named_and_was_not_before(lab, tmp_path):
+    first, _ = running_on_two_hosts(lab, tmp_path, "large_gradients")
+    times = first.run_dir / "times" / "2.json"
+    first.wait_until(lambda: times.exists() and len(load_times([first.run_dir])[2]) >= 10)
+    assert findings_of(first) == []
+    lab.slow_down("h2", "100mbit")
+    finding = only_finding(first)
+    assert (finding["why"], finding["ranks"]) == ("network", [])
+    assert "Data from h2 to h1" in finding["summary"]

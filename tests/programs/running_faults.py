@@ -221,6 +221,19 @@ def silent_errors():
     train(*spoilt)  # on a GPU, the weights are read at the first update after the NaN is known
 
 
+def silent_errors_in_a_long_job():
+    silent_errors()
+    for _ in until_told():
+        work()
+
+
+def large_gradients():
+    model, optimizer = replica(nn.Sequential(nn.Linear(4, 500), nn.Linear(500, 500)), lr=0.001)
+    for _ in until_told():
+        work()
+        train(model, optimizer)
+
+
 def bypasses_the_wrapper():
     _digest_every_update()
     model, optimizer = replica()
