@@ -307,7 +307,7 @@ def doctor(lab, folder):
     job = lab.mpirun(folder, ["doctor", "--json"], program="ddp").finish()
     record, _ = json.JSONDecoder().raw_decode(job.output[job.output.index("{") :])
     assert record["ok"] == (job.returncode == 0), job.output
-    problems = [f for f in record["conclusion"] if f["level"] != "ok"]
+    problems = [f for f in record["findings"] if f["level"] != "ok"]
     assert all(finding["fix"] for finding in problems)
     return record, [finding["message"] for finding in problems]
 

@@ -60,7 +60,7 @@ def test_a_script_trains(cluster, tmp_path, script, shape, launcher, words):
     command = ["sbatch", *shape, SCRIPTS / f"{script}.sh", "--steps", 5]
     job = cluster.submit(tmp_path, *command, env=CONTAINER | {"LAUNCHER": launcher})
     assert words in job.finish("COMPLETED").output
-    assert job.left_files == [
+    assert sorted({path.name for path in job.run_dir.iterdir()} - {"times"}) == [
         "checkpoints",
         "metrics.jsonl",
         "model.safetensors",

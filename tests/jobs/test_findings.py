@@ -89,6 +89,18 @@ def test_attach_tells_a_slow_rank_from_a_stall_although_no_stack_changes(
     assert ("stood still" in result.stderr) == (case == "stall")
 
 
+@pytest.mark.alone
+@pytest.mark.repeat
+@pytest.mark.parametrize("interface", ["wrapper", "backend"])
+def test_our_own_interfaces_get_the_same_findings(start, tmp_path, interface):
+    job = start([PROGRAMS / "library_findings.py", interface], ranks=3, env=QUICK)
+    job.wait_until(lambda: " is slow" in job.output or job.process.poll() is not None)
+    (tmp_path / "go").touch()
+    nan, slow = findings_of(job.succeed())
+    assert (nan["kind"], nan["ranks"], nan["step"]) == ("nonfinite", [2], 4)
+    assert (slow["ranks"], slow["why"], slow["where"]["function"]) == ([1], "input", "__getitem__")
+
+
 @pytest.mark.versions
 def test_silent_errors_get_their_ranks_step_and_parameter(start):
     assert_silent_errors(watch(start, "silent_errors"))

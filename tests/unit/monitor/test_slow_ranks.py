@@ -55,7 +55,7 @@ class Job:
             RankSnapshot(
                 r,
                 progress=n,
-                step=n + 1 if trains else None,
+                step=min(n + 1, self.options.get("last_step", n + 1)) if trains else None,
                 traffic=traffic(r, n),
                 counts={"world": Counts(n, n)},
             )
@@ -173,6 +173,11 @@ def test_each_reason_is_told_from_the_others_on_a_gpu(tmp_path, why):
 @pytest.mark.parametrize("since_s", [0, 100.3])
 def test_it_is_named_within_ten_seconds(tmp_path, layout, since_s):
     job = Job(layout, one_slow(since_s=since_s), until_s=since_s + 10)
+    assert job.named(tmp_path) == [([1], "code")]
+
+
+def test_a_slow_evaluation_after_the_last_step_is_found_too(tmp_path):
+    job = Job(TOGETHER, one_slow(since_s=10), until_s=90, last_step=50)
     assert job.named(tmp_path) == [([1], "code")]
 
 

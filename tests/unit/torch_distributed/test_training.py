@@ -78,3 +78,8 @@ def test_a_sample_of_a_large_gradient_shows_a_layer_of_nans(dtype):
     assert checksums.is_too_large_to_read(gradient) and checksums.total_of_a_sample(gradient) == 256
     gradient[-10_000:] = torch.nan
     assert math.isnan(checksums.total_of_a_sample(gradient))
+
+
+def test_a_tensor_whose_storage_was_freed_is_not_read():
+    (weights := torch.ones(8)).untyped_storage().resize_(0)
+    assert checksums.checksum(weights) == 0

@@ -17,6 +17,7 @@ _NEARLY = 0.9  # looks come a little irregularly
 _MARKS_PER_DOUBLING = 12  # of age
 _MOST_ON_THE_TIMELINE = 120
 _MOST_PEERS = 16
+_STEPS_HAVE_ENDED_S, _STEPS_HAVE_ENDED = 60.0, 10  # after both: seconds, and lengths of a step
 
 
 class Mark(NamedTuple):
@@ -36,21 +37,36 @@ class History:
         self._marks: list[Mark] = []
         self._timeline: list[Mark] = []
         self._timeline_spacing_s = 1.0
+        self._step = 0
+        self._stepped_at_s = self._step_s = 0.0
 
     def add(self, rank: RankSnapshot, reading: Reading, now_s: float) -> None:
+        """Set a mark, if a wait has ended since the last one."""
         step = rank.step or 0
-        if self._marks:
-            last = self._marks[-1]
-            if reading.account.on_gpu != last.reading.account.on_gpu or step < last.step:
-                self.__init__()  # type: ignore[misc]  # the totals are no longer comparable
-            # A program that makes steps is judged by whole steps, since their phases may differ.
-            elif reading.account.at <= last.reading.account.at or 0 < step == last.step:
-                return
+        is_within_a_step = self._follow_steps(step, now_s)
+        last = self._marks[-1] if self._marks else None
+        if last and reading.account.on_gpu != last.reading.account.on_gpu:  # it has another clock
+            self._marks, self._timeline = [], []
+        elif last and step < last.step:  # it has begun to train another model
+            self._marks = []
+        elif last and (
+            reading.account.at <= last.reading.account.at
+            or (is_within_a_step and step == last.step)
+        ):
+            return
         if reading.account.at:
             traffic = rank.traffic if len(rank.traffic) <= _MOST_PEERS else {}
             collectives = (counts.completed for counts in rank.counts.values())
             calls = max((*collectives, *map(max, rank.traffic.values())), default=0)
             self._keep(Mark(now_s, reading, step, calls, traffic))
+
+    def _follow_steps(self, step: int, now_s: float) -> bool:
+        """Return whether it makes steps. Their phases differ, so then only whole ones count."""
+        if step != self._step:
+            self._step_s = now_s - self._stepped_at_s if self._step else 0.0
+            self._step, self._stepped_at_s = step, now_s
+        longest_s = max(_STEPS_HAVE_ENDED_S, _STEPS_HAVE_ENDED * self._step_s)
+        return bool(step) and now_s - self._stepped_at_s < longest_s
 
     def _keep(self, mark: Mark) -> None:
         kept = self._marks[:1]
@@ -130,5 +146,5 @@ def _part(start: Mark, end: Mark) -> Part:
         gc=share(after.gc_s - before.gc_s),
         queued=share(end.reading.queued_s - start.reading.queued_s),
         gpu_idle=share(after.gpu_idle_s - before.gpu_idle_s),
-        steps=end.step - start.step,
+        steps=max(end.step - start.step, 0),
     )

@@ -23,11 +23,18 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def checksum(tensor: torch.Tensor) -> Any:
     """Return an integer that changes with any one bit of the tensor."""
+    if not has_memory(tensor):
+        return 0
     if tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES and tensor.is_contiguous():
         return zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     words = tensor.detach().view(_WORDS[tensor.itemsize])
     total = words.sum(dtype=words.dtype)  # a wider type would have torch copy the tensor first
     return int(total) if tensor.is_cpu else total
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """A program may free a tensor's storage for a while. To read it then would crash the rank."""
+    return bool(tensor.untyped_storage().nbytes())
 
 
 def can_sum(tensor: Any) -> bool:

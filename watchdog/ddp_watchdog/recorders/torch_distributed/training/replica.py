@@ -166,7 +166,7 @@ class Replica:
         self._stopwatch.fetch(sums, lambda sums: self._note_gradients(step, sums))
         if self._bad_steps and not self._is_spoilt:
             floats = (p for p in self._parameters.values() if p.is_floating_point())
-            totals = list(map(checksums.total, floats))
+            totals = list(map(checksums.total, filter(checksums.has_memory, floats)))
             self._stopwatch.fetch(totals, lambda sums: self._note_weights(step, sums))
 
     def _note_gradients(self, step: int, sums: list[float]) -> None:

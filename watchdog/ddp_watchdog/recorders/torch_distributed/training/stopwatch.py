@@ -121,10 +121,13 @@ class Stopwatch:
         while not self._closing.wait(_LOOK_EVERY_S):
             with ignoring(Exception), gpu.captures_held_back:
                 before, looked_at = looked_at, monotonic()
-                if not self.is_capturing():
-                    if self.stream.query():
-                        self._log.add_gpu_idle(looked_at - before)
-                    self._run_what_is_due()
+                # Another library may capture our stream, which a query would then spoil.
+                with gpu.on_stream(self.device, self.stream):
+                    if self.is_capturing():
+                        continue
+                if self.stream.query():
+                    self._log.add_gpu_idle(looked_at - before)
+                self._run_what_is_due()
 
     def _run_what_is_due(self) -> None:
         while self._queue and (self._queue[0][0] is None or self._queue[0][0].query()):
