@@ -104,11 +104,12 @@ class MpiProcessGroup(_Base):  # type: ignore[misc]
         return self._saver
 
     def allreduce(self, tensors: Tensors | torch.Tensor, opts: Any = None) -> Any:
-        if self.replicas and engine.inside_backward():
+        replicas = self.replicas if engine.inside_backward() else None
+        if replicas:
             report(Loop.before_allreduce, self.group_name, _only(tensors))
         work = self.allreduce_coalesced([_only(tensors)], opts)
-        if self.replicas and engine.inside_backward():
-            self.replicas.on_bucket()
+        if replicas:
+            replicas.on_bucket()
         return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Any:

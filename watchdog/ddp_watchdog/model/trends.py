@@ -84,6 +84,9 @@ class Doing(Enum):
     CODE = "code"
 
 
+WAITS = (Doing.WAITING, Doing.MAY_WAIT)
+
+
 class Line(NamedTuple):
     """The share of a rank's time that went to one line of the user's code."""
 

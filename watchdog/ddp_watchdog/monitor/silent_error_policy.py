@@ -22,7 +22,7 @@ class SilentErrorPolicy:
         self._noticed_at_s: dict[Trouble, float] = {}
 
     def note(self, finding: Finding) -> None:
-        """Remember what has been said, also by an earlier monitor."""
+        """Remember what has been said."""
         self._named.setdefault(finding.kind, set()).update(finding.ranks)
 
     def decide(

@@ -50,7 +50,7 @@ class SlowPolicy:
         return self._inquiry is not None
 
     def note(self, finding: Finding, size: int) -> None:
-        """Remember what has been said, also by an earlier monitor."""
+        """Remember what has been said."""
         if 0 < len(finding.ranks) < size:
             self._named.update(finding.ranks)
         else:

@@ -71,13 +71,9 @@ def _cpu_use() -> dict[int, tuple[float, int]]:
 
 def _throttled_s(process: Process) -> float:
     total_s = 0.0
-    for line in process.read("cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        own = Path(group.lstrip("/"))
-        is_for_cpu = not controllers or "cpu" in controllers.split(",")
-        for place in (own, *own.parents) if is_for_cpu else ():
+    for controllers, place in process.cgroups():
+        if not controllers or "cpu" in controllers.split(","):
             with contextlib.suppress(OSError):
-                counters = (_CGROUPS / controllers / place / "cpu.stat").read_text()
-                for unit, count in _THROTTLED.findall(counters):
+                for unit, count in _THROTTLED.findall((_CGROUPS / place / "cpu.stat").read_text()):
                     total_s += int(count) / (1e6 if unit == "usec" else 1e9)
     return total_s

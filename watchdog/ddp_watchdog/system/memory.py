@@ -74,13 +74,10 @@ def host_memory_bytes() -> tuple[int, int]:
 def free_bytes() -> int:
     """What the host has available, or less if a scheduler or container limits this process."""
     _, free = host_memory_bytes()
-    for line in Process.of(os.getpid()).read("cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
+    for controllers, place in Process.of(os.getpid()).cgroups():
         if files := _LIMIT_FILES.get(controllers):
-            own = Path(group.lstrip("/"))
-            for folder in (_CGROUPS / controllers / place for place in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # it has no limit
-                    free = min(free, _room_in(folder, *files))
+            with contextlib.suppress(OSError, ValueError):  # it has no limit
+                free = min(free, _room_in(_CGROUPS / place, *files))
     return free
 
 

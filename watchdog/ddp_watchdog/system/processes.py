@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -153,6 +153,14 @@ class Process:
             content = Path(f"/proc/{self.pid}/{name}").read_bytes()
             return os.fsdecode(content).removesuffix("\0").split("\0") if content else []
         return []
+
+    def cgroups(self) -> Iterator[tuple[str, Path]]:
+        """Yield its cgroups and those above: the controllers, and the path in /sys/fs/cgroup."""
+        for line in self.read("cgroup").splitlines():
+            _, controllers, group = line.split(":", 2)
+            own = Path(group.lstrip("/"))
+            for place in (own, *own.parents):
+                yield controllers, controllers / place
 
     def has_mpi_segment(self) -> bool:
         """Whether it has mapped the shared memory that MPI makes as it starts."""

@@ -15,14 +15,23 @@ from ddp_watchdog.diagnosis.running.slowness import (
 from ddp_watchdog.model.evidence import Frame
 from ddp_watchdog.model.finding import Why
 from ddp_watchdog.model.training import Round
-from ddp_watchdog.model.trends import Doing, Line, Link, Pace, Part, Profile, SampleRequest, Samples
+from ddp_watchdog.model.trends import (
+    WAITS,
+    Doing,
+    Line,
+    Link,
+    Pace,
+    Part,
+    Profile,
+    SampleRequest,
+    Samples,
+)
 
 _EXPLAINS = 0.4  # of the lost time
 _NOTABLE_LINE = 0.2  # likewise
 _SHORTEST_SAMPLING_S, _LONGEST_SAMPLING_S = 2, 120
 _FEWEST_ROUNDS = 8
 _MATCH = 0.3  # how far a line's share may be from the one that is looked for
-_WAITS = (Doing.WAITING, Doing.MAY_WAIT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +71,12 @@ def find_reason(suspicion: Suspicion, samples: Sequence[Samples], pace: Pace) ->
         normal = [rank for rank in profiles if rank not in ranks]
         normal.sort(key=lambda rank: rank != suspicion.normal_rank)
         extra = _extra_lines(profile, profiles[normal[0]] if normal else Profile())
-        why = _why(suspicion, pace.rank, extra if profile.lines else None, pace.on_gpu)
+        slow = set(ranks)
+        others = typical([part for rank, part in suspicion.usual.items() if rank not in slow])
+        why = _why(own, others, lost, extra if profile.lines else None, pace.on_gpu)
         # Ranks that are slow for another reason get a finding of their own, later.
-        kind = _why(suspicion, pace.rank)
-        ranks = (pace.rank, *(r for r in ranks if r != pace.rank and _why(suspicion, r) is kind))
+        kinds = {rank: _why(suspicion.usual[rank], others, lost) for rank in ranks}
+        ranks = (pace.rank, *(r for r in ranks if r != pace.rank and kinds[r] is kinds[pace.rank]))
         where = _line_for(why, profile, extra, lost)
     elif suspicion.pattern is Pattern.ALL_READ:
         why = Why.INPUT
@@ -101,21 +112,17 @@ def _only_waits_unseen(profile: Profile, own: Part, lost: float, on_gpu: bool) -
 def _extra_lines(slow: Profile, normal: Profile) -> list[Line]:
     """Return by how much each line's share is larger on the slow rank, apart from waits."""
     usual = {line[:2]: line.share for line in normal.lines}
-    lines = (line for line in slow.lines if line.doing not in _WAITS)
+    lines = (line for line in slow.lines if line.doing not in WAITS)
     return [line._replace(share=line.share - usual.get(line[:2], 0.0)) for line in lines]
 
 
 def _why(
-    suspicion: Suspicion, rank: int, extra: Sequence[Line] | None = None, on_gpu: bool = False
+    own: Part, others: Part, lost: float, extra: Sequence[Line] | None = None, on_gpu: bool = False
 ) -> Why:
-    own = suspicion.usual[rank]
-    enough = _EXPLAINS * suspicion.lost
+    """Compare a slow rank's typical part with that of the ranks that are not slow."""
+    enough = _EXPLAINS * lost
     if on_gpu and own.gpu_idle < enough:  # its GPU never ran out of work, so its host kept up
         return Why.GPU
-    slow = set(suspicion.ranks)
-    others = typical(
-        [part for other, part in suspicion.usual.items() if other not in slow] or [own]
-    )
     # A crowded core makes everything else longer too, and a loader may collect garbage.
     if own.queued - others.queued >= enough:
         return Why.CPU
@@ -195,7 +202,7 @@ def _line_of_turns(why: Why, profile: Profile, late: float) -> Frame | None:
     """No rank is normal, so look for the one line that takes as long as the rank is late."""
     if why is Why.INPUT:
         return _line_for(why, profile, profile.lines, late)
-    lines = (line for line in profile.lines if line.doing not in _WAITS and not profile.are_calls)
+    lines = (line for line in profile.lines if line.doing not in WAITS and not profile.are_calls)
     matching = [line for line in lines if abs(line.share - late) <= _MATCH * late]
     return matching[0].frame if len(matching) == 1 and why is not Why.CPU else None
 

@@ -82,7 +82,7 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
-        if name == "allreduce_":
+        if name == "allreduce_" and recording.loop.replicas:
             hooks.report(_before_allreduce, args[place], args[0][0])
         stopwatch = recording.loop.stopwatch
         on_gpu_since = stopwatch.mark_gpu()
@@ -116,8 +116,7 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
 
 
 def _before_allreduce(loop: Loop, boxed_group: Any, values: torch.Tensor) -> None:
-    if loop.replicas:
-        loop.before_allreduce(dist.ProcessGroup.unbox(boxed_group).group_name, values)
+    loop.before_allreduce(dist.ProcessGroup.unbox(boxed_group).group_name, values)
 
 
 def _wait_kernel(current: Current) -> Callable[..., Any]:

@@ -9,7 +9,16 @@ from ddp_watchdog.diagnosis.running.history import PARTS
 from ddp_watchdog.diagnosis.running.reasons import lines_of
 from ddp_watchdog.model.frames import telling_frame
 from ddp_watchdog.model.log import ignoring, probe
-from ddp_watchdog.model.trends import Doing, Pace, Part, Profile, SampledHost, Samples, Window
+from ddp_watchdog.model.trends import (
+    WAITS,
+    Doing,
+    Pace,
+    Part,
+    Profile,
+    SampledHost,
+    Samples,
+    Window,
+)
 from ddp_watchdog.sources.stacks.calls import call_in_symbols
 from ddp_watchdog.sources.stacks.profiles import Doings, profile_rank
 from ddp_watchdog.sources.stacks.ranks import FoundJob, uses_mpi
@@ -21,7 +30,6 @@ from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
 
-_WAITS = (Doing.WAITING, Doing.MAY_WAIT)
 _SAMPLES = 1000
 _FEWEST_IN_A_PART = 8
 _BETWEEN_PAUSES_S = 0.05
@@ -73,7 +81,7 @@ def _sample(
     if each < _FEWEST_IN_A_PART:
         return Pace(rank, host, {}), profile, []
     pieces = [doings[place * each : (place + 1) * each] for place in range(PARTS)]
-    changes = sum(a != b for a, b in itertools.pairwise(doing in _WAITS for _, doing in doings))
+    changes = sum(a != b for a, b in itertools.pairwise(doing in WAITS for _, doing in doings))
     window = Window(
         parts=tuple(_part(piece, seconds / PARTS, queued) for piece in pieces),
         rounds_per_part=changes / 2 / PARTS,  # from work to waiting, and back
@@ -88,7 +96,7 @@ def _part(doings: Doings, seconds: float, queued: float) -> Part:
     def share(*kinds: Doing) -> float:
         return sum(doing in kinds for _, doing in doings) / len(doings)
 
-    waited = share(*_WAITS)
+    waited = share(*WAITS)
     return Part(seconds, waited, input=share(Doing.INPUT), gc=share(Doing.GC), queued=queued)
 
 
