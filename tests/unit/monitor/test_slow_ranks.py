@@ -304,3 +304,10 @@ def test_a_history_stays_small_and_covers_the_whole_run():
     assert len(history._marks) < 200 and len(history.timeline()) <= 120
     assert sum(part.seconds for part in history.timeline()) == 2499.5
     assert {part.waited for part in history.timeline()} == {0.25}
+
+
+def test_the_timeline_goes_on_when_the_steps_begin_again_between_two_waits():
+    history = History()
+    for now_s, (step, at) in enumerate([(5, 1), (6, 2), (2, 2), (3, 4), (4, 5)], start=1):
+        history.add(RankSnapshot(0, step=step), Reading(Account(at, at / 2)), now_s)
+    assert [part[:2] for part in history.timeline()] == [(1, 0.5), (2, 0.5), (1, 0.5)]

@@ -47,12 +47,11 @@ class History:
         last = self._marks[-1] if self._marks else None
         if last and reading.account.on_gpu != last.reading.account.on_gpu:  # it has another clock
             self._marks, self._timeline = [], []
+        elif last and reading.account.at <= last.reading.account.at:
+            return
         elif last and step < last.step:  # it has begun to train another model
             self._marks = []
-        elif last and (
-            reading.account.at <= last.reading.account.at
-            or (is_within_a_step and step == last.step)
-        ):
+        elif last and is_within_a_step and step == last.step:
             return
         if reading.account.at:
             traffic = rank.traffic if len(rank.traffic) <= _MOST_PEERS else {}
