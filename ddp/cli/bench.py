@@ -4,8 +4,9 @@ import argparse
 import os
 import sys
 
-from ddp_launch.arguments import add_device_option, add_job_options, settings_from, whole
+from ddp_launch.arguments import add_device_option, add_job_options, settings_from
 from ddp_launch.refusals import refuse
+from ddp_watchdog.launch.arguments import whole
 from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.model.errors import UsageError
 

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from ddp_launch.arguments import add_device_option, whole
+from ddp_launch.arguments import add_device_option
 from ddp_launch.refusals import refuse
+from ddp_watchdog.launch.arguments import whole
 from ddp_watchdog.launch.launcher import detect_launch
 from ddp_watchdog.model.errors import UsageError
 

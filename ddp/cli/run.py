@@ -6,12 +6,17 @@ import re
 from pathlib import Path
 
 from ddp_launch.allocation import plan_ranks
-from ddp_launch.arguments import add_job_options, whole
+from ddp_launch.arguments import add_job_options
 from ddp_launch.run.attempts import Run
 from ddp_launch.run.command import BINDINGS, Layout, find_launcher, search_path
 from ddp_launch.run.job import JobSpec
 from ddp_watchdog.launch import slurm
-from ddp_watchdog.launch.arguments import command_after_options, find_program
+from ddp_watchdog.launch.arguments import (
+    add_notify_option,
+    command_after_options,
+    find_program,
+    whole,
+)
 from ddp_watchdog.launch.hosts import Slots, parse_hosts, read_hostfile
 from ddp_watchdog.launch.settings import (
     BACKUP,
@@ -21,6 +26,7 @@ from ddp_watchdog.launch.settings import (
     is_run_dir_chosen,
     resolve_settings,
     switch,
+    take_notify_command,
 )
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.supervise.outcome import say
@@ -51,6 +57,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--spare-nodes", type=whole(0), default=0, metavar="N", help="of SLURM's, kept in reserve")
     add("--requeue", action="store_true", help="in a batch job: on SIGUSR1, save and requeue")
     add("--dry-run", action="store_true", help="print the command, and run nothing")
+    add_notify_option(add)
     add_job_options(add)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
     parser.set_defaults(run=run)
@@ -61,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     variables = _variables(arguments)
     # Our own variables mean the same after -x as in the environment, to this command too.
     os.environ.update({name: text for name, text in variables.items() if name.startswith("DDP_")})
+    notify = take_notify_command(arguments.notify)
+    variables.pop("DDP_NOTIFY", None)
     run_dir = _trainers_run_dir(program) or arguments.run_dir
     settings = resolve_settings(
         run_dir, transport=arguments.transport, iface=arguments.iface, data_path=arguments.data_path
@@ -111,7 +120,13 @@ def run(arguments: argparse.Namespace) -> int:
         print(job.command())
         return 0
     standby = not arguments.no_standby and switch("DDP_STANDBY", default="1")
-    return Run(job, arguments.max_restarts, arguments.requeue, standby).finish()
+    return Run(
+        job,
+        max_restarts=arguments.max_restarts,
+        requeue=arguments.requeue,
+        standby=standby,
+        notify=notify,
+    ).finish()
 
 
 def _program(words: list[str]) -> list[str]:

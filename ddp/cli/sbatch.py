@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from ddp_launch.allocation import HETEROGENEOUS
-from ddp_launch.arguments import add_job_options, whole
+from ddp_launch.arguments import add_job_options
 from ddp_launch.run.batch_script import (
     Directive,
     batch_script,
@@ -15,13 +15,14 @@ from ddp_launch.run.batch_script import (
     with_a_task_for_each_gpu,
 )
 from ddp_launch.run.command import search_path
-from ddp_watchdog.launch.arguments import command_after_options
+from ddp_watchdog.launch.arguments import add_notify_option, command_after_options, whole
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.model.errors import UsageError
 
 # Passed on to `ddp run` as they are.
 _FOR_RUN = (
     "max_restarts",
+    "notify",
     "launcher",
     "run_dir",
     "hang_timeout",
@@ -51,6 +52,7 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--max-restarts", type=whole(0), default=2, metavar="K", help="within one allocation (2)")
     add("--launcher", metavar="PROGRAM", help="srun, mpirun or a path")
     add("--submit", action="store_true", help="give the script to sbatch, instead of printing it")
+    add_notify_option(add)
     add_job_options(add)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what each rank runs")
     parser.set_defaults(run=run)

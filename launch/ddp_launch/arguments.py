@@ -1,6 +1,5 @@
 """Pieces of command lines that several commands share."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -44,18 +43,3 @@ def add_device_option(add: Callable[..., object]) -> None:
         choices=["auto", "cpu", *DEVICE_TYPES],
         help="auto takes a GPU if there is one (auto)",
     )
-
-
-def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
-    """Make an argparse type for a whole number within these bounds."""
-
-    def parse(text: str) -> int:
-        try:
-            if least <= int(text) <= most:
-                return int(text)
-            bound = f"at least {least}" if int(text) < least else f"at most {most}"
-        except ValueError:
-            bound = "a whole number"
-        raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
-
-    return parse

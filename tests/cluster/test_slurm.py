@@ -144,7 +144,7 @@ comm = ddp.init()
 place = {"offset": 100 * comm.rank}
 with ddp.Checkpoints({"place": place}) as checkpoints:
     for _ in range(3):
-        if comm.rank and checkpoints.steps == 2 and os.environ["DDP_RESTARTS"] == "0":
+        if comm.rank and checkpoints.steps == 2 and os.environ["DDP_RESTART_COUNT"] == "0":
             while len(waiting := [p for p in psutil.process_iter(["name", "cwd"])
                                   if p.info == {"name": "ddp-standby", "cwd": os.getcwd()}]) < 2:
                 time.sleep(0.1)

@@ -127,7 +127,7 @@ def test_a_standby_waits_without_mpi_and_takes_over(start, tmp_path, standby_die
 
 RECORDING = """
 import os
-open(f"imports-{os.environ['RANK']}", "a").write(os.environ["DDP_RESTARTS"])
+open(f"imports-{os.environ['RANK']}", "a").write(os.environ["DDP_RESTART_COUNT"])
 progress = open("progress").read()
 """
 BESIDE_A_STANDBY = """
@@ -144,7 +144,7 @@ found.append("" if comm.rank else sys.stdin.readline(3))
 Path(f"found-{comm.rank}").write_text(json.dumps(found))
 with ddp.Checkpoints({}):
     Path(f"running-{comm.rank}").write_text(str(os.getpid()))
-    while os.environ["DDP_RESTARTS"] == "0":
+    while os.environ["DDP_RESTART_COUNT"] == "0":
         comm.barrier()
         time.sleep(0.05)
 """

@@ -35,7 +35,7 @@ class Counted(hvd.elastic.State):
 def reach(place):
     with Path(f"places-{hvd.rank()}.log").open("a") as log:
         print(place, file=log)
-    kills, attempt = os.environ["TEST_KILLS"].split(), int(os.environ.get("DDP_RESTARTS", 0))
+    kills, attempt = os.environ["TEST_KILLS"].split(), int(os.environ.get("DDP_RESTART_COUNT", 0))
     if hvd.rank() == 1 and kills[attempt : attempt + 1] == [place]:
         os.kill(os.getpid(), signal.SIGKILL)
 

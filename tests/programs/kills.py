@@ -71,7 +71,7 @@ def log_steps():
 @functools.cache
 def prepare():
     log_steps()
-    if (attempt := int(os.environ["DDP_RESTARTS"])) < int(os.environ["TEST_KILLS"]):
+    if (attempt := int(os.environ["DDP_RESTART_COUNT"])) < int(os.environ["TEST_KILLS"]):
         plant_a_kill(attempt)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from ddp.train.common.drill import Drill
-from ddp_launch.arguments import add_device_option, add_job_options, whole
-from ddp_watchdog.launch.arguments import real
+from ddp_launch.arguments import add_device_option, add_job_options
+from ddp_watchdog.launch.arguments import real, whole
 from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
 

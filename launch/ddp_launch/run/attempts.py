@@ -1,7 +1,6 @@
-"""Launches a job, and launches it again for as long as that can help."""
+"""The attempts of `ddp run`, with the recovery and the standby that come between them."""
 
 import contextlib
-import itertools
 import subprocess
 import time
 import uuid
@@ -12,9 +11,7 @@ from pathlib import Path
 
 from ddp_launch.run.fetching import fetch_results
 from ddp_launch.run.job import JobSpec
-from ddp_launch.run.job_input import MOST_KEPT_BYTES, JobInput
 from ddp_launch.run.recovery import find_backups, recover
-from ddp_launch.run.restarts import RestartDecision, RestartPolicy, may_recover
 from ddp_launch.run.standby import Standby, can_stand_by, prelude
 from ddp_launch.stopping import is_listening
 from ddp_watchdog.launch import slurm
@@ -22,32 +19,29 @@ from ddp_watchdog.launch.commands import Command, on_one_host
 from ddp_watchdog.launch.launcher import attempt_prefix
 from ddp_watchdog.launch.settings import REROUTE, RESTARTS, RUN_ID
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
-from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.run_folder import LIVE
 from ddp_watchdog.report.record import Report
-from ddp_watchdog.report.storage import shelve_report
+from ddp_watchdog.supervise.attempts import Attempts, Ending
 from ddp_watchdog.supervise.helpers import START_WITHIN_S, Helpers
-from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
+from ddp_watchdog.supervise.outcome import conclude, say, stored_report
+from ddp_watchdog.supervise.restarts import RestartPolicy, may_recover
 from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
 
 _UNDER_WAY_AFTER_S = 8.0  # assumed, for a program that never reports that it has started
-_INPUT_IS_LOST = (
-    f"over {MOST_KEPT_BYTES >> 20} MiB came through a pipe on standard input, and cannot be read "
-    "again. Give it as a file, with <"
-)
 
 
 class Run:
     """All the attempts at one job."""
 
-    def __init__(self, job: JobSpec, max_restarts: int, requeue: bool, standby: bool) -> None:
+    def __init__(
+        self, job: JobSpec, *, max_restarts: int, requeue: bool, standby: bool, notify: str
+    ) -> None:
         self._job = job
-        self._max_restarts = max_restarts
         self._requeue = requeue
         self._supervisor = Supervisor(requeue)
         self._policy = RestartPolicy(job.fits_without)
         self._id = uuid.uuid4().hex
-        self._input = JobInput(may_restart=max_restarts > 0)
+        self._attempts = Attempts("ddp run", self._supervisor, job.run_dir, max_restarts, notify)
         self._standby_job = None
         if standby and max_restarts and can_stand_by(job.program):
             self._job = replace(job, prelude=prelude(waits=False))
@@ -72,21 +66,19 @@ class Run:
         slurm.note_run_dir(self._job.run_dir)
         with contextlib.closing(self._helpers):
             try:
-                for restarts in itertools.count():
-                    if (status := self._attempt(restarts)) is not None:
-                        break
+                status = self._attempts.run(self._attempt)
             finally:
                 self._dismiss_standby()
             fetched = fetch_results(self._helpers, self._first_host)
         return status or int(not fetched)
 
-    def _attempt(self, restarts: int) -> int | None:
-        """Run one attempt. Return the job's exit code, or None if it is to be started again."""
+    def _attempt(self, restarts: int) -> Ending:
+        """Run one attempt, and if it fails, save what its ranks have left in memory."""
         supervisor = self._supervisor
         run_dir = self._job.run_dir
         self._helpers.wait_for(self._hosts)
         if supervisor.ended_by:
-            return KILLED + supervisor.ended_by
+            return Ending(KILLED + supervisor.ended_by)
         self._first_host = self._hosts[0]
         marks = {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
@@ -94,9 +86,9 @@ class Run:
         several = len(with_helper) == len(self._hosts) > 1
         when_under_way = partial(self._start_standby, restarts + 1)
         attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
-        self._input.feed(launcher := self._launch(restarts))
-        code = supervisor.follow(launcher, attempt)
-        self._input.stop()
+        self._attempts.input.feed(launcher := self._launch(restarts))
+        code = supervisor.follow(launcher, attempt, self._attempts.notifier.look)
+        self._attempts.input.stop()
         sweep(marks)
         status = KILLED - code if code < 0 else code
         report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))
@@ -105,30 +97,19 @@ class Run:
         if code == SAVED_AND_STOPPED or not (code or report):
             if self._requeue and code:
                 _requeue()
-            return status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0)
+            return Ending(status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0))
 
         backups = find_backups(self._helpers) if may_recover(report) else []
         decision = self._policy.after(report, code, tuple(backup.step for backup in backups))
         decision = self._policy.without(with_helper - set(self._helpers.hosts), decision)
-        if decision.restart and self._input.is_lost:
-            decision = RestartDecision(False, _INPUT_IS_LOST)
         for backup in backups:
             recover(self._helpers, backup, self._hosts[0])
         self._helpers.call_all("forget")
         # After SIGTERM the ranks save too, and then end as cancelled.
+        self._attempts.notifier.look(has_ended=True)  # before a requeue, which ends us too
         if self._requeue and report and report.cause == "cancelled" and attempt.listens():
             _requeue()
-        if supervisor.ended_by:
-            return status or KILLED + supervisor.ended_by
-        if not decision.restart or restarts == self._max_restarts:
-            used_up = f"all {restarts} allowed are used"
-            refusal = f" No restart: {used_up if decision.restart else decision.reason}."
-            _say_failed(run_dir, report, refusal if self._max_restarts else "")
-            return status or 1
-        say(f"ddp run: restart {restarts + 1} of {self._max_restarts}: {decision.reason}.")
-        with ignoring(OSError):
-            shelve_report(run_dir)
-        return None
+        return Ending(status, report, decision)
 
     def _conclude(self, prefix: str, failed: bool) -> Report | None:
         report = stored_report(self._job.run_dir, prefix)
@@ -155,11 +136,12 @@ class Run:
             standby.release()
             return standby.process
         self._dismiss_standby()
-        stdin = subprocess.PIPE if self._input.repeats else None
+        stdin = subprocess.PIPE if self._attempts.input.repeats else None
         return self._supervisor.start(self._command(self._job, restarts), stdin=stdin)
 
     def _standby_command(self, restarts: int) -> Command | None:
-        possible = restarts <= self._max_restarts and set(self._hosts) <= set(self._helpers.hosts)
+        have_helpers = set(self._hosts) <= set(self._helpers.hosts)
+        possible = have_helpers and restarts <= self._attempts.max_restarts
         return (
             self._command(self._standby_job, restarts) if self._standby_job and possible else None
         )
@@ -180,13 +162,6 @@ def _requeue() -> None:
         say(f"ddp run: requeueing job {slurm.job_id()}, to resume from its checkpoint.")
         if problem := slurm.requeue():
             say(f"ddp run: SLURM refused ({problem}). Submit it again, with the same run folder.")
-
-
-def _say_failed(run_dir: Path, report: Report | None, refusal: str) -> None:
-    if report:
-        say(f"ddp run: {failure_text(run_dir, report, refusal)}")
-    elif refusal:
-        say(f"ddp run: the job failed.{refusal}")
 
 
 class _Attempt:

@@ -117,7 +117,7 @@ def test_one_that_draws_random_numbers_as_it_loads_is_left_out(install, module, 
 def test_one_that_was_loaded_under_another_default_dtype_is_left_out(install, monkeypatch):
     torch = importlib.import_module("torch")
     monkeypatch.setattr(sys, "meta_path", sys.meta_path[:])
-    monkeypatch.setenv("DDP_RESTARTS", "0")
+    monkeypatch.setenv("DDP_RESTART_COUNT", "0")
     log, before, after = ImportLog(), install("before"), install("after")
     importlib.import_module(before.name)
     monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)

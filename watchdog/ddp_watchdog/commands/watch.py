@@ -3,23 +3,37 @@
 import argparse
 import os
 
-from ddp_watchdog.launch.arguments import add_watch_options, command_after_options, find_program
+from ddp_watchdog.launch.arguments import (
+    add_notify_option,
+    add_watch_options,
+    command_after_options,
+    find_program,
+    whole,
+)
 from ddp_watchdog.launch.commands import Command, is_mpirun
 from ddp_watchdog.launch.own_python import own_python_variables
-from ddp_watchdog.launch.settings import WATCH, resolve_settings
+from ddp_watchdog.launch.settings import WATCH, resolve_settings, take_notify_command
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.rank.tracing import tracer_variable
 from ddp_watchdog.recorders.native.building import preload_variables
 from ddp_watchdog.supervise.fallback.reasons import SITE_FOLDER
 from ddp_watchdog.supervise.outcome import say
-from ddp_watchdog.supervise.watching import run_watched
+from ddp_watchdog.supervise.watching import Watch
 from ddp_watchdog.system.files import nearest_existing
 
 
 def register(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "ddp watch [--run-dir DIR] [--hang-timeout SECONDS] -- COMMAND"
+    parser.usage = "ddp watch [options] -- COMMAND"
     parser.allow_abbrev = False
     add_watch_options(parser.add_argument)
+    parser.add_argument(
+        "--max-restarts",
+        type=whole(0),
+        default=0,
+        metavar="K",
+        help="run the command again after a stall or a kill; it must resume by itself (0)",
+    )
+    add_notify_option(parser.add_argument)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="torchrun, mpirun, srun, ..."
     )
@@ -54,7 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
         variables |= preload_variables(
             words[0], say if _may_use_mpi(words) else lambda warning: None
         )
-    return run_watched(Command(words, variables), settings)
+    notify = take_notify_command(arguments.notify)
+    return Watch(Command(words, variables), settings, arguments.max_restarts, notify).finish()
 
 
 def _may_use_mpi(words: list[str]) -> bool:

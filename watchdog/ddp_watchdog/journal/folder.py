@@ -39,6 +39,7 @@ class Identity:
     hang_timeout_s: float
     share_evidence: bool = False
     mpi: str = ""
+    program: str = ""
     variables: dict[str, str] = field(default_factory=dict)
     attempt: str = ""  # the same on all hosts of one launch
     job_folder: str = ""

@@ -19,6 +19,14 @@ def add_watch_options(add: Callable[..., object]) -> None:
     )
 
 
+def add_notify_option(add: Callable[..., object]) -> None:
+    add(
+        "--notify",
+        metavar="COMMAND",
+        help="a shell command that gets each verdict, finding and restart as JSON (DDP_NOTIFY)",
+    )
+
+
 def command_after_options(
     words: list[str], example: str, program: str = "python -m ddp.train"
 ) -> list[str]:
@@ -47,5 +55,20 @@ def real(zero: bool) -> Callable[[str], float]:
             bound = "from 0" if zero else "above 0"
             raise argparse.ArgumentTypeError(f"must be a number {bound}, not {text!r}")
         return value
+
+    return parse
+
+
+def whole(least: int, most: int = 2**40) -> Callable[[str], int]:
+    """Make an argparse type for a whole number within these bounds."""
+
+    def parse(text: str) -> int:
+        try:
+            if least <= int(text) <= most:
+                return int(text)
+            bound = f"at least {least}" if int(text) < least else f"at most {most}"
+        except ValueError:
+            bound = "a whole number"
+        raise argparse.ArgumentTypeError(f"must be {bound}, not {text!r}")
 
     return parse

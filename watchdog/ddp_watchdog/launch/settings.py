@@ -14,10 +14,10 @@ from ddp_watchdog.model.route import Choice
 DEFAULT_HANG_TIMEOUT_S = 300.0
 TRANSPORTS = ("auto", "tcp", "ib")
 DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
-# What `ddp run` tells its ranks.
+# What `ddp run` and `ddp watch` tell the ranks of each attempt.
 REROUTE = "DDP_REROUTE"
-RESTARTS = "DDP_RESTARTS"
-RUN_ID = "DDP_RUN_ID"
+RESTARTS = "DDP_RESTART_COUNT"
+RUN_ID = "DDP_RUN_ID"  # set by `ddp run` alone
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
 # Equals DDP_RUN_DIR if we made that folder up for this launch, and the user did not choose it.
 ONE_OFF_RUN_DIR = "DDP_ONE_OFF_RUN_DIR"
@@ -95,8 +95,14 @@ def data_path_named(argument: str | None) -> str:
 
 
 def is_restart() -> bool:
-    """Whether `ddp run` or SLURM has started this job again."""
+    """Whether `ddp run`, `ddp watch` or SLURM has started this job again."""
     return any(os.environ.get(name, "0") not in ("", "0") for name in _RESTART_COUNTS)
+
+
+def take_notify_command(flag: str | None) -> str:
+    """Return the command for events. The job does not inherit it, since it may hold a secret."""
+    inherited = os.environ.pop("DDP_NOTIFY", "")
+    return (inherited if flag is None else flag).strip()
 
 
 def backup_mode() -> str:

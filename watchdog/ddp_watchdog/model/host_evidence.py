@@ -98,6 +98,7 @@ class HostFacts:
     mpi: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    program: str = ""  # the name of what its first rank runs
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ REPORT_NAME = "report.json"
 FINDINGS_NAME = "findings.jsonl"
 TIMES = "times"  # the folder with each host's record of where its ranks' time went
 TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
+NOTIFIED = "notified"  # the folder with a mark for each event that `--notify` has sent
 LIVE = "live"  # the folder through which the hosts of running jobs talk
 
 

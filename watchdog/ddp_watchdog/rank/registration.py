@@ -19,7 +19,7 @@ from ddp_watchdog.model.run_folder import (
 )
 from ddp_watchdog.rank.delegating import delegate
 from ddp_watchdog.rank.watchdog import is_interactive
-from ddp_watchdog.system.host_facts import listed_variables
+from ddp_watchdog.system.host_facts import listed_variables, program_of
 from ddp_watchdog.system.memory import KillCounter
 from ddp_watchdog.system.processes import Process
 
@@ -49,6 +49,7 @@ def register_rank(
         run_dir=str(run_dir),
         hang_timeout_s=hang_timeout_for(settings),
         share_evidence=settings.share_evidence,
+        program=program_of(process),
         variables=listed_variables(),
         attempt=launch.attempt,
         job_folder=str(job_folder_for(run_dir, launch.attempt, settings.run_dir_named)),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict
+from datetime import datetime
 from functools import lru_cache, partial
 
 from ddp_watchdog.diagnosis.flow import measure_flow
@@ -40,6 +41,9 @@ def build_report(conclusion: Conclusion) -> record.Report:
         waited_s=round(conclusion.waited_s, 1),
         wait_for=[record.WaitRecord(*edge) for edge in WaitGraph(job).edges()],
         attempt=hosts[0].attempt if hosts else "",
+        time=datetime.now().astimezone().isoformat(timespec="milliseconds"),
+        job_id=next(filter(None, (h.facts.variables.get("SLURM_JOB_ID") for h in hosts)), None),
+        program=next(filter(None, (host.facts.program for host in hosts)), None),
         transport=_transport_record(conclusion),
         hosts=[host.facts for host in hosts if host.facts.name],
         ranks=[

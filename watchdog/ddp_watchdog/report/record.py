@@ -144,6 +144,9 @@ class Report(Struct, kw_only=True):
     waited_s: float = 0.0
     wait_for: list[WaitRecord] = field(default_factory=list)
     attempt: str = ""
+    time: str | None = None  # in ISO 8601, with the offset from UTC
+    job_id: str | None = None
+    program: str | None = None
     transport: TransportRecord = field(default_factory=TransportRecord)
     hosts: list[HostFacts] = field(default_factory=list)
     ranks: list[RankRecord]

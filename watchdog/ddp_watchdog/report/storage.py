@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.run_folder import FINDINGS_NAME, REPORT_NAME, TESTIMONIES, TIMES
+from ddp_watchdog.model.run_folder import FINDINGS_NAME, NOTIFIED, REPORT_NAME, TESTIMONIES, TIMES
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import FORMAT, Report
 from ddp_watchdog.system.records import decode, write_json
@@ -39,13 +39,15 @@ def load_report(run_dir: Path) -> Report:
     )
 
 
-def shelved_reports(run_dir: Path) -> set[Path]:
-    return set(run_dir.glob(f"attempts/*/{REPORT_NAME}"))
+def shelves(run_dir: Path) -> list[Path]:
+    """List the folders of the earlier attempts, oldest first."""
+    folders = run_dir.glob("attempts/*")
+    return sorted(folders, key=lambda folder: (len(folder.name), folder.name))
 
 
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
     """Begin an attempt: move the previous one's report, findings and evidence to attempts/N/."""
-    names = [REPORT_NAME, TESTIMONIES, FINDINGS_NAME, *also]
+    names = [REPORT_NAME, TESTIMONIES, FINDINGS_NAME, NOTIFIED, *also]
     if any((run_dir / name).exists() for name in names):
         shelve(run_dir, [*names, TIMES])
     else:  # a healthy run's times alone are not worth an attempt's folder
@@ -54,8 +56,8 @@ def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
 
 def shelve(run_dir: Path, names: Sequence[str]) -> None:
     if paths := [path for name in names if (path := run_dir / name).exists()]:
-        shelves = (run_dir / "attempts" / str(number) for number in itertools.count(1))
-        shelf = next(shelf for shelf in shelves if not shelf.exists())
+        places = (run_dir / "attempts" / str(number) for number in itertools.count(1))
+        shelf = next(place for place in places if not place.exists())
         shelf.mkdir(parents=True)
         for path in paths:
             path.rename(shelf / path.name)

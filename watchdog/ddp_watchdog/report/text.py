@@ -25,7 +25,7 @@ def render(report: Report) -> str:
         [*evidence[1:], *advice[1:]],
         *stacks,
         _last_calls(report),
-        views.host_lines(report),
+        [*views.job_lines(report), *views.host_lines(report)],
     ]
     return printable("\n\n".join("\n".join(section) for section in sections if section))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -131,6 +132,16 @@ def cell_text(call: CallRecord | None) -> str:
         return "-"
     detail = call.label or call.arguments
     return short_call_text(call) + (f" ({detail})" if detail else "")
+
+
+def job_lines(report: Report) -> list[str]:
+    """Say which job this was, in one line, as far as that is known."""
+    facts = [
+        report.job_id and f"job {report.job_id}",
+        report.program and f"program {report.program}",
+        report.time and f"time {re.sub(r'[.][0-9]+', '', report.time).replace('T', ' ')}",
+    ]
+    return [f"{capitalised(', '.join(filter(None, facts)))}."] if any(facts) else []
 
 
 def host_lines(report: Report) -> list[str]:

@@ -121,6 +121,7 @@ class HostCollector:
             mpi=settings.mpi,
             versions=host_facts.versions(settings.python_version, settings.import_path),
             variables=settings.variables,
+            program=settings.program,
         )
 
     def _from_latest_look(self) -> HostEvidence:

@@ -39,6 +39,12 @@ def conclude(run_dir: Path, failed: bool, prefix: str = "") -> Report | None:
     return report
 
 
+def torchrun_may_restart(report: Report) -> bool:
+    """Whether torchrun could start the ranks again, so that its own status tells the outcome."""
+    allowed = (host.variables.get("TORCHELASTIC_MAX_RESTARTS", "0") for host in report.hosts)
+    return any(number != "0" for number in allowed)
+
+
 def failure_text(run_dir: Path, report: Report, remark: str = "") -> str:
     blamed = f", {name_ranks(report.culprits)}" if report.culprits else ""
     where = f"Full report: ddp report {shlex.quote(str(run_dir))}"

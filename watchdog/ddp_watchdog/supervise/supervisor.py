@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, Protocol
 
@@ -82,8 +82,10 @@ class Supervisor:
         except OSError as error:
             raise UsageError(f"Cannot start {command.arguments[0]}: {error.strerror}.") from None
 
-    def follow(self, child: "subprocess.Popen[bytes]", attempt: Attempt) -> int:
-        """Wait for the launcher to end, and return its exit code."""
+    def follow(
+        self, child: "subprocess.Popen[bytes]", attempt: Attempt, notify: Callable[[], None]
+    ) -> int:
+        """Wait for the launcher to end, and return its exit code. `notify` runs after each look."""
         self._child = child
         if self.ended_by:
             child.terminate()
@@ -92,6 +94,7 @@ class Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_LOOK_EVERY_S)
             attempt.look()
+            notify()
             if self._in_batch_job and attempt.listens() and self.asked_to_save and not told:
                 told = True
                 child.send_signal(signal.SIGUSR1)

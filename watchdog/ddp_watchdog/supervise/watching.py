@@ -1,7 +1,8 @@
-"""Runs the user's own launch command, once, and tells how it ended."""
+"""Runs the user's own launch command, and tells how each attempt ended."""
 
 import contextlib
 import os
+import subprocess
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -16,62 +17,106 @@ from ddp_watchdog.launch.commands import (
     with_forwarding,
 )
 from ddp_watchdog.launch.hosts import hosts_named_in, is_this_host
-from ddp_watchdog.launch.settings import WATCH, Settings
+from ddp_watchdog.launch.settings import REROUTE, RESTARTS, WATCH, Settings
+from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
 from ddp_watchdog.report.phrases import counted
-from ddp_watchdog.report.record import Report
-from ddp_watchdog.report.storage import shelved_reports
+from ddp_watchdog.report.storage import shelves
+from ddp_watchdog.supervise.attempts import Attempts, Ending
 from ddp_watchdog.supervise.fallback.before_start import BeforeStart
 from ddp_watchdog.supervise.fallback.observer import Observer, observers_mailbox
 from ddp_watchdog.supervise.fallback.policy import FallbackPolicy
 from ddp_watchdog.supervise.fallback.unwatched import Unwatched
 from ddp_watchdog.supervise.helpers import Helpers, OnHost
-from ddp_watchdog.supervise.outcome import conclude, failure_text, say, stored_report
+from ddp_watchdog.supervise.outcome import (
+    conclude,
+    say,
+    stored_report,
+    torchrun_may_restart,
+)
+from ddp_watchdog.supervise.restarts import RestartPolicy
 from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
 
 
-def run_watched(command: Command, settings: Settings) -> int:
-    """Returns the command's exit status, or 1 if that is 0 in spite of a verdict."""
-    run_dir = settings.run_dir.absolute()
-    supervisor = Supervisor(in_batch_job=False, signals_group=True)
-    with ignoring(OSError):
-        close_earlier_attempt(run_dir)
-    slurm.note_run_dir(run_dir)  # rank 0 does this too, but only if it can be reached
-    earlier = shelved_reports(run_dir)
-    had_parent = run_dir.parent.exists()
-    hosts, on_host = _other_hosts(command.arguments)
-    helpers = Helpers(
-        "ddp_watchdog.supervise.helper",
-        supervisor=supervisor,
-        hosts=hosts,
-        on_host=on_host,
-        run_dir=run_dir,
-    )
-    with contextlib.closing(helpers):
-        helpers.wait_for(hosts)
-        variables = command.variables | (helpers.variables(hosts) if hosts else {})
-        command = Command(command.arguments, variables)
-        with contextlib.closing(_Watched(command, settings, helpers)) as watched:
-            child = supervisor.start(with_forwarding(command))
+class Watch:
+    """All the attempts at one command."""
+
+    def __init__(
+        self, command: Command, settings: Settings, max_restarts: int, notify: str
+    ) -> None:
+        self._command = command
+        self._settings = settings
+        self._run_dir = run_dir = settings.run_dir.absolute()
+        self._supervisor = Supervisor(in_batch_job=False, signals_group=True)
+        self._attempts = Attempts("ddp watch", self._supervisor, run_dir, max_restarts, notify)
+        self._policy = RestartPolicy(fits_without=lambda hosts: False)  # the command names them
+        self._had_parent = run_dir.parent.exists()
+        slurm.note_run_dir(run_dir)  # rank 0 does this too, but only if it can be reached
+        self._hosts, on_host = _other_hosts(command.arguments)
+        self._helpers = Helpers(
+            "ddp_watchdog.supervise.helper",
+            supervisor=self._supervisor,
+            hosts=self._hosts,
+            on_host=on_host,
+            run_dir=run_dir,
+        )
+
+    def finish(self) -> int:
+        """Return the command's last exit status, or 1 if that is 0 in spite of a verdict."""
+        with contextlib.closing(self._helpers):
+            self._helpers.wait_for(self._hosts)
+            for host in self._helpers.hosts:
+                if not is_this_host(host):  # it is to look for ranks that keep no journal
+                    self._helpers.ask(host, "observe", self._command_for(0).variables)
+            status = self._attempts.run(self._attempt)
+        if not self._had_parent:
+            with ignoring(OSError):  # the hosts met there, and left it empty
+                self._run_dir.parent.rmdir()
+        return status
+
+    def _command_for(self, restarts: int) -> Command:
+        variables = dict(self._command.variables)
+        # If we never restart, the count of a `ddp watch` or `ddp run` around us still holds.
+        if self._attempts.max_restarts or RESTARTS not in os.environ:
+            variables[RESTARTS] = str(restarts)
+        if choice := self._policy.choice:
+            variables[REROUTE] = f"{choice.transport}:{choice.iface}"
+        if self._hosts:
+            variables |= self._helpers.variables(self._hosts)
+        return Command(self._command.arguments, variables)
+
+    def _attempt(self, restarts: int) -> Ending:
+        earlier = shelves(self._run_dir)
+        code = self._launch(self._command_for(restarts))
+        status = KILLED - code if code < 0 else code
+        report = conclude(self._run_dir, failed=bool(code))
+        shelved = [stored_report(shelf) for shelf in shelves(self._run_dir) if shelf not in earlier]
+        reports = [*filter(None, shelved)]
+        if reports:
+            attempts = counted(len(reports), "earlier attempt")
+            say(f"ddp watch: {attempts} failed. The reports are in {self._run_dir / 'attempts'}.")
+        if code and reports and not report and self._attempts.max_restarts:
+            report = reports[-1]  # another host's `ddp watch` has begun the restart already
+        if report and (code or not torchrun_may_restart(report)):
+            return Ending(status, report, self._policy.after(report, code))
+        if code and code != SAVED_AND_STOPPED:
+            return Ending(status, None, self._policy.after(None, code))
+        return Ending(status or int(not all(map(torchrun_may_restart, reports))))
+
+    def _launch(self, command: Command) -> int:
+        """Run the command, end all that it leaves behind, and return its exit code."""
+        job_input = self._attempts.input
+        with contextlib.closing(_Watched(command, self._settings, self._helpers)) as watched:
+            stdin = subprocess.PIPE if job_input.repeats else None
+            child = self._supervisor.start(with_forwarding(command), stdin=stdin)
+            job_input.feed(child)
             watched.start()
-            code = supervisor.follow(child, watched)
+            code = self._supervisor.follow(child, watched, self._attempts.notifier.look)
             watched.finish(failed=bool(code))
-        sweep({WATCH: variables[WATCH]})
+        sweep({WATCH: command.variables[WATCH]})
         if code:
-            helpers.fetch_evidence()
-    report = conclude(run_dir, failed=bool(code))
-    if not had_parent:
-        with ignoring(OSError):  # the hosts met there, and left it empty
-            run_dir.parent.rmdir()
-    shelved = filter(None, (stored_report(p.parent) for p in shelved_reports(run_dir) - earlier))
-    if reports := [*shelved]:
-        attempts = counted(len(reports), "earlier attempt")
-        say(f"ddp watch: {attempts} failed. The reports are in {run_dir / 'attempts'}.")
-    if report and (code or not _was_restarted(report)):
-        say(f"ddp watch: {failure_text(run_dir, report)}")
-    failed = not all(map(_was_restarted, filter(None, [*reports, report])))
-    return KILLED - code if code < 0 else code or int(failed)
+            self._helpers.fetch_evidence()
+        return code
 
 
 def _other_hosts(words: Sequence[str]) -> tuple[list[str], OnHost]:
@@ -90,18 +135,10 @@ def _other_hosts(words: Sequence[str]) -> tuple[list[str], OnHost]:
     return [] if all(map(is_this_host, hosts)) else hosts, partial(on_one_host, launcher, words)
 
 
-def _was_restarted(report: Report) -> bool:
-    """Whether torchrun could start the ranks again, so that its own status tells the outcome."""
-    allowed = (host.variables.get("TORCHELASTIC_MAX_RESTARTS", "0") for host in report.hosts)
-    return any(number != "0" for number in allowed)
-
-
 class _Watched:
     """A command that may be a script or restart its ranks, and so may run on after a verdict."""
 
     def __init__(self, command: Command, settings: Settings, helpers: Helpers) -> None:
-        self._command = command
-        self._helpers = helpers
         self._run_dir = settings.run_dir.absolute()
         self._started = time.monotonic()
         timeout_s = max(settings.hang_timeout_s, settings.start_timeout_s)
@@ -118,11 +155,8 @@ class _Watched:
         )
 
     def start(self) -> None:
-        """Have each host look for ranks that keep no journal."""
+        """Begin to look on this host for ranks that keep no journal."""
         self._observer.start()
-        for host in self._helpers.hosts:
-            if not is_this_host(host):
-                self._helpers.ask(host, "observe", self._command.variables)
 
     def has_failed(self) -> bool:
         """It counts only where a launcher would wait for a host that is frozen, or has left."""

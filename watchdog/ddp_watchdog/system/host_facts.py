@@ -2,14 +2,18 @@
 
 import functools
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 from ddp_watchdog import __version__
 from ddp_watchdog.model.host_evidence import HostFacts
 from ddp_watchdog.model.log import probe
 from ddp_watchdog.system.memory import host_memory_bytes
+from ddp_watchdog.system.processes import Process
 
 _PACKAGES = ("torch", "mpi4py")
+_PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+_WRAPPING_MODULES = ("ddp.watch", "mpi4py", "mpi4py.run")  # each runs the program that follows it
 _VARIABLES = (
     *("DDP_HANG_TIMEOUT", "DDP_START_TIMEOUT", "DDP_TRANSPORT", "DDP_IFACE", "DDP_NO_SHM"),
     "OMP_NUM_THREADS",
@@ -22,6 +26,34 @@ _VARIABLES = (
 
 def listed_variables(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {name: variables[name] for name in _VARIABLES if name in variables}
+
+
+def program_of(process: Process) -> str:
+    """Return the name of the script, module or executable that a rank runs."""
+    words = process.command()
+    if "--multiprocessing-fork" in words and (parent := process.parent()):
+        words = parent.command()
+    return program_name(words)
+
+
+def program_name(command: Sequence[str]) -> str:
+    """Find that name in a command line. It never returns an argument, which may hold a secret."""
+    # A program that renames its process may put its whole command line into the first word.
+    first = command[0] if len([*filter(None, command)]) > 1 else "".join(command).partition(" ")[0]
+    name = os.path.basename(first)
+    words = iter(command[1:] if _PYTHON.fullmatch(name) else ())
+    for word in words:
+        if word in ("-W", "-X", "-rc", "--check-hash-based-pycs"):
+            next(words, None)
+        elif word == "-" or re.match(r"-[a-zA-VYZ]*?c", word):
+            break
+        elif option := re.match(r"-[a-zA-VYZ]*?m", word):
+            module = word[option.end() :] or next(words, name)
+            if module not in _WRAPPING_MODULES:
+                return module
+        elif not word.startswith("-"):
+            return os.path.basename(word) or name
+    return name
 
 
 def mpi_name(vendor: str, version: tuple[int, ...]) -> str:
@@ -42,7 +74,7 @@ def versions(python: str, import_path: tuple[str, ...]) -> dict[str, str]:
 
 
 def host_facts(
-    name: str, *, mpi: str, versions: dict[str, str], variables: dict[str, str]
+    name: str, *, mpi: str, versions: dict[str, str], variables: dict[str, str], program: str
 ) -> HostFacts:
     total, available = host_memory_bytes()
     return HostFacts(
@@ -54,4 +86,5 @@ def host_facts(
         mpi=mpi,
         versions=versions,
         variables=variables,
+        program=program,
     )

@@ -23,6 +23,7 @@ from ddp_watchdog.sources.journal_source import (
 from ddp_watchdog.sources.stacks.ranks import FoundJob, has_started, jobs_among
 from ddp_watchdog.supervise.fallback.observer import processes_of_the_command
 from ddp_watchdog.supervise.fallback.reasons import why_no_journal
+from ddp_watchdog.system.host_facts import listed_variables, program_of
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 
@@ -98,6 +99,8 @@ class _Processes(JournalSource):
                 run_dir=run_dir,
                 hang_timeout_s=timeout_s,
                 share_evidence=settings.share_evidence,
+                program=program_of(process),
+                variables=listed_variables(process.environment()),
                 start_timeout_s=settings.start_timeout_s,
                 supervised=True,
             )

@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from ddp_launch.run import job_input
-from ddp_launch.run.job_input import JobInput
+from ddp_watchdog.supervise import job_input
+from ddp_watchdog.supervise.job_input import JobInput
 
 
 def attempt(given, *command):

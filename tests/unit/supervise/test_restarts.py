@@ -2,12 +2,12 @@
 
 import pytest
 
-from ddp_launch.run.restarts import RestartPolicy, may_recover
 from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.model.evidence import Frame
 from ddp_watchdog.model.route import Choice
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import CallRecord, RankRecord, Report, TransportRecord
+from ddp_watchdog.supervise.restarts import RestartPolicy, may_recover
 
 
 def report(cause, rank=None, **route):
