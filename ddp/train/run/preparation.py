@@ -43,7 +43,8 @@ from ddp.train.run.resuming import open_run
 from ddp.train.run.schedule import Schedule
 from ddp_watchdog.launch.settings import is_restart
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.report.storage import shelved_reports
+from ddp_watchdog.model.run_folder import REPORT_NAME
+from ddp_watchdog.report.storage import shelves
 from ddp_watchdog.system.records import write_json
 
 
@@ -187,7 +188,8 @@ def _drill_of_this_attempt(session: Session, options: Options) -> Drill | None:
     """Collective. Return the fault to inject, unless an earlier attempt has already failed."""
     if not options.inject or is_restart():
         return None
-    has_failed = session.world.exchange(bool(shelved_reports(session.run_dir)), "drill")[0]
+    reports = (shelf / REPORT_NAME for shelf in shelves(session.run_dir))
+    has_failed = session.world.exchange(any(path.exists() for path in reports), "drill")[0]
     return None if has_failed else options.inject
 
 

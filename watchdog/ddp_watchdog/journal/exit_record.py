@@ -17,20 +17,12 @@ from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.model.errors import CorruptionError, DdpError, MismatchError
 from ddp_watchdog.model.evidence import Failure, Frame, Stack
 from ddp_watchdog.model.frames import as_stack, is_ours, stack_of
+from ddp_watchdog.model.gave_up import how_it_gave_up
 from ddp_watchdog.system.files import dataclass_text, write_text
 
 # Asks a rank to dump its stack. No launcher or scheduler uses this signal.
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _DUMPED_FRAME = re.compile(r'^ +File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_FROM_GLOO = re.compile(r"gloo/|^Gloo |monitoredBarrier|^Application timeout|^Operation timed out")
-_GAVE_UP = {
-    "connection": re.compile(
-        r"connection (was likely )?(closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
-        r"|failed to recv|pair closure|read error|remote process exited|communicator was aborted",
-        re.IGNORECASE,
-    ),
-    "timeout": re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE),
-}
 
 
 def record_signals(files: RankFiles) -> None:
@@ -127,12 +119,9 @@ def how_torch_gave_up(error: BaseException | None) -> str:
     The errors that caused this one are searched too.
     """
     while error:
-        # Gloo's errors are plain RuntimeErrors, which only their words tell from others.
         from_torch = type(error).__module__.startswith("torch.distributed")
-        if isinstance(error, RuntimeError) and (from_torch or _FROM_GLOO.search(str(error))):
-            for kind, pattern in _GAVE_UP.items():
-                if pattern.search(str(error)):
-                    return kind
+        if isinstance(error, RuntimeError) and (kind := how_it_gave_up(str(error), from_torch)):
+            return kind
         error = error.__cause__
     return ""
 

@@ -22,6 +22,7 @@ from ddp_watchdog.model.frames import (
 )
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
 from ddp_watchdog.model.host_view import StacksOnly
+from ddp_watchdog.model.log_evidence import FromLogs
 from ddp_watchdog.model.verdict import Verdict
 
 
@@ -34,6 +35,7 @@ class Conclusion:
     waited_s: float = 0.0
     evidence: JobEvidence = field(default_factory=JobEvidence)
     stacks_only: StacksOnly | None = None  # if the ranks keep no journal
+    logs: FromLogs | None = None  # if nothing watched the job
 
     def rank(self, number: int) -> RankSnapshot:
         return self.job.ranks.get(number) or self.job.mute[number]

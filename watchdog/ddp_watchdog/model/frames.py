@@ -1,6 +1,7 @@
 """Picks the line of a stack that a person should look at."""
 
 import functools
+import glob
 import itertools
 import linecache
 import os
@@ -184,7 +185,7 @@ def _is_entry_script(frame: Frame) -> bool:
 
 @functools.cache
 def _holds_a_python(prefix: str) -> bool:
-    return _exists(f"{prefix}/pyvenv.cfg") or any(Path(prefix).glob("lib*/python3*"))
+    return _exists(f"{prefix}/pyvenv.cfg") or any(glob.iglob("lib*/python3*", root_dir=prefix))
 
 
 def _package_of(file: str) -> str:
@@ -198,7 +199,8 @@ def _was_installed_from_source(package: str) -> bool:
     """Whether pip installed it from a folder or a repository, which it records (PEP 610)."""
     packages, name = os.path.split(package)
     prefix = name if name.endswith(".py") else f"{name}/"
-    for origin in Path(packages).glob("*.dist-info/direct_url.json"):
+    for found in glob.iglob("*.dist-info/direct_url.json", root_dir=packages):
+        origin = Path(packages, found)
         with ignoring(OSError):
             by_hand = "archive_info" not in origin.read_text()
             by_hand &= origin.with_name("INSTALLER").read_text().strip() != "conda"

@@ -8,6 +8,8 @@ TIMES = "times"  # the folder with each host's record of where its ranks' time w
 TESTIMONIES = "testimonies"  # the folder of evidence that hosts saved for a later verdict
 NOTIFIED = "notified"  # the folder with a mark for each event that `--notify` has sent
 LIVE = "live"  # the folder through which the hosts of running jobs talk
+ATTEMPTS = "attempts"  # the folder with the files of earlier attempts
+OUR_NAMES = (REPORT_NAME, FINDINGS_NAME, TIMES, TESTIMONIES, NOTIFIED, LIVE, ATTEMPTS)
 
 
 def job_folder_for(run_dir: Path, job: str, named: bool) -> Path:

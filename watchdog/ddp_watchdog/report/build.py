@@ -21,18 +21,20 @@ from ddp_watchdog.report.symbols import with_symbols
 _RECENT_CALLS = 12
 _RECENT_CALLS_IF_LARGE = 3
 _LARGE_JOB = 256
+_MOST_QUOTES = 5
 _NO_SAMPLE = Sample()
 
 
 def build_report(conclusion: Conclusion) -> record.Report:
-    conclusion = probe(partial(with_symbols, conclusion), conclusion)
+    if not conclusion.logs:
+        conclusion = probe(partial(with_symbols, conclusion), conclusion)
     verdict = conclusion.verdict
     job = conclusion.job
     hosts = sorted(conclusion.evidence.hosts, key=lambda host: min(host.job.ranks, default=0))
     now: dict[str, float] = defaultdict(float)  # each host has its own clock
     for rank in job.ranks.values():
         now[rank.host] = max([now[rank.host], *(c.ended or c.started for c in rank.recent[-1:])])
-    return record.Report(
+    report = record.Report(
         cause=verdict.cause,
         culprits=list(verdict.culprits),
         waiting=list(verdict.waiting),
@@ -51,6 +53,13 @@ def build_report(conclusion: Conclusion) -> record.Report:
             for rank in sorted({*job.ranks, *job.mute})
         ],
     )
+    if logs := conclusion.logs:
+        quotes = [*dict.fromkeys(fact.quote for fact in logs.facts)]
+        report.quotes = quotes[:_MOST_QUOTES]
+        report.time = logs.evidence.time
+        report.job_id = logs.evidence.job_id
+        report.program = logs.evidence.program
+    return report
 
 
 def _transport_record(conclusion: Conclusion) -> record.TransportRecord:
@@ -72,7 +81,7 @@ def _rank_record(conclusion: Conclusion, rank: int, now: float) -> record.RankRe
     most = _RECENT_CALLS if len(conclusion.job.ranks) <= _LARGE_JOB else _RECENT_CALLS_IF_LARGE
     calls = list(seen.recent[-most:])
     odd_call = conclusion.verdict.versions.get(rank)
-    if odd_call and all(call.started != odd_call.started for call in calls):
+    if odd_call and all(_identity(call) != _identity(odd_call) for call in calls):
         calls.insert(0, odd_call)
     awaited = _awaited_calls(seen)
     return record.RankRecord(
@@ -80,7 +89,7 @@ def _rank_record(conclusion: Conclusion, rank: int, now: float) -> record.RankRe
         host=seen.host,
         pid=seen.pid,
         step=seen.step,
-        stack=frame_records(conclusion.stack(rank), in_a_call=bool(seen.waits)),
+        stack=frame_records(conclusion.stack(rank), bool(seen.waits), not conclusion.logs),
         stack_note=sample.note,
         native=sample.native,
         polling=sample.transports,
@@ -114,17 +123,27 @@ def _awaited_calls(seen: RankSnapshot) -> list[Call]:
 
 def _call_record(call: Call, awaited: list[Call], now: float) -> record.CallRecord:
     made = record.CallRecord.of(call)
-    is_open = any(wait.started == call.started for wait in awaited)
-    made.started_s = round(call.started - now, 6)
-    made.ended_s = None if is_open else round((call.ended or call.started) - now, 6)
+    if call.started:
+        made.started_s = round(call.started - now, 6)
+        made.ended_s = round((call.ended or call.started) - now, 6)
+    if _identity(call) in map(_identity, awaited):
+        made.ended_s = None
     return made
 
 
+def _identity(call: Call) -> object:
+    """A call from a log or a dump has no time."""
+    return call.started or (call.comm, call.op, call.seq)
+
+
 @lru_cache(maxsize=256)  # most ranks have the same stack
-def frame_records(stack: Stack, in_a_call: bool = False) -> tuple[record.FrameRecord, ...]:
+def frame_records(
+    stack: Stack, in_a_call: bool = False, reads_source: bool = True
+) -> tuple[record.FrameRecord, ...]:
     """Make a stack's records, with our own frames marked as internal.
 
     The frame that a verdict would name is never internal, even if it is ours, as in the trainer.
+    The files that a log names are not read, since they may have changed, or be anybody's.
     """
     stack = without_interception(stack)
     named = None if in_a_call else telling_frame(stack)
@@ -133,7 +152,7 @@ def frame_records(stack: Stack, in_a_call: bool = False) -> tuple[record.FrameRe
             f.file,
             f.line,
             f.function,
-            source=probe(partial(source_line, f), ""),
+            source=probe(partial(source_line, f), "") if reads_source else "",
             internal=is_ours(f) and f != named,
         )
         for f in stack

@@ -6,6 +6,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Call, Kind
 from ddp_watchdog.model.host_evidence import HostFacts, Wait
+from ddp_watchdog.model.log_evidence import Quote
 from ddp_watchdog.model.network import Port
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.model.verdict import Cause
@@ -147,6 +148,7 @@ class Report(Struct, kw_only=True):
     time: str | None = None  # in ISO 8601, with the offset from UTC
     job_id: str | None = None
     program: str | None = None
+    quotes: list[Quote] = field(default_factory=list)  # for a verdict from logs
     transport: TransportRecord = field(default_factory=TransportRecord)
     hosts: list[HostFacts] = field(default_factory=list)
     ranks: list[RankRecord]

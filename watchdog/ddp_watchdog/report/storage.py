@@ -7,7 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.run_folder import FINDINGS_NAME, NOTIFIED, REPORT_NAME, TESTIMONIES, TIMES
+from ddp_watchdog.model.run_folder import (
+    ATTEMPTS,
+    FINDINGS_NAME,
+    NOTIFIED,
+    REPORT_NAME,
+    TESTIMONIES,
+    TIMES,
+)
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import FORMAT, Report
 from ddp_watchdog.system.records import decode, write_json
@@ -41,7 +48,7 @@ def load_report(run_dir: Path) -> Report:
 
 def shelves(run_dir: Path) -> list[Path]:
     """List the folders of the earlier attempts, oldest first."""
-    folders = run_dir.glob("attempts/*")
+    folders = run_dir.glob(f"{ATTEMPTS}/*")
     return sorted(folders, key=lambda folder: (len(folder.name), folder.name))
 
 
@@ -56,7 +63,7 @@ def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
 
 def shelve(run_dir: Path, names: Sequence[str]) -> None:
     if paths := [path for name in names if (path := run_dir / name).exists()]:
-        places = (run_dir / "attempts" / str(number) for number in itertools.count(1))
+        places = (run_dir / ATTEMPTS / str(number) for number in itertools.count(1))
         shelf = next(place for place in places if not place.exists())
         shelf.mkdir(parents=True)
         for path in paths:

@@ -23,6 +23,7 @@ def render(report: Report) -> str:
     sections = [
         [f"ddp: {report.summary}", *evidence[:1], *(f"Try: {line}" for line in advice[:1])],
         [*evidence[1:], *advice[1:]],
+        ["The lines that show it:", *quotes] if (quotes := views.quote_lines(report)) else [],
         *stacks,
         _last_calls(report),
         [*views.job_lines(report), *views.host_lines(report)],

@@ -134,6 +134,10 @@ def cell_text(call: CallRecord | None) -> str:
     return short_call_text(call) + (f" ({detail})" if detail else "")
 
 
+def quote_lines(report: Report) -> list[str]:
+    return [f"    {quote.file}:{quote.line}: {quote.text}" for quote in report.quotes]
+
+
 def job_lines(report: Report) -> list[str]:
     """Say which job this was, in one line, as far as that is known."""
     facts = [

@@ -1,4 +1,4 @@
-"""The loop of `ddp run` and `ddp watch`, which launches a job again for as long as that can help."""
+"""The loop of `ddp run` and `ddp watch`, which launches a job again while that can help."""
 
 import itertools
 from collections.abc import Callable

@@ -11,6 +11,7 @@ from ddp_watchdog.report.explain.common import (
     happened,
     waiters,
 )
+from ddp_watchdog.report.explain.from_logs import explain_from_logs
 from ddp_watchdog.report.explain.from_stacks import explain_from_stacks
 from ddp_watchdog.report.explain.joining import failed_to_join
 from ddp_watchdog.report.explain.unfinished import left_with_a_call_under_way
@@ -20,6 +21,8 @@ from ddp_watchdog.report.phrases import (
 
 
 def explain(conclusion: Conclusion) -> Explanation:
+    if conclusion.logs:
+        return explain_from_logs(conclusion, conclusion.logs)
     if conclusion.stacks_only:
         return explain_from_stacks(conclusion, conclusion.stacks_only, _explain_cause)
     return _explain_cause(conclusion)

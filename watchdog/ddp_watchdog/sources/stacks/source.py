@@ -18,6 +18,7 @@ from ddp_watchdog.sources.stacks import calls
 from ddp_watchdog.sources.stacks.ranks import FoundJob, uses_mpi
 from ddp_watchdog.sources.stacks.traffic import SharedMemory
 from ddp_watchdog.system import native
+from ddp_watchdog.system.host_facts import listed_variables, program_of
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python, python_stack, sample_rank, symbols_below_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
@@ -154,6 +155,7 @@ class StackSource:
 
     def __init__(self, job: FoundJob, host: str, hang_timeout_s: float = 0.0) -> None:
         self.name = job.name
+        first = next(iter(job.ranks.values()), None)
         self.settings = Identity(
             rank=0,
             size=job.size,
@@ -163,6 +165,8 @@ class StackSource:
             run_dir="",
             hang_timeout_s=hang_timeout_s,
             route=Route(hosts=0),
+            program=program_of(first) if first else "",
+            variables=listed_variables(first.environment()) if first else {},
         )
         self._ranks = {number: _Rank(process) for number, process in job.ranks.items()}
         self._looks = 0

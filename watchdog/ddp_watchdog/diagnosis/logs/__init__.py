@@ -1,0 +1,1 @@
+"""The diagnosis of a job from its logs and dumps. It claims no more than they prove."""
