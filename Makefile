@@ -117,6 +117,7 @@ bench-watch: $(READY)
 	timeout 900 "$(BIN)/ddp" watch -- "$(BIN)/torchrun" --nproc-per-node 2 benchmarks/torchrun_cost.py
 	"$(BIN)/python" benchmarks/start_cost.py
 	"$(BIN)/python" benchmarks/diagnosis_scale.py
+	"$(BIN)/python" benchmarks/log_reading.py
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" benchmarks/check_cost.py
 
 bench-restart: $(READY)

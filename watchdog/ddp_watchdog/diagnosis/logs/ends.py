@@ -71,6 +71,19 @@ class Ends:
     def _follows_a_stop(self, fact: Fact) -> bool:
         return any(stop.quote.precedes(fact.quote) for stop in self._stops[:100])
 
+    def with_named_victims(self) -> LogEvidence:
+        """Give ranks to untagged errors of victims, if just as many ranks have exited with one."""
+        untagged = [f for f in self.victims if f.rank is None and isinstance(f, Error)]
+        ranks = ranks_of(e for e in self.unasked if e.code == 1 and e.rank not in self._first_waits)
+        has_own = any(e.kind == "exception" for e in self._evidence.of(Error))
+        # Which error is whose stays unknown, so they must all come from one line.
+        if has_own or len(untagged) != len(ranks) or len({e.stack for e in untagged}) != 1:
+            return self._evidence
+        named: dict[Fact, Fact] = {
+            e: replace(e, rank=r) for e, r in zip(untagged, ranks, strict=True)
+        }
+        return replace(self._evidence, facts=[named.get(f, f) for f in self._evidence.facts])
+
     def out_of_memory(self) -> Decision | None:
         """SLURM may mark many tasks for one kill, so only a lone one names a rank."""
         notices = self._evidence.notices(Event.OUT_OF_MEMORY)

@@ -102,8 +102,8 @@ def _rank(
     stack = stack or (gave_up.stack if gave_up else ())
     recent = tuple(dump.calls if dump else [timeout.call] if timeout and timeout.call.comm else [])
     wait = dump and _wait_in_dump(dump, progress, timeout, gave_up)
-    if dump and dump.calls and not stack and (wait or not gave_up):
-        stack = dump.stacks[dump.calls.index(wait) if wait else -1]
+    if dump and wait and not stack:
+        stack = dump.stacks[dump.calls.index(wait)]
     if timeout and not wait:
         wait = timeout.call._replace(site=telling_frame(stack))
         wait = wait if wait.comm in counts else wait._replace(kind=Kind.SHARED)

@@ -29,7 +29,7 @@ from ddp_watchdog.model.verdict import Cause, odd_ones_out
 
 def diagnose_logs(evidence: LogEvidence) -> Conclusion | None:
     """Return None if the logs show no failure."""
-    evidence = with_places(evidence)
+    evidence = Ends(with_places(evidence)).with_named_victims()
     extent, ends = find_extent(evidence), Ends(evidence)
     job = make_snapshot(evidence, extent.size)
     mismatch = find_mismatch(job)

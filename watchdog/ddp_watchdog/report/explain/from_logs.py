@@ -55,7 +55,8 @@ def explain_from_logs(conclusion: Conclusion, logs: FromLogs) -> Explanation:
 
 def no_failure_text(evidence: LogEvidence) -> str:
     """Say that the logs show no failure, and what in them might be taken for one."""
-    lines = [f"ddp: no failure shows in {first_few(evidence.files, 3)}."]
+    files = evidence.files[0] if len(evidence.files) == 1 else counted(len(evidence.files), "file")
+    lines = [f"ddp: no failure shows in {files}."]
     for kind, noun in ((Error, "traceback"), (StallWarning, "stall warning")):
         for last in (facts := evidence.of(kind))[-1:]:
             place = f"{last.quote.file}:{last.quote.line}"
@@ -140,9 +141,9 @@ def _error(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     line = telling_frame(error.stack)
     where = f", at {place_text(line)}" if line else ""
     summary = f"{_who(conclusion, logs)} raised {error.message.rstrip('.')}{where}"
-    advice = "Fix that error." + " The other ranks' errors follow from it." * bool(
-        conclusion.verdict.waiting
-    )
+    advice = "Fix that error."
+    if conclusion.verdict.waiting:
+        advice += " The other ranks' errors follow from it."
     return Explanation(summary, [*_unnamed(conclusion), *_waits(conclusion)], [advice])
 
 
@@ -181,7 +182,7 @@ def _calls_differ(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     if not conclusion.verdict.culprits:
         evidence.append("Too few ranks have told of that call to say which side is the odd one.")
     advice = [_SAME_CALLS]
-    if {c.op for c in versions.values()} == {"bcast", "allreduce"}:
+    if {c.op for c in versions.values()} == {"bcast", "allreduce"} and not lines:
         advice.append(
             "Under PyTorch's DDP, a likely cause is a forward pass on only some ranks, as for "
             "validation: it broadcasts the buffers while the others reduce their gradients."
@@ -207,7 +208,7 @@ def _behind(conclusion: Conclusion, logs: FromLogs) -> Explanation:
 
 def _late(conclusion: Conclusion) -> str:
     return (
-        f"Find what only {name_ranks(conclusion.verdict.culprits)} did before that call, such as "
+        f"Find what {name_ranks(conclusion.verdict.culprits)} did before that call, such as "
         "loading data, validating or saving. If that may take so long, raise the timeout."
     )
 
@@ -240,17 +241,15 @@ def _horovod(conclusion: Conclusion, logs: FromLogs) -> Explanation:
 def _silence(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     evidence, size = _waits(conclusion), conclusion.job.size
     what = "line or dump" if logs.evidence.dumps else "line"
-    no_line = f"there is no {what} from {name_ranks(logs.silent)} about the wait"
     if conclusion.verdict.culprits:
         evidence.append(
-            "So it probably never made that call. The log cannot show where it was, or whether "
-            f"it was stuck or only slow. It shows {size} ranks. {_GIVE_ALL_LOGS}"
+            f"Rank {logs.silent[0]} probably never made that call. Nothing shows where it was, or "
+            f"whether it was stuck, slow or dead. The files show {size} ranks. {_GIVE_ALL_LOGS}"
         )
-        return Explanation(
-            f"{no_line}, in which all the others gave up", evidence, [_late(conclusion)]
-        )
+        summary = f"there is no {what} from rank {logs.silent[0]}, and all the other ranks waited"
+        return Explanation(summary, evidence, [_late(conclusion)])
     if not conclusion.verdict.waiting:
-        evidence.append("The lines have no tag such as [rank2]:, which torch adds from 2.2 on.")
+        evidence.append("Their lines have no tag such as [rank2]:, and no launcher's label.")
         return Explanation("ranks gave up waiting, and the log does not say which", evidence, [])
     if not logs.size_is_known:
         evidence.append("The logs do not say how many ranks there were, so more may be silent.")
@@ -265,8 +264,10 @@ def _silence(conclusion: Conclusion, logs: FromLogs) -> Explanation:
             "earlier kernel looks just like a fault of the network here."
         )
         return Explanation("every rank waited, and the log does not show for what", evidence, [])
-    summary = f"{name_ranks(conclusion.verdict.waiting)} gave up waiting"
-    return Explanation(summary + f", and {no_line}" * bool(logs.silent), evidence, [_GIVE_ALL_LOGS])
+    summary = f"{name_ranks(conclusion.verdict.waiting)} waited"
+    if logs.silent:
+        summary += f", and there is no {what} from {name_ranks(logs.silent)} about it"
+    return Explanation(summary, evidence, [_GIVE_ALL_LOGS])
 
 
 def _host_lost(conclusion: Conclusion, logs: FromLogs) -> Explanation:

@@ -52,7 +52,8 @@ _EXITS = [
         (Reporter.SPAWN, r"-- Process (?P<local>\d{1,6}) terminated with the following error"),
         (
             Reporter.OPEN_MPI,
-            rf"noticedthatprocessrank{_RANK}withPID{_PID}onnode{_HOST}exitedonsignal{_SIGNAL}\(",
+            rf"noticedthatprocessrank{_RANK}withPID{_PID}onnode{_HOST}exitedon"
+            rf".{{0,80}}?signal{_SIGNAL}\(",
         ),
         (
             Reporter.OPEN_MPI,
