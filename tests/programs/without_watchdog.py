@@ -141,10 +141,6 @@ def smaller_tensor():
     train(lambda: dist.all_reduce(torch.ones(64)), [2])
 
 
-def all_receive():
-    dist.recv(torch.ones(1), (RANK + 1) % 4)
-
-
 def dump():
     Path("dumps").mkdir(exist_ok=True)
     Path(f"dumps/rank_{RANK}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())

@@ -192,6 +192,11 @@ PYTHON = {
         [3],
     ),
     "labels of mpirun": (labelled("[1,2]<stderr>:", raised(None)), "crashed", [2]),
+    "every rank waits, one in another call": (
+        size(3) + each(raised, [0, 2], error=TIMED_OUT) + raised(1, TIMED_OUT, inside="barrier"),
+        "mismatch",
+        [1],
+    ),
     "only victims": (each(raised, [0, 1], error=CLOSED), "undecided", []),
     "a rank finishes early": (raised(0, CLOSED) + torchrun_ends([1, 0, -15]), "exited", [1]),
     "sizes differ on Gloo": (SIZES + torchrun_ends([-15, -6, -15]), "mismatch", []),

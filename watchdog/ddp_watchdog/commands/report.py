@@ -3,19 +3,23 @@
 import argparse
 import shlex
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ddp_watchdog.diagnosis.logs.verdict import diagnose_logs
 from ddp_watchdog.launch.settings import resolve_settings
 from ddp_watchdog.launch.slurm import find_job
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.model.finding import Finding
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.model.run_folder import LIVE, OUR_NAMES, REPORT_NAME
+from ddp_watchdog.model.trends import Part
 from ddp_watchdog.monitor.post_mortem import collect_journals, update_report
 from ddp_watchdog.report.build import build_report
 from ddp_watchdog.report.explain.from_logs import no_failure_text
 from ddp_watchdog.report.findings import finding_text, load_findings, load_times, time_table
 from ddp_watchdog.report.page import render_html
+from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import load_report
 from ddp_watchdog.report.text import printable, render
 from ddp_watchdog.sources.logs.reading import read_logs
@@ -57,7 +61,8 @@ def _report_on_logs(arguments: argparse.Namespace) -> None:
     evidence = read_logs(arguments.logs)
     conclusion = diagnose_logs(evidence)
     report = build_report(conclusion) if conclusion else None
-    _write_page(arguments.html, render_html(report) if report else None)
+    if arguments.html:
+        _write_page(arguments.html, report)
     if arguments.json:
         print(encode(report, indent=1))
     else:
@@ -87,8 +92,8 @@ def _report_on_run(arguments: argparse.Namespace) -> None:
         times = load_times(run_dirs)
     except OSError as error:
         raise UsageError(f"Cannot use {run_dir}: {error.strerror}.") from None
-    has_content = report or findings or times
-    _write_page(arguments.html, render_html(report, findings, times) if has_content else None)
+    if arguments.html:
+        _write_page(arguments.html, report, findings, times)
     sections = [*map(finding_text, findings)]
     if report is None:
         state = "its job is still running" if running else "no failure was recorded there"
@@ -125,15 +130,18 @@ def _is_the_trainers(folder: Path) -> bool:
     return False
 
 
-def _write_page(path: Path | None, page: str | None) -> None:
+def _write_page(
+    path: Path,
+    report: Report | None,
+    findings: Sequence[Finding] = (),
+    times: Mapping[int, Sequence[Part]] | None = None,
+) -> None:
     """Call it before printing, which fails if the output goes to `head` or the like."""
-    if not path:
-        return
-    if not page:
+    if not (report or findings or times):
         print(f"ddp: {path} was not written: there is nothing to show.", file=sys.stderr)
         return
     try:
-        write_text(path, page, resolve_settings().share_evidence)
+        write_text(path, render_html(report, findings, times), resolve_settings().share_evidence)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", "not a file name")
         raise UsageError(f"Cannot write {path}: {reason}.\nChoose another --html FILE.") from None

@@ -195,7 +195,7 @@ class Basis(Enum):
     CALLS_DIFFER = auto()
     LIBRARY_SAW_MISMATCH = auto()
     BEHIND = auto()
-    CYCLE = auto()
+    OTHER_CALLS = auto()  # every rank waits, but in calls that cannot meet
     HOROVOD = auto()
     SILENCE = auto()  # ranks gave up waiting, and there is no line from some or none of the others
     HOST_LOST = auto()

@@ -26,6 +26,8 @@ from ddp_watchdog.model.log_evidence import (
 )
 from ddp_watchdog.model.verdict import Cause, odd_ones_out
 
+_COLLECTIVES = ("allreduce", "allgather", "alltoall", "barrier", "bcast", "reduce_scatter")
+
 
 def diagnose_logs(evidence: LogEvidence) -> Conclusion | None:
     """Return None if the logs show no failure."""
@@ -73,7 +75,7 @@ def _with_culprits(job: JobSnapshot, decision: Decision) -> JobSnapshot:
         if error := errors.get(number) or errors.get(None):
             failure = Failure(error.kind, error.message, error.stack, error.traceback)
             rank = replace(rank, failure=failure)
-        ranks[number] = rank if decision.basis is Basis.CYCLE else replace(rank, waits=())
+        ranks[number] = rank if decision.basis is Basis.OTHER_CALLS else replace(rank, waits=())
     return replace(job, ranks=ranks)
 
 
@@ -97,7 +99,7 @@ def _behind(evidence: LogEvidence, job: JobSnapshot, ends: Ends) -> Decision | N
         verdict = explain_silence(job) if len(graph.cycle_members()) > 1 else None
         if not verdict or verdict.cause not in (Cause.DEADLOCK, Cause.MISMATCH):
             return None
-        return Decision(verdict.cause, Basis.CYCLE, ends.timeouts, verdict.culprits)
+        return Decision(verdict.cause, Basis.OTHER_CALLS, ends.timeouts, verdict.culprits)
     statuses = [status for status in evidence.of(GroupStatus) if status.rank in late]
     # A log has only the default group's counts, and one late rank may wait for another elsewhere.
     has_subgroups = any(c.comm != WORLD for r in job.ranks.values() for c in r.waits if c.seq)
@@ -134,9 +136,15 @@ def _silence(job: JobSnapshot, extent: Extent, ends: Ends) -> Decision | None:
     silent = set(range(extent.size)) - waiters
     if not silent and (error := ends.error_behind_a_wait()):
         return error
+    facts = [*ends.timeouts, *(each for each in ends.victims if isinstance(each, Error))]
+    calls = {rank: job.ranks[rank].waits[0] for rank in waiters}
+    # A traceback names a call but not its number. As with stacks, it takes every rank to tell.
+    from_tracebacks = all(not call.seq and call.op in _COLLECTIVES for call in calls.values())
+    odd = odd_ones_out({rank: call.op for rank, call in calls.items()})
+    if odd and from_tracebacks and extent.is_known and not silent:
+        return Decision(Cause.MISMATCH, Basis.OTHER_CALLS, facts, odd)
     has_entered = any(job.ranks[rank].counts for rank in silent & job.ranks.keys())
     is_sure = extent.is_known and len(silent) == 1 and silent <= extent.covered
-    facts = [*ends.timeouts, *(each for each in ends.victims if isinstance(each, Error))]
     if is_sure and not has_entered and all(each.rank is not None for each in ends.timeouts):
         return Decision(Cause.STALLED, Basis.SILENCE, facts, sorted(silent))
     return Decision(Cause.UNDECIDED, Basis.SILENCE, facts)

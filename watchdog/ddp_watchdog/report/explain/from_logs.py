@@ -213,12 +213,14 @@ def _late(conclusion: Conclusion) -> str:
     )
 
 
-def _cycle(conclusion: Conclusion, logs: FromLogs) -> Explanation:
-    everyone = tuple(rank.rank for rank in conclusion.job.ranks.values() if rank.waits)
-    as_waiters = replace(conclusion, verdict=replace(conclusion.verdict, waiting=everyone))
-    return Explanation(
-        "ranks waited for each other in different groups", _waits(as_waiters), [_SAME_CALLS]
-    )
+def _other_calls(conclusion: Conclusion, logs: FromLogs) -> Explanation:
+    ops = {n: rank.waits[0].op for n, rank in conclusion.job.ranks.items() if rank.waits}
+    evidence = _waits(replace(conclusion, verdict=replace(conclusion.verdict, waiting=(*ops,))))
+    summary = "ranks waited for each other in different groups"
+    if not logs.evidence.dumps:
+        summary = describe_disagreement(ops, "waited in")
+        evidence.append("The log cannot prove that the calls were in the same group.")
+    return Explanation(summary, evidence, [_SAME_CALLS])
 
 
 def _horovod(conclusion: Conclusion, logs: FromLogs) -> Explanation:
@@ -305,7 +307,7 @@ _EXPLAINERS: dict[Basis, Callable[[Conclusion, FromLogs], Explanation]] = {
     Basis.CALLS_DIFFER: _calls_differ,
     Basis.LIBRARY_SAW_MISMATCH: _library_saw_mismatch,
     Basis.BEHIND: _behind,
-    Basis.CYCLE: _cycle,
+    Basis.OTHER_CALLS: _other_calls,
     Basis.HOROVOD: _horovod,
     Basis.SILENCE: _silence,
     Basis.HOST_LOST: _host_lost,

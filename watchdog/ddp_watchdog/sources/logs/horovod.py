@@ -8,7 +8,7 @@ from dataclasses import replace
 from ddp_watchdog.model.log_evidence import StallWarning
 from ddp_watchdog.sources.logs.lines import Passage, shortened
 
-WORDS = dict.fromkeys([b"subset of ranks", b"remainder of ranks"], 32_000)
+WORDS = {b"subset of ranks": 32_000}  # the warning says it twice, so one wrap cannot hide it
 
 _WARNING = re.compile(r"waitingforremainderofranksformorethan(\d{1,9})seconds")  # squeezed
 _HEADING = re.compile(r"(?:Stalled|Missing)\s+(?:ops|ranks):")

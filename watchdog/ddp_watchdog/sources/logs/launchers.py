@@ -9,16 +9,10 @@ from ddp_watchdog.sources.logs.lines import Passage, number
 
 WORDS = dict.fromkeys(
     [
-        *(b"exitcode", b"closing signal", b"Sending process", b"death signal", b"restart worker"),
-        *(b"Unable to shutdown", b"Setting OMP_NUM", b"srun: ", b"CANCELLED", b"Detected "),
-        *(b"process rank", b"Process name:", b"MPI_A", b"BAD TERMINATION", b"remote daemon"),
-        *(
-            b"terminate called",
-            b"Fatal Python",
-            b"ddp report ",
-            b"Terminating process",
-            b" terminated with ",
-        ),
+        *(b"exitcode", b"closing signal", b"death signal", b"restart worker", b"Setting OMP_NUM"),
+        *(b"srun: error", b"CANCELLED", b"kill event", b"process rank", b"Process name:"),
+        *(b"MPI_A", b"BAD TERMINATION", b"Remote daemon", b"Fatal Python", b"Full report: ddp"),
+        b"erminat",  # of C++, NCCL's watchdog and torch.multiprocessing
     ],
     1000,
 )

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from ddp_watchdog.model.log_evidence import Quote
 
 _MOST_QUOTED = 300
+# A longer line is read as if it were wrapped, which bounds the time that any pattern takes.
+_PART = re.compile(r"[^\r]{1,2000}")
 _ESCAPE = re.compile(r"\x1b(\[[0-9;?]{0,40}[A-Za-z]|\][^\x07\x1b\n]{0,300}(\x07|\x1b\\))|\x00")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # torch puts this before each line. Two writers at once can damage it.
@@ -53,7 +55,7 @@ def split_lines(first: int, run: str) -> list[Line]:
     rows = [
         (index, text)
         for index, row in enumerate(_ESCAPE.sub("", run).replace("\t", " ").split("\n"), first)
-        for text in map(str.rstrip, row.split("\r"))
+        for text in map(str.rstrip, _PART.findall(row))
         if text
     ]
     labels = [_NUMBER_LABEL.match(text) for _, text in rows]
@@ -118,7 +120,7 @@ class Passage:
     def _origin(self, ends: list[int], found: re.Match[str]) -> Origin:
         first = bisect.bisect_right(ends, found.start())
         lines = self._lines[first : bisect.bisect_left(ends, found.end()) + 1]
-        text = " ".join(word for line in lines for word in line.text[:2000].split())
+        text = " ".join(word for line in lines for word in line.text.split())
         return Quote(self._file, lines[0].number, shortened(text)), lines[0].rank, lines[0].task
 
 

@@ -18,9 +18,8 @@ from ddp_watchdog.model.log_evidence import (
 from ddp_watchdog.sources.logs.calls import call_of
 from ddp_watchdog.sources.logs.lines import Passage, number, shortened
 
-WORDS = dict.fromkeys(
-    [b"WorkNCCL", b"Watchdog ", b"enqueued", b"last completed", b"gloo/", b"with exception"], 1000
-) | {b"failed collective": 8000}
+WORDS = dict.fromkeys([b"WorkNCCL", b"Watchdog ", b"enqueued", b"dump signal", b"op.nbytes"], 1000)
+WORDS[b"failed collective"] = 8000
 
 # These three patterns are for text without its spaces.
 _TIMEOUT = re.compile(

@@ -15,6 +15,7 @@ _BLOCK_BYTES = MOST_LINE_BYTES  # so that a longer line always spans two blocks
 _BEFORE_BYTES = 600  # a terminal may have wrapped the line, before the word that we look for
 _TAIL_BYTES = 2**13
 _MOST_SIZE_STATEMENTS = 64
+_BREAK = re.compile(rb"[\r\n]")  # a progress bar goes on for hours with carriage returns alone
 _RANK_TAG = re.compile(rb"\[rank(\d{1,6})\]:")
 _SIZE_WORDS = (b"orld_size", b"ORLD_SIZE", b"orld size", b" nranks ", b"connected peer ranks is")
 _SIZE = re.compile(
@@ -46,8 +47,7 @@ class Scan:
         rest = start
         while more := stream.read(_BLOCK_BYTES - len(rest) or 1):
             block = rest + more
-            # A progress bar can go on for hours with carriage returns alone.
-            end = max(block.rfind(b"\n"), block.rfind(b"\r")) + 1
+            end = _after_last_break(block, 0, len(block))
             block, rest = block[:end], block[end:]
             if len(rest) > MOST_LINE_BYTES:
                 raise UsageError(
@@ -83,8 +83,8 @@ class Scan:
             kept_until = merged[-1][1] if merged else 0
             if end <= kept_until:
                 continue
-            start = block.rfind(b"\n", kept_until, max(start, 0)) + 1 or kept_until
-            end = block.find(b"\n", end) + 1 or len(block)
+            start = _after_last_break(block, kept_until, max(start, 0))
+            end = found_end.end() if (found_end := _BREAK.search(block, end)) else len(block)
             if merged and start == kept_until:
                 merged[-1][1] = end
             else:
@@ -107,3 +107,8 @@ class Scan:
             if _PROGRESS.search(text) and not _PART_OF_AN_ERROR.search(text):
                 self.last_progress = self._line - back
                 return
+
+
+def _after_last_break(block: bytes, start: int, end: int) -> int:
+    start = block.rfind(b"\n", start, end) + 1 or start
+    return block.rfind(b"\r", start, end) + 1 or start

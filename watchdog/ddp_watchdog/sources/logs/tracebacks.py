@@ -9,7 +9,7 @@ from ddp_watchdog.model.gave_up import how_it_gave_up
 from ddp_watchdog.model.log_evidence import Error, Quote
 from ddp_watchdog.sources.logs.lines import Line, shortened
 
-WORDS = {b'File "': 1000, b"most recent call": 1000}
+WORDS = {b'", line ': 1000}
 
 _MOST_LINES = 200
 _MOST_FOREIGN_LINES = 20  # other output can fall between the lines of a traceback
