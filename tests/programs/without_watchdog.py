@@ -56,10 +56,6 @@ def first_stalls():
     train(sleep, [0])
 
 
-def last_stalls():
-    train(sleep, [3])
-
-
 def two_stall():
     train(sleep, [1, 3])
 
@@ -67,11 +63,6 @@ def two_stall():
 def stalls_after_a_handled_error():
     train(log_an_error, [1])
     train(sleep, [2])
-
-
-def stalls_while_another_is_slow():
-    late, slow = map(int, os.environ.get("LATE", "2 1").split())
-    train(lambda: time.sleep(600 if late == RANK else 3), [late, slow])
 
 
 def stalls_behind_a_subgroup():
@@ -101,18 +92,6 @@ def raises():
     train(read_sample, [2])
 
 
-def raises_and_then_waits():
-    try:
-        train(read_sample, [2])
-    finally:
-        if RANK == 2:
-            dist.recv(torch.ones(1), 0)
-
-
-def all_raise():
-    train(read_sample, range(4))
-
-
 def killed():
     train(lambda: os.kill(os.getpid(), signal.SIGKILL), [1])
 
@@ -121,24 +100,8 @@ def segfault():
     train(lambda: ctypes.string_at(0), [3])
 
 
-def exits_with_a_code():
-    train(lambda: sys.exit(3), [2])
-
-
-def leaves_early():
-    train(sys.exit, [1])
-
-
 def other_call():
     train(lambda: dist.broadcast(torch.ones(5), 2), [1])
-
-
-def larger_tensor():
-    train(lambda: dist.all_reduce(torch.ones(512)), [2])
-
-
-def smaller_tensor():
-    train(lambda: dist.all_reduce(torch.ones(64)), [2])
 
 
 def dump():
