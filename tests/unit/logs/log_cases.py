@@ -52,7 +52,7 @@ NCCL = {
         [3],
     ),
     "a gather shows the size": (
-        each(gives_up, [0, 1, 2], op="_ALLGATHER_BASE", counts=(10, 40)),
+        each(gives_up, [0, 1, 2], group="PG 1", op="_ALLGATHER_BASE", counts=(10, 40)),
         "stalled",
         [3],
     ),

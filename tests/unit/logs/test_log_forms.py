@@ -35,6 +35,9 @@ FORMS = {
     "a collector's time": each_line(
         lambda line, pick: f"2026-03-01T02:{pick.randrange(60)}Z {line}"
     ),
+    "numbered lines": lambda text, pick: "".join(
+        f"[{number}] {line}\n" for number, line in enumerate(["start", *text.splitlines()], 1784)
+    ),
     "a quotation": each_line(lambda line, pick: f"> {line}"),
     "ray": each_line(lambda line, pick: f"(Worker pid=91, ip=10.0.0.7) {line}"),
     "tee": each_line(lambda line, pick: f"[default0]:{line}"),

@@ -18,7 +18,7 @@ def test_the_verdict(verdict_on, name):
 def test_silence_is_not_put_as_more_than_it_is(ask):
     text = ask({"slurm-4711.out": steps() + ONE_IS_SILENT}).stdout
     first, second, *_ = text.splitlines()
-    assert first == "ddp: stalled: there is no line from rank 2, and all the other ranks waited."
+    assert first == "ddp: stalled: the others waited, and there is no line from rank 2 about it."
     assert second == "Ranks 0, 1 and 3 waited 600 s in allreduce #812 (communicator world)."
     assert 'torchrun gives rank 0 as the "Root Cause"' in text
     assert "`ddp watch -- torchrun ...`" in text

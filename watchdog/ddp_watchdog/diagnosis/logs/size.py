@@ -29,10 +29,13 @@ def find_extent(evidence: LogEvidence) -> Extent:
     dumped = {dump.rank for dump in evidence.dumps}
     warned = {r for w in evidence.of(StallWarning) for _, ranks in w.tensors for r in ranks}
     least = max({*named, *dumped, *warned, *evidence.heard, *under_torchrun}, default=-1) + 1
+    timeouts = evidence.of(Timeout)
+    # DeepSpeed and others make their calls in a copy of the world group.
+    counts_as_the_world = all(each.rank == each.rank_in_group for each in timeouts)
     stated = [
         evidence.stated_size,
         *(len(dump.groups.get(WORLD, ())) for dump in evidence.dumps),
-        *(timeout.group_size for timeout in evidence.of(Timeout) if timeout.call.comm == WORLD),
+        *(timeout.group_size for timeout in timeouts if counts_as_the_world),
     ]
     size = max(least, *stated)
     covered = {*named, *dumped, *evidence.heard, *under_torchrun}

@@ -143,9 +143,10 @@ def _silence(job: JobSnapshot, extent: Extent, ends: Ends) -> Decision | None:
     odd = odd_ones_out({rank: call.op for rank, call in calls.items()})
     if odd and from_tracebacks and extent.is_known and not silent:
         return Decision(Cause.MISMATCH, Basis.OTHER_CALLS, facts, odd)
-    has_entered = any(job.ranks[rank].counts for rank in silent & job.ranks.keys())
+    # A rank that has printed its counts is not silent, and they have not shown it to be behind.
+    has_counts = any(job.ranks[rank].counts for rank in silent & job.ranks.keys())
     is_sure = extent.is_known and len(silent) == 1 and silent <= extent.covered
-    if is_sure and not has_entered and all(each.rank is not None for each in ends.timeouts):
+    if is_sure and not has_counts and all(each.rank is not None for each in ends.timeouts):
         return Decision(Cause.STALLED, Basis.SILENCE, facts, sorted(silent))
     return Decision(Cause.UNDECIDED, Basis.SILENCE, facts)
 

@@ -248,7 +248,7 @@ def _silence(conclusion: Conclusion, logs: FromLogs) -> Explanation:
             f"Rank {logs.silent[0]} probably never made that call. Nothing shows where it was, or "
             f"whether it was stuck, slow or dead. The files show {size} ranks. {_GIVE_ALL_LOGS}"
         )
-        summary = f"there is no {what} from rank {logs.silent[0]}, and all the other ranks waited"
+        summary = f"the others waited, and there is no {what} from rank {logs.silent[0]} about it"
         return Explanation(summary, evidence, [_late(conclusion)])
     if not conclusion.verdict.waiting:
         evidence.append("Their lines have no tag such as [rank2]:, and no launcher's label.")

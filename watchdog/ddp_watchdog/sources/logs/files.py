@@ -87,6 +87,8 @@ class Files:
                 f"{name} is neither text in UTF-8 nor a flight-recorder dump.\n"
                 "Unpack or convert it first, as in: zcat FILE | ddp report --logs -"
             )
+        if not start:
+            self.notes.append(f"{name} is empty.")
         self.logs.append(LogFile(name, start, stream))
 
     def _read_dump(self, name: str, start: bytes, stream: BinaryIO) -> None:

@@ -60,14 +60,17 @@ def split_lines(first: int, run: str) -> list[Line]:
     ]
     labels = [_NUMBER_LABEL.match(text) for _, text in rows]
     is_numbered = 2 * sum(map(bool, labels)) > len(rows)
+    numbers = [int(found[1] or found[2]) for found in labels if found]
+    # A collector may number the lines in the same form. Those numbers rise, and begin above 0.
+    counts_lines = len(numbers) > 1 and all(0 < a < b for a, b in itertools.pairwise(numbers))
     lines: list[Line] = []
     for (index, text), numbered in zip(rows, labels, strict=True):
         label, task = "", None
         if "]<std" in text and (found := _OPEN_MPI_LABEL.search(text)):
             label, task, text = found[1], int(found[1]), _OPEN_MPI_LABEL.sub("", text)
         elif is_numbered and numbered:
-            label = numbered[1] or numbered[2]
-            task, text = int(label), text[numbered.end() :]
+            label = "" if counts_lines else numbered[1] or numbered[2]
+            task, text = number(label or None), text[numbered.end() :]
         if found := _OTHER_LABEL.match(text):
             label, text = label + found[0], text[found.end() :]
         text = text if text.isprintable() else plain(text)

@@ -35,7 +35,9 @@ class LogFile:
             is_next = before and first - before[-1].number <= _OVERLAP_LINES
             before = [*before[-_OVERLAP_LINES:], *lines] if is_next else lines
             self._read_messages(before)
-        facts = sorted([*self._found, *self._caught], key=lambda fact: fact.quote.line)
+        facts = sorted(
+            [*self._found, *self._caught], key=lambda f: (f.quote.line, not _is_start(f))
+        )
         cut = start_of_last_attempt(facts, self.scan.last_progress)
         self.earlier = [fact for fact in facts[:cut] if not _is_start(fact)]
         warnings = [fact for fact in facts[cut:] if isinstance(fact, StallWarning)]

@@ -23,7 +23,7 @@ WORDS[b"failed collective"] = 8000
 
 # These three patterns are for text without its spaces.
 _TIMEOUT = re.compile(
-    r"(?:\[Rank(?P<inner>\d{1,6})\](?:Watchdogcaughtcollectiveoperationtimeout:|Work)?)?"
+    r"(?:\[Rank(?P<inner>\d{1,6})\])?(?:Watchdogcaughtcollectiveoperationtimeout:|Work)?"
     r"WorkNCCL\((?:SeqNum=(?P<seq>\d{1,15}),)?OpType=(?P<op>\w{1,40}),"
     r"(?:NumelIn=(?P<in>\d{1,15}),NumelOut=(?P<out>\d{1,15}),)?.{0,200}?"
     r"Timeout\(ms\)=(?P<limit>\d{1,15})\)(?:ranfor(?P<ran>\d{1,15})milli|timedout)"
