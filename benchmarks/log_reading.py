@@ -21,11 +21,13 @@ STEPS = "".join(
     f"[rank{n % 4}]: 2026-03-01 02:00:00,123 INFO step {n}: loss 0.{n} error 0.02 timeout=600\n"
     for n in range(1000)
 )
+CAUGHT = logs.raised(None, outermost="load")
+BAR = "".join(f"\r {n // 10}%|###   | {n}/1000 [00:10<00:20]" for n in range(1000))
 FILLERS = {
     "lines of steps": STEPS,
-    "a progress bar": "".join(f"\r {n // 10}%|###   | {n}/1000 [00:10<00:20]" for n in range(1000)),
-    "a caught traceback in each 1,000 lines": logs.raised(None, outermost="load") + STEPS,
-    "a caught traceback in each 10 lines": logs.raised(None, outermost="load") + STEPS[:800] + "\n",
+    "a progress bar": BAR,
+    "steps, with a caught traceback every 1,000 lines": CAUGHT + STEPS,
+    "nothing but caught tracebacks": CAUGHT * 100,
 }
 
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 from log_cases import ONE_IS_SILENT, ONE_RAISES, SUM, dumps
 
-from ddp_watchdog.sources.logs import files
+from ddp_watchdog.sources.logs import files, log_file
 from ddp_watchdog.sources.logs.scanning import MOST_LINE_BYTES
-from made_up_logs import dump, raised, steps
+from made_up_logs import CLOSED, dump, raised, steps
 
 
 def refusal(result):
@@ -76,6 +76,15 @@ def test_a_file_that_cannot_be_read_is_refused_if_named_and_noted_if_not(
 
 def test_a_bar_that_never_ends_its_line_is_not_a_long_line(verdict_on):
     assert verdict_on(" 9%|#   | 9/99\r" * 200_000 + ONE_RAISES) == ("crashed", [2])
+
+
+def test_of_a_flood_of_errors_the_first_and_the_last_are_read(report_on, monkeypatch):
+    for limit in ("_FIRST_CHARACTERS", "_LAST_CHARACTERS"):
+        monkeypatch.setattr(log_file, limit, 10_000)
+    flood = (raised(None, outermost="load") + "loading the data\n" * 300) * 50
+    report = report_on(raised(2) + flood + raised(0, CLOSED))
+    assert (report["culprits"], report["waiting"]) == ([2], [0])
+    assert "job.out has too many errors to read them all, so lines 1," in str(report["evidence"])
 
 
 def test_nothing_to_read_is_refused(ask, ddp_main):

@@ -1,6 +1,7 @@
 """Reads one log into the facts of its last attempt."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from ddp_watchdog.model.log_evidence import Error, Event, Fact, Notice, StallWarning
@@ -10,6 +11,7 @@ from ddp_watchdog.sources.logs.lines import Line, passages, split_lines
 from ddp_watchdog.sources.logs.scanning import Scan
 
 _WORDS = {**nccl.WORDS, **launchers.WORDS, **tracebacks.WORDS, **horovod.WORDS}
+_FIRST_CHARACTERS, _LAST_CHARACTERS = 8_000_000, 24_000_000  # of the lines near errors
 _MOST_FACTS = 50_000  # the latest are kept
 _MOST_CAUGHT_ERRORS = 2_000
 _OVERLAP_LINES = 100  # a message may lie across two blocks of the file
@@ -27,9 +29,10 @@ class LogFile:
         self._found: OrderedDict[Fact, None] = OrderedDict()
         self._caught: OrderedDict[Fact, None] = OrderedDict()  # so that they push out no others
         self._tracebacks = tracebacks.Tracebacks(name)
+        self.skipped: range = range(0)  # the lines whose errors were not parsed
         self.scan = Scan(name, _WORDS)
         before: list[Line] = []
-        for first, run in self.scan.runs(start, stream):
+        for first, run in self._first_and_last(self.scan.runs(start, stream)):
             lines = split_lines(first, run)
             self._read_errors(lines)
             is_next = before and first - before[-1].number <= _OVERLAP_LINES
@@ -43,6 +46,24 @@ class LogFile:
         warnings = [fact for fact in facts[cut:] if isinstance(fact, StallWarning)]
         self.facts = [fact for fact in facts[cut:] if not isinstance(fact, StallWarning)]
         self.facts += warnings[-1:]
+
+    def _first_and_last(self, runs: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+        """Parsing is slow, so leave out the middle of a log that is flooded with errors."""
+        size = 0
+        for run in runs:
+            yield run
+            if (size := size + len(run[1])) > _FIRST_CHARACTERS:
+                break
+        size = 0
+        latest: deque[tuple[int, str]] = deque()
+        for run in runs:
+            latest.append(run)
+            size += len(run[1])
+            while size > _LAST_CHARACTERS and len(latest) > 1:
+                first, text = latest.popleft()
+                size -= len(text)
+                self.skipped = range(self.skipped.start or first, latest[0][0])
+        yield from latest
 
     def _read_errors(self, lines: list[Line]) -> None:
         for error, replaced in self._tracebacks.read(lines):

@@ -43,6 +43,11 @@ def read_logs(paths: Sequence[str]) -> LogEvidence:
     notes = files.notes[:_MOST_NOTES]
     if more := len(files.notes[_MOST_NOTES:]):
         notes.append(f"{more:,} more files were passed over.")
+    for log in [log for log in logs if log.skipped][:1]:
+        notes.append(
+            f"{log.name} has too many errors to read them all, so lines {log.skipped.start:,} to "
+            f"{log.skipped.stop:,} were passed over."
+        )
     for quote in [log.earlier[-1].quote for log in logs if log.earlier][:1]:
         notes.append(
             f"An earlier attempt ends near {quote.file}:{quote.line}, and is left out. For its "
