@@ -204,6 +204,15 @@ PYTHON = {
     "a healthy job": (steps() + "error 0.3, timeout=600, Traceback logging on\n", None, []),
     "a caught error": (raised(None, outermost="load") + "finished\n", None, []),
     "a caught error at the top": (raised(None) + steps(), None, []),
+    "a caught timeout": (raised(None, TIMED_OUT) + steps(), None, []),
+    "an error after a caught timeout": (
+        labelled("[rank0]:", raised(None, TIMED_OUT))
+        + steps()
+        + raised(0)
+        + torchrun_ends([1, -15]),
+        "crashed",
+        [0],
+    ),
     "an empty log": ("", None, []),
 }
 

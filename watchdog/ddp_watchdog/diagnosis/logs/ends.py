@@ -37,6 +37,21 @@ def ranks_of(facts: Iterable[Fact]) -> list[int]:
     return sorted({fact.rank for fact in facts if fact.rank is not None})
 
 
+def without_survived_errors(evidence: LogEvidence) -> LogEvidence:
+    """A program may catch a timeout and go on. That makes it no victim of a later failure."""
+    has_failed = bool(evidence.of(Exit))
+    last_fatal = {error.rank: error for error in evidence.of(Error) if error.is_fatal}
+
+    def was_survived(fact: Fact) -> bool:
+        if not isinstance(fact, Error) or fact.is_fatal or not evidence.goes_on_after(fact):
+            return False
+        # Buffered lines about steps can also come out as a rank dies.
+        later = last_fatal.get(fact.rank)
+        return not has_failed or bool(later and fact.quote.precedes(later.quote))
+
+    return replace(evidence, facts=[fact for fact in evidence.facts if not was_survived(fact)])
+
+
 class Ends:
     """The errors and exits in a job's logs."""
 

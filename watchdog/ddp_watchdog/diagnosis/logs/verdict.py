@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ddp_watchdog.diagnosis.blame import blame
 from ddp_watchdog.diagnosis.hangs import explain_silence
-from ddp_watchdog.diagnosis.logs.ends import Decision, Ends
+from ddp_watchdog.diagnosis.logs.ends import Decision, Ends, without_survived_errors
 from ddp_watchdog.diagnosis.logs.size import Extent, find_extent
 from ddp_watchdog.diagnosis.logs.snapshot import make_snapshot
 from ddp_watchdog.diagnosis.logs.timeouts import with_places
@@ -31,7 +31,7 @@ _COLLECTIVES = ("allreduce", "allgather", "alltoall", "barrier", "bcast", "reduc
 
 def diagnose_logs(evidence: LogEvidence) -> Conclusion | None:
     """Return None if the logs show no failure."""
-    evidence = Ends(with_places(evidence)).with_named_victims()
+    evidence = Ends(with_places(without_survived_errors(evidence))).with_named_victims()
     extent, ends = find_extent(evidence), Ends(evidence)
     job = make_snapshot(evidence, extent.size)
     mismatch = find_mismatch(job)
@@ -160,9 +160,8 @@ def _cancelled(evidence: LogEvidence, ends: Ends) -> Decision | None:
 
 def _no_cause(evidence: LogEvidence, ends: Ends) -> Decision | None:
     """The job has failed, but nothing shows why."""
-    victims = [each for each in ends.victims if ends.exits or not evidence.goes_on_after(each)]
     crashes = [n for n in evidence.notices(Event.NATIVE_CRASH) if not evidence.goes_on_after(n)]
-    facts = [*victims, *crashes, *ends.unasked, *evidence.notices(Event.STEP_CANCELLED)]
+    facts = [*ends.victims, *crashes, *ends.unasked, *evidence.notices(Event.STEP_CANCELLED)]
     return ends.error_behind_a_wait() or (
         Decision(Cause.UNDECIDED, Basis.NO_CAUSE, facts) if facts else None
     )
