@@ -63,8 +63,9 @@ def test_the_jobs_modules_do_not_replace_ours(tmp_path):
 def test_the_command_prefers_its_own_packages_to_those_on_pythonpath(tmp_path):
     (tmp_path / "msgspec.py").write_text("raise SystemExit('it is for another Python')")
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    (run_dir := tmp_path / "run").mkdir()
     subprocess.run(
-        [Path(sys.executable).with_name("ddp"), "report", tmp_path], env=env, check=True, timeout=60
+        [Path(sys.executable).with_name("ddp"), "report", run_dir], env=env, check=True, timeout=60
     )
 
 

@@ -110,7 +110,9 @@ def test_a_folder_that_is_not_ours_points_to_logs(ask, ddp_main):
     for path in ("last night", "last night/job.out"):
         assert f"ddp report --logs '{path}'" in refusal(ddp_main("report", path))
     assert "--logs fit" in refusal(ddp_main("report", "fit"))
-    assert "no failure was recorded" in ddp_main("report", "ours").stdout
+    ask({"saved/checkpoints/step-00000010/checkpoint.json": "{}"})
+    for path in ("ours", "saved"):
+        assert "no failure was recorded" in ddp_main("report", path).stdout
 
 
 def test_a_logs_text_stays_text(ask, tmp_path):

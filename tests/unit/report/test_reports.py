@@ -93,7 +93,7 @@ def test_the_page_is_written_although_nobody_reads_the_text(monkeypatch, tmp_pat
     report = report_of("stalled")[0]
     (tmp_path / REPORT_NAME).write_text(encode(report))
     page = tmp_path / "page.html"
-    arguments = argparse.Namespace(run_dirs=[tmp_path], job=None, json=False, html=page)
+    arguments = argparse.Namespace(run_dirs=[tmp_path], job=None, logs=None, json=False, html=page)
     with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
         patch.setattr(sys.stdout, "write", closed_pipe)
         report_command.run(arguments)

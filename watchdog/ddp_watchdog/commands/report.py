@@ -117,14 +117,17 @@ def _report_on_run(arguments: argparse.Namespace) -> None:
 def _refuse_if_not_ours(path: Path) -> None:
     """To say that no failure was recorded would mislead, if nothing of ours was there to record."""
     names = {inner.name for inner in path.iterdir()} if path.is_dir() else set()
-    if path.is_file() or (names and names.isdisjoint(OUR_NAMES) and not _is_the_trainers(path)):
+    if path.is_file() or (names and names.isdisjoint(OUR_NAMES) and not _is_the_librarys(path)):
         raise UsageError(
             f"{path} is not the run folder of a watched job.\n"
             f"For a verdict from a job's logs: ddp report --logs {shlex.quote(str(path))}"
         )
 
 
-def _is_the_trainers(folder: Path) -> bool:
+def _is_the_librarys(folder: Path) -> bool:
+    """A healthy job leaves no more than its checkpoints, or the trainer's metrics."""
+    if any(folder.glob("*/step-*/checkpoint.json")):
+        return True
     with ignoring(OSError), open(folder / "metrics.jsonl", "rb") as metrics:
         return metrics.read(10) == b'{"format":'
     return False
