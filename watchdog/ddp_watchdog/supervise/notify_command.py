@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 from ddp_watchdog.model.log import ignoring
@@ -31,7 +32,7 @@ class NotifyCommand:
         """Run the command with this on its standard input."""
         try:
             # A file cannot fill up and block us, as a pipe does if the command never reads it.
-            with open(os.memfd_create("event"), "w+") as event:
+            with tempfile.TemporaryFile("w+") as event:
                 event.write(text)
                 event.seek(0)
                 process = subprocess.Popen(
