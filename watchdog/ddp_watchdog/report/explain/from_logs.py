@@ -201,7 +201,8 @@ def _behind(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     evidence = _waits(conclusion)
     for last in culprit.recent[-1:]:
         where = f", at {place_text(last.site)}" if last.site else ""
-        evidence.append(f"The last call of rank {culprit.rank} was {last.op} #{last.seq}{where}.")
+        made = call_text(CallRecord.of(last))
+        evidence.append(f"The last call of rank {culprit.rank} was {made}{where}.")
     evidence.append("Nothing shows what it did instead, or whether it was stuck or only slow.")
     return Explanation(f"{_who(conclusion, logs)} never made {call}", evidence, [_late(conclusion)])
 
