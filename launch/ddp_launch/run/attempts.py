@@ -17,7 +17,7 @@ from ddp_launch.stopping import is_listening
 from ddp_watchdog.launch import slurm
 from ddp_watchdog.launch.commands import Command, on_one_host
 from ddp_watchdog.launch.launcher import attempt_prefix
-from ddp_watchdog.launch.settings import REROUTE, RESTARTS, RUN_ID
+from ddp_watchdog.launch.settings import RESTARTS, RUN_ID
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.run_folder import LIVE
 from ddp_watchdog.report.record import Report
@@ -106,8 +106,8 @@ class Run:
             recover(self._helpers, backup, self._hosts[0])
         self._helpers.call_all("forget")
         # After SIGTERM the ranks save too, and then end as cancelled.
-        self._attempts.notifier.look(has_ended=True)  # before a requeue, which ends us too
         if self._requeue and report and report.cause == "cancelled" and attempt.listens():
+            self._attempts.notifier.look(has_ended=True)  # now, since a requeue ends us too
             _requeue()
         return Ending(status, report, decision)
 
@@ -121,8 +121,7 @@ class Run:
 
     def _command(self, job: JobSpec, restarts: int) -> Command:
         variables = {RESTARTS: str(restarts), RUN_ID: self._id}
-        if choice := self._policy.choice:
-            variables[REROUTE] = f"{choice.transport}:{choice.iface}"
+        variables |= self._policy.variables
         if slurm.job_id():  # or a step would wait for the CPUs of the standby's
             variables["SLURM_OVERLAP"] = "1"
         variables |= self._helpers.variables(self._hosts)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ddp_watchdog.model.evidence import (
     UNJOURNALLED,
@@ -22,8 +23,10 @@ from ddp_watchdog.model.frames import (
 )
 from ddp_watchdog.model.host_evidence import JobEvidence, Sample
 from ddp_watchdog.model.host_view import StacksOnly
-from ddp_watchdog.model.log_evidence import FromLogs
 from ddp_watchdog.model.verdict import Verdict
+
+if TYPE_CHECKING:  # every watched job loads this module as it starts, and reads no log
+    from ddp_watchdog.model.log_evidence import FromLogs
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Conclusion:
     waited_s: float = 0.0
     evidence: JobEvidence = field(default_factory=JobEvidence)
     stacks_only: StacksOnly | None = None  # if the ranks keep no journal
-    logs: FromLogs | None = None  # if nothing watched the job
+    logs: "FromLogs | None" = None  # if nothing watched the job
 
     def rank(self, number: int) -> RankSnapshot:
         return self.job.ranks.get(number) or self.job.mute[number]

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from ddp_watchdog.model.evidence import Call, Stack
+from ddp_watchdog.model.quote import Quote
 
 WORLD = "world"
 _VARIANT = re.compile(r"^_|(_base|_into_tensor|_tensor|_single|_oop|_coalesced)+$")
@@ -23,19 +24,6 @@ def op_of(name: str) -> str:
     """Return the journals' name for a call, such as "allgather" for `_ALLGATHER_BASE`."""
     word = _VARIANT.sub("", name.lower())
     return _RENAMED.get(word, word)
-
-
-@dataclass(frozen=True)
-class Quote:
-    """A line of a log. Lines count from 1, as in `grep -n`."""
-
-    file: str
-    line: int
-    text: str
-
-    def precedes(self, other: "Quote") -> bool:
-        """The lines of different files have no order, since no clocks are compared."""
-        return self.file == other.file and self.line < other.line
 
 
 @dataclass(frozen=True)

@@ -65,9 +65,8 @@ def render_metrics(
             for labels, value in samples
             if value is not None
         ]
-        lines += [f"# HELP ddp_{name} {meaning}", f"# TYPE ddp_{name} gauge", *values] * bool(
-            values
-        )
+        if values:
+            lines += [f"# HELP ddp_{name} {meaning}", f"# TYPE ddp_{name} gauge", *values]
     return "\n".join(lines).encode(errors="replace").decode()
 
 

@@ -6,8 +6,8 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from ddp_watchdog.model.evidence import ANY, UNKNOWN_ARGUMENTS, Call, Kind
 from ddp_watchdog.model.host_evidence import HostFacts, Wait
-from ddp_watchdog.model.log_evidence import Quote
 from ddp_watchdog.model.network import Port
+from ddp_watchdog.model.quote import Quote
 from ddp_watchdog.model.route import Route
 from ddp_watchdog.model.verdict import Cause
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ddp_watchdog.launch.hosts import short_name
+from ddp_watchdog.launch.settings import REROUTE
 from ddp_watchdog.model.route import Choice, Route
 from ddp_watchdog.report.phrases import name_hosts
 from ddp_watchdog.report.record import Report
@@ -44,6 +45,11 @@ class RestartPolicy:
         self._untried: list[Choice] | None = None
         self._seen: Counter[object] = Counter()
         self._blame: Counter[str] = Counter()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """What tells the ranks of the next attempt to take another network, if they must."""
+        return {REROUTE: f"{self.choice.transport}:{self.choice.iface}"} if self.choice else {}
 
     def after(
         self, report: Report | None, exit_code: int, reached: object = None

@@ -17,9 +17,10 @@ from ddp_watchdog.launch.commands import (
     with_forwarding,
 )
 from ddp_watchdog.launch.hosts import hosts_named_in, is_this_host
-from ddp_watchdog.launch.settings import REROUTE, RESTARTS, WATCH, Settings
+from ddp_watchdog.launch.settings import RESTARTS, WATCH, Settings
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.run_folder import ATTEMPTS
 from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.report.storage import shelves
 from ddp_watchdog.supervise.attempts import Attempts, Ending
@@ -79,8 +80,7 @@ class Watch:
         # If we never restart, the count of a `ddp watch` or `ddp run` around us still holds.
         if self._attempts.max_restarts or RESTARTS not in os.environ:
             variables[RESTARTS] = str(restarts)
-        if choice := self._policy.choice:
-            variables[REROUTE] = f"{choice.transport}:{choice.iface}"
+        variables |= self._policy.variables
         if self._hosts:
             variables |= self._helpers.variables(self._hosts)
         return Command(self._command.arguments, variables)
@@ -94,7 +94,7 @@ class Watch:
         reports = [*filter(None, shelved)]
         if reports:
             attempts = counted(len(reports), "earlier attempt")
-            say(f"ddp watch: {attempts} failed. The reports are in {self._run_dir / 'attempts'}.")
+            say(f"ddp watch: {attempts} failed. The reports are in {self._run_dir / ATTEMPTS}.")
         if code and reports and not report and self._attempts.max_restarts:
             report = reports[-1]  # another host's `ddp watch` has begun the restart already
         if report and (code or not torchrun_may_restart(report)):

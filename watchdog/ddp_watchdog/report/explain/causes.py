@@ -11,7 +11,6 @@ from ddp_watchdog.report.explain.common import (
     happened,
     waiters,
 )
-from ddp_watchdog.report.explain.from_logs import explain_from_logs
 from ddp_watchdog.report.explain.from_stacks import explain_from_stacks
 from ddp_watchdog.report.explain.joining import failed_to_join
 from ddp_watchdog.report.explain.unfinished import left_with_a_call_under_way
@@ -22,6 +21,9 @@ from ddp_watchdog.report.phrases import (
 
 def explain(conclusion: Conclusion) -> Explanation:
     if conclusion.logs:
+        # Every watched job loads this module as it starts, and need not load that one.
+        from ddp_watchdog.report.explain.from_logs import explain_from_logs
+
         return explain_from_logs(conclusion, conclusion.logs)
     if conclusion.stacks_only:
         return explain_from_stacks(conclusion, conclusion.stacks_only, _explain_cause)

@@ -1,10 +1,12 @@
 """The sentences that the explanations of several causes share."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ddp_watchdog.diagnosis.hangs import FINALIZE
 from ddp_watchdog.model.conclusion import Conclusion
 from ddp_watchdog.model.evidence import (
+    UNKNOWN_ARGUMENTS,
     Call,
     Frame,
     RankSnapshot,
@@ -56,12 +58,28 @@ def waiters(conclusion: Conclusion) -> list[str]:
     named = verdict.call and _identity(verdict.call)
     ordered = sorted(groups, key=lambda key: (key != named, -len(groups[key][1])))
     time = f" {conclusion.waited_s:.0f} s" if conclusion.waited_s >= 1 else ""
-    lines = [
-        f"{capitalised(name_ranks(set(members)))} waited{time} in {call_text(CallRecord.of(call))}."
-        for call, members in map(groups.__getitem__, ordered[:_MOST_WAITS])
-    ]
-    more = len(ordered) - _MOST_WAITS
+    return wait_lines([groups[key] for key in ordered], time)
+
+
+def wait_lines(
+    waits: Sequence[tuple[Call, list[int]]], time: str, with_places: bool = False
+) -> list[str]:
+    """Write a line for each of the first few calls, with the ranks that waited in it."""
+    lines = []
+    for call, ranks in waits[:_MOST_WAITS]:
+        who, what = capitalised(name_ranks(set(ranks))), call_text(CallRecord.of(call))
+        where = f", at {place_text(call.site)}" if with_places and call.site else ""
+        lines.append(f"{who} waited{time} in {what}{where}.")
+    more = len(waits) - _MOST_WAITS
     return [*lines, f"Ranks waited in {more:,} other calls too."] if more > 0 else lines
+
+
+def call_views(versions: Mapping[int, Call]) -> dict[int, str]:
+    """Spell out each rank's version of a call, with its arguments if they are known."""
+    return {
+        rank: c.op if c.arguments in ("", UNKNOWN_ARGUMENTS) else f"{c.op} ({c.arguments})"
+        for rank, c in sorted(versions.items())
+    }
 
 
 def _identity(call: Call) -> object:

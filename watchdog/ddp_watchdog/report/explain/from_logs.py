@@ -2,11 +2,10 @@
 
 import signal
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 
 from ddp_watchdog.model.conclusion import Conclusion
-from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Call
+from ddp_watchdog.model.evidence import Call
 from ddp_watchdog.model.frames import place_text, telling_frame
 from ddp_watchdog.model.log_evidence import (
     Basis,
@@ -20,7 +19,7 @@ from ddp_watchdog.model.log_evidence import (
     StallWarning,
 )
 from ddp_watchdog.model.verdict import Cause
-from ddp_watchdog.report.explain.common import Explanation
+from ddp_watchdog.report.explain.common import Explanation, call_views, wait_lines
 from ddp_watchdog.report.phrases import (
     call_text,
     capitalised,
@@ -32,7 +31,6 @@ from ddp_watchdog.report.phrases import (
 )
 from ddp_watchdog.report.record import CallRecord
 
-_MOST_WAITS = 4
 _WHY_CANCELLED = {
     "TIME LIMIT": "the job reached its time limit",
     "PREEMPTION": "the job was preempted",
@@ -78,19 +76,14 @@ def _next_time(evidence: LogEvidence) -> str:
     )
 
 
-def _waits(conclusion: Conclusion) -> list[str]:
-    """Write a line for each call that ranks waited in."""
+def _waits(conclusion: Conclusion, ranks: Iterable[int] = ()) -> list[str]:
+    """Write a line for each call that these ranks waited in, or else the verdict's waiters."""
     groups: dict[Call, list[int]] = defaultdict(list)
-    for number in conclusion.verdict.waiting:
+    for number in ranks or conclusion.verdict.waiting:
         groups[conclusion.job.ranks[number].waits[0]].append(number)
     time = f" {conclusion.waited_s:,.0f} s" if conclusion.waited_s >= 1 else ""
-    lines = [
-        f"{capitalised(name_ranks(groups[call]))} waited{time} in {call_text(CallRecord.of(call))}"
-        + (f", at {place_text(call.site)}." if call.site else ".")
-        for call in sorted(groups, key=lambda call: -len(groups[call]))[:_MOST_WAITS]
-    ]
-    more = len(groups) - _MOST_WAITS
-    return [*lines, f"Ranks waited in {more:,} other calls too."] if more > 0 else lines
+    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+    return wait_lines(ordered, time, with_places=True)
 
 
 def _about_the_launcher(conclusion: Conclusion, logs: FromLogs) -> list[str]:
@@ -171,10 +164,6 @@ def _exit(conclusion: Conclusion, logs: FromLogs) -> Explanation:
 
 def _calls_differ(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     versions = conclusion.verdict.versions
-    views = {
-        rank: c.op if c.arguments == UNKNOWN_ARGUMENTS else f"{c.op} ({c.arguments})"
-        for rank, c in sorted(versions.items())
-    }
     call = next(iter(versions.values()))
     evidence = [f"That was call #{call.seq} on communicator {call.comm}."]
     if lines := {rank: place_text(c.site) for rank, c in sorted(versions.items()) if c.site}:
@@ -187,7 +176,7 @@ def _calls_differ(conclusion: Conclusion, logs: FromLogs) -> Explanation:
             "Under PyTorch's DDP, a likely cause is a forward pass on only some ranks, as for "
             "validation: it broadcasts the buffers while the others reduce their gradients."
         )
-    return Explanation(describe_disagreement(views, "called"), evidence, advice)
+    return Explanation(describe_disagreement(call_views(versions), "called"), evidence, advice)
 
 
 def _library_saw_mismatch(conclusion: Conclusion, logs: FromLogs) -> Explanation:
@@ -216,7 +205,7 @@ def _late(conclusion: Conclusion) -> str:
 
 def _other_calls(conclusion: Conclusion, logs: FromLogs) -> Explanation:
     ops = {n: rank.waits[0].op for n, rank in conclusion.job.ranks.items() if rank.waits}
-    evidence = _waits(replace(conclusion, verdict=replace(conclusion.verdict, waiting=(*ops,))))
+    evidence = _waits(conclusion, ops)
     summary = "ranks waited for each other in different groups"
     if not logs.evidence.dumps:
         summary = describe_disagreement(ops, "waited in")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from ddp_watchdog.diagnosis.parting import is_same, trace_of
 from ddp_watchdog.diagnosis.unread_messages import find_near_miss
 from ddp_watchdog.model.conclusion import Conclusion
-from ddp_watchdog.model.evidence import UNKNOWN_ARGUMENTS, Call, Kind
+from ddp_watchdog.model.evidence import Call, Kind
 from ddp_watchdog.model.frames import is_ours, line_text, place_text
 from ddp_watchdog.model.verdict import Cause, Parting
 from ddp_watchdog.report.explain import call_advice
-from ddp_watchdog.report.explain.common import Explanation, happened, waiters
+from ddp_watchdog.report.explain.common import Explanation, call_views, happened, waiters
 from ddp_watchdog.report.explain.messages import near_miss_advice, near_miss_text
 from ddp_watchdog.report.explain.sides import Side
 from ddp_watchdog.report.phrases import call_text, describe_disagreement, name_ranks
@@ -59,10 +59,7 @@ def _same_calls(odd: Side, usual: Side) -> list[str]:
 
 def _mismatch_in_journals(conclusion: Conclusion, call: Call) -> Explanation:
     versions = conclusion.verdict.versions
-    views = {
-        rank: c.op if c.arguments in ("", UNKNOWN_ARGUMENTS) else f"{c.op} ({c.arguments})"
-        for rank, c in sorted(versions.items())
-    }
+    views = call_views(versions)
     place = f"call #{call.seq} on communicator {call.comm}"
     if len(set(views.values())) == 1 or not (sides := _sides(conclusion, versions)):
         culprits = name_ranks(conclusion.verdict.culprits)

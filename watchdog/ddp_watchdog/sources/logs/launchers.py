@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 
 from ddp_watchdog.model.log_evidence import Event, Exit, Fact, Notice, Reporter
+from ddp_watchdog.model.quote import Quote
 from ddp_watchdog.sources.logs.lines import Passage, number
 
 WORDS = dict.fromkeys(
@@ -91,9 +92,7 @@ _SIGNALS_BY_TEXT = {signal.strsignal(each): each for each in signal.Signals}
 
 def read(passage: Passage) -> Iterator[Fact]:
     for reporter, pattern in _EXITS:
-        find = passage.find if " " in pattern.pattern else passage.find_squeezed
-        for found, (quote, _, _) in find(pattern):
-            fields = found.groupdict()
+        for quote, fields in _matches(passage, pattern):
             yield Exit(
                 quote,
                 number(fields.get("rank")),
@@ -104,9 +103,7 @@ def read(passage: Passage) -> Iterator[Fact]:
                 local_rank=number(fields.get("local")),
             )
     for event, pattern in _NOTICES:
-        find = passage.find if " " in pattern.pattern else passage.find_squeezed
-        for found, (quote, _, _) in find(pattern):
-            fields = found.groupdict()
+        for quote, fields in _matches(passage, pattern):
             host, detail = fields.get("host", ""), fields.get("detail", "")
             yield Notice(
                 quote, event=event, detail=detail, host=host, pid=int(fields.get("pid", 0))
@@ -114,6 +111,11 @@ def read(passage: Passage) -> Iterator[Fact]:
     if "CANCELLED" in passage.squeezed:
         yield from _cancellations(passage)
     yield from _tasks(passage)
+
+
+def _matches(passage: Passage, pattern: re.Pattern[str]) -> Iterator[tuple[Quote, dict[str, str]]]:
+    find = passage.find if " " in pattern.pattern else passage.find_squeezed
+    return ((quote, found.groupdict()) for found, (quote, _, _) in find(pattern))
 
 
 def _code(fields: dict[str, str], reporter: Reporter) -> int | None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ddp_watchdog.model.log_evidence import Quote
+from ddp_watchdog.model.quote import Quote
 
 _MOST_QUOTED = 300
 # A longer line is read as if it were wrapped, which bounds the time that any pattern takes.

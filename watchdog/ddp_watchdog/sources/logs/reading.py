@@ -31,7 +31,7 @@ def read_logs(paths: Sequence[str]) -> LogEvidence:
     files = Files(paths)
     logs = files.logs
     job_id = _the_one_job(files)
-    facts = [_with_files_task(fact, log) for log in logs for fact in log.facts]
+    facts = [fact for log in logs for fact in _facts_with_tasks(log)]
     heard = {rank for log in logs for rank in log.scan.tagged_ranks}
     size = max((log.scan.stated_size for log in logs), default=0)
     if _tasks_are_ranks(facts, logs):
@@ -76,9 +76,15 @@ def _task_of(log: LogFile) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def _with_files_task(fact: Fact, log: LogFile) -> Fact:
-    is_the_ranks_own = not isinstance(fact, Exit | Notice)
-    return replace(fact, task=_task_of(log)) if is_the_ranks_own and fact.task is None else fact
+def _facts_with_tasks(log: LogFile) -> list[Fact]:
+    """Give the task in the file's name to what a rank has printed with no label."""
+    task = _task_of(log)
+    return [
+        fact
+        if isinstance(fact, Exit | Notice) or fact.task is not None
+        else replace(fact, task=task)
+        for fact in log.facts
+    ]
 
 
 def _tasks_are_ranks(facts: Sequence[Fact], logs: Sequence[LogFile]) -> bool:

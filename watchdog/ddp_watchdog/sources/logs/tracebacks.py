@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from ddp_watchdog.model.evidence import GAVE_UP, Frame
 from ddp_watchdog.model.gave_up import how_it_gave_up
-from ddp_watchdog.model.log_evidence import Error, Quote
+from ddp_watchdog.model.log_evidence import Error
+from ddp_watchdog.model.quote import Quote
 from ddp_watchdog.sources.logs.lines import Line, shortened
 
 WORDS = {b'", line ': 1000}
@@ -71,7 +72,9 @@ class Tracebacks:
                 self._begin(writer, line)
             elif any(chain in line.body for chain in _CHAINS):
                 self._chained.add(writer)
-            elif writer in self._open or (_FRAME.search(line.body) and self._begin(writer, line)):
+            elif writer in self._open or _FRAME.search(line.body):
+                if writer not in self._open:
+                    self._begin(writer, line)
                 traceback = self._open[writer]
                 if text := _add(traceback, line):
                     later = lines[index + 1 : index + _MESSAGE_LINES]
@@ -82,7 +85,7 @@ class Tracebacks:
                     del self._open[writer]
         return errors
 
-    def _begin(self, writer: object, line: Line) -> bool:
+    def _begin(self, writer: object, line: Line) -> None:
         """A traceback may also begin with a frame, as in the tail of a log."""
         before, header, _ = line.body.partition(_HEADER)
         if not header:
@@ -95,7 +98,6 @@ class Tracebacks:
         # Only torch's hook for uncaught errors puts a tag and a space before each line.
         is_uncaught = line.rank is not None and before == " " and "]:" in line.text[:14]
         self._open[writer] = _Open(prefix, is_uncaught, follows, is_from_a_worker)
-        return True
 
     def _error(self, traceback: _Open, line: Line, text: str, rest: str) -> Error:
         stack = tuple(reversed(traceback.frames))
