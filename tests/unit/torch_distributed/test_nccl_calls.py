@@ -149,6 +149,15 @@ def test_after_a_lost_connection_a_rank_waits_in_its_newest_collective(rank):
     assert (rank.look(), rank.facts["library_failure"]) == (([4], 1), "connection")
 
 
+def test_a_rank_that_is_destroying_its_group_waits_in_its_newest_collective(rank):
+    """NCCL's watchdog then gives no outcome, even to the calls that have run."""
+    rank.issue(NcclWork()).outcome.set_result(SUCCESS)
+    rank.issue(NcclWork()).has_run = True
+    rank.issue(NcclWork())
+    rank.journal.mark_finalising()
+    assert rank.look() == ([3], 1)
+
+
 def test_a_call_that_ended_before_a_connection_was_lost_has_not_failed(rank):
     rank.marks_passed = 3
     rank.issue(None), rank.issue(None)

@@ -48,6 +48,8 @@ def _blameless_limit_s(
     if verdict.cause is Cause.TRANSPORT:
         if flow.broken:
             return moved_s + timeout_s
+        if evidence.route.is_on_gpus and _may_be_connecting(job, verdict):
+            return moved_s + BUSY_FACTOR * timeout_s
         # The library's own calls do little but move data. Another program's may compute.
         only_moves = all(call.kind is Kind.CHECKED for call in calls) and evidence.route.hosts != 1
         only_moves |= bool(evidence.route.library)
@@ -62,6 +64,18 @@ def _blameless_limit_s(
     working = any(seen is None or seen.busy for seen in map(evidence.activity, verdict.waiting))
     journalled = any(call.op != UNJOURNALLED for call in calls)
     return moved_s + BUSY_FACTOR * timeout_s if journalled and not working else math.inf
+
+
+def _may_be_connecting(job: JobSnapshot, verdict: Verdict) -> bool:
+    """Whether a rank's host is still inside a call to torch's NCCL, and not waiting for its kernel.
+
+    NCCL makes its communicators and loads its kernels there, which takes long and moves no data.
+    """
+    return any(
+        call.kind is not Kind.CHECKED and call not in job.ranks[rank].polled
+        for rank in verdict.waiting
+        for call in job.ranks[rank].waits
+    )
 
 
 def is_moving(conclusion: Conclusion) -> bool:

@@ -18,9 +18,10 @@ from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.network import NetworkState, Port
 from ddp_watchdog.sources.source import EvidenceSource
 from ddp_watchdog.system import adapters, host_facts
-from ddp_watchdog.system.connections import connections_of
+from ddp_watchdog.system.connections import KeepAlives, connections_of
 
 _LONGEST_TICK_S = 1.0
+_PAUSE_S = 0.9  # a shorter silence is not worth a look at the connections
 _SAMPLERS = 8
 _NATIVE_SAMPLES = 2
 _FAILED_SAMPLE = Sample(note="sampling failed; DDP_LOG=debug says why")
@@ -48,6 +49,7 @@ class HostCollector:
         self._received: dict[str, int | None] = {}
         self._ports_moved_at_s = 0.0  # into the silence
         self._samples: dict[int, Sample] = {}
+        self._keep_alives: KeepAlives | None = None  # followed during a silence
 
     def look(self) -> bool:
         """Bring `job` up to date. False once there is no job to see."""
@@ -62,6 +64,9 @@ class HostCollector:
         self.silence.advance(job, elapsed_s)
         if not self.silence.seconds:
             self._samples = {}
+            self._keep_alives = None
+        elif self.silence.seconds >= _PAUSE_S and not self._keep_alives:
+            self._keep_alives = KeepAlives(self._living_pids())
         window_s = timeout_in_force(job, self.source.settings.hang_timeout_s) or 60.0
         if self.silence.wants_work_sample(window_s):
             work = {}
@@ -142,9 +147,12 @@ class HostCollector:
             runs_mpirun=settings.launcher_is_mpirun,
         )
 
+    def _living_pids(self) -> list[int]:
+        return [rank.pid for rank in self.job.ranks.values() if rank.alive]
+
     def _network(self) -> NetworkState:
-        pids = [rank.pid for rank in self.job.ranks.values() if rank.alive]
-        connections = probe(lambda: connections_of(pids), None)
+        keep_alives = self._keep_alives.ends() if self._keep_alives else ()
+        connections = probe(lambda: connections_of(self._living_pids(), keep_alives), None)
         return NetworkState(
             probe(adapters.read_addresses, ()),
             None if connections is None else tuple(connections),

@@ -10,9 +10,10 @@ import socket
 import struct
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from sys import byteorder
 
+from ddp_watchdog.model.gpu_kinds import GPU_KINDS
 from ddp_watchdog.model.log import ignoring, probe
 from ddp_watchdog.model.network import Connection
 from ddp_watchdog.model.trends import Link
@@ -33,22 +34,57 @@ _INFO = struct.Struct("=2xB49xI")
 # not yet acknowledged, the milliseconds since data last left, the bytes acknowledged, and the
 # shortest round trip in microseconds.
 _FLOW = struct.Struct("=xB14xI4xI16xI72xQ20xI")
+_RECEIVED = struct.Struct("=128xQ")  # also of tcp_info: the bytes that have arrived
 # Of unix_diag_req: the family, the states and what to show. Of unix_diag_msg: the inode.
 _UNIX_REQUEST, _UNIX_SOCKET = struct.Struct("=B3xI4xI8x"), struct.Struct("=4xI8x")
 _ALL_STATES, _UNIX_NAME_AND_PEER = 0xFFFFFFFF, 0x5
+_KEEP_ALIVE_BYTES_PER_S = 256
+
+Ends = tuple[str, str]  # of a connection: the local address and port, and the remote ones
 
 
-def connections_of(pids: Iterable[int]) -> list[Connection] | None:
-    """None where the kernel will not say."""
+def connections_of(
+    pids: Iterable[int], keep_alives: Container[Ends] = ()
+) -> list[Connection] | None:
+    """None where the kernel will not say. What the `keep_alives` carry is no data."""
     found = []
     try:
         for state, ends, queued, info in _tcp_sockets(_inodes_of(pids)):
             timeouts, idle_ms = _INFO.unpack_from(info)
-            idle_s = idle_ms / 1000 if state == _ESTABLISHED else 1e9
-            found.append(Connection(*ends, idle_s, queued, timeouts))
+            carries_data = state == _ESTABLISHED and ends not in keep_alives
+            found.append(
+                Connection(*ends, idle_ms / 1000 if carries_data else 1e9, queued, timeouts)
+            )
     except (OSError, struct.error):
         return None
     return found
+
+
+class KeepAlives:
+    """Finds the connections that carry nothing but NCCL's signs of life.
+
+    Since version 2.24, NCCL's processes send each other a few bytes every second, even in a hang.
+    Their connections look like any other, so they are told by how little they carry from now on.
+    """
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        self._pids = [pid for pid in pids if _has_a_gpu_open(pid)]
+        self._began = time.monotonic()
+        self._at_first = self._received()
+
+    def _received(self) -> dict[Ends, int]:
+        sockets = _tcp_sockets(_inodes_of(self._pids)) if self._pids else ()
+        return probe(lambda: {s[1]: _RECEIVED.unpack_from(s[3])[0] for s in sockets}, {})
+
+    def ends(self) -> set[Ends]:
+        most = _KEEP_ALIVE_BYTES_PER_S * (time.monotonic() - self._began + 1)
+        received = self._received().items()
+        return {ends for ends, now in received if 0 < now - self._at_first.get(ends, 0) <= most}
+
+
+def _has_a_gpu_open(pid: int) -> bool:
+    files = tuple(kind.device_file for kind in GPU_KINDS.values())
+    return any(target.startswith(files) for target in Process.of(pid).descriptors().values())
 
 
 class LinkMeter:
@@ -62,7 +98,7 @@ class LinkMeter:
         self._in_transit: Counter[str] = Counter()  # looks, by address
         self._round_trips_s: dict[str, float] = {}
         # By address and then by connection: the bytes acknowledged at the first and latest looks.
-        self._delivered: dict[str, dict[tuple[str, str], list[int]]] = defaultdict(dict)
+        self._delivered: dict[str, dict[Ends, list[int]]] = defaultdict(dict)
 
     def look(self) -> None:
         busy = set()
@@ -103,7 +139,7 @@ def _inodes_of(pids: Iterable[int]) -> set[int]:
     return {inode for pid in pids for inode in _socket_inodes(pid)}
 
 
-def _tcp_sockets(inodes: set[int]) -> Iterator[tuple[int, tuple[str, str], int, bytes]]:
+def _tcp_sockets(inodes: set[int]) -> Iterator[tuple[int, Ends, int, bytes]]:
     """Yield each one's state, its two ends, its unacknowledged bytes and its `tcp_info`."""
     over_ipv6 = probe(lambda: [*_dump(socket.AF_INET6)], list[bytes]())
     for message in (*_dump(socket.AF_INET), *over_ipv6):

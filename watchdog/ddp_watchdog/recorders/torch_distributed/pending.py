@@ -276,12 +276,16 @@ class PendingCalls:
                 firsts.setdefault((call.group, call.entry[ENTRY_PEER], call.receives), call)
         # A GPU that has not reached a call is held up by its own work, or by an earlier call.
         awaited = [c for c in firsts.values() if not c.waited and c.has_begun]
-        # NCCL reports a lost connection for its oldest call, even if that has run. So only the
-        # newest collective is sure to be unfinished.
+        # NCCL reports a lost connection for its oldest call, even if that has run. And while a
+        # group is being destroyed, it reports nothing more. So then only the newest collective is
+        # sure to be unfinished.
+        is_leaving = self._journal.finalising
         cut_off = {
             call.group: call
             for call in calls
-            if call.is_collective and call.on_gpu and call.on_gpu.failure == "connection"
+            if call.is_collective
+            and call.on_gpu
+            and (is_leaving or call.on_gpu.failure == "connection")
         }
         awaited = [cut_off.get(c.group, c) if c.is_collective else c for c in awaited]
         return awaited, in_torch or any(call.on_gpu for call in awaited)

@@ -25,7 +25,7 @@ from ddp_watchdog.sources.stacks.ranks import FoundJob, uses_mpi
 from ddp_watchdog.sources.stacks.traffic import SharedMemory
 from ddp_watchdog.sources.stacks.watching import apart_from_the_store
 from ddp_watchdog.system import cores
-from ddp_watchdog.system.connections import connections_of
+from ddp_watchdog.system.connections import KeepAlives, connections_of
 from ddp_watchdog.system.processes import Process
 from ddp_watchdog.system.stacks import is_python
 from ddp_watchdog.system.unwinder import NoStack, program_stack, unwind
@@ -54,11 +54,13 @@ def _parts_with_messages(job: FoundJob, part_s: float) -> set[int]:
     """Where one rank has nearly all the work, no stack ever changes, but messages still pass."""
     memories = [SharedMemory(rank) for rank in job.ranks.values() if uses_mpi(rank)]
     digests = [memory.digest() for memory in memories]
+    pids = [rank.pid for rank in job.ranks.values()]
+    keep_alives = KeepAlives(pids)
     parts = set()
     for part in range(PARTS):
         time.sleep(part_s)
         before, digests = digests, [memory.digest() for memory in memories]
-        connections = connections_of(rank.pid for rank in job.ranks.values()) or ()
+        connections = connections_of(pids, keep_alives.ends()) or ()
         if digests != before or any(
             c.idle_s < part_s for c in apart_from_the_store(connections, job)
         ):
