@@ -259,6 +259,7 @@ def recovers_from_a_timeout():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if "TEST_AS_ROCM" in os.environ:
-        torch.cuda.init()  # which would otherwise look for AMD's tools
+        torch.cuda.init()
+        torch.cuda.device_count()  # which torch remembers, so it will not ask AMD's tools
         torch.version.hip = "7.0"
     globals()[sys.argv[1]]()

@@ -9,6 +9,7 @@ from ddp_watchdog.diagnosis.causes import find_proved_fault
 from ddp_watchdog.diagnosis.flow import measure_flow
 from ddp_watchdog.diagnosis.hangs import explain_silence
 from ddp_watchdog.diagnosis.interrupted_waits import still_waiting
+from ddp_watchdog.diagnosis.limits import limit_s
 from ddp_watchdog.diagnosis.silence import timeout_in_force
 from ddp_watchdog.journal.exit_record import how_torch_gave_up
 from ddp_watchdog.model.evidence import Call, Counts, Failure, Kind, RankSnapshot
@@ -152,3 +153,11 @@ def test_only_errors_for_an_absent_peer_make_a_rank_a_victim(error, kind):
 def test_a_rank_that_lost_its_connection_and_was_then_ended_is_not_blamed():
     victim = replace(gave_up(0, "connection"), alive=False, cancelled_by="SIGTERM", died_at=160.1)
     assert verdict_of(victim, late(1, alive=False, died_at=160.05)) == ("crashed", [1])
+
+
+@pytest.mark.parametrize(("polled", "limit"), [((), 100), ((CALL,), 10)])
+def test_a_call_in_which_nccl_may_still_be_connecting_gets_ten_times_the_timeout(polled, limit):
+    job = job_of(*(waiting(rank, CALL, polled=polled) for rank in range(2)))
+    silent = NetworkState(connections=())
+    evidence = JobEvidence([HostEvidence("", job, silent_s=5, route=NCCL, network=silent)])
+    assert limit_s(job, explain_silence(job), evidence, 10) == limit

@@ -27,7 +27,7 @@ HEALTHY = [name for name, case in CASES.items() if case.cause == "healthy"]
 @pytest.fixture(autouse=True)
 def no_look_at_this_hosts_processes(monkeypatch):
     """By now, the recorded pids belong to other processes."""
-    monkeypatch.setattr(collector, "connections_of", lambda _: None)
+    monkeypatch.setattr(collector, "connections_of", lambda *_: None)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in HEALTHY])

@@ -207,3 +207,12 @@ def test_a_capture_is_wrapped_once_although_the_process_has_two_gpus(monkeypatch
     assert gpu.is_any_capturing()
     graph.capture_end()
     assert not gpu.is_any_capturing()
+
+
+def test_an_event_is_used_again_and_never_destroyed():
+    marks = [gpu.mark(torch.device("cpu")) for _ in range(2)]
+    events = [weakref.ref(mark._event) for mark in marks]
+    assert events[0]() is not events[1]()
+    marks.clear()
+    assert all(event() for event in events)
+    assert gpu.mark(torch.device("cpu"))._event in [event() for event in events]

@@ -8,9 +8,10 @@ import ctypes
 import functools
 import threading
 import weakref
+from collections import defaultdict, deque
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -88,12 +89,44 @@ def on_stream(device: torch.device, stream: Any) -> Any:
     return torch.get_device_module(device).stream(stream)
 
 
-def mark(device: torch.device) -> Any:
+class Mark:
+    """An event on a stream, with the methods of torch's own. It is reused, and never destroyed.
+
+    To destroy an event takes a lock of the driver, which a launch holds while it waits for the GPU.
+    So in a hang, the thread that let go of the event would hang too.
+    """
+
+    __slots__ = ("_event", "_spare")
+    _spares: ClassVar[defaultdict[object, deque[Any]]] = defaultdict(deque)
+
+    def __init__(self, device: torch.device, stream: Any, takes_time: bool) -> None:
+        self._event: Any = None
+        self._spare = self._spares[getattr(stream, "device", device), takes_time]
+        try:
+            self._event = self._spare.pop()
+        except IndexError:
+            options = {"enable_timing": True} if takes_time else {}
+            self._event = torch.get_device_module(device).Event(**options)
+        self._event.record(stream)
+
+    def __del__(self) -> None:
+        if self._event is not None:
+            self._spare.append(self._event)
+
+    def query(self) -> bool:
+        return bool(self._event.query())
+
+    def wait(self, stream: Any = None) -> None:
+        self._event.wait(stream)
+
+    def elapsed_time(self, end: "Mark") -> float:
+        """Return the milliseconds from this mark to that one."""
+        return float(self._event.elapsed_time(end._event))
+
+
+def mark(device: torch.device) -> Mark:
     """Record an event that follows all the work now queued on the current stream."""
-    module = torch.get_device_module(device)
-    event = module.Event()
-    event.record(module.current_stream(device))
-    return event
+    return Mark(device, current_stream(device), takes_time=False)
 
 
 def random_state() -> dict[str, torch.Tensor]:
@@ -173,11 +206,9 @@ def prepare_to_query(device: torch.device) -> None:
                 ctypes.CDLL(path)[kind.set_capture_mode](ctypes.byref(mode))
 
 
-def mark_time(device: torch.device, stream: Any) -> Any:
+def mark_time(device: torch.device, stream: Any) -> Mark:
     """Record an event on that stream which also takes the time, once the GPU reaches it."""
-    event = torch.get_device_module(device).Event(enable_timing=True)
-    event.record(stream)
-    return event
+    return Mark(device, stream, takes_time=True)
 
 
 def stream_class(device: torch.device) -> type:

@@ -232,6 +232,8 @@ class PendingCalls:
     def look(self) -> None:
         """Poll every call once, and journal those that wait for other ranks."""
         thread_log = self._journal.thread_log(Role.OTHER)
+        # To free a work destroys its events, which may block. So that comes after the journal.
+        works = self._followed.copy()
         with gpu.captures_held_back:
             calls = [] if gpu.is_any_capturing() else self._unfinished()
             self._note_gpu([call for call in calls if call.on_gpu])
@@ -243,6 +245,7 @@ class PendingCalls:
             thread_log.fail_poll([call.entry for call in awaited])
         else:
             thread_log.end()
+        works.clear()
 
     def _unfinished(self) -> list[Pending]:
         """Finish the calls that are done, and return those that are under way."""

@@ -47,6 +47,7 @@ class _Frame(msgspec.Struct):
 class _Entry(msgspec.Struct):
     process_group: tuple[str, str] = ("0", "")
     collective_seq_id: _Count = 0
+    p2p_seq_id: _Count = 0
     seq_id: _Count = 0  # its name before torch 2.4
     record_id: _Count = 0
     profiling_name: str = ""
@@ -57,6 +58,15 @@ class _Entry(msgspec.Struct):
     state: str = ""
     retired: bool = False
     frames: list[_Frame] = []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state == "completed" or self.retired
+
+    @property
+    def batch(self) -> object:
+        """What the calls of one batch have in common."""
+        return self.process_group, self.collective_seq_id, self.p2p_seq_id
 
 
 class _Group(msgspec.Struct):
@@ -150,11 +160,13 @@ def _dump(name: str, rank: int, contents: _Contents) -> Dump:
     for index, call in enumerate(calls):
         if call.seq and parts[call.comm, call.seq] > 1:
             calls[index] = call._replace(op="coalesced", arguments=UNKNOWN_ARGUMENTS)
+    # The calls of a batch stay "scheduled" for ever. Only an entry after them shows their end.
+    ended = {e.batch for e in entries if e.has_ended and e.profiling_name.endswith(":coalesced")}
     unfinished = (
         call
         for call, entry in zip(calls, entries, strict=True)
-        if entry.profiling_name.startswith("nccl") and entry.state != "completed"
-        if not entry.retired
+        if entry.profiling_name.startswith("nccl")
+        if not (entry.has_ended or entry.batch in ended)
     )
     groups = {_group_name(group, members): ranks for group, ranks in members.items()}
     is_whole = all(entry.record_id == 0 for entry in entries[:1])
