@@ -1,23 +1,27 @@
 """Copies each rank's state into memory that outlives it, for `ddp run` to recover after a failure.
 
 A rank writes to two slots in turn, and all ranks make a collective between any two copies. So
-whenever one rank dies, there is a step of which every rank has a complete copy.
+whenever one rank dies, there is a step of which every rank has a complete copy. The same holds for
+the copies that partners keep on other hosts, since a transfer ends before that collective.
+
+A small state is copied at every step, but may be sent less often. The copies that are not sent get
+two more slots, so that a rank keeps its own copy of the step that the partners have.
 """
 
 import contextlib
 import json
-import mmap
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import torch
-
 from ddp.checkpoint.contents import Description, TrainingState
-from ddp.checkpoint.snapshot import FileLayout, copy_all, form_of
+from ddp.checkpoint.partners import Partners, partners_of
+from ddp.checkpoint.slot import SLACK_BYTES, Slot
+from ddp.checkpoint.snapshot import FileLayout, form_of
 from ddp.session import Session
+from ddp_launch.checkpoint_store import COPIES
 from ddp_launch.helper.slots import HEADER, START
 from ddp_watchdog.launch.settings import RUN_ID, backup_mode
 from ddp_watchdog.model.log import ignoring
@@ -27,37 +31,8 @@ from ddp_watchdog.system.memory import free_bytes
 
 _SHARE_OF_TIME = 0.015  # of the training time, the most that copies of a large state may take
 _SMALL_BYTES = 8 << 20  # copied at every step, whatever share of a short step that takes
-_SLACK_BYTES = 4096  # room for the header and the manifest to grow
-_STEP_BYTES = 8  # the first field of `HEADER`
-
-
-class _Slot:
-    """One file in memory, as `ddp_launch.helper.slots` describes it."""
-
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("ddp-backup")
-        self._layout: FileLayout | None = None
-        self._views: list[torch.Tensor] = []
-        self._memory: mmap.mmap | None = None
-
-    def write(self, step: int, layout: FileLayout, header: bytes, state: Description) -> None:
-        manifest = json.dumps(state.manifest).encode() if state.manifest else b""
-        end = START + layout.size + len(manifest)
-        if not self._memory or len(self._memory) < end:
-            os.posix_fallocate(self.descriptor, 0, end + _SLACK_BYTES)
-            self._memory = mmap.mmap(self.descriptor, end + _SLACK_BYTES)
-            self._layout = None
-            self._memory.madvise(mmap.MADV_DONTFORK)  # or a stray worker would keep it alive
-        memory = self._memory
-        if layout is not self._layout:
-            self._layout = layout
-            self._views = layout.views(state.tensors, memory, START)
-        # The step stays 0 until the copy is complete, so that the helper never takes half a copy.
-        HEADER.pack_into(memory, 0, 0, layout.size, len(manifest))
-        memory[START : START + len(header)] = header
-        memory[end - len(manifest) : end] = manifest
-        copy_all(self._views, state.tensors)
-        memory[:_STEP_BYTES] = step.to_bytes(_STEP_BYTES, "little")
+_SMALL_TRANSFER_BYTES = 256 << 10  # sent along with every copy
+_ADVICE = "`ddp run --backup off` silences this."
 
 
 class Backup:
@@ -72,41 +47,66 @@ class Backup:
         session: Session,
         state: TrainingState,
         folder: Path,
+        *,
         companions: Sequence[Path],
+        folder_is_shared: bool,
         may_skip_steps: bool,
     ) -> None:
+        """`companions` are the files that rank 0 keeps with the checkpoints."""
         self._session = session
         self._state = state
-        self._owner = str(folder), session.rank, session.size, [*map(str, companions)]
+        self._folder = folder
+        self._companions = companions
+        self._companions_to_send = () if folder_is_shared else companions
         self._mode = backup_mode() if RUN_ID in os.environ else "off"
         if self._mode == "auto" and not may_skip_steps:
             self._mode = "every-step"
         self._on = all(session.world.exchange(self._mode != "off", "backup"))
         self.due = self._on
-        self._slots: deque[_Slot] = deque()
+        self._is_open = False
+        self._sends = True  # whether the next copy goes to the partner too
+        self._slots: dict[bool, deque[Slot]] = {}  # for the copies that are sent, and the others
+        self._partners: Partners | None = None
         self._layout: FileLayout | None = None
         self._problem = ""
         # The times of the latest copies. The shortest counts, since the first ones are slow.
         self._costs_s = deque([0.0], maxlen=4)
-        self._copied_at = self._voted_at = time.perf_counter()
+        self._copied_at = self._sent_at = self._voted_at = time.perf_counter()
 
     def after_step(self, step: int) -> None:
         """Collective. Copy the state. Call it only when a copy is `due`."""
         session = self._session
         state = Description()
+        header = b""
         started = time.perf_counter()
         with self._noting_problems():
             state = self._state.describe(step, session.rank, session.size)
+            header = self._lay_out(state) if session.rank == 0 else b""
         describing_s = time.perf_counter() - started  # the wait for other ranks is no cost of ours
-        state = state.without_duplicates(session.world)
-        if not self._slots:
+        if self._partners and self._sends:
+            self._partners.finish()
+        places = self._layout.places if self._layout and len(session.hosts) > 1 else {}
+        checksums = {}
+        if session.size > 1:
+            mine = state.checksums, places
+            checksums, places = session.world.broadcast_object(mine, 0, "state of rank 0")
+        duplicates = state.equal_to(checksums) if session.rank else {}
+        state = state.without(duplicates)
+        if not self._is_open:
             self._open(state)
+        partners = self._partners if self._sends else None
+        copy = memoryview(b"")
         started = time.perf_counter()
         with self._noting_problems():
             if not self._problem:
-                self._copy(step, state)
+                copy = self._copy(step, state, header or self._lay_out(state))
+        if partners:
+            partners.fill_in(duplicates, places)
         self._copied_at = time.perf_counter()
         self._costs_s.append(describing_s + self._copied_at - started)
+        if partners:
+            self._sent_at = self._copied_at
+            partners.start(step, copy)
 
     @contextlib.contextmanager
     def _noting_problems(self) -> Iterator[None]:
@@ -120,69 +120,145 @@ class Backup:
             self._problem = text.partition("\n")[0].rstrip(".")
 
     def _open(self, state: Description) -> None:
-        """Collective. Hand two slots to the host's helper, and check that every host has room."""
+        """Collective. Hand slots to the host's helper, and check that every host has room."""
         session = self._session
-        size = 0
+        self._is_open = True
         with self._noting_problems():
-            self._slots += _Slot(), _Slot()
-            size = len(self._slots) * sum(t.nbytes for t in state.tensors.values())
-            call_helper("keep", *self._owner, descriptors=[s.descriptor for s in self._slots])
+            self._slots = {sent: deque([Slot(), Slot()]) for sent in (True, False)}
+            own = [*self._slots[True], *self._slots[False]]
+            self._hand_over(session.rank, own, {path: path for path in self._companions})
+        size = sum(tensor.nbytes for tensor in state.tensors.values())
         sizes, free, problems = zip(
             *session.world.exchange([size, free_bytes(), self._problem], "backup"), strict=True
         )
-        needs = [sum(sizes[rank] for rank in ranks) for ranks in session.world.hosts]
-        self._problem = next(filter(None, problems), "")
-        for host, ranks, needed in zip(session.hosts, session.world.hosts, needs, strict=True):
-            least = min(free[rank] for rank in ranks)
-            if 2 * needed > least:
-                self._problem = (
-                    f"it needs {size_text(needed)} on host {host}, "
-                    f"which is over half of the {size_text(least)} that is free"
+        needs = self._needs(sizes, {})
+        self._problem = next(filter(None, problems), "") or self._lack_of_room(needs, free)
+        if self._problem:
+            return
+        if partners := partners_of(session.world.hosts):
+            with_partners = self._needs(sizes, partners)
+            if lack := self._lack_of_room(with_partners, free):
+                session.warn(
+                    f"no host keeps a copy of another's backup: {lack}. The loss of a host will "
+                    f"lose the steps since the last checkpoint. {_ADVICE}"
                 )
-        if session.rank == 0 and not self._problem:
+            else:
+                needs = with_partners
+                self._open_partners()
+        if session.rank == 0:
             where = " on the fullest host" if len(needs) > 1 else ""
             print(f"ddp: the backup in memory takes {size_text(max(needs))}{where}.", flush=True)
 
-    def _copy(self, step: int, state: Description) -> None:
+    def _needs(self, sizes: Sequence[int], partners: dict[int, int]) -> list[int]:
+        """Return the bytes that each host needs, given those of each rank's state."""
+        may_skip_transfers = partners and self._mode == "auto" and max(sizes) <= _SMALL_BYTES
+        needs = [size * (4 if may_skip_transfers else 2) for size in sizes]
+        for rank, partner in partners.items():
+            needs[partner] += 2 * sizes[rank]
+        return [sum(needs[rank] for rank in ranks) for ranks in self._session.world.hosts]
+
+    def _lack_of_room(self, needs: Sequence[int], free: Sequence[int]) -> str:
+        session = self._session
+        for host, ranks, needed in zip(session.hosts, session.world.hosts, needs, strict=True):
+            if 2 * needed > (least := min(free[rank] for rank in ranks)):
+                return (
+                    f"it needs {size_text(needed)} on host {host}, "
+                    f"which is over half of the {size_text(least)} that is free"
+                )
+        return ""
+
+    def _open_partners(self) -> None:
+        copies = self._folder / COPIES
+        companions = self._companions_to_send
+        self._partners = Partners(self._session.world, companions, copies, self._noting_problems)
+        with self._noting_problems():
+            for rank, slots in self._partners.slots.items():
+                self._hand_over(rank, slots, {path: copies / path.name for path in companions})
+
+    def _hand_over(self, rank: int, slots: Iterable[Slot], companions: dict[Path, Path]) -> None:
+        """Have the helper hold these slots of that rank, in place of any earlier ones.
+
+        `companions` gives each file's place on this host.
+        """
+        files = [[str(path), str(here)] for path, here in companions.items() if rank == 0]
+        owner = str(self._folder), rank, self._session.size, files
+        call_helper("keep", *owner, descriptors=[slot.descriptor for slot in slots])
+
+    def _lay_out(self, state: Description) -> bytes:
+        """Make a new layout unless the state fits the last one, and return the file's header."""
         layout = self._layout
         header = layout.header(state.outline) if layout else b""
         if not layout or len(header) > layout.header_size or layout.form != form_of(state.tensors):
-            old_size = layout.size if layout else 0
-            layout = self._layout = FileLayout(state.tensors, state.outline, _SLACK_BYTES)
-            header = layout.header(state.outline)
-            if old_size and 2 * len(self._slots) * (layout.size - old_size) > free_bytes():
-                raise OSError(f"it has grown to {size_text(layout.size)}, with too little free")
-        self._slots.rotate()
-        self._slots[0].write(step, layout, header, state)
+            self._layout = FileLayout(state.tensors, state.outline, SLACK_BYTES, START)
+            header = self._layout.header(state.outline)
+        return header
 
-    def votes(self) -> tuple[bool, bool]:
-        """Return whether a copy after the next step would be too soon, and whether one failed."""
+    def _copy(self, step: int, state: Description, header: bytes) -> memoryview:
+        """Write the state to the older slot, and return the bytes of it that are in use."""
+        layout = self._layout
+        assert layout
+        slots = self._slots[self._sends]
+        slots.rotate()
+        manifest = json.dumps(state.manifest).encode() if state.manifest else b""
+        end = START + layout.size + len(manifest)
+        memory = slots[0].begin(end)
+        HEADER.pack_into(memory, 0, 0, layout.size, len(manifest))
+        memory[START : START + len(header)] = header
+        memory[end - len(manifest) : end] = manifest
+        slots[0].fill(state.tensors, layout.places)
+        slots[0].complete(step)
+        return memoryview(memory)[:end]
+
+    def votes(self) -> tuple[bool, bool, bool, bool]:
+        """Return this rank's arguments for `agree`, about a copy after the next step."""
         now = time.perf_counter()
-        step_s = now - self._voted_at
+        next_at = 2 * now - self._voted_at
         self._voted_at = now
-        gap_s = now - self._copied_at + step_s  # between the last copy and one after the next step
-        is_large = self._layout is not None and self._layout.size > _SMALL_BYTES
-        costs_too_much = min(self._costs_s) > _SHARE_OF_TIME * gap_s
-        return self._mode == "auto" and is_large and costs_too_much, bool(self._problem)
+        if self._mode != "auto":
+            return False, False, False, bool(self._problem)
+        copy_s = min(self._costs_s)
+        transfer_too_soon = False
+        if self._partners and self._partners.sent_bytes > _SMALL_TRANSFER_BYTES:
+            # All of a transfer's time counts, since it may take the link from the gradients.
+            cost_s = copy_s + self._partners.time_s
+            transfer_too_soon = cost_s > _SHARE_OF_TIME * (next_at - self._sent_at)
+        return (
+            self._layout is not None and self._layout.size > _SMALL_BYTES,
+            copy_s > _SHARE_OF_TIME * (next_at - self._copied_at),
+            transfer_too_soon,
+            bool(self._problem),
+        )
 
-    def agree(self, too_soon: bool, failed: bool) -> None:
+    def agree(self, is_large: bool, too_soon: bool, transfer_too_soon: bool, failed: bool) -> None:
         """Collective. Act on the votes, each of which is true if it was on any rank."""
         if failed:
             problem = next(filter(None, self._session.world.exchange(self._problem, "backup")))
             self._session.warn(
                 f"no backup is kept in memory: {problem}. A failure will lose the steps since the "
-                "last checkpoint. `ddp run --backup off` silences this."
+                f"last checkpoint. {_ADVICE}"
             )
             self.close()
-        self.due = self._on and not too_soon
+        self.due = self._on and not (is_large and (too_soon or transfer_too_soon))
+        self._sends = not transfer_too_soon
+
+    def give_up_transfers(self) -> None:
+        """Call it before the program may leave without `close`. It is not collective."""
+        if self._partners:
+            self._partners.give_up()
 
     def close(self) -> None:
-        """Free the memory. A job that is failing must not call this, since it needs its backup."""
+        """Collective. Free the memory. A failing job must not call this, since it needs it."""
         self._on = False
         self.due = False
+        held = [self._session.rank] if self._slots else []
+        if self._partners:
+            held += self._partners.slots
+            self._partners.close()
+            self._partners = None
         self._problem = ""
-        if self._slots:
+        for rank in held:
             with ignoring(OSError, ValueError):
-                call_helper("keep", *self._owner)  # with no slots, so that it drops the old ones
+                self._hand_over(rank, (), {})
         while self._slots:
-            os.close(self._slots.pop().descriptor)
+            for slot in self._slots.popitem()[1]:
+                os.close(slot.descriptor)

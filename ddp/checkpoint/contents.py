@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_with_path
 
 from ddp.checkpoint import differences, trees
 from ddp.checkpoint.snapshot import form_of
-from ddp.comm.core.group import Group
 from ddp.comm.paths.transfers import type_name
 from ddp.data import generators
 from ddp.data.loader import DataLoader
@@ -46,13 +45,13 @@ class Description:
     tensors: trees.Tensors = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)  # of those that may equal rank 0's
 
-    def without_duplicates(self, world: Group) -> "Description":
-        """Collective. Drop the tensors that equal rank 0's of the same name, except on rank 0."""
-        if world.size == 1:
-            return self
-        first = world.broadcast_object(self.checksums, 0, "state of rank 0")
-        same = dict(self.checksums.items() & first.items()) if world.rank else {}
-        return replace(self, tensors={n: t for n, t in self.tensors.items() if n not in same})
+    def equal_to(self, checksums: Mapping[str, str]) -> trees.Tensors:
+        """Return the tensors that equal those of the same name on a rank with these checksums."""
+        same = dict(self.checksums.items() & checksums.items())
+        return {name: tensor for name, tensor in self.tensors.items() if name in same}
+
+    def without(self, names: Collection[str]) -> "Description":
+        return replace(self, tensors={n: t for n, t in self.tensors.items() if n not in names})
 
 
 class TrainingState:

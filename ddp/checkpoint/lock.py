@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from ddp_watchdog.launch.settings import RUN_ID
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 
 _HEARTBEAT_S = 1.0
 _WATCH_S = 5.0  # a holder on another host counts as dead if its file stays the same for this long
@@ -42,6 +43,7 @@ class Lock:
             raise self._busy(self._me)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         holder = read_lock(self.path)
+        refuse_if_fenced_off()
         if holder.get("run") and holder["run"] == self._me["run"]:
             self.path.unlink()  # our own earlier attempt, whose host may be frozen
             holder = {}

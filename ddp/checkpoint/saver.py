@@ -24,14 +24,14 @@ from ddp.comm.core.agreement import together
 from ddp.comm.ops.allreduce import allreduce
 from ddp.session import Session, phase
 from ddp.sync.drift.check import compare_before_saving
-from ddp_launch.checkpoint_store import Store, step_of
+from ddp_launch.checkpoint_store import COPIES, Store, step_of
 from ddp_launch.stopping import announce_listening
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED, UsageError
+from ddp_watchdog.system.files import replacing
 
 # A due checkpoint waits until the previous write is this old. If that goes on, it is postponed.
 _WORTH_WAITING_S = 1.0
 _SLOW_WRITE_S = 300.0
-_COPIES = "copies"  # the folder for a second copy, on a host that does not see rank 0's folder
 _LOCK_S = 300.0  # taking over a lock means watching it, however short the hang timeout
 
 
@@ -87,9 +87,15 @@ class Saver:
         self._folder_is_shared = all(seeing)
         # The first rank of each host that does not see rank 0's folder. One of them keeps copies.
         self._unshared_ranks = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
-        self._copies = Store(folder / _COPIES)
-        mine = companions if session.rank == 0 else ()
-        self.backup = Backup(session, state, folder, mine, cadence.backup_may_skip_steps)
+        self._copies = Store(folder / COPIES)
+        self.backup = Backup(
+            session,
+            state,
+            folder,
+            companions=companions,
+            folder_is_shared=self._folder_is_shared,
+            may_skip_steps=cadence.backup_may_skip_steps,
+        )
 
     def resume(self) -> bool:
         """Load the newest good checkpoint that any host has. Returns False if there is none."""
@@ -109,7 +115,7 @@ class Saver:
             steps = world.exchange(saved and saved.step, "checkpoint step")
             self.step = self.saved_step = steps[root]
             # The folder is recognised by its name, since its path may differ between ranks.
-            if root != 0 or checkpoint.parent.name == _COPIES:
+            if root != 0 or checkpoint.parent.name == COPIES:
                 self._fetch_companions(checkpoint, root)
         return True
 
@@ -151,7 +157,11 @@ class Saver:
         contents = self._world.broadcast_object(contents, root, "checkpoint")
         if session.rank == 0:
             for path in self._companions:
-                path.write_bytes(contents.get(path.name, b""))
+                if path.name in contents:
+                    with replacing(path) as aside:
+                        aside.write_bytes(contents[path.name])
+                else:
+                    path.unlink(missing_ok=True)
         if root != 0:
             hosts = zip(session.hosts, self._world.hosts, strict=True)
             host = next(name for name, ranks in hosts if root in ranks)
@@ -209,7 +219,8 @@ class Saver:
             compare_before_saving(self._world, self._state.models)
             with together(self._world, "checkpoint"):
                 state = self._state.describe(self.step, rank, self._session.size)
-            state = state.without_duplicates(self._world)
+            first = self._world.broadcast_object(state.checksums, 0, "state of rank 0")
+            state = state.without(state.equal_to(first) if rank else ())
             part = take_snapshot(state.tensors, state.outline)
         name = f".step-{self.step}-{self._token}.partial"
         commit = None
@@ -282,6 +293,7 @@ class Saver:
         signals.cancel_kill()
         self.save()
         self.wait_for_write()
+        self.backup.close()
         self.release()
         if self._session.rank == 0:
             print(
@@ -297,6 +309,7 @@ class Saver:
 
     def release(self) -> None:
         """Release the folder's lock. Unlike the other methods, this is not collective."""
+        self.backup.give_up_transfers()
         lock = self._lock
         self._lock = None
         if lock:

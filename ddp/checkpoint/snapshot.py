@@ -27,6 +27,7 @@ _TYPE_NAMES = {
 _LENGTH_BYTES = 8
 
 Tensors = Mapping[str, torch.Tensor]
+Places = Mapping[str, int]  # where each tensor begins in some memory
 
 
 def form_of(tensors: Tensors) -> list[object]:
@@ -37,11 +38,14 @@ def form_of(tensors: Tensors) -> list[object]:
 class FileLayout:
     """The place of each tensor in the file. A dtype that safetensors lacks is stored as bytes."""
 
-    def __init__(self, tensors: Tensors, outline: str, slack: int = 0) -> None:
-        """`slack` is the room for a later outline that is longer."""
+    def __init__(self, tensors: Tensors, outline: str, slack: int = 0, start: int = 0) -> None:
+        """`slack` is the room for a later outline that is longer.
+
+        `start` is where the file will begin in its memory.
+        """
         self.form = form_of(tensors)
         entries = {}
-        self.starts: dict[str, int] = {}
+        starts = {}
         size = 0
         # Widest first, so that each is aligned without the gaps that the format forbids.
         for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
@@ -50,12 +54,13 @@ class FileLayout:
                 "shape": list(tensor.shape) if tensor.dtype in _TYPE_NAMES else [tensor.nbytes],
                 "data_offsets": [size, size + tensor.nbytes],
             }
-            self.starts[name] = size
+            starts[name] = size
             size += tensor.nbytes
         # The JSON that follows the metadata. It is made once, since a backup writes it every step.
         self._entries = ", " + json.dumps(entries).removeprefix("{") if entries else "}"
         self.header_size = aligned(_LENGTH_BYTES + len(self._header_json(outline)) + slack)
         self.size = self.header_size + size
+        self.places = {name: start + self.header_size + at for name, at in starts.items()}
 
     def _header_json(self, outline: str) -> str:
         return f'{{"__metadata__": {{"outline": {json.dumps(outline)}}}{self._entries}'
@@ -67,17 +72,17 @@ class FileLayout:
             room
         )
 
-    def views(self, tensors: Tensors, memory: mmap.mmap, start: int = 0) -> list[torch.Tensor]:
-        """Return a view for each tensor into `memory`, where the file begins at `start`."""
 
-        def view(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if not (count := tensor.numel()):
-                return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            offset = start + self.header_size + self.starts[name]
-            flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=offset)
-            return flat.view(tensor.shape)
+def views_of(tensors: Tensors, places: Places, memory: mmap.mmap) -> list[torch.Tensor]:
+    """Return a view for each tensor into `memory`."""
 
-        return [view(*item) for item in tensors.items()]
+    def view(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if not (count := tensor.numel()):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=places[name])
+        return flat.view(tensor.shape)
+
+    return [view(*item) for item in tensors.items()]
 
 
 def copy_all(views: list[torch.Tensor], tensors: Tensors) -> None:
@@ -91,5 +96,5 @@ def take_snapshot(tensors: Tensors, outline: str) -> mmap.mmap:
     with ignoring(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy
     memory[: layout.header_size] = layout.header(outline)
-    copy_all(layout.views(tensors, memory), tensors)
+    copy_all(views_of(tensors, layout.places, memory), tensors)
     return memory

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ddp_launch.checkpoint_store import Store, part_name, sync, write_synced
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 from ddp_watchdog.system.files import write_text
 
 _RECEIPT = ".receipt"
@@ -50,6 +51,7 @@ class Write:
     def _run(self) -> None:
         try:
             if self._parts:
+                refuse_if_fenced_off()
                 self.partial.mkdir(parents=True, exist_ok=True)
             while self._parts:
                 rank, content = self._parts.popitem()

@@ -23,12 +23,14 @@ from ddp_watchdog.launch.settings import (
     BACKUPS,
     ONE_OFF_RUN_DIR,
     backup_mode,
+    host_timeout_s,
     is_run_dir_chosen,
     resolve_settings,
     switch,
     take_notify_command,
 )
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.report.phrases import counted
 from ddp_watchdog.supervise.outcome import say
 
 
@@ -51,7 +53,8 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("-x", action="append", default=[], metavar="NAME[=VALUE]", help="pass on this variable too")
     add("--launcher", metavar="PROGRAM", help="mpirun, srun or a path (the MPI library's own)")
     add("--launcher-arg", action="append", default=[], metavar="ARG", help="as --launcher-arg=-v")
-    add("--max-restarts", type=whole(0), default=0, metavar="K", help="(0)")
+    add("--max-restarts", type=whole(0), metavar="K", help="(0, or one for each rank to spare)")
+    add("--min-ranks", type=whole(1), metavar="N", help="go on with fewer if a host is lost")
     add("--backup", choices=BACKUPS, help="keep the latest step in memory (DDP_BACKUP, or auto)")
     add("--no-standby", action="store_true", help="start each restart cold (DDP_STANDBY=0)")
     add("--spare-nodes", type=whole(0), default=0, metavar="N", help="of SLURM's, kept in reserve")
@@ -72,7 +75,11 @@ def run(arguments: argparse.Namespace) -> int:
     variables.pop("DDP_NOTIFY", None)
     run_dir = _trainers_run_dir(program) or arguments.run_dir
     settings = resolve_settings(
-        run_dir, transport=arguments.transport, iface=arguments.iface, data_path=arguments.data_path
+        run_dir,
+        arguments.hang_timeout,
+        transport=arguments.transport,
+        iface=arguments.iface,
+        data_path=arguments.data_path,
     )
     if not arguments.backup:
         backup_mode()  # for its refusal
@@ -98,6 +105,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if not hosts and arguments.ranks > (arguments.ranks_per_host or arguments.ranks):
         raise UsageError("-n is more than --ranks-per-host, on one host.\nGive --hosts.")
+    max_restarts = _restarts(arguments.max_restarts, arguments.ranks, arguments.min_ranks)
+    timeout_s = host_timeout_s()
     variables["DDP_RUN_DIR"] = str(settings.run_dir.absolute())
     if not (run_dir or is_run_dir_chosen()):
         variables[ONE_OFF_RUN_DIR] = variables["DDP_RUN_DIR"]
@@ -115,6 +124,7 @@ def run(arguments: argparse.Namespace) -> int:
         variables=variables,
         program=program,
         run_dir=settings.run_dir.absolute(),
+        min_ranks=arguments.min_ranks,
     )
     if arguments.dry_run:
         print(job.command())
@@ -122,11 +132,27 @@ def run(arguments: argparse.Namespace) -> int:
     standby = not arguments.no_standby and switch("DDP_STANDBY", default="1")
     return Run(
         job,
-        max_restarts=arguments.max_restarts,
+        max_restarts=max_restarts,
         requeue=arguments.requeue,
         standby=standby,
         notify=notify,
+        host_timeout_s=timeout_s if settings.hang_timeout_s else 0,
     ).finish()
+
+
+def _restarts(max_restarts: int | None, ranks: int, min_ranks: int | None) -> int:
+    """Return the most restarts. Going on with fewer ranks is one, so --min-ranks allows some."""
+    if not min_ranks:
+        return max_restarts or 0
+    if min_ranks > ranks:
+        raise UsageError(
+            f"--min-ranks is {min_ranks}, and the job has {counted(ranks, 'rank')}.\nLower it."
+        )
+    if max_restarts == 0:
+        raise UsageError(
+            "--min-ranks needs a restart to go on with fewer ranks.\nRaise --max-restarts."
+        )
+    return max_restarts or max(ranks - min_ranks, 1)
 
 
 def _program(words: list[str]) -> list[str]:

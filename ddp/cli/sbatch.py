@@ -22,6 +22,7 @@ from ddp_watchdog.model.errors import UsageError
 # Passed on to `ddp run` as they are.
 _FOR_RUN = (
     "max_restarts",
+    "min_ranks",
     "notify",
     "launcher",
     "run_dir",
@@ -50,6 +51,7 @@ def register(parser: argparse.ArgumentParser) -> None:
         "--setup", action="append", default=[], metavar="LINE", help="such as 'module load openmpi'"
     )
     add("--max-restarts", type=whole(0), default=2, metavar="K", help="within one allocation (2)")
+    add("--min-ranks", type=whole(1), metavar="N", help="go on with fewer if a node is lost")
     add("--launcher", metavar="PROGRAM", help="srun, mpirun or a path")
     add("--submit", action="store_true", help="give the script to sbatch, instead of printing it")
     add_notify_option(add)
@@ -97,6 +99,8 @@ def _directives(arguments: argparse.Namespace) -> list[Directive]:
         "--open-mode": "append",  # or a requeued job would truncate its output
     }
     ours: list[Directive] = [(name, str(v)) for name, v in values.items() if v is not None]
+    if arguments.spare_nodes or arguments.min_ranks:  # or SLURM ends a job whose node fails
+        ours.append(("--no-kill", None))
     # The user's come last, since sbatch takes the last of two.
     theirs = map(parse_directive, arguments.directive)
     return with_a_task_for_each_gpu([*ours, ("--requeue", None), *theirs])

@@ -13,9 +13,11 @@ from typing import Any
 
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 
 FORMAT = 2
 MANIFEST = "checkpoint.json"
+COPIES = "copies"  # the folder for a second copy, on a host that does not see rank 0's folder
 _SUMS = "SHA256SUMS"
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 _RECOVERED = "recovered"
@@ -67,7 +69,8 @@ class Store:
         return self._damage[checkpoint]
 
     def clear_partial(self) -> None:
-        for partial in self.folder.glob(".*.partial"):
+        for partial in list(self.folder.glob(".*.partial")):
+            refuse_if_fenced_off()
             shutil.rmtree(partial, ignore_errors=True)
 
     def commit(self, partial: Path, manifest: dict[str, Any], sums: Mapping[str, str]) -> Path:
@@ -81,6 +84,7 @@ class Store:
         suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(1)))
         places = (self.folder / f"step-{manifest['step']:08}{suffix}" for suffix in suffixes)
         place = next(place for place in places if not os.path.lexists(place))
+        refuse_if_fenced_off()
         try:
             partial.rename(place)
         except OSError:
@@ -117,6 +121,7 @@ class Store:
                 self._remove(checkpoint)
 
     def _remove(self, checkpoint: Path) -> None:
+        refuse_if_fenced_off()
         shutil.rmtree(checkpoint.rename(self.folder / f".{uuid.uuid4().hex}.partial"))
 
 

@@ -47,7 +47,7 @@ def plant_a_kill(attempt):
         (torch.autograd, "backward", chance.randint(2, 6)),
         (contents.TrainingState, "restore", 0),
         (torch.optim.AdamW, "step", chance.randint(2, 6)),
-        (backup._Slot, "write", chance.randint(2, 6)),
+        (backup.Slot, "fill", chance.randint(2, 6)),
         (writing, "write_synced", 1),
     ]
     if chance.randrange(launch.size) == launch.rank:

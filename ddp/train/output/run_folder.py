@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.monitor.post_mortem import close_earlier_attempt
-from ddp_watchdog.system.files import nearest_existing
+from ddp_watchdog.system.files import nearest_existing, replacing
 
 METRICS_FORMAT = 1
 _LONGEST_ROW = 4096
@@ -71,8 +72,12 @@ class Metrics:
             require_free(run_dir, resume)
             results = (METRICS_NAME, WEIGHTS_NAME, PAGE_NAME) if finished else ()
             close_earlier_attempt(run_dir, results if resumed else (*results, BEST_NAME))
-            flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
-            self._descriptor = os.open(run_dir / METRICS_NAME, flags, 0o666)
+            # An earlier attempt's host may come back, with the old file still open.
+            with replacing(path := run_dir / METRICS_NAME) as aside:
+                if path.exists():
+                    shutil.copy(path, aside)
+                self._descriptor = os.open(aside, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+                os.fsync(self._descriptor)
             start = max(min(self._length, os.fstat(self._descriptor).st_size) - _LONGEST_ROW, 0)
             tail = os.pread(self._descriptor, min(self._length - start, _LONGEST_ROW), start)
             self._length = start + tail.rfind(b"\n") + 1

@@ -14,6 +14,7 @@ from torch import nn
 from ddp.train.model.models import Blueprint, BuiltIn
 from ddp.train.output.run_folder import WEIGHTS_NAME
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.system.files import replacing
 
 FORMAT = 1
 
@@ -30,20 +31,17 @@ def save_weights(model: nn.Module, path: Path, epoch: int | None = None) -> None
         key: value.to_dense().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in model.state_dict().items()
     }
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode  # safetensors ignores the umask
-        safetensors.torch.save_file(tensors, partial, metadata)
-        partial.chmod(mode)
-        with partial.open("r+b") as file:
-            _order_metadata(file)
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with replacing(path) as aside:
+            aside.touch()
+            mode = aside.stat().st_mode  # safetensors ignores the umask
+            safetensors.torch.save_file(tensors, aside, metadata)
+            aside.chmod(mode)
+            with aside.open("r+b") as file:
+                _order_metadata(file)
+                os.fsync(file.fileno())
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"Cannot write {path}: {error}.\nFree some space there.") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _order_metadata(file: BinaryIO) -> None:

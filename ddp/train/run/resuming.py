@@ -21,7 +21,7 @@ from ddp.train.data.collating import Collator, as_tensor
 from ddp.train.data.datasets import Arrays, Source
 from ddp.train.data.inputs import tensors_of
 from ddp.train.data.records import Expanded
-from ddp.train.output.run_folder import CHECKPOINTS_NAME, METRICS_NAME, Metrics
+from ddp.train.output.run_folder import BEST_NAME, CHECKPOINTS_NAME, METRICS_NAME, Metrics
 from ddp.train.run.learner import Learner
 from ddp.train.run.schedule import Schedule
 from ddp_watchdog.model.errors import UsageError
@@ -70,9 +70,10 @@ def open_run(
         minutes=options.checkpoint_minutes,
         keep=options.keep_checkpoints,
     )
-    saver = Saver(
-        session, state, run_dir / CHECKPOINTS_NAME, cadence, companions=[run_dir / METRICS_NAME]
-    )
+    # The best weights decide, with the metrics, what a resumed run takes for its best epoch.
+    names = [METRICS_NAME, BEST_NAME] if "val" in held_out else [METRICS_NAME]
+    companions = [run_dir / name for name in names]
+    saver = Saver(session, state, run_dir / CHECKPOINTS_NAME, cadence, companions)
     try:
         resumed = options.resumes and saver.resume()
         with together(session.world, "claim run folder"):

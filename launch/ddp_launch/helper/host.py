@@ -4,12 +4,14 @@ import os
 import threading
 from collections import defaultdict
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from ddp_launch.helper import files
+from ddp_launch.helper import files, ranks
 from ddp_launch.helper.slots import Owner, copy_in
 from ddp_watchdog.supervise.channel import Handlers
 from ddp_watchdog.supervise.helper import Helper
+from ddp_watchdog.system.fence import FENCE, marker_prefix
 
 
 class RecoveryHelper(Helper):
@@ -17,26 +19,29 @@ class RecoveryHelper(Helper):
 
     def __init__(self) -> None:
         super().__init__()
-        self._slots: dict[Owner, list[int]] = {}
+        self._slots: dict[tuple[str, int], tuple[Owner, list[int]]] = {}  # by folder and rank
         self._decided: defaultdict[str, threading.Event] = defaultdict(threading.Event)
         self._released: set[str] = set()
         self._lock = threading.Lock()
 
     def handlers(self) -> Handlers:
         own = {"copies": self.copies, "forget": self.forget, "decide": self.decide}
-        return {**super().handlers(), **files.HANDLERS, **own}
+        return {**super().handlers(), **files.HANDLERS, **ranks.HANDLERS, **own}
 
     def hello(self, name: str, run_dir: str, marker: str) -> dict[str, Any]:
+        os.environ[FENCE] = marker_prefix(Path(run_dir), name)
         return super().hello(name, run_dir, marker) | {"files": files.listing(run_dir)}
 
     def copies(self) -> list[dict[str, Any]]:
-        """List the whole copies of their state that this host's ranks have left."""
+        """List the whole copies that this host's ranks have left, of their own state or a partner's."""
         with self._lock:
-            found = [copy_in(slot, owner) for owner, slots in self._slots.items() for slot in slots]
+            found = [
+                copy_in(slot, owner) for owner, slots in self._slots.values() for slot in slots
+            ]
         return [asdict(copy) for copy in found if copy]
 
     def forget(self) -> None:
-        for owner in list(self._slots):
+        for owner, _ in list(self._slots.values()):
             self._keep(owner, [])
 
     def decide(self, attempt: str, release: bool) -> None:
@@ -50,8 +55,8 @@ class RecoveryHelper(Helper):
         if name == "relay":
             return super().answer_rank(descriptors, name, *arguments)
         if name == "keep":
-            folder, rank, ranks, companions = arguments
-            return self._keep(Owner(folder, rank, ranks, tuple(companions)), descriptors)
+            folder, rank, size, companions = arguments
+            return self._keep(Owner(folder, rank, size, tuple(companions)), descriptors)
         attempt = arguments[0]  # of a standby rank, which asks whether it may run
         with self._lock:
             decided = self._decided[attempt]
@@ -60,9 +65,10 @@ class RecoveryHelper(Helper):
 
     def _keep(self, owner: Owner, slots: list[int]) -> None:
         with self._lock:
-            for earlier in self._slots.get(owner, ()):
-                os.close(earlier)
-            self._slots[owner] = slots
+            _, earlier = self._slots.get((owner.folder, owner.rank), (None, []))
+            for slot in earlier:
+                os.close(slot)
+            self._slots[owner.folder, owner.rank] = owner, slots
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 A slot is a file in memory with no name, so the kernel frees it once both have gone. It starts with
 `HEADER`. The rank's part of a checkpoint follows at `START`, and on rank 0 the manifest after that.
+A rank's partner on another host keeps the same bytes in slots of its own.
 """
 
 import os
@@ -19,7 +20,9 @@ class Owner:
     folder: str
     rank: int
     ranks: int
-    companions: tuple[str, ...]  # files that belong with the checkpoints, such as the metrics
+    # Files that belong with the checkpoints, such as the metrics: the place of each, and that of
+    # this host's copy.
+    companions: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)

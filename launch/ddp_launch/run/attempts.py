@@ -2,44 +2,50 @@
 
 import contextlib
 import subprocess
-import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
+from ddp_launch.run.attempt import Attempt
 from ddp_launch.run.fetching import fetch_results
 from ddp_launch.run.job import JobSpec
-from ddp_launch.run.recovery import find_backups, recover
+from ddp_launch.run.lost_hosts import Heartbeats, LostHosts, fence_off
+from ddp_launch.run.recovery import FALLBACK, find_backups, recover
 from ddp_launch.run.standby import Standby, can_stand_by, prelude
-from ddp_launch.stopping import is_listening
 from ddp_watchdog.launch import slurm
 from ddp_watchdog.launch.commands import Command, on_one_host
 from ddp_watchdog.launch.launcher import attempt_prefix
 from ddp_watchdog.launch.settings import RESTARTS, RUN_ID
 from ddp_watchdog.model.errors import SAVED_AND_STOPPED
 from ddp_watchdog.model.run_folder import LIVE
+from ddp_watchdog.peers.job_folder import JobFolder
 from ddp_watchdog.report.record import Report
 from ddp_watchdog.supervise.attempts import Attempts, Ending
-from ddp_watchdog.supervise.helpers import START_WITHIN_S, Helpers
+from ddp_watchdog.supervise.helpers import Helpers
 from ddp_watchdog.supervise.outcome import conclude, say, stored_report
-from ddp_watchdog.supervise.restarts import RestartPolicy, may_recover
+from ddp_watchdog.supervise.restarts import RestartDecision, RestartPolicy, may_recover
 from ddp_watchdog.supervise.supervisor import KILLED, Supervisor, sweep
-
-_UNDER_WAY_AFTER_S = 8.0  # assumed, for a program that never reports that it has started
+from ddp_watchdog.system.fence import FENCE, marker_prefix
 
 
 class Run:
     """All the attempts at one job."""
 
     def __init__(
-        self, job: JobSpec, *, max_restarts: int, requeue: bool, standby: bool, notify: str
+        self,
+        job: JobSpec,
+        *,
+        max_restarts: int,
+        requeue: bool,
+        standby: bool,
+        notify: str,
+        host_timeout_s: float,
     ) -> None:
         self._job = job
         self._requeue = requeue
         self._supervisor = Supervisor(requeue)
-        self._policy = RestartPolicy(job.fits_without)
+        self._policy = RestartPolicy(self._ranks_without)
         self._id = uuid.uuid4().hex
         self._attempts = Attempts("ddp run", self._supervisor, job.run_dir, max_restarts, notify)
         self._standby_job = None
@@ -55,15 +61,26 @@ class Run:
             on_host=on_host,
             run_dir=job.run_dir,
         )
+        self._heartbeats = Heartbeats(self._helpers, host_timeout_s)
         self._first_host = self._hosts[0]  # of the latest attempt
+
+    def _ranks_without(self, names: Collection[str]) -> int:
+        are_known = all(self._helpers.named([name]) for name in names)
+        return self._job.ranks_without(self._helpers.named(names)) if are_known else 0
+
+    @property
+    def _left_out(self) -> list[str]:
+        return self._helpers.named(self._policy.left_out)
 
     @property
     def _hosts(self) -> list[str]:
-        return self._job.hosts_in_use(self._policy.left_out)
+        return list(self._job.placed(self._left_out))
 
     def finish(self) -> int:
         """Run attempts until the job ends, and return the exit code of the last."""
         slurm.note_run_dir(self._job.run_dir)
+        if len(self._job.host_names) > 1:
+            self._heartbeats.start()
         with contextlib.closing(self._helpers):
             try:
                 status = self._attempts.run(self._attempt)
@@ -80,16 +97,30 @@ class Run:
         if supervisor.ended_by:
             return Ending(KILLED + supervisor.ended_by)
         self._first_host = self._hosts[0]
+        placed = self._job.placed(self._left_out)
+        if (ranks := sum(placed.values())) < self._job.layout.ranks:
+            say(f"ddp run: going on with {ranks} of {self._job.layout.ranks} ranks.")
         marks = {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        with_helper = set(self._hosts) & set(self._helpers.hosts)
-        several = len(with_helper) == len(self._hosts) > 1
-        when_under_way = partial(self._start_standby, restarts + 1)
-        attempt = _Attempt(run_dir, attempt_prefix(marks), several, when_under_way)
+        with_helper = set(placed) & set(self._helpers.hosts)
+        several = len(with_helper) == len(placed) > 1
         self._attempts.input.feed(launcher := self._launch(restarts))
+        attempt = Attempt(
+            launcher,
+            run_dir=run_dir,
+            prefix=attempt_prefix(marks),
+            may_wait_for_hosts=several,
+            when_under_way=partial(self._start_standby, restarts + 1),
+            lost_hosts=LostHosts(self._helpers, self._heartbeats, placed, attempt_prefix(marks)),
+        )
+        self._heartbeats.job_runs = True
         code = supervisor.follow(launcher, attempt, self._attempts.notifier.look)
+        self._heartbeats.job_runs = False
         self._attempts.input.stop()
         sweep(marks)
+        if several and not (code or attempt.has_started):
+            self._helpers.call_all("ping")  # mpirun may exit with 0 when it loses a host
+            code = int(not with_helper <= set(self._helpers.hosts))
         status = KILLED - code if code < 0 else code
         report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))
         if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
@@ -99,17 +130,47 @@ class Run:
                 _requeue()
             return Ending(status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0))
 
-        backups = find_backups(self._helpers) if may_recover(report) else []
-        decision = self._policy.after(report, code, tuple(backup.step for backup in backups))
-        decision = self._policy.without(with_helper - set(self._helpers.hosts), decision)
-        for backup in backups:
-            recover(self._helpers, backup, self._hosts[0])
-        self._helpers.call_all("forget")
-        # After SIGTERM the ranks save too, and then end as cancelled.
-        if self._requeue and report and report.cause == "cancelled" and attempt.listens():
+        decision = self._recover(report, code, attempt, with_helper)
+        # After SIGTERM the ranks save too, and then end as cancelled. So they do if a host is lost.
+        goes_on = decision.restart and not (supervisor.ended_by or supervisor.asked_to_save)
+        goes_on &= restarts < self._attempts.max_restarts
+        was_cancelled = report and report.cause == "cancelled" and not goes_on
+        if self._requeue and was_cancelled and attempt.listens():
             self._attempts.notifier.look(has_ended=True)  # now, since a requeue ends us too
             _requeue()
         return Ending(status, report, decision)
+
+    def _recover(
+        self, report: Report | None, code: int, attempt: Attempt, with_helper: set[str]
+    ) -> RestartDecision:
+        """Choose the next attempt's hosts, and save for them what the ranks have left in memory."""
+        helpers = self._helpers
+        helpers.call_all("ping")
+        backups = find_backups(helpers) if may_recover(report) else []
+        has_lost_a_host = not with_helper <= set(helpers.hosts) and len(with_helper) > 1
+        reached = tuple(backup.step for backup in backups)
+        decision = self._policy.after(report, code, reached, is_killed=has_lost_a_host)
+        if has_lost_a_host and may_recover(report) and attempt.listens() and not backups:
+            say(f"ddp run: no memory holds the state any more, {FALLBACK}.")
+        while True:
+            answering = helpers.hosts
+            gone = [host for host in helpers.started if host not in answering]
+            silent = [host for host in gone if self._heartbeats.is_silent(host)]
+            decision = self._policy.without(silent, decision, may_live=False)
+            decision = self._policy.without(gone, decision)
+            for backup in backups:
+                recover(helpers, backup, self._hosts)
+            if helpers.hosts == answering:
+                break
+            backups = backups and find_backups(helpers)  # a further host was lost meanwhile
+        helpers.call_all("forget")
+        unreachable = report.blamed if report and report.cause == "unreachable" else []
+        lost = {*silent, *helpers.named(rank.host for rank in unreachable)}
+        if lost := lost | set(gone) & set(self._left_out):
+            fence_off(helpers, sorted(lost))
+            for folder in self._job.run_dir.glob(f"{LIVE}/{attempt.prefix}*"):
+                JobFolder(folder).remove()
+        return decision
 
     def _conclude(self, prefix: str, failed: bool) -> Report | None:
         report = stored_report(self._job.run_dir, prefix)
@@ -125,7 +186,9 @@ class Run:
         if slurm.job_id():  # or a step would wait for the CPUs of the standby's
             variables["SLURM_OVERLAP"] = "1"
         variables |= self._helpers.variables(self._hosts)
-        return job.command(self._policy.left_out, **variables)
+        if len(job.host_names) > 1:
+            variables[FENCE] = marker_prefix(job.run_dir, self._helpers.name)
+        return job.command(self._left_out, **variables)
 
     def _launch(self, restarts: int) -> "subprocess.Popen[bytes]":
         standby = self._standby
@@ -161,49 +224,3 @@ def _requeue() -> None:
         say(f"ddp run: requeueing job {slurm.job_id()}, to resume from its checkpoint.")
         if problem := slurm.requeue():
             say(f"ddp run: SLURM refused ({problem}). Submit it again, with the same run folder.")
-
-
-class _Attempt:
-    """One launch of a job, as its run folder shows it."""
-
-    def __init__(
-        self,
-        run_dir: Path,
-        prefix: str,
-        may_wait_for_hosts: bool,
-        when_under_way: Callable[[], None],
-    ) -> None:
-        """`when_under_way` runs after the job's start, for work that would slow that down."""
-        self._run_dir = run_dir
-        self.prefix = prefix
-        self._started = time.monotonic()
-        self._may_wait_for_hosts = may_wait_for_hosts
-        self._listened = False
-        self._when_under_way: Callable[[], None] | None = when_under_way
-
-    def look(self) -> None:
-        """Check on the launch. The supervisor calls this while it waits."""
-        age_s = time.monotonic() - self._started
-        if self._when_under_way and (self.listens() or age_s > _UNDER_WAY_AFTER_S):
-            action = self._when_under_way
-            self._when_under_way = None
-            action()
-        # Until a rank has started, no watchdog could tell of a launcher that hangs.
-        if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):
-            self._may_wait_for_hosts = False
-        elif self._may_wait_for_hosts and age_s > START_WITHIN_S:
-            self._may_wait_for_hosts = False
-            say(
-                f"ddp run: warning: after {START_WITHIN_S:g} s, no rank has shown itself in "
-                f"{self._run_dir}, so nothing watches this job yet.\n"
-                "The launcher may be waiting for a host: see that each answers it, and that no "
-                "firewall is in the way. Or the program is slow to reach ddp.init()."
-            )
-
-    def listens(self) -> bool:
-        """Whether its ranks have ever been ready to save on a signal."""
-        self._listened = self._listened or is_listening(self._run_dir, self.prefix)
-        return self._listened
-
-    def has_failed(self) -> bool:
-        return bool(stored_report(self._run_dir, self.prefix))

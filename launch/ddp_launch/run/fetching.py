@@ -33,9 +33,10 @@ def send(
     return digest.hexdigest()
 
 
-def send_file(helpers: Helpers, source: str, to: str | None, path: Path) -> None:
+def send_file(helpers: Helpers, source: str, path: Path, to: str | None, place: Path) -> None:
+    """Copy the file at `path` on the host `source`, if there is one, to `place` on the other."""
     if found := helpers.call(source, "listing", str(path.parent)).get(path.name):
-        send(helpers, source, [Extent(str(path), 0, found[0])], to, str(path))
+        send(helpers, source, [Extent(str(path), 0, found[0])], to, str(place))
 
 
 def fetch_results(helpers: Helpers, host: str) -> bool:
@@ -53,7 +54,7 @@ def fetch_results(helpers: Helpers, host: str) -> bool:
             run_dir.mkdir(parents=True, exist_ok=True)
             shelve(run_dir, names)  # they may be another run's
             for name in names:
-                send_file(helpers, host, None, run_dir / name)
+                send_file(helpers, host, run_dir / name, None, run_dir / name)
             say(f"ddp run: fetched {', '.join(sorted(names))} from host {host}.")
     except OSError as error:
         say(f"ddp run: could not fetch the results ({error}). They are in {run_dir} on {host}.")

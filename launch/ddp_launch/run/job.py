@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ddp_launch.run.command import Layout, build_command
-from ddp_launch.run.placement import place
+from ddp_launch.run.placement import place, room_on
 from ddp_launch.run.rank_variables import free_port, with_rank_variables
 from ddp_watchdog.launch.commands import Command, Launcher
-from ddp_watchdog.launch.hosts import Slots, short_name
-from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.launch.hosts import Slots
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class JobSpec:
     variables: dict[str, str]
     program: Sequence[str]
     run_dir: Path
+    min_ranks: int | None = None  # the fewest to go on with, once a host is lost
     port: int = field(default_factory=free_port)  # for a program that opens a store of torch's
     prelude: str = ""  # for the shell that starts each rank
 
@@ -33,16 +33,24 @@ class JobSpec:
         """The names of all hosts, including the spare ones."""
         return [slots.host for slots in self.hosts] or [socket.gethostname()]
 
-    def hosts_in_use(self, left_out: Collection[str]) -> list[str]:
-        """List the hosts that get ranks, with rank 0's first."""
-        return list(self._placed(left_out)) or self.host_names
+    def ranks_without(self, left_out: Collection[str]) -> int:
+        """Return how many ranks fit on the other hosts, or 0 if that is too few."""
+        wanted = self.layout.ranks
+        room = sum(room_on(self.hosts, wanted, self.per_host, left_out).values())
+        return min(room, wanted) if room >= (self.min_ranks or wanted) else 0
 
-    def _placed(self, left_out: Collection[str]) -> dict[str, int]:
-        names = [host for host in self.host_names if short_name(host) in map(short_name, left_out)]
-        return place(self.layout.ranks, self.hosts, self.per_host, names) if self.hosts else {}
+    def placed(self, left_out: Collection[str]) -> dict[str, int]:
+        """Return the number of ranks of each host that gets any, with rank 0's host first."""
+        if not self.hosts:
+            return {self.host_names[0]: self.layout.ranks}
+        ranks = self.ranks_without(left_out) if left_out else self.layout.ranks
+        return place(ranks, self.hosts, self.per_host, left_out)
 
     def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
-        layout = replace(self.layout, hosts=self._placed(left_out))
+        placed = self.placed(left_out)
+        layout = replace(
+            self.layout, ranks=sum(placed.values()), hosts=placed if self.hosts else {}
+        )
         variables = self.variables | variables
         given = os.environ | variables
         program = with_rank_variables(
@@ -54,10 +62,3 @@ class JobSpec:
             prelude=self.prelude,
         )
         return build_command(self.launcher, layout, variables, program)
-
-    def fits_without(self, left_out: Collection[str]) -> bool:
-        known = {short_name(slots.host) for slots in self.hosts}
-        try:
-            return known.issuperset(map(short_name, left_out)) and bool(self._placed(left_out))
-        except UsageError:
-            return False

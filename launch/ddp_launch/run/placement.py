@@ -7,15 +7,19 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.report.phrases import counted
 
 
+def room_on(
+    hosts: list[Slots], ranks: int, per_host: int | None, left_out: Collection[str]
+) -> dict[str, int]:
+    """Return how many of the ranks each host could take."""
+    kept = (slots for slots in hosts if slots.host not in left_out)
+    return {slots.host: min(slots.count or ranks, per_host or ranks) for slots in kept}
+
+
 def place(
     ranks: int, hosts: list[Slots], per_host: int | None, left_out: Collection[str] = ()
 ) -> dict[str, int]:
     """Fill each host to `per_host`, or without that, spread the ranks evenly."""
-    room = {
-        slots.host: min(slots.count or ranks, per_host or ranks)
-        for slots in hosts
-        if slots.host not in left_out
-    }
+    room = room_on(hosts, ranks, per_host, left_out)
     if sum(room.values()) < ranks:
         raise UsageError(
             f"The hosts have room for {counted(sum(room.values()), 'rank')}, not {ranks}.\n"

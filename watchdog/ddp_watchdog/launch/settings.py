@@ -12,6 +12,8 @@ from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.route import Choice
 
 DEFAULT_HANG_TIMEOUT_S = 300.0
+# After a cut of up to 6 s, TCP's retries get through within this time.
+_HOST_TIMEOUT_S = 12.0
 TRANSPORTS = ("auto", "tcp", "ib")
 DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
 # What `ddp run` and `ddp watch` tell the ranks of each attempt.
@@ -103,6 +105,11 @@ def take_notify_command(flag: str | None) -> str:
     """Return the command for events. The job does not inherit it, since it may hold a secret."""
     inherited = os.environ.pop("DDP_NOTIFY", "")
     return (inherited if flag is None else flag).strip()
+
+
+def host_timeout_s() -> float:
+    """After how long a silence `ddp run` gives a host up. 0 leaves that to the hang timeout."""
+    return _seconds("DDP_HOST_TIMEOUT", _HOST_TIMEOUT_S, "to wait for the hang timeout")
 
 
 def backup_mode() -> str:

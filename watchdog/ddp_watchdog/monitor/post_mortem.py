@@ -23,6 +23,7 @@ from ddp_watchdog.report.record import Report
 from ddp_watchdog.report.storage import load_report, shelve_report
 from ddp_watchdog.sources.collector import HostCollector
 from ddp_watchdog.sources.journal_source import JournalSource, jobs_on_this_host
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 from ddp_watchdog.system.files import write_text
 from ddp_watchdog.system.records import decode, encode, write_json
 
@@ -39,6 +40,7 @@ class _Stored:
 
 
 def save_evidence(host: HostEvidence, run_dir: Path, shared: bool) -> None:
+    refuse_if_fenced_off()
     name = re.sub(r"[^\w.-]", "_", f"{host.host}-{host.attempt}.json")
     (run_dir / TESTIMONIES).mkdir(parents=True, exist_ok=True)
     write_text(run_dir / TESTIMONIES / name, encode(_Stored(_FORMAT, host)), shared)

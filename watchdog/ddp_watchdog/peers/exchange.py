@@ -16,6 +16,8 @@ from ddp_watchdog.model.host_evidence import EvidenceRequest, HostEvidence, JobE
 from ddp_watchdog.peers.mailbox import Mailbox
 from ddp_watchdog.peers.status import FINAL, HOSTS, PUBLISH_EVERY_S, HostStatus
 from ddp_watchdog.sources.collector import HostCollector
+from ddp_watchdog.system.fence import is_fenced_off
+from ddp_watchdog.system.files import GuardedIO
 
 _QUESTIONS, _CLAIMS, _LEFT = "questions", "claims", "left"
 _END = "end"
@@ -49,6 +51,7 @@ class EvidenceExchange:
         self._answer: HostEvidence | None = None
         self._published_at_s = self._listened_at_s = -PUBLISH_EVERY_S
         self._mute: dict[str, HostStatus | None] = {}
+        self._files = GuardedIO()
         self.ended = False  # another host has reported, and the job is to end
         self.answered_at_s = self.answered_urgently_at_s = -1e9
 
@@ -113,7 +116,8 @@ class EvidenceExchange:
             self._answer = None
         answers = list(self._answered) if self._answer else []
         status = replace(HostStatus.of(collector), answer=self._answer, answers=tuple(answers))
-        self.mailbox.write(HOSTS, self._name, status)
+        if not self.mailbox.write(HOSTS, self._name, status):
+            self.ended |= bool(self._files.attempt(is_fenced_off))
 
     def ask(
         self, request: EvidenceRequest, urgent_s: float | None, interrupted: Callable[[], bool]

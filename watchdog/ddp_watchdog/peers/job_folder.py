@@ -12,6 +12,7 @@ from typing import TypeVar
 import psutil
 
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 from ddp_watchdog.system.files import GuardedIO, write_text
 from ddp_watchdog.system.records import decode, encode
 
@@ -88,6 +89,7 @@ class JobFolder:
         self._attempt(remove)
 
     def _made(self, topic: str) -> Path:
+        refuse_if_fenced_off()
         # What is read here can end the job, so nobody else may write to it.
         mode = 0o755 if self._shared else 0o700
         self.path.mkdir(mode, parents=True, exist_ok=True)

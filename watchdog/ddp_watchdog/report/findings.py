@@ -11,6 +11,7 @@ from ddp_watchdog.model.run_folder import FINDINGS_NAME, TIMES
 from ddp_watchdog.model.trends import HostTimes, Part
 from ddp_watchdog.report import views
 from ddp_watchdog.report.text import printable
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 from ddp_watchdog.system.files import write_text
 from ddp_watchdog.system.records import decode, encode
 
@@ -19,6 +20,7 @@ SHARES = ("work", "waiting for ranks", "input", "garbage collection")
 
 
 def save_finding(finding: Finding, run_dir: Path, shared: bool) -> None:
+    refuse_if_fenced_off()
     run_dir.mkdir(parents=True, exist_ok=True)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     with open(os.open(run_dir / FINDINGS_NAME, flags, 0o666 if shared else 0o600), "w") as file:

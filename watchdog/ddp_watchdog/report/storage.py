@@ -17,6 +17,7 @@ from ddp_watchdog.model.run_folder import (
 )
 from ddp_watchdog.model.verdict import Cause
 from ddp_watchdog.report.record import FORMAT, Report
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 from ddp_watchdog.system.records import decode, write_json
 
 
@@ -54,6 +55,7 @@ def shelves(run_dir: Path) -> list[Path]:
 
 def shelve_report(run_dir: Path, also: Sequence[str] = ()) -> None:
     """Begin an attempt: move the previous one's report, findings and evidence to attempts/N/."""
+    refuse_if_fenced_off()
     names = [REPORT_NAME, TESTIMONIES, FINDINGS_NAME, NOTIFIED, *also]
     if any((run_dir / name).exists() for name in names):
         shelve(run_dir, [*names, TIMES])

@@ -43,6 +43,12 @@ class Channel:
         """Close the outgoing stream, after the messages that are queued."""
         self._unsent.put(b"")
 
+    def abandon(self) -> None:
+        """Fail the unanswered requests, and ignore whatever the other side may still send."""
+        self.close()
+        self.closed.set()
+        self._fail_unanswered()
+
     def _send(self, message: dict[str, Any]) -> None:
         self._unsent.put(_MARK + json.dumps(message).encode() + b"\n")
 
@@ -57,7 +63,7 @@ class Channel:
 
     def _read(self, incoming: IO[bytes]) -> None:
         with ignoring(OSError), incoming:
-            for line in incoming:
+            for line in itertools.takewhile(lambda _: not self.closed.is_set(), incoming):
                 with ignoring(ValueError, KeyError):
                     self._receive(json.loads(line.partition(_MARK)[2]))
         self.closed.set()

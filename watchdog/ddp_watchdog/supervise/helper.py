@@ -62,7 +62,7 @@ class Helper:
             self._shares_folder = False
             with ignoring(OSError):
                 self._shares_folder = marker in os.listdir(nearest_existing(Path(run_dir)))
-        return {"shares": self._shares_folder}
+        return {"shares": self._shares_folder, "hostname": socket.gethostname()}
 
     def collect(self, run_dir: str) -> dict[str, tuple[str, bool]]:
         """Return the evidence that this host's ranks left, if the launching host cannot see it."""

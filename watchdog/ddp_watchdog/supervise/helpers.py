@@ -63,8 +63,8 @@ class Helpers:
         """Start that module on each host."""
         self.run_dir = run_dir
         self._supervisor = supervisor
-        self._name = uuid.uuid4().hex
-        self._marker = nearest_existing(run_dir) / f".ddp-{self._name}"
+        self.name = uuid.uuid4().hex
+        self._marker = nearest_existing(run_dir) / f".ddp-{self.name}"
         self._channels: dict[str, Channel] = {}
         self._greetings: dict[str, Future[Any]] = {}
         self._warned_of: set[str] = set()
@@ -83,7 +83,7 @@ class Helpers:
                 fcntl.fcntl(process.stdin, fcntl.F_SETPIPE_SZ, PIECE_BYTES)
             handlers = {"mailbox": serve_mailbox, "report": _save_report, "finding": _save_finding}
             channel = self._channels[host] = Channel(process.stdout, process.stdin, handlers)  # type: ignore[arg-type]
-            self._greetings[host] = channel.ask("hello", self._name, str(run_dir), marker)
+            self._greetings[host] = channel.ask("hello", self.name, str(run_dir), marker)
 
     def wait_for(self, hosts: Collection[str]) -> None:
         """Wait until those hosts have answered, and warn of any that are late or have failed."""
@@ -103,10 +103,26 @@ class Helpers:
             )
 
     @property
+    def started(self) -> list[str]:
+        """List the hosts whose helper has ever answered."""
+        return [host for host, g in self._greetings.items() if g.done() and not g.exception()]
+
+    @property
     def hosts(self) -> list[str]:
         """List the hosts whose helper has started, and has not gone."""
-        started = (h for h, g in self._greetings.items() if g.done() and not g.exception())
-        return [host for host in started if not self._channels[host].closed.is_set()]
+        return [host for host in self.started if not self._channels[host].closed.is_set()]
+
+    def hostname(self, host: str) -> str:
+        """Return what the host calls itself, as reports do. The user may have given an address."""
+        greeting = self._greetings[host]
+        return (
+            greeting.result()["hostname"] if greeting.done() and not greeting.exception() else host
+        )
+
+    def named(self, names: Iterable[str]) -> list[str]:
+        """List the hosts that go by any of these names."""
+        short = set(map(short_name, names))
+        return [h for h in self._greetings if {short_name(h), short_name(self.hostname(h))} & short]
 
     def shares_folder(self, host: str) -> bool:
         return bool(self._greetings[host].result()["shares"])
@@ -117,7 +133,7 @@ class Helpers:
     def variables(self, in_use: Collection[str]) -> dict[str, str]:
         """Return the variables that lead ranks on those hosts to their helpers."""
         apart = any(host in in_use and not self.shares_folder(host) for host in self.hosts)
-        return {HELPER: self._name} | ({RELAY: "1"} if apart else {})
+        return {HELPER: self.name} | ({RELAY: "1"} if apart else {})
 
     def ask(self, host: str, *request: object) -> Future[Any]:
         return self._channels[host].ask(*request)
@@ -143,10 +159,8 @@ class Helpers:
                         write_text(path, text, shared)
 
     def drop(self, hosts: Iterable[str]) -> None:
-        names = set(map(short_name, hosts))
-        for host in [host for host in self._greetings if short_name(host) in names]:
-            self._channels[host].close()
-            self._channels[host].closed.set()
+        for host in self.named(hosts):
+            self._channels[host].abandon()
 
     def close(self) -> None:
         """Let the helpers go, and then end whatever the job has left on this host."""

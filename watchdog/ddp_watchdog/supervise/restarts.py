@@ -38,8 +38,9 @@ def _exception_name(traceback: str) -> str:
 class RestartPolicy:
     """Remembers a job's failures, to choose the hosts and network of its next attempt."""
 
-    def __init__(self, fits_without: Callable[[Collection[str]], bool]) -> None:
-        self._fits_without = fits_without
+    def __init__(self, ranks_without: Callable[[Collection[str]], int]) -> None:
+        """`ranks_without` says how many ranks the job would have without some hosts, or 0."""
+        self._ranks_without = ranks_without
         self.choice: Choice | None = None  # to replace the user's
         self.left_out: list[str] = []
         self._untried: list[Choice] | None = None
@@ -52,14 +53,15 @@ class RestartPolicy:
         return {REROUTE: f"{self.choice.transport}:{self.choice.iface}"} if self.choice else {}
 
     def after(
-        self, report: Report | None, exit_code: int, reached: object = None
+        self, report: Report | None, exit_code: int, reached: object = None, is_killed: bool = False
     ) -> RestartDecision:
         """Decide whether to restart after this failure.
 
-        `reached` tells how far the job got, for a program whose journal has no step.
+        `reached` tells how far the job got, for a program whose journal has no step. `is_killed`
+        says that it was ended from outside, whatever the exit code.
         """
         if report is None:
-            if exit_code < 0 or KILLED < exit_code <= KILLED + 64:
+            if is_killed or exit_code < 0 or KILLED < exit_code <= KILLED + 64:
                 return RestartDecision(True, "the job was killed")
             return RestartDecision(False, "it left no report, so its options or input are at fault")
         cause = report.cause.value
@@ -91,12 +93,19 @@ class RestartPolicy:
                 )
         return self._avoid({rank.host for rank in report.blamed}, cause)
 
-    def without(self, lost: Collection[str], decision: RestartDecision) -> RestartDecision:
-        """Also leave out the hosts whose helpers have gone, which a verdict may not name."""
+    def without(
+        self, lost: Collection[str], decision: RestartDecision, may_live: bool = True
+    ) -> RestartDecision:
+        """Also leave out the hosts whose helpers have gone, which a verdict may not name.
+
+        If they `may_live`, and the ranks do not fit without them, they are tried again.
+        """
         known = set(map(short_name, self.left_out))
         lost = sorted(host for host in lost if short_name(host) not in known)
-        if not (decision.restart and lost and self._fits_without([*self.left_out, *lost])):
+        if not (decision.restart and lost):
             return decision
+        if not self._ranks_without([*self.left_out, *lost]):
+            return decision if may_live else _too_few_without(lost)
         self.left_out += lost
         return RestartDecision(
             True, f"{decision.reason}, and now without the lost {name_hosts(lost)}"
@@ -118,9 +127,15 @@ class RestartPolicy:
         self._blame.update(hosts)
         # The launcher itself would hang on a host that does not answer.
         suspects = sorted(h for h in hosts if self._blame[h] > 1 or cause == "unreachable")
-        if suspects and self._fits_without([*self.left_out, *suspects]):
+        # Only a host that is lost is worth going on with fewer ranks.
+        fewest = 1 if cause == "unreachable" else self._ranks_without(self.left_out) or 1
+        if suspects and self._ranks_without([*self.left_out, *suspects]) >= fewest:
             self.left_out += suspects
             return RestartDecision(True, f"{cause}, so now without {name_hosts(suspects)}")
-        if cause == "unreachable":
-            return RestartDecision(False, f"the ranks do not fit without {name_hosts(suspects)}")
-        return RestartDecision(True, cause)
+        return (
+            _too_few_without(suspects) if cause == "unreachable" else RestartDecision(True, cause)
+        )
+
+
+def _too_few_without(hosts: Collection[str]) -> RestartDecision:
+    return RestartDecision(False, f"the ranks do not fit without {name_hosts(hosts)}")

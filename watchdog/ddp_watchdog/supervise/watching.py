@@ -50,7 +50,7 @@ class Watch:
         self._run_dir = run_dir = settings.run_dir.absolute()
         self._supervisor = Supervisor(in_batch_job=False, signals_group=True)
         self._attempts = Attempts("ddp watch", self._supervisor, run_dir, max_restarts, notify)
-        self._policy = RestartPolicy(fits_without=lambda hosts: False)  # the command names them
+        self._policy = RestartPolicy(ranks_without=lambda hosts: 0)  # the command names them
         self._had_parent = run_dir.parent.exists()
         slurm.note_run_dir(run_dir)  # rank 0 does this too, but only if it can be reached
         self._hosts, on_host = _other_hosts(command.arguments)

@@ -1,31 +1,49 @@
 """Writes files that a reader never sees half done, and guards against file systems that hang."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.system.fence import refuse_if_fenced_off
 
 T = TypeVar("T")
+
+_ASIDE = ".ddp-aside"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. Its file takes the place of `path` in one step, after the block."""
+    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}{_ASIDE}")
+    try:
+        yield aside
+        refuse_if_fenced_off()
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Make every `replacing` fail that is under way in that folder."""
+    for aside in folder.glob(f".*{_ASIDE}"):
+        with ignoring(OSError):
+            aside.unlink()
 
 
 def write_text(path: Path, text: str, shared: bool = False) -> None:
     """Replace `path` in one step. Only its owner can read it, or if `shared`, as the umask says."""
-    aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        descriptor = os.open(
-            aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if shared else 0o600
-        )
+    with replacing(path) as aside:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        descriptor = os.open(aside, flags, 0o666 if shared else 0o600)
         with open(descriptor, "w", encoding="utf-8", errors="replace") as file:
             file.write(text)
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
 
 
 def dataclass_text(record: Any) -> str:
