@@ -1,6 +1,7 @@
 """This process's part in the job: the watchdog, MPI and the host, set up once."""
 
 import contextlib
+import itertools
 import os
 import socket
 import sys
@@ -14,7 +15,13 @@ from ddp_launch.refusals import Refusal, launcher_mismatch
 from ddp_launch.startup import Startup
 from ddp_launch.transport.arrangement import unarranged
 from ddp_watchdog.launch.launcher import detect_launch
-from ddp_watchdog.launch.settings import WATCH, Settings, data_path_named, resolve_settings
+from ddp_watchdog.launch.settings import (
+    FIRST_PLACEMENT,
+    WATCH,
+    Settings,
+    data_path_named,
+    resolve_settings,
+)
 from ddp_watchdog.model.errors import UsageError
 from ddp_watchdog.model.evidence import START_UP_CHECK
 from ddp_watchdog.rank.registration import begin_attempt
@@ -83,20 +90,23 @@ class Session:
             "problem": self.watchdog.problem,
             "missed_rdma": missed_rdma,
             "tcp": self.route.transport == "tcp",
+            "first_placement": os.environ.get(FIRST_PLACEMENT, ""),
         }
         peers = self.world.exchange(mine, "start-up")
         by_host: dict[str, list[int]] = {}
         for rank, peer in enumerate(peers):
             by_host.setdefault(peer["host"], []).append(rank)
         self.hosts = list(by_host)
-        self.world.hosts = list(by_host.values())
+        self.ranks_by_host = list(by_host.values())
         self.local_ranks = by_host[socket.gethostname()]
         self.local_rank = self.local_ranks.index(self.rank)
         self.world.job.may_share_memory = not any(peer["no_shm"] for peer in peers)
         self.world.job.checks_replicas = all(peer["check_replicas"] for peer in peers)
-        self.world.job.spans_tcp = len(by_host) > 1 and all(peer["tcp"] for peer in peers)
+        self._arrange_sums(peers[0]["first_placement"], all(peer["tcp"] for peer in peers))
         self._agree_on_data_path([peer["data_path"] for peer in peers])
-        on_host = [peers[rank]["cores"] for rank in self.local_ranks]
+        # The number of threads can change the rounding too, so it stays as on the first hosts.
+        neighbours = next(ranks for ranks in self.world.hosts if self.rank in ranks)
+        on_host = [peers[rank]["cores"] for rank in neighbours]
         self._thread_share = cores.thread_share(
             peers[self.rank]["cores"], on_host, cores.cpu_quota()
         )
@@ -114,6 +124,23 @@ class Session:
             if settings.choice.transport == "ib":
                 raise Refusal(f"--transport ib: {problem}\n{fix}")
             self.warn(f"{problem} {fix}")
+
+    def _arrange_sums(self, first_placement: str, on_tcp: bool) -> None:
+        """Choose the hosts as collectives see them.
+
+        The order of a sum, and so its rounding, depends on which ranks share a host. So after a
+        restart on other hosts, the ranks are grouped as they were at first. Over RDMA that would
+        not help, since MPI chooses the order.
+        """
+        world = self.world
+        world.hosts = self.ranks_by_host
+        world.job.host_of = {rank: n for n, ranks in enumerate(world.hosts) for rank in ranks}
+        counts = [int(count) for count in first_placement.split(",") if count]
+        if sum(counts) == self.size and (on_tcp or len(self.hosts) == 1):
+            bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+            world.hosts = [list(range(*pair)) for pair in bounds]
+            on_tcp = True
+        world.job.spans_tcp = len(world.hosts) > 1 and on_tcp
 
     def _agree_on_data_path(self, wanted: list[str]) -> None:
         if len(set(wanted)) > 1:

@@ -100,8 +100,8 @@ class Backup:
         with self._noting_problems():
             if not self._problem:
                 copy = self._copy(step, state, header or self._lay_out(state))
-        if partners:
-            partners.fill_in(duplicates, places)
+            if partners and 0 in partners.slots:
+                partners.fill_in(duplicates | self._state.slices_like_rank_0s(), places)
         self._copied_at = time.perf_counter()
         self._costs_s.append(describing_s + self._copied_at - started)
         if partners:
@@ -135,7 +135,7 @@ class Backup:
         self._problem = next(filter(None, problems), "") or self._lack_of_room(needs, free)
         if self._problem:
             return
-        if partners := partners_of(session.world.hosts):
+        if partners := partners_of(session.ranks_by_host):
             with_partners = self._needs(sizes, partners)
             if lack := self._lack_of_room(with_partners, free):
                 session.warn(
@@ -144,7 +144,7 @@ class Backup:
                 )
             else:
                 needs = with_partners
-                self._open_partners()
+                self._open_partners(partners)
         if session.rank == 0:
             where = " on the fullest host" if len(needs) > 1 else ""
             print(f"ddp: the backup in memory takes {size_text(max(needs))}{where}.", flush=True)
@@ -155,11 +155,11 @@ class Backup:
         needs = [size * (4 if may_skip_transfers else 2) for size in sizes]
         for rank, partner in partners.items():
             needs[partner] += 2 * sizes[rank]
-        return [sum(needs[rank] for rank in ranks) for ranks in self._session.world.hosts]
+        return [sum(needs[rank] for rank in ranks) for ranks in self._session.ranks_by_host]
 
     def _lack_of_room(self, needs: Sequence[int], free: Sequence[int]) -> str:
         session = self._session
-        for host, ranks, needed in zip(session.hosts, session.world.hosts, needs, strict=True):
+        for host, ranks, needed in zip(session.hosts, session.ranks_by_host, needs, strict=True):
             if 2 * needed > (least := min(free[rank] for rank in ranks)):
                 return (
                     f"it needs {size_text(needed)} on host {host}, "
@@ -167,10 +167,12 @@ class Backup:
                 )
         return ""
 
-    def _open_partners(self) -> None:
+    def _open_partners(self, partners: dict[int, int]) -> None:
         copies = self._folder / COPIES
         companions = self._companions_to_send
-        self._partners = Partners(self._session.world, companions, copies, self._noting_problems)
+        self._partners = Partners(
+            self._session.world, partners, companions, copies, self._noting_problems
+        )
         with self._noting_problems():
             for rank, slots in self._partners.slots.items():
                 self._hand_over(rank, slots, {path: copies / path.name for path in companions})

@@ -139,6 +139,14 @@ class TrainingState:
         }
         return own
 
+    def slices_like_rank_0s(self) -> trees.Tensors:
+        """Return the optimizers' slices that this rank has too, by their names in rank 0's part."""
+        tensors = trees.Tensors()
+        sharded = {n: o for n, o in self._objects.items() if isinstance(o, ShardedOptimizer)}
+        slices = {name: optimizer._slices_like_rank_0s() for name, optimizer in sharded.items()}
+        trees.flatten({"slices": slices}, "rank", tensors)
+        return tensors
+
     def _random_state(self) -> State:
         version, words, spare = random.getstate()
         state: State = {

@@ -75,10 +75,14 @@ class Partners:
     """This rank's transfers: of its own copy to its partner, and of others' copies to it."""
 
     def __init__(
-        self, world: Group, companions: Sequence[Path], companions_to: Path, guard: Guard
+        self,
+        world: Group,
+        partners: Mapping[int, int],
+        companions: Sequence[Path],
+        companions_to: Path,
+        guard: Guard,
     ) -> None:
-        """Collective. Rank 0's `companions` go along, and its partner keeps them in `companions_to`."""
-        partners = partners_of(world.hosts)
+        """Collective. Rank 0's `companions` go along, to the folder `companions_to`."""
         self._world = world
         self._group = world.duplicate("partner copies")
         self._partner = partners[world.rank]
@@ -86,11 +90,11 @@ class Partners:
         self._companions_to = companions_to
         self._companion_names = [path.name for path in companions]
         self._guard = guard
-        # Two slots for each rank whose copy this one keeps.
+        # Two slots for each rank whose copy this one keeps. The first is the one to write next.
         self.slots = {
             rank: deque([Slot(), Slot()]) for rank, p in partners.items() if p == world.rank
         }
-        self._filled: dict[int, list[Range]] = {}
+        self._filled: list[Range] = []  # what `fill_in` has written
         self._thread: threading.Thread | None = None
         self._given_up = False
         self._started_at = 0.0
@@ -110,16 +114,12 @@ class Partners:
             self._thread = None
 
     def fill_in(self, tensors: Tensors, places: Places) -> None:
-        """Begin the next copies. `tensors` equal rank 0's, whose slot has them at `places`."""
-        self._filled = {}
-        for slots in self.slots.values():
-            slots.rotate()
-        if tensors and 0 in self.slots:
-            with self._guard():
-                ranges = [(places[n], places[n] + tensor.nbytes) for n, tensor in tensors.items()]
-                self.slots[0][0].begin(max(stop for _, stop in ranges))
-                self.slots[0][0].fill(tensors, places)
-                self._filled[0] = ranges
+        """Begin rank 0's next copy with `tensors`, which equal those that it has at `places`."""
+        known = {name: tensor for name, tensor in tensors.items() if name in places}
+        if ranges := [(places[name], places[name] + t.nbytes) for name, t in known.items()]:
+            self.slots[0][0].begin(max(stop for _, stop in ranges))
+            self.slots[0][0].fill(known, places)
+            self._filled = ranges
 
     def start(self, step: int, own: memoryview) -> None:
         """Start the transfers of that step. `own` is this rank's copy, or empty if it has none."""
@@ -160,6 +160,8 @@ class Partners:
                     apply_changes(arrival.changes, self._companions_to)
                     if arrival.pieces:
                         self.slots[rank][0].complete(step)
+                self.slots[rank].rotate()
+            self._filled = []
             self._times_s.append(time.perf_counter() - self._started_at)
             self.sent_bytes = sum(map(len, leaving))
 
@@ -167,7 +169,7 @@ class Partners:
         with self._guard():
             if size:
                 memory = memoryview(self.slots[rank][0].begin(size))
-                ranges = missing_ranges(size, self._filled.get(rank, ()))
+                ranges = missing_ranges(size, self._filled if rank == 0 else ())
                 return _Arrival(
                     {(start, stop): memory[start:stop] for start, stop in ranges},
                     [Change(name, at, memoryview(bytearray(count))) for name, at, count in files],

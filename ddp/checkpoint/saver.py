@@ -86,7 +86,9 @@ class Saver:
         seeing = self._world.exchange(sees_folder, "checkpoint folder")
         self._folder_is_shared = all(seeing)
         # The first rank of each host that does not see rank 0's folder. One of them keeps copies.
-        self._unshared_ranks = [ranks[0] for ranks in self._world.hosts[1:] if not seeing[ranks[0]]]
+        self._unshared_ranks = [
+            ranks[0] for ranks in session.ranks_by_host[1:] if not seeing[ranks[0]]
+        ]
         self._copies = Store(folder / COPIES)
         self.backup = Backup(
             session,
@@ -163,7 +165,7 @@ class Saver:
                 else:
                     path.unlink(missing_ok=True)
         if root != 0:
-            hosts = zip(session.hosts, self._world.hosts, strict=True)
+            hosts = zip(session.hosts, session.ranks_by_host, strict=True)
             host = next(name for name, ranks in hosts if root in ranks)
             self.latest = Path(f"{host}:{checkpoint}")
 

@@ -52,7 +52,7 @@ def local_size() -> int:
 
 def _counterparts() -> list[int]:
     """List the ranks, one on each host, that have the same local rank as this one."""
-    return [ranks[local_rank()] for ranks in _session().world.hosts if len(ranks) > local_rank()]
+    return [ranks[local_rank()] for ranks in _session().ranks_by_host if len(ranks) > local_rank()]
 
 
 def cross_rank() -> int:
@@ -64,7 +64,7 @@ def cross_size() -> int:
 
 
 def is_homogeneous() -> bool:
-    return len(set(map(len, _session().world.hosts))) == 1
+    return len(set(map(len, _session().ranks_by_host))) == 1
 
 
 def mpi_threads_supported() -> bool:

@@ -216,10 +216,18 @@ class ShardedOptimizer(optim.Optimizer):
 
     def _slices(self) -> list[dict[str, Any]]:
         """Return this rank's part of the state, for `sharded_state.join`. It is not collective."""
-        pieces = (piece for group in self._pieces for piece in group)
-        slices = [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
+        slices = self._own_slices()
         # When each host has the whole state, only that of rank 0's host is saved.
         return slices if 0 in self._sharers.members else [s | {"state": {}} for s in slices]
+
+    def _own_slices(self) -> list[dict[str, Any]]:
+        pieces = (piece for group in self._pieces for piece in group)
+        return [sharded_state.describe_slice(self._inner, piece) for piece in pieces]
+
+    def _slices_like_rank_0s(self) -> list[dict[str, Any]]:
+        """Return this rank's part if rank 0 has the same, because each host has the whole state."""
+        is_alike = self._sharers.rank == 0 and self._sharers.size == len(self._world.hosts[0])
+        return self._own_slices() if is_alike else []
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a state from the plain optimizer, or from this one at any rank count."""

@@ -94,7 +94,7 @@ def _set_torchruns_variables(session: Session) -> None:
         "WORLD_SIZE": session.size,
         "LOCAL_RANK": session.local_rank,
         "LOCAL_WORLD_SIZE": len(session.local_ranks),
-        "GROUP_RANK": list(session.world.hosts).index(session.local_ranks),
+        "GROUP_RANK": session.ranks_by_host.index(session.local_ranks),
     }
     if session.size == 1 and (believed := os.environ.get("WORLD_SIZE", "1")) != "1":
         session.warn(

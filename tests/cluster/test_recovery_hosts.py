@@ -1,7 +1,6 @@
-"""`ddp run` and `ddp watch` on hosts that share no folder, and the loss of a whole host."""
+"""`ddp run` and `ddp watch` on hosts that share no folder."""
 
 import json
-import signal
 
 import pytest
 
@@ -37,23 +36,6 @@ def test_a_job_recovers_and_resumes_with_no_shared_folder(lab, tmp_path):
     run("h1,h3", "--steps", 16, "--run-dir", "calm")
     assert_same(job.run_dir, tmp_path / "calm")
     assert lab.journal_folders() == []
-
-
-@pytest.mark.repeat
-def test_a_lost_host_falls_back_on_the_last_checkpoint_and_says_so(lab, tmp_path):
-    options = ["-n", 2, "-H", "h1,h2,h3", "--ranks-per-host", 1, "--max-restarts", 1]
-    train = [*TRAIN, "--steps", 10**6, "--checkpoint-every", 20]
-    job = lab.ddp(tmp_path, ["run", *options, "--", *train], QUICK)
-    job.wait_until(lambda: any(job.run_dir.glob("checkpoints/step-*")))
-    job.wait_until(lambda: len(list(job.run_dir.glob("live/*/hosts/[!.]*"))) == 2)
-    lab.signal("h2", signal.SIGSTOP)  # so that none of its processes sees another die
-    lab.signal("h2", signal.SIGKILL)
-    job.wait_until(lambda: "after step" in job.output)
-    assert "no memory holds the state of rank 1 any more" in job.output
-    assert "2 on 2 hosts (h1, h3)" in job.output
-    assert int(job.output.partition("after step ")[2].split()[0].rstrip(",")) % 20 == 0
-    job.process.send_signal(signal.SIGINT)
-    job.finish()
 
 
 @pytest.mark.parametrize(

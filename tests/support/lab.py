@@ -194,6 +194,11 @@ class Lab:
             f"nft add rule inet fault input {rule}",
         )
 
+    def set_links(self, host, state):
+        """`state` is up or down. It acts on the switch's side, as a pulled cable does."""
+        switch = f"ip -n {self.name}-switch"
+        shell("\n".join(f"{switch} link set {host}{network} {state}" for network in NETWORKS))
+
     def drop_large_packets(self, host, interface="eth1"):
         self.filter(host, f"iifname {interface} meta length gt 1200 drop")
 
@@ -211,6 +216,7 @@ class Lab:
             self._jobs.pop().kill()
         for host in HOSTS:
             (self.folder / f"{host}.sh").unlink(missing_ok=True)
+            self.set_links(host, "up")
             self.run(host, "nft flush ruleset; tc qdisc del dev eth1 root 2>/dev/null || true")
             for leftover in (self.memory / host).iterdir():
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

@@ -6,6 +6,7 @@ from verdicts import NEVER, SHORT
 
 NCCL_FAULTS = PROGRAMS / "nccl_faults.py"
 _BLOCKING = {"TORCH_NCCL_BLOCKING_WAIT": "1"}
+_EAGER = {"TEST_EAGER": "1", "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0"}
 # torch waits four times this long between its timeout and its abort.
 _NCCLS = NEVER | {"TEST_NCCL_TIMEOUT_S": "4", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "750"}
 # Whose timeout ends the hang, and how.
@@ -15,7 +16,7 @@ SETTINGS = {
     "nccls": _NCCLS,  # torchrun has it abort the communicators, and then the process
     "nccls_plain": _NCCLS | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"},  # as under other launchers
     "nccls_blocking": _NCCLS | _BLOCKING,  # the wait raises
-    "eager_as_rocm": SHORT | {"TEST_EAGER": "1", "TEST_AS_ROCM": "1"},
+    "eager_as_rocm": SHORT | _EAGER | {"TEST_AS_ROCM": "1"},
 }
 _ALL = "ours ours_blocking nccls nccls_plain nccls_blocking"
 

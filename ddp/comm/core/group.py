@@ -51,7 +51,8 @@ class Group:
     ) -> None:
         """`members` are ranks of the world, and default to all of them.
 
-        `hosts` lists the ranks on each host, as this group numbers them.
+        `hosts` lists the ranks on each host, as this group numbers them. After a restart on other
+        hosts, those are the ranks that shared a host at first.
         """
         self.mpi = mpi
         self.name = name
@@ -134,7 +135,8 @@ class Group:
         if self._layout is None:
             several = len(self.hosts) > 1
             with self.call("comm_split", "hosts") if several else contextlib.nullcontext():
-                self._layout = HostLayout(self.mpi, self.hosts)
+                host_of = [self.job.host_of[member] for member in self.members]
+                self._layout = HostLayout(self.mpi, self.hosts, host_of)
         return self._layout
 
     def barrier(self, label: str = "") -> None:

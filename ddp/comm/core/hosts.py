@@ -14,13 +14,22 @@ class HostLayout:
     part over the host's ranks, and then with the owners of the same slice on the other hosts.
     """
 
-    def __init__(self, mpi: MPI.Intracomm, hosts: Sequence[Sequence[int]]) -> None:
-        """Split `mpi`, which is collective. `hosts` lists each host's ranks."""
+    def __init__(
+        self, mpi: MPI.Intracomm, hosts: Sequence[Sequence[int]], host_of: Sequence[int]
+    ) -> None:
+        """Split `mpi`, which is collective. `hosts` lists each host's ranks.
+
+        `host_of` says where each rank really is, since a restart may scatter those of a host.
+        """
         rank = mpi.Get_rank()
         self.hosts = hosts
         host_index = next(index for index, ranks in enumerate(hosts) if rank in ranks)
         self.local_ranks = hosts[host_index]
         self.local_rank = self.local_ranks.index(rank)
+        self.sharers: list[Sequence[int]] = []  # the ranks that can map one window
+        for ranks in hosts:
+            is_whole = len({host_of[rank] for rank in ranks}) == 1
+            self.sharers += [ranks] if is_whole else [[rank] for rank in ranks]
         # Each slice needs an owner on every host, so the smallest host sets their number.
         self.slices = min(map(len, hosts))
         self.within = mpi

@@ -14,6 +14,7 @@ class JobContext:
         self.watchdog = watchdog
         self.may_share_memory = False
         self.spans_tcp = False  # there are several hosts, and they talk over TCP
+        self.host_of: dict[int, int] = {}  # for each rank, the number of the host that it is on
         self.checks_replicas = True
         self.data_path = "mpi"  # or auto, nccl or gloo
         self.late_checks = LateChecks(self.warn)

@@ -71,6 +71,7 @@ class WindowPath(transfers.MpiPath):
 
     def __init__(self, group: Group, window: Window, chunk_bytes: int) -> None:
         super().__init__(group.mpi)
+        self._window = window
         self._layout = window.layout
         self._across = window.across
         self.chunk_bytes = chunk_bytes
@@ -105,12 +106,12 @@ class WindowPath(transfers.MpiPath):
                 layout = self._chunk_layout(len(chunk), dtype)
                 for part, in_outbox in layout.others_blocks:
                     in_outbox[:] = chunk[part]
-                self._barrier()
+                self._barrier(len(chunk), before_sums=True)
                 if mine := chunk[layout.own_block]:
                     self._reduce_block(_typed(mine, dtype), layout.operands, op)
                     for copy in layout.copies:
                         copy[:] = mine
-                self._barrier()
+                self._barrier(len(chunk), before_sums=False)
                 for part, in_outbox in layout.others_blocks:
                     chunk[part] = in_outbox
 
@@ -127,8 +128,10 @@ class WindowPath(transfers.MpiPath):
         if narrow:
             mine.copy_(torch.from_numpy(total))
 
-    def _barrier(self) -> None:
-        """Wait for this host's ranks."""
+    def _barrier(self, size: int, before_sums: bool) -> None:
+        """Wait for this host's ranks, and for what they have written of a chunk of that size."""
+        if self._window.scattered:
+            return self._window.pass_slices(0, split_evenly(size, self._layout.slices), before_sums)
         if not _STORES_ARE_ORDERED:
             return self._layout.barrier()
         mine = self._arrivals[self._layout.local_rank]

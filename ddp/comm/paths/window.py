@@ -10,7 +10,7 @@ import mmap
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ import torch
 from ddp.comm.core.group import Group
 from ddp.comm.core.hosts import HostLayout
 from ddp.comm.paths.tcp_ring import mpi_path_for
-from ddp.comm.paths.transfers import DataPath
+from ddp.comm.paths.transfers import DataPath, MpiPath
 from ddp_watchdog.model.log import ignoring
 from ddp_watchdog.report.phrases import size_text
 
@@ -78,6 +78,26 @@ class Window:
     regions: list[Arena]  # the same for the ranks of a host
     layout: HostLayout
     across: DataPath | None  # to the ranks that own our slice on the other hosts
+    # To the host's other ranks, if a restart has scattered them. Each then has regions of its own.
+    scattered: MpiPath | None
+
+    def pass_slices(self, offset: int, bounds: Sequence[int], to_owners: bool) -> None:
+        """Among scattered ranks, do with messages what shared memory does by itself.
+
+        Each slice of each region goes to that slice's owner, or comes back from it. The slices have
+        these `bounds`, in bytes from `offset`.
+        """
+        assert self.scattered
+        me = self.layout.local_rank
+        others = [rank for rank in range(len(self.regions)) if rank != me]
+
+        def slice_of(region: int, owner: int) -> torch.Tensor:
+            low, high = bounds[owner : owner + 2] if owner < self.layout.slices else (0, 0)
+            return self.regions[region].tensor(offset + low, high - low, torch.uint8)
+
+        ours = {rank: slice_of(me, rank) for rank in others}
+        owned = {rank: slice_of(rank, me) for rank in others}
+        self.scattered.swap(*((ours, owned) if to_owners else (owned, ours)))
 
 
 class _Proposal(NamedTuple):
@@ -100,7 +120,10 @@ def open_window(
     if group.size == len(group.hosts) or not region_bytes or not group.job.may_share_memory:
         return None
     layout = group.layout()
+    if len(layout.sharers) > len(layout.hosts) and not each_rank:
+        return None  # only sums are worth the messages of `pass_slices`
     local = layout.local_ranks
+    sharers = next(ranks for ranks in layout.sharers if group.rank in ranks)
     region_bytes = aligned(region_bytes, mmap.PAGESIZE)
     regions = len(local) if each_rank else 1
     total = region_bytes * regions
@@ -115,10 +138,14 @@ def open_window(
         problem = f"needs {size_text(needed)} of {SHM}, and {size_text(free)} is free"
     else:
         try:
-            path = SHM / f"ddp-window-{proposals[local[0]].file_id}"
-            memory = _map_together(exchange, layout, path, total)
+            path = SHM / f"ddp-window-{proposals[sharers[0]].file_id}"
+            memory = _map_together(
+                exchange, layout, path, total, (sharers.index(group.rank), len(sharers))
+            )
             across = mpi_path_for(group.job, layout.across) if layout.across else None
-            return Window([Arena(memory, n * region_bytes) for n in range(regions)], layout, across)
+            scattered = mpi_path_for(group.job, layout.within) if sharers != local else None
+            arenas = [Arena(memory, n * region_bytes) for n in range(regions)]
+            return Window(arenas, layout, across, scattered)
         except OSError as error:
             problem = f"could not get {size_text(total)} of {SHM} ({error})"
     if purpose:
@@ -129,8 +156,13 @@ def open_window(
     return None
 
 
-def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
-    """Create and map the host's file. It raises the same OSError on every rank, or on none."""
+def _map_together(
+    exchange: Exchange, layout: HostLayout, path: Path, size: int, part: tuple[int, int]
+) -> mmap.mmap:
+    """Create and map the host's file. It raises the same OSError on every rank, or on none.
+
+    `part` is this rank's place among those that map the file, and their number.
+    """
 
     def raise_if_any(problem: str) -> None:
         if problems := list(filter(None, exchange(problem))):
@@ -152,12 +184,12 @@ def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int)
         # Ranks in separate containers can share a host name and yet not a /dev/shm.
         status = os.fstat(descriptor)
         files = exchange([status.st_dev, status.st_ino])
-        if any(files[r] != files[ranks[0]] for ranks in layout.hosts for r in ranks):
+        if any(files[r] != files[ranks[0]] for ranks in layout.sharers for r in ranks):
             raise OSError("the ranks do not see the same one")
         try:
             # Each rank reserves its own part, which places those pages near its cores.
-            share = aligned(-(-size // len(layout.local_ranks)), mmap.PAGESIZE)
-            os.posix_fallocate(descriptor, layout.local_rank * share, share)
+            share = aligned(-(-size // part[1]), mmap.PAGESIZE)
+            os.posix_fallocate(descriptor, part[0] * share, share)
         except OSError as error:
             problem = error.strerror or str(error)
         raise_if_any(problem)

@@ -48,6 +48,7 @@ class HostBuffer:
         self._offset = offset
         self._reduction = reduction
         self._scale = reduction.scale(group.size)
+        self._window = window
         self._across = window.across if window else None
         self.flat = arena.tensor(offset, count, dtype)
         self.shared = window is not None
@@ -99,11 +100,18 @@ class HostBuffer:
             if not self.shared:
                 average_over(paths_of(group).mpi, self.flat, self._reduction)
                 return
+            self._pass_slices(to_owners=True)
             if self._across:
                 self._average_across_hosts()
             else:
                 self._average_my_slice()
+            self._pass_slices(to_owners=False)
             group.layout().barrier()  # the other ranks write the rest of our buffer
+
+    def _pass_slices(self, to_owners: bool) -> None:
+        if (window := self._window) and window.scattered:
+            bounds = split_evenly(len(self.flat), window.layout.slices)
+            window.pass_slices(self._offset, [n * self.flat.itemsize for n in bounds], to_owners)
 
     def seal(self) -> None:
         """Nothing to do: only a GPU's buffer must be told that all values have been supplied."""

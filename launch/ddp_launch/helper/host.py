@@ -33,7 +33,7 @@ class RecoveryHelper(Helper):
         return super().hello(name, run_dir, marker) | {"files": files.listing(run_dir)}
 
     def copies(self) -> list[dict[str, Any]]:
-        """List the whole copies that this host's ranks have left, of their own state or a partner's."""
+        """List the whole copies that this host's ranks have left, of their state or another's."""
         with self._lock:
             found = [
                 copy_in(slot, owner) for owner, slots in self._slots.values() for slot in slots

@@ -37,7 +37,6 @@ class Attempt:
         self._started = time.monotonic()
         self._may_wait_for_hosts = may_wait_for_hosts
         self._listened = False
-        self.has_started = False  # a rank has shown itself in the run folder
         self._when_under_way: Callable[[], None] | None = when_under_way
 
     def look(self) -> None:
@@ -52,8 +51,9 @@ class Attempt:
             self._when_under_way = None
             action()
         # Until a rank has started, no watchdog could tell of a launcher that hangs.
-        self.has_started = self.has_started or any(self._run_dir.glob(f"{LIVE}/{self.prefix}*"))
-        if self._may_wait_for_hosts and not self.has_started and age_s > START_WITHIN_S:
+        if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):
+            self._may_wait_for_hosts = False
+        elif self._may_wait_for_hosts and age_s > START_WITHIN_S:
             self._may_wait_for_hosts = False
             say(
                 f"ddp run: warning: after {START_WITHIN_S:g} s, no rank has shown itself in "

@@ -62,6 +62,7 @@ class Run:
             run_dir=job.run_dir,
         )
         self._heartbeats = Heartbeats(self._helpers, host_timeout_s)
+        self._first_counts: dict[int, list[int]] = {}  # of each host's ranks, by their total
         self._first_host = self._hosts[0]  # of the latest attempt
 
     def _ranks_without(self, names: Collection[str]) -> int:
@@ -102,8 +103,7 @@ class Run:
             say(f"ddp run: going on with {ranks} of {self._job.layout.ranks} ranks.")
         marks = {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        with_helper = set(placed) & set(self._helpers.hosts)
-        several = len(with_helper) == len(placed) > 1
+        several = len(placed) > 1 and set(placed) <= set(self._helpers.hosts)
         self._attempts.input.feed(launcher := self._launch(restarts))
         attempt = Attempt(
             launcher,
@@ -117,10 +117,10 @@ class Run:
         code = supervisor.follow(launcher, attempt, self._attempts.notifier.look)
         self._heartbeats.job_runs = False
         self._attempts.input.stop()
+        # mpirun may exit with 0 when it loses a host.
+        has_lost_a_host = several and self._heartbeats.has_just_lost_one_of(placed)
+        code = code or int(has_lost_a_host)
         sweep(marks)
-        if several and not (code or attempt.has_started):
-            self._helpers.call_all("ping")  # mpirun may exit with 0 when it loses a host
-            code = int(not with_helper <= set(self._helpers.hosts))
         status = KILLED - code if code < 0 else code
         report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))
         if supervisor.asked_to_save and attempt.listens() and status > KILLED and not report:
@@ -130,7 +130,7 @@ class Run:
                 _requeue()
             return Ending(status or (KILLED + supervisor.ended_by if supervisor.ended_by else 0))
 
-        decision = self._recover(report, code, attempt, with_helper)
+        decision = self._recover(report, code, attempt, has_lost_a_host)
         # After SIGTERM the ranks save too, and then end as cancelled. So they do if a host is lost.
         goes_on = decision.restart and not (supervisor.ended_by or supervisor.asked_to_save)
         goes_on &= restarts < self._attempts.max_restarts
@@ -141,13 +141,11 @@ class Run:
         return Ending(status, report, decision)
 
     def _recover(
-        self, report: Report | None, code: int, attempt: Attempt, with_helper: set[str]
+        self, report: Report | None, code: int, attempt: Attempt, has_lost_a_host: bool
     ) -> RestartDecision:
         """Choose the next attempt's hosts, and save for them what the ranks have left in memory."""
         helpers = self._helpers
-        helpers.call_all("ping")
         backups = find_backups(helpers) if may_recover(report) else []
-        has_lost_a_host = not with_helper <= set(helpers.hosts) and len(with_helper) > 1
         reached = tuple(backup.step for backup in backups)
         decision = self._policy.after(report, code, reached, is_killed=has_lost_a_host)
         if has_lost_a_host and may_recover(report) and attempt.listens() and not backups:
@@ -157,7 +155,7 @@ class Run:
             gone = [host for host in helpers.started if host not in answering]
             silent = [host for host in gone if self._heartbeats.is_silent(host)]
             decision = self._policy.without(silent, decision, may_live=False)
-            decision = self._policy.without(gone, decision)
+            decision = self._policy.without(self._worth_leaving(gone, report), decision)
             for backup in backups:
                 recover(helpers, backup, self._hosts)
             if helpers.hosts == answering:
@@ -171,6 +169,13 @@ class Run:
             for folder in self._job.run_dir.glob(f"{LIVE}/{attempt.prefix}*"):
                 JobFolder(folder).remove()
         return decision
+
+    def _worth_leaving(self, gone: list[str], report: Report | None) -> list[str]:
+        """A host that gave evidence has lost only its helper, which is not worth fewer ranks."""
+        heard = self._helpers.named(host.name for host in report.hosts) if report else []
+        left_out = self._left_out
+        is_free = self._job.ranks_without([*left_out, *gone]) == self._job.ranks_without(left_out)
+        return [host for host in gone if is_free or host not in heard]
 
     def _conclude(self, prefix: str, failed: bool) -> Report | None:
         report = stored_report(self._job.run_dir, prefix)
@@ -188,7 +193,9 @@ class Run:
         variables |= self._helpers.variables(self._hosts)
         if len(job.host_names) > 1:
             variables[FENCE] = marker_prefix(job.run_dir, self._helpers.name)
-        return job.command(self._left_out, **variables)
+        counts = list(job.placed(self._left_out).values())
+        first_counts = self._first_counts.setdefault(sum(counts), counts)
+        return job.command(self._left_out, first_counts, **variables)
 
     def _launch(self, restarts: int) -> "subprocess.Popen[bytes]":
         standby = self._standby

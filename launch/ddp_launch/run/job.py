@@ -11,6 +11,7 @@ from ddp_launch.run.placement import place, room_on
 from ddp_launch.run.rank_variables import free_port, with_rank_variables
 from ddp_watchdog.launch.commands import Command, Launcher
 from ddp_watchdog.launch.hosts import Slots
+from ddp_watchdog.launch.settings import FIRST_PLACEMENT
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,20 @@ class JobSpec:
         ranks = self.ranks_without(left_out) if left_out else self.layout.ranks
         return place(ranks, self.hosts, self.per_host, left_out)
 
-    def command(self, left_out: Collection[str] = (), **variables: str) -> Command:
+    def command(
+        self, left_out: Collection[str] = (), first_counts: Sequence[int] = (), **variables: str
+    ) -> Command:
+        """`first_counts` are the hosts' ranks in the first attempt that had as many as this one."""
         placed = self.placed(left_out)
         layout = replace(
             self.layout, ranks=sum(placed.values()), hosts=placed if self.hosts else {}
         )
         variables = self.variables | variables
+        if len(first_counts) > 1 and list(first_counts) != list(placed.values()):
+            # The ranks keep their number of threads, so a host may have more of those than cores.
+            layout = replace(layout, bind="none" if layout.bind == "auto" else layout.bind)
+            variables.setdefault("OMP_WAIT_POLICY", os.environ.get("OMP_WAIT_POLICY", "PASSIVE"))
+            variables[FIRST_PLACEMENT] = ",".join(map(str, first_counts))
         given = os.environ | variables
         program = with_rank_variables(
             self.program,

@@ -32,6 +32,7 @@ from ddp_watchdog.system.records import decode
 
 _TICK_S = 0.5
 _ANSWER_S = 5.0
+_LATELY_S = 15.0
 _SHARE_WAITED = 0.25  # of the timeout, for which a rank must have waited
 
 
@@ -42,6 +43,7 @@ class Heartbeats:
         self._helpers = helpers
         self.timeout_s = timeout_s or float("inf")
         self._pings: dict[str, Future[Any]] = {}
+        self._heard_at = defaultdict[str, float](time.monotonic)
         self.silent_s = defaultdict[str, float](float)
         # A silence alone does not end a running job. At other times it is enough to drop a helper.
         self.job_runs = False
@@ -63,10 +65,18 @@ class Heartbeats:
                     self._helpers.drop([host])
             else:
                 self.silent_s[host] = 0
+                self._heard_at[host] = time.monotonic()
                 self._pings[host] = self._helpers.ask(host, "ping")
 
     def is_silent(self, host: str) -> bool:
         return self.silent_s[host] >= self.timeout_s
+
+    def has_just_lost_one_of(self, hosts: Collection[str]) -> bool:
+        """Wait until each helper answers or is dropped, and say if one of these went lately."""
+        since = time.monotonic() - _LATELY_S
+        self._helpers.call_all("ping")
+        gone = (host for host in hosts if host not in self._helpers.hosts)
+        return any(self.is_silent(host) or self._heard_at[host] > since for host in gone)
 
 
 class LostHosts:

@@ -18,6 +18,8 @@ TRANSPORTS = ("auto", "tcp", "ib")
 DATA_PATHS = ("auto", "mpi", "nccl", "gloo")
 # What `ddp run` and `ddp watch` tell the ranks of each attempt.
 REROUTE = "DDP_REROUTE"
+# Set by `ddp run` when the same ranks lie otherwise on hosts than before: how many each host had.
+FIRST_PLACEMENT = "DDP_FIRST_PLACEMENT"
 RESTARTS = "DDP_RESTART_COUNT"
 RUN_ID = "DDP_RUN_ID"  # set by `ddp run` alone
 WATCH = "DDP_WATCH"  # set by `ddp watch`, to the run folder in which it will look for a report
