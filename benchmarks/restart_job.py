@@ -1,4 +1,4 @@
-"""One training loop for `ddp run` and for `torchrun`, which logs the time of each step.
+"""One training loop for `ddp run`, `torchrun` and torchft, which logs the time of each step.
 
 Under torchrun it saves and resumes as PyTorch's tutorials do, with `torch.save` on rank 0.
 """
@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -16,6 +17,8 @@ import ddp
 from ddp.bench.workload import adamw, mlp, stepper
 
 CHECKPOINT_EVERY_S = 6.0
+# As long as `ddp run` waits for a silent host. By default, Gloo would wait for half an hour.
+TIMEOUT = timedelta(seconds=12)
 
 
 def train(step: Callable[[], None], done: int, rank: int, after: Callable[[int], None]) -> None:
@@ -39,8 +42,8 @@ def with_ddp_run() -> None:
 def with_torchrun() -> None:
     # Without keys of its own, a restarted rank can read a dead one's address from the store.
     store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    store = dist.PrefixStore(f"{os.environ['TORCHELASTIC_RESTART_COUNT']} {size}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     model = torch.nn.parallel.DistributedDataParallel(mlp(width))
     optimizer, path, done, saved_at = adamw(model), folder / "saved.pt", 0, time.monotonic()
     if path.exists():
@@ -58,5 +61,39 @@ def with_torchrun() -> None:
     train(stepper(model, optimizer, rank), done, rank, save_if_due)
 
 
+def with_torchft() -> None:
+    """Each host is a replica of one rank. Survivors go on with their own shares of the batch."""
+    import torchft
+
+    module = mlp(width)
+    optimizer = adamw(module)
+
+    def load(state: dict[str, dict[str, object]]) -> None:
+        module.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(TIMEOUT),
+        load_state_dict=load,
+        state_dict=lambda: {"model": module.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=2,
+        replica_id=(host := os.uname().nodename),
+        timeout=TIMEOUT,
+    )
+    replica = int(host[1:]) - 1
+    model = torchft.DistributedDataParallel(manager, module)
+    attempt = stepper(model, torchft.Optimizer(manager, optimizer), replica)
+
+    def step() -> None:
+        before = manager.current_step()
+        while manager.current_step() == before:  # a step that fails is not counted
+            attempt()
+
+    train(step, 0, replica, lambda _: None)
+
+
 folder, width = Path(sys.argv[1]), int(sys.argv[2])
-with_torchrun() if dist.is_torchelastic_launched() else with_ddp_run()
+if "TORCHFT_LIGHTHOUSE" in os.environ:
+    with_torchft()
+else:
+    with_torchrun() if dist.is_torchelastic_launched() else with_ddp_run()

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.hosts
 
 PROGRAM = PROGRAMS / "lost_hosts.py"
 STEPS = 40
-TRAIN = ["-m", "ddp.train", *STEADY, "--data", f"{OWN}:NoisyPoints", "--steps", STEPS]
-NOISY = [*TRAIN, "--model", f"{PROGRAM}:model", "--val-fraction", 0.25]
+TRAIN = ["-m", "ddp.train", *STEADY, "--steps", STEPS]
+NOISY = [*TRAIN, "--model", f"{PROGRAM}:model", "--data", f"{OWN}:NoisyPoints"]
+NOISY += ["--val-fraction", 0.25, "--batch-size", 14]
 PLAIN = [*TRAIN, "--model", f"{PROGRAM}:plain_model", "--optimizer", "sgd"]
 OWN_LOOP = [PROGRAM, STEPS]
 
@@ -34,7 +35,17 @@ class Runs:
         self.log.write_text("")
         self.slow.touch()
         env = QUICK | self.logins.variables | {"TEST_STEPS": str(self.log)} | env
-        command = ["run", "--backup", "every-step", *options, "--", "python", *program]
+        command = [
+            "run",
+            "-x",
+            "TEST_STEPS",
+            "--backup",
+            "every-step",
+            *options,
+            "--",
+            "python",
+            *program,
+        ]
         self.job = self.lab.ddp(self.folder, command, env)
         return self.job
 
@@ -171,12 +182,12 @@ def test_a_host_that_is_away_for_a_few_seconds_is_kept(runs, lab):
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_healthy_job_outlives_a_helper(runs, lab, number):
     lab.unshare(runs.folder / "run")  # so that the host's sentinel falls silent too
-    job = runs.start(["-n", 2, "-H", "h1,h2"], [*NOISY, "--steps", 150], DDP_HOST_TIMEOUT="4")
+    job = runs.start(["-n", 2, "-H", "h1,h2"], [*NOISY, "--steps", 90], DDP_HOST_TIMEOUT="4")
     runs.wait_for_step(5)
     (helper,) = [process for process in lab.processes("h2") if process.name() == "ddp-helper"]
     helper.send_signal(number)
-    runs.wait_for_step(140)
-    helper.kill() if number == signal.SIGSTOP else None
+    runs.wait_for_step(80)
+    lab.signal("h2", signal.SIGCONT)
     assert "unreachable" not in runs.succeed().output and "restart" not in job.output
 
 

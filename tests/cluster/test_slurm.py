@@ -9,7 +9,7 @@ import pytest
 from compiling import CASES, build
 from environments import environment_without_us
 from lab import HOSTS
-from launching import QUICK_START
+from launching import PROGRAMS, QUICK_START
 from sample_data import OWN, metrics
 from slurm_cluster import Cluster
 from tiers import repeats_but
@@ -259,3 +259,33 @@ def test_a_c_program_is_watched_under_srun(cluster, tmp_path):
     assert f"plain_mpi.c:{CASES['blocked'].lines[0]} in blocked, on host h2" in report["summary"]
     assert_told_once(job.output, report)
     assert cluster.lab.journal_folders() == []
+
+
+@pytest.mark.repeat
+@pytest.mark.parametrize("is_marked_down", [False, True])
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_a_job_goes_on_without_a_node_that_is_lost(cluster, tmp_path, launcher, is_marked_down):
+    """SLURM itself marks a silent node as down only after five minutes."""
+    options = [
+        "-N",
+        3,
+        "--min-ranks",
+        2,
+        "--launcher",
+        launcher,
+        "--setup",
+        "export TEST_STEPS=log",
+    ]
+    train = ["-m", "ddp.train", "--model", f"{PROGRAMS}/lost_hosts.py:plain_model", "--steps", 60]
+    (tmp_path / "log.slow").touch()
+    job = submit(cluster, tmp_path, *options, "--", "python", *train)
+    job.wait_until(lambda: steps(job) > 20)
+    with cluster.without("h2"):
+        if is_marked_down:
+            cluster.run("scontrol", "update", "nodename=h2", "state=down", "reason=lost")
+        job.wait_until(lambda: "Trained" in job.output or "the job failed" in job.output)
+        job.wait_until(lambda: job.field("JobState") != "RUNNING")
+        assert (job.field("ExitCode"), job.field("Restarts")) == ("0:0", "0"), job.output
+    assert "2 on 2 hosts (h1, h3)" in job.output
+    assert [row["step"] for row in metrics(job.run_dir, "train")] == list(range(1, 61))
+    assert len((tmp_path / "log").read_text().splitlines()) <= 62

@@ -28,7 +28,7 @@ def model():
 
 def plain_model():
     """It has no state of each rank's own, so any number of ranks computes the same."""
-    module = nn.Sequential(nn.Linear(6, 200), nn.Tanh(), nn.Linear(200, 3))
+    module = nn.Sequential(nn.Flatten(), nn.Linear(64, 200), nn.Tanh(), nn.Linear(200, 10))
     module.register_forward_pre_hook(log_step)
     return module
 

@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Lab:
         self.name = f"ddp-lab-{os.getpid()}"
         self.folder = Path(tempfile.mkdtemp(prefix=self.name))
         self.memory = self.folder / "memory"
-        self._jobs = []
+        self._jobs, self._cut_off = [], set()
         self.ssh = self.folder / "ssh"
         for name, text in {"ssh": _SSH, "enter": _ENTER}.items():
             (self.folder / name).write_text(text.format(**vars(self)))
@@ -198,6 +199,14 @@ class Lab:
         """`state` is up or down. It acts on the switch's side, as a pulled cable does."""
         switch = f"ip -n {self.name}-switch"
         shell("\n".join(f"{switch} link set {host}{network} {state}" for network in NETWORKS))
+        if state == "down":
+            return self._cut_off.add(host)
+        self._cut_off.discard(host)
+        # A link takes up to a second to carry packets again, and hosts remember who did not answer.
+        for network in NETWORKS:
+            while "forwarding" not in self.run("switch", f"bridge link show dev {host}{network}"):
+                time.sleep(0.05)
+        shell("\n".join(f"ip -n {self.name}-{each} neighbour flush all" for each in HOSTS))
 
     def drop_large_packets(self, host, interface="eth1"):
         self.filter(host, f"iifname {interface} meta length gt 1200 drop")
@@ -214,9 +223,10 @@ class Lab:
     def mend(self):
         while self._jobs:
             self._jobs.pop().kill()
+        for host in list(self._cut_off):
+            self.set_links(host, "up")
         for host in HOSTS:
             (self.folder / f"{host}.sh").unlink(missing_ok=True)
-            self.set_links(host, "up")
             self.run(host, "nft flush ruleset; tc qdisc del dev eth1 root 2>/dev/null || true")
             for leftover in (self.memory / host).iterdir():
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()

@@ -1,5 +1,6 @@
 """A real SLURM on the lab's hosts, with all its state in one scratch folder."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -91,6 +92,22 @@ class Cluster:
         self._daemons.append(
             subprocess.Popen([*self.lab.on(host), *command], env=self.env, **quiet)
         )
+
+    @contextlib.contextmanager
+    def without(self, host):
+        """The node loses its links and its processes at once, and is back after the block."""
+        self.lab.set_links(host, "down")
+        self.lab.signal(host, signal.SIGSTOP)
+        self.lab.signal(host, signal.SIGKILL)
+        try:
+            yield
+        finally:
+            self.lab.set_links(host, "up")
+            self._start(host, "slurmd", "-D", "-c", "-N", host)
+            self.run("scontrol", "update", f"nodename={host}", "state=resume")
+            self.run("scancel", "--user=root")
+            self.wait_until(lambda: self.run("sinfo", "-h", "-o", "%D %T") == "3 idle\n")
+            self._own |= {process.pid for process in self.lab.processes(host)}
 
     def __exit__(self, *_):
         for host in HOSTS:

@@ -37,6 +37,7 @@ class Attempt:
         self._started = time.monotonic()
         self._may_wait_for_hosts = may_wait_for_hosts
         self._listened = False
+        self.has_started = False  # a sentinel has shown itself in the run folder
         self._when_under_way: Callable[[], None] | None = when_under_way
 
     def look(self) -> None:
@@ -53,6 +54,7 @@ class Attempt:
         # Until a rank has started, no watchdog could tell of a launcher that hangs.
         if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):
             self._may_wait_for_hosts = False
+            self.has_started = True
         elif self._may_wait_for_hosts and age_s > START_WITHIN_S:
             self._may_wait_for_hosts = False
             say(

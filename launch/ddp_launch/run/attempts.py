@@ -117,9 +117,9 @@ class Run:
         code = supervisor.follow(launcher, attempt, self._attempts.notifier.look)
         self._heartbeats.job_runs = False
         self._attempts.input.stop()
-        # mpirun may exit with 0 when it loses a host.
         has_lost_a_host = several and self._heartbeats.has_just_lost_one_of(placed)
-        code = code or int(has_lost_a_host)
+        # mpirun may exit with 0 when it loses a host. Once sentinels run, their report shows that.
+        code = code or int(has_lost_a_host and not attempt.has_started)
         sweep(marks)
         status = KILLED - code if code < 0 else code
         report = self._conclude(attempt.prefix, failed=code not in (0, SAVED_AND_STOPPED))

@@ -33,6 +33,13 @@ def test_only_a_step_that_every_rank_has_is_taken(steps_by_rank, step, lost):
     assert parts == ([("host 0", step), ("host 1", step)] if step else [])
 
 
+def test_a_partners_copy_stands_in_for_those_of_a_lost_host():
+    """Rank 1's copy of step 9 was still on its way."""
+    at_partner = [("host 2", Copy(Owner("a", 1, 3, ()), 8, (), None))]
+    (backup,) = newest_whole(held([(8, 9), (), (8, 9)]) + at_partner)
+    assert (backup.step, [host for host, _ in backup.parts]) == (8, ["host 0", "host 2", "host 2"])
+
+
 def test_each_folder_has_its_own_step():
     found = newest_whole(held([(3,), (3,)], "a") + held([(5,), (5,)], "b"))
     assert {backup.folder: backup.step for backup in found} == {"a": 3, "b": 5}

@@ -1,12 +1,14 @@
 """The command that `ddp run` builds."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 
 from ddp_launch import cores
 from ddp_launch.run import command
 from ddp_launch.run.command import Layout, build_command
+from ddp_launch.run.job import JobSpec
 from ddp_launch.run.placement import place
 from ddp_watchdog.launch.commands import Launcher
 from ddp_watchdog.launch.hosts import parse_hosts
@@ -51,6 +53,23 @@ def test_ranks_fill_hosts_or_spread_over_them():
     assert place(4, hosts, 2, left_out=["a"]) == {"b": 2, "c": 2}
 
 
+def job_on(hosts, ranks, **more):
+    launcher, hosts = Launcher("mpirun", "openmpi"), parse_hosts(hosts.split(), "hosts")
+    return JobSpec(launcher, Layout(ranks), hosts, None, {}, ["x"], Path("run"), **more)
+
+
+@pytest.mark.parametrize(("min_ranks", "expected"), [(None, [0, 0]), (3, [4, 0]), (1, [4, 2])])
+def test_fewer_ranks_go_on_only_down_to_the_minimum(min_ranks, expected):
+    job = job_on("a:2 b:2 c:2", 5, min_ranks=min_ranks)
+    assert [job.ranks_without(lost) for lost in (["b"], ["a", "b"])] == expected
+
+
+def test_ranks_that_move_are_told_how_they_lay_at_first():
+    job = job_on("a b c", 6)
+    assert job.command(["b"], [2, 2, 2]).variables["DDP_FIRST_PLACEMENT"] == "2,2,2"
+    assert "DDP_FIRST_PLACEMENT" not in job.command(["b"], [3, 3]).variables
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -62,6 +81,9 @@ def test_ranks_fill_hosts_or_spread_over_them():
         ("-n 2 --launcher true -- true", "does not belong"),
         ("-n 2 -x NOT_SET_ANYWHERE -- true", "NAME=VALUE"),
         ("-n 2 --requeue -- true", "SLURM job"),
+        ("-n 2 --min-ranks 3 -- true", "the job has 2 ranks"),
+        ("-n 2 --min-ranks 1 --max-restarts 0 -- true", "Raise --max-restarts"),
+        ("-n 5 --min-ranks 2 -H a:2,b:2 -- true", "room for 4 ranks"),
     ],
 )
 def test_bad_input_gets_a_message(ddp_main, arguments, words):

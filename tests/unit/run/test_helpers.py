@@ -1,6 +1,7 @@
 """How the launching host reaches its helpers."""
 
 import os
+import select
 import threading
 
 import pytest
@@ -32,6 +33,21 @@ def test_a_channel_passes_over_a_launchers_own_output_and_never_hangs():
             answer_to(asked, 30)
     launching.close()
     never.set()
+
+
+def test_a_channel_that_was_abandoned_serves_nothing_more():
+    (up_in, up_out), (down_in, down_out), served = pipe(), pipe(), []
+    launching = Channel(up_in, down_out, {"report": served.append})
+    unanswered = launching.ask("ping")
+    launching.abandon()
+    with pytest.raises(OSError, match="has gone"):
+        answer_to(unanswered, 30)
+    with up_out, down_in:
+        up_out.write(b'mpi-ddp:{"number": 0, "request": ["report", "late"]}\n')
+        up_out.flush()
+        (closing := select.poll()).register(up_out, 0)
+        assert closing.poll(30_000)  # the reader has seen the line, and has let go of the pipe
+    assert served == []
 
 
 def test_hosts_are_read_from_the_users_own_command(tmp_path):

@@ -46,6 +46,19 @@ def test_a_host_whose_helper_has_gone_is_left_out_whatever_the_verdict(enough):
     assert policy.left_out == ["b"] * enough
 
 
+def test_only_a_lost_host_is_worth_fewer_ranks():
+    policy = RestartPolicy(lambda hosts: 3 - len(hosts))
+    assert all(policy.after(report("crashed"), 1).restart for _ in range(2))
+    assert policy.left_out == []
+    assert policy.after(report("unreachable"), 1).restart
+    assert policy.left_out == ["a"]
+
+
+def test_a_host_that_is_known_to_be_silent_is_not_tried_again():
+    policy = RestartPolicy(lambda hosts: 0)
+    assert not policy.without(["b"], policy.after(report("crashed"), 1), may_live=False).restart
+
+
 def test_the_state_is_trusted_after_a_crash_but_not_after_a_refusal():
     assert may_recover(report("crashed"))
     assert may_recover(None)
