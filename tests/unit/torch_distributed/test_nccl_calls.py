@@ -92,6 +92,15 @@ def test_no_work_is_kept_once_outcomes_are_known_to_come(rank):
     assert rank.look() == ([], 2)
 
 
+def test_the_polling_thread_frees_no_work_while_a_call_may_hang(rank):
+    first, second = rank.issue(NcclWork()), rank.issue(NcclWork())
+    first.has_run = True
+    first = weakref.ref(first)
+    assert rank.look() == ([2], 1) and first()
+    second.has_run = True
+    assert rank.look() == ([], 2) and not first()
+
+
 def test_a_rank_whose_gpu_has_not_reached_a_call_does_not_wait_in_it(rank):
     rank.marks_passed = 0
     rank.issue(NcclWork())

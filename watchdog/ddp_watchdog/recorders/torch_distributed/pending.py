@@ -135,6 +135,10 @@ class PendingCalls:
         # The calls in the order of issue, each with a check for whether it is done. A call with no
         # check ends only when the program waits for it.
         self._followed: dict[Pending, Check | None] = {}
+        # Calls that have ended, and still hold their works. To free a work destroys its events,
+        # which blocks during a hang: see `gpu.Mark`. So the polling thread does that only while
+        # no call is left on the GPU.
+        self._ended: list[Pending] = []
         self._local = threading.local()
         self._failed_at: float | None = None  # when NCCL was last seen to have failed
         self._closing = threading.Event()
@@ -148,6 +152,7 @@ class PendingCalls:
     def expect(self, call: Pending) -> None:
         """Note a call before it is issued, since it may wait for the GPU before it returns."""
         if call.on_gpu:
+            self._ended.clear()
             self._followed[call] = call.on_gpu.has_ended
 
     def add(self, call: Pending, work: dist.Work | None, ends_by_itself: bool) -> None:
@@ -232,8 +237,7 @@ class PendingCalls:
     def look(self) -> None:
         """Poll every call once, and journal those that wait for other ranks."""
         thread_log = self._journal.thread_log(Role.OTHER)
-        # To free a work destroys its events, which may block. So that comes after the journal.
-        works = self._followed.copy()
+        with_works = [c for c in list(self._followed) if c.on_gpu and c.on_gpu.holds_tensors]
         with gpu.captures_held_back:
             calls = [] if gpu.is_any_capturing() else self._unfinished()
             self._note_gpu([call for call in calls if call.on_gpu])
@@ -245,7 +249,9 @@ class PendingCalls:
             thread_log.fail_poll([call.entry for call in awaited])
         else:
             thread_log.end()
-        works.clear()
+        self._ended += [call for call in with_works if call not in self._followed]
+        if not any(call.on_gpu for call in list(self._followed)):
+            self._ended.clear()
 
     def _unfinished(self) -> list[Pending]:
         """Finish the calls that are done, and return those that are under way."""
