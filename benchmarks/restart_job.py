@@ -81,8 +81,20 @@ def with_torchft() -> None:
         timeout=TIMEOUT,
     )
     replica = int(host[1:]) - 1
-    model = torchft.DistributedDataParallel(manager, module)
-    attempt = stepper(model, torchft.Optimizer(manager, optimizer), replica)
+
+    class Averaging(torchft.Optimizer):
+        """It stands in for torchft's DDP wrapper, which raises when a peer times out."""
+
+        def step(self, closure: None = None) -> None:
+            gradients = [parameter.grad for parameter in module.parameters()]
+            manager.allreduce(flat := torch.cat([each.view(-1) for each in gradients])).wait()
+            for each, mean in zip(
+                gradients, flat.split([g.numel() for g in gradients]), strict=True
+            ):
+                each.copy_(mean.view_as(each))
+            super().step()
+
+    attempt = stepper(module, Averaging(manager, optimizer), replica)
 
     def step() -> None:
         before = manager.current_step()

@@ -11,12 +11,13 @@ import socket
 import subprocess
 import sys
 import threading
+import uuid
 
 
 class RemoteLogins:
     def __init__(self, lab, folder):
         self._lab, self._closing, self._cut_off = lab, threading.Event(), set()
-        self._address = f"{lab.folder}/logins-{id(self)}"
+        self._address = f"{lab.folder}/logins-{uuid.uuid4().hex}"
         self._server = socket.socket(socket.AF_UNIX)
         self._server.bind(self._address)
         self._server.listen()

@@ -103,7 +103,7 @@ class Run:
             say(f"ddp run: going on with {ranks} of {self._job.layout.ranks} ranks.")
         marks = {RESTARTS: str(restarts), RUN_ID: self._id}
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
-        several = len(placed) > 1 and set(placed) <= set(self._helpers.hosts)
+        several = len(placed) > 1 and set(placed) <= set(self._helpers.started)
         self._attempts.input.feed(launcher := self._launch(restarts))
         attempt = Attempt(
             launcher,

@@ -1,5 +1,6 @@
 """Following calls on a GPU. The works here act as ProcessGroupNCCL's and ProcessGroupXCCL's do."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -96,9 +97,11 @@ def test_the_polling_thread_frees_no_work_while_a_call_may_hang(rank):
     first, second = rank.issue(NcclWork()), rank.issue(NcclWork())
     first.has_run = True
     first = weakref.ref(first)
-    assert rank.look() == ([2], 1) and first()
-    second.has_run = True
-    assert rank.look() == ([], 2) and not first()
+    for seen, is_freed in ((([2], 1), False), (([], 2), True)):
+        assert rank.look() == seen
+        gc.collect()  # on the main thread, a look leaves its own frame in a cycle
+        assert (first() is None) == is_freed
+        second.has_run = True
 
 
 def test_a_rank_whose_gpu_has_not_reached_a_call_does_not_wait_in_it(rank):
