@@ -1,14 +1,15 @@
 """The share of a step that the backup in memory takes: ddp run -n 2 -- python backup_cost.py
 
-It is below the noise between two steps, so the time inside it is added up, on the slower rank.
-On several hosts, the whole time of each transfer to a partner is added too, although the training
-goes on meanwhile. So the figure is an upper bound.
+Each step is timed. Those that a copy or its transfer to a partner touched are compared with the
+others. Where every step would have a copy, the copies are held back in every other block of steps.
 """
 
 import os
 import shutil
+import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -18,26 +19,38 @@ from ddp.bench.workload import adamw, mlp, stepper
 from ddp_watchdog.launch.settings import BACKUP
 from peers.models import MODELS, ROWS
 
-comm = ddp.init()  # before the import below, which would start MPI without it
+_WARM_UP, _BLOCK = 8, 10
+_FEWEST_COPIES, _FEWEST_STEPS, _SHORTEST_S = 3, 4 * _BLOCK, 8.0
 
-from ddp.checkpoint.backup import Backup  # noqa: E402
-from ddp.checkpoint.partners import Partners  # noqa: E402
-
-_SECONDS, _WARM_UP = {"auto": 20, "every-step": 4}, 6
-_after_step, copies_s = Backup.after_step, list[float]()
-_transfer, transfers_s = Partners._transfer, list[float]()
+comm = ddp.init()
 
 
-def timed(backup: Backup, step: int) -> None:
-    started = time.perf_counter()
-    _after_step(backup, step)
-    copies_s.append(time.perf_counter() - started)
+class Step(NamedTuple):
+    seconds: float
+    has_copy: bool
+    is_touched: bool
 
 
-def timed_transfer(partners: Partners, step: int, own: memoryview) -> None:
-    started = time.perf_counter()
-    _transfer(partners, step, own)
-    transfers_s.append(time.perf_counter() - started)
+def timed_steps(step: Callable[[], None], saved: ddp.Checkpoints, holds_back: bool) -> list[Step]:
+    backup = saved._saver.backup
+    steps: list[Step] = []
+    while True:
+        backup.due &= not (holds_back and len(steps) // _BLOCK % 2)
+        thread = backup._partners and backup._partners._thread
+        has_copy, is_sending = backup.due, bool(thread and thread.is_alive())
+        started = time.perf_counter()
+        step()
+        saved.step()
+        mine = torch.tensor([time.perf_counter() - started, is_sending])
+        seconds, any_sends = comm.allreduce(mine, op="max").tolist()
+        steps.append(Step(seconds, has_copy, has_copy or bool(any_sends)))
+        if has_copy and len(steps) > _FEWEST_STEPS + _WARM_UP:
+            # Whole periods: from the first copy after the warm-up, to just before this one.
+            begin = next(n for n, each in enumerate(steps) if n >= _WARM_UP and each.has_copy)
+            periods = steps[begin:-1]
+            is_long = sum(each.seconds for each in periods) > _SHORTEST_S
+            if is_long and sum(each.has_copy for each in periods) >= _FEWEST_COPIES:
+                return periods
 
 
 def measure(build: Callable[[], nn.Module], shape: tuple[int, ...], sharded: bool) -> str:
@@ -47,36 +60,22 @@ def measure(build: Callable[[], nn.Module], shape: tuple[int, ...], sharded: boo
         optimizer = ddp.ShardedOptimizer(model, torch.optim.AdamW, fused=True)
     step = stepper(model, optimizer, comm.rank, shape)
     folder = os.path.join(os.environ["DDP_RUN_DIR"], "checkpoints")
+    is_small = sum(parameter.nbytes for parameter in model.parameters()) < 2 << 20
+    holds_back = is_small or os.environ[BACKUP] == "every-step"
     with ddp.Checkpoints({"model": model, "optimizer": optimizer}, folder=folder) as saved:
-
-        def run(steps: int) -> float:
-            copies_s.clear()
-            transfers_s.clear()
-            started = time.perf_counter()
-            for _ in range(steps):
-                step()
-                saved.step()
-            return comm.allreduce(torch.tensor(time.perf_counter() - started), op="max").item()
-
-        run(_WARM_UP)
-        steps = round(_SECONDS[os.environ[BACKUP]] * _WARM_UP / run(_WARM_UP))
-        all_s = run(steps)
-        inside_s = comm.allreduce(torch.tensor(sum(copies_s)), op="max").item()
-        sending_s = comm.allreduce(torch.tensor(float(sum(transfers_s))), op="max").item()
-        sent = len(transfers_s)
+        steps = timed_steps(step, saved, holds_back)
     if comm.rank == 0:
         shutil.rmtree(folder)
-    training_s = all_s - inside_s
-    text = f"step {training_s / steps * 1e3:.1f} ms, {len(copies_s)} copies in {steps} steps"
-    text += f": {inside_s / training_s:.1%}"
+    calm_s = statistics.mean(each.seconds for each in steps if not each.is_touched)
+    copies = sum(each.has_copy for each in steps)
+    copy_s = sum(each.seconds - calm_s for each in steps if each.is_touched) / copies
+    every = 1 if holds_back else len(steps) / copies
     return (
-        f"{text}; with {sent} transfers: {(inside_s + sending_s) / training_s:.1%}"
-        if sent
-        else text
+        f"step {calm_s * 1e3:.1f} ms, copy {copy_s * 1e3:.2f} ms, every {every:.1f} steps: "
+        f"{copy_s / every / calm_s:.1%}"
     )
 
 
-Backup.after_step, Partners._transfer = timed, timed_transfer
 models = {"small mlp": (lambda: mlp(256), ROWS)}
 models |= {name: MODELS[name] for name in ("mlp", "transformer", "resnet")}
 for name, (build, shape) in models.items():

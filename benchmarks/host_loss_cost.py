@@ -72,7 +72,7 @@ def backup_cost(lab: Lab) -> str:
     command = ["run", "-n", 2, "-H", "h1,h2", "--", "python", JOB.with_name("backup_cost.py")]
     with tempfile.TemporaryDirectory() as folder:
         output = lab.ddp(Path(folder), command, _VARIABLES).succeed(900).output
-    return "\n".join(line for line in output.splitlines() if not line.startswith("ddp"))
+    return "\n".join(line for line in output.splitlines() if line.endswith("%"))
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """What a killed rank costs under `ddp run` and under `torchrun`: python benchmarks/restart_cost.py
 
-They take turns. Each starts cold, runs, loses the same rank at the same time, and runs on.
+They take turns. Each starts cold, runs, and loses the same ranks at the same times. The second kill
+comes a window after the first, as all later ones would.
 """
 
 import argparse
+import itertools
 import os
 import random
 import signal
@@ -17,10 +19,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 BIN, JOB = Path(sys.executable).parent, Path(__file__).with_name("restart_job.py")
-_RUN = [f"{BIN}/ddp", "run", "-n", "2", "--max-restarts", "2"]
+_RUN = [f"{BIN}/ddp", "run", "-n", "2", "--max-restarts", "3"]
 LAUNCHERS = {
     "ddp run": [*_RUN, "--", sys.executable],
-    "ddp run --no-standby": [*_RUN, "--no-standby", "--", sys.executable],
     "torchrun": [f"{BIN}/torchrun", "--nproc-per-node", "2", "--max-restarts", "2"],
 }
 _SETTLE_S, _START_WITHIN_S = 15.0, 120.0
@@ -53,33 +54,37 @@ def one_round(
                     sys.exit(f"The job did not start: {' '.join(command)}")
                 time.sleep(0.2)
             time.sleep(_SETTLE_S * chance.uniform(1, 1.4))
-            os.kill(int((folder / f"pid-{chance.randrange(2)}").read_text()), signal.SIGKILL)
-            killed = time.time()
-            time.sleep(options.window)
-            return figures(steps_in(folder), started, killed, options.window)
+            kills = []
+            for pause_s in (options.window, _SETTLE_S):
+                os.kill(int((folder / f"pid-{chance.randrange(2)}").read_text()), signal.SIGKILL)
+                kills.append(time.time())
+                time.sleep(pause_s)
+            return figures(steps_in(folder), started, kills)
         finally:
             job.terminate()
 
 
-def figures(steps: list[Step], started: float, killed: float, window_s: float) -> dict[str, float]:
-    before = [step for step in steps if step.pid == steps[0].pid]
-    if not (after := [step for step in steps[len(before) :] if step.at < killed + window_s]):
-        sys.exit("The job did not restart.")
-    # The machine's speed drifts, so the undisturbed rate is taken on both sides of the kill.
+def figures(steps: list[Step], started: float, kills: list[float]) -> dict[str, float]:
+    attempts = [list(group) for _, group in itertools.groupby(steps, lambda step: step.pid)]
+    if len(attempts) != 3:
+        sys.exit("The job did not restart twice.")
+    first, second, third = attempts
+    # The machine's speed drifts, so the undisturbed rate is taken on both sides of the first kill.
     calm = [
-        [step for step in before if step.at > killed - _SETTLE_S / 2],
-        [step for step in after if step.at > killed + window_s / 3],
+        [step for step in first if step.at > kills[0] - _SETTLE_S / 2],
+        [step for step in second if step.at > second[0].at + _SETTLE_S],
     ]
     rate = sum(len(part) - 1 for part in calm) / sum(part[-1].at - part[0].at for part in calm)
-    cold_s, again_s = steps[0].at - started, after[0].at - killed
+    # From one restart's first step to that of the next, which holds all that a kill costs.
+    period_s = third[0].at - second[0].at
     return {
-        "cold start, s": cold_s,
-        "kill to next step, s": again_s,
-        "that over the cold start": again_s / cold_s,
-        "steps redone": before[-1].number + 1 - after[0].number,
+        "cold start, s": first[0].at - started,
+        "first kill to next step, s": second[0].at - kills[0],
+        "second kill to next step, s": third[0].at - kills[1],
+        "steps redone": first[-1].number + 1 - second[0].number,
         "undisturbed steps a second": rate,
-        f"share of that rate, with a kill every {window_s:g} s": (
-            (after[-1].number - before[-1].number) / window_s / rate
+        "share of that rate, with a kill in every window": (
+            1 - (period_s - (third[0].number - second[0].number) / rate) / (kills[1] - kills[0])
         ),
     }
 

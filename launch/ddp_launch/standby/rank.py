@@ -31,8 +31,10 @@ def begin(site_folder: str) -> None:
 
 def _stand_by(site_folder: str, handed_on: str | None) -> None:
     from ddp_launch.standby import libraries
+    from ddp_launch.standby.pacing import Pacer
     from ddp_watchdog.system.processes import Process, name_this_process
 
+    attempt = int(os.environ[RESTARTS])
     name = Process.of(os.getpid()).name
     released = threading.Event()
     at_start = dict(os.environ)
@@ -41,6 +43,10 @@ def _stand_by(site_folder: str, handed_on: str | None) -> None:
     gc.disable()  # the imports' objects last, and would be scanned again and again
     program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else ""
     imports = _take_over(int(handed_on)) if handed_on else ask_the_live_rank()
+    # The job has failed before, and may soon again. The first standby is ready at once instead,
+    # since a job pays for that only one time.
+    pacers = [Pacer(released, int(os.environ["LOCAL_WORLD_SIZE"]))] if attempt > 1 else []
+    sys.meta_path[:0] = pacers
     wanted, users = libraries.divide(imports, program)
     try:
         libraries.load(wanted, users, released.is_set)
@@ -50,6 +56,7 @@ def _stand_by(site_folder: str, handed_on: str | None) -> None:
         variables = at_start | {STANDBY_ROLE: "waiting", "PYTHONPATH": python_path}
         _start_over([each for each in imports if each.name not in left_out], variables)
     _load_ours({each.name for each in imports}, is_trainer=program == "ddp.train")
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder not in pacers]
     gc.freeze()
     gc.enable()
     released.wait()
