@@ -158,12 +158,9 @@ class Saver:
             contents = _contents(self._companions) | _contents(enclosed)
         contents = self._world.broadcast_object(contents, root, "checkpoint")
         if session.rank == 0:
-            for path in self._companions:
-                if path.name in contents:
-                    with replacing(path) as aside:
-                        aside.write_bytes(contents[path.name])
-                else:
-                    path.unlink(missing_ok=True)
+            for path in (path for path in self._companions if path.name in contents):
+                with replacing(path) as aside:
+                    aside.write_bytes(contents[path.name])
         if root != 0:
             hosts = zip(session.hosts, session.ranks_by_host, strict=True)
             host = next(name for name, ranks in hosts if root in ranks)
