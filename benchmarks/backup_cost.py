@@ -44,10 +44,11 @@ def timed_steps(step: Callable[[], None], saved: ddp.Checkpoints, holds_back: bo
         mine = torch.tensor([time.perf_counter() - started, is_sending])
         seconds, any_sends = comm.allreduce(mine, op="max").tolist()
         steps.append(Step(seconds, has_copy, has_copy or bool(any_sends)))
-        if has_copy and len(steps) > _FEWEST_STEPS + _WARM_UP:
+        # The first copy into each slot pays for its pages, and is left out.
+        copies = [n for n, each in enumerate(steps) if each.has_copy][2:]
+        if has_copy and len(steps) > _FEWEST_STEPS + _WARM_UP and copies:
             # Whole periods: from the first copy after the warm-up, to just before this one.
-            begin = next(n for n, each in enumerate(steps) if n >= _WARM_UP and each.has_copy)
-            periods = steps[begin:-1]
+            periods = steps[next(n for n in copies if n >= _WARM_UP) : -1]
             is_long = sum(each.seconds for each in periods) > _SHORTEST_S
             if is_long and sum(each.has_copy for each in periods) >= _FEWEST_COPIES:
                 return periods

@@ -218,16 +218,14 @@ class Backup:
         self._voted_at = now
         if self._mode != "auto":
             return False, False, False, bool(self._problem)
-        copy_s = min(self._costs_s)
-        transfer_too_soon = False
-        if self._partners and self._partners.sent_bytes > _SMALL_TRANSFER_BYTES:
-            # All of a transfer's time counts, since it may take the link from the gradients.
-            cost_s = copy_s + self._partners.time_s
-            transfer_too_soon = cost_s > _SHARE_OF_TIME * (next_at - self._sent_at)
+        partners = self._partners
+        # All of a transfer's time counts, since it may take the link from the gradients.
+        cost_s = min(self._costs_s) + (partners.time_s if partners else 0)
+        sends_much = partners is not None and partners.sent_bytes > _SMALL_TRANSFER_BYTES
         return (
             self._layout is not None and self._layout.size > _SMALL_BYTES,
-            copy_s > _SHARE_OF_TIME * (next_at - self._copied_at),
-            transfer_too_soon,
+            cost_s > _SHARE_OF_TIME * (next_at - self._copied_at),
+            sends_much and cost_s > _SHARE_OF_TIME * (next_at - self._sent_at),
             bool(self._problem),
         )
 
