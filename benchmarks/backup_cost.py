@@ -44,8 +44,8 @@ def timed_steps(step: Callable[[], None], saved: ddp.Checkpoints, holds_back: bo
         mine = torch.tensor([time.perf_counter() - started, is_sending])
         seconds, any_sends = comm.allreduce(mine, op="max").tolist()
         steps.append(Step(seconds, has_copy, has_copy or bool(any_sends)))
-        # The first copy into each slot pays for its pages, and is left out.
-        copies = [n for n, each in enumerate(steps) if each.has_copy][2:]
+        # The first two copies into each slot pay for its pages, and are left out.
+        copies = [n for n, each in enumerate(steps) if each.has_copy][4:]
         if has_copy and len(steps) > _FEWEST_STEPS + _WARM_UP and copies:
             # Whole periods: from the first copy after the warm-up, to just before this one.
             periods = steps[next(n for n in copies if n >= _WARM_UP) : -1]
