@@ -207,7 +207,7 @@ class Backup:
         HEADER.pack_into(memory, 0, 0, layout.size, len(manifest))
         memory[START : START + len(header)] = header
         memory[end - len(manifest) : end] = manifest
-        slots[0].fill(state.tensors, layout.places)
+        slots[0].fill(state.tensors, layout.places, layout.form)
         slots[0].complete(step)
         return memoryview(memory)[:end]
 

@@ -21,7 +21,7 @@ from mpi4py import MPI
 
 from ddp.checkpoint.companions import Change, CompanionReader, apply_changes, remove_copies
 from ddp.checkpoint.slot import STEP_BYTES, Slot
-from ddp.checkpoint.snapshot import Places, Tensors
+from ddp.checkpoint.snapshot import Places, Tensors, form_of
 from ddp.comm.core.background import threads_may_call_mpi
 from ddp.comm.core.group import Group
 from ddp.comm.core.waiting import wait_until
@@ -118,7 +118,7 @@ class Partners:
         known = {name: tensor for name, tensor in tensors.items() if name in places}
         if ranges := [(places[name], places[name] + t.nbytes) for name, t in known.items()]:
             self.slots[0][0].begin(max(stop for _, stop in ranges))
-            self.slots[0][0].fill(known, places)
+            self.slots[0][0].fill(known, places, form_of(known))
             self._filled = ranges
 
     def start(self, step: int, own: memoryview) -> None:

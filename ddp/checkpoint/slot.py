@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from ddp.checkpoint.snapshot import Places, Tensors, copy_all, form_of, views_of
+from ddp.checkpoint.snapshot import Places, Tensors, copy_all, views_of
 from ddp_watchdog.report.phrases import size_text
 from ddp_watchdog.system.memory import free_bytes
 
@@ -34,10 +34,10 @@ class Slot:
         self.complete(0)
         return self._memory
 
-    def fill(self, tensors: Tensors, places: Places) -> None:
-        """Copy each tensor to its place."""
+    def fill(self, tensors: Tensors, places: Places, form: list[object]) -> None:
+        """Copy each tensor to its place. `form` is what `form_of` gives for the tensors."""
         assert self._memory
-        if (wanted := (places, form_of(tensors))) != self._views_are_for:
+        if (wanted := (places, form)) != self._views_are_for:
             self._views = views_of(tensors, places, self._memory)
             self._views_are_for = wanted
         copy_all(self._views, tensors)

@@ -30,6 +30,8 @@ class HostLayout:
         for ranks in hosts:
             is_whole = len({host_of[rank] for rank in ranks}) == 1
             self.sharers += [ranks] if is_whole else [[rank] for rank in ranks]
+        self.own_sharers = next(ranks for ranks in self.sharers if rank in ranks)
+        self.place_among_sharers = self.own_sharers.index(rank)
         # Each slice needs an owner on every host, so the smallest host sets their number.
         self.slices = min(map(len, hosts))
         self.within = mpi

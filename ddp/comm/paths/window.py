@@ -123,7 +123,7 @@ def open_window(
     if len(layout.sharers) > len(layout.hosts) and not each_rank:
         return None  # only sums are worth the messages of `pass_slices`
     local = layout.local_ranks
-    sharers = next(ranks for ranks in layout.sharers if group.rank in ranks)
+    sharers = layout.own_sharers
     region_bytes = aligned(region_bytes, mmap.PAGESIZE)
     regions = len(local) if each_rank else 1
     total = region_bytes * regions
@@ -139,9 +139,7 @@ def open_window(
     else:
         try:
             path = SHM / f"ddp-window-{proposals[sharers[0]].file_id}"
-            memory = _map_together(
-                exchange, layout, path, total, (sharers.index(group.rank), len(sharers))
-            )
+            memory = _map_together(exchange, layout, path, total)
             across = mpi_path_for(group.job, layout.across) if layout.across else None
             scattered = mpi_path_for(group.job, layout.within) if sharers != local else None
             arenas = [Arena(memory, n * region_bytes) for n in range(regions)]
@@ -156,13 +154,8 @@ def open_window(
     return None
 
 
-def _map_together(
-    exchange: Exchange, layout: HostLayout, path: Path, size: int, part: tuple[int, int]
-) -> mmap.mmap:
-    """Create and map the host's file. It raises the same OSError on every rank, or on none.
-
-    `part` is this rank's place among those that map the file, and their number.
-    """
+def _map_together(exchange: Exchange, layout: HostLayout, path: Path, size: int) -> mmap.mmap:
+    """Create and map the host's file. It raises the same OSError on every rank, or on none."""
 
     def raise_if_any(problem: str) -> None:
         if problems := list(filter(None, exchange(problem))):
@@ -188,8 +181,8 @@ def _map_together(
             raise OSError("the ranks do not see the same one")
         try:
             # Each rank reserves its own part, which places those pages near its cores.
-            share = aligned(-(-size // part[1]), mmap.PAGESIZE)
-            os.posix_fallocate(descriptor, part[0] * share, share)
+            share = aligned(-(-size // len(layout.own_sharers)), mmap.PAGESIZE)
+            os.posix_fallocate(descriptor, layout.place_among_sharers * share, share)
         except OSError as error:
             problem = error.strerror or str(error)
         raise_if_any(problem)

@@ -97,21 +97,22 @@ class Run:
         self._helpers.wait_for(self._hosts)
         if supervisor.ended_by:
             return Ending(KILLED + supervisor.ended_by)
-        self._first_host = self._hosts[0]
         placed = self._job.placed(self._left_out)
+        self._first_host = next(iter(placed))
         if (ranks := sum(placed.values())) < self._job.layout.ranks:
             say(f"ddp run: going on with {ranks} of {self._job.layout.ranks} ranks.")
         marks = {RESTARTS: str(restarts), RUN_ID: self._id}
+        prefix = attempt_prefix(marks)
         # On one host the launcher has nobody to wait for, and the ranks leave no early sign.
         several = len(placed) > 1 and set(placed) <= set(self._helpers.started)
         self._attempts.input.feed(launcher := self._launch(restarts))
         attempt = Attempt(
             launcher,
             run_dir=run_dir,
-            prefix=attempt_prefix(marks),
+            prefix=prefix,
             may_wait_for_hosts=several,
             when_under_way=partial(self._start_standby, restarts + 1),
-            lost_hosts=LostHosts(self._helpers, self._heartbeats, placed, attempt_prefix(marks)),
+            lost_hosts=LostHosts(self._helpers, self._heartbeats, placed, prefix),
         )
         self._heartbeats.job_runs = True
         code = supervisor.follow(launcher, attempt, self._attempts.notifier.look)
