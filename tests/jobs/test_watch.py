@@ -1,4 +1,4 @@
-"""`python -m ddp.watch` on programs that know nothing of it."""
+"""`python -m ddp.watch` and `ddp watch` on mpi4py programs that know nothing of them."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from launching import PROGRAMS, ddp_command
-from plain_jobs import CASES, PLAIN, WATCH, watch
+from plain_jobs import CASES, PLAIN, WATCH, run_watched, watch
 from running_jobs import findings_of
 from tiers import marks_for
 from verdicts import SHORT, assert_verdict, running_ranks
@@ -26,12 +26,17 @@ OTHER_CAUSES |= {"a_last_broadcast_that_only_the_root_makes", "the_root_reduces_
 CORE = {"dtypes_differ_and_mpi_lets_it_pass": pytest.mark.core}
 
 
+# The recorder in C has its own cases in C, so CI tries it only where Python has a part in it.
+HANDED_OVER = {"equal_calls_spelled_differently", "the_sender_sent_one_message_fewer"}
+
+
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=CORE.get(n) or marks_for(n, QUICK, OTHER_CAUSES)) for n in CASES],
+    ("name", "recorder"),
+    [pytest.param(n, "python", marks=CORE.get(n) or marks_for(n, QUICK, OTHER_CAUSES)) for n in CASES]
+    + [pytest.param(n, "c", marks=CORE.get(n) or marks_for(n, set(), HANDED_OVER)) for n in CASES],
 )
-def test_the_verdict_is_right(start, name):
-    case, job = CASES[name], watch(start, name)
+def test_the_verdict_is_right(start, name, recorder):
+    case, job = CASES[name], watch(start, name, recorder=recorder)
     if case.cause == "healthy":
         job.succeed()
         return
@@ -86,7 +91,8 @@ def test_the_library_works_in_a_watched_program(start):
 
 @pytest.mark.repeat
 @pytest.mark.heavy
-def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
+@pytest.mark.parametrize("recorder", ["python", "c"])
+def test_mpi4pys_own_communicator_tests_pass(start, tmp_path, recorder):
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "-d", tmp_path]
     source = ["--no-binary", "mpi4py", f"mpi4py=={version('mpi4py')}"]
     subprocess.run(download + source, check=True, timeout=600)
@@ -98,7 +104,7 @@ def test_mpi4pys_own_communicator_tests_pass(start, tmp_path):
     names += " cco_obj_inter cco_pr_buf win file"
     modules = [f"test_{name}" for name in names.split()]
     env = {"PYTHONPATH": str(tests), "DDP_HANG_TIMEOUT": "30"}
-    job = start([*WATCH, "-m", "unittest", *modules], ranks=2, env=env).succeed(deadline_s=600)
+    job = run_watched(start, ["-m", "unittest", *modules], 2, env, recorder).succeed(deadline_s=600)
     assert job.output.count("\nOK") == 2
 
 

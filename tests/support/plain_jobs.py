@@ -1,6 +1,7 @@
 """Starts the mpi4py programs of plain_mpi.py, and reads the verdicts in their docstrings."""
 
 import ast
+import sys
 
 from launching import PROGRAMS
 from verdicts import Case
@@ -21,6 +22,14 @@ def _read_cases():
 CASES = _read_cases()
 
 
-def watch(start, name, env=None):
+def run_watched(start, arguments, ranks, env, recorder):
+    """Under `ddp watch` the recorder in C journals mpi4py's calls, and otherwise Python's does."""
+    if recorder == "python":
+        return start([*WATCH, *arguments], ranks=ranks, env=env)
+    command = ["watch", "--", "mpirun", "-n", ranks, sys.executable, *arguments]
+    return start(command, ranks=0, env=env, program="ddp")
+
+
+def watch(start, name, env=None, recorder="python"):
     env = CASES[name].variables(1.5) | (env or {})
-    return start([*WATCH, PLAIN, f"case_{name}"], ranks=3, env=env)
+    return run_watched(start, [PLAIN, f"case_{name}"], 3, env, recorder)

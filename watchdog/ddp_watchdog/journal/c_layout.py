@@ -1,10 +1,11 @@
 """Writes the journal's layout as a C header, for the compiled writers."""
 
+import json
 import re
 import struct
 
 from ddp_watchdog.journal import layout as at
-from ddp_watchdog.model.evidence import ANY, NO_LIMIT, Kind
+from ddp_watchdog.model.evidence import ANY, NO_LIMIT, WHILE_EXITING, Kind
 
 _TYPES = {"q": "int64_t", "d": "double", "i": "int32_t", "B": "uint8_t", "s": "char"}
 
@@ -13,11 +14,12 @@ def c_header() -> str:
     numbers = {name: value for name, value in vars(at).items() if isinstance(value, int)}
     numbers |= {f"ROLE_{role.name}": role for role in at.Role}
     numbers |= {f"KIND_{kind.name}": kind for kind in Kind}
-    numbers |= {"ANY": ANY, "NO_LIMIT": NO_LIMIT}
+    numbers |= {"ANY": ANY, "NO_LIMIT": NO_LIMIT, "WHILE_EXITING": WHILE_EXITING}
     record = "number started ended seq history channel peer tag site instruction description again"
     lines = [
         "#include <stdint.h>",
         *(f"#define {name} ({int(value)}L)" for name, value in numbers.items()),
+        f"#define METHOD_NAMES {', '.join(json.dumps(name or '') for name in at.METHOD_NAMES)}",
         _struct("channel", at.CHANNEL, "entered completed trusted_until group timeout_ms name"),
         _struct("description", at.DESCRIPTION, "kind step bytes op label arguments"),
         _struct("record", at.RECORD, record),

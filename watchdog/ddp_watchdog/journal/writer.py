@@ -25,6 +25,7 @@ from ddp_watchdog.journal.layout import (
     ENTERED,
     FIRST_OPEN,
     LATEST,
+    POLLS,
     RING,
     WAITED_AT,
     WAITED_S,
@@ -36,6 +37,7 @@ from ddp_watchdog.model.log import ignoring
 Role = at.Role
 MOST_WAITS = at.MOST_WAITS
 CHANNELS = at.CHANNELS
+CALLER, CALLER_SITE_SHIFT = at.CALLER, at.CALLER_SITE_SHIFT
 _MOST_SITES = 4096
 _pack_record = at.RECORD.pack_into
 
@@ -59,6 +61,11 @@ def describe(
     return at.DESCRIPTION.pack(kind, at.NONE if step is None else step, size, *texts)
 
 
+def method_bits(name: str) -> int:
+    """Return the part of a `CALLER` word that stands for this method of mpi4py. It is never 0."""
+    return at.METHOD_NAMES.index(name if name in at.METHOD_NAMES else "") << at.CALLER_NAME_SHIFT
+
+
 class ThreadLog:
     """The log of one thread's latest calls, as a ring of records."""
 
@@ -74,7 +81,6 @@ class ThreadLog:
         self._places = [(offset, offset // at.WORD + at.ENDED) for offset in offsets]
         self._sites = journal.sites
         self._ended_at = self._places[0][1]
-        self._polling = False
         self._started = 0.0
         self.open = False
         self.is_ours = False  # its thread is ours, not the program's
@@ -84,7 +90,7 @@ class ThreadLog:
     def assign(self, role: at.Role) -> None:
         """Give this log to the current thread."""
         self.words[at.THREAD] = threading.get_native_id()
-        self.words[at.POLLS] = 0
+        self.words[POLLS] = 0
         self.words[at.ROLE] = role
         self.is_ours = role >= Role.BACKGROUND
         self._is_main = threading.current_thread() is threading.main_thread()
@@ -145,11 +151,8 @@ class ThreadLog:
         if self._is_main and self.open:
             self._times[WAITED_AT] = now
             self._times[WAITED_S] += now - self._started
-        self.words[FIRST_OPEN] = 0
+        self.words[FIRST_OPEN] = self.words[POLLS] = 0
         self.open = False
-        if self._polling:
-            self._polling = False
-            self.words[at.POLLS] = 0
 
     def fail_poll(self, entries: Sequence[Entry]) -> None:
         """Record a test that found nothing. It stays out of the ring, and is not progress."""
@@ -158,9 +161,8 @@ class ThreadLog:
             offset = self._ring + place * at.RECORD.size
             fields = seq, history, channel, peer, tag, 0, 0, description
             _pack_record(self._memory, offset, 1, 0.0, 0.0, *fields, 1)
-        self._polling = True
         self.words[at.POLLED] = len(entries)
-        self.words[at.POLLS] += 1
+        self.words[POLLS] += 1
         self._header[at.FAILED_POLLS] += self._is_main
 
 
@@ -215,6 +217,7 @@ class _ThreadState(threading.local):
     """Holds the current thread's log, once the thread has made a call."""
 
     thread_log: ThreadLog | None = None
+    shared_words: memoryview | None = None  # that log's header, once compiled code writes there too
     token: object = None
 
 
@@ -292,6 +295,11 @@ class Journal:
     def channel_at(self, index: int, name: str) -> Channel:
         """Return a channel that the compiled recorder has opened."""
         return Channel(self.memory, index, name, None)
+
+    def trust_all_until(self, seq: int) -> None:
+        """Do as `Channel.trust_until` for every channel, whichever recorder has opened it."""
+        for index in range(self._words[at.CHANNELS_USED]):
+            self.channel_at(index, "").trust_until(seq)
 
     def close_channel(self, channel: Channel) -> None:
         """Free a channel for reuse, as late as possible: others may still be in its last call."""

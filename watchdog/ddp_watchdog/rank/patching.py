@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 Method = Callable[..., Any]
+Patch = Callable[[type, str, Callable[[Method], Method]], None]  # `patch`, or a stand-in for it
 
 
 def patch(cls: type, name: str, wrap: Callable[[Method], Method]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from types import FrameType
+from types import CodeType, FrameType
 
 from ddp_watchdog.model.frames import is_users_file
 
@@ -21,8 +21,14 @@ def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
     wrapper = None
     while frame:
         if _is_users_file(frame.f_code.co_filename):
-            if op != "barrier" or wrapper or not _WRAPS_A_BARRIER.fullmatch(frame.f_code.co_name):
+            if wrapper or is_users_call(frame.f_code, op):
                 return frame
             wrapper = frame
         frame = frame.f_back
     return wrapper
+
+
+def is_users_call(code: CodeType, op: str) -> bool:
+    """Whether `users_frame` stops at a frame of this function, whatever called it."""
+    is_wrapper = op == "barrier" and _WRAPS_A_BARRIER.fullmatch(code.co_name)
+    return not is_wrapper and _is_users_file(code.co_filename)

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from ddp_watchdog.journal.writer import ENTRY_SEQ, Entry, describe
 from ddp_watchdog.model.evidence import ANY, MAY_PASS_ALONE, UNKNOWN_ARGUMENTS, WHILE_EXITING, Kind
-from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, Patch
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.mpi import arguments
 from ddp_watchdog.recorders.mpi.digests import extend_history
@@ -45,7 +45,7 @@ _MOST_DESCRIPTIONS = 1024
 _Afterwards = Callable[[Any, Watched, Entry], None]
 
 
-def intercept_collectives(tracker: Tracker) -> None:
+def intercept_collectives(tracker: Tracker, patch: Patch) -> None:
     def add(name: str, key_of: Callable[..., Any], afterwards: _Afterwards | None = None) -> None:
         for cls in _CLASSES:
             patch(cls, name, functools.partial(_collective, tracker, name, key_of, afterwards))
@@ -64,10 +64,10 @@ def intercept_collectives(tracker: Tracker) -> None:
         patch(MPI.Intracomm, f"Create_{kind}", functools.partial(_by_members, tracker, kind))
     for name in ("Free", "free", "Disconnect"):
         patch(MPI.Comm, name, functools.partial(_free, tracker))
-    _intercept_windows_and_files(tracker)
+    _intercept_windows_and_files(tracker, patch)
 
 
-def _intercept_windows_and_files(tracker: Tracker) -> None:
+def _intercept_windows_and_files(tracker: Tracker, patch: Patch) -> None:
     def matched(name: str, afterwards: _Afterwards | None = None) -> Callable[..., Method]:
         return functools.partial(_collective, tracker, name, arguments.nothing, afterwards)
 

@@ -11,6 +11,7 @@ from ddp_watchdog.rank.watchdog import Watchdog
 from ddp_watchdog.recorders.mpi.aborts import record_aborts
 from ddp_watchdog.recorders.mpi.collectives import intercept_collectives
 from ddp_watchdog.recorders.mpi.exit_handlers import allow_for_exit_handlers
+from ddp_watchdog.recorders.mpi.handing_over import HandOver
 from ddp_watchdog.recorders.mpi.locks import intercept_locks
 from ddp_watchdog.recorders.mpi.messages import intercept_messages
 from ddp_watchdog.recorders.mpi.opaque import intercept_opaque_calls
@@ -25,14 +26,18 @@ def intercept(watchdog: Watchdog) -> None:
     watchdog.note_mpi(mpi_name(*MPI.get_vendor()), MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size)
     if has_unwatched_neighbours(JournalFolder(watchdog.scratch)):
         watchdog.correct(hang_timeout_s=0.0)
-    tracker = Tracker(watchdog.journal, CompiledRecorder.join(watchdog.journal, watchdog.scratch))
-    intercept_collectives(tracker)
-    intercept_messages(tracker)
-    intercept_requests(tracker)
-    intercept_locks(tracker)
-    intercept_opaque_calls(watchdog.journal)
+    journal = watchdog.journal
+    compiled = CompiledRecorder.join(journal, watchdog.scratch)
+    tracker = Tracker(journal, compiled)
+    hand_over = compiled and HandOver(journal, compiled.library)
+    install = hand_over.patch if hand_over and hand_over.is_possible() else patch
+    intercept_collectives(tracker, install)
+    intercept_messages(tracker, install)
+    intercept_requests(tracker, install)
+    intercept_locks(tracker, install)
+    intercept_opaque_calls(journal, install)
     record_aborts(watchdog)
-    allow_for_exit_handlers(tracker, watchdog)
+    allow_for_exit_handlers(watchdog)
     for name in ("Spawn", "Spawn_multiple", "Accept", "Connect", "Join"):
         for cls in (MPI.Comm, MPI.Intracomm):
             patch(cls, name, functools.partial(_connect_to_other_job, watchdog))

@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from ddp_watchdog.journal.writer import describe
 from ddp_watchdog.model.evidence import ANY, Kind
-from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, Patch
 from ddp_watchdog.recorders.mpi.opaque import opaque
 from ddp_watchdog.recorders.mpi.tracker import Tracker
 
@@ -27,7 +27,7 @@ _CALLS: dict[str, Any] = {
 }
 
 
-def intercept_locks(tracker: Tracker) -> None:
+def intercept_locks(tracker: Tracker, patch: Patch) -> None:
     for name in _CALLS:
         patch(MPI.Win, name, functools.partial(_journalled, tracker, name))
 

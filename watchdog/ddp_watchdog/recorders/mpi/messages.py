@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from ddp_watchdog.journal.writer import ENTRY_PEER, Entry, describe
 from ddp_watchdog.model.evidence import ANY, Kind
-from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, Patch
 from ddp_watchdog.recorders.mpi.opaque import opaque
 from ddp_watchdog.recorders.mpi.tracker import Pending, Persistent, Tracker, Watched, opaque_entry
 
@@ -40,7 +40,7 @@ _EXCHANGES = {
 _Post = Callable[[Watched, tuple[Any, ...], dict[str, Any]], Entry | None]
 
 
-def intercept_messages(tracker: Tracker) -> None:
+def intercept_messages(tracker: Tracker, patch: Patch) -> None:
     def add(name: str, wrap: Callable[..., Method], *details: Any) -> None:
         for spelling in (name, name.capitalize()):
             patch(MPI.Comm, spelling, functools.partial(wrap, tracker, name, *details))

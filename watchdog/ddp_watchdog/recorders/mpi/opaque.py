@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from ddp_watchdog.journal.writer import Journal
 from ddp_watchdog.model.evidence import Kind
-from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, Patch
 from ddp_watchdog.recorders.mpi.tracker import opaque_entry
 
 _CALLS = (
@@ -29,7 +29,7 @@ _CALLS = (
 )
 
 
-def intercept_opaque_calls(journal: Journal) -> None:
+def intercept_opaque_calls(journal: Journal, patch: Patch) -> None:
     for cls, prefix, kind, pattern in _CALLS:
         for name in [name for name in vars(cls) if re.fullmatch(pattern, name)]:
             patch(cls, name, functools.partial(opaque, journal, prefix + name.lower(), kind))

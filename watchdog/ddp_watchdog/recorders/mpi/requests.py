@@ -10,18 +10,18 @@ from mpi4py import MPI
 
 from ddp_watchdog.journal.writer import MOST_WAITS, ThreadLog
 from ddp_watchdog.model.log import ignoring
-from ddp_watchdog.rank.patching import Method, patch
+from ddp_watchdog.rank.patching import Method, Patch
 from ddp_watchdog.recorders.mpi.tracker import Pending, Tracker, opaque_entry
 
 _UNKNOWN = Pending(opaque_entry("wait"))
-# This tests a request without completing it. It is the original method, taken before we patch it..
+# This tests a request without completing it. It is the original method, taken before we patch it.
 _is_complete = MPI.Request.Get_status
 
 # Each request with its handle, which is saved because completing a request clears it.
 _Active = list[tuple[MPI.Request, int, Pending]]
 
 
-def intercept_requests(tracker: Tracker) -> None:
+def intercept_requests(tracker: Tracker, patch: Patch) -> None:
     wraps: dict[str, Callable[..., Method]] = {
         "wait": _wait_one,
         "waitall": _wait_all,

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ddp_watchdog.model.evidence import MAY_PASS_ALONE
+
 
 class Function(NamedTuple):
     """One intercepted function, named without "MPI_".
@@ -125,6 +127,7 @@ _CONNECT_TO_OTHER_JOBS = {
 def _collectives() -> Iterator[Function]:
     for name, given in _COLLECTIVES.items():
         traits = "typed" if name == "Bcast" or "operation" in given else ""
+        traits += " may_pass_alone" if MAY_PASS_ALONE.fullmatch(name.lower()) else ""
         yield Function(name, "collective", f"{given} comm", traits=traits)
         yield Function(f"I{name.lower()}", "collective", f"{given} comm request", traits=traits)
         yield Function(f"{name}_init", "collective", f"{given} comm _ persistent", traits=traits)

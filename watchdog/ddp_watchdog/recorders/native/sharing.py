@@ -39,7 +39,7 @@ class CompiledRecorder:
     """The recorder that the preloaded library has loaded into this process."""
 
     def __init__(self, library: ctypes.CDLL, journal: Journal) -> None:
-        self._library = library
+        self.library = library
         library.ddp_find_group.restype = ctypes.POINTER(_Group)
         library.ddp_histories.restype = ctypes.POINTER(ctypes.c_int64 * (CHANNELS + 1))
         self.histories = memoryview(library.ddp_histories().contents).cast("B").cast("q")
@@ -55,7 +55,7 @@ class CompiledRecorder:
         def noticing(library: ctypes.CDLL, name: str) -> Any:
             function = look_up(library, name)
             if name in recorded and library._handle != everywhere._handle:
-                self._library.ddp_note_blind_spot(f"the program takes {name} by ctypes".encode())
+                self.library.ddp_note_blind_spot(f"the program takes {name} by ctypes".encode())
             return function
 
         setattr(ctypes.CDLL, "__getitem__", noticing)  # noqa: B010
@@ -64,19 +64,19 @@ class CompiledRecorder:
     def join(cls, journal: Journal, folder: Path) -> "CompiledRecorder | None":
         """Share the journal with the compiled recorder. Return None if this process has none.
 
-        From then on, the compiled recorder leaves mpi4py's calls and the rank's end to Python.
+        From then on it leaves the rank's end to Python, and any call that is not handed over to it.
         """
         if not (loaded := getattr(ctypes.CDLL(None), "ddp_loaded_recorder", None)):
             return None
         loaded.restype = ctypes.c_char_p
         if not (path := loaded()):
             return None
-        library = ctypes.CDLL(path.decode())
+        library = ctypes.PyDLL(path.decode())  # which keeps the GIL, as a quick call should
         library.ddp_share.restype = ctypes.c_bool
         return cls(library, journal) if library.ddp_share(bytes(folder)) else None
 
     def find(self, handle: int) -> Group | None:
-        if not (found := self._library.ddp_find_group(_WORD(handle))):
+        if not (found := self.library.ddp_find_group(_WORD(handle))):
             return None
         group = found.contents
         peers = group.peers[: group.size] if group.peers else range(group.size)
@@ -93,11 +93,11 @@ class CompiledRecorder:
             size=size,
             peers=peers,
         )
-        self._library.ddp_keep_group(_WORD(handle), ctypes.byref(given))
+        self.library.ddp_keep_group(_WORD(handle), ctypes.byref(given))
 
     def forget(self, handle: int) -> None:
-        self._library.ddp_forget_group(_WORD(handle))
+        self.library.ddp_forget_group(_WORD(handle))
 
     def count_made(self, members_digest: int) -> int:
         """Count one more communicator with these members, and return both recorders' total."""
-        return int(self._library.ddp_count_made(_WORD(members_digest)))
+        return int(self.library.ddp_count_made(_WORD(members_digest)))

@@ -61,11 +61,23 @@ static int survey_object(struct dl_phdr_info *info, size_t size, void *given) {
     return *survey->reason;
 }
 
-bool find_blind_spot(char reason[static REASON_BYTES]) {
+static struct names names_of_mpi(void) {
     Dl_info unused;
     struct link_map *mpi = NULL;
     dladdr1((void *)PMPI_Get_library_version, &unused, (void **)&mpi, RTLD_DL_LINKMAP);
-    struct survey survey = {reason, mpi ? names_of(mpi->l_ld, mpi->l_addr) : (struct names){"", 0}};
+    return mpi ? names_of(mpi->l_ld, mpi->l_addr) : (struct names){"", 0};
+}
+
+/* mpi4py may call any function of its MPI, which may be newer than the one that we were built for. */
+bool intercepts_all_of_mpi4py(void) {
+    struct names mpi = names_of_mpi();
+    for (const char *const *missing = missing_functions; *missing; missing++)
+        if (has_name(mpi, *missing)) return false;
+    return has_seen_mpi4py && mpi.size;
+}
+
+bool find_blind_spot(char reason[static REASON_BYTES]) {
+    struct survey survey = {reason, names_of_mpi()};
     *reason = '\0';
     if (!dl_iterate_phdr(survey_object, &survey) && survey.uses_fortran && survey.bypassing_binding)
         snprintf(reason, REASON_BYTES, "%s hands Fortran's calls straight to MPI",

@@ -34,6 +34,7 @@ struct call {
     mpi_function next;
     struct caller *caller;
     uintptr_t return_address;
+    int64_t python_caller; /* for a call of mpi4py's, the CALLER word of the thread's log */
     struct caller *(*caller_at)(uintptr_t address);
 };
 

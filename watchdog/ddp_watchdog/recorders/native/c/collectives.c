@@ -42,6 +42,21 @@ static void remember_persistent(MPI_Request request, const struct group *parent,
     remember_request(request, &entry, true, true);
 }
 
+/* Gives the entry its channel, its number and the channel's history. */
+void count_collective(struct entry *entry, struct group *group, int64_t call_digest,
+                      bool may_pass_alone) {
+    entry->channel = group->channel, entry->seq = enter(group);
+    if (may_pass_alone && journal[FINALISING]) distrust_after(entry->channel, WHILE_EXITING);
+    entry->history = extend_history(histories[entry->channel], call_digest);
+    histories[entry->channel] = entry->history;
+}
+
+/* Marks the numbers after `seq` as unreliable, since other ranks may have counted differently. */
+void distrust_after(int index, int64_t seq) {
+    struct channel *channel = channel_at(index);
+    if (seq < channel->trusted_until) channel->trusted_until = seq;
+}
+
 HANDLER(collective) {
     word handle = subject(call, function);
     struct group *group = find_group(handle), closing;
@@ -49,12 +64,7 @@ HANDLER(collective) {
 
     struct entry entry = unmatched_entry(function->op, KIND_COLLECTIVE);
     int64_t call_digest = describe_collective(&entry, call, function, group);
-    entry.channel = group->channel, entry.seq = enter(group);
-    /* A call from a Python exit handler. NO_LIMIT - 1 is WHILE_EXITING in model/evidence.py. */
-    if (journal[FINALISING] && channel_at(entry.channel)->trusted_until == NO_LIMIT)
-        channel_at(entry.channel)->trusted_until = NO_LIMIT - 1;
-    entry.history = extend_history(histories[entry.channel], call_digest);
-    histories[entry.channel] = entry.history;
+    count_collective(&entry, group, call_digest, function->may_pass_alone);
     if (function->old_win || function->old_file) {
         closing = *group, group = &closing;
         forget_group(handle); /* first, since another thread may get the handle at once */
@@ -67,9 +77,7 @@ HANDLER(collective) {
     if (result != MPI_SUCCESS) {
         /* A failed call may leave the ranks' counts out of step. The exception is opening a missing
          * file, which fails on all ranks alike. */
-        struct channel *channel = channel_at(entry.channel);
-        if (!function->new_file && entry.seq < channel->trusted_until)
-            channel->trusted_until = entry.seq;
+        if (!function->new_file) distrust_after(entry.channel, entry.seq);
         return result;
     }
     const char *kind;

@@ -15,13 +15,6 @@ int64_t *journal;
 char journal_folder[2048];
 bool recording;
 
-/* The calls of one thread. */
-struct thread_log {
-    int64_t *words, number;
-    struct record *records;
-    struct thread_log *next_idle;
-};
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct thread_log thread_logs[THREAD_LOGS + 1], *idle_thread_logs;
 static __thread struct thread_log *own_thread_log;
@@ -89,6 +82,13 @@ static struct thread_log *this_thread_log(void) {
     return own_thread_log ? own_thread_log : take_thread_log();
 }
 
+/* Has this thread write to that log from now on, and returns the one that it wrote to before. */
+struct thread_log *change_thread_log(struct thread_log *thread_log) {
+    struct thread_log *before = own_thread_log;
+    own_thread_log = thread_log;
+    return before;
+}
+
 const char *rank_file(char path[static 4096], const char *extension) {
     snprintf(path, 4096, "%s/%d.%s", journal_folder, (int)getpid(), extension);
     return path;
@@ -134,6 +134,7 @@ static void write_record(struct record *record, int64_t number, const struct ent
     record->site = site, record->instruction = instruction;
     description->kind = entry->kind, description->step = NONE, description->bytes = entry->bytes;
     strncpy(description->op, entry->op, sizeof description->op);
+    memset(description->label, 0, sizeof description->label);
     memcpy(description->arguments, entry->arguments, sizeof description->arguments);
     PUBLISH(record->number, number);
 }
@@ -141,12 +142,16 @@ static void write_record(struct record *record, int64_t number, const struct ent
 /* Opens a record. If several are begun before one `end`, the thread waits for them all. */
 void begin(const struct entry *entry, struct call *call) {
     struct thread_log *thread_log = this_thread_log();
-    if (call->caller->is_binding) pass_over_bindings(call);
-    struct caller *caller = call->caller;
-    int site = caller->site ? caller->site : add_site(caller);
-    int64_t number = ++thread_log->number;
-    /* The byte before the return address belongs to the call, and so to its line. */
-    int instruction = call->return_address - 1 - caller->bias;
+    int site = (uint16_t)(call->python_caller >> CALLER_SITE_SHIFT);
+    int instruction = (int32_t)call->python_caller;
+    if (!call->python_caller) {
+        if (call->caller->is_binding) pass_over_bindings(call);
+        struct caller *caller = call->caller;
+        site = caller->site ? caller->site : add_site(caller);
+        /* The byte before the return address belongs to the call, and so to its line. */
+        instruction = call->return_address - 1 - caller->bias;
+    }
+    int64_t number = ++thread_log->words[LATEST];
     write_record(&thread_log->records[number % RING], number, entry, now(), site, instruction);
     if (!thread_log->words[FIRST_OPEN]) PUBLISH(thread_log->words[FIRST_OPEN], number);
 }
@@ -154,7 +159,7 @@ void begin(const struct entry *entry, struct call *call) {
 /* Closes the open records. The main thread's time in them counts as the rank's waiting. */
 void end(void) {
     struct thread_log *thread_log = this_thread_log();
-    struct record *record = &thread_log->records[thread_log->number % RING];
+    struct record *record = &thread_log->records[thread_log->words[LATEST] % RING];
     record->ended = now();
     if (thread_log->words[ROLE] == ROLE_MAIN && thread_log->words[FIRST_OPEN]) {
         ((double *)journal)[WAITED_AT] = record->ended;

@@ -22,11 +22,12 @@ static int record(struct call *call) {
     if (call->by_profiling_name && call->caller->is_tool && !call->inner && !has_blind_spot)
         note_blind_spot("a profiler takes some of the program's calls before the recorder does. "
                         "Run without the profiler");
+    if (call->caller->is_mpi4py && !has_seen_mpi4py) has_seen_mpi4py = true;
     if (function->handler == init && !call->inner) return init(call, function);
     if (!recording) return forward(call);
-    if (call->inner || (shared_with_python && call->caller->is_mpi4py))
-        return pass_unrecorded(call, function);
-    return function->handler(call, function);
+    if (call->inner) return pass_unrecorded(call, function);
+    if (!shared_with_python || !call->caller->is_mpi4py) return function->handler(call, function);
+    return is_handed_over() ? record_for_mpi4py(call, function) : pass_unrecorded(call, function);
 }
 
 /* Records only that the rank is inside MPI. The call's return counts as progress. */

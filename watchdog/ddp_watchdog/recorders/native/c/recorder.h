@@ -16,6 +16,7 @@ struct function {
     const char *op;
     bool typed; /* the ranks' types are compared, and not only their bytes */
     bool wide;  /* its counts are MPI_Count */
+    bool may_pass_alone; /* a rank may finish it before the others have begun it */
     bool local; /* it needs no other rank */
     bool peeks; /* it leaves the message or the request in place */
     bool shares; /* it takes a shared lock, and has no parameter to say so */
@@ -46,11 +47,19 @@ struct entry {
     char arguments[sizeof((struct description *)0)->arguments];
 };
 
+/* The calls of one thread. */
+struct thread_log {
+    int64_t *words;
+    struct record *records;
+    struct thread_log *next_idle;
+};
+
 extern int64_t *journal;
 extern char journal_folder[];
 extern bool recording;
 
 struct entry unmatched_entry(const char *op, int kind);
+struct thread_log *change_thread_log(struct thread_log *);
 void begin(const struct entry *, struct call *);
 void end(void);
 void wait_for_any(bool either);
@@ -103,6 +112,18 @@ int64_t describe_collective(struct entry *, const struct call *, const struct fu
                             const struct group *);
 int64_t extend_history(int64_t history, int64_t call_digest);
 
+/* collectives.c */
+
+void count_collective(struct entry *, struct group *, int64_t call_digest, bool may_pass_alone);
+void distrust_after(int channel, int64_t seq);
+
+/* mpi4py.c */
+
+extern bool has_seen_mpi4py;
+
+bool is_handed_over(void);
+HANDLER(record_for_mpi4py);
+
 /* requests.c and messages.c */
 
 void remember_request(MPI_Request, const struct entry *, bool persistent, bool can_be_polled);
@@ -121,6 +142,7 @@ void pass_over_bindings(struct call *);
 extern bool has_blind_spot;
 
 bool find_blind_spot(char reason[static REASON_BYTES]);
+bool intercepts_all_of_mpi4py(void);
 void look_for_blind_spot(void);
 void note_blind_spot(const char *reason);
 void admit_blind_spot(void);
