@@ -1,4 +1,4 @@
-"""What `ddp watch` adds to PyTorch DDP on Gloo: `ddp watch -- torchrun ... torchrun_cost.py`.
+"""What `ddp watch` adds to training on Gloo: `ddp watch -- torchrun ... torchrun_cost.py`.
 
 Watched and plain rounds take turns in one job. For a plain one, our kernels are taken out of torch,
 and our hooks find no loop to report to.
@@ -11,23 +11,30 @@ from collections.abc import Callable
 import psutil
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from ddp.bench.workload import adamw, stepper
+from ddp.bench.workload import stepper
 from ddp_watchdog.recorders.torch_distributed import operators
 from ddp_watchdog.recorders.torch_distributed.recorder import Recorder
 from ddp_watchdog.recorders.torch_distributed.training import hooks
 from ddp_watchdog.recorders.torch_distributed.training.loop import Loop
-from peers.models import MODELS
+from peers.models import MODELS, STACK_ROWS, FeedForwardStack
 
-_PLAIN_WAIT, _PLAIN_END = dist.Work.wait, dist.ProcessGroup._end_coalescing
+_PLAIN_WAIT = dist.Work.wait
+_PLAIN_BATCH = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 _CALLS = 200
 _STEPS = 400
+_PAIRS = {"FSDP": 100, "tensor parallel": 100, "PyTorch DDP": 400}
 
 
 def set_watched(watched: bool) -> None:
     while operators._libraries:
         operators._libraries.pop()._destroy()
-    dist.Work.wait, dist.ProcessGroup._end_coalescing = _PLAIN_WAIT, _PLAIN_END
+    dist.Work.wait = _PLAIN_WAIT
+    dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing = _PLAIN_BATCH
     Loop.current = Recorder.current.loop if watched else None
     if watched:
         operators.intercept(lambda: Recorder.current)
@@ -61,21 +68,46 @@ plain_us = statistics.median(r[False] for r in rounds) / _CALLS * 1e6
 added_us = statistics.median(r[True] - r[False] for r in rounds) / _CALLS * 1e6
 say(f"all_reduce in a group of one: {plain_us:.0f} us plain, {added_us:.0f} us added")
 
+
+def compare_steps(name: str, model: nn.Module, shape: tuple[int, ...]) -> Callable[[], None]:
+    # A fused optimizer cannot take sharded and plain tensors together.
+    kinds = dict.fromkeys(map(type, model.parameters()))
+    groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+    step = stepper(
+        model,
+        torch.optim.AdamW(groups, fused=True),
+        0 if name == "tensor parallel" else dist.get_rank(),
+        shape,
+    )
+    paired(step, 3)
+    set_watched(True)
+    channel = Recorder.current.groups.find(dist.group.WORLD, "cpu").channel
+    before = channel.entered
+    step()
+    calls, rounds = channel.entered - before, paired(step, _PAIRS[name])
+    step_s = statistics.median(r[False] for r in rounds)
+    shares = [r[True] / r[False] - 1 for r in rounds]
+    error = 1.25 * statistics.stdev(shares) / len(shares) ** 0.5  # of a median
+    say(
+        f"{name}: {calls} calls in a step of {step_s * 1e3:.0f} ms, which watching changes by "
+        f"{statistics.median(shares):+.2%} (standard error {error:.2%})"
+    )
+    set_watched(True)
+    return step
+
+
+mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+set_watched(True)
+torch.manual_seed(0)
+sharded, split = FeedForwardStack(), FeedForwardStack()
+for module in (*sharded.blocks, sharded):
+    fully_shard(module, mesh=mesh)
+for block in split.blocks:
+    parallelize_module(block, mesh, {"1": ColwiseParallel(), "3": RowwiseParallel()})
+compare_steps("FSDP", sharded, STACK_ROWS)
+compare_steps("tensor parallel", split, STACK_ROWS)
 build, shape = MODELS["mlp"]
-set_watched(True)
-model = torch.nn.parallel.DistributedDataParallel(build())
-step = stepper(model, adamw(model), dist.get_rank(), shape)
-paired(step, 3)
-thread_log = Recorder.current.journal.thread_log()
-set_watched(True)
-before = thread_log.number
-step()
-calls, rounds = thread_log.number - before, paired(step, 400)
-step_s = statistics.median(r[False] for r in rounds)
-say(f"{calls} calls in a step of {step_s * 1e3:.0f} ms: {calls * added_us / 1e6 / step_s:.2%}")
-shares = [r[True] / r[False] - 1 for r in rounds]
-error = 1.25 * statistics.stdev(shares) / len(shares) ** 0.5  # of a median
-say(f"training step: {statistics.median(shares):+.2%} (standard error {error:.2%})")
+step = compare_steps("PyTorch DDP", nn.parallel.DistributedDataParallel(build()), shape)
 
 # A median passes over the few steps that make a digest, so add up the time inside the hooks too.
 inside_s = 0.0

@@ -55,6 +55,29 @@ class TinyLayers(nn.Module):
         return rows
 
 
+class FeedForwardStack(nn.Module):
+    """The feed-forward halves of 64 transformer layers. Sharded, each makes its own calls."""
+
+    def __init__(self, width: int = 256) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width),
+                nn.Linear(width, 4 * width),
+                nn.GELU(),
+                nn.Linear(4 * width, width),
+            )
+            for _ in range(64)
+        )
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        for block in self.blocks:
+            rows = rows + block(rows)
+        return self.head(rows)
+
+
+STACK_ROWS = (128, 256)  # as many tokens as the transformer's batch has
 ROWS = (BATCH, FEATURES)
 TINY_ROWS = (BATCH, 16)
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {

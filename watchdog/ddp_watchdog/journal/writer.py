@@ -22,6 +22,7 @@ from ddp_watchdog.journal import layout as at
 from ddp_watchdog.journal.folder import RankFiles
 from ddp_watchdog.journal.layout import (
     COMPLETED,
+    EITHER,
     ENTERED,
     FIRST_OPEN,
     LATEST,
@@ -95,9 +96,9 @@ class ThreadLog:
         self.is_ours = role >= Role.BACKGROUND
         self._is_main = threading.current_thread() is threading.main_thread()
 
-    def wait_for_any(self, either: bool) -> None:
-        """Say whether any one of the calls begun next would end the wait, as in MPI_Waitany."""
-        self.words[at.EITHER] = either
+    def wait_for_any(self) -> None:
+        """Say that any one of the calls begun next would end the wait, as in MPI_Waitany."""
+        self.words[EITHER] = True
 
     def begin(
         self,
@@ -108,8 +109,11 @@ class ThreadLog:
         peer: int = ANY,
         tag: int = ANY,
         caller: FrameType | None = None,
-    ) -> None:
-        """Open a record. If several are begun before one `end`, the thread waits for them all."""
+    ) -> int:
+        """Open a record, and return its number.
+
+        If several are begun before one `end`, the thread waits for them all.
+        """
         number = self.words[LATEST] = self.words[LATEST] + 1
         if caller is None:
             site = instruction = 0
@@ -126,18 +130,22 @@ class ThreadLog:
         if not self.open:
             self.open = True
             self.words[FIRST_OPEN] = number
+        return number
 
     @property
     def number(self) -> int:
         """The number of the latest record."""
         return self.words[LATEST]
 
-    def resume(self) -> None:
-        """Open the latest record again, for the wait that follows a call's issue."""
+    def resume(self, number: int) -> bool:
+        """Open that record again, for the wait that follows a call's issue, if it is the latest."""
+        if self.words[LATEST] != number:
+            return False
         self._times[self._ended_at] = 0.0
         self._started = monotonic()
         self.open = True
-        self.words[FIRST_OPEN] = self.number
+        self.words[FIRST_OPEN] = number
+        return True
 
     def take_over(self) -> None:
         """Continue a record that compiled code has begun."""
@@ -151,7 +159,8 @@ class ThreadLog:
         if self._is_main and self.open:
             self._times[WAITED_AT] = now
             self._times[WAITED_S] += now - self._started
-        self.words[FIRST_OPEN] = self.words[POLLS] = 0
+        words = self.words
+        words[FIRST_OPEN] = words[POLLS] = words[EITHER] = 0
         self.open = False
 
     def fail_poll(self, entries: Sequence[Entry]) -> None:

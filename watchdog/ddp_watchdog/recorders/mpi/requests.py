@@ -134,7 +134,7 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
         thread_log = tracker.journal.thread_log()
         if thread_log.open or not (active := _active(tracker, _requests_in(args, kwargs))):
             return original(cls, *args, **kwargs)
-        thread_log.wait_for_any(True)
+        thread_log.wait_for_any()
         if len(active) > MOST_WAITS:  # too many to list, so the wait is for an unknown peer
             thread_log.begin(*_UNKNOWN.entry, _getframe(1))
         else:
@@ -143,7 +143,6 @@ def _wait_any(tracker: Tracker, original: Method) -> Method:
             return original(cls, *args, **kwargs)
         finally:
             thread_log.end()
-            thread_log.wait_for_any(False)
             _count_completed(tracker, active)
 
     return call

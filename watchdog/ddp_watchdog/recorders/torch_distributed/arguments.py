@@ -21,17 +21,21 @@ Described = tuple[Tensor, Key | None]  # the key is None if the ranks' arguments
 _OPERATORS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 # PREMUL_SUM matches a plain sum, since one rank may scale its part while another does not.
 _OPERATORS[dist.ReduceOp.PREMUL_SUM.value] = "sum"
+_CAN_READ_OPERATORS = torch.classes.c10d.ReduceOp()._has_method("op")  # an older torch cannot
 _NOTHING: Key = (None, None, None, None)
 
 
 def size_of(tensors: Sequence[Tensor]) -> int:
-    return sum([tensor.numel() * tensor.element_size() for tensor in tensors])
+    size = 0
+    for tensor in tensors:
+        size += tensor.numel() * tensor.itemsize  # a sparse tensor has no `nbytes`
+    return size
 
 
 def _whole(tensors: Sequence[Tensor], op: Any = None, root: int | None = None) -> Described:
     """Describe a call by the total size of these tensors, and by the first one's dtype."""
-    read_op = getattr(op, "op", None)  # an older torch lacks this method
-    return tensors[0], (size_of(tensors), tensors[0].dtype, read_op and read_op(), root)
+    operator = op._get_method("op")() if op is not None and _CAN_READ_OPERATORS else None
+    return tensors[0], (size_of(tensors), tensors[0].dtype, operator, root)
 
 
 def _alltoall(

@@ -3,7 +3,6 @@
 Calls that are made from C++, as by DDP's reducer and by compiled code, pass that point too.
 """
 
-import contextlib
 import functools
 import os
 import sys
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 from ddp_watchdog.journal.writer import MOST_WAITS, Entry, Journal, describe
 from ddp_watchdog.model.evidence import ANY, BATCHED, WHILE_EXITING, Kind
-from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.model.log import log
 from ddp_watchdog.recorders.callers import users_frame
 from ddp_watchdog.recorders.torch_distributed import arguments, gpu
 from ddp_watchdog.recorders.torch_distributed.compiler import hidden_from_the_compiler, patch
@@ -29,7 +28,7 @@ from ddp_watchdog.system.main_thread import main_frame
 
 _NOT_THE_CALLER = (f"{os.path.dirname(torch.__file__)}/", f"{os.path.dirname(__file__)}/")
 _LATER_KEYS = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-_NO_CONTEXT = contextlib.nullcontext()
+_unbox_group, _unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
 # We keep each library alive, since torch drops its kernels when it is garbage collected.
 _libraries: list[torch.library.Library] = []
 
@@ -73,50 +72,58 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
     receives = name.startswith("recv")
     blocks = name == "monitored_barrier_"
     ends_by_itself = not name.lstrip("_").startswith(("reduce_scatter", "send", "recv"))
+    is_allreduce = name == "allreduce_"
+
+    def issue(pending: PendingCalls, call: Pending, keys: Any, args: tuple[Any, ...]) -> Any:
+        call.open(blocks)
+        try:
+            return operator.redispatch(keys & _LATER_KEYS, *args)
+        except BaseException:
+            pending.fail(call, issued=blocks)
+            pending.drop_failed()
+            raise
+        finally:
+            call.close()
 
     def kernel(keys: Any, *args: Any) -> Any:
         recording = current()
-        begun = None
-        with ignoring(Exception):  # torch itself reports bad arguments
-            begun = recording and begin(recording, dist.ProcessGroup.unbox(args[place]), args)
+        try:
+            begun = recording and begin(recording, _unbox_group(args[place]), args)
+        except Exception as error:  # torch itself reports bad arguments
+            log.debug("%s is not recorded: %r", name, error)
+            begun = None
         if not (recording and begun):
             return operator.redispatch(keys & _LATER_KEYS, *args)
         group, entry = begun
-        if name == "allreduce_" and recording.loop.replicas:
+        loop, pending = recording.loop, recording.pending
+        if is_allreduce and loop.replicas and torch._C._current_graph_task_id() >= 0:
             hooks.report(_before_allreduce, args[place], args[0][0])
-        stopwatch = recording.loop.stopwatch
-        on_gpu_since = stopwatch.mark_gpu()
-        thread_log = recording.journal.thread_log()
-        call = Pending(entry, group, receives, thread_log, _caller(name))
-        recording.pending.expect(call)
-        connects = group.batch is not None and not (group.is_connected or call.is_collective)
-        with recording.groups.connecting(group) if connects else _NO_CONTEXT:
-            call.open(either=blocks)
-            try:
-                result = operator.redispatch(keys & _LATER_KEYS, *args)
-            except BaseException:
-                recording.pending.fail(call, issued=blocks)
-                recording.pending.drop_failed()
-                raise
-            finally:
-                call.close()
-        group.is_connected |= connects or call.is_collective
+        on_gpu_since = loop.stopwatch.device and loop.stopwatch.mark_gpu()
+        call = Pending(entry, group, receives, recording.journal.thread_log(), _caller(name))
+        pending.expect(call)
+        if group.batch is None or group.is_connected or call.is_collective:
+            result = issue(pending, call, keys, args)
+            group.is_connected |= call.is_collective
+        else:
+            with recording.groups.connecting(group):
+                result = issue(pending, call, keys, args)
+            group.is_connected = True
         if blocks:
-            recording.pending.finish(call)
+            pending.finish(call)
         elif group.batch is not None:  # its own work, if it has one, never ends
             group.batch.append(call)
         else:
-            work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
-            recording.pending.add(call, work, ends_by_itself)
+            work = _unbox_work(result[-1] if type(result) is tuple else result)
+            pending.add(call, work, ends_by_itself)
             if work is None:  # it was a blocking call
-                stopwatch.add_gpu_wait(on_gpu_since)
+                loop.stopwatch.add_gpu_wait(on_gpu_since)
         return result
 
     return hidden_from_the_compiler(kernel)
 
 
 def _before_allreduce(loop: Loop, boxed_group: Any, values: torch.Tensor) -> None:
-    loop.before_allreduce(dist.ProcessGroup.unbox(boxed_group).group_name, values)
+    loop.before_allreduce(_unbox_group(boxed_group).group_name, values)
 
 
 def _wait_kernel(current: Current) -> Callable[..., Any]:
@@ -202,9 +209,10 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
     def wait(self: dist.Work, *args: Any, **kwargs: Any) -> bool:
         if not (recording := current()):
             return original(self, *args, **kwargs)
-        on_gpu_since = recording.loop.stopwatch.mark_gpu()
+        stopwatch = recording.loop.stopwatch
+        on_gpu_since = stopwatch.device and stopwatch.mark_gpu()
         if call := recording.pending.of(self):
-            call.reopen(recording.journal.thread_log(), _caller, either=bool(args or kwargs))
+            call.reopen(recording.journal.thread_log(), _caller, bool(args or kwargs))
         try:
             done = original(self, *args, **kwargs)
         except Exception:
@@ -218,7 +226,8 @@ def _watch_wait(current: Current, original: Callable[..., bool]) -> Callable[...
                 call.close()
         if call:
             recording.pending.finish(call)
-        recording.loop.stopwatch.add_gpu_wait(on_gpu_since)
+        if on_gpu_since is not None:
+            stopwatch.add_gpu_wait(on_gpu_since)
         return done
 
     return wait

@@ -46,6 +46,7 @@ class Pending:
         "entry",
         "group",
         "has_begun",
+        "is_collective",
         "on_gpu",
         "receives",
         "waited",
@@ -62,16 +63,13 @@ class Pending:
         self.entry = entry
         self.group = group
         self.receives = receives
+        self.is_collective = entry[ENTRY_PEER] == ANY and not receives
         self._thread_log = thread_log
         self._caller = caller
         self._number = 0
         self.on_gpu = group.gpu and GpuCall(group.gpu)
         self.has_begun = not self.on_gpu  # on a GPU, as of the latest look
         self.waited = False  # a thread is inside the call, and its record is open
-
-    @property
-    def is_collective(self) -> bool:
-        return self.entry[ENTRY_PEER] == ANY and not self.receives
 
     @property
     def is_passed(self) -> bool:
@@ -88,22 +86,21 @@ class Pending:
         caller = self._caller
         self._caller = None  # a frame would keep the program's tensors alive
         if not self._thread_log.open:
-            self._thread_log.wait_for_any(either)
-            self._thread_log.begin(*self.entry, caller)
-            self._number = self._thread_log.number
+            if either:
+                self._thread_log.wait_for_any()
+            self._number = self._thread_log.begin(*self.entry, caller)
             self.waited = True
 
     def reopen(
         self, thread_log: ThreadLog, caller: Callable[[], FrameType | None], either: bool
     ) -> None:
         """Journal a wait for the call. Its record is reused if it is this thread's latest."""
-        if (
-            thread_log is self._thread_log
-            and thread_log.number == self._number
-            and not thread_log.open
-        ):
-            thread_log.wait_for_any(either)
-            thread_log.resume()  # a blocking call is an issue and a wait, but one record
+        if thread_log.open:
+            return
+        if either:
+            thread_log.wait_for_any()
+        # A blocking call is an issue and a wait, but one record.
+        if thread_log is self._thread_log and thread_log.resume(self._number):
             self.waited = True
         else:
             self._thread_log = thread_log
@@ -120,7 +117,6 @@ class Pending:
         if self.waited:
             self.waited = False
             self._thread_log.end()
-            self._thread_log.wait_for_any(False)
 
 
 class PendingCalls:
@@ -172,9 +168,10 @@ class PendingCalls:
             # only as long as we keep it alive.
             self._by_work[work] = call
             self._local.work = work
-            self._reap_oldest()
+            if self._followed:
+                self._reap_oldest()
             if call.is_collective:
-                self._followed[call] = _test_of(work) if ends_by_itself else None
+                self._followed[call] = functools.partial(_is_done, work) if ends_by_itself else None
 
     def of(self, work: dist.Work) -> Pending | None:
         """Return the call behind a work at its first wait, and None at any later one."""
@@ -325,6 +322,6 @@ def pending_calls_of(watchdog: Watchdog) -> PendingCalls:
     return pending
 
 
-def _test_of(work: Any) -> Check:
+def _is_done(work: Any) -> bool:
     # Only a wait tells whether a completed work has failed, and it returns or raises at once.
-    return lambda: bool(work.is_completed() and _wait(work))
+    return bool(work.is_completed() and _wait(work))
