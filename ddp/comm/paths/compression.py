@@ -9,6 +9,7 @@ import math
 import torch
 
 from ddp.comm.paths import transfers
+from ddp.comm.paths.one_thread import on_one_thread
 
 WIRE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COMPRESSIBLE = (torch.float32, torch.float64)
@@ -17,6 +18,7 @@ _ROW_COUNT = 1 << 18
 _LARGEST_PIECE_COUNT = 1 << 24
 
 
+@on_one_thread
 def scaled_sum(
     path: transfers.DataPath, flat: torch.Tensor, scale: float, wire: torch.dtype
 ) -> None:

@@ -18,6 +18,7 @@ import torch
 from ddp.comm.core.group import Group
 from ddp.comm.core.waiting import wait_until
 from ddp.comm.paths import transfers
+from ddp.comm.paths.one_thread import on_one_thread
 from ddp.comm.paths.window import Window, open_window, split_evenly
 
 _SMALLEST_BLOCK_BYTES = 16 << 10  # below this, MPI's own allreduce is as quick
@@ -96,6 +97,7 @@ class WindowPath(transfers.MpiPath):
             operands=[_typed(copy, dtype) for copy in copies],
         )
 
+    @on_one_thread
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
         memory: Any = transfers.buffer(tensor)
         whole = memoryview(memory)

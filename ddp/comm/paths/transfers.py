@@ -10,6 +10,7 @@ import torch
 from mpi4py import MPI
 
 from ddp.comm.paths import gpus
+from ddp.comm.paths.one_thread import on_one_thread
 
 # Before MPI 4 a count must fit in 31 bits. Pieces also bound MPI's scratch memory and ours.
 _PIECE_BYTES = 1 << 26
@@ -82,6 +83,11 @@ def buffer(tensor: torch.Tensor) -> MPI.buffer:
     return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
 
 
+def segments(memory: MPI.buffer, each: int) -> list[Any]:
+    """Split the memory into messages of at most `each` bytes."""
+    return [(memory[start : start + each], MPI.BYTE) for start in range(0, len(memory), each)]
+
+
 class DataPath(Protocol):
     """Moves the data of a collective, in place, once the argument check has passed.
 
@@ -118,6 +124,7 @@ class MpiPath:
 
     take = staticmethod(gpus.readable_by_mpi)
 
+    @on_one_thread
     def allreduce(self, tensor: torch.Tensor, op: str) -> None:
         if tensor.nbytes > _PIECE_BYTES:
             for piece in _pieces(tensor):
@@ -158,9 +165,7 @@ class MpiPath:
         return [self.comm.Irecv(segment, peer, tag) for segment in self._segments(tensor)]
 
     def _segments(self, tensor: torch.Tensor) -> list[Any]:
-        memory = buffer(tensor)
-        each = self.segment_bytes
-        return [(memory[start : start + each], MPI.BYTE) for start in range(0, len(memory), each)]
+        return segments(buffer(tensor), self.segment_bytes)
 
     def swap(self, outgoing: ByPeer, incoming: ByPeer) -> None:
         """Send each `outgoing` tensor and fill each `incoming` one. A rank may be its own peer."""

@@ -12,6 +12,7 @@ import torch
 from ddp.comm.core.group import Group
 from ddp.comm.paths import compression, transfers
 from ddp.comm.paths.choice import paths_of
+from ddp.comm.paths.one_thread import on_one_thread
 from ddp.comm.paths.window import Arena, Window, split_evenly
 from ddp.sync.averaging.reduction import Reduction, average_over
 
@@ -93,6 +94,7 @@ class HostBuffer:
         covered = values[low - start : high - start].split(each)
         self._uncopied.update(enumerate(covered, first_block))
 
+    @on_one_thread
     def start(self, label: str, arguments: str) -> None:
         """Average the buffer. It is collective, and on the host it is done when this returns."""
         group = self._group

@@ -15,6 +15,7 @@ from ddp.comm.core.group import Group
 from ddp.comm.ops.allreduce import allreduce
 from ddp.comm.ops.compiled import compiled_loops
 from ddp.comm.paths.compression import COMPRESSIBLE
+from ddp.comm.paths.one_thread import on_one_thread
 from ddp.sync.averaging.slots import Slot
 from ddp.sync.averaging.thin_products import ThinProducts
 
@@ -102,6 +103,7 @@ class PowerSgd:
         self._second, parts = _packed(like, [*left_shapes, *right_shapes])
         self._bases, self._rights = parts[:count], parts[count:]
 
+    @on_one_thread
     def average(self, label: str) -> None:
         # This may run on the main thread, inside whatever modes the program has set.
         with torch.no_grad(), torch.autocast(self._first.device.type, enabled=False):

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 
 _BLOCK_BYTES = 256 << 10  # stays in a core's cache while its terms are added
-_MOST_THREADS = 2  # with more, torch is left to do it, since the compiled loops use only one
 
 
 class ThinProducts:
@@ -25,7 +24,7 @@ class ThinProducts:
         The last of `others` must be a factor, since it gives the rank.
         """
         suits = matrix.is_cpu and matrix.dtype is torch.float32
-        if not (self._loops and suits and torch.get_num_threads() <= _MOST_THREADS):
+        if not (self._loops and suits):
             return False
         rank = len(others[-1])
         sizes = map(ctypes.c_int64, (rank, *matrix.shape))
