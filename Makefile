@@ -111,6 +111,8 @@ bench: build/mpich/.ready build/impi-rt/.ready
 	PYTHONPATH=benchmarks:tests/support "$(BIN)/python" -m peers $(ARGS)
 
 bench-watch: $(READY)
+	MPICC="$(BIN)/mpicc" "$(BIN)/ddp" watch -- $(MPIRUN) --timeout 900 -n 2 \
+		"$(BIN)/python" benchmarks/watch_cost.py
 	$(MPIRUN) --timeout 900 -n 2 "$(BIN)/python" -m ddp.watch benchmarks/watch_cost.py
 	mkdir -p build && "$(BIN)/mpicc" -O2 benchmarks/compiled_cost.c -o build/compiled_cost -ldl
 	MPICC="$(BIN)/mpicc" "$(BIN)/ddp" watch -- $(MPIRUN) --timeout 900 -n 2 build/compiled_cost

@@ -1,8 +1,10 @@
 """What watching costs a call, a training step and the host.
 
-mpirun -n 2 python -m ddp.watch benchmarks/watch_cost.py
+ddp watch -- mpirun -n 2 python benchmarks/watch_cost.py    (with the compiled recorder)
+mpirun -n 2 python -m ddp.watch benchmarks/watch_cost.py    (in Python alone)
 
 Watched and plain calls take turns in one job: the plain ones are the wrappers' `__wrapped__`.
+Under `ddp watch` those still pass through the preloaded library, though it does not record them.
 """
 
 import functools

@@ -37,15 +37,17 @@ def _run(
     ranks: int = 2,
     bin_dir: Path = BIN,
     across: tuple[Lab, str] | None = None,
+    threads: int = 1,
 ) -> Results:
     print(f"running {job} {' '.join(map(str, arguments[:3]))}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         command = ["-m", "peers.rank", job, folder / "out.json", *arguments]
+        environment = _ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
         if across:
-            started = across[0].mpirun(folder, command, _ENVIRONMENT, across[1])
+            started = across[0].mpirun(folder, command, environment, across[1])
         else:
-            started = Job(folder, command, ranks, _ENVIRONMENT, bin_dir=bin_dir)
+            started = Job(folder, command, ranks, environment, bin_dir=bin_dir)
         started.succeed(_DEADLINE_S)
         return json.loads((folder / "out.json").read_text())
 
@@ -77,9 +79,14 @@ def links(rounds: int) -> Results:
             sizes = [4, 4 * _MIB, 25 * _MIB]
             results[str(gigabits)] = {
                 "allreduce": _run("allreduce", [rounds, *sizes], across=pair),
+                "crowded": _run("allreduce", [rounds, sizes[-1]], across=pair, threads=2),
                 "step": _run("step", [rounds, "mlp", *names.ACROSS_HOSTS], across=pair),
             }
             lab.mend()
+        results["unlimited"] = {
+            name: _run("allreduce", [rounds, 25 * _MIB], across=pair, threads=threads)
+            for name, threads in (("allreduce", 1), ("crowded", 2))
+        }
     return results
 
 

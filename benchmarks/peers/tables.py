@@ -11,6 +11,8 @@ from peers import names
 Results = dict[str, Any]
 Times = dict[str, list[float]]
 
+_ON_A_LINK = ("mpi-ddp", "raw MPI", "Gloo")
+
 
 def _table(title: str, heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [heads, ["---"] * len(heads), *rows]
@@ -66,19 +68,16 @@ def steps(results: Results) -> Iterator[str]:
 def links(results: Results) -> Iterator[str]:
     for gigabits, runs in results.items():
         where = f"two hosts at {gigabits} Gbit/s"
-        sizes = runs["allreduce"]["times"]
-        link_bytes_per_s = int(gigabits) * 1e9 / 8
         rows = (
-            [size_text(int(size))]
-            + [
-                f"{_time(times[name])}, {int(size) / median(times[name]) / link_bytes_per_s:.0%}"
-                for name in ("mpi-ddp", "raw MPI", "Gloo")
-            ]
-            for size, times in sizes.items()
+            [size_text(int(size)), run["threads"], *(_time(times[name]) for name in _ON_A_LINK)]
+            + [_ratio(times[peer], times["mpi-ddp"]) for peer in _ON_A_LINK[1:]]
+            for run in (runs["allreduce"], runs["crowded"])
+            for size, times in run["times"].items()
         )
-        heads = ["size", "mpi-ddp", "raw MPI", "Gloo"]
-        yield _table(f"Allreduce, and its share of the link's rate: {where}", heads, rows)
-        yield _steps(where, runs["step"])
+        heads = ["size", "threads", *_ON_A_LINK, "raw MPI / ours", "Gloo / ours"]
+        yield _table(f"Allreduce: {where}", heads, rows)
+        if "step" in runs:
+            yield _steps(where, runs["step"])
 
 
 def accuracy(results: Results) -> Iterator[str]:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from cases import case_names
 from ddp_watchdog.peers.status import published
+from lab import PLACES
 from launching import PROGRAMS, QUICK, QUICK_START, ddp_command
 from running_jobs import only_finding
 from tolerances import SGD_ROUNDING
@@ -60,13 +61,17 @@ def saved_momentum(run_dir):
 
 
 @pytest.mark.parametrize(
-    ("program", "only"),
-    [("comm_cases", "allreduce"), pytest.param("horovod_cases", "", marks=pytest.mark.repeat)],
+    ("program", "only", "hosts"),
+    [
+        ("comm_cases", "allreduce", PLACES),
+        ("comm_cases", "allreduce", "h1:1,h2:3"),  # two hosts swap their blocks
+        pytest.param("horovod_cases", "", PLACES, marks=pytest.mark.repeat),
+    ],
 )
-def test_collectives_are_exact_round_a_ring_of_three_hosts(lab, tmp_path, program, only):
+def test_collectives_are_exact_round_a_ring_of_hosts(lab, tmp_path, program, only, hosts):
     script = f"import ddp, runpy; ddp.init(); runpy.run_module({program!r}, run_name='__main__')"
     env = {"PYTHONPATH": f"{PROGRAMS}:{QUICK_START}", "ONLY_CASE": only or None}
-    job = lab.mpirun(tmp_path, ["-c", script], env).succeed(300)
+    job = lab.mpirun(tmp_path, ["-c", script], env, hosts).succeed(300)
     expected = {case: "passed" for case in case_names(program) if only in case}
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
     assert outcomes == [expected] * 4

@@ -1,5 +1,6 @@
 """`python -m ddp.watch` and `ddp watch` on mpi4py programs that know nothing of them."""
 
+import itertools
 import subprocess
 import sys
 import tarfile
@@ -29,7 +30,7 @@ CORE = {"dtypes_differ_and_mpi_lets_it_pass": pytest.mark.core}
 # With the recorder in C, a job that takes MPI's functions by ctypes is never ended.
 BY_CTYPES = {"a_rank_inside_mpi_from_c_is_innocent", "everyone_else_is_inside_mpi_from_c"}
 # The recorder in C has its own cases in C, so CI tries it only where Python has a part in it.
-HANDED_OVER = {"equal_calls_spelled_differently", "the_sender_sent_one_message_fewer"}
+HANDED_OVER = {"more_threads_at_once_than_a_journal_has_logs", "a_call_inside_another_on_one_rank"}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,17 @@ def test_the_verdict_is_right(start, name, recorder):
     for culprit in case.culprits:
         lines = {frame["line"] for frame in report["ranks"][culprit]["stack"]}
         assert lines >= set(case.lines), job.output
+
+
+@pytest.mark.core
+def test_ranks_with_and_without_the_compiled_recorder_are_compared(start):
+    program = [sys.executable, PLAIN, "through_both_recorders"]
+    ranks = [["-n", 1, *before, *program, ":"] for before in ([], ["env", "-u", "LD_PRELOAD"], [])]
+    command = ["watch", "--", "mpirun", *itertools.chain(*ranks)][:-1]
+    report = assert_verdict(start(command, ranks=0, program="ddp"), "mismatch", [2])
+    assert report["collective"]["op"] == "reduce"
+    line = PLAIN.read_text().splitlines()[report["ranks"][2]["stack"][0]["line"] - 1]
+    assert "part.reduce(" in line
 
 
 def test_a_program_cannot_tell_that_it_is_watched(start):

@@ -44,6 +44,14 @@ def case_large_allreduces_of_many_sizes_in_a_row():
     assert library or staging._opened[comm._group], "only plain MPI was used"
 
 
+def case_allreduce_gives_all_ranks_the_same_zero_and_the_same_nan():
+    mine = torch.tensor([-0.0 if comm.rank % 2 else 0.0, torch.nan]).repeat(300_000)
+    mine.view(torch.int32)[1::2] += comm.rank  # each rank has a NaN of its own
+    for op in ("sum", "min", "max"):
+        bits = comm.allgather(comm.allreduce(mine.clone(), op).view(torch.int32))
+        assert bits.eq(bits[0]).all(), op
+
+
 def case_a_large_mismatch_leaves_the_tensors_alone():
     for _ in range(2):
         ones = torch.ones(100_000 if comm.rank else 4)

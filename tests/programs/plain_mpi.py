@@ -384,10 +384,56 @@ def case_many_communicators_and_threads():
         copy.Free()
 
 
+def case_more_threads_at_once_than_a_journal_has_logs():
+    """healthy"""
+
+    def work(comm):
+        for turn in range(20):
+            comm.allreduce(turn)
+            comm.Bcast(np.ones(turn))
+
+    threads = [threading.Thread(target=work, args=[world.Dup()]) for _ in range(24)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def case_a_call_inside_another_on_one_rank():
+    """healthy"""
+    copy = world.Dup()
+
+    class Meeting:
+        def __reduce__(self):
+            copy.Barrier()
+            copy.allreduce(1)
+            return int, ()
+
+    if rank:
+        copy.Barrier()
+        copy.allreduce(1)
+    world.bcast(Meeting())
+    copy.Bcast(np.ones(1))
+
+
 def case_idle_after_finalize():
     """healthy"""
     MPI.Finalize()
     time.sleep(5 * (rank == 0))  # not a pause, since the monitor leaves with the other ranks
+
+
+def through_both_recorders():
+    """Only rank 1 lacks the preloaded library. The ranks' digests must still agree."""
+    wrapper = Path(MPI.Comm.Allreduce.__code__.co_filename).stem
+    assert wrapper == ("collectives" if rank == 1 else "handing_over"), wrapper
+    part = world.Split(0)
+    for comm in (world, part, part.Dup()):
+        comm.bcast(rank, root=2)
+        comm.allreduce(rank, MPI.MAX)
+        comm.Iallreduce(MPI.IN_PLACE, np.ones(5, "i8")).Wait()
+        comm.sendrecv(rank, (rank + 1) % 3)
+    case_equal_calls_spelled_differently()
+    part.reduce(1, MPI.MIN if rank == 2 else MPI.SUM)  # here
 
 
 def slow_rank():

@@ -53,7 +53,8 @@ class RingPath(MpiPath):
             return self._reduce_small(tensor, op)
         if not tensor.is_cpu:  # TCP would take it through the host's memory anyway
             self._reduce(on_host := tensor.cpu(), op)
-            tensor.data.copy_(on_host)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(on_host)
             return
         values = _as_array(tensor)
         blocks = 1 if self.size == 2 else self.size

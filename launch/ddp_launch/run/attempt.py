@@ -52,10 +52,8 @@ class Attempt:
             self._when_under_way = None
             action()
         # Until a rank has started, no watchdog could tell of a launcher that hangs.
-        if self._may_wait_for_hosts and any(self._run_dir.glob(f"{LIVE}/{self.prefix}*")):
-            self._may_wait_for_hosts = False
-            self.has_started = True
-        elif self._may_wait_for_hosts and age_s > START_WITHIN_S:
+        self.has_started = self.has_started or any(self._run_dir.glob(f"{LIVE}/{self.prefix}*"))
+        if self._may_wait_for_hosts and not self.has_started and age_s > START_WITHIN_S:
             self._may_wait_for_hosts = False
             say(
                 f"ddp run: warning: after {START_WITHIN_S:g} s, no rank has shown itself in "

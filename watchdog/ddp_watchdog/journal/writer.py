@@ -76,6 +76,8 @@ class ThreadLog:
         self._memory = journal.memory
         self._ring = start + at.THREAD_LOG_HEADER_BYTES
         self.words = memoryview(self._memory)[start : self._ring].cast("q")
+        if index == at.THREAD_LOGS:  # several threads may have this one, but not its header
+            self.words = memoryview(bytearray(at.THREAD_LOG_BYTES)).cast("q")
         self._times = memoryview(self._memory).cast("d")
         offsets = (self._ring + place * at.RECORD.size for place in range(RING))
         # For each record: its offset in bytes, and the index of its end time in `_times`.

@@ -23,10 +23,16 @@ EXPORTED void ddp_share_thread_log(char *start) {
     thread.log.records = (struct record *)(start + THREAD_LOG_HEADER_BYTES);
 }
 
-/* Whether Python has asked us to record this thread's call. One inside another is not recorded. */
-bool is_handed_over(void) {
-    const int64_t *words = thread.log.words;
-    return words && words[CALLER] && !words[FIRST_OPEN];
+/* Whether Python has asked us to record this thread's call. */
+bool is_handed_over(void) { return thread.log.words && thread.log.words[CALLER]; }
+
+/* A call inside another is counted, but the outer one is what the thread waits in. So its record
+ * goes to a log that nobody reads. */
+static struct thread_log *log_for_call(void) {
+    static int64_t words[THREAD_LOG_HEADER_BYTES / WORD] = {[ROLE] = ROLE_OTHER};
+    static struct record records[RING + MOST_WAITS];
+    static struct thread_log unread = {words, records};
+    return thread.log.words[FIRST_OPEN] ? &unread : &thread.log;
 }
 
 HANDLER(record_for_mpi4py) {
@@ -35,7 +41,7 @@ HANDLER(record_for_mpi4py) {
     const char *name = names[call->python_caller >> CALLER_NAME_SHIFT];
     struct function named = *function;
     if (*name) named.op = name;
-    struct thread_log *own = change_thread_log(&thread.log);
+    struct thread_log *own = change_thread_log(log_for_call());
     int result = function->handler(call, &named);
     change_thread_log(own);
     return result;
@@ -48,16 +54,22 @@ EXPORTED bool ddp_begin_pickled(word comm, const struct pickled forms[2]) {
     if (!recording || !is_handed_over()) return false;
     struct group *group = find_group(comm);
     const struct pickled *pickled = &forms[group && group->between_groups];
-    struct entry *entry = &thread.pickled;
-    *entry = unmatched_entry(pickled->description.op, group ? KIND_COLLECTIVE : KIND_SHARED);
+    struct entry entry =
+        unmatched_entry(pickled->description.op, group ? KIND_COLLECTIVE : KIND_SHARED);
     if (group) {
-        memcpy(entry->arguments, pickled->description.arguments, sizeof entry->arguments);
-        count_collective(entry, group, pickled->digest, pickled->may_pass_alone);
+        memcpy(entry.arguments, pickled->description.arguments, sizeof entry.arguments);
+        count_collective(&entry, group, pickled->digest, pickled->may_pass_alone);
     }
+    struct call call = {.python_caller = thread.log.words[CALLER]};
+    thread.log.words[CALLER] = 0; /* so the calls that it is made of are passed on */
+    if (thread.log.words[FIRST_OPEN]) {
+        if (group) complete(entry.channel, entry.seq);
+        return false;
+    }
+    thread.pickled = entry;
     struct thread_log *own = change_thread_log(&thread.log);
-    begin(entry, &(struct call){.python_caller = thread.log.words[CALLER]});
+    begin(&entry, &call);
     change_thread_log(own);
-    thread.log.words[CALLER] = 0;
     return true;
 }
 
