@@ -67,7 +67,7 @@ def steps(results: Results) -> Iterator[str]:
 
 def links(results: Results) -> Iterator[str]:
     for gigabits, runs in results.items():
-        where = f"two hosts at {gigabits} Gbit/s"
+        where = f"two hosts at {gigabits} Gbit/s" if gigabits.isdigit() else "two hosts, no limit"
         rows = (
             [size_text(int(size)), run["threads"], *(_time(times[name]) for name in _ON_A_LINK)]
             + [_ratio(times[peer], times["mpi-ddp"]) for peer in _ON_A_LINK[1:]]

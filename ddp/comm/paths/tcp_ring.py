@@ -23,7 +23,7 @@ from ddp.comm.paths.one_thread import on_one_thread
 from ddp.comm.paths.transfers import OPERATORS, MpiPath, buffer, segments, type_name
 
 # A smaller block has more handshakes, and while a larger one is summed the link runs dry.
-_BLOCK_BYTES = 960 << 10
+_BLOCK_BYTES = 720 << 10
 # Open MPI receives a whole block with no copy. MPICH is quicker with segments at any size.
 _WORTH_A_HANDSHAKE_BYTES = 384 << 10 if MPI.get_vendor()[0] == "Open MPI" else math.inf
 _WORTH_HALVING_BYTES = 32 << 10
