@@ -80,7 +80,7 @@ class RingPath(MpiPath):
             first, second = (mine, theirs) if self.rank == 0 else (theirs, mine)
             OPERATORS[op].numpy(first, second, out=mine)
             if op == "mean":
-                np.divide(mine, 2, out=mine)
+                np.multiply(mine, 0.5, out=mine)  # as exact as a division, and quicker
 
     def _ring(self, piece: Any, op: str) -> None:
         """Allreduce as a reduce-scatter round the ring, followed by an allgather."""
