@@ -57,13 +57,10 @@ class RingPath(MpiPath):
                 tensor.data.copy_(on_host)
             return
         values = _as_array(tensor)
-        blocks = 1 if self.size == 2 else self.size
-        each = blocks * _BLOCK_BYTES // values.itemsize
-        pieces = [values[start : start + each] for start in range(0, len(values), each)]
         with np.errstate(all="ignore"):
             if self.size == 2:
-                return self._swap_and_add(pieces, op)
-            for piece in pieces:
+                return self._swap_and_add(_split(values, _BLOCK_BYTES), op)
+            for piece in _split(values, self.size * _BLOCK_BYTES):
                 self._ring(piece, op)
 
     def _swap_and_add(self, blocks: list[Any], op: str) -> None:
@@ -175,6 +172,11 @@ def _as_array(tensor: torch.Tensor) -> Any:
     """View its memory as a flat array, whose sums start quicker and are hidden from autograd."""
     memory: Any = buffer(tensor)
     return np.frombuffer(memory, type_name(tensor.dtype))
+
+
+def _split(values: Any, each_bytes: int) -> list[Any]:
+    each = each_bytes // values.itemsize
+    return [values[start : start + each] for start in range(0, len(values), each)]
 
 
 def _wait_for(requests: list[MPI.Request]) -> None:

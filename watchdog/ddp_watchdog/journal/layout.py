@@ -68,7 +68,7 @@ THREAD = 4  # the kernel's id for the thread
 ROLE = 5
 LATEST = 6  # the number of its latest record, where Python and C take turns to write
 # Not 0 while the compiled recorder is to record the thread's calls of mpi4py. It holds the caller's
-# instruction, and above that its site and an index of METHOD_NAMES.
+# instruction, and above that its site and an index of METHOD_NAMES, which is never 0.
 CALLER = 7
 CALLER_SITE_SHIFT, CALLER_NAME_SHIFT = 32, 48
 # A method that makes several calls gives them its own name. For any other, the name is empty.

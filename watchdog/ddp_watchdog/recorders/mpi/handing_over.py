@@ -7,6 +7,7 @@ program's line, and which calls together make one collective of pickled objects.
 import ctypes
 import functools
 import struct
+from collections.abc import Callable
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -21,7 +22,6 @@ from ddp_watchdog.recorders.mpi import arguments
 
 # The compiled recorder does not intercept these, so Python journals them.
 _NOT_COMPILED = ("Create_from_group", "Create_from_groups", "Agree", "Shrink")
-_PICKLED = struct.Struct("qq144s")  # `struct pickled` of c/mpi4py.c
 
 
 class HandOver:
@@ -39,7 +39,7 @@ class HandOver:
         MPI.Request().Test()  # which does nothing, but shows the recorder that it gets such calls
         return bool(self._library.ddp_can_record_mpi4py())
 
-    def patch(self, cls: type, name: str, in_python: Any) -> None:
+    def patch(self, cls: type, name: str, in_python: Callable[[Method], Method]) -> None:
         """Stand in for `patching.patch`. `in_python` makes the wrapper that Python would use."""
         if name in _NOT_COMPILED:
             patch(cls, name, in_python)
@@ -60,7 +60,6 @@ class HandOver:
         # Searching the stack for the user's line is too slow for the quick calls on buffers.
         seeks_line = is_pickled or op == "barrier"
         method = self._as_one_call(op, original) if is_pickled else original
-
         known: dict[int, int] = {}  # the word without its instruction, by the id of a caller's code
 
         def locate(caller: FrameType) -> int:
@@ -116,13 +115,13 @@ class HandOver:
 
 
 def _forms(op: str, key: arguments.Key | None) -> bytes:
-    """Describe a pickled collective on an ordinary communicator, and on an intercommunicator."""
+    """Pack a `struct pickled` for an ordinary communicator, and one for an intercommunicator."""
     may_pass_alone = bool(MAY_PASS_ALONE.fullmatch(op))
     spelled = (
         arguments.spell_out(op, each, pickled=True) if each else (UNKNOWN_ARGUMENTS, 0)
         for each in (key, arguments.NOTHING)
     )
     return b"".join(
-        _PICKLED.pack(digest, may_pass_alone, describe(Kind.COLLECTIVE, op, arguments=text))
+        struct.pack("qq", digest, may_pass_alone) + describe(Kind.COLLECTIVE, op, arguments=text)
         for text, digest in spelled
     )

@@ -74,6 +74,7 @@ def _kernel(current: Current, name: str, begin: Begin) -> Callable[..., Any]:
     ends_by_itself = not name.lstrip("_").startswith(("reduce_scatter", "send", "recv"))
     is_allreduce = name == "allreduce_"
 
+    @hidden_from_the_compiler
     def issue(pending: PendingCalls, call: Pending, keys: Any, args: tuple[Any, ...]) -> Any:
         call.open(blocks)
         try:
