@@ -182,8 +182,8 @@ def test_ddp_run_goes_on_without_a_host_that_died(lab, tmp_path):
 @pytest.mark.repeat
 def test_ddp_run_warns_of_a_launcher_that_waits_for_a_host(lab, tmp_path):
     lab.at_login("h3", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done")
-    impatient = "import ddp.cli, ddp_watchdog.supervise.helpers as h; h.START_WITHIN_S = 1; "
-    impatient += "raise SystemExit(ddp.cli.main())"
+    impatient = "import ddp_watchdog.supervise.helpers as h; h.START_WITHIN_S = 1; "
+    impatient += "from ddp_watchdog.commands.main import main; raise SystemExit(main())"
     run = ["run", "-n", 2, "-H", "h1,h3", "--", "python", FAULTS, "healthy_until_told"]
     job = lab.python(tmp_path, ["-c", impatient, *run])
     job.wait_until(lambda: "may be waiting for a host" in job.output)

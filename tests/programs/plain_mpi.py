@@ -389,7 +389,7 @@ def case_more_threads_at_once_than_a_journal_has_logs():
 
     def work(comm):
         for turn in range(20):
-            comm.allreduce(turn)
+            comm.allgather(turn)  # a first `allreduce` would wait with the GIL held
             comm.Bcast(np.ones(turn))
 
     threads = [threading.Thread(target=work, args=[world.Dup()]) for _ in range(24)]
