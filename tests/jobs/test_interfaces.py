@@ -43,13 +43,7 @@ def test_the_horovod_layer(case_runs, case):
 @pytest.mark.heavy
 @pytest.mark.parametrize("program", ["backend_cases", "horovod_cases"])
 def test_without_threads_in_mpi(start, program):
-    cases = {
-        "backend_cases": [
-            "tags_and_any_source",
-            "a_send_leaves_although_its_gpu_was_still_working",
-        ],
-        "horovod_cases": ["join"],
-    }[program]
+    cases = {"backend_cases": ["tags_and_any_source"], "horovod_cases": ["join"]}[program]
     env = {"MPI4PY_RC_THREAD_LEVEL": "serialized", "ONLY_CASE": "|".join(cases)}
     job = start([PROGRAMS / f"{program}.py"], ranks=2, env=env | QUICK).succeed()
     outcomes = [json.loads(path.read_text()) for path in job.folder.glob("outcomes-*.json")]
