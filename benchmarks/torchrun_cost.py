@@ -27,7 +27,6 @@ _PLAIN_WAIT = dist.Work.wait
 _PLAIN_BATCH = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 _CALLS = 200
 _STEPS = 400
-_PAIRS = {"FSDP": 100, "tensor parallel": 100, "PyTorch DDP": 400}
 
 
 def set_watched(watched: bool) -> None:
@@ -69,22 +68,19 @@ added_us = statistics.median(r[True] - r[False] for r in rounds) / _CALLS * 1e6
 say(f"all_reduce in a group of one: {plain_us:.0f} us plain, {added_us:.0f} us added")
 
 
-def compare_steps(name: str, model: nn.Module, shape: tuple[int, ...]) -> Callable[[], None]:
+def compare_steps(
+    name: str, model: nn.Module, shape: tuple[int, ...], seed: int, pairs: int
+) -> Callable[[], None]:
     # A fused optimizer cannot take sharded and plain tensors together.
     kinds = dict.fromkeys(map(type, model.parameters()))
     groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
-    step = stepper(
-        model,
-        torch.optim.AdamW(groups, fused=True),
-        0 if name == "tensor parallel" else dist.get_rank(),
-        shape,
-    )
+    step = stepper(model, torch.optim.AdamW(groups, fused=True), seed, shape)
     paired(step, 3)
     set_watched(True)
     channel = Recorder.current.groups.find(dist.group.WORLD, "cpu").channel
     before = channel.entered
     step()
-    calls, rounds = channel.entered - before, paired(step, _PAIRS[name])
+    calls, rounds = channel.entered - before, paired(step, pairs)
     step_s = statistics.median(r[False] for r in rounds)
     shares = [r[True] / r[False] - 1 for r in rounds]
     error = 1.25 * statistics.stdev(shares) / len(shares) ** 0.5  # of a median
@@ -104,10 +100,11 @@ for module in (*sharded.blocks, sharded):
     fully_shard(module, mesh=mesh)
 for block in split.blocks:
     parallelize_module(block, mesh, {"1": ColwiseParallel(), "3": RowwiseParallel()})
-compare_steps("FSDP", sharded, STACK_ROWS)
-compare_steps("tensor parallel", split, STACK_ROWS)
+compare_steps("FSDP", sharded, STACK_ROWS, seed=dist.get_rank(), pairs=100)
+compare_steps("tensor parallel", split, STACK_ROWS, seed=0, pairs=100)  # all take one batch
 build, shape = MODELS["mlp"]
-step = compare_steps("PyTorch DDP", nn.parallel.DistributedDataParallel(build()), shape)
+wrapped = nn.parallel.DistributedDataParallel(build())
+step = compare_steps("PyTorch DDP", wrapped, shape, seed=dist.get_rank(), pairs=400)
 
 # A median passes over the few steps that make a digest, so add up the time inside the hooks too.
 inside_s = 0.0

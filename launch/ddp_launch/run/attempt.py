@@ -36,6 +36,7 @@ class Attempt:
         self.prefix = prefix
         self._started = time.monotonic()
         self._may_wait_for_hosts = may_wait_for_hosts
+        self._has_warned = False
         self._listened = False
         self.has_started = False  # a sentinel has shown itself in the run folder
         self._when_under_way: Callable[[], None] | None = when_under_way
@@ -52,9 +53,11 @@ class Attempt:
             self._when_under_way = None
             action()
         # Until a rank has started, no watchdog could tell of a launcher that hangs.
-        self.has_started = self.has_started or any(self._run_dir.glob(f"{LIVE}/{self.prefix}*"))
-        if self._may_wait_for_hosts and not self.has_started and age_s > START_WITHIN_S:
-            self._may_wait_for_hosts = False
+        if not self._may_wait_for_hosts or self.has_started:
+            return
+        self.has_started = any(self._run_dir.glob(f"{LIVE}/{self.prefix}*"))
+        if not (self.has_started or self._has_warned) and age_s > START_WITHIN_S:
+            self._has_warned = True
             say(
                 f"ddp run: warning: after {START_WITHIN_S:g} s, no rank has shown itself in "
                 f"{self._run_dir}, so nothing watches this job yet.\n"

@@ -21,7 +21,7 @@ def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
     wrapper = None
     while frame:
         if _is_users_file(frame.f_code.co_filename):
-            if wrapper or is_users_call(frame.f_code, op):
+            if wrapper or not _is_a_wrapper(frame.f_code, op):
                 return frame
             wrapper = frame
         frame = frame.f_back
@@ -30,5 +30,8 @@ def users_frame(frame: FrameType | None, op: str) -> FrameType | None:
 
 def is_users_call(code: CodeType, op: str) -> bool:
     """Whether `users_frame` stops at a frame of this function, whatever called it."""
-    is_wrapper = op == "barrier" and _WRAPS_A_BARRIER.fullmatch(code.co_name)
-    return not is_wrapper and _is_users_file(code.co_filename)
+    return _is_users_file(code.co_filename) and not _is_a_wrapper(code, op)
+
+
+def _is_a_wrapper(code: CodeType, op: str) -> bool:
+    return op == "barrier" and bool(_WRAPS_A_BARRIER.fullmatch(code.co_name))

@@ -68,8 +68,8 @@ static struct names names_of_mpi(void) {
     return mpi ? names_of(mpi->l_ld, mpi->l_addr) : (struct names){"", 0};
 }
 
-/* mpi4py may call any function of its MPI, which may be newer than the one that we were built for. */
-bool intercepts_all_of_mpi4py(void) {
+/* mpi4py may call any function of its MPI, which may be newer than the one we were built for. */
+EXPORTED bool ddp_can_record_mpi4py(void) {
     struct names mpi = names_of_mpi();
     for (const char *const *missing = missing_functions; *missing; missing++)
         if (has_name(mpi, *missing)) return false;

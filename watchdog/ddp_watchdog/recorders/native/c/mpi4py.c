@@ -15,8 +15,6 @@ static __thread struct {
     struct entry pickled; /* the collective of pickled objects that the thread is in */
 } thread;
 
-EXPORTED bool ddp_can_record_mpi4py(void) { return intercepts_all_of_mpi4py(); }
-
 /* Takes the address of the calling thread's log. */
 EXPORTED void ddp_share_thread_log(char *start) {
     thread.log.words = (int64_t *)start;

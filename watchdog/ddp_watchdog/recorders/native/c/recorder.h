@@ -142,7 +142,6 @@ void pass_over_bindings(struct call *);
 extern bool has_blind_spot;
 
 bool find_blind_spot(char reason[static REASON_BYTES]);
-bool intercepts_all_of_mpi4py(void);
 void look_for_blind_spot(void);
 void note_blind_spot(const char *reason);
 void admit_blind_spot(void);
