@@ -13,6 +13,7 @@ import pytest
 
 from attaching import GLOO, UNWATCHED, assert_progress, attach, source_lines, torchrun, verdict_of
 from launching import BIN, PROGRAMS, QUICK, Job, ddp_command, job_environment
+from ports import reserved_port
 from tiers import repeats_but
 from verdicts import FAULTS, running_ranks
 
@@ -135,7 +136,8 @@ def test_torchrun_ranks_wait_inside_backward_and_for_an_asynchronous_call(start,
 @pytest.mark.repeat
 @slow
 def test_spawned_ranks_are_found_and_the_stores_traffic_is_no_progress(start, tmp_path):
-    job = start([UNWATCHED, "spawn", "stall_while_the_store_is_asked"], ranks=0, env=GLOO | QUICK)
+    env = GLOO | QUICK | {"TEST_PORT": str(reserved_port())}
+    job = start([UNWATCHED, "spawn", "stall_while_the_store_is_asked"], ranks=0, env=env)
     ranks = running_ranks(job, 2)
     report = verdict_of(attach(tmp_path, ranks[0].pid), "stalled", [1], "allreduce")
     assert report["ranks"][1]["pid"] == ranks[1].pid

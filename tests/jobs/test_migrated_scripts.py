@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from launching import PROGRAMS, QUICK
-from torch_jobs import free_port
+from ports import reserved_port
 
 ORIGINAL = PROGRAMS / "like_nanogpt.py"
 ENV = QUICK | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -18,7 +18,7 @@ def migrated(tmp_path):
 
 
 def torchrun(start, processes, *arguments):
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     command = [f"--nproc-per-node={processes}", *place, *arguments]
     return start(command, ranks=0, env=ENV, program="torchrun")
 

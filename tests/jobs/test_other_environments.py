@@ -7,13 +7,13 @@ import pytest
 
 from environments import DDP, environment_without_us
 from launching import BIN, QUICK_START
+from ports import reserved_port
 from tiers import repeats_but
 from torch_jobs import (
     EXPECTED,
     TORCH_FAULTS,
     assert_diagnosed,
     assert_expected,
-    free_port,
     variables_for,
 )
 from verdicts import SHORT, assert_verdict
@@ -35,7 +35,7 @@ def watch(start, *command, env):
 
 
 def torchrun(python, *program):
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     return [python, "-m", "torch.distributed.run", "--nproc-per-node=3", *place, *program]
 
 

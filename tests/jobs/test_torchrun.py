@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
+from ports import reserved_port
 from tiers import marks_for, repeats_but
-from torch_jobs import EXPECTED, assert_diagnosed, free_port, watch
+from torch_jobs import EXPECTED, assert_diagnosed, watch
 from verdicts import NEVER, assert_verdict, journal_folders_of, running_ranks
 
 _ALL_VERSIONS = {
@@ -80,7 +81,7 @@ def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how)
 @pytest.mark.slow
 @pytest.mark.parametrize("rendezvous", ["--standalone", "--master-port={}"])
 def test_torchruns_restart_goes_on_after_a_verdict(start, rendezvous):
-    options = ["--max-restarts=1", rendezvous.format(free_port()), "--local-addr=127.0.0.1"]
+    options = ["--max-restarts=1", rendezvous.format(reserved_port()), "--local-addr=127.0.0.1"]
     job = watch(start, "fails_at_first", options=options).succeed()
     report = json.loads((job.run_dir / "attempts/1/report.json").read_text())
     assert (report["cause"], report["culprits"]) == ("stalled", [1])

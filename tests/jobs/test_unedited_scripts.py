@@ -5,8 +5,8 @@ import torch
 
 from environments import environment_without_us
 from launching import PROGRAMS
+from ports import reserved_port
 from tiers import repeats_but
-from torch_jobs import free_port
 
 pytestmark = pytest.mark.examples
 
@@ -23,7 +23,7 @@ _LAUNCHERS = {
 def test_watching_changes_no_weight(start, tmp_path, name):
     python = environment_without_us(tmp_path / "theirs", ["mpi4py"], keeping=["psutil"])
     for weights, watch in (("plain.pt", []), ("watched.pt", ["ddp", "watch", "--"])):
-        launcher = _LAUNCHERS[name].format(port=free_port()).split()
+        launcher = _LAUNCHERS[name].format(port=reserved_port()).split()
         program, *arguments = (
             *watch,
             python,

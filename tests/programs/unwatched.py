@@ -144,14 +144,7 @@ def run(job, case):
 
 
 def spawned(rank, case):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    if rank == 0:
-        Path("store.new").write_text(str(port))
-        os.rename("store.new", "store")
-    while not Path("store").exists():
-        time.sleep(0.05)
-    address = f"tcp://127.0.0.1:{Path('store').read_text()}"
+    address = f"tcp://127.0.0.1:{os.environ['TEST_PORT']}"
     run(Gloo(init_method=address, rank=rank, world_size=2), case)
 
 

@@ -1,10 +1,10 @@
 """Runs `ddp attach` on a job that a test has started."""
 
 import json
-import socket
 import subprocess
 
 from launching import BIN, DEADLINE_S, PROGRAMS, job_environment
+from ports import reserved_port
 
 UNWATCHED = PROGRAMS / "unwatched.py"
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -46,7 +46,5 @@ def source_lines(report, rank):
 
 
 def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    where = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]

@@ -1,8 +1,7 @@
 """Starts the programs of torch_faults.py under `ddp watch`, and knows what each report must say."""
 
-import socket
-
 from launching import PROGRAMS, QUICK, TIMED_START
+from ports import reserved_port
 from verdicts import NEVER, assert_verdict, lines_of, marked_line
 
 TORCH_FAULTS = PROGRAMS / "torch_faults.py"
@@ -42,11 +41,6 @@ _VARIABLES["healthy"] = {"DDP_HANG_TIMEOUT": "1.5"} | TIMED_START
 _WITHOUT_A_LINE = ("killed", "leaves_early", "extra_batch", "unwaited_send", "child_outlives")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def variables_for(name, interface="lo"):
     quick = {} if name in ("compiled", "fsdp") else QUICK
     return quick | _VARIABLES.get(name, SHORT) | {"GLOO_SOCKET_IFNAME": interface}
@@ -56,10 +50,10 @@ def watch(start, name, how="torchrun", options=(), env=None):
     """Three ranks on this host."""
     env = variables_for(name) | (env or {})
     if how == "torchrun":
-        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
         command = ["torchrun", "--nproc-per-node=3", *(options or place), TORCH_FAULTS, name]
     else:
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port())}
         command = ["python", TORCH_FAULTS, name, how]
     return start(["watch", "--", *command], ranks=0, env=env, program="ddp")
 
