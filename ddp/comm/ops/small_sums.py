@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from ddp.comm.core.group import Group
 from ddp.comm.ops.allreduce_spec import AllreduceSpec
-from ddp.comm.paths.transfers import OPERATORS, type_name
+from ddp.comm.paths.transfers import OPERATORS, numpy_type
 
 # In the order of the enums in c/shared_exchange.c.
 TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -39,7 +39,7 @@ class SmallSum:
         self._combine = OPERATORS[spec.op].numpy
         self._is_mean = spec.op == "mean"
         exchange = group.mpi_exchange
-        dtype = np.dtype(type_name(spec.dtype))
+        dtype = numpy_type(spec.dtype)
         self._fits_in_slot = size <= len(exchange.outgoing_values)
         if self._fits_in_slot:
             mine = np.frombuffer(exchange.outgoing_values[:size], dtype)

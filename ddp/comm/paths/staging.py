@@ -151,12 +151,7 @@ def _typed(memory: memoryview, dtype: torch.dtype) -> Any:
     """View the memory as a NumPy array, or as a tensor if its values must first be widened."""
     if dtype in transfers.WIDER:
         return torch.frombuffer(memory, dtype=dtype)
-    return np.frombuffer(memory, _numpy_type(dtype))
-
-
-@functools.cache
-def _numpy_type(dtype: torch.dtype) -> "np.dtype[Any]":
-    return np.dtype(transfers.type_name(dtype))
+    return np.frombuffer(memory, transfers.numpy_type(dtype))
 
 
 def _widened(tensor: torch.Tensor) -> Any:

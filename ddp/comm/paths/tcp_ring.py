@@ -20,7 +20,7 @@ from mpi4py import MPI
 from ddp.comm.core.job_context import JobContext
 from ddp.comm.core.waiting import wait_until
 from ddp.comm.paths.one_thread import on_one_thread
-from ddp.comm.paths.transfers import OPERATORS, MpiPath, buffer, segments, type_name
+from ddp.comm.paths.transfers import OPERATORS, MpiPath, buffer, numpy_type, segments
 
 # A smaller block has more handshakes, and while a larger one is summed the link runs dry.
 _BLOCK_BYTES = 720 << 10
@@ -171,7 +171,7 @@ class RingPath(MpiPath):
 def _as_array(tensor: torch.Tensor) -> Any:
     """View its memory as a flat array, whose sums start quicker and are hidden from autograd."""
     memory: Any = buffer(tensor)
-    return np.frombuffer(memory, type_name(tensor.dtype))
+    return np.frombuffer(memory, numpy_type(tensor.dtype))
 
 
 def _split(values: Any, each_bytes: int) -> list[Any]:

@@ -67,6 +67,11 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@functools.cache
+def numpy_type(dtype: torch.dtype) -> "np.dtype[Any]":
+    return np.dtype(type_name(dtype))
+
+
 def fold_rows(rows: torch.Tensor, op: str) -> torch.Tensor:
     """Reduce along the first dimension, in the `WIDER` dtype. The first row may be overwritten."""
     wide_type = WIDER.get(rows.dtype, rows.dtype)

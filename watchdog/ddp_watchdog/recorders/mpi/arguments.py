@@ -173,6 +173,11 @@ OBJECT_COLLECTIVES: dict[str, Callable[..., Key]] = {
     "neighbor_allgather": nothing,
     "neighbor_alltoall": nothing,
 }
+# `barrier` is spelled like the others, but sends no object.
+PICKLED_COLLECTIVES = OBJECT_COLLECTIVES.keys() - {"barrier"}
+# The methods for which the stack is searched for the user's line. That is too slow for the quick
+# calls on buffers.
+WORTH_A_SEARCH = {*OBJECT_COLLECTIVES, "Barrier"}
 
 
 def spell_out(op: str, key: Key, pickled: bool) -> tuple[str, int]:

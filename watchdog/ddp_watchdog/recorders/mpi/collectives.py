@@ -105,11 +105,10 @@ def _collective(
     histories = tracker.histories
     op = _op(name)
     unknown_comm = opaque(journal, op, Kind.SHARED, original)
-    pickled = name.islower() and name != "barrier"
+    pickled = name in arguments.PICKLED_COLLECTIVES
     blocking = not name.startswith(("I", "File_I"))
     failure_may_desync = name != "File_Open"
-    # Searching the stack for the user's line is too slow for the quick calls on buffers.
-    seeks_line = pickled or op == "barrier"
+    seeks_line = name in arguments.WORTH_A_SEARCH
     may_pass_alone = MAY_PASS_ALONE.fullmatch(op)
     unknown = describe(Kind.COLLECTIVE, op, arguments=UNKNOWN_ARGUMENTS), 0
     descriptions: dict[Any, tuple[bytes, int]] = {}

@@ -56,9 +56,8 @@ class HandOver:
         journal = self._journal
         bits = method_bits(name)
         op = name.lower()
-        is_pickled = name in arguments.OBJECT_COLLECTIVES and name != "barrier"
-        # Searching the stack for the user's line is too slow for the quick calls on buffers.
-        seeks_line = is_pickled or op == "barrier"
+        is_pickled = name in arguments.PICKLED_COLLECTIVES
+        seeks_line = name in arguments.WORTH_A_SEARCH
         method = self._as_one_call(op, original) if is_pickled else original
         known: dict[int, int] = {}  # the word without its instruction, by the id of a caller's code
 
