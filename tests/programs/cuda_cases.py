@@ -14,6 +14,7 @@ import ddp.horovod as hvd
 from cases import run_cases
 from ddp.comm.paths import choice, gpus
 from ddp.comm.paths.library_path import LibraryPath
+from ddp.comm.paths.tcp_ring import RingPath
 from ddp.session import current_session
 from ddp.sync.averaging.gpu_buffer import GpuBuffer
 from twins import (
@@ -47,6 +48,18 @@ def case_collectives():
     assert comm.allgather(mine)[:, 0, 0].tolist() == list(range(1, comm.size + 1))
     assert comm.allreduce(mine[:, 0]).eq(sum(range(comm.size + 1))).all()
     assert comm.broadcast(mine.bfloat16())[0, 1] == 1
+
+
+def case_the_tcp_ring_takes_a_gpus_tensor_through_the_host():
+    """Only a CUDA-aware MPI leaves the ring such a tensor, so this gives it one directly."""
+    ring = RingPath(comm._group.mpi)
+    for dtype, is_inference in ((torch.float32, False), (torch.bfloat16, True)):
+        with torch.inference_mode(is_inference):
+            mine = torch.zeros(500_000, dtype=dtype, device=comm.device)
+            torch.cuda._sleep(SLOW)
+            mine += comm.rank + 1
+            ring.allreduce(mine, "mean")
+        assert mine.eq((comm.size + 1) / 2).all()
 
 
 def case_gradients():
