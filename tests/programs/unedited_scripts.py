@@ -1,10 +1,12 @@
 """Training scripts as people write them for torchrun: `unedited_scripts.py NAME WEIGHTS_FILE`."""
 
+import gc
 import os
 import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if it came after the default group, it would keep that alive
 from torch import nn
 
 
@@ -38,7 +40,6 @@ def gpt():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    dist.destroy_process_group()
     return model.module
 
 
@@ -80,9 +81,13 @@ def lightning():
     return module
 
 
-trained = globals()[sys.argv[1]]()
+weights = globals()[sys.argv[1]]().state_dict()
+dist.destroy_process_group()
+# A group's threads last until it is collected. Watched or not, a rank aborts if one of them frees a
+# tensor while Python shuts down.
+gc.collect()
 if os.environ.get("LOCAL_RANK", "0") == "0":
     # Whether the run was watched is saved too, or equal weights would prove nothing.
     recorder = sys.modules.get("ddp_watchdog.recorders.torch_distributed.recorder")
     calls = recorder.Recorder.current.journal.thread_log().number if recorder else 0
-    torch.save((trained.state_dict(), calls), sys.argv[2])
+    torch.save((weights, calls), sys.argv[2])
