@@ -4,6 +4,7 @@ import os
 import sys
 
 import torch
+import torch.distributed.nn  # if it came after the default group, it would keep that alive
 from torch import nn
 from torch.distributed import destroy_process_group, init_process_group
 from torch.nn.parallel import DistributedDataParallel
@@ -37,4 +38,5 @@ for _ in range(10):
 if rank == 0:
     torch.save(plain.state_dict(), sys.argv[1])
 if distributed:
+    del model  # so that the group's threads end now, and cannot abort Python's shutdown
     destroy_process_group()

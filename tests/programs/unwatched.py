@@ -141,6 +141,8 @@ def run(job, case):
     job.allreduce()
     Path(f"running-{job.rank}").write_text(str(os.getpid()))
     globals()[case](job)
+    if isinstance(job, Gloo):  # a rank aborts if Gloo frees a tensor while Python shuts down
+        job.dist.destroy_process_group()
 
 
 def spawned(rank, case):
