@@ -11,9 +11,10 @@ from ddp.comm.ops.allreduce import allreduce
 from ddp.comm.paths.devices import choose_device
 from ddp.comm.paths.tensors import require_dense
 from ddp.mpi_library import in_a_child
-from ddp_watchdog.model.frames import users_lines
+from ddp_watchdog.recorders.torch_distributed.compiler import with_hidden_methods
 
 
+@with_hidden_methods
 class Communicator:
     """All ranks of the job. Get it from `ddp.init()`.
 
@@ -35,7 +36,7 @@ class Communicator:
     def allreduce(self, t: torch.Tensor, op: str = "sum", label: str = "") -> torch.Tensor:
         """Reduce `t` in place and return it. `op` is sum, mean, prod, min, max, and, or, xor."""
         # Only the caller's lines can tell apart calls that have no label.
-        allreduce(self._group, t, op, label, () if label else users_lines())
+        allreduce(self._group, t, op, label, () if label else None)
         return t
 
     def broadcast(self, t: torch.Tensor, root: int = 0, label: str = "") -> torch.Tensor:

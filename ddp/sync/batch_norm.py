@@ -11,6 +11,7 @@ from ddp.comm.ops.allreduce import allreduce
 from ddp.session import current_session
 from ddp.sync.join_announcements import STATISTICS, announce
 from ddp_watchdog.model.errors import UsageError
+from ddp_watchdog.recorders.torch_distributed.compiler import hidden_from_the_compiler
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -82,6 +83,7 @@ def spans_ranks(model: nn.Module) -> bool:
     return current_session().size > 1 and any(isinstance(m, SyncBatchNorm) for m in model.modules())
 
 
+@hidden_from_the_compiler
 def _global_moments(values: torch.Tensor) -> tuple[int, torch.Tensor, torch.Tensor]:
     """Return the count, mean and variance of each channel's values over all ranks."""
     dimensions = [0, *range(2, values.ndim)]

@@ -33,6 +33,7 @@ def test_sharded_updates_equal_one_process(case_runs, ranks, case, path):
 
 @pytest.mark.repeat("core")
 @pytest.mark.core
+@pytest.mark.versions
 @pytest.mark.parametrize("case", case_names("shared_exchange_cases"))
 def test_the_compiled_allreduce_equals_pythons(case_runs, case):
     case_runs.check("shared_exchange_cases", 3, case)

@@ -1,8 +1,10 @@
 """Allreduces before and after a group changes to the compiled loops."""
 
 import functools
+import gc
 import itertools
 import os
+import sys
 import threading
 import time
 from unittest import mock
@@ -12,9 +14,11 @@ import torch
 
 import ddp
 from cases import run_cases
+from ddp.comm.core.argument_check import line_numbers
 from ddp.comm.core.header_exchange import MpiHeaderExchange
 from ddp.comm.ops import allreduce, compiled, small_sums
 from ddp.comm.ops.shared_exchange import GatheredHeaderExchange, SharedHeaderExchange
+from ddp_watchdog.model.frames import users_lines
 
 WORLD = ddp.init()._group
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -89,11 +93,12 @@ def case_a_planned_call_is_still_checked_and_moves_no_data(comm):
             with pytest.raises(ddp.MismatchError, match="rank 1 called"):
                 odd_call() if RANK == 1 else comm.allreduce(ones)
             assert ones.eq(1).all()
-    WORLD.journal.step = 7 + (RANK == 2)
-    with pytest.raises(ddp.MismatchError, match="at step 8"):
-        comm.allreduce(torch.ones(4))
-    WORLD.journal.step = None if RANK else 7
-    assert comm.allreduce(torch.ones(4)).eq(SIZE).all()
+    for _ in ("from a new line, in Python", "in C"):
+        WORLD.journal.step = 7 + (RANK == 2)
+        with pytest.raises(ddp.MismatchError, match="at step 8"):
+            comm.allreduce(torch.ones(4))
+        WORLD.journal.step = None if RANK else 7
+        assert comm.allreduce(torch.ones(4)).eq(SIZE).all()
     WORLD.journal.step = None
 
 
@@ -117,9 +122,68 @@ def case_swapped_lines_are_still_noticed(comm):
         comm.allreduce(torch.ones(()))
 
     with mock.patch.object(comm._group, "warn") as warn:
-        for metric in (loss, accuracy)[:: -1 if RANK else 1]:
+        # By the second round, C knows the lines.
+        for metric in (loss, accuracy, *(loss, accuracy)[:: -1 if RANK else 1]):
             metric()
     assert "different orders" in warn.call_args.args[0]
+
+
+@on_each_exchange
+def case_c_finds_the_lines_that_python_finds(comm):
+    def lines_of_caller():
+        return line_numbers(users_lines())
+
+    def direct():
+        return comm.allreduce(torch.ones(())), lines_of_caller()
+
+    def in_a_generator():
+        yield comm.allreduce(torch.ones(())), lines_of_caller()
+
+    def behind_a_library():
+        return torch.no_grad()(direct)()
+
+    comm.allreduce(torch.ones(()))
+    (plan,) = comm._group.plans.values()
+    for call in (direct, lambda: next(in_a_generator()), behind_a_library):
+        with mock.patch.object(plan, "run", wraps=plan.run) as run:
+            expected = [call()[1] for _ in range(3)]
+        # The first call from a new line may be Python's.
+        assert [each.args[1] for each in run.call_args_list[-2:]] == expected[-2:]
+
+
+@on_each_exchange
+def case_c_keeps_no_reference_and_loses_no_error(comm):
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.numel and not interrupted:
+                interrupted.append(True)
+                raise KeyboardInterrupt
+            return function(*args, **(kwargs or {}))
+
+    def references_after(calls):
+        for _ in range(calls):
+            comm.allreduce(zeros)
+        gc.collect()
+        (plan,) = comm._group.plans.values()
+        held = zeros, zeros.dtype, zeros.layout, torch.Tensor, plan, plan.thread_log
+        return [sys.getrefcount(each) for each in (*held, sys._getframe(), sys._getframe().f_code)]
+
+    zeros, interrupted = torch.zeros(4), []
+    assert references_after(3) == references_after(100)
+    with pytest.raises(KeyboardInterrupt), Interrupting():
+        comm.allreduce(zeros)
+
+
+@on_each_exchange
+def case_a_forked_child_cannot_repeat_a_call(comm):
+    call = functools.partial(comm.allreduce, torch.ones(()), label="planned")
+    call()
+    if not (child := os.fork()):
+        try:
+            call()
+        finally:
+            os._exit(int(sys.exc_info()[0] is not ddp.UsageError))
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @on_each_exchange

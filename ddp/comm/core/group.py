@@ -25,7 +25,7 @@ from ddp.comm.core.argument_check import (
     lines_differ,
 )
 from ddp.comm.core.call_order import CallOrder
-from ddp.comm.core.header_exchange import HeaderExchange, InlineValues, MpiHeaderExchange
+from ddp.comm.core.header_exchange import HeaderExchange, InlineValues, MpiHeaderExchange, Repeater
 from ddp.comm.core.hosts import HostLayout
 from ddp.comm.core.job_context import JobContext
 from ddp.comm.core.timeline import timeline
@@ -80,6 +80,7 @@ class Group:
         self.header_exchange: HeaderExchange = self.mpi_exchange
         self.allreduces = 0
         self.plans: dict[object, InlineValues] = {}  # for allreduces that may come again
+        self.repeat: Repeater | None = None  # it comes with the compiled exchange
 
     def call(
         self,

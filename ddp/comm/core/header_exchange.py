@@ -1,7 +1,8 @@
 """How the headers of an argument check reach the other ranks, and the way that uses plain MPI."""
 
 from array import array
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from mpi4py import MPI
 
@@ -11,12 +12,15 @@ from ddp.comm.core.waiting import timeout_check, wait_until
 _VALUE_WORDS = 16
 _MOST_TO_GATHER = 8  # ranks. An allgather takes one trip, but a message for each pair of ranks
 
+# Makes an allreduce in compiled code, if it has a plan. It takes the tensor, the op, the label and
+# the `line_numbers`, or None to find those itself. It returns how far it got, and Python does the
+# rest. A call is only begun if a rank is late or disagrees.
+Repeater = Callable[[Any, str, str, int | None], int]
+NOT_BEGUN, BEGUN, DONE = range(3)
+
 
 class InlineValues(Protocol):
     """Sends the values of an allreduce along with its header, which saves a second exchange."""
-
-    arguments: str  # of the allreduce, as `Group.call` takes them
-    size: int
 
     def copy_in(self, address: int) -> None:
         """Copy the values at `address` to where the other ranks will get them."""

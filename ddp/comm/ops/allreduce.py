@@ -5,7 +5,8 @@ by the first of these ways that applies:
 
 1. NCCL or Gloo, if any rank wants that (paths/choice.py).
 2. Along with the argument check, by a plan that is kept for the next such call. That is a
-   `SmallSum` at first, and an `AllreducePlan` once the group has changed to compiled code.
+   `SmallSum` at first, and an `AllreducePlan` once the group has changed to compiled code. From
+   then on a repeated call is made in C alone (c/repeating.c), which journals and checks it too.
 3. The host's shared window (paths/staging.py).
 4. MPI.
 """
@@ -16,8 +17,7 @@ import torch
 
 from ddp.comm.core.argument_check import line_numbers
 from ddp.comm.core.group import Group
-from ddp.comm.core.header_exchange import InlineValues
-from ddp.comm.core.timeline import timeline
+from ddp.comm.core.header_exchange import BEGUN, DONE, NOT_BEGUN, InlineValues
 from ddp.comm.ops import small_sums
 from ddp.comm.ops.allreduce_spec import AllreduceSpec
 from ddp.comm.ops.shared_exchange import AllreducePlan, SharedHeaderExchange, open_compiled_exchange
@@ -26,47 +26,20 @@ from ddp.comm.paths.staging import WindowPath, staging_for
 from ddp.comm.paths.tensors import for_path, write_back
 from ddp.comm.paths.transfers import type_name
 from ddp_watchdog.model.errors import UsageError
-from ddp_watchdog.model.frames import Site
+from ddp_watchdog.model.frames import Site, users_lines
 
 COMPILE_AFTER_CALLS = 16  # a group that is used less would not repay the time and the memory
 _MOST_PLANS = 256
-_TENSOR, _STRIDED = torch.Tensor, torch.strided  # a global is quicker to read than an attribute
 
 
-def allreduce(group: Group, tensor: torch.Tensor, op: str, label: str, site: Site = ()) -> None:
-    """Reduce `tensor` in place. A repeated small call takes microseconds, so each line counts."""
-    is_plain = type(tensor) is _TENSOR and tensor.is_cpu and tensor.layout is _STRIDED
-    plan = is_plain and group.plans.get((op, label, tensor.dtype, tensor.numel()))
-    if not (plan and tensor.is_contiguous()) or tensor.is_neg():
-        return _allreduce_any_tensor(group, tensor, op, label, site)
-    address = tensor.data_ptr()
-    begun = False
-    # C alone makes the call, unless we are tracing, on another thread, or in a forked child.
-    if type(plan) is AllreducePlan and timeline.spans is None:
-        begun = plan.thread_log is group.journal.local.thread_log
-        if begun and plan.run(address, line_numbers(site)):
-            return
-    with group.call(
-        "allreduce",
-        label,
-        plan.arguments,
-        plan.size,
-        site=site,
-        inline=plan,
-        address=address,
-        begun=begun,
-    ) as library_wanted:
-        if library_wanted:
-            _reduce_by_library(group, tensor.detach(), op)
-        else:
-            plan.reduce(address)
-        _compile_if_due(group)
-
-
-def _allreduce_any_tensor(
-    group: Group, tensor: torch.Tensor, op: str, label: str, site: Site
+def allreduce(
+    group: Group, tensor: torch.Tensor, op: str, label: str, site: Site | None = ()
 ) -> None:
-    """Reduce a tensor that has no plan yet, or that must first be copied."""
+    """Reduce `tensor` in place. A `site` of None stands for the user's lines that led here."""
+    lines = None if site is None else line_numbers(site)
+    progress = group.repeat(tensor, op, label, lines) if group.repeat else NOT_BEGUN
+    if progress == DONE:
+        return
     values = for_path(group, tensor, "allreduce")
     arguments = describe_reduction(op, values.dtype, values.numel())
     size = values.nbytes
@@ -82,10 +55,11 @@ def _allreduce_any_tensor(
         label,
         arguments,
         size,
-        site=site,
+        site=users_lines() if site is None else site,
         wants_library=wants_library,
         inline=plan,
         address=address,
+        begun=progress == BEGUN,
     ) as library_wanted:
         if library_wanted:
             _reduce_by_library(group, values, op)
@@ -144,7 +118,8 @@ def _compile_if_due(group: Group) -> None:
     is_due = group.allreduces == COMPILE_AFTER_CALLS and group.size > 1
     if is_due and (exchange := open_compiled_exchange(group)):
         group.header_exchange = exchange
-        group.plans = {}
+        group.plans.clear()
+        group.repeat = exchange.repeater(group)
 
 
 @functools.lru_cache(maxsize=1024)

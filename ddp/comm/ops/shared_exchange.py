@@ -12,17 +12,20 @@ from collections.abc import Callable
 from ctypes import c_bool, c_char, c_double, c_void_p
 from typing import Any
 
+import torch
 from mpi4py import MPI
 
 from ddp.comm.core.argument_check import DIGEST, HEADER_WORDS, encode_call
 from ddp.comm.core.group import Group
-from ddp.comm.core.header_exchange import InlineValues
+from ddp.comm.core.header_exchange import InlineValues, Repeater
+from ddp.comm.core.timeline import timeline
 from ddp.comm.core.waiting import timeout_check, wait_until
 from ddp.comm.ops import small_sums
 from ddp.comm.ops.allreduce_spec import AllreduceSpec
 from ddp.comm.ops.compiled import compiled_loops
 from ddp.comm.paths.staging import WindowPath
 from ddp.comm.paths.window import Arena, aligned, open_window
+from ddp_watchdog.model.frames import known_functions
 
 _SLOT_HEADER_BYTES = 64  # what `struct slot` has before its `values`
 _CALL_STATE_WORDS = 6  # the last fields of `struct exchange`, which only C uses
@@ -34,11 +37,11 @@ _ARGUMENT_TYPES = {
     "ddp_reduce": [c_void_p],
     "ddp_begin": [c_void_p, c_void_p, c_void_p],
     "ddp_finish": [c_void_p],
-    "ddp_allreduce": [c_void_p, c_void_p, c_void_p],
 }
+_FUNCTION_MAKER = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)
 
-# Makes a whole allreduce, given the values' address and the caller's `line_numbers`. If a rank is
-# late or disagrees it returns False, and Python must finish the call with `begun=True`.
+# Makes a whole allreduce, given the values' address and the caller's `line_numbers`. It returns
+# False, and leaves the call open, if a rank is late or disagrees.
 Runner = Callable[[int, int], bool]
 
 
@@ -108,7 +111,15 @@ class SharedHeaderExchange:
         return self.loops.ddp_post(self.address, plan, address)
 
     def runner(self, plan: c_void_p) -> Runner:
-        return functools.partial(self.loops.ddp_allreduce, plan)
+        run: Runner = _FUNCTION_MAKER(("ddp_runner", self.loops))(plan.value)
+        return run
+
+    def repeater(self, group: Group) -> Repeater:
+        """Return the group's `repeat`, which is c/repeating.c."""
+        state = group.plans, group.journal, timeline, known_functions
+        constants = torch.Tensor, torch.strided, None, False, True
+        repeat: Repeater = _FUNCTION_MAKER(("ddp_repeater", self.loops))(state + constants)
+        return repeat
 
     def wait(self) -> None:
         wait_until(self._all_posted, timeout_check.current)
@@ -171,8 +182,6 @@ class AllreducePlan:
         spec: AllreduceSpec,
     ) -> None:
         """The values pass through `window`. Without one, they must fit in a slot."""
-        self.arguments = spec.arguments
-        self.size = spec.size
         self.thread_log = group.journal.thread_log()
         self._outboxes = array("q", map(_address_of, window.outboxes if window else ()))
         header, description = encode_call("allreduce", spec.label, spec.arguments, None, spec.size)

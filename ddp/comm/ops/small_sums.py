@@ -32,8 +32,7 @@ class SmallSum:
     """
 
     def __init__(self, group: Group, spec: AllreduceSpec) -> None:
-        self.arguments = spec.arguments
-        self.size = size = spec.size
+        self._size = size = spec.size
         self._mpi = group.mpi
         self._ranks = group.size
         self._combine = OPERATORS[spec.op].numpy
@@ -53,7 +52,7 @@ class SmallSum:
         self._result = MPI.buffer(self._total)
 
     def copy_in(self, address: int) -> None:
-        self._mine[:] = MPI.buffer.fromaddress(address, self.size)
+        self._mine[:] = MPI.buffer.fromaddress(address, self._size)
 
     def reduce(self, address: int) -> None:
         if not self._fits_in_slot:
@@ -64,4 +63,4 @@ class SmallSum:
                 self._combine(total, other, out=total)
             if self._is_mean:
                 total /= self._ranks
-        MPI.buffer.fromaddress(address, self.size)[:] = self._result
+        MPI.buffer.fromaddress(address, self._size)[:] = self._result

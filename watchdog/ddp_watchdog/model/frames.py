@@ -36,7 +36,8 @@ _OUR_PROGRAMS = re.compile(r"/ddp/(train|bench|doctor)/")
 Site = tuple[tuple[CodeType, int], ...]
 # Its code, which keeps its id taken, and for the user's the lines found so far, by instruction.
 _Function = tuple[CodeType, dict[int, tuple[CodeType, int]] | None]
-_functions: dict[int, _Function] = {}
+# By the id of the code. ddp/comm/ops/c/repeating.c reads it too.
+known_functions: dict[int, _Function] = {}
 _MOST_FUNCTIONS = 4096
 
 
@@ -84,7 +85,7 @@ def users_lines() -> Site:
         return ()
     first = None
     while frame:
-        _, lines = _functions.get(id(frame.f_code)) or _note_function(frame.f_code)
+        _, lines = known_functions.get(id(frame.f_code)) or _note_function(frame.f_code)
         if lines is not None:
             if not (line := lines.get(frame.f_lasti)):
                 line = lines[frame.f_lasti] = frame.f_code, frame.f_lineno or 0
@@ -96,9 +97,10 @@ def users_lines() -> Site:
 
 
 def _note_function(code: CodeType) -> _Function:
-    if len(_functions) >= _MOST_FUNCTIONS:
-        _functions.clear()
-    return _functions.setdefault(id(code), (code, {} if is_users_file(code.co_filename) else None))
+    if len(known_functions) >= _MOST_FUNCTIONS:
+        known_functions.clear()
+    function: _Function = code, {} if is_users_file(code.co_filename) else None
+    return known_functions.setdefault(id(code), function)
 
 
 def is_users_file(file: str) -> bool:

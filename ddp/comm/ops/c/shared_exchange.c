@@ -325,7 +325,7 @@ EXPORTED bool ddp_finish(struct exchange *exchange) {
     return true;
 }
 
-EXPORTED bool ddp_allreduce(const struct plan *plan, char *data, int64_t lines) {
+bool ddp_allreduce(const struct plan *plan, char *data, int64_t lines) {
     ddp_begin(plan, data, lines);
     return ddp_finish(plan->exchange);
 }

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` from tracing our Python code, where it replaces torch's C++."""
+"""Keeps `torch.compile` from tracing our Python code, which makes calls that it cannot follow."""
 
 import types
 from collections.abc import Callable
@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 import torch
 
 _Class = TypeVar("_Class", bound=type)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def hidden_from_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_the_compiler(function: _Function) -> _Function:
     """Do what `torch.compiler.disable` does, without the seconds that its import takes."""
     vars(function)["_torchdynamo_disable"] = True
     return never_compiled_alone(function)
 
 
-def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+def never_compiled_alone(function: _Function) -> _Function:
     """Have it treated like torch's own Python, which is traced only as a part of its caller."""
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
