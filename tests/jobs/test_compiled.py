@@ -175,7 +175,7 @@ def test_a_program_of_the_systems_mpi_is_watched_or_left_alone(watch, tmp_path):
     if not Path("/usr/bin/mpicc.openmpi").exists():
         pytest.skip("the system has no Open MPI to build with")
     program = build(tmp_path, "-g", compiler="/usr/bin/mpicc.openmpi")
-    mpirun = "/usr/bin/mpirun.openmpi"
+    mpirun = "mpirun.openmpi"  # with a path, the recorder would be built by the mpicc beside it
     if (BIN / "hydra_pmi_proxy").exists():
         job = watch(program, "every_kind_of_call", mpirun=mpirun).succeed()
         assert job.output.count("does not fit it") == 1
