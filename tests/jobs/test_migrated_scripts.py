@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from launching import PROGRAMS, QUICK
-from ports import reserved_port
+from ports import store_options
 
 ORIGINAL = PROGRAMS / "like_nanogpt.py"
 ENV = QUICK | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -18,8 +18,7 @@ def migrated(tmp_path):
 
 
 def torchrun(start, processes, *arguments):
-    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-    command = [f"--nproc-per-node={processes}", *place, *arguments]
+    command = [f"--nproc-per-node={processes}", *store_options(), *arguments]
     return start(command, ranks=0, env=ENV, program="torchrun")
 
 

@@ -5,7 +5,7 @@ import pytest
 import nccl_jobs
 import running_jobs
 from attaching import assert_progress, attach, source_lines, torchrun, verdict_of
-from ports import reserved_port
+from ports import store_variables
 from tiers import repeats_but
 from torch_jobs import EXPECTED, TORCH_FAULTS, assert_diagnosed, watch
 from verdicts import assert_verdict, running_ranks
@@ -46,7 +46,7 @@ def test_a_stalled_rank_that_outlives_its_victims_has_its_line(start):
     """As under srun, nothing ends the other ranks when one dies."""
     ranks = f"for r in 0 1 2; do RANK=$r python {nccl_jobs.NCCL_FAULTS} busy & done; wait"
     env = nccl_jobs.SETTINGS["nccls_plain"] | {"WORLD_SIZE": "3", "NCCL_SOCKET_IFNAME": "lo"}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port())}
+    env |= store_variables()
     job = start(["watch", "--", "sh", "-c", ranks], ranks=0, env=env, program="ddp")
     report = assert_verdict(job, "stalled", [1])
     assert "in busy" in report["summary"] and "timeout=" in report["advice"][-1]

@@ -7,7 +7,7 @@ import pytest
 
 from environments import DDP, environment_without_us
 from launching import BIN, QUICK_START
-from ports import reserved_port
+from ports import store_options
 from tiers import repeats_but
 from torch_jobs import (
     EXPECTED,
@@ -35,8 +35,7 @@ def watch(start, *command, env):
 
 
 def torchrun(python, *program):
-    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-    return [python, "-m", "torch.distributed.run", "--nproc-per-node=3", *place, *program]
+    return [python, "-m", "torch.distributed.run", "--nproc-per-node=3", *store_options(), *program]
 
 
 def unreachable(*arguments):

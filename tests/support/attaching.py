@@ -4,7 +4,7 @@ import json
 import subprocess
 
 from launching import BIN, DEADLINE_S, PROGRAMS, job_environment
-from ports import reserved_port
+from ports import store_options
 
 UNWATCHED = PROGRAMS / "unwatched.py"
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -46,5 +46,4 @@ def source_lines(report, rank):
 
 
 def torchrun(ranks):
-    where = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *store_options()]

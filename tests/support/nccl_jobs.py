@@ -1,7 +1,7 @@
 """Starts the programs of nccl_faults.py under `ddp watch`, and knows what each report must say."""
 
 from launching import PROGRAMS, QUICK
-from ports import reserved_port
+from ports import store_options
 from verdicts import NEVER, SHORT
 
 NCCL_FAULTS = PROGRAMS / "nccl_faults.py"
@@ -44,6 +44,5 @@ def watch(start, case, env=None):
     """Three ranks that share a GPU. A case is a program's name and a setting's."""
     name, how = case.split("-")
     env = QUICK | {"NCCL_SOCKET_IFNAME": "lo"} | SETTINGS[how] | (env or {})
-    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-    command = ["torchrun", "--nproc-per-node=3", *place, NCCL_FAULTS, name]
+    command = ["torchrun", "--nproc-per-node=3", *store_options(), NCCL_FAULTS, name]
     return start(["watch", "--", *command], ranks=0, env=env, program="ddp")

@@ -3,7 +3,7 @@
 import json
 
 from launching import PROGRAMS, QUICK
-from ports import reserved_port
+from ports import store_options
 from verdicts import marked_line
 
 RUNNING_FAULTS = PROGRAMS / "running_faults.py"
@@ -23,8 +23,7 @@ SLOW = {
 
 
 def torchrun(name):
-    place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-    return ["--nproc-per-node=3", *place, RUNNING_FAULTS, name]
+    return ["--nproc-per-node=3", *store_options(), RUNNING_FAULTS, name]
 
 
 def watch(start, name, env=None):

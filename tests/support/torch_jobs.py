@@ -1,7 +1,7 @@
 """Starts the programs of torch_faults.py under `ddp watch`, and knows what each report must say."""
 
 from launching import PROGRAMS, QUICK, TIMED_START
-from ports import reserved_port
+from ports import store_options, store_variables
 from verdicts import NEVER, assert_verdict, lines_of, marked_line
 
 TORCH_FAULTS = PROGRAMS / "torch_faults.py"
@@ -50,10 +50,15 @@ def watch(start, name, how="torchrun", options=(), env=None):
     """Three ranks on this host."""
     env = variables_for(name) | (env or {})
     if how == "torchrun":
-        place = ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
-        command = ["torchrun", "--nproc-per-node=3", *(options or place), TORCH_FAULTS, name]
+        command = [
+            "torchrun",
+            "--nproc-per-node=3",
+            *(options or store_options()),
+            TORCH_FAULTS,
+            name,
+        ]
     else:
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserved_port())}
+        env |= store_variables()
         command = ["python", TORCH_FAULTS, name, how]
     return start(["watch", "--", *command], ranks=0, env=env, program="ddp")
 
