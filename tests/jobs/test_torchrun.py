@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from ports import reserved_port
+from launching import PROGRAMS
+from ports import reserved_port, store_options
 from tiers import marks_for, repeats_but
 from torch_jobs import EXPECTED, assert_diagnosed, watch
 from verdicts import NEVER, assert_verdict, journal_folders_of, running_ranks
@@ -75,6 +76,16 @@ def test_a_healthy_job_that_looks_hung_is_spared_and_nothing_is_left(start, how)
     assert "ddp:" not in job.output
     assert journal_folders_of(job) == []
     assert job.left_files == []
+
+
+@pytest.mark.slow
+@pytest.mark.versions
+def test_a_group_is_freed_without_a_deadlock_whoever_owns_it_last(start):
+    command = ["torchrun", "--nproc-per-node=2", *store_options(), PROGRAMS / "ends_of_groups.py"]
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    job = start(["watch", "--", *command], ranks=0, env=env, program="ddp").succeed()
+    assert job.output.count("freed by the ") == 2 * 4
+    assert "ddp:" not in job.output
 
 
 @pytest.mark.repeat

@@ -17,6 +17,7 @@ from ddp_watchdog.journal.writer import Channel, Journal
 from ddp_watchdog.model.evidence import BATCHED, Kind
 from ddp_watchdog.model.gpu_kinds import GPU_LIBRARIES
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.recorders.torch_distributed.gloo_threads import keep_backend_beyond
 from ddp_watchdog.recorders.torch_distributed.gpu_calls import GpuBackend
 
 _LIBRARIES = {name.lower(): name for name in ("Gloo", *GPU_LIBRARIES)}  # by torch's names
@@ -95,6 +96,7 @@ class Groups:
                 name += f" ({library})"
         channel = self._unclaimed.pop(name, None) or self._open(name, members)
         self._close_with(process_group, channel)
+        keep_backend_beyond(process_group, process_group)
         group = Group(channel, members, on_gpu)
         group.is_connected = process_group.bound_device_id is not None
         return group

@@ -13,7 +13,7 @@ import torch
 from ddp_watchdog.launch.settings import DEFAULT_HANG_TIMEOUT_S
 from ddp_watchdog.model.evidence import BUSY_FACTOR, Kind, Place
 from ddp_watchdog.rank.watchdog import Watchdog
-from ddp_watchdog.recorders.torch_distributed import gpu, groups, operators
+from ddp_watchdog.recorders.torch_distributed import gloo_threads, gpu, groups, operators
 from ddp_watchdog.recorders.torch_distributed.groups import Groups
 from ddp_watchdog.recorders.torch_distributed.pending import pending_calls_of
 from ddp_watchdog.recorders.torch_distributed.training.hooks import loop_of
@@ -44,6 +44,7 @@ class Recorder:
         """
         if cls._latest is None:
             groups.watch_creation(lambda: cls.current.groups if cls.current else None)
+            gloo_threads.watch_reducers()
             operators.intercept(lambda: cls.current)
             os.register_at_fork(after_in_child=lambda: setattr(cls, "current", None))
         if cls._latest is None or cls._latest._watchdog is not watchdog:
