@@ -25,9 +25,10 @@ from ddp_watchdog.rank.error_notes import ErrorNotes
 from ddp_watchdog.rank.monitor_thread import MonitorThread
 from ddp_watchdog.system.exits import hold_exit_pipe
 from ddp_watchdog.system.host_facts import listed_variables
-from ddp_watchdog.system.processes import Process
+from ddp_watchdog.system.processes import Process, wait_until_idle
 
 _TRIES_TO_RECORD = 3
+_GLOO_THREAD, _GLOO_DEADLINE_S = "pt_gloo_runloop", 2.0
 # Libraries whose threads feed, log or draw, and never call another rank.
 _QUIET_THREADS = ("ddp", "tqdm", "multiprocessing", "torch.utils.data", "tensorboard", "wandb")
 
@@ -214,6 +215,9 @@ class Watchdog:
             self._leave_after_report(None)
         if self._monitor:
             self._monitor.stop()
+        # A thread of Gloo frees a call's tensors after the call has ended. That takes the GIL, and
+        # would abort the process if Python had begun to shut down.
+        wait_until_idle(_GLOO_THREAD, _GLOO_DEADLINE_S)
 
     def note_mpi(self, mpi: str, rank: int, size: int) -> None:
         self.correct(mpi=mpi, rank=rank, size=size)

@@ -270,6 +270,15 @@ def name_this_process(name: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
+def wait_until_idle(thread_name: str, deadline_s: float) -> None:
+    """Wait until no thread of this process with that name is running or ready to run."""
+    process = Process.of(os.getpid())
+    threads = [thread for thread, name in process.thread_names().items() if name == thread_name]
+    deadline = time.monotonic() + deadline_s
+    while "R" in map(process.thread_state, threads) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
 def terminate(processes: Iterable[Process], deadline_s: float) -> None:
     """Ask them to end, then kill those that remain."""
     remaining = list(processes)
