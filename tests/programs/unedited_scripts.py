@@ -82,9 +82,10 @@ def lightning():
 
 
 weights = globals()[sys.argv[1]]().state_dict()
+# Gloo's threads need the GIL to free a tensor. Unwatched, a rank may hang if the model's wrapper is
+# the one to end them, or abort if they last until Python shuts down.
+gc.collect()
 dist.destroy_process_group()
-# A group's threads last until it is collected. Watched or not, a rank aborts if one of them frees a
-# tensor while Python shuts down.
 gc.collect()
 if os.environ.get("LOCAL_RANK", "0") == "0":
     # Whether the run was watched is saved too, or equal weights would prove nothing.
