@@ -15,6 +15,7 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_watchdog.model.log import ignoring
+from ddp_watchdog.recorders.torch_distributed.compiler import patch
 
 
 def keep_backend_beyond(owner: Any, process_group: Any) -> None:
@@ -28,12 +29,14 @@ def keep_backend_beyond(owner: Any, process_group: Any) -> None:
 def watch_reducers() -> None:
     """Patch PyTorch's wrapper where it makes a reducer, as it also does for a copy of itself."""
     with ignoring(AttributeError):  # another release of torch may lack the method
-        original: Callable[..., None] = DistributedDataParallel._ddp_init_helper
+        patch(DistributedDataParallel, "_ddp_init_helper", _watch_reducer)
 
-        @functools.wraps(original)
-        def _ddp_init_helper(self: Any, *args: Any, **kwargs: Any) -> None:
-            original(self, *args, **kwargs)
-            for owner in (self.reducer, self.logger):  # the logger keeps the reducer alive
-                keep_backend_beyond(owner, self.process_group)
 
-        DistributedDataParallel._ddp_init_helper = _ddp_init_helper  # type: ignore[method-assign]
+def _watch_reducer(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def _ddp_init_helper(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        for owner in (self.reducer, self.logger):  # the logger keeps the reducer alive
+            keep_backend_beyond(owner, self.process_group)
+
+    return _ddp_init_helper
